@@ -1,0 +1,1 @@
+"""Each adapter knows one DSL or library. Only adapters import one."""

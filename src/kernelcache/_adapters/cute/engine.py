@@ -1,0 +1,103 @@
+"""Runs a stored object: as a linked library, or in the DSL's own JIT linker."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kernelcache._adapters.cute.toolchain import RUNTIME
+from kernelcache._store.native import Library
+
+LIBRARY, OBJECT, MODULE = "library", "object", "module"
+
+_PACKED = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+@functools.cache
+def _load_runtime(path: str) -> None:
+    ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    # Host code may call into these, for mathematics and for 16-bit floats.
+    for name in ("libm.so.6", "libgcc_s.so.1"):
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
+
+
+class Engine:
+    """Stands where the DSL expects its ExecutionEngine.
+
+    A function's name holds the example values of its arguments, so one entry serves several
+    names. `names` are the one in the stored code and the one that the DSL will ask for.
+    """
+
+    def __init__(
+        self,
+        payload: Callable[[str], bytes],
+        is_linked: bool,
+        libraries: Sequence[str],
+        names: tuple[str, str],
+        *,
+        tvm_ffi: bool,
+    ) -> None:
+        self._names = names
+        if tvm_ffi:
+            __import__("tvm_ffi")  # which loads its own library for all to see
+        # Other libraries stay private to a JIT linker, where their symbols cannot collide.
+        if is_linked and [os.path.basename(path) for path in libraries] == [RUNTIME]:
+            with contextlib.suppress(OSError, AttributeError):
+                _load_runtime(libraries[0])
+                self._code: Any = Library(payload(LIBRARY))
+                return
+        from cutlass._mlir._mlir_libs._cutlass_ir._execution_engine import BinaryExecutionEngine
+
+        self._code = BinaryExecutionEngine(payload(OBJECT), list(libraries), True)
+        # It links when first asked, and we want to hear of a failure now.
+        if not self.address(names[1]):
+            raise OSError("the object does not link")
+
+    def address(self, symbol: str) -> int | None:
+        stored, wanted = self._names
+        if symbol.endswith(wanted):
+            symbol = symbol.removesuffix(wanted) + stored
+        try:
+            return self._code.lookup(symbol)  # type: ignore[no-any-return]
+        except RuntimeError:
+            return None
+
+    def raw_lookup(self, name: str) -> int | None:
+        return self.address(f"_mlir_{name}")
+
+    def lookup(self, name: str) -> Any:
+        return _PACKED(self.raw_lookup(f"_mlir_ciface_{name}") or 0)
+
+    def tvm_ffi_function(self) -> Any:
+        import tvm_ffi
+
+        address = self.address(f"__tvm_ffi_{self._names[1]}")
+        if not address:
+            raise OSError("the object has no tvm-ffi function")
+        return tvm_ffi.Function.__from_extern_c__(address, keep_alive_object=self)
+
+
+def lowered_module(bytecode: bytes, names: tuple[str, str]) -> Any:
+    """In the current MLIR context. The DSL exports from this."""
+    from cutlass._mlir import ir
+
+    module = ir.Module.parse(bytecode)
+    if names[0] == names[1]:
+        return module
+    return ir.Module.parse(renamed(str(module), *names))
+
+
+def renamed(text: str, old: str, new: str) -> str:
+    """Replaces a host function's name in the symbols made from it, and nowhere else."""
+    import re
+
+    prefixes = "|_mlir_ciface_|__tvm_ffi_|_mlir_ciface___tvm_ffi_|__"
+    pattern = (
+        rf'(?:(?<=@)|(?<=@")|(?<=sym_name = "))({prefixes}){re.escape(old)}(?=_cuda_state|[^\w$.])'
+    )
+    return re.sub(pattern, lambda match: match[1] + new, text)

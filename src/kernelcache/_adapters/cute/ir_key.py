@@ -1,0 +1,115 @@
+"""The key of one CuTe compile: what the back end is really given."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+from kernelcache._adapters.cute import toolchain
+from kernelcache._adapters.cute.engine import renamed
+from kernelcache._core.key import Key, digest, to_json
+from kernelcache._core.redact import shown_variable
+from kernelcache._sources import packages
+
+_DUMP_OPTIONS = (
+    "KeepPTX",
+    "KeepCUBIN",
+    "KeepSASS",
+    "RemarkOutput",
+    "RemarkFilter",
+    "FlattenLocsOutputJsonPath",
+    "CollectCompilerDiagnostics",
+    "DeviceTarget",
+)
+_DUMP_SETTINGS = ("keep_ir", "keep_ir_clean", "print_ir", "remarks")
+_DUMP_FLAGS = re.compile(r"dump|print|diagnostic|remark")
+# With these, files and lines end up in the code.
+_LOCATED_OPTIONS = ("GenerateLineInfo", "EnableAssertions")
+_OPTION = re.compile(r"([\w-]+)=('[^']*'|[^\s{}]+)")
+
+
+def _options(dsl: Any) -> dict[str, Any]:
+    return {kind.__name__: option.value for kind, option in dsl.compile_options.options.items()}
+
+
+def why_real_compile(dsl: Any, no_jit_engine: bool) -> str:
+    """Why no entry can stand in for this compile, if so."""
+    options, settings = _options(dsl), dsl.envar
+    if (
+        any(options.get(name) for name in _DUMP_OPTIONS)
+        or any(getattr(settings, name, None) for name in _DUMP_SETTINGS)
+        or _DUMP_FLAGS.search(options.get("ExtraCompilerOpts") or "")
+    ):
+        return "a dump or a diagnostic was asked for"
+    if getattr(settings, "compiler_backend", "legacy") != "legacy":
+        return f"the back end {settings.compiler_backend} is not supported"
+    if no_jit_engine or options.get("HostTarget"):
+        return "it is compiled for export only"
+    wanted = options.get("GPUArch") or settings.arch
+    if dsl.num_kernels and not dsl._runtime_can_run_compiled(settings.arch, wanted):
+        return f"it is compiled for {wanted}, but the target is {settings.arch} (see KERNELCACHE_TARGET)"
+    return ""
+
+
+def key_of(
+    dsl: Any, family: str, module: Any, name: str, pipeline: str, checks: object, doubts: list[str]
+) -> Key:
+    """`checks` are tvm-ffi's parameters. Appends to `doubts` what a shortcut would not see."""
+    options = _options(dsl)
+    is_located = (
+        any(options.get(option) for option in _LOCATED_OPTIONS)
+        or dsl.compile_options.debug_launch_check
+    )
+    if is_located:
+        doubts.append("its code holds line numbers")
+    text = module.operation.get_asm(print_generic_op_form=True, enable_debug_info=bool(is_located))
+    parts = {
+        f"option {option}": value
+        for option, value in _OPTION.findall(pipeline)
+        if option != "cubin-chip"
+    }
+    for path in filter(None, (options.get("LinkLibraries") or "").split(",")):
+        doubts.append(f"it links {os.path.basename(path)}")
+        parts[f"file {path}"] = packages.file_digest(path)
+    variables = toolchain.variables()
+    parts |= {
+        **variables,
+        "traced IR": digest(renamed(text, name, "")),
+        "traced options": digest(f"{pipeline} {dsl.compile_options.debug_launch_check}"),
+        "convention": "classic" if checks is None else "tvm-ffi",
+        "target": options.get("GPUArch") or dsl.envar.arch,
+        "host": os.uname().machine,
+        "compiler cutlass": toolchain.compiler(),
+    }
+    if checks is not None:
+        # The checks are added after tracing: shapes (n, n) and (n, m) trace alike.
+        parts["traced argument checks"] = digest(to_json(_described(checks, {})))
+        parts["compiler tvm_ffi"] = packages.identity("tvm_ffi")
+    shown = {
+        part: shown_variable(part.partition(" ")[2], value) for part, value in variables.items()
+    }
+    return Key(f"{toolchain.NAME} {family}", parts, shown)
+
+
+def _described(value: Any, seen: dict[int, int]) -> object:
+    """A variable that two parameters share must be equal in both, so identity counts."""
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return repr(value)
+    if isinstance(value, (list, tuple)):
+        return [_described(item, seen) for item in value]
+    if isinstance(value, type):  # a native struct, whose layout is in the IR too
+        return [value.__qualname__, repr(getattr(value, "__annotations__", None))]
+    if callable(value):
+        return [
+            value.__module__,
+            value.__qualname__,
+            getattr(getattr(value, "__code__", None), "co_firstlineno", 0),
+        ]
+    if id(value) in seen:
+        return seen[id(value)]
+    seen[id(value)] = len(seen)
+    return [
+        type(value).__name__,
+        {name: _described(item, seen) for name, item in sorted(vars(value).items())},
+    ]

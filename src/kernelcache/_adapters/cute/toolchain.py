@@ -1,0 +1,139 @@
+"""CuTe DSL's files, settings and target, the same whether or not it is imported."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from kernelcache._runtime import environment, target
+from kernelcache._sources import packages
+
+NAME = "cutedsl"
+RUNTIME = "libcute_dsl_runtime.so"
+
+_PREFIXES = ("CUTE_DSL_", "CUTE_EXPERIMENTAL_DSL_")
+# These do not change the code. Any other variable with a prefix counts, known to us or not.
+_HARMLESS = {
+    *("ARCH", "LIBS", "CACHE_DIR", "DUMP_DIR", "NO_CACHE", "DISABLE_FILE_CACHING"),
+    *("JIT_CACHE_MAX_ELEMS", "LOG_LEVEL", "LOG_TO_CONSOLE", "LOG_TO_FILE", "LOG_AUTOTUNE"),
+    *("SHOW_STACKTRACE", "FILTER_STACKTRACE", "WARNINGS_IGNORE", "JIT_TIME_PROFILING"),
+}
+# The DSL copies these when it is imported, and programs assign to the copy. With defaults.
+_SETTINGS: dict[str, object] = {
+    **dict.fromkeys(("debug", "lineinfo", "enable_assertions", "enable_tvm_ffi"), False),
+    **dict.fromkeys(("enable_pyir", "auto_m2s", "mangle_scalar_by_type", "dryrun"), False),
+    **dict.fromkeys(("keep_ptx", "keep_cubin", "keep_sass", "keep_ir", "keep_ir_clean"), False),
+    **dict.fromkeys(("print_ir", "warnings_as_errors"), False),
+    **dict.fromkeys(("tolerate_m2m", "use_extension_compiler"), True),
+    **{"compiler_opt": "", "compiler_backend": "legacy"},
+}
+# What the DSL compiles for when it finds no GPU.
+_FALLBACK_ARCH = "sm_100a"
+_FLAVOUR = re.compile(r"_cutlass_ir(?:\.|_version_)cu(\d+)\.")
+
+
+@functools.cache
+def _folder() -> str:
+    folder = packages.location("cutlass")
+    if folder is None:
+        raise ModuleNotFoundError("CuTe DSL is not installed")
+    return folder
+
+
+@functools.cache
+def _flavour() -> str:
+    """The CUDA major version of the compiler that the DSL loads, of those installed."""
+    loaded = getattr(sys.modules.get("cutlass._mlir._mlir_libs._cutlass_ir"), "__file__", None)
+    names = [loaded] if loaded else os.listdir(f"{_folder()}/_mlir/_mlir_libs")
+    found = sorted({int(match[1]) for match in map(_FLAVOUR.search, names) if match})
+    if len(found) > 1:
+        from kernelcache._runtime.device import driver_major
+
+        newest = driver_major()
+        found = [major for major in found if newest is None or major <= newest]
+    return str(found[-1]) if found else ""
+
+
+@functools.cache
+def _default_runtime() -> str:
+    root = os.path.dirname(os.path.dirname(_folder()))
+    paths = [f"{root}/cu{_flavour()}/lib/{RUNTIME}", f"{root}/lib/{RUNTIME}"]
+    return next(filter(os.path.exists, paths), paths[0])
+
+
+def runtime_libraries() -> list[str]:
+    listed = environment.snapshot().get("CUTE_DSL_LIBS")
+    return listed.split(os.pathsep) if listed else [_default_runtime()]
+
+
+@functools.cache
+def compiler() -> str:
+    def is_other_flavour(name: str) -> bool:
+        match = name.startswith("_cutlass_ir") and _FLAVOUR.match(name)
+        return bool(match and match[1] != _flavour())
+
+    content = packages.installed_digest(
+        "cutlass", _folder(), is_other_flavour, [_default_runtime()]
+    )
+    return f"{packages.version('cutlass', _folder())} cu{_flavour()} #{content[:16]}"
+
+
+_variables: tuple[Mapping[str, str], dict[str, str], dict[str, object]] | None = None
+
+
+def _from_environment() -> tuple[dict[str, str], dict[str, object]]:
+    """The variables that count, and the settings that follow from them."""
+    global _variables
+    now = environment.snapshot()
+    if _variables is None or _variables[0] is not now:
+        counted = {
+            f"variable {name}": value
+            for name, value in now.items()
+            if name.startswith(_PREFIXES) and name.partition("DSL_")[2] not in _HARMLESS
+        }
+        implied = dict(_SETTINGS)
+        for name, default in _SETTINGS.items():
+            text = now.get(f"CUTE_DSL_{name.upper()}", "")
+            if text.strip():
+                is_switch = isinstance(default, bool)
+                implied[name] = (
+                    text.strip().lower() in ("1", "true", "yes", "on") if is_switch else text
+                )
+        _variables = (now, counted, implied)
+    return _variables[1:]
+
+
+def variables() -> dict[str, str]:
+    return _from_environment()[0]
+
+
+def _settings() -> Any:
+    return next(
+        (dsl.envar for dsl in target.cute_instances() if dsl.envar.prefix == "CUTE_DSL"), None
+    )
+
+
+def arch() -> str:
+    """What the DSL will choose. Asking it could initialise CUDA."""
+    live = _settings()
+    chosen = vars(live).get("_arch") if live else environment.snapshot().get("CUTE_DSL_ARCH")
+    return chosen or target.present_arch() or _FALLBACK_ARCH
+
+
+def shortcut_parts() -> dict[str, str]:
+    counted, implied = _from_environment()
+    parts = {
+        **counted,
+        "target": arch(),
+        "compiler cutlass": compiler(),
+        "compiler tvm_ffi": packages.identity("tvm_ffi"),
+    }
+    live = getattr(_settings(), "__dict__", {})
+    for name, value in implied.items():
+        if live.get(name, value) != value:
+            parts[f"setting {name}"] = str(live[name])
+    return parts

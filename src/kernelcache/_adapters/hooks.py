@@ -1,0 +1,50 @@
+"""Wrapping a DSL's private names, or stepping aside if they are not there."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from kernelcache._runtime.messages import warn_once
+
+
+class Misfit(Exception):
+    """The DSL is not as the adapter expects."""
+
+
+def require(owner: Any, path: str, parameters: Iterable[str] = ()) -> Any:
+    """The attribute at a dotted path, which must take the named parameters."""
+    found = owner
+    for name in path.split("."):
+        found = getattr(found, name, None)
+        if found is None:
+            raise Misfit(f"it has no {getattr(owner, '__name__', type(owner).__name__)}.{path}")
+    if parameters:
+        taken = inspect.signature(found).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in taken.values())
+        for name in parameters:
+            if name not in taken and not takes_any:
+                raise Misfit(f"its {path} takes no {name}")
+    return found
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces a function by `wrapper(original, *args, **kwargs)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    vars(hooked)["_kernelcache_hook"] = original
+    setattr(owner, name, hooked)
+
+
+def step_aside(library: str, why: object) -> None:
+    warn_once(
+        ("misfit", library),
+        f"this version of {library} is not supported ({why}), so its kernels are not cached. "
+        "Try a newer kernelcache.",
+    )

@@ -1,0 +1,248 @@
+"""Every setting, read in one place.
+
+A block's `override` beats `configure`, which beats the variable, which beats the default.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from kernelcache._runtime import environment, target
+from kernelcache._runtime.messages import warn_once
+
+PREFIX = "KERNELCACHE_"
+
+
+class Settings(NamedTuple):
+    dir: str | None = None  # None: the user's own folder
+    disable: bool = False
+    recompile: bool = False
+    target: str | None = None
+    lock_timeout: float = 300.0
+    verify: bool = False
+    log: str = "off"
+    on_compile: str = "allow"
+    max_size: int = 10 << 30
+    max_files: int = 200_000
+
+
+_TRUE = ("1", "true", "yes", "y", "on")
+_FALSE = ("0", "false", "no", "n", "off")
+_QUANTITY = re.compile(r"(\d+\.?\d*|\.\d+)(e\+?\d{1,2})?\s*([a-z]*)")
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_SECONDS |= {"sec": 1, "second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
+# As in ccache, GB is a power of ten, and G and GiB are powers of two.
+_BYTES: dict[str, float] = {"": 1, "b": 1}
+for _power, _letter in enumerate("kmgt", 1):
+    _BYTES |= {_letter: 1024**_power, f"{_letter}i": 1024**_power, f"{_letter}ib": 1024**_power}
+    _BYTES[f"{_letter}b"] = 1000**_power
+
+
+def _word(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def _quantity(value: object, units: Mapping[str, float], expected: str) -> float:
+    text = re.sub(r"(?<=\d)[_,](?=\d{3})", "", _word(value))
+    match = _QUANTITY.fullmatch(text)
+    unit = match and (units.get(match[3]) or (match[3][1:] and units.get(match[3].rstrip("s"))))
+    if not match or not unit:
+        raise ValueError(f"expected {expected}")
+    return float(match[1] + (match[2] or "")) * unit
+
+
+def parse_switch(value: object) -> bool:
+    if _word(value) not in _TRUE + _FALSE:
+        raise ValueError("expected 1, true, yes or on, or 0, false, no or off")
+    return _word(value) in _TRUE
+
+
+def parse_duration(value: object) -> float:
+    return _quantity(value, _SECONDS, "a time such as 300, 90s, 5m, 12h or 30d")
+
+
+def parse_size(value: object) -> int:
+    return int(_quantity(value, _BYTES, "a size such as 10G, 10 GiB or 1.5gb"))
+
+
+def parse_count(value: object) -> int:
+    return int(_quantity(value, {"": 1, "k": 1e3, "m": 1e6}, "a number such as 200000 or 200k"))
+
+
+def parse_path(value: object) -> str:
+    if not isinstance(value, (str, bytes, os.PathLike)) or "\0" in os.fsdecode(value):
+        raise ValueError("expected a path")
+    path = os.path.expanduser(os.fsdecode(value).strip())
+    if path.startswith("~"):
+        raise ValueError("there is no home folder for ~ to stand for")
+    return os.path.abspath(path)
+
+
+def parse_target(value: object) -> str:
+    match = re.fullmatch(r"(?:sm[_-]?)?(\d{1,2})\.?(\d[af]?)", _word(value))
+    if match:
+        return f"sm_{match[1]}{match[2]}"
+    if re.fullmatch(r"gfx[0-9a-f]{3,4}", _word(value)):
+        return _word(value)
+    raise ValueError("expected a GPU architecture such as sm_90a")
+
+
+def _parse_log(value: object) -> str:
+    if _word(value) not in (*_TRUE, *_FALSE, "all"):
+        raise ValueError("expected 0, 1 or all")
+    return "all" if _word(value) == "all" else "on" if _word(value) in _TRUE else "off"
+
+
+def _parse_on_compile(value: object) -> str:
+    if _word(value) not in ("allow", "warn", "error"):
+        raise ValueError("expected allow, warn or error")
+    return _word(value)
+
+
+_PARSERS: dict[str, Callable[[object], Any]] = {
+    "dir": parse_path,
+    "disable": parse_switch,
+    "recompile": parse_switch,
+    "target": parse_target,
+    "lock_timeout": parse_duration,
+    "verify": parse_switch,
+    "log": _parse_log,
+    "on_compile": _parse_on_compile,
+    "max_size": parse_size,
+    "max_files": parse_count,
+}
+# These decide what a memory hit does, so the memory tier's fast path must hear of them.
+_SEEN_BY_MEMORY = {"recompile", "target", "log"}
+
+_configured: dict[str, Any] = {}
+_block_targets: list[list[str | None]] = []
+_overridden: ContextVar[Mapping[str, Any] | None] = ContextVar("overridden", default=None)
+_process: tuple[Mapping[str, str], Settings] | None = None
+
+# True where a memory hit needs more than the fast path gives it.
+careful: ContextVar[bool] = ContextVar("careful", default=False)
+# Called when the fast path's answers may no longer hold in any thread.
+on_change: list[Callable[[], None]] = []
+
+
+def settings() -> Settings:
+    """The settings in force here. Variables are read again whenever one has changed."""
+    process = _process
+    if process is None or process[0] is not environment.snapshot():
+        process = _reload()
+    overridden = _overridden.get()
+    return process[1]._replace(**overridden) if overridden else process[1]
+
+
+def origins() -> dict[str, str]:
+    """Where each setting in force came from."""
+    found = dict.fromkeys(Settings._fields, "default")
+    found |= {name: PREFIX + name.upper() for name in _from_variables()}
+    found |= dict.fromkeys(_configured, "configure()")
+    return found | dict.fromkeys(_overridden.get() or (), "override()")
+
+
+def bad_variables() -> dict[str, str]:
+    """What is wrong with each variable that is being ignored."""
+    problems: dict[str, str] = {}
+    _from_variables(problems)
+    return problems
+
+
+def _from_variables(problems: dict[str, str] | None = None) -> dict[str, Any]:
+    variables, values = environment.snapshot(), {}
+    if "native_dsl_compile" in re.split(r"[,+\s]", variables.get("TORCH_LOGS", "")):
+        values["log"] = "on"
+    for name, parse in _PARSERS.items():
+        variable = PREFIX + name.upper()
+        text = variables.get(variable, "").strip()
+        try:
+            if text:
+                values[name] = parse(text)
+        except (ValueError, OSError) as error:
+            message = f"ignoring {variable}={text!r}: {error}. Using the default."
+            if problems is None:
+                warn_once((variable, text), message)
+            else:
+                problems[variable] = message
+    return values
+
+
+def _reload() -> tuple[Mapping[str, str], Settings]:
+    global _process
+    values = _from_variables() | _configured
+    if _block_targets:
+        values["target"] = _block_targets[-1][0]
+    earlier, now = _process, Settings(**values)
+    target.choose(now.target)
+    process = _process = (environment.snapshot(), now)
+    if earlier and any(getattr(earlier[1], name) != getattr(now, name) for name in _SEEN_BY_MEMORY):
+        changed()
+    return process
+
+
+def changed() -> None:
+    for callback in on_change:
+        callback()
+
+
+def _parsed(given: Mapping[str, object]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in given.items():
+        if name not in _PARSERS:
+            raise TypeError(f"kernelcache has no setting {name!r}; it has {', '.join(_PARSERS)}")
+        try:
+            values[name] = None if value is None or value == "" else _PARSERS[name](value)
+        except ValueError as error:
+            raise ValueError(f"bad {name}={value!r} ({PREFIX}{name.upper()}): {error}") from None
+    return values
+
+
+def configure(**settings: object) -> None:
+    """Changes settings for the whole process. Each is named like its variable, in lower case.
+
+    None goes back to the variable or the default. A bad value raises, and changes nothing.
+    """
+    for name, value in _parsed(settings).items():
+        if value is None:
+            _configured.pop(name, None)
+        else:
+            _configured[name] = value
+    _reload()
+
+
+@contextlib.contextmanager
+def override(**settings: object) -> Iterator[None]:
+    """Changes settings for a block, in this thread or task.
+
+    `target` is the exception: libraries keep theirs for the whole process, so it holds there.
+    """
+    values = {name: value for name, value in _parsed(settings).items() if value is not None}
+    block_target = [values.pop("target", None)]
+    with (
+        setting(_overridden, {**(_overridden.get() or {}), **values}),
+        setting(careful, careful.get() or bool(values.keys() & _SEEN_BY_MEMORY)),
+    ):
+        try:
+            if block_target[0]:
+                _block_targets.append(block_target)
+                _reload()
+            yield
+        finally:
+            if block_target[0]:
+                _block_targets[:] = [other for other in _block_targets if other is not block_target]
+                _reload()
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

@@ -1,0 +1,1 @@
+"""Keys, encodings, the entry format, events and explanations. No I/O."""

@@ -1,0 +1,168 @@
+"""`jit_cache` and `compile_and_cache`. All but the fast path is imported at the first miss."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast, overload
+
+from kernelcache._codec import Codec
+from kernelcache._config import careful
+from kernelcache._core.encoding import MISSING
+from kernelcache._core.totals import Totals
+from kernelcache._memory import Memory
+from kernelcache._sources.recipe import Recipe
+
+if TYPE_CHECKING:
+    from kernelcache._function import Function
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_R_co = TypeVar("_R_co", covariant=True)
+Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int
+    maxsize: None
+    currsize: int
+
+
+class CachedFunction(Protocol[_P, _R_co]):
+    cache: MutableMapping[tuple[Any, ...], Any]
+
+    @property
+    def __wrapped__(self) -> Callable[_P, _R_co]: ...
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R_co: ...
+    def cache_info(self) -> CacheInfo: ...
+    def cache_clear(self) -> None: ...
+
+
+@overload
+def jit_cache(
+    fn: Callable[_P, _R],
+    *,
+    op: str | None = None,
+    sources: Sources = (),
+    shortcut: bool = True,
+    codec: Codec | None = None,
+) -> CachedFunction[_P, _R]: ...
+@overload
+def jit_cache(
+    *,
+    op: str | None = None,
+    sources: Sources = (),
+    shortcut: bool = True,
+    codec: Codec | None = None,
+) -> Callable[[Callable[_P, _R]], CachedFunction[_P, _R]]: ...
+def jit_cache(
+    fn: Any = None,
+    *,
+    op: str | None = None,
+    sources: Sources = (),
+    shortcut: bool = True,
+    codec: Codec | None = None,
+) -> Any:
+    """Caches what a function compiles: in memory, on disk, and once across processes.
+
+    The function returns a compiled CuTe function, `bytes`, or anything that `codec` stores.
+    `op` names it in events. `sources` are more files or folders that it depends on. With
+    `shortcut=False` each process traces it again, and only the compile is saved.
+    """
+    if fn is None:
+        return functools.partial(jit_cache, op=op, sources=sources, shortcut=shortcut, codec=codec)
+    if isinstance(fn, (staticmethod, classmethod)):
+        return type(fn)(
+            jit_cache(fn.__func__, op=op, sources=sources, shortcut=shortcut, codec=codec)
+        )
+    return Cached(_recipe(fn, sources, shortcut, codec), op).wrapper()
+
+
+def compile_and_cache(
+    key: object,
+    compile_fn: Callable[[], _R],
+    *,
+    op: str | None = None,
+    sources: Sources = (),
+    shortcut: bool = True,
+    codec: Codec | None = None,
+) -> _R:
+    """`jit_cache` without a decorator. What `compile_fn` reaches counts as well as `key`."""
+    from kernelcache._function import call_keyed
+
+    return cast("_R", call_keyed(key, _recipe(compile_fn, sources, shortcut, codec), op))
+
+
+def _recipe(fn: object, sources: Sources, shortcut: bool, codec: Codec | None) -> Recipe:
+    if not callable(fn):
+        raise TypeError(f"kernelcache caches a function, not {fn!r}. Give a name as op=...")
+    if codec is not None and (isinstance(codec, (str, bytes)) or not isinstance(codec, Codec)):
+        raise TypeError(f"codec= needs the methods encode(result) and decode(data); got {codec!r}")
+    listed = [sources] if isinstance(sources, (str, os.PathLike)) else sources
+    return Recipe(
+        fn, [os.path.abspath(os.path.expanduser(path)) for path in listed], shortcut, codec
+    )
+
+
+class Cached:
+    """The state of one cached function. Several wrappers may share it."""
+
+    def __init__(self, recipe: Recipe, op: str | None) -> None:
+        self.recipe = recipe
+        self.totals = Totals()
+        self.memory = Memory(lambda arguments: self.function.identify(arguments))
+        self._op = op
+
+    @functools.cached_property
+    def function(self) -> Function:
+        from kernelcache._function import Function
+
+        return Function(self.recipe, self._op, self.memory, self.totals)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+        """The result, and whether the fast path may repeat it."""
+        return self.function.call(args, kwargs)
+
+    def cache_info(self) -> CacheInfo:
+        """Hits from any tier, real compiles, no size limit, and the results in memory."""
+        return CacheInfo(self.totals.hits, self.totals.misses, None, len(self.memory))
+
+    def cache_clear(self) -> None:
+        """Empties the memory tier and resets the counts. Entries on disk stay."""
+        self.memory.clear()
+        self.totals.hits = self.totals.misses = 0
+
+    def wrapper(
+        self, call: Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, bool]] | None = None
+    ) -> Any:
+        slot_for, totals, is_careful, missing = self.memory.slot, self.totals, careful.get, MISSING
+        slow = call or self.call
+
+        def cached(*args: Any, **kwargs: Any) -> Any:
+            slot = None
+            if not is_careful():
+                try:
+                    slot = slot_for(*args, **kwargs) if kwargs else slot_for(*args)
+                except Exception:  # unhashable or mutable arguments
+                    pass
+                else:
+                    result = slot.result
+                    if result is not missing or (result := slot.find(args, kwargs)) is not missing:
+                        totals.hits += 1
+                        return result
+            result, may_repeat = slow(args, kwargs)
+            if may_repeat and slot is not None:
+                slot.fill(args, kwargs, result)
+            return result
+
+        functools.update_wrapper(cached, self.recipe.function)  # type: ignore[arg-type]
+        vars(cached).update(
+            cache=self.memory,
+            cache_info=self.cache_info,
+            cache_clear=self.cache_clear,
+            _kernelcache=self.recipe,
+            _kernelcache_cached=(self, cached),
+        )
+        return cached

@@ -1,0 +1,70 @@
+"""Why a key has no entry."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+
+from kernelcache._core import entry as entries
+from kernelcache._core import explain
+from kernelcache._core.errors import BadEntry
+from kernelcache._core.key import Address, Key, to_json
+from kernelcache._runtime import environment
+from kernelcache._store import neighbours, trim
+from kernelcache._store.directory import Directory
+from kernelcache._store.tiers import Store
+
+_LIST = "list"
+
+
+def sources_address(digest: str) -> Address:
+    """Where the long list behind a "sources" part is kept."""
+    return Key(f"sources {digest}", {}).address
+
+
+def _readable(sources: Mapping[str, str]) -> dict[str, str]:
+    redactor = environment.redactor()
+    return {
+        name: redactor.constant(value) if name.startswith("constant ") else value[:16]
+        for name, value in sources.items()
+    }
+
+
+def keep_sources(store: Store, digest: str, sources: Mapping[str, str], op: str) -> None:
+    address = sources_address(digest)
+    try:
+        if store.get(address):
+            return
+    except BadEntry:
+        pass
+    header = entries.Header(address, kind=entries.SOURCES, op=op)
+    store.put(address, entries.pack(header, {_LIST: to_json(_readable(sources)).encode()}, [_LIST]))
+
+
+def stored_sources(directory: Directory, digest: str) -> dict[str, str] | None:
+    address = sources_address(digest)
+    try:
+        found = json.loads(entries.Entry(directory.get(address) or b"", address).payload(_LIST))
+        return {str(name): str(value) for name, value in found.items()}
+    except (OSError, BadEntry, ValueError, AttributeError):
+        return None
+
+
+def why_missing(
+    store: Store, address: Address, facts: Mapping[str, str], sources: Mapping[str, str]
+) -> str:
+    """`facts` are the readable parts and notes, and `sources` the list behind one of them."""
+    if trim.was_evicted(store.directory, address):
+        return explain.EVICTED
+    nearest = neighbours.nearest(store.directory, address, facts)
+    if nearest is None:
+        return explain.FIRST
+    old, new = {**nearest.notes, **nearest.parts}, dict(facts)
+    if sources and old.get("sources") not in (None, new.get("sources")):
+        earlier = stored_sources(store.directory, old["sources"])
+        if earlier is not None:
+            old |= earlier
+            new |= _readable(sources)
+            if len(explain.differences(old, new)) > 1:
+                del old["sources"], new["sources"]
+    return explain.explain(old, new) or explain.FIRST

@@ -1,0 +1,1 @@
+"""The state of this process: its environment, GPU, imports and warnings."""

@@ -1,0 +1,97 @@
+"""Runs a callback around the import of a named module, without importing it."""
+
+from __future__ import annotations
+
+import sys
+
+# This module loads in every process below `kernelcache run`, so it does without `typing`.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    # Called with the module and a function that executes it, which it must call once.
+    Around = Callable[[ModuleType, Callable[[], None]], None]
+
+_hooks: dict[str, list[Around]] = {}
+
+
+def around_import(name: str, hook: Around) -> None:
+    """`hook` wraps each future execution of the module `name`."""
+    hooks = _hooks.setdefault(name, [])
+    if hook not in hooks:
+        hooks.append(hook)
+    if sys.meta_path[0] is not _finder:
+        sys.meta_path[:] = [_finder, *(other for other in sys.meta_path if other is not _finder)]
+
+
+def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Calls back now if `name` is imported, and otherwise right after it has run."""
+
+    def hook(module: ModuleType, execute: Callable[[], None]) -> None:
+        execute()
+        callback(module)
+
+    if name in sys.modules:
+        __import__(name)  # waits for another thread that is still running the module
+        callback(sys.modules[name])
+    else:
+        around_import(name, hook)
+
+
+def find_spec(name: str, path: Sequence[str] | None = None) -> ModuleSpec | None:
+    """Like importlib's, but it imports no parent package and ignores `sys.modules`."""
+    for finder in sys.meta_path:
+        if finder is not _finder and hasattr(finder, "find_spec"):
+            spec = finder.find_spec(name, path, None)
+            if spec is not None:
+                return spec
+    return None
+
+
+class _Loader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        hooks = list(_hooks.get(self._spec.name, ()))
+
+        def execute() -> None:
+            if hooks:
+                hooks.pop()(module, execute)
+            else:
+                self._loader.exec_module(module)
+
+        execute()
+
+
+class _Finder:
+    def __init__(self) -> None:
+        # Another hook of this kind may ask all finders in turn, and so us again.
+        self._asking: set[str] = set()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _hooks or name in self._asking:
+            return None
+        self._asking.add(name)
+        try:
+            spec = find_spec(name, path)
+        finally:
+            self._asking.discard(name)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec)  # type: ignore[assignment]
+        return spec
+
+
+_finder = _Finder()

@@ -1,0 +1,55 @@
+"""Events as JSON lines, in one file for each host, user and day."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import re
+import time
+
+from kernelcache._core.event import CompileEvent
+from kernelcache._store.directory import EVENTS
+from kernelcache._store.tiers import Store
+
+# A full file becomes the day's ".old" file, so a day holds twice this at most. That is
+# about 200,000 events.
+MAX_FILE_SIZE = 32 << 20
+# Hits take no lock, so the folder's running total learns of events in steps.
+MAX_STEP = 64 << 10
+
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+@functools.lru_cache(maxsize=4)
+def _stem(day: int, host: str, uid: int) -> str:
+    date = time.strftime("%Y-%m-%d", time.gmtime(day * 86400))
+    return f"{EVENTS}/{date}-{re.sub(r'[^A-Za-z0-9._-]', '_', host) or 'host'}-{uid}"
+
+
+def append(event: CompileEvent, store: Store, max_size: int) -> None:
+    line = f"{_to_json(event.as_dict())}\n".encode()
+    stem = _stem(int(event.time // 86400), event.host, os.geteuid())
+    # A read-only or full folder has its warning when an entry cannot be stored.
+    with contextlib.suppress(OSError):
+        descriptor = store.directory.open(f"{stem}.jsonl", os.O_RDWR | os.O_APPEND)
+        try:
+            end = os.lseek(descriptor, 0, os.SEEK_END)
+            if end and os.pread(descriptor, 1, end - 1) != b"\n":
+                line = b"\n" + line  # a torn line must not spoil this one
+            os.write(descriptor, line)
+            size = os.lseek(descriptor, 0, os.SEEK_CUR)
+        finally:
+            os.close(descriptor)
+        step = max(1, min(MAX_STEP, max_size // 100))
+        steps = size // step - (size - len(line)) // step
+        if size == len(line):
+            store.account((steps + 1) * step, 1)
+        elif steps:
+            store.account(steps * step, 0)
+        # Events never crowd kernels out of a small cache.
+        if size > min(MAX_FILE_SIZE, max_size // 20):
+            path = f"{store.directory.path}/{stem}"
+            if os.stat(f"{path}.jsonl").st_size >= size:  # or another process was faster
+                os.replace(f"{path}.jsonl", f"{path}.old.jsonl")

@@ -1,0 +1,1 @@
+"""What a call depends on, found before it runs. It may be too careful, and never too bold."""

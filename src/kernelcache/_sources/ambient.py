@@ -1,0 +1,178 @@
+"""Inputs outside the program's own objects: variables, the GPU, programs, global modes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from kernelcache._core.key import digest
+from kernelcache._runtime import environment, target
+from kernelcache._sources import packages
+
+DEVICE_QUERIES = {
+    *("get_device_capability", "get_device_properties", "get_device_name", "HardwareInfo"),
+    *("is_bf16_supported", "mem_get_info", "get_compute_capability_major_minor"),
+    *("detect_gpu_arch", "get_device_info", "get_device_attribute", "get_current_target"),
+    *("cuDeviceGetAttribute", "cuDeviceGetName", "cudaDeviceGetAttribute"),
+    *("cudaGetDeviceProperties", "getDeviceProperties", "compute_capability", "device_kind"),
+    *("nvmlDeviceGetName", "nvmlDeviceGetCudaComputeCapability", "nvidia-smi", "-arch=native"),
+}
+_SPAWNS = {"subprocess", "system", "popen", "posix_spawn", "posix_spawnp"}
+# What these compilers read or run by themselves.
+_C_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
+_NVCC_VARIABLES = ("NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS", "NVCC_CCBIN", *_C_VARIABLES)
+_NVCC_HELPERS = ("ptxas", "../nvvm/bin/cicc")
+
+# Process-wide modes: the name that code reads one by, its module, the path to it there, and
+# its value in a process that has not imported that module.
+_MODES: dict[str, tuple[str, str, object]] = {
+    "argv": ("sys", "argv", None),
+    "is_compile_only": ("kernelcache", "is_compile_only", False),
+    "get_default_dtype": ("torch", "get_default_dtype", "torch.float32"),
+    "is_grad_enabled": ("torch", "is_grad_enabled", True),
+    "is_autocast_enabled": ("torch", "is_autocast_enabled", False),
+    "are_deterministic_algorithms_enabled": (
+        "torch",
+        "are_deterministic_algorithms_enabled",
+        False,
+    ),
+    "get_float32_matmul_precision": ("torch", "get_float32_matmul_precision", "highest"),
+    "allow_tf32": ("torch", "backends.cuda.matmul.allow_tf32", False),
+    "deterministic": ("torch", "backends.cudnn.deterministic", False),
+    "device_count": ("torch", "cuda.device_count", None),
+    "get_rank": ("torch.distributed", "get_rank", None),
+    "get_world_size": ("torch.distributed", "get_world_size", None),
+}
+
+
+class DifferentGpus(Exception):
+    pass
+
+
+class Ambient:
+    """Decides once, from a walk's names and strings, what to look at in each lookup."""
+
+    def __init__(self, names: Collection[str], strings: set[str]) -> None:
+        self._strings = strings
+        self._modes = [name for name in _MODES if name in names]
+        self._queries_gpu = not (
+            DEVICE_QUERIES.isdisjoint(names) and DEVICE_QUERIES.isdisjoint(strings)
+        )
+        self._spawns = not _SPAWNS.isdisjoint(names)
+        self._uses_nvrtc = "nvrtcCompileProgram" in names or "Program" in names
+        self._variables: tuple[Mapping[str, str], dict[str, str]] | None = None
+
+    def counts(self, variable: str) -> bool:
+        return variable in self._strings or variable.startswith("KERNELCACHE_")
+
+    def facts(self, arguments: Iterable[object] = ()) -> dict[str, str]:
+        """Variables come with their raw values, which the caller must mask."""
+        variables = environment.snapshot()
+        if self._variables is None or self._variables[0] is not variables:
+            self._variables = (variables, self._read_variables(variables))
+        found = dict(self._variables[1])
+        for name in self._modes:
+            found[f"mode {name}"] = _mode(*_MODES[name])
+        if self._queries_gpu:
+            models = {gpu.model for gpu in target.gpus()}
+            if len(models) > 1:
+                raise DifferentGpus("it asks about the GPU, and this host has several kinds")
+            found["GPU model"] = models.pop() if models else "none"
+        if self._spawns:
+            given = [str(value) for value in arguments if isinstance(value, (str, os.PathLike))]
+            found |= _programs({*self._strings, *self._variables[1].values(), *given})
+        if self._uses_nvrtc:
+            found["compiler nvrtc"] = _nvrtc()
+        return found
+
+    def _read_variables(self, variables: Mapping[str, str]) -> dict[str, str]:
+        found = {name: variables[name] for name in variables.keys() & self._strings}
+        found |= {name: target.resolved(name) for name in target.VARIABLES.keys() & self._strings}
+        return {
+            f"variable {name}": value
+            for name, value in found.items()
+            if not name.startswith("KERNELCACHE_")
+        }
+
+
+def _mode(module: str, path: str, default: object) -> str:
+    value: Any = sys.modules.get(module)
+    try:
+        value = functools.reduce(getattr, path.split("."), value)
+        value = value() if callable(value) else value
+    except Exception:
+        value = default
+    # The command line may hold secrets, and starts with a path.
+    return digest(repr(value[1:])) if path == "argv" else str(value)
+
+
+def _programs(strings: set[str]) -> dict[str, str]:
+    """Code that starts processes depends on each program that one of its strings names."""
+    variables, found = environment.snapshot(), {}
+    words = {
+        text.split(None, 1)[0]
+        for text in strings
+        if text.strip() and "\n" not in text and "\0" not in text
+    }
+    folders = variables.get("PATH", os.defpath).split(os.pathsep)
+    # A path is often put together, as in `cuda_home / "bin" / "nvcc"`.
+    named = sorted(word for word in words if word.startswith("/") and os.path.isdir(word))
+    for word in sorted(words):
+        if len(word) < 2 or word.startswith("-") or word == sys.executable:
+            continue
+        places = [word] if "/" in word else [f"{folder}/{word}" for folder in folders]
+        paths = [path for path in places if _is_program(path)][:1]
+        paths += [
+            p
+            for folder in named
+            for p in (f"{folder}/{word}", f"{folder}/bin/{word}")
+            if _is_program(p)
+        ]
+        name = os.path.basename(word)
+        if paths and name == "nvcc":
+            homes = [os.path.dirname(os.path.realpath(path)) for path in paths]
+            paths += [f"{home}/{helper}" for home in homes for helper in _NVCC_HELPERS]
+        if paths:
+            earlier = found.get(f"compiler {name}", "")
+            found[f"compiler {name}"] = digest(earlier + "".join(map(packages.file_digest, paths)))
+            for variable in _NVCC_VARIABLES if name == "nvcc" else _C_VARIABLES:
+                if variable in variables:
+                    found[f"variable {variable}"] = variables[variable]
+    if any("-march=native" in text for text in strings):
+        found["CPU features"] = _cpu_features()
+    return found
+
+
+def _is_program(path: str) -> bool:
+    return os.access(path, os.X_OK) and os.path.isfile(path)
+
+
+@functools.cache
+def _cpu_features() -> str:
+    with open("/proc/cpuinfo") as file:
+        return digest(next((line for line in file if line.startswith(("flags", "Features"))), ""))
+
+
+@functools.cache
+def _nvrtc() -> str:
+    """Every NVRTC that could be loaded: asking the library itself would cost a hit 50 ms."""
+    return digest("".join(sorted({packages.file_digest(path) for path in _nvrtc_candidates()})))
+
+
+def _nvrtc_candidates() -> Iterator[str]:
+    variables = environment.snapshot()
+    folders = variables.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    folders += [f"{site}/nvidia/{name}/lib" for site in sys.path for name in ("cuda_nvrtc", "cu13")]
+    folders += [f"{variables[home]}/lib" for home in ("CONDA_PREFIX",) if home in variables]
+    homes = [variables.get("CUDA_HOME"), variables.get("CUDA_PATH"), "/usr/local/cuda"]
+    for folder in (*folders, *(f"{home}/lib64" for home in homes if home)):
+        with contextlib.suppress(OSError):
+            yield from (
+                os.path.realpath(f"{folder}/{name}")
+                for name in os.listdir(folder)
+                if name.startswith("libnvrtc.so")
+            )

@@ -1,0 +1,154 @@
+"""Everything that a call depends on apart from its arguments, as parts of a key."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from kernelcache import _registry
+from kernelcache._core.key import digest, to_json
+from kernelcache._runtime import target
+from kernelcache._runtime.messages import cause
+from kernelcache._sources import bytecode, environment_reads, memos, packages
+from kernelcache._sources.ambient import Ambient, DifferentGpus
+from kernelcache._sources.local_imports import Follower, NeedsImport
+from kernelcache._sources.walk import Walk
+
+# A walk is kept for each function and each set of functions and classes passed to it.
+_MAX_KEPT = 256
+_PYTHON = "{}.{}.{}".format(*sys.version_info) + " -O" * sys.flags.optimize
+
+_kept: dict[object, Dependencies] = {}
+
+
+class Dependencies:
+    """One walk from `roots`. If `problem` is set, no shortcut may be read or written."""
+
+    def __init__(self, roots: Sequence[object]) -> None:
+        self._roots = roots
+        self.adapters: list[_registry.Adapter] = []
+        self._held: dict[Any, set[int]] = {}
+        with _collector_paused():
+            self._walk = walk = self._walked()
+        self._memo_sizes = memos.sizes(walk)
+        self._ambient = Ambient(walk.names, walk.strings)
+        self.is_reused = False
+        self.problem = walk.problem
+        self.facts = walk.facts
+        self.digest = walk.digest()
+
+    def _walked(self) -> Walk:
+        while True:
+            walk = Walk(Follower())
+            try:
+                for index, root in enumerate(self._roots):
+                    walk.bind(f"root {index}", root, "code")
+                walk.run()
+                self.adapters = _registry.adapters_for(walk.packages)
+                for adapter in self.adapters:
+                    adapter.add_roots(walk)
+                walk.run()
+                self._held = memos.count(walk, _state_of)
+            except NeedsImport as needed:
+                needed.resolve()
+                continue
+            except Exception as error:  # a user's object can raise anything when looked at
+                walk.give_up(f"looking at what it reaches raised {cause(error)}")
+            return walk
+
+    def hold(self) -> bool:
+        walk = self._walk
+        return (
+            walk.guards.hold() and walk.file_guards.hold() and memos.sizes(walk) == self._memo_sizes
+        )
+
+    def parts(self, arguments: Iterable[object]) -> dict[str, str]:
+        """Raises Unknown. Variables come with their raw values."""
+        if self.problem:
+            raise Unknown(self.problem)
+        try:
+            parts = {"sources": self.digest, "python": _PYTHON, "host": _MACHINE}
+            owned = set()
+            for adapter in self.adapters:
+                parts |= adapter.key_parts()
+                owned |= adapter.PACKAGES
+            if "target" not in parts:
+                parts["target"] = target.chosen or target.present_arch() or "no GPU"
+            for package in self._walk.packages - owned - {packages.STANDARD}:
+                kind = "compiler" if package in packages.COMPILERS else "package"
+                parts[f"{kind} {package}"] = packages.identity(package)
+            return self._ambient.facts(arguments) | parts
+        except (packages.ChangedWhileLoaded, DifferentGpus) as error:
+            raise Unknown(str(error)) from None
+        except Exception as error:
+            raise Unknown(f"its toolchain is unknown ({cause(error)})") from None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[list[str]]:
+        """Around the call. Afterwards the list says why its result must get no shortcut."""
+        doubts: list[str] = []
+        walk, generation = self._walk, target.generation
+        states = {memo: _state_of(memo) for memo in self._held}
+        with environment_reads.watch(walk.modules) as read:
+            yield doubts
+        uncounted = sorted(name for name in read if not self._ambient.counts(name))
+        if environment_reads.EVERY_VARIABLE in uncounted:
+            doubts.append("it reads the whole environment")
+        elif uncounted:
+            doubts.append(f"it reads the variable {uncounted[0]}, whose name it computes")
+        if not walk.file_guards.hold():
+            doubts.append("a file that it depends on changed during the call")
+        for name in sorted(walk.guards.rebound()):
+            if not any(bytecode.assigns(code, name) for code in walk.codes):
+                doubts.append(f"{name} was reassigned during the call")
+        if generation != target.generation:
+            doubts.append("the target changed during the call")
+        if not doubts and memos.sizes(walk) != self._memo_sizes:
+            with contextlib.suppress(Exception):
+                memos.learn(self._held, states, _state_of)
+
+
+class Unknown(Exception):
+    """What a call depends on cannot be told. The text says why."""
+
+
+_MACHINE = os.uname().machine
+
+
+def _state_of(memo: Any) -> str | None:
+    walk = Walk(Follower())
+    try:
+        walk.bind("root", memo.__wrapped__)
+        walk.run()
+        facts = Ambient(walk.names, walk.strings).facts()
+    except Exception:
+        return None
+    return None if walk.problem else digest(walk.digest() + to_json(facts))
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A walk makes many small objects, and a collection in a torch process takes 100 ms."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def dependencies(identity: object, roots: Sequence[object], *, fresh: bool) -> Dependencies:
+    """`identity` stands for the roots. Unless `fresh`, an earlier walk serves while it holds."""
+    known = None if fresh else _kept.get(identity)
+    if known is None or not known.hold():
+        if len(_kept) >= _MAX_KEPT:
+            _kept.clear()
+        known = _kept[identity] = Dependencies(roots)
+    else:
+        known.is_reused = True
+    return known

@@ -1,0 +1,40 @@
+"""How our own objects appear in a walk."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kernelcache._codec import Codec
+    from kernelcache._sources.walk import Walk
+
+
+class StandIn:
+    """Says what an object of ours depends on, so that a walk does not enter our caches."""
+
+    __slots__ = ()
+
+    def describe_to(self, walk: Walk, name: str) -> object:
+        """Returns what to describe in its place."""
+        raise NotImplementedError
+
+
+class Recipe(StandIn):
+    """What the user said about a cached function."""
+
+    __slots__ = ("codec", "function", "shortcut", "sources")
+
+    def __init__(
+        self, function: object, sources: Sequence[str], shortcut: bool, codec: Codec | None
+    ) -> None:
+        self.function = function
+        self.sources = sources
+        self.shortcut = shortcut
+        self.codec = codec
+
+    def describe_to(self, walk: Walk, name: str) -> object:
+        walk.sources(name, self.sources)
+        if not self.shortcut and not name.startswith("root 0#"):
+            walk.give_up(f"it calls {name.partition('#')[0]}, which has shortcut=False")
+        return self.function, self.codec

@@ -1,0 +1,331 @@
+"""Walks from a function to everything that it can reach, and lists it as named facts.
+
+    file pkg/mod.py         the file, without comments
+    code pkg.mod.helper     a function or a class
+    constant pkg.mod.N      the value that a name is bound to
+
+Values refer to functions, classes and modules by label, and those wait in a queue. So cycles
+need no care, and a difference between two walks has a name.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from kernelcache._core.encoding import MISSING, module_name
+from kernelcache._core.key import digest
+from kernelcache._sources import bytecode, files, packages
+from kernelcache._sources.bytecode import INCREMENT, Chain
+from kernelcache._sources.guards import Guards
+from kernelcache._sources.values import Undescribable, Values, is_bookkeeping, own_attributes
+
+# Code that uses these can read any of its module's names.
+_REFLECTION = ("globals", "eval", "exec")
+_DYNAMIC_IMPORTS = {
+    "import_module",
+    "__import__",
+    "spec_from_file_location",
+    "run_path",
+    "run_module",
+}
+# What Python keeps in a class for itself, or fills in later.
+_CLASS_INTERNALS = {
+    *("__dict__", "__weakref__", "__module__", "__firstlineno__", "__static_attributes__"),
+    *("__slotnames__", "__abstractmethods__", "_abc_impl", "__annotations__", "__doc__"),
+    *("__annotate_func__", "__annotations_cache__", "__orig_bases__", "__parameters__"),
+    *("_value2member_map_", "_unhashable_values_", "_unhashable_values_map_", "_hashable_values_"),
+}
+
+
+class Walk:
+    """`problem` says why the facts are incomplete. `follow_import` handles local imports."""
+
+    def __init__(
+        self, follow_import: Callable[[Walk, bytecode.Scan, dict[str, Any]], None]
+    ) -> None:
+        self.facts: dict[str, str] = {}
+        self.problem: str | None = None
+        self.names: set[str] = set()
+        self.strings: set[str] = set()
+        self.packages: set[str] = set()
+        self.modules: set[str] = set()
+        self.codes: list[CodeType] = []
+        self.memos: list[tuple[str, Any]] = []
+        self.guards = Guards()
+        # Apart from the rest, since these alone must also hold after the call.
+        self.file_guards = Guards()
+        # Modules that count by their files, though they may be imported.
+        self.unimported: set[str] = set()
+        self.values = Values(self)
+        self._follow_import = follow_import
+        self._queue: deque[Callable[[], None]] = deque()
+        self._labels: dict[int, tuple[str, object]] = {}
+        self._taken: dict[str, int] = {}
+        self._done: set[object] = set()
+        self._files: dict[str, files.Signature | None] = {}
+
+    def run(self) -> None:
+        while self._queue:
+            self._queue.popleft()()
+
+    def digest(self) -> str:
+        return digest("\n".join(map("\0".join, sorted(self.facts.items()))))
+
+    def give_up(self, problem: str) -> None:
+        self.problem = self.problem or problem
+
+    def first_time(self, *what: object) -> bool:
+        count = len(self._done)
+        self._done.add(what)
+        return len(self._done) > count
+
+    def label(self, thing: object, name: str) -> tuple[str, bool]:
+        """A name that no other thing in this walk has, and whether it is new."""
+        known = self._labels.get(id(thing))
+        if known is not None:
+            return known[0], False
+        count = self._taken[name] = self._taken.get(name, 0) + 1
+        label = name if count == 1 else f"{name}#{count}"
+        self._labels[id(thing)] = (label, thing)
+        return label, True
+
+    def bind(self, name: str, value: object, kind: str = "constant") -> None:
+        """Records that `name` has this value."""
+        try:
+            self.facts[f"{kind} {name}"] = self.values.at(name, value)
+        except Undescribable as error:
+            self.give_up(f"it reaches {name}{error}")
+        except RecursionError:
+            self.give_up(f"it reaches {name}, which is nested too deeply")
+
+    def function(self, function: FunctionType) -> str:
+        module = module_name(function.__globals__.get("__name__"))
+        label, is_new = self.label(function, f"{module}.{function.__qualname__}")
+        if is_new:
+            self._queue.append(lambda: self._function(function, label))
+        return label
+
+    def cls(self, cls: type) -> str:
+        label, is_new = self.label(cls, f"{module_name(str(cls.__module__))}.{cls.__qualname__}")
+        if is_new:
+            self._queue.append(lambda: self._class(cls, label))
+        return label
+
+    def module(self, module: ModuleType, *, submodules: bool = True) -> str:
+        """A module that is handed around as a value, so that any of its names may be read."""
+        namespace = vars(module)
+        label = self._namespace(namespace)
+        if self.first_time(id(namespace)):
+            self._queue.append(lambda: self._whole(namespace, submodules))
+            if type(module) is not ModuleType:
+                self.bind(f"{label}.__class__", type(module))
+        return label
+
+    def _namespace(self, namespace: dict[str, Any]) -> str:
+        label, is_new = self.label(namespace, module_name(namespace.get("__name__")))
+        if is_new:
+            self.modules.add(str(namespace.get("__name__")))
+            self.values.note_root(namespace)
+        return label
+
+    def _whole(self, namespace: dict[str, Any], submodules: bool) -> None:
+        prefix = f"{namespace.get('__name__')}."
+        for name, value in self.guards.mapping(namespace):
+            is_submodule = (
+                isinstance(value, ModuleType) and vars(value).get("__name__") == prefix + name
+            )
+            is_internal = name.startswith(("__", "@")) and name not in (
+                "__getattr__",
+                "__version__",
+            )
+            if not is_internal and (submodules or not is_submodule):
+                self.chain(namespace, (name,))
+
+    def _function(self, function: FunctionType, label: str) -> None:
+        guards, namespace = self.guards, function.__globals__
+        attributes = dict(guards.mapping(function.__dict__))
+        # CuTe DSL swaps in rewritten code when it first traces a function.
+        code = attributes.get("_original_code") or guards.attribute(function, "__code__")
+        scan = bytecode.scan(code)
+        self.facts[f"code {label}"] = digest(scan.digest + self._namespace(namespace))
+        self.codes.append(code)
+        self.names |= scan.names
+        self.strings |= scan.strings
+        self._source(scan, namespace, was_read="_original_code" in attributes)
+        for name in ("__defaults__", "__kwdefaults__"):
+            if guards.attribute(function, name):
+                self.bind(f"{label}.{name}", getattr(function, name))
+        for name, value in attributes.items():
+            if not is_bookkeeping(name):
+                self.bind(f"{label}.{name}", value)
+        if "_decorator_location" in attributes:  # a DSL reads its annotations
+            self._annotations(label, function.__annotations__, namespace)
+        for chain in scan.globals:
+            self.chain(namespace, chain)
+        is_reflective = any(
+            (name,) in scan.globals and name not in namespace for name in _REFLECTION
+        )
+        if is_reflective and self.first_time(id(namespace)):
+            self._whole(namespace, submodules=True)
+        if function.__closure__:
+            for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
+                chains = [chain for chain in scan.free if chain[0] == name and not is_reflective]
+                value = self.cell(cell)
+                for chain in chains or [(name,)]:
+                    self._attributes(f"{label}.{name}", value, chain[1:])
+        if not scan.names.isdisjoint(_DYNAMIC_IMPORTS):
+            self.give_up(f"{label} imports a module by a computed name")
+        if scan.imports:
+            self._follow_import(self, scan, namespace)
+
+    def cell(self, cell: CellType) -> Any:
+        try:
+            return self.guards.attribute(cell, "cell_contents")
+        except ValueError:  # not yet assigned
+            self.guards.probe(lambda: cell == CellType())
+            return MISSING
+
+    def _source(self, scan: bytecode.Scan, namespace: dict[str, Any], *, was_read: bool) -> None:
+        path = scan.code.co_filename
+        state = self.file(path, namespace.get("__name__"))
+        if state is not None and not files.still_matches(scan, state, was_read):
+            self.give_up(
+                f"{_file_label(path, namespace.get('__name__'))} changed after it was imported"
+            )
+
+    def file(self, path: str, module: str | None) -> files.Signature | None:
+        """Counts a module's file. Code from a notebook cell or `python -c` has none."""
+        if path not in self._files:
+            state = None if path.startswith("<") else files.signature(path)
+            self._files[path] = state
+            if state is not None:
+                self.file_guards.probe(functools.partial(files.signature, path))
+                label, _ = self.label(path, _file_label(path, module))
+                is_source = not path.endswith((".so", ".pyc"))
+                found = files.source_digest(path) if is_source else packages.file_digest(path)
+                self.facts[f"file {label}"] = found or "missing"
+        return self._files[path]
+
+    def _annotations(
+        self, label: str, annotations: dict[str, Any], namespace: dict[str, Any]
+    ) -> None:
+        if annotations:
+            self.bind(f"{label}.__annotations__", annotations, "code")
+        for annotation in annotations.values():
+            text = getattr(annotation, "__forward_arg__", annotation)
+            for chain in bytecode.chains_in(text) if isinstance(text, str) else ():
+                self.chain(namespace, chain)
+
+    def _class(self, cls: type, label: str) -> None:
+        members = self.guards.mapping(vars(cls))
+        self.bind(
+            label,
+            (
+                type(cls),
+                self.guards.attribute(cls, "__bases__"),
+                list(name for name, _ in members if name not in _CLASS_INTERNALS),
+            ),
+            "code",
+        )
+        for name, value in members:
+            if name not in _CLASS_INTERNALS:
+                self.bind(f"{label}.{name}", value, "code" if callable(value) else "constant")
+        namespace = getattr(sys.modules.get(cls.__module__), "__dict__", {})
+        annotations = (
+            cls.__annotations__ if sys.version_info >= (3, 14) else vars(cls).get("__annotations__")
+        )
+        if isinstance(annotations, dict):
+            self._annotations(label, annotations, namespace)
+
+    def chain(self, namespace: dict[str, Any], chain: Chain) -> None:
+        """Follows `name.attribute.attribute` from a module's globals."""
+        if not self.first_time(id(namespace), chain):
+            return
+        name, label = chain[0], self._namespace(namespace)
+        if name in ("__file__", "__name__", "__spec__", "__path__", "__package__"):
+            return  # the label says as much, without the path
+        value = self.guards.item(namespace, name)
+        if value is MISSING:
+            if "__getattr__" in namespace:
+                self.chain(namespace, ("__getattr__",))
+            value = self.guards.item(vars(builtins), name)
+        self._attributes(f"{label}.{name}", value, chain[1:])
+
+    def _attributes(self, name: str, value: Any, rest: Chain) -> None:
+        """Goes on through modules and plain attributes. What it stops at counts as a whole."""
+        kind = type(value)
+        if (kind, *rest) in ((int, INCREMENT), (list, "append")):
+            return  # only written here: a counter or a log
+        if rest and rest[0] != INCREMENT and rest[0] not in ("__dict__", "__class__"):
+            if issubclass(kind, ModuleType):
+                self._through_module(name, value, rest)
+                return
+            own = own_attributes(value, rest[0])
+            if own is not None:
+                self._attributes(f"{name}.{rest[0]}", self.guards.item(own, rest[0]), rest[1:])
+                return
+        if self.first_time(name):
+            self.bind(name, value)
+
+    def _through_module(self, name: str, module: ModuleType, rest: Chain) -> None:
+        namespace = vars(module)
+        dotted = str(namespace.get("__name__"))
+        package = packages.opaque(dotted)
+        if package is None:
+            self.facts[f"code {name}"] = self._namespace(namespace)
+            if type(module) is not ModuleType:
+                self.module(module)
+            self.chain(namespace, rest)
+            return
+        self.packages.add(package)
+        self.facts[f"code {name}"] = dotted
+        if not self.first_time(id(namespace), rest):
+            return
+        value = self.guards.item(namespace, rest[0])
+        if value is MISSING and type(module).__name__.endswith(
+            ("ConfigModule", "ConfigModuleInstance")
+        ):
+            value = self.guards.attribute(module, rest[0])
+        if value is sys.modules:
+            self.give_up(f"it reaches {name}.modules, and so any module")
+        elif isinstance(value, ModuleType) and rest[1:]:
+            # Which submodules are loaded differs between processes, so it is not a fact.
+            self._through_opaque(f"{dotted}.{rest[0]}", value, rest[1:])
+        elif self.values.is_data_or_foreign(value):
+            self._attributes(f"{dotted}.{rest[0]}", value, rest[1:])
+
+    def _through_opaque(self, name: str, module: ModuleType, rest: Chain) -> None:
+        self._through_module(name, module, rest)
+        if packages.opaque(str(vars(module).get("__name__"))):
+            self.facts.pop(f"code {name}", None)
+
+    def sources(self, name: str, paths: Iterable[str]) -> None:
+        """The files and folders that a user listed in `sources=`."""
+        for index, path in enumerate(paths):
+            found = self.file_guards.probe(functools.partial(_listed, path))
+            # Not by its path, which may move.
+            base, _ = self.label((name, index), os.path.basename(path))
+            for relative, content in found.items():
+                self.facts[f"file {base}{relative}"] = content
+
+
+def _listed(path: str) -> dict[str, str]:
+    if not os.path.isdir(path):
+        return {"": files.content_digest(path) or "missing"}
+    return {
+        f"/{name}": files.content_digest(f"{path}/{name}") or "missing"
+        for name, _ in files.below(path)
+    }
+
+
+def _file_label(path: str, module: str | None) -> str:
+    """The end of the path, from the top-level package on."""
+    depth = module_name(module).count(".") + 1 + path.endswith("__init__.py")
+    return "/".join(path.split("/")[-depth:])

@@ -1,0 +1,120 @@
+"""The store as a lookup sees it: verified entries, and no failure worse than one warning."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kernelcache._config import Settings
+from kernelcache._core.entry import Entry
+from kernelcache._core.errors import BadEntry
+from kernelcache._core.event import Outcome
+from kernelcache._core.key import Address
+from kernelcache._runtime.messages import cause, warn_once
+from kernelcache._store import trim
+from kernelcache._store.directory import Directory, default_path
+from kernelcache._store.lock import Got
+
+
+class Found(NamedTuple):
+    entry: Entry
+    outcome: Outcome
+
+
+class Store:
+    def __init__(self, directory: Directory, settings: Settings) -> None:
+        self.directory = directory
+        self._limits = (settings.max_size, settings.max_files)
+
+    def get(self, address: Address) -> Found | None:
+        """Raises BadEntry for damage."""
+        try:
+            data = self.directory.get(address)
+        except OSError as error:
+            self.warn(
+                f"cannot read from {self.directory.path} ({cause(error)}). Kernels are compiled "
+                "instead. Mend the folder, or set KERNELCACHE_DIR to another."
+            )
+            return None
+        return None if data is None else Found(Entry(data, address), Outcome.DISK_HIT)
+
+    def put(self, address: Address, data: bytes) -> bool:
+        return self.write(self.directory.relative(address), data)
+
+    def write(self, relative: str, data: bytes) -> bool:
+        try:
+            self.directory.write(relative, data)
+        except OSError as error:
+            self._cannot_write(error)
+            return False
+        self.account(len(data), 1)
+        return True
+
+    def remove(self, address: Address) -> None:
+        try:
+            self.directory.remove(address)
+        except OSError as error:
+            self._cannot_write(error)
+
+    def account(self, size: int, files: int) -> None:
+        with contextlib.suppress(OSError, BadEntry):
+            trim.account(self.directory, trim.Usage(size, files), *self._limits)
+
+    @contextlib.contextmanager
+    def lock(self, address: Address, timeout: float | None) -> Iterator[Got]:
+        """Excludes other processes and threads. A timeout of None never waits."""
+        lock, got = None, Got.NOTHING
+        try:
+            try:
+                # The first bytes of the file are for the trimmer.
+                lock = self.directory.lock(1024 + int(address.digest[-15:], 16))
+            except OSError as error:
+                self._cannot_write(error)
+            try:
+                got = lock.acquire(timeout) if lock else got
+            except OSError as error:
+                self.warn(
+                    f"cannot lock in {self.directory.path} ({cause(error)}). The cache still "
+                    "works, but processes that race may each compile a kernel."
+                )
+            yield got
+        finally:
+            if lock:
+                lock.release()
+
+    def _cannot_write(self, error: OSError) -> None:
+        self.warn(
+            f"cannot write to {self.directory.path} ({cause(error)}). Kernels found there still "
+            "load; new ones are kept in memory only. Set KERNELCACHE_DIR to a writable folder "
+            "to keep them."
+        )
+
+    def warn(self, message: str) -> None:
+        warn_once(("folder", self.directory.path), message)
+
+
+def directory_of(settings: Settings) -> Directory:
+    return Directory(settings.dir or default_path())
+
+
+def open_store(settings: Settings) -> Store | None:
+    """None when only memory may be used."""
+    if settings.disable:
+        return None
+    store = _store(settings.dir or default_path(), settings)
+    # Asked each time: the folder may have been deleted and made again by someone else.
+    distrust = store.directory.distrust()
+    if distrust:
+        store.warn(
+            f"not using {store.directory.path}: {distrust}, so its code could be anyone's. "
+            "Set KERNELCACHE_DIR to a folder of your own or of your group."
+        )
+        return None
+    return store
+
+
+@functools.lru_cache(maxsize=8)
+def _store(path: str, settings: Settings) -> Store:
+    return Store(Directory(path), settings)
