@@ -4,6 +4,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from kernelcache._boot import disable, enable
     from kernelcache._codec import Codec
     from kernelcache._config import configure, override
     from kernelcache._core.errors import CompileForbidden
@@ -23,6 +24,8 @@ _HOMES = {
     "compile_and_cache": "_decorator",
     "compile_only_mode": "_modes",
     "configure": "_config",
+    "disable": "_boot",
+    "enable": "_boot",
     "is_compile_only": "_modes",
     "jit_cache": "_decorator",
     "no_compile": "_modes",
@@ -37,6 +40,8 @@ __all__ = [
     "compile_and_cache",
     "compile_only_mode",
     "configure",
+    "disable",
+    "enable",
     "is_compile_only",
     "jit_cache",
     "no_compile",

@@ -12,10 +12,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from kernelcache._runtime import environment, target
+from kernelcache._runtime import environment, libraries, target
 from kernelcache._runtime.messages import warn_once
 
 PREFIX = "KERNELCACHE_"
+# Private: where `run --summary` wants a copy of each event.
+RUN_EVENTS = "_KERNELCACHE_RUN_EVENTS"
 
 
 class Settings(NamedTuple):
@@ -29,6 +31,8 @@ class Settings(NamedTuple):
     on_compile: str = "allow"
     max_size: int = 10 << 30
     max_files: int = 200_000
+    adapters: frozenset[str] = frozenset(libraries.HOOKED_AFTER)
+    share_tuning: tuple[str, ...] = ()
 
 
 _TRUE = ("1", "true", "yes", "y", "on")
@@ -104,6 +108,28 @@ def _parse_on_compile(value: object) -> str:
     return _word(value)
 
 
+def _parse_adapters(value: object) -> frozenset[str]:
+    """Names, or names to leave out, as in "-triton"."""
+    text = " ".join(map(str, value)) if isinstance(value, (list, tuple, set, frozenset)) else value
+    words, known = re.findall(r"[^,;:\s]+", _word(text)), set(libraries.HOOKED_AFTER)
+    chosen = set(known) if words and words[0].startswith("-") else set()
+    for word in words:
+        name = re.sub("[-.]", "_", word.lstrip("+-"))
+        name = libraries.ALIASES.get(name, name)
+        if name not in (*known, "all", "none"):
+            raise ValueError(f"expected all, none, or some of {', '.join(libraries.HOOKED_AFTER)}")
+        named = known if name == "all" else known & {name}
+        chosen = chosen - named if word.startswith("-") else chosen | named
+    return frozenset(chosen)
+
+
+def _parse_patterns(value: object) -> tuple[str, ...]:
+    text = " ".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
+    if _word(text) in _TRUE + _FALSE:
+        return ("*",) if parse_switch(text) else ()
+    return tuple(re.findall(r"[^,;\s]+", text))
+
+
 _PARSERS: dict[str, Callable[[object], Any]] = {
     "dir": parse_path,
     "disable": parse_switch,
@@ -115,9 +141,11 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "on_compile": _parse_on_compile,
     "max_size": parse_size,
     "max_files": parse_count,
+    "adapters": _parse_adapters,
+    "share_tuning": _parse_patterns,
 }
 # These decide what a memory hit does, so the memory tier's fast path must hear of them.
-_SEEN_BY_MEMORY = {"recompile", "target", "log"}
+_SEEN_BY_MEMORY = {"recompile", "target", "log", "adapters"}
 
 _configured: dict[str, Any] = {}
 _block_targets: list[list[str | None]] = []

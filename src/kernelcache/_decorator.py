@@ -1,21 +1,19 @@
-"""`jit_cache` and `compile_and_cache`. All but the fast path is imported at the first miss."""
+"""`jit_cache` and `compile_and_cache`, with the fast path of the memory tier."""
 
 from __future__ import annotations
 
 import functools
 import os
 from collections.abc import Callable, Iterable, MutableMapping
-from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast, overload
 
 from kernelcache._codec import Codec
 from kernelcache._config import careful
 from kernelcache._core.encoding import MISSING
 from kernelcache._core.totals import Totals
+from kernelcache._function import Function, call_keyed
 from kernelcache._memory import Memory
 from kernelcache._sources.recipe import Recipe
-
-if TYPE_CHECKING:
-    from kernelcache._function import Function
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -90,8 +88,6 @@ def compile_and_cache(
     codec: Codec | None = None,
 ) -> _R:
     """`jit_cache` without a decorator. What `compile_fn` reaches counts as well as `key`."""
-    from kernelcache._function import call_keyed
-
     return cast("_R", call_keyed(key, _recipe(compile_fn, sources, shortcut, codec), op))
 
 
@@ -117,8 +113,6 @@ class Cached:
 
     @functools.cached_property
     def function(self) -> Function:
-        from kernelcache._function import Function
-
         return Function(self.recipe, self._op, self.memory, self.totals)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
@@ -157,7 +151,7 @@ class Cached:
                 slot.fill(args, kwargs, result)
             return result
 
-        functools.update_wrapper(cached, self.recipe.function)  # type: ignore[arg-type]
+        functools.update_wrapper(cached, self.recipe.function)
         vars(cached).update(
             cache=self.memory,
             cache_info=self.cache_info,

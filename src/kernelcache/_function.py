@@ -12,12 +12,12 @@ from kernelcache import _cache, _modes, _registry
 from kernelcache._arguments import Arguments
 from kernelcache._core.encoding import MISSING, reference
 from kernelcache._core.event import Outcome
+from kernelcache._core.totals import Totals
 from kernelcache._lookup import Lookup
 from kernelcache._memory import Kept, Memory
 from kernelcache._runtime import target
 from kernelcache._shortcut import Call
 from kernelcache._sources.recipe import Recipe
-from kernelcache._core.totals import Totals
 from kernelcache._store.lock import Got, thread_lock
 
 _Parameter = inspect.Parameter
@@ -97,7 +97,8 @@ class Function:
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         if not kwargs and self._positional is not None and len(args) == len(self._positional):
             return Arguments(dict(zip(self._positional, args, strict=True)), self._defaults)
-        bound, values = self._signature.bind(*args, **kwargs), {}
+        bound = self._signature.bind(*args, **kwargs)
+        values: dict[str, Any] = {}
         bound.apply_defaults()
         for name, value in bound.arguments.items():
             kind = self._signature.parameters[name].kind

@@ -26,18 +26,7 @@ _COST = {outcome: cost for cost, outcome in enumerate(Outcome)}
 
 _current: ContextVar[Lookup | None] = ContextVar("lookup", default=None)
 current = _current.get
-# Set by `kernelcache.instrument` around a call: the op and key for the lookups directly in it.
-label: ContextVar[Label | None] = ContextVar("label", default=None)
-
-
-class Label:
-    def __init__(self, op: str, key: Callable[[], str | None]) -> None:
-        self.op = op
-        self.key = key
-        self.owner = current()
-        self.used = False
-
-
+_observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 _totals: dict[str, Totals] = {}
 
 
@@ -69,10 +58,9 @@ class Lookup:
         self.uncacheable = ""
         self.timed_out = False
         self._store: list[Store | None] = []
-        given = label.get()
-        if given is not None and given.owner is self.parent:
-            given.used = True
-            self.op, self._key = given.op, lambda: given.key() or key()
+        self._observer = _observer.get()
+        if self._observer is not None:  # so that entries and errors bear its name too
+            self.op = self._observer.op
 
     @property
     def store(self) -> Store | None:
@@ -125,13 +113,17 @@ class Lookup:
             self.reached(Outcome.UNCACHEABLE)
 
     def __enter__(self) -> Lookup:
-        self._token = _current.set(self)
+        self._tokens = _current.set(self), _observer.set(None)
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        _current.reset(self._token)
+        _current.reset(self._tokens[0])
+        _observer.reset(self._tokens[1])
+        self._finish(error)
+
+    def _finish(self, error: BaseException | None) -> None:
         outcome, reason = self.outcome or Outcome.MEMORY_HIT, self._full_reason()
         if isinstance(error, CompileForbidden):
             outcome, reason = Outcome.ERROR, f"the compile was forbidden: {error.reason}"
@@ -141,14 +133,16 @@ class Lookup:
             self.totals.misses += 1
         else:
             self.totals.hits += 1
-        if self.parent is not None:
+        if self.parent is not None and not isinstance(self, Observer):
             self.parent.doubts += self.doubts
             if error is None:
                 self.parent.reached(outcome)
                 self.parent.compiled |= self.compiled
                 self.parent.found_ms += self.found_ms
         is_memory_hit = outcome is Outcome.MEMORY_HIT
-        if not is_memory_hit or self.is_heard:
+        if self._observer is not None:
+            self._observer.absorb(self, outcome, reason)
+        elif not is_memory_hit or self.is_heard:
             store = None if is_memory_hit else self.store
             dispatch.emit(self._event(outcome, reason), self.settings, store)
 
@@ -193,3 +187,50 @@ class Lookup:
             pid=os.getpid(),
             rank=int(rank) if rank.isdecimal() and len(rank) < 10 else None,
         )
+
+
+class Observer(Lookup):
+    """Around an instrumented call: the lookups in it become one event, under its name.
+
+    It caches nothing. Where `key` gives None, the key of the last lookup is used.
+    """
+
+    def __init__(self, op: str, dsl: str, key: Callable[[], str | None], totals: Totals) -> None:
+        super().__init__(op, dsl, self._readable_key, totals)
+        self._custom_key = key
+        self.last: Lookup | None = None
+
+    def _readable_key(self) -> str:
+        custom = self._custom_key()
+        return custom if custom is not None else self.last._key() if self.last else ""
+
+    def absorb(self, lookup: Lookup, outcome: Outcome, reason: str) -> None:
+        self.last = lookup
+        if outcome is Outcome.ERROR:
+            return  # the call's own end says whether it failed
+        if lookup.totals is self.totals:  # counted there, and again when this one ends
+            self.totals.misses -= lookup.compiled
+            self.totals.hits -= not lookup.compiled
+        self.reached(outcome)
+        if self.outcome is outcome:
+            self.reason, self.entry = reason, lookup.entry
+        self.compiled |= lookup.compiled
+        self.found_ms += lookup.found_ms
+        for phase, ms in lookup.ms.items():
+            self.ms[phase] += ms
+
+    def otherwise(
+        self, outcome: Outcome, reason: str, counts: tuple[int, int] | None = None
+    ) -> None:
+        """What happened if no lookup of ours has said so. `counts` are another cache's totals."""
+        if self.outcome is None:
+            self.outcome, self.reason = outcome, reason
+            self.compiled = _COST[outcome] >= _COST[Outcome.COMPILED]
+            self.ms["compile"] = self.elapsed_ms() * self.compiled
+        if counts is not None:
+            self.totals.hits = counts[0] - (not self.compiled)
+            self.totals.misses = counts[1] - self.compiled
+
+    def __enter__(self) -> Observer:
+        self._tokens = _current.set(self.parent), _observer.set(self)
+        return self

@@ -86,7 +86,7 @@ def _is_flat(value: Any) -> bool:
         kind in _EXACT
         or isinstance(value, type)
         or hasattr(kind, "_member_map_")
-        or kind.__eq__ is object.__eq__
+        or not any("__eq__" in vars(base) for base in kind.__mro__[:-1])
     )
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from kernelcache import _cache, _modes, _registry
 from kernelcache._arguments import Arguments
 from kernelcache._cache import Miss, Record
-from kernelcache._codec import Codec
 from kernelcache._config import careful, setting
 from kernelcache._core import entry as entries
 from kernelcache._core import explain
@@ -20,8 +19,8 @@ from kernelcache._core.redact import shown_variable
 from kernelcache._lookup import Lookup
 from kernelcache._runtime.messages import cause, warn_once
 from kernelcache._sources.dependencies import Dependencies, Unknown, dependencies
+from kernelcache._sources.ownership import opaque_package_of
 from kernelcache._sources.recipe import Recipe, StandIn
-from kernelcache._sources.values import opaque_package_of
 from kernelcache._sources.walk import Walk
 
 BYTES, CODEC = "bytes", "codec"
@@ -247,6 +246,6 @@ class Call:
                 earlier.header.address,
                 f"KERNELCACHE_VERIFY found a mismatch: the shortcut of {lookup.op}"
                 f"({self.arguments.text()}) was stale, and is dropped. The function depends on "
-                "something that a shortcut cannot see. List it in sources=, or pass shortcut=False.",
+                "something that a shortcut cannot see. List it in sources=, or use shortcut=False.",
             )
         return result

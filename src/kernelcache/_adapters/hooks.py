@@ -7,7 +7,11 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from kernelcache._config import settings
+from kernelcache._runtime import libraries
 from kernelcache._runtime.messages import warn_once
+
+installed: list[Callable[..., Any]] = []
 
 
 class Misfit(Exception):
@@ -40,11 +44,17 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
     vars(hooked)["_kernelcache_hook"] = original
     setattr(owner, name, hooked)
+    installed.append(hooked)
 
 
-def step_aside(library: str, why: object) -> None:
+def is_on(adapter: str) -> bool:
+    """Whether `kernelcache run` or `enable()` wants this adapter now."""
+    return libraries.enabled and adapter in settings().adapters
+
+
+def step_aside(adapter: str, why: object) -> None:
     warn_once(
-        ("misfit", library),
-        f"this version of {library} is not supported ({why}), so its kernels are not cached. "
-        "Try a newer kernelcache.",
+        ("misfit", adapter),
+        f"the {adapter} adapter does not fit the installed version ({why}), so those kernels "
+        "are not cached. Try a newer kernelcache.",
     )

@@ -30,9 +30,9 @@ KEY_ATTRIBUTES = ("__kernelcache_key__", "__quack_cache_key__")
 MISSING: Any = object()
 
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools._lru_cache_wrapper)
-_SEQUENCES = {tuple: "tuple", list: "list"}
-_SETS = {set: "set", frozenset: "frozenset"}
-_BASES = (int, float, str, bytes, tuple, frozenset)
+_SEQUENCES: dict[type, str] = {tuple: "tuple", list: "list"}
+_SETS: dict[type, str] = {set: "set", frozenset: "frozenset"}
+_BASES: tuple[Any, ...] = (int, float, str, bytes, tuple, frozenset)
 
 
 def module_name(name: str | None) -> str:
@@ -208,7 +208,7 @@ class Encoder:
         for base in _BASES:
             if isinstance(value, base):
                 self.fixed &= not hasattr(value, "__dict__")
-                plain = base.__getnewargs__(value)[0] if base is not frozenset else base(value)  # type: ignore[attr-defined]
+                plain = base.__getnewargs__(value)[0] if base is not frozenset else base(value)
                 name = self._root(type(value))
                 return ["subclass", name, self.encode(plain, depth), *self._fields(value, depth)]
         return None
@@ -232,10 +232,10 @@ class Encoder:
                 return ["numpy.dtype", value.name]  # bfloat16 and its kin
             if isinstance(value, numpy.generic) and value.dtype.kind in "biufc":
                 return ["numpy.scalar", value.dtype.str, value.tobytes().hex()]
-        if package == "cutlass" and type(getattr(value, "value", None)) in (bool, int, float):
-            if any(base.__name__ == "Numeric" for base in kind.__mro__):
-                self.fixed = False  # its == builds an expression
-                return ["number", self._root(kind), self.encode(value.value, depth)]
+        is_number = package == "cutlass" and any(b.__name__ == "Numeric" for b in kind.__mro__)
+        if is_number and type(getattr(value, "value", None)) in (bool, int, float):
+            self.fixed = False  # its == builds an expression
+            return ["number", self._root(kind), self.encode(value.value, depth)]
         return None
 
 
@@ -243,7 +243,8 @@ def show(encoded: Any) -> str:
     """An encoded value, much as its author would write it."""
     if not isinstance(encoded, list):
         return repr(encoded)
-    tag, *rest = encoded
+    tag = encoded[0]
+    rest: list[Any] = encoded[1:]
     if tag in ("tuple", "list", "set", "frozenset"):
         left, right = {"tuple": "()", "list": "[]"}.get(tag, "{}")
         comma = "," if tag == "tuple" and len(rest) == 1 else ""

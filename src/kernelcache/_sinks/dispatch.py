@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 
-from kernelcache._config import Settings, setting
+from kernelcache._config import RUN_EVENTS, Settings, setting
 from kernelcache._core.event import CompileEvent, Outcome
+from kernelcache._runtime import environment
 from kernelcache._runtime.messages import cause, warn_once
 from kernelcache._sinks import event_file, log, tlparse
 from kernelcache._sinks.subscribers import subscribed
@@ -24,6 +25,8 @@ def emit(event: CompileEvent, settings: Settings, store: Store | None) -> None:
     is_memory_hit = event.outcome == Outcome.MEMORY_HIT
     if store is not None and not is_memory_hit:
         _guarded(event_file.append, event, store, settings.max_size)
+    if not is_memory_hit and (path := environment.snapshot().get(RUN_EVENTS)):
+        _guarded(event_file.copy, event, path)
     if not is_memory_hit or settings.log == "all":
         if settings.log != "off" or "logging" in sys.modules:
             _guarded(log.write, event, settings.log != "off")

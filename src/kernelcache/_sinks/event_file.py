@@ -28,8 +28,22 @@ def _stem(day: int, host: str, uid: int) -> str:
     return f"{EVENTS}/{date}-{re.sub(r'[^A-Za-z0-9._-]', '_', host) or 'host'}-{uid}"
 
 
+def _line(event: CompileEvent) -> bytes:
+    return f"{_to_json(event.as_dict())}\n".encode()
+
+
+def copy(event: CompileEvent, path: str) -> None:
+    """To the file of `run --summary`, which is gone if this process has outlived the run."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
+        try:
+            os.write(descriptor, _line(event))
+        finally:
+            os.close(descriptor)
+
+
 def append(event: CompileEvent, store: Store, max_size: int) -> None:
-    line = f"{_to_json(event.as_dict())}\n".encode()
+    line = _line(event)
     stem = _stem(int(event.time // 86400), event.host, os.geteuid())
     # A read-only or full folder has its warning when an entry cannot be stored.
     with contextlib.suppress(OSError):

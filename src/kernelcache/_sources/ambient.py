@@ -112,7 +112,8 @@ def _mode(module: str, path: str, default: object) -> str:
 
 def _programs(strings: set[str]) -> dict[str, str]:
     """Code that starts processes depends on each program that one of its strings names."""
-    variables, found = environment.snapshot(), {}
+    variables = environment.snapshot()
+    found: dict[str, str] = {}
     words = {
         text.split(None, 1)[0]
         for text in strings

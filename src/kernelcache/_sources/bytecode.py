@@ -1,7 +1,6 @@
 """What a code object names: globals, attribute chains, imports and strings."""
 
 from __future__ import annotations
-
 import __future__
 
 import hashlib
@@ -109,9 +108,9 @@ class Scan:
             chain = [_variable(code, argument(start)) if is_free else names[argument(start)]]
             if use[1]:
                 chain += [names[argument(at)] for at in range(start, end) if ops[at] in _ATTRIBUTE]
-            elif use[2] and (ops[end - 1] == _OP["STORE_DEREF"]) == is_free:
-                if argument(end - 1) == argument(start):
-                    chain.append(INCREMENT)
+            elif use[2]:
+                stored = (ops[end - 1] == _OP["STORE_DEREF"], argument(end - 1))
+                chain += [INCREMENT] if stored == (is_free, argument(start)) else []
             (self.free if is_free else self.globals)[tuple(chain)] = None
         if _OP["IMPORT_NAME"] in ops:
             for found in _IMPORT.finditer(ops):
@@ -212,7 +211,8 @@ def _find_import_uses(code: CodeType) -> dict[Import, list[Chain]]:
     uses: dict[str, dict[Chain, None]] = {}
     for inner in nested(code):
         steps = [step for step in dis.get_instructions(inner) if step.opcode != _EXTENDED]
-        statement, path = None, []
+        statement = None
+        path: list[str] = []
         for index, step in enumerate(steps):
             variables = step.argval if isinstance(step.argval, tuple) else (step.argval,)
             if step.opname == "IMPORT_NAME":

@@ -72,7 +72,7 @@ class Dependencies:
             raise Unknown(self.problem)
         try:
             parts = {"sources": self.digest, "python": _PYTHON, "host": _MACHINE}
-            owned = set()
+            owned: set[str] = set()
             for adapter in self.adapters:
                 parts |= adapter.key_parts()
                 owned |= adapter.PACKAGES
@@ -100,7 +100,7 @@ class Dependencies:
             doubts.append("it reads the whole environment")
         elif uncounted:
             doubts.append(f"it reads the variable {uncounted[0]}, whose name it computes")
-        if not walk.file_guards.hold():
+        if not (walk.file_guards.hold() and walk.loaded_file_guards.hold()):
             doubts.append("a file that it depends on changed during the call")
         for name in sorted(walk.guards.rebound()):
             if not any(bytecode.assigns(code, name) for code in walk.codes):

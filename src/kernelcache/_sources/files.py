@@ -112,7 +112,8 @@ def below(
     root: str, skip: Callable[[str], bool] = lambda name: False
 ) -> Iterator[tuple[str, Signature]]:
     """The files in a folder, by relative path and in a fixed order. Links are followed."""
-    pending, seen = [""], set()
+    pending = [""]
+    seen: set[str] = set()
     while pending:
         folder = pending.pop()
         with os.scandir(os.path.join(root, folder)) as listing:

@@ -110,7 +110,8 @@ class Follower:
             if not is_value and (inner in sys.modules or _spec(inner)):
                 self._module(walk, inner)
         if whole:  # what an unimported module does with a name is not known
-            for chain in [(member,) for member in members if member != "*"] or [()]:
+            chains: list[bytecode.Chain] = [(member,) for member in members if member != "*"]
+            for chain in chains or [()]:
                 self._use(walk, name, chain)
 
     def _module(self, walk: Walk, name: str) -> None:
@@ -121,7 +122,7 @@ class Follower:
         walk.unimported.add(name)
         walk.modules.add(name)
         if name not in self._assumed:
-            walk.guards.item(sys.modules, name)  # type: ignore[arg-type]
+            walk.guards.item(sys.modules, name)
         spec = _spec(name)
         walk.facts[f"code import {name}"] = "by file" if spec else "missing"
         if spec is None:

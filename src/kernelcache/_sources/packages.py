@@ -60,7 +60,7 @@ def opaque(module: str) -> str | None:
 
 def _origin(top: str) -> str | None:
     if top in sys.modules:
-        return getattr(sys.modules[top], "__dict__", {}).get("__file__")  # type: ignore[no-any-return]
+        return getattr(sys.modules[top], "__dict__", {}).get("__file__")
     spec = imports.find_spec(top)
     return spec.origin if spec else None
 
@@ -105,7 +105,8 @@ def identity(package: str) -> str:
     if package in COMPILERS:
         # tvm-ffi ships its C++ sources, which nothing here compiles.
         unused = {"3rdparty", "include", "src", "share"} if package == "tvm_ffi" else ()
-        return f"{version(package, folder)} #{installed_digest(package, folder, unused.__contains__)[:16]}"
+        content = installed_digest(package, folder, unused.__contains__)
+        return f"{version(package, folder)} #{content[:16]}"
     # A build from source keeps its number, and names its commit in this file.
     build = files.content_digest(os.path.join(folder, "version.py"))
     return version(package, folder) + (f" #{build[:12]}" if build else "")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kernelcache._codec import Codec
@@ -26,7 +26,7 @@ class Recipe(StandIn):
     __slots__ = ("codec", "function", "shortcut", "sources")
 
     def __init__(
-        self, function: object, sources: Sequence[str], shortcut: bool, codec: Codec | None
+        self, function: Any, sources: Sequence[str], shortcut: bool, codec: Codec | None
     ) -> None:
         self.function = function
         self.sources = sources

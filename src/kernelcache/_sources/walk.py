@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import gc
 import os
 import sys
 from collections import deque
@@ -24,7 +25,8 @@ from kernelcache._core.key import digest
 from kernelcache._sources import bytecode, files, packages
 from kernelcache._sources.bytecode import INCREMENT, Chain
 from kernelcache._sources.guards import Guards
-from kernelcache._sources.values import Undescribable, Values, is_bookkeeping, own_attributes
+from kernelcache._sources.library_objects import Undescribable
+from kernelcache._sources.values import Values, is_bookkeeping, own_attributes
 
 # Code that uses these can read any of its module's names.
 _REFLECTION = ("globals", "eval", "exec")
@@ -61,6 +63,8 @@ class Walk:
         self.guards = Guards()
         # Apart from the rest, since these alone must also hold after the call.
         self.file_guards = Guards()
+        # An edit does not change loaded code, so it matters only to a call that runs.
+        self.loaded_file_guards = Guards()
         # Modules that count by their files, though they may be imported.
         self.unimported: set[str] = set()
         self.values = Values(self)
@@ -137,7 +141,7 @@ class Walk:
 
     def _whole(self, namespace: dict[str, Any], submodules: bool) -> None:
         prefix = f"{namespace.get('__name__')}."
-        for name, value in self.guards.mapping(namespace):
+        for name, value in self.guards.namespace(namespace):
             is_submodule = (
                 isinstance(value, ModuleType) and vars(value).get("__name__") == prefix + name
             )
@@ -150,7 +154,7 @@ class Walk:
 
     def _function(self, function: FunctionType, label: str) -> None:
         guards, namespace = self.guards, function.__globals__
-        attributes = dict(guards.mapping(function.__dict__))
+        attributes = dict(guards.namespace(function.__dict__))
         # CuTe DSL swaps in rewritten code when it first traces a function.
         code = attributes.get("_original_code") or guards.attribute(function, "__code__")
         scan = bytecode.scan(code)
@@ -194,19 +198,21 @@ class Walk:
 
     def _source(self, scan: bytecode.Scan, namespace: dict[str, Any], *, was_read: bool) -> None:
         path = scan.code.co_filename
-        state = self.file(path, namespace.get("__name__"))
+        state = self.file(path, namespace.get("__name__"), self.loaded_file_guards)
         if state is not None and not files.still_matches(scan, state, was_read):
             self.give_up(
                 f"{_file_label(path, namespace.get('__name__'))} changed after it was imported"
             )
 
-    def file(self, path: str, module: str | None) -> files.Signature | None:
+    def file(
+        self, path: str, module: str | None, guards: Guards | None = None
+    ) -> files.Signature | None:
         """Counts a module's file. Code from a notebook cell or `python -c` has none."""
         if path not in self._files:
             state = None if path.startswith("<") else files.signature(path)
             self._files[path] = state
             if state is not None:
-                self.file_guards.probe(functools.partial(files.signature, path))
+                (guards or self.file_guards).probe(functools.partial(files.signature, path))
                 label, _ = self.label(path, _file_label(path, module))
                 is_source = not path.endswith((".so", ".pyc"))
                 found = files.source_digest(path) if is_source else packages.file_digest(path)
@@ -224,13 +230,13 @@ class Walk:
                 self.chain(namespace, chain)
 
     def _class(self, cls: type, label: str) -> None:
-        members = self.guards.mapping(vars(cls))
+        members = self.guards.namespace(*gc.get_referents(vars(cls)))
         self.bind(
             label,
             (
                 type(cls),
                 self.guards.attribute(cls, "__bases__"),
-                list(name for name, _ in members if name not in _CLASS_INTERNALS),
+                [name for name, _ in members if name not in _CLASS_INTERNALS],
             ),
             "code",
         )
@@ -269,7 +275,7 @@ class Walk:
                 return
             own = own_attributes(value, rest[0])
             if own is not None:
-                self._attributes(f"{name}.{rest[0]}", self.guards.item(own, rest[0]), rest[1:])
+                self._attributes(f"{name}.{rest[0]}", self.guards.field(own, rest[0]), rest[1:])
                 return
         if self.first_time(name):
             self.bind(name, value)

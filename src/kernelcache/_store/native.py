@@ -37,10 +37,10 @@ class Library:
 
     def lookup(self, symbol: str) -> int | None:
         try:
-            return int(_ctypes.dlsym(self._handle, symbol))  # type: ignore[attr-defined]
+            return int(_ctypes.dlsym(self._handle, symbol))
         except OSError:
             return None
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if self._handle and not is_finalizing():
-            _ctypes.dlclose(self._handle)  # type: ignore[attr-defined]
+            _ctypes.dlclose(self._handle)

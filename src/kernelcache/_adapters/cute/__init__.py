@@ -6,7 +6,8 @@ import sys
 
 from kernelcache._adapters.cute.kernel import follow, shortcut_to
 from kernelcache._adapters.cute.planted import add_roots
-from kernelcache._adapters.cute.toolchain import NAME, shortcut_parts as key_parts
+from kernelcache._adapters.cute.toolchain import NAME
+from kernelcache._adapters.cute.toolchain import shortcut_parts as key_parts
 
 PACKAGES = frozenset({"cutlass", "tvm_ffi", "cuda"})
 

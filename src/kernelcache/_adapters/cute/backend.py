@@ -89,7 +89,7 @@ def _install(cutlass: ModuleType) -> None:
     try:
         check(cutlass)
     except hooks.Misfit as misfit:
-        hooks.step_aside("CuTe DSL", misfit)
+        hooks.step_aside("cute", misfit)
         return
     base = cutlass.cutlass_dsl.cutlass.CutlassBaseDSL
     _signature = inspect.signature(base.compile_and_cache)
@@ -157,7 +157,7 @@ def hook_tvm_ffi(dsl: Any) -> str:
         if dsl._tvm_ffi_args_spec_converter is None:
             converter.attach_args_spec_converter(dsl)
     except (ImportError, AttributeError, hooks.Misfit) as misfit:
-        hooks.step_aside("CuTe DSL", misfit)
+        hooks.step_aside("cute", misfit)
         return "this version of CuTe DSL is not supported"
     if not hasattr(create, "_kernelcache_hook"):
         hooks.wrap(
@@ -176,13 +176,13 @@ def _create_function(original: Any, function: Any) -> Any:
 @contextlib.contextmanager
 def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
     own = vars(owner)
-    earlier = [own[name]] if name in own else []
+    earlier = {name: own[name]} if name in own else {}
     own[name] = value
     try:
         yield
     finally:
         own.pop(name, None)
-        own.update({name: item for item in earlier})
+        own.update(earlier)
 
 
 def _converter_heard(dsl: Any, job: _Job) -> contextlib.AbstractContextManager[None]:

@@ -48,7 +48,7 @@ def why_real_compile(dsl: Any, no_jit_engine: bool) -> str:
         return "it is compiled for export only"
     wanted = options.get("GPUArch") or settings.arch
     if dsl.num_kernels and not dsl._runtime_can_run_compiled(settings.arch, wanted):
-        return f"it is compiled for {wanted}, but the target is {settings.arch} (see KERNELCACHE_TARGET)"
+        return f"it is compiled for {wanted}, not {settings.arch}; set KERNELCACHE_TARGET instead"
     return ""
 
 

@@ -93,7 +93,8 @@ def follow(shortcut: Entry, entry: Entry) -> Any:
         names,
         tvm_ffi=call is not None,
     )
-    origin, made = Origin(entry.header.address, None, shortcut), []
+    origin = Origin(entry.header.address, None, shortcut)
+    made: list[Any] = []
 
     def restored() -> Any:
         if not made:

@@ -29,7 +29,8 @@ _SETTINGS: dict[str, object] = {
     **dict.fromkeys(("keep_ptx", "keep_cubin", "keep_sass", "keep_ir", "keep_ir_clean"), False),
     **dict.fromkeys(("print_ir", "warnings_as_errors"), False),
     **dict.fromkeys(("tolerate_m2m", "use_extension_compiler"), True),
-    **{"compiler_opt": "", "compiler_backend": "legacy"},
+    "compiler_opt": "",
+    "compiler_backend": "legacy",
 }
 # What the DSL compiles for when it finds no GPU.
 _FALLBACK_ARCH = "sm_100a"

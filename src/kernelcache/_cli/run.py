@@ -1,0 +1,131 @@
+"""`run` and `env`: caching for a program that knows nothing of us."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import json
+import os
+import shlex
+import signal
+import sys
+import tempfile
+from collections.abc import Iterable
+from typing import NoReturn
+
+import click
+
+from kernelcache import _boot
+from kernelcache._config import RUN_EVENTS
+
+_SITE = os.path.join(os.path.dirname(_boot.__file__), "site")
+# Python ignores these, and an ignored signal stays so across exec.
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_FORWARDED = {
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH),
+}
+
+
+def variables() -> dict[str, str]:
+    """What makes a Python process start with the adapters on."""
+    earlier = os.environ.get("PYTHONPATH")
+    others = [entry for entry in earlier.split(os.pathsep) if entry != _SITE] if earlier else []
+    return {"PYTHONPATH": os.pathsep.join([_SITE, *others])}
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object.")
+@click.option("--export", is_flag=True, help='Put "export" before each line, for a shell\'s eval.')
+def env(as_json: bool, export: bool) -> None:
+    """Print the variables that do what `run` does, for a Dockerfile or a pod."""
+    if as_json:
+        click.echo(json.dumps(variables()))
+        return
+    for name, value in variables().items():
+        click.echo(f"{'export ' if export else ''}{name}={shlex.quote(value)}")
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--summary", is_flag=True, help="Print hits, compiles and time saved at the end.")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(summary: bool, command: tuple[str, ...]) -> None:
+    """Run COMMAND, and cache the kernels of every Python process below it.
+
+    \b
+        kernelcache run -- python train.py
+    """
+    environment = _inherited() | variables()
+    if not summary:
+        _become(command, environment)
+    with tempfile.NamedTemporaryFile("rb", prefix="kernelcache-run-") as events:
+        status = _supervise(command, environment | {RUN_EVENTS: events.name})
+        with contextlib.suppress(OSError):
+            click.echo(summarise(events), err=True)
+    if status < 0:  # end as the command did
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        os.kill(os.getpid(), -status)
+    sys.exit(status)
+
+
+def _inherited() -> dict[str, str]:
+    """The environment as we got it: in the C locale, Python adds LC_CTYPE."""
+    environment = dict(os.environ)
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
+        if not any(item.startswith(b"LC_CTYPE=") for item in file.read().split(b"\0")):
+            environment.pop("LC_CTYPE", None)
+    return environment
+
+
+def _become(command: tuple[str, ...], environment: dict[str, str]) -> NoReturn:
+    for number in _IGNORED_BY_PYTHON:
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment)
+    except (OSError, ValueError) as error:
+        click.echo(
+            f"kernelcache: cannot run {command[0]!r}: {getattr(error, 'strerror', error)}", err=True
+        )
+        os._exit(127 if isinstance(error, FileNotFoundError) else 126)  # as a shell does
+
+
+def _supervise(command: tuple[str, ...], environment: dict[str, str]) -> int:
+    """Returns the exit status, or minus the signal that ended the command."""
+    watched = {*_FORWARDED, signal.SIGCHLD}
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+    child = os.fork()
+    if child == 0:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        _become(command, environment)
+    while True:
+        received = signal.sigwaitinfo(watched)
+        if received.si_signo == signal.SIGCHLD:
+            ended, status = os.waitpid(child, os.WNOHANG)
+            if ended:
+                return os.waitstatus_to_exitcode(status)
+        elif received.si_code <= 0:  # from a process: the terminal's reach the command too
+            os.kill(child, received.si_signo)
+
+
+def summarise(lines: Iterable[bytes]) -> str:
+    counts: collections.Counter[str] = collections.Counter()
+    compile_ms = saved_ms = 0.0
+    for line in lines:
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            event = json.loads(line)
+            is_error = event["outcome"] == "error"
+            counts["error" if is_error else "compile" if event["compiled"] else "hit"] += 1
+            compile_ms += event["wall_ms"] if event["compiled"] else 0
+            saved_ms += event["saved_ms"]
+
+    def count(what: str) -> str:
+        return f"{counts[what]} {what}{'' if counts[what] == 1 else 's'}"
+
+    errors = f", {count('error')}" if counts["error"] else ""
+    return (
+        f"kernelcache: {count('hit')}, {count('compile')} ({compile_ms / 1e3:.1f} s){errors}, "
+        f"{saved_ms / 1e3:.1f} s saved"
+    )

@@ -1,0 +1,166 @@
+"""Describes the standard library's, NumPy's and torch's objects, whose fields do not tell."""
+
+from __future__ import annotations
+
+import contextvars
+import copyreg
+import enum
+import functools
+import io
+import os
+import threading
+import types
+import typing
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from kernelcache._core.encoding import MISSING
+from kernelcache._core.key import digest
+
+if TYPE_CHECKING:
+    from kernelcache._sources.values import Values
+
+MAX_ARRAY_BYTES = 64 << 20
+
+# These are what the named attributes hold.
+_HOLDERS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    types.MethodWrapperType: ("__name__", "__self__"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset", "fdel"),
+    functools.cached_property: ("func",),
+    functools.partial: ("func", "args", "keywords"),
+    slice: ("start", "stop", "step"),
+}
+_DESCRIPTORS = (
+    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
+    *(types.MethodDescriptorType, types.ClassMethodDescriptorType),
+)
+# Their state differs between processes, and is no input to a compile.
+_INERT = {
+    *("logging.Logger", "logging.RootLogger", "logging.LoggerAdapter", "os._Environ"),
+    *("_thread.lock", "_thread.RLock", "threading.Event", "threading.Condition"),
+    *("threading.Barrier", "threading.Semaphore", "threading.BoundedSemaphore"),
+    *("collections._tuplegetter", "_collections._tuplegetter", "_abc._abc_data"),
+    *("kernelcache._memory.Memory", "kernelcache._decorator.Cached"),
+    "kernelcache._sources.environment_reads._Watched",
+}
+_NATIVE_FUNCTIONS = ("cython_function_or_method", "fused_cython_function", "nb_func", "nb_method")
+_NAMED_VALUES = ("dtype", "device", "layout", "memory_format", "ufunc", "DType", "Dispatcher")
+_TRITON_OPTIONS = ("fn", "configs", "values", "do_not_specialize", "debug", "noinline")
+
+
+class Undescribable(Exception):
+    """The text continues the name of the binding: ".field, a socket, ..."."""
+
+
+def describe(values: Values, value: Any) -> str | None:
+    """None for an object that its class and fields describe."""
+    kind = type(value)
+    name, package = kind.__name__, str(kind.__module__).partition(".")[0]
+    if kind in _HOLDERS:
+        return f"{name}({values.join(getattr(value, field) for field in _HOLDERS[kind])})"
+    if f"{kind.__module__}.{name}" in _INERT:
+        return "inert"
+    if issubclass(kind, _DESCRIPTORS):
+        return f"{name} {value.__qualname__}"
+    if name in _NATIVE_FUNCTIONS:
+        return values.named(value) or values.native_code(value)
+    if package in ("numpy", "torch", "jaxlib"):
+        return _numeric(values, value, package)
+    if package == "triton" and hasattr(value, "fn"):
+        values.walk.packages.add(package)
+        return f"{name}({values.join(getattr(value, option, None) for option in _TRITON_OPTIONS)})"
+    if package in ("typing", "typing_extensions") or name in ("GenericAlias", "UnionType"):
+        return _annotation(values, value)
+    return _standard(values, value, package)
+
+
+def _standard(values: Values, value: Any, package: str) -> str | None:
+    kind = type(value)
+    if issubclass(kind, enum.Enum):
+        extra = values.pairs(item for item in vars(value).items() if not item[0].endswith("_"))
+        return f"{values.describe(kind)}.{value._name_}({values.describe(value._value_)}{extra})"
+    if package == "pathlib":
+        return f"Path({values.text(str(value))})"
+    if kind is types.MappingProxyType:
+        return f"view({values.pairs(values.guards.mapping(value))})"
+    if kind is weakref.ReferenceType:
+        return f"ref({values.describe(value())})"
+    if kind is contextvars.ContextVar:
+        now = _value_of(value)
+        values.guards.probe(lambda: _value_of(value) is now)
+        return f"ContextVar({values.describe(now)})"
+    if issubclass(kind, threading.local):
+        values.guards.probe(lambda: id(vars(value)))  # another thread sees another dict
+        return f"{values.describe(kind)}({values.pairs(values.guards.mapping(vars(value)), '.{}')})"
+    if issubclass(kind, io.IOBase) and not issubclass(kind, (io.StringIO, io.BytesIO)):
+        return None if value.closed or value.readable() else "output"
+    if package == "ctypes" and hasattr(kind, "_func_flags_"):
+        return _shared_library(values, os.path.basename(str(value._name)))
+    return None
+
+
+def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return MISSING
+
+
+def _shared_library(values: Values, name: str) -> str:
+    with open("/proc/self/maps") as maps:
+        paths = {line[line.find("/") :].strip() for line in maps if f"/{name}" in line}
+    if not paths or not all(values.walk.file(path, None) for path in sorted(paths)):
+        raise Undescribable(f", the library {name}, whose file is unknown")
+    return f"library {name}"
+
+
+def _annotation(values: Values, value: Any) -> str:
+    origin = typing.get_origin(value)
+    if origin is not None:
+        return f"{values.describe(origin)}[{values.join(typing.get_args(value))}]"
+    return str(getattr(value, "__forward_arg__", None) or getattr(value, "__name__", repr(value)))
+
+
+def _numeric(values: Values, value: Any, package: str) -> str | None:
+    kind = type(value)
+    values.walk.packages.add(package)
+    if package == "numpy" and hasattr(value, "tobytes"):
+        if value.dtype.hasobject or value.nbytes > MAX_ARRAY_BYTES:
+            raise Undescribable(", an array that is too large or holds objects")
+        return values.guards.probe(
+            lambda: digest(f"{value.dtype}{value.shape}".encode() + value.tobytes())
+        )
+    if hasattr(kind, "__dlpack__"):
+        raise Undescribable(", a tensor, whose contents we do not read")
+    if kind.__name__.endswith(_NAMED_VALUES):
+        return str(getattr(value, "__name__", value))
+    if kind.__module__ == "torch._ops":
+        raise Undescribable(", a torch operator, whose code we cannot find")
+    if kind.__name__ == "CustomOpDef":
+        return f"custom_op({values.describe(value._init_fn)})"
+    return None
+
+
+def reduced(values: Values, value: Any) -> str:
+    """A native object may tell its state, as it would to `copy`."""
+    kind = type(value)
+    defined = {name for base in kind.__mro__[:-1] for name in vars(base)}
+    reducer = copyreg.dispatch_table.get(kind)
+    try:
+        # The default would say nothing of a state that it cannot see.
+        if reducer is None and defined.isdisjoint(("__reduce__", "__reduce_ex__", "__setstate__")):
+            raise TypeError
+        state = reducer(value) if reducer else value.__reduce_ex__(4)
+    except Exception:
+        name = f"{kind.__module__}.{kind.__qualname__}"
+        raise Undescribable(f", a {name} whose state we cannot see") from None
+    if (
+        "__hash__" not in defined or getattr(kind, "__hash__", None) is None
+    ):  # mutable, and no guard can look inside
+        values.guards.probe(object)
+    if isinstance(state, str):
+        return f"({state})"
+    return f"({values.join((*state[:3], *(list(items or ()) for items in state[3:5])))})"

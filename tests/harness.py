@@ -1,0 +1,154 @@
+"""Runs small programs in real processes, on a cache folder of their own."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+HAS_GPU = os.path.exists("/dev/nvidiactl")
+_OURS = ("KERNELCACHE_", "_KERNELCACHE_", "CUTE_DSL_", "QUACK_", "TORCH_LOGS", "PYTEST_")
+
+
+def needs(*modules):
+    missing = [name for name in modules if importlib.util.find_spec(name) is None]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
+@dataclass
+class Run:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def results(self):
+        """What the program passed to `probe.report`."""
+        lines = self.stdout.splitlines()
+        return [json.loads(line[8:]) for line in lines if line.startswith("@result ")]
+
+    @property
+    def result(self):
+        (result,) = self.results
+        return result
+
+    @property
+    def compiles(self):
+        return self.stderr.count("@compile\n")
+
+    @property
+    def warnings(self):
+        return [line for line in self.stderr.splitlines() if line.startswith("kernelcache:")]
+
+    def json(self):
+        return json.loads(self.stdout)
+
+
+class Started:
+    def __init__(self, command, **options):
+        # Files, not pipes: a child that outlives the program must not hold up the test.
+        self._streams = [tempfile.TemporaryFile(), tempfile.TemporaryFile()]  # noqa: SIM115
+        options.setdefault("stdin", subprocess.DEVNULL)
+        self.process = subprocess.Popen(
+            command, stdout=self._streams[0], stderr=self._streams[1], **options
+        )
+
+    def so_far(self):
+        texts = [os.pread(s.fileno(), 1 << 26, 0).decode(errors="replace") for s in self._streams]
+        return Run(self.process.poll(), *texts)
+
+    def finish(self, check=True, timeout=400):
+        try:
+            self.process.wait(timeout)
+        finally:
+            self.stop()
+        run = self.so_far()
+        assert not check or run.status == 0, f"exit status {run.status}\n{run.stdout}{run.stderr}"
+        return run
+
+    def stop(self):
+        if self.process.poll() is None:
+            self.process.kill()
+            self.process.wait()
+
+
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+
+
+class Project:
+    """A folder of source files, and a cache folder beside it."""
+
+    def __init__(self, base):
+        self.base = base
+        self.root = base / "project"
+        self.cache = base / "cache"
+        self.root.mkdir()
+        self.started = []
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(_OURS)}
+        inherited = [path for path in os.environ.get("PYTHONPATH", "").split(":") if path]
+        self.env |= {
+            "PYTHONPATH": ":".join([str(TESTS), *map(os.path.abspath, inherited)]),
+            # Python's own cache would miss an edit made within the second.
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "KERNELCACHE_DIR": str(self.cache),
+            "CUTE_DSL_CACHE_DIR": str(base / "cute-cache"),
+            "QUACK_HOME": str(base / "quack-home"),
+        }
+        if not HAS_GPU:
+            self.env |= {"CUTE_DSL_ARCH": "sm_90a", "QUACK_ARCH": "90"}
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def edit(self, name, old, new):
+        path = self.root / name
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+
+    def spawn(self, *command, env=None, **options):
+        """A value of None in `env` unsets the variable."""
+        merged = {k: str(v) for k, v in (self.env | (env or {})).items() if v is not None}
+        options.setdefault("cwd", self.root)
+        self.started.append(Started(list(map(str, command)), env=merged, **options))
+        return self.started[-1]
+
+    def start(self, *args, **options):
+        """Starts Python, on main.py unless there are arguments."""
+        return self.spawn(sys.executable, *(args or ["main.py"]), **options)
+
+    def run(self, *args, check=True, **options):
+        return self.start(*args, **options).finish(check)
+
+    def cli(self, *args, **options):
+        return self.run("-m", "kernelcache", *args, **options)
+
+    def run_cached(self, *args, **options):
+        """Python, below `kernelcache run`."""
+        return self.cli("run", "--", sys.executable, *(args or ["main.py"]), **options)
+
+    def entries(self, kind=None):
+        paths = sorted(self.cache.glob("entries-v1/*/[0-9a-f]*"))
+        return [p for p in paths if kind is None or f'"kind":"{kind}"'.encode() in p.read_bytes()]
+
+    def events(self):
+        files = self.cache.glob("events-v1/*.jsonl")
+        events = [json.loads(line) for path in files for line in path.read_text().splitlines()]
+        return sorted(events, key=lambda event: event["time"])
+
+    def reason(self):
+        return self.events()[-1]["reason"]

@@ -1,0 +1,55 @@
+"""Imported by the tests' programs: counts compiles at the compiler, and reports a result."""
+
+import json
+import os
+import sys
+import types
+
+
+def compiled():
+    """A compiler has run. Also the stand-in compiler of programs that return bytes."""
+    os.write(2, b"@compile\n")
+
+
+def report(value):
+    os.write(1, b"@result " + json.dumps(value, default=_plain).encode() + b"\n")
+
+
+def _plain(value):
+    return value.decode() if isinstance(value, bytes) else value.tolist()
+
+
+def _count_cute(module):
+    original = module.Compiler.compile
+
+    def compile(*args, **kwargs):
+        os.write(2, b"@compile\n")
+        return original(*args, **kwargs)
+
+    # With the DSL's own globals, so that counting is no part of what a kernel depends on.
+    counting = types.FunctionType(compile.__code__, vars(module), closure=compile.__closure__)
+    counting.__module__ = module.__name__
+    module.Compiler.compile = counting
+
+
+# Module -> what to do once it has run.
+COUNTERS = {"cutlass.base_dsl.compiler": _count_cute}
+
+
+class _Finder:
+    def find_spec(self, name, path=None, target=None):
+        if name not in COUNTERS:
+            return None
+        from importlib.machinery import PathFinder
+
+        spec = PathFinder.find_spec(name, path)
+        if spec is not None:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), COUNTERS[name](module))
+        return spec
+
+
+for _name, _count in COUNTERS.items():
+    if _name in sys.modules:
+        _count(sys.modules[_name])
+sys.meta_path.insert(0, _Finder())
