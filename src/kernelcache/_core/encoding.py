@@ -246,7 +246,7 @@ def show(encoded: Any) -> str:
     tag = encoded[0]
     rest: list[Any] = encoded[1:]
     if tag in ("tuple", "list", "set", "frozenset"):
-        left, right = {"tuple": "()", "list": "[]"}.get(tag, "{}")
+        left, right = {"tuple": ("(", ")"), "list": ("[", "]")}.get(tag, ("{", "}"))
         comma = "," if tag == "tuple" and len(rest) == 1 else ""
         return left + ", ".join(map(show, rest)) + comma + right
     if tag in ("dict", "ordered"):
@@ -266,7 +266,7 @@ def show(encoded: Any) -> str:
                 f"{name}.{rest[1]}" if isinstance(rest[1], str) else f"{name}({show(rest[1][1])})"
             )
         if tag == "dataclass":
-            return f"{name}({', '.join(f'{field}={show(value)}' for field, value in rest[1:])})"
+            return f"{name}({', '.join(f'{field[0]}={show(field[1])}' for field in rest[1:])})"
         inner = show(rest[1])
         return name + (inner if inner.startswith("(") else f"({inner})")
     return f"{tag}({', '.join(map(show, rest))})"

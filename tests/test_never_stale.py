@@ -1,0 +1,353 @@
+"""The ways in which a value can reach a kernel while its arguments stay the same.
+
+Each case's `value()` gives 2. After the change it gives 3, and so must the cache.
+"""
+
+import shutil
+import textwrap
+
+import pytest
+
+MAIN = """
+import kernelcache, probe
+from kernel import value
+
+@kernelcache.jit_cache
+def build(n):
+    probe.compiled()
+    return str(value()).encode()
+
+probe.report([build(1), build(2)])
+"""
+KNOB = "import os\nKNOB = int(os.environb[bytes.fromhex('4b4e4f42')])\n"
+
+# No file changes in these. KNOB comes from a variable that no reached string names, so only
+# the value that it ends up in can tell.
+BY_VALUE = {
+    "global": "def value(): return KNOB",
+    "module attribute": "import knob\ndef value(): return knob.KNOB",
+    "getattr on a module": "import knob\ndef value(): return getattr(knob, 'KN' + 'OB')",
+    "module passed on": "import knob\ndef get(m): return m.KNOB\ndef value(): return get(knob)",
+    "globals()": "def value(): return globals()['KN' + 'OB']",
+    "eval": "def value(): return eval('KNOB')",
+    "local import": "def value():\n  from knob import KNOB as k\n  return k",
+    "local import of a module": "def value():\n  import knob as k\n  return k.KNOB",
+    "local import, then closure": "def value():\n  import knob\n  return (lambda: knob.KNOB)()",
+    "default": "def value(k=KNOB): return k",
+    "keyword default": "def value(*, k=KNOB): return k",
+    "closure": "def make(k): return lambda: k\nvalue = make(KNOB)",
+    "function attribute": "def value(): return value.k\nvalue.k = KNOB",
+    "class attribute": "class C: k = KNOB\ndef value(): return C().k",
+    "inherited": "class B: k = KNOB\nclass C(B): pass\ndef value(): return C.k",
+    "metaclass": "class M(type): k = KNOB\nclass C(metaclass=M): pass\ndef value(): return C.k",
+    "class body": "def value():\n  class C: k = KNOB\n  return C.k",
+    "comprehension": "def value(): return [KNOB for _ in 'x'][0]",
+    "instance": "class C: pass\nc = C(); c.k = KNOB\ndef value(): return c.k",
+    "slots": "class C: __slots__ = ('k',)\nc = C(); c.k = KNOB\ndef value(): return c.k",
+    "property": "class C: k = property(lambda s: KNOB)\nc = C()\ndef value(): return c.k",
+    "bound method": "class C:\n  def get(s): return s.k\nc = C(); c.k = KNOB; value = c.get",
+    "bound builtin": "get = {'k': KNOB}.get\ndef value(): return get('k')",
+    "partial": "import functools\nvalue = functools.partial(max, KNOB, 0)",
+    "containers": "T = {'a': [({KNOB},)]}\ndef value(): return min(T['a'][0][0])",
+    "dict order": "T = dict.fromkeys([KNOB, 5 - KNOB])\ndef value(): return next(iter(T))",
+    "sentinel": "A, B = object(), object()\nM = A if KNOB == 2 else B\n"
+    "def value(): return 2 if M is A else 3",
+    "choice of function": "def a(): return 2\ndef b(): return 3\nf = [a, b][KNOB - 2]\n"
+    "def value(): return f()",
+    "choice of module": "import math, cmath\nm = [math, cmath][KNOB - 2]\n"
+    "def value(): return 2 + isinstance(m.sqrt(1), complex)",
+    "enum": "import enum\nE = enum.Enum('E', {'K': KNOB})\ndef value(): return E.K.value",
+    "namedtuple": "import collections\nP = collections.namedtuple('P', 'k', defaults=[KNOB])\n"
+    "def value(): return P().k",
+    "dataclass": "import dataclasses\n@dataclasses.dataclass\nclass C: k: int = KNOB\n"
+    "def value(): return C().k",
+    "namespace": "import argparse\nA = argparse.Namespace(k=KNOB)\ndef value(): return A.k",
+    "lru_cache, filled before": "import functools\nS = [KNOB]\n@functools.lru_cache\n"
+    "def value(): return S[0]\nvalue(); S[0] = 0",
+    "cache, filled before": "import functools\nS = [KNOB]\n@functools.cache\n"
+    "def value(): return S[0]\nvalue(); S[0] = 0",
+    "lru_cache, empty": "import functools\n@functools.cache\ndef value(): return KNOB",
+    "singledispatch": "import functools\nf = functools.singledispatch(lambda x: 0)\n"
+    "f.register(int, lambda x: KNOB)\ndef value(): return f(1)",
+    "contextmanager": "import contextlib\n@contextlib.contextmanager\ndef c(): yield KNOB\n"
+    "def value():\n  with c() as k: return k",
+    "ContextVar": "import contextvars\nV = contextvars.ContextVar('v'); V.set(KNOB)\n"
+    "def value(): return V.get()",
+    "thread-local": "import threading\nL = threading.local(); L.k = KNOB\ndef value(): return L.k",
+    "builtins": "import builtins\nbuiltins.K = KNOB\ndef value(): return K",
+    "set on a standard module": "import math\nmath.k = KNOB\ndef value(): return math.k",
+    "patched standard function": "import math\nmath.floor = lambda x: KNOB\n"
+    "def value(): return math.floor(0)",
+    "command line": "import sys\nsys.argv.append(KNOB)\ndef value(): return sys.argv[-1]",
+    "native value": "import decimal\nD = decimal.Decimal(KNOB)\ndef value(): return int(D)",
+    "pattern": "import re\nR = re.compile('a' * KNOB)\ndef value(): return len(R.pattern)",
+    "array": "import numpy\nA = numpy.full(4, KNOB)\ndef value(): return A[3]",
+    "exec": "ns = {'K': KNOB}\nexec('def value(): return K', ns)\nvalue = ns['value']",
+    "module __getattr__": "import types\nm = types.ModuleType('m')\n"
+    "m.__getattr__ = lambda name: KNOB\ndef value(): return m.k",
+    "counter that is read": "n = KNOB\ndef bump():\n  global n\n  n += 1\ndef value(): return (bump and n)",
+    "inner cached function": "import kernelcache\n@kernelcache.jit_cache\n"
+    "def inner(): return bytes(KNOB)\ndef value(): return len(inner())",
+    "variable": "import os\ndef value(): return os.environ['KNOB']",
+    "variable named by a global": "from os import getenv\nN = 'KNOB'\ndef value(): return getenv(N)",
+}
+# Nothing may be stored for these, and the reason says why.
+UNSEEN = {
+    "computed variable": (
+        "import os\ndef value(): return os.environ['knob'.upper()]",
+        "reads the variable KNOB",
+    ),
+    "computed variable in a thread": (
+        "import os\nfrom concurrent.futures import ThreadPoolExecutor as T\n"
+        "def value(): return T().submit(lambda: os.environ['knob'.upper()]).result()",
+        "reads the variable KNOB",
+    ),
+    "whole environment": (
+        "import os\ndef value(): return [v for k, v in os.environ.items() if k[:3] == 'KNO'][0]",
+        "whole environment",
+    ),
+    "computed import": (
+        "import importlib\ndef value(): return importlib.import_module('knob').KNOB",
+        "computed name",
+    ),
+    "sys.modules": ("import sys\ndef value(): return sys.modules['knob'].KNOB", "any module"),
+    "hidden state": (
+        "class C: pass\nc = C(); c.all = [(KNOB for _ in 'xy')]\ndef value(): return next(c.all[0])",
+        "kernel.c.all, a builtins.generator",
+    ),
+}
+
+
+def knob_project(project, source):
+    project.write("knob.py", KNOB)
+    project.write("kernel.py", f"from knob import KNOB\n{source}\n")
+    project.write("main.py", MAIN)
+    project.env["KNOB"] = "2"
+
+
+@pytest.mark.parametrize("case", BY_VALUE)
+def test_a_changed_value_is_seen_and_an_unchanged_one_hits(case, project):
+    knob_project(project, BY_VALUE[case])
+    assert project.run(env={"PYTHONHASHSEED": 1}).result == ["2", "2"]
+    again = project.run(env={"PYTHONHASHSEED": 2})
+    assert (again.result, again.compiles, again.warnings) == (["2", "2"], 0, [])
+    assert project.run(env={"KNOB": 3}).result == ["3", "3"]
+
+
+@pytest.mark.parametrize("case", UNSEEN)
+def test_what_cannot_be_followed_is_not_stored(case, project):
+    source, reason = UNSEEN[case]
+    knob_project(project, source)
+    first = project.run()
+    assert (first.result, len(first.warnings), project.entries("result")) == (["2", "2"], 1, [])
+    assert reason in project.reason()
+    assert project.run(env={"KNOB": 3}).result == ["3", "3"]
+
+
+LAZY = "def value():\n  from lazy import get\n  return get()"
+# The first file's 2 becomes 3.
+BY_EDIT = {
+    "helper in another package": {
+        "mathlib/scale.py": "def scale(): return 2",
+        "mathlib/__init__.py": "from .scale import scale",
+        "kernel.py": "import mathlib\ndef value(): return mathlib.scale()",
+    },
+    "decorator": {
+        "wraps.py": "import functools\ndef double(f):\n"
+        "  return functools.wraps(f)(lambda: f() * 2)",
+        "kernel.py": "from wraps import double\n@double\ndef value(): return 1",
+    },
+    "module named like a standard one": {
+        "colorsys.py": "def get(): return 2",
+        "kernel.py": "import colorsys\ndef value(): return colorsys.get()",
+    },
+    "not yet imported": {"lazy.py": "def get(): return 2", "kernel.py": LAZY},
+    "imported by one not yet imported": {
+        "pkg/deep.py": "N = 2",
+        "pkg/__init__.py": "",
+        "pkg/near.py": "from . import deep",
+        "lazy.py": "import pkg.near\ndef get(): return pkg.near.deep.N",
+        "kernel.py": LAZY,
+    },
+    "in a namespace package not yet imported": {
+        "space/inner/deep.py": "N = 2",
+        "lazy.py": "from space.inner.deep import N\ndef get(): return N",
+        "kernel.py": LAZY,
+    },
+    "already imported, and used by one that is not": {
+        "config.txt": "2",
+        "config.py": "N = int(open('config.txt').read())",
+        "lazy.py": "import config\ndef get(): return config.N",
+        "kernel.py": f"import config\n{LAZY}",
+    },
+    "data read by a module not yet imported": {
+        "config.txt": "2",
+        "lazy.py": "N = int(open('config.txt').read())\ndef get(): return N",
+        "kernel.py": LAZY,
+    },
+    "listed file": {
+        "data/k.cu": "2",
+        "kernel.py": "import kernelcache\n@kernelcache.jit_cache(sources=['data/k.cu'])\n"
+        "def inner(): return open('data/k.cu', 'rb').read()\ndef value(): return int(inner())",
+    },
+    "file in a listed folder": {
+        "data/deep/k.cu": "2",
+        "kernel.py": "import kernelcache\n@kernelcache.jit_cache(sources='data')\n"
+        "def inner(): return open('data/deep/k.cu', 'rb').read()\ndef value(): return int(inner())",
+    },
+    "a hash sign in a string": {"kernel.py": "def value(): return int('''\n# 2'''[3:])"},
+}
+
+
+def edit_project(project, files):
+    for name, text in (files | {"main.py": MAIN}).items():
+        project.write(name, text + "\n")
+
+
+@pytest.mark.parametrize("case", BY_EDIT)
+def test_an_edit_is_seen_and_a_move_is_not(case, project):
+    edit_project(project, BY_EDIT[case])
+    assert project.run().result == ["2", "2"]
+    project.root = shutil.move(project.root, project.base / "moved")
+    project.env["KERNELCACHE_DIR"] = shutil.move(project.cache, project.base / "moved cache")
+    again = project.run(env={"HOME": "/nonexistent", "USER": "other"})
+    assert (again.result, again.compiles, again.warnings) == (["2", "2"], 0, [])
+    project.edit(next(iter(BY_EDIT[case])), "2", "3")
+    assert project.run().result == ["3", "3"]
+
+
+def test_comments_moves_and_other_files_cost_no_compile(project):
+    edit_project(project, BY_EDIT["helper in another package"] | {"mathlib/other.py": "N = 1"})
+    project.edit("mathlib/__init__.py", "from", "from . import other\nfrom")
+    project.run()
+    project.edit(
+        "mathlib/scale.py", "def scale(): return 2", "\n" * 10 + "# it's\ndef scale(): return 2 # 3"
+    )
+    project.edit("mathlib/other.py", "1", "2")
+    assert project.run().compiles == 0
+
+
+def test_a_branch_that_does_not_run_imports_nothing(project):
+    kernel = "def value(rare=False):\n  if rare:\n    import loud\n  return 2"
+    edit_project(project, {"kernel.py": kernel, "loud.py": "raise SystemExit(9)"})
+    assert [project.run().compiles for _ in range(2)] == [2, 0]
+
+
+def test_closures_and_modules_with_one_name_are_separate(project):
+    for name, value in (("a", 1), ("b", 2)):
+        source = f"import kernelcache\n@kernelcache.jit_cache\ndef _compile(): return b'{value}'"
+        project.write(f"{name}.py", source)
+    main = """
+        import a, b, kernelcache, probe
+        def make(k):
+            return kernelcache.jit_cache(lambda: probe.compiled() or str(k).encode())
+        probe.report([a._compile(), b._compile(), make(3)(), make(4)(), make(3)()])
+    """
+    project.write("main.py", main)
+    for compiles in (2, 0):
+        run = project.run()
+        assert (run.result, run.compiles) == (["1", "2", "3", "4", "3"], compiles)
+
+
+def test_a_redefinition_without_a_file_runs(project):
+    cell = "@kernelcache.jit_cache\ndef build():\n  probe.compiled()\n  return b'%d'\nprobe.report(build())\n"
+    first = project.run("-c", "import kernelcache, probe\n" + cell % 1 + cell % 2)
+    second = project.run("-c", "import kernelcache, probe\n" + cell % 2 + cell % 3)
+    assert (first.results, second.results, second.compiles) == (["1", "2"], ["2", "3"], 1)
+
+
+CHANGES = {
+    "global": "kernel.N = 3",
+    "item": "kernel.T['k'][0] = 1",
+    "attribute": "kernel.c.k = 1",
+    "class attribute": "kernel.C.j = 1",
+    "shadowing attribute": "kernel.c.j = 1",
+    "function": "kernel.helper = lambda: 1",
+    "code": "kernel.helper.__code__ = (lambda x=0: 1).__code__",
+    "default": "kernel.helper.__defaults__ = (1,)",
+    "cell": "kernel.closure.__closure__[0].cell_contents = 1",
+    "variable": "import os; os.environ['EXTRA'] = '1'",
+    "builtin": "kernel.abs = lambda x: 3",
+    "memo": "kernel.S[0] = 1; kernel.memo.cache_clear(); kernel.memo(); kernel.S[0] = 0",
+    "lazily imported module": "import lazy; lazy.N = 1",
+}
+CHANGING = """
+import functools, os
+N, T, S = 2, {'k': [0]}, [0]
+class C: j = 0
+c = C(); c.k = 0
+def helper(x=0): return x
+closure = (lambda k: lambda: k)(0)
+memo = functools.lru_cache(lambda: S[0])
+def value():
+    import lazy
+    extra = int(os.environ.get('EXTRA', 0))
+    return abs(N + T['k'][0] + c.k + c.j + helper() + closure() + memo() + extra + lazy.N)
+"""
+
+
+@pytest.mark.parametrize("case", CHANGES)
+def test_a_change_between_two_calls_neither_reads_nor_leaves_a_stale_entry(case, project):
+    edit_project(project, {"kernel.py": CHANGING, "lazy.py": "N = 0"})
+    project.edit(
+        "main.py",
+        "probe.report([build(1), build(2)])",
+        textwrap.dedent("""
+        import kernel, sys
+        first = build(1)
+        exec(sys.argv[1])
+        probe.report([first, build(2)])
+    """),
+    )
+    for change, second in [(CHANGES[case], "3"), ("", "2"), (CHANGES[case], "3")]:
+        run = project.run("main.py", change)
+        assert run.result == ["2", second]
+
+
+def test_a_change_by_another_thread_during_the_call_is_not_stored(project):
+    project.write("config.py", "N = 2")
+    main = """
+        import config, kernelcache, probe, sys, threading
+        started, changed = threading.Event(), threading.Event()
+        @kernelcache.jit_cache
+        def build():
+            started.set()
+            changed.wait()
+            return str(config.N).encode()
+        def change(n):
+            started.wait()
+            config.N = n
+            changed.set()
+        threading.Thread(target=change, args=[int(sys.argv[1])]).start()
+        probe.report(build())
+    """
+    project.write("main.py", main)
+    assert [project.run("main.py", n).result for n in (3, 2)] == ["3", "2"]
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_file_edited_after_its_import_leaves_no_entry(when, project):
+    edit_project(project, {"kernel.py": "def value(): return 2"})
+    edit = "open('kernel.py', 'w').write('def value(): return 3')"
+    place = "probe.report(" if when == "before" else "probe.compiled()"
+    project.edit("main.py", place, f"{edit}; {place}")
+    assert project.run().result == ["2", "2"]
+    assert "kernel.py changed after it was imported" in project.reason()
+    assert project.entries("result") == []
+    assert project.run().result == ["3", "3"]
+
+
+def test_a_swapped_compiler_or_flag_is_a_miss_that_names_it(project):
+    kernel = (
+        "import subprocess\ndef value(): return int(subprocess.check_output(['nvcc', '-cubin']))"
+    )
+    nvcc = '#!/bin/sh\necho $(( $("${0%/*}/ptxas") + ${NVCC_APPEND_FLAGS:-0} ))'
+    edit_project(project, {"kernel.py": kernel, "bin/nvcc": nvcc, "bin/ptxas": "#!/bin/sh\necho 2"})
+    for tool in (project.root / "bin").iterdir():
+        tool.chmod(0o755)
+    project.env["PATH"] = f"{project.root}/bin:{project.env['PATH']}"
+    assert [project.run().compiles for _ in range(2)] == [2, 0]
+    project.edit("bin/ptxas", "2", "3")
+    assert (project.run().result, project.reason()) == (["3", "3"], "compiler nvcc changed")
+    assert project.run(env={"NVCC_APPEND_FLAGS": 1}).result == ["4", "4"]
+    assert project.reason() == "variable NVCC_APPEND_FLAGS was unset, now 1"
