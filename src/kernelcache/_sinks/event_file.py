@@ -9,7 +9,9 @@ import os
 import re
 import time
 
+from kernelcache._config import settings
 from kernelcache._core.event import CompileEvent
+from kernelcache._store import trim
 from kernelcache._store.directory import EVENTS
 from kernelcache._store.tiers import Store
 
@@ -57,13 +59,15 @@ def append(event: CompileEvent, store: Store, max_size: int) -> None:
         finally:
             os.close(descriptor)
         step = max(1, min(MAX_STEP, max_size // 100))
-        steps = size // step - (size - len(line)) // step
-        if size == len(line):
-            store.account((steps + 1) * step, 1)
-        elif steps:
-            store.account(steps * step, 0)
+        # The total runs up to a step ahead of the file, so that it errs on the safe side.
+        is_new = size == len(line)
+        steps = size // step - (size - len(line)) // step + is_new
         # Events never crowd kernels out of a small cache.
         if size > min(MAX_FILE_SIZE, max_size // 20):
             path = f"{store.directory.path}/{stem}"
-            if os.stat(f"{path}.jsonl").st_size >= size:  # or another process was faster
-                os.replace(f"{path}.jsonl", f"{path}.old.jsonl")
+            with contextlib.suppress(FileNotFoundError):  # another process may be faster
+                if os.stat(f"{path}.jsonl").st_size >= size:
+                    os.replace(f"{path}.jsonl", f"{path}.old.jsonl")
+        if steps:
+            added, limits = trim.Usage(steps * step, int(is_new)), (max_size, settings().max_files)
+            trim.account(store.directory, added, *limits, is_hit=not event.compiled)

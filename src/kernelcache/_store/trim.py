@@ -11,27 +11,43 @@ import os
 import re
 import struct
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from kernelcache._core.errors import BadEntry
 from kernelcache._core.key import Address
-from kernelcache._store.directory import ENTRIES, EVENTS, EVICTED, HASHES, TEMPORARY, Directory
+from kernelcache._store.directory import (
+    ENTRIES,
+    EVENTS,
+    EVICTED,
+    HASHES,
+    LOCK,
+    TEMPORARY,
+    TOUCH_INTERVAL,
+    Directory,
+)
 from kernelcache._store.lock import Got
 
 # Trimming below the limit leaves room for many writes before the next scan.
 HEADROOM = 0.9
-# A write takes milliseconds, so an older temporary file was left by a killed writer.
+# A write takes milliseconds, so an older temporary file was left by a killed writer. The
+# hour allows for hosts whose clocks disagree; where room is short, a minute has to do.
 ABANDONED_AFTER = 3600
+WRITTEN_WITHIN = 60
 EVENTS_KEPT_FOR = 30 * 86400
-# The running total drifts, since deletions by hand do not lower it.
-MEASURE_EVERY = 86400
+# Event files are always recent, and would otherwise push kernels out of a full cache.
+EVENTS_SHARE = 0.25
 MAX_EVICTED_KEYS = 20_000
 
-_TOTAL = struct.Struct(">QQQ")  # bytes, files, when they were last measured
+# A call's result, shortcut and source list. Headroom is not made at their cost.
+_NEWEST = 3
+# How often one writer trims again for others who wrote meanwhile.
+_MAX_ROUNDS = 16
+_TOTAL = struct.Struct(">QQdQQd")
 _TOTAL_LOCK, _TRIM_LOCK = 0, 1
 _EVICTED_KEY_SIZE = 8
 _TEMPORARY_NAME = re.compile(re.escape(TEMPORARY) + "[0-9a-f]{16}")
+_HIT = re.compile(rb'"compiled":false,.*"entry":"([0-9a-f]{64})".*"time":(\d+\.\d+)')
 _NAMES = {
     ENTRIES: re.compile("[0-9a-f]{16}-[0-9a-f]{64}"),
     EVENTS: re.compile(r"\d{4}-\d\d-\d\d-.+-\d+(\.old)?\.jsonl"),
@@ -56,18 +72,50 @@ class Usage(NamedTuple):
     files: int
 
 
+class Removal(NamedTuple):
+    """`error` is the first reason why a file could not be deleted."""
+
+    removed: Usage
+    stuck: Usage
+    error: OSError | None
+
+
+class _Total(NamedTuple):
+    """The content of the lock file."""
+
+    bytes: int = 0
+    files: int = 0
+    measured: float = 0.0
+    # These only grow, so a trimmer can tell what was written during its scan.
+    bytes_written: int = 0
+    files_written: int = 0
+    zeroed: float = 0.0  # by `stats --zero`
+
+
+Progress = Callable[[list[File]], Iterable[File]]
+
+
+def usage(files: Collection[File]) -> Usage:
+    return Usage(sum(file.size for file in files), len(files))
+
+
+def _below(directory: Directory, relative: str) -> list[str]:
+    """Links are not followed: they lead out of the cache."""
+    try:
+        with os.scandir(f"{directory.path}/{relative}") as items:
+            return sorted(item.name for item in items if item.is_dir(follow_symlinks=False))
+    except OSError:
+        return []
+
+
+def _top_folders(directory: Directory) -> list[str]:
+    return [name for name in _below(directory, "") if name in _NAMES]
+
+
 def folders(directory: Directory) -> list[str]:
-    """Our folders that exist. Links are not followed: they lead out of the cache."""
-
-    def below(relative: str) -> list[str]:
-        try:
-            with os.scandir(f"{directory.path}/{relative}") as items:
-                return sorted(item.name for item in items if item.is_dir(follow_symlinks=False))
-        except OSError:
-            return []
-
-    top = [name for name in below("") if name in _NAMES]
-    shards = below(ENTRIES) if ENTRIES in top else []
+    """Our folders that exist."""
+    top = _top_folders(directory)
+    shards = _below(directory, ENTRIES) if ENTRIES in top else []
     found = [f"{ENTRIES}/{name}" for name in shards if re.fullmatch("[0-9a-f]{2}", name)]
     return ["", *found, *(name for name in top if name != ENTRIES)]
 
@@ -93,55 +141,148 @@ def trim(
     max_files: int,
     *,
     older_than: float | None = None,
+    share: float = 1.0,
     files: Iterable[File] | None = None,
-    progress: Callable[[list[File]], Iterable[File]] = iter,
-) -> tuple[Usage, Usage]:
-    """Deletes until the folder is within the limits. Returns what was removed and what is left."""
-    now = time.time()
-    ages = {TEMPORARY: ABANDONED_AFTER, EVENTS: EVENTS_KEPT_FOR}
-    # The lock and the list of evicted keys count too.
-    evicted_size = min(MAX_EVICTED_KEYS, max_size // 100 // _EVICTED_KEY_SIZE) * _EVICTED_KEY_SIZE
-    size, count = _TOTAL.size + evicted_size, 2
-    before = _read_total(directory)
-    doomed, full = [], False
-    for file in sorted(scan(directory) if files is None else files, reverse=True):
-        age, kind = now - file.used, file.kind
-        if age > ages.get(kind, age) or (
-            kind != TEMPORARY and older_than is not None and age > older_than
-        ):
-            doomed.append(file)
-            continue
-        if kind != TEMPORARY:  # a young one is still being written
-            # One file that could never fit must not take all older ones with it.
-            too_large = file.size > max_size
-            full = full or (not too_large and (size + file.size > max_size or count >= max_files))
-            if full or too_large:
-                doomed.append(file)
-                continue
-        size, count = size + file.size, count + 1
-    removed, evicted = Usage(0, 0), []
-    for file in progress(doomed):
-        try:
-            os.unlink(f"{directory.path}/{file.folder}/{file.name}")
-        except FileNotFoundError:
-            continue
-        except OSError:
-            size, count = size + file.size, count + 1
-            continue
-        removed = Usage(removed.bytes + file.size, removed.files + 1)
-        if file.kind == ENTRIES:
-            evicted.append(_evicted_key(file.name))
-    with contextlib.suppress(OSError, BadEntry):
-        if evicted:
-            earlier = directory.read(EVICTED) or b""
-            directory.write(EVICTED, (b"".join(evicted) + earlier)[:evicted_size])
-        if before is not None:
-            # Others have gone on writing. Counting some of that twice only trims earlier.
+    progress: Progress = iter,
+) -> tuple[Removal, Usage]:
+    """Deletes until the folder is within the limits. Returns what went and what is left.
+
+    With `share`, it goes on to that part of them. `files` is a scan that has not yet begun.
+    """
+    now, before = time.time(), _read_total(directory)
+    unused = float("inf") if older_than is None else older_than
+    ages = {TEMPORARY: ABANDONED_AFTER, EVENTS: min(EVENTS_KEPT_FOR, unused)}
+    kept: list[File] = []
+    doomed: list[File] = []
+    for file in scan(directory) if files is None else files:
+        (doomed if now - file.used > ages.get(file.kind, unused) else kept).append(file)
+    # The lock and the list of evicted keys count too. A tiny cache does without the list.
+    room = evicted_room(max_size) if max_files > 2 + _NEWEST else 0
+    own, left = _own_usage(directory), usage(kept)
+    if doomed:
+        own = Usage(_TOTAL.size + room, 1 + bool(room))
+    if own.bytes + left.bytes > max_size * share or own.files + left.files > max_files * share:
+        limit = Usage(max_size - _TOTAL.size - room, max_files - 1 - bool(room))
+        kept, surplus = _choose(_newest_first(directory, kept), limit, share)
+        doomed = surplus + doomed
+    removal = remove(directory, doomed, progress, room=room)
+    left = usage(kept)
+    left = Usage(left.bytes + removal.stuck.bytes, left.files + removal.stuck.files)
+    if before is not None:
+        own = _own_usage(directory)
+        # Others have gone on writing. Counting some of that twice only trims earlier.
+        with contextlib.suppress(OSError):
             _update(
                 directory,
-                lambda s, c, _: (size + max(s - before[0], 0), count + max(c - before[1], 0), now),
+                lambda total: total._replace(
+                    bytes=own.bytes
+                    + left.bytes
+                    + _since(total.bytes_written, before.bytes_written),
+                    files=own.files
+                    + left.files
+                    + _since(total.files_written, before.files_written),
+                    measured=now,
+                ),
             )
-    return removed, Usage(size - _TOTAL.size - evicted_size, count - 2)
+    return removal, left
+
+
+def _since(now: int, before: int) -> int:
+    return now - before if now >= before else now  # the folder was deleted meanwhile
+
+
+def _own_usage(directory: Directory) -> Usage:
+    try:
+        return Usage(_TOTAL.size + os.lstat(f"{directory.path}/{EVICTED}").st_size, 2)
+    except OSError:
+        return Usage(_TOTAL.size, 1)
+
+
+def _newest_first(directory: Directory, files: list[File]) -> list[File]:
+    """Hits touch a file once an hour at most, so the latest events order it within the hour."""
+    hits: dict[str, float] = {}
+    # Enough for a small cache, and only a small one turns over within an hour.
+    for file in sorted(file for file in files if file.kind == EVENTS)[-8:]:
+        with (
+            contextlib.suppress(OSError),
+            open(f"{directory.path}/{file.folder}/{file.name}", "rb") as events,
+        ):
+            events.seek(max(file.size - (256 << 10), 0))
+            for entry, when in _HIT.findall(events.read()):
+                hits[entry.decode()] = max(float(when), hits.get(entry.decode(), 0.0))
+
+    def used(file: File) -> float:
+        hit = hits.get(file.name[-64:], 0.0)
+        return hit if 0 < hit - file.used <= TOUCH_INTERVAL else file.used
+
+    return sorted(files, key=used, reverse=True)
+
+
+def _choose(files: list[File], limit: Usage, share: float) -> tuple[list[File], list[File]]:
+    """What stays and what goes, of files in the order in which they deserve to stay."""
+    now = time.time()
+    kept = [file for file in files if file.kind == TEMPORARY and now - file.used < WRITTEN_WITHIN]
+    size, count = usage(kept)
+    doomed: list[File] = []
+    entries = event_size = event_files = 0
+    is_full = False
+    for file in files:
+        kind = file.kind
+        if kind == TEMPORARY:
+            if now - file.used >= WRITTEN_WITHIN:
+                doomed.append(file)
+            continue
+        if kind == EVENTS:
+            is_surplus = (
+                event_size + file.size > limit.bytes * EVENTS_SHARE
+                or event_files >= limit.files * EVENTS_SHARE
+            )
+        else:  # one file that could never fit must not take all older ones with it
+            is_surplus = event_size + file.size > limit.bytes
+        if not is_surplus:
+            part = 1.0 if entries < _NEWEST else share
+            is_full |= size + file.size > limit.bytes * part or count + 1 > limit.files * part
+        if is_surplus or is_full:
+            doomed.append(file)
+            continue
+        kept.append(file)
+        size, count, entries = size + file.size, count + 1, entries + (kind == ENTRIES)
+        if kind == EVENTS:
+            event_size, event_files = event_size + file.size, event_files + 1
+    return kept, doomed
+
+
+def remove(
+    directory: Directory,
+    files: list[File],
+    progress: Progress = iter,
+    *,
+    room: int,
+) -> Removal:
+    """Notes the entries as evicted, in a list that is cut to `room` bytes."""
+    removed, stuck, error = [], [], None
+    for file in progress(files):
+        try:
+            os.unlink(f"{directory.path}/{file.folder}/{file.name}")
+            removed.append(file)
+        except FileNotFoundError:
+            continue
+        except OSError as refusal:
+            stuck.append(file)
+            error = error or refusal
+    if ENTRIES in _top_folders(directory):
+        keys = [_evicted_key(file.name) for file in removed if file.kind == ENTRIES]
+        with contextlib.suppress(OSError, BadEntry):
+            earlier = directory.read(EVICTED, touch=False) or b""
+            if not room:
+                os.unlink(f"{directory.path}/{EVICTED}")
+            elif keys or len(earlier) > room:
+                directory.write(EVICTED, (b"".join(keys) + earlier)[:room])
+    return Removal(usage(removed), usage(stuck), error)
+
+
+def evicted_room(max_size: int) -> int:
+    return min(MAX_EVICTED_KEYS, max_size // 100 // _EVICTED_KEY_SIZE) * _EVICTED_KEY_SIZE
 
 
 def was_evicted(directory: Directory, address: Address) -> bool:
@@ -155,19 +296,50 @@ def _evicted_key(name: str) -> bytes:
     return bytes.fromhex(name[-2 * _EVICTED_KEY_SIZE :])
 
 
-def account(directory: Directory, added: Usage, max_size: int, max_files: int) -> None:
+def account(
+    directory: Directory, added: Usage, max_size: int, max_files: int, *, is_hit: bool = False
+) -> None:
     """Notes a write, and trims if the folder has outgrown a limit."""
-    size, count, measured = _update(
-        directory, lambda size, count, measured: (size + added.bytes, count + added.files, measured)
+    total: _Total | None = _update(
+        directory,
+        lambda total: total._replace(
+            bytes=total.bytes + added.bytes,
+            files=total.files + added.files,
+            bytes_written=total.bytes_written + added.bytes,
+            files_written=total.files_written + added.files,
+        ),
     )
-    is_full = size > max_size or count > max_files
-    if is_full or abs(time.time() - measured) > MEASURE_EVERY:
-        # Far past a limit, whoever holds the lock must have stopped.
-        far_past = size > 2 * max_size or count > 2 * max_files
-        with _locked(directory, _TRIM_LOCK, None) as (_, got):
-            if got is not Got.NOTHING or far_past:
-                share = HEADROOM if is_full else 1
-                trim(directory, int(max_size * share), int(max_files * share))
+    for _ in range(_MAX_ROUNDS):
+        if total is None:
+            return
+        is_full = total.bytes > max_size or total.files > max_files
+        # The total misses what killed writers left and what was deleted by hand. A second
+        # for each file keeps scans rare in a large folder, and a hit never pays for one.
+        is_old = abs(time.time() - total.measured) > min(max(total.files, 60), 86400)
+        if not is_full and (is_hit or not is_old):
+            return
+        with _locked(directory, _TRIM_LOCK, None) as (_descriptor, got):
+            # Far past a limit, whoever holds the lock may have stopped.
+            if got is Got.NOTHING and total.bytes <= 2 * max_size and total.files <= 2 * max_files:
+                return
+            # A total that was only too high must still make room, or each write would scan.
+            trim(directory, max_size, max_files, share=HEADROOM if is_full else 1.0)
+        # Those who wrote meanwhile found the lock taken, and have left their trimming to us.
+        written, total = total.bytes_written, _read_total(directory)
+        if total is not None and total.bytes_written == written:
+            return
+
+
+def zeroed(directory: Directory) -> float:
+    """When the statistics were last set to zero."""
+    total = _read_total(directory)
+    return total.zeroed if total and 0 < total.zeroed < time.time() + 86400 else 0.0
+
+
+def zero(directory: Directory, when: float) -> None:
+    """The mark is in the lock file, since that alone is never trimmed."""
+    if EVENTS in _top_folders(directory):
+        _update(directory, lambda total: total._replace(zeroed=when))
 
 
 @contextlib.contextmanager
@@ -183,24 +355,21 @@ def _locked(directory: Directory, offset: int, timeout: float | None) -> Iterato
         lock.release()
 
 
-def _read_total(directory: Directory) -> tuple[int, ...] | None:
+def _unpacked(data: bytes) -> _Total:
+    return _Total(*_TOTAL.unpack_from(data)) if len(data) >= _TOTAL.size else _Total()
+
+
+def _read_total(directory: Directory) -> _Total | None:
+    """None outside a cache folder, where a file named "lock" is someone else's."""
     try:
-        data = directory.read("lock", touch=False)
+        data = directory.read(LOCK, touch=False) if _top_folders(directory) else None
     except (OSError, BadEntry):
         return None
-    if data is None:
-        return None
-    return _TOTAL.unpack(data) if len(data) == _TOTAL.size else (0, 0, 0)
+    return None if data is None else _unpacked(data)
 
 
-def _update(
-    directory: Directory, change: Callable[[int, int, int], tuple[int, int, float]]
-) -> tuple[int, int, float]:
+def _update(directory: Directory, change: Callable[[_Total], _Total]) -> _Total:
     with _locked(directory, _TOTAL_LOCK, 0.1) as (descriptor, _):
-        data = os.pread(descriptor, _TOTAL.size, 0)
-        size, count, measured = change(
-            *(_TOTAL.unpack(data) if len(data) == _TOTAL.size else (0,) * 3)
-        )
-        limit = (1 << 63) - 1
-        os.pwrite(descriptor, _TOTAL.pack(min(size, limit), min(count, limit), int(measured)), 0)
-    return size, count, measured
+        total = change(_unpacked(os.pread(descriptor, _TOTAL.size, 0)))
+        os.pwrite(descriptor, _TOTAL.pack(*(min(field, (1 << 63) - 1) for field in total)), 0)
+    return total

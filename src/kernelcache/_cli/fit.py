@@ -1,0 +1,114 @@
+"""Whether each adapter fits the installed library.
+
+Each library is imported in a process of its own, so that a broken one cannot crash the doctor.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from kernelcache._adapters.hooks import Misfit
+from kernelcache._cli import output
+from kernelcache._cli.checks import FAULT, OK, Finding
+from kernelcache._config import settings
+from kernelcache._runtime import libraries
+from kernelcache._runtime.messages import cause
+
+# torch takes a minute to import from a cold network file system.
+_TIMEOUT = 300
+# Without these, the adapter's module is there but has no use.
+_ALSO_NEEDS = {"cute_jax": "jax", "quack": "cutlass", "flash_attention": "cutlass"}
+_ABSENT, _BROKEN, _MISFIT, _FITS = "absent", "broken", "misfit", "fits"
+_ANSWER = "\nkernelcache-fit "
+# A folder named like a library in the working directory must not be taken for it.
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as fit; fit.answer()"
+
+
+def adapters() -> Iterator[Finding]:
+    wanted = settings().adapters
+    with ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as pool:
+        asked = [
+            (name, pool.submit(_examine, name, module))
+            for name, modules in libraries.HOOKED_AFTER.items()
+            for module in modules
+            if name in wanted
+        ]
+        found = [(name, job.result()) for name, job in output.progress(asked, "Importing DSLs")]
+    for name in libraries.HOOKED_AFTER:
+        nothing = "not installed" if name in wanted else "left out by KERNELCACHE_ADAPTERS"
+        own = [finding for adapter, finding in found if adapter == name and finding]
+        yield from own or [Finding(name, OK, nothing)]
+
+
+def _examine(name: str, module: str) -> Finding | None:
+    package = module.partition(".")[0]
+    if not all(map(importlib.util.find_spec, (package, _ALSO_NEEDS.get(name, package)))):
+        return None
+    verdict, version, why = _ask(name, module)
+    library = f"{package} {version}".strip()
+    if verdict == _FITS:
+        return Finding(name, OK, f"{library}: the adapter fits")
+    if verdict == _MISFIT:
+        detail = f"{library}: the adapter does not fit ({why}), so its kernels are not cached"
+        return Finding(name, FAULT, detail, f"Upgrade kernelcache, or install another {package}.")
+    if verdict == _BROKEN:
+        remedy = f"Reinstall {package}, or leave it out with KERNELCACHE_ADAPTERS=-{name}."
+        return Finding(name, FAULT, f"`import {module}` fails: {why}", remedy)
+    return None
+
+
+def _ask(name: str, module: str) -> list[str]:
+    """The verdict, the library's version and the reason."""
+    try:
+        # A file, since a process that the library leaves running would hold a pipe open.
+        with open(os.memfd_create("kernelcache"), "w+", errors="replace") as said:
+            status = subprocess.run(
+                [sys.executable, "-c", _PROGRAM, name, module, *sys.path],
+                stdin=subprocess.DEVNULL,
+                stdout=said,
+                stderr=subprocess.DEVNULL,
+                # The check must see the library as it is, without our hooks.
+                env={**os.environ, "KERNELCACHE_ADAPTERS": "none"},
+                timeout=_TIMEOUT,
+            ).returncode
+            said.seek(0)
+            _, answered, text = said.read().rpartition(_ANSWER)
+    except subprocess.TimeoutExpired:
+        return [_BROKEN, "", f"it took more than {_TIMEOUT} s"]
+    if answered:
+        return list(json.loads(text.partition("\n")[0]))
+    how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    return [_BROKEN, "", f"it ends the process ({how})"]
+
+
+def answer() -> None:
+    """In the process that `_ask` starts."""
+    reply = os.dup(1)
+    os.write(reply, f"{_ANSWER}{json.dumps(_verdict(*sys.argv[1:3]))}\n".encode())
+    os._exit(0)  # a library's threads may never end
+
+
+def _verdict(name: str, module: str) -> tuple[str, str, str]:
+    try:
+        imported = importlib.import_module(module)
+    except Exception as error:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        is_absent = f"{module}.".startswith(f"{missing}.")
+        return _ABSENT if is_absent else _BROKEN, "", cause(error)
+    # torch's copy of quack counts as torch, and FlashAttention 4 has a version of its own.
+    owners = (sys.modules.get(".".join(module.split(".")[:depth])) for depth in (1, 2))
+    versions = [str(v) for owner in owners if (v := getattr(owner, "__version__", None))]
+    version = versions[-1] if versions else ""
+    try:
+        importlib.import_module(f"kernelcache._adapters.{name}").check(imported)
+    except Exception as error:
+        return _MISFIT, version, str(error) if isinstance(error, Misfit) else cause(error)
+    return _FITS, version, ""

@@ -1,0 +1,96 @@
+"""The cache folder as commands see it. Looking makes nothing, and does not count as a use."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from kernelcache._cli import output
+from kernelcache._config import settings
+from kernelcache._core.entry import RESULT, Header
+from kernelcache._core.errors import BadEntry
+from kernelcache._core.key import ARGUMENTS_LENGTH, FAMILY_LENGTH, Address
+from kernelcache._runtime.messages import cause
+from kernelcache._store import trim
+from kernelcache._store.directory import ENTRIES, Directory
+from kernelcache._store.tiers import directory_of
+
+# The first digits depend on the arguments alone, so they do not tell keys apart.
+SHORT_KEY = ARGUMENTS_LENGTH + 8
+_MAX_CANDIDATES = 10
+# A header's fields are sorted, so nothing of the user's comes before this one.
+_KIND = re.compile(rb',"kind":"(\w+)"')
+
+
+def current() -> Directory:
+    """A missing folder is an empty one."""
+    directory = directory_of(settings())
+    try:
+        os.scandir(directory.path).close()
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise output.Failure(
+            f"cannot read the cache folder {directory.path} ({cause(error)}). "
+            "Set KERNELCACHE_DIR to a folder that you can read."
+        ) from None
+    return directory
+
+
+def files(directory: Directory) -> Iterator[trim.File]:
+    return trim.scan(directory, output.progress(trim.folders(directory), "Listing files"))
+
+
+def entry_files(directory: Directory) -> list[trim.File]:
+    return [file for file in files(directory) if file.kind == ENTRIES]
+
+
+def path_of(directory: Directory, file: trim.File) -> str:
+    return f"{directory.path}/{file.folder}/{file.name}"
+
+
+def address_of(file: trim.File) -> Address:
+    return Address(file.name[:FAMILY_LENGTH], file.name[FAMILY_LENGTH + 1 :])
+
+
+def is_result(directory: Directory, file: trim.File) -> bool:
+    """Several times faster than parsing the header."""
+    try:
+        descriptor = os.open(path_of(directory, file), os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            found = _KIND.search(os.read(descriptor, 512))
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return False
+    return found is not None and found[1] == RESULT.encode()
+
+
+def headers(
+    directory: Directory, among: list[trim.File]
+) -> Iterator[tuple[trim.File, Header | None]]:
+    """None for a header that cannot be read. A file that has gone meanwhile is left out."""
+    for file in output.progress(among, "Reading entries"):
+        try:
+            yield file, directory.header(address_of(file))
+        except FileNotFoundError:
+            continue
+        except (OSError, BadEntry):
+            yield file, None
+
+
+def with_key(key: str, among: Iterable[trim.File]) -> trim.File | None:
+    """KEY is a digest, a file's name or path, or the start of one. Raises if it is ambiguous."""
+    start = os.path.basename(key.strip()).lower()
+    found = [
+        file
+        for file in among
+        if start and (file.name.startswith(start) or file.name.startswith(start, FAMILY_LENGTH + 1))
+    ]
+    if len(found) > 1:
+        raise output.Failure(
+            f"the key {key} is ambiguous: {len(found):,} entries start so. Give more digits:",
+            *(f"  {address_of(file).digest}" for file in sorted(found)[-_MAX_CANDIDATES:]),
+        )
+    return found[0] if found else None

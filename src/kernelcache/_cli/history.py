@@ -1,0 +1,136 @@
+"""`stats` and `why`: what the events say."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import click
+
+from kernelcache._cli import events, folder, options, output
+from kernelcache._cli.output import counted, duration
+from kernelcache._cli.summary import Summary
+from kernelcache._config import settings
+from kernelcache._core.event import CompileEvent, Outcome
+from kernelcache._runtime.messages import cause
+from kernelcache._store import trim
+from kernelcache._store.directory import ENTRIES, Directory
+
+_TOP = 10
+
+
+@click.command()
+@options.since_option
+@click.option("--zero", is_flag=True, help="Afterwards, start counting from zero again.")
+@output.json_option
+def stats(since: float | None, zero: bool, as_json: bool) -> None:
+    """Show hit rate, time saved, size and the costliest functions."""
+    directory, now = folder.current(), time.time()
+    since = max(since or 0.0, trim.zeroed(directory))
+    summary = Summary()
+    for event in events.read(directory, since):
+        summary.add(event)
+    figures = {"since": since or None, **_contents(directory), **summary.as_dict()}
+    if zero:
+        try:
+            trim.zero(directory, now)
+        except OSError as error:
+            raise output.Failure(
+                f"cannot zero the statistics of {directory.path} ({cause(error)})."
+            ) from None
+    if as_json:
+        output.print_json(figures)
+        return
+    _print_totals(figures)
+    _print_functions(summary)
+    if zero:
+        output.heading("The counts now start from zero.")
+
+
+def _contents(directory: Directory) -> dict[str, Any]:
+    files = list(folder.files(directory))
+    entries = output.progress([file for file in files if file.kind == ENTRIES], "Reading entries")
+    return {
+        "dir": directory.path,
+        "entries": sum(folder.is_result(directory, file) for file in entries),
+        **trim.usage(files)._asdict(),
+        "max_size": settings().max_size,
+        "max_files": settings().max_files,
+    }
+
+
+def _print_totals(figures: dict[str, Any]) -> None:
+    rate = "no lookups yet" if figures["hit_rate"] is None else f"{figures['hit_rate']:.1%}"
+    hits = "{disk_hits:,} disk, {remote_hits:,} remote, {waited:,} after a wait".format(**figures)
+    compiles = f"{figures['compiled']:,} in {duration(figures['compile_ms'])}"
+    troubles = {"Uncacheable": "uncacheable", "Lock timeouts": "lock_timeouts", "Errors": "errors"}
+    rows: list[tuple[str, output.Cell]] = [("Folder", figures["dir"])]
+    if figures["since"]:
+        rows.append(("Since", output.moment(figures["since"])))
+    rows += [
+        ("Hit rate", (rate, "bold")),
+        ("Hits", hits),
+        ("Compiles", compiles),
+        *((t, (f"{figures[name]:,}", "yellow")) for t, name in troubles.items() if figures[name]),
+        ("Time saved", (duration(figures["saved_ms"]), "green")),
+        ("Entries", f"{figures['entries']:,}"),
+        ("Size", f"{output.size(figures['bytes'])} of {output.size(figures['max_size'])}"),
+        ("Files", f"{figures['files']:,} of {figures['max_files']:,}"),
+    ]
+    output.table((), rows)
+
+
+def _print_functions(summary: Summary) -> None:
+    if costliest := summary.costliest()[:_TOP]:
+        output.heading("Costliest functions")
+        rows = [
+            (f.op, f"{f.compiled:,}", f"{f.hits:,}", duration(f.wall_ms), duration(f.saved_ms))
+            for f in costliest
+        ]
+        output.table(("function", "compiles", "hits", "spent", "saved"), rows, right=range(1, 5))
+    if recompiling := summary.recompiling()[:_TOP]:
+        output.heading("Functions that keep recompiling")
+        blamed = [(f.op, counted(f.compiled, "compile"), f.blamed()) for f in recompiling]
+        output.table((), blamed, right=[1])
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option(
+    "-n", "--limit", type=click.IntRange(1), default=20, show_default=True, help="How many to show."
+)
+@options.since_option
+@output.json_option
+def why(name: str | None, limit: int, since: float | None, as_json: bool) -> None:
+    """Show recent compiles and their reasons, the latest last.
+
+    NAME is a part of a function's name, or a pattern. Errors and hits that had to trace
+    are shown too.
+    """
+    matches = options.matcher(name)
+    found = events.latest(
+        folder.current(),
+        limit,
+        lambda event: bool(event.compiled or event.reason) and matches(event.op),
+        since or 0.0,
+    )
+    if as_json:
+        output.print_json_list(event.as_dict() for event in found)
+        return
+    for event in found:
+        output.line((output.moment(event.time), "dim"), "  ", (str(event), _colour(event)))
+        output.line(("    " + _details(event), "dim"))
+    if not found:
+        output.line(f"No compiles{f' of {name}' if name else ''} are recorded.")
+
+
+def _colour(event: CompileEvent) -> str:
+    if event.outcome == Outcome.ERROR:
+        return "red"
+    return "yellow" if event.compiled and event.outcome != Outcome.COMPILED else ""
+
+
+def _details(event: CompileEvent) -> str:
+    rank = "" if event.rank is None else f" rank {event.rank}"
+    key = event.entry and f"key {event.entry[: folder.SHORT_KEY]}"
+    return "  ".join(filter(None, (event.key, key, f"{event.host} pid {event.pid}{rank}")))

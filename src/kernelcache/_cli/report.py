@@ -1,0 +1,52 @@
+"""`report`: the events as one page."""
+
+from __future__ import annotations
+
+import click
+
+from kernelcache._cli import events, folder, options, output, page
+from kernelcache._cli.summary import Summary
+from kernelcache._core.event import Outcome
+from kernelcache._runtime.messages import cause
+
+# A browser stays quick with a few thousand bars. The totals count every event.
+_MAX_DRAWN = 2000
+
+
+@click.command()
+@click.option(
+    "-o",
+    "--output",
+    "path",
+    metavar="FILE.html",
+    default="kernelcache-report.html",
+    show_default=True,
+    help="Where to write the page, or - for stdout.",
+)
+@options.since_option
+@output.json_option
+def report(path: str, since: float | None, as_json: bool) -> None:
+    """Write an offline page: timelines, time by function, and reasons."""
+    if as_json and path == "-":
+        raise click.UsageError("--json and the page cannot both go to stdout.")
+    directory, summary, count = folder.current(), Summary(), 0
+    # Kept apart, so that a flood of hits cannot push the compiles off the page.
+    slow, quick = events.Latest(_MAX_DRAWN), events.Latest(_MAX_DRAWN)
+    waited = Outcome.WAITED.value
+    for event in events.read(directory, since or 0.0):
+        count += 1
+        summary.add(event)
+        (slow if event.compiled or event.reason or event.outcome == waited else quick).add(event)
+    text = page.render(directory.path, summary, count, slow.events() + quick.events())
+    if path == "-":
+        click.echo(text.encode(), nl=False)
+        return
+    try:
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise output.Failure(f"cannot write {path} ({cause(error)}).") from None
+    if as_json:
+        output.print_json({"path": path, "events": count})
+    else:
+        output.line(f"Wrote {path} from {output.counted(count, 'event')}.")

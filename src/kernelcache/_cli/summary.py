@@ -1,0 +1,133 @@
+"""Sums events, in all and for each function."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import re
+from typing import Any
+
+from kernelcache._cli.events import Brief
+from kernelcache._core import explain
+from kernelcache._core.event import Outcome
+from kernelcache._core.key import ARGUMENT
+
+# A second compile is a second shape. A third starts to look like a habit.
+MIN_RECOMPILES = 2
+# Bounds memory where every reason is different.
+_MAX_CAUSES = 100
+
+_HITS = (Outcome.DISK_HIT.value, Outcome.REMOTE_HIT.value, Outcome.WAITED.value)
+# Takes apart what `explain.describe` put together.
+_SUBJECT = re.compile(
+    r"(argument \S+) (?:was|changed|is|cannot)\b.*|(?!the )(.+?) (?:was .*, now .*|changed|is \w+)"
+)
+_NO_CAUSE = re.compile(r"and \d+ more|no shortcut: .*")
+
+
+@functools.lru_cache(maxsize=1024)
+def causes(reason: str) -> tuple[str, ...]:
+    """What a reason blames, without the values: `argument n`, `quack/utils.py`."""
+    found = []
+    for part in reason.split("; "):
+        if subject := _SUBJECT.fullmatch(part):
+            found.append(subject[1] or subject[2])
+        elif part and not _NO_CAUSE.fullmatch(part):
+            found.append(part)
+    return tuple(dict.fromkeys(found))
+
+
+class Function:
+    def __init__(self, op: str, dsl: str) -> None:
+        self.op, self.dsl = op, dsl
+        self.outcomes: dict[str, int] = collections.defaultdict(int)
+        self.causes: collections.Counter[str] = collections.Counter()
+        self.compiled = self.recompiled = 0
+        self.wall_ms = self.compile_ms = self.wait_ms = self.saved_ms = 0.0
+
+    @property
+    def hits(self) -> int:
+        return sum(self.outcomes.get(outcome, 0) for outcome in _HITS)
+
+    def blamed(self) -> str:
+        return self.causes.most_common(1)[0][0] if self.causes else "unknown"
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "op": self.op,
+            "dsl": self.dsl,
+            "compiled": self.compiled,
+            "hits": self.hits,
+            **{name: round(getattr(self, name), 3) for name in _TIMES},
+        }
+
+
+_TIMES = ("wall_ms", "compile_ms", "wait_ms", "saved_ms")
+
+
+class Summary:
+    def __init__(self) -> None:
+        self._functions: dict[str, Function] = {}
+
+    def add(self, event: Brief) -> None:
+        _, op, dsl, outcome, compiled, reason, wall_ms, compile_ms, wait_ms, saved_ms, _ = event
+        function = self._functions.get(op)
+        if function is None:
+            function = self._functions[op] = Function(op, dsl)
+        function.outcomes[outcome] += 1
+        function.wall_ms += wall_ms
+        function.compile_ms += compile_ms
+        function.wait_ms += wait_ms
+        function.saved_ms += saved_ms
+        if compiled:
+            function.dsl = dsl
+            function.compiled += 1
+            if not reason.startswith(explain.FIRST):
+                function.recompiled += 1
+                for cause in causes(reason):
+                    if cause in function.causes or len(function.causes) < _MAX_CAUSES:
+                        function.causes[cause] += 1
+
+    def costliest(self) -> list[Function]:
+        return sorted(self._functions.values(), key=lambda function: -function.wall_ms)
+
+    def recompiling(self) -> list[Function]:
+        found = [function for function in self.costliest() if function.recompiled >= MIN_RECOMPILES]
+        return sorted(found, key=lambda function: -function.recompiled)
+
+    def totals(self) -> dict[str, Any]:
+        functions = self._functions.values()
+
+        def count(outcome: Outcome) -> int:
+            return sum(function.outcomes.get(outcome.value, 0) for function in functions)
+
+        compiled = sum(function.compiled for function in functions)
+        hits = sum(function.hits for function in functions)
+        return {
+            "compiled": compiled,
+            "disk_hits": count(Outcome.DISK_HIT),
+            "remote_hits": count(Outcome.REMOTE_HIT),
+            "waited": count(Outcome.WAITED),
+            "lock_timeouts": count(Outcome.LOCK_TIMEOUT),
+            "uncacheable": count(Outcome.UNCACHEABLE),
+            "errors": count(Outcome.ERROR),
+            "hit_rate": round(hits / (hits + compiled), 4) if hits + compiled else None,
+            **{name: round(sum(getattr(f, name) for f in functions), 3) for name in _TIMES},
+        }
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            **self.totals(),
+            "functions": [function.as_dict() for function in self.costliest()],
+            "recompiling": [_recompiling(function) for function in self.recompiling()],
+        }
+
+
+def _recompiling(function: Function) -> dict[str, Any]:
+    cause = function.blamed()
+    return {
+        "op": function.op,
+        "compiled": function.compiled,
+        "cause": cause,
+        "argument": cause.removeprefix(ARGUMENT) if cause.startswith(ARGUMENT) else None,
+    }
