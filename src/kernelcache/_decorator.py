@@ -13,6 +13,7 @@ from kernelcache._core.encoding import MISSING
 from kernelcache._core.totals import Totals
 from kernelcache._function import Function, call_keyed
 from kernelcache._memory import Memory
+from kernelcache._shortcut import Call
 from kernelcache._sources.recipe import Recipe
 
 _P = ParamSpec("_P")
@@ -105,15 +106,17 @@ def _recipe(fn: object, sources: Sources, shortcut: bool, codec: Codec | None) -
 class Cached:
     """The state of one cached function. Several wrappers may share it."""
 
-    def __init__(self, recipe: Recipe, op: str | None) -> None:
+    def __init__(self, recipe: Recipe, op: str | None, call_type: type[Call] = Call) -> None:
         self.recipe = recipe
+        self.is_careful: Callable[[], object] = careful.get
+        self._call_type = call_type
         self.totals = Totals()
         self.memory = Memory(lambda arguments: self.function.identify(arguments))
         self._op = op
 
     @functools.cached_property
     def function(self) -> Function:
-        return Function(self.recipe, self._op, self.memory, self.totals)
+        return Function(self.recipe, self._op, self.memory, self.totals, self._call_type)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
         """The result, and whether the fast path may repeat it."""
@@ -131,7 +134,12 @@ class Cached:
     def wrapper(
         self, call: Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, bool]] | None = None
     ) -> Any:
-        slot_for, totals, is_careful, missing = self.memory.slot, self.totals, careful.get, MISSING
+        slot_for, totals, is_careful, missing = (
+            self.memory.slot,
+            self.totals,
+            self.is_careful,
+            MISSING,
+        )
         slow = call or self.call
 
         def cached(*args: Any, **kwargs: Any) -> Any:

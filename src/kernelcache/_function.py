@@ -79,7 +79,10 @@ def _state(call: Call) -> str | None:
 
 
 class Function:
-    def __init__(self, recipe: Recipe, op: str | None, memory: Memory, totals: Totals) -> None:
+    def __init__(
+        self, recipe: Recipe, op: str | None, memory: Memory, totals: Totals, call_type: type[Call]
+    ) -> None:
+        self._call_type = call_type
         self._recipe, self._memory, self._totals = recipe, memory, totals
         self._function: Any = recipe.function
         self._family = family_of(self._function)
@@ -94,7 +97,7 @@ class Function:
         is_plain = all(p.kind <= _Parameter.POSITIONAL_OR_KEYWORD for p in parameters)
         self._positional = [p.name for p in parameters] if is_plain else None
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         if not kwargs and self._positional is not None and len(args) == len(self._positional):
             return Arguments(dict(zip(self._positional, args, strict=True)), self._defaults)
         bound = self._signature.bind(*args, **kwargs)
@@ -115,7 +118,7 @@ class Function:
 
     def identify(self, args: tuple[Any, ...]) -> object:
         try:
-            arguments = self._bind(args, {})
+            arguments = self.bind(args, {})
         except TypeError:
             return None
         return None if arguments.problem else (target.chosen, arguments.identity())
@@ -123,14 +126,16 @@ class Function:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
         """The result, and whether the fast path may repeat it."""
         try:
-            arguments: Arguments | None = self._bind(args, kwargs)
+            arguments: Arguments | None = self.bind(args, kwargs)
         except TypeError:
             arguments = None
         if arguments is None:
             return self._function(*args, **kwargs), False  # for Python's own message
         with Lookup(self._op, "", arguments.text, self._totals) as lookup:
             run = functools.partial(self._function, *args, **kwargs)
-            call = Call(lookup, self._family, self._recipe, id(self._recipe), arguments, run)
+            call = self._call_type(
+                lookup, self._family, self._recipe, id(self._recipe), arguments, run
+            )
             if arguments.problem:
                 return _modes.for_caller(call.result()), False
             identity = (target.chosen, arguments.identity())
@@ -146,7 +151,7 @@ def call_keyed(key: object, recipe: Recipe, op: str | None) -> Any:
     function: Any = recipe.function
     family, arguments = family_of(function), Arguments({"key": key})
     with Lookup(op or op_of(family), "", arguments.text) as lookup:
-        identity = (_identity(function), tuple(recipe.sources), recipe.shortcut, id(recipe.codec))
+        identity = (_identity(function), recipe.shortcut, id(recipe.codec))
         call = Call(lookup, family, recipe, identity, arguments, function)
         state = None if arguments.problem else _state(call)
         result = call.result() if state is None else through_memory(call, _keyed, state, check=True)

@@ -12,6 +12,7 @@ from types import TracebackType
 from kernelcache._config import Settings, settings
 from kernelcache._core.errors import CompileForbidden
 from kernelcache._core.event import CompileEvent, Outcome
+from kernelcache._core.key import ARGUMENT
 from kernelcache._core.redact import shortened
 from kernelcache._core.totals import Totals
 from kernelcache._runtime import environment
@@ -57,6 +58,8 @@ class Lookup:
         self.doubts: list[str] = []
         self.uncacheable = ""
         self.timed_out = False
+        # For a call that is put off, and will be made again.
+        self.is_silent = False
         self._store: list[Store | None] = []
         self._observer = _observer.get()
         if self._observer is not None:  # so that entries and errors bear its name too
@@ -72,6 +75,11 @@ class Lookup:
     def is_heard(self) -> bool:
         """Whether a sink wants even memory hits."""
         return dispatch.wants_memory_hits(self.settings)
+
+    def note_arguments(self, shown: Mapping[str, str]) -> None:
+        """For a key that has no arguments in it, so that a reason can still name one."""
+        redact = environment.redactor().text
+        self.notes = {ARGUMENT + name: shortened(redact(text)) for name, text in shown.items()}
 
     def elapsed_ms(self) -> float:
         return (time.perf_counter() - self._started) * 1e3
@@ -121,7 +129,8 @@ class Lookup:
     ) -> None:
         _current.reset(self._tokens[0])
         _observer.reset(self._tokens[1])
-        self._finish(error)
+        if not self.is_silent:
+            self._finish(error)
 
     def _finish(self, error: BaseException | None) -> None:
         outcome, reason = self.outcome or Outcome.MEMORY_HIT, self._full_reason()

@@ -17,6 +17,7 @@ from kernelcache._core.errors import BadEntry, Unencodable
 from kernelcache._core.key import Address, Key
 from kernelcache._core.redact import shown_variable
 from kernelcache._lookup import Lookup
+from kernelcache._runtime import environment
 from kernelcache._runtime.messages import cause, warn_once
 from kernelcache._sources.dependencies import Dependencies, Unknown, dependencies
 from kernelcache._sources.ownership import opaque_package_of
@@ -43,6 +44,9 @@ class _Packages(StandIn):
 class Call:
     """`identity` stands for the recipe's function, so that a walk from it can be kept."""
 
+    # Whether running the function is a compile, if no back end that we hook says otherwise.
+    always_compiles = True
+
     def __init__(
         self,
         lookup: Lookup,
@@ -58,10 +62,14 @@ class Call:
         own = [root for root, owner in zip(arguments.roots, owners, strict=True) if owner is None]
         packages = frozenset(filter(None, owners))
         self._roots = (recipe, _Packages(packages), *own)
-        self._identity = (identity, packages, *map(id, own))
+        self._identity = identity and (identity, tuple(recipe.sources), packages, *map(id, own))
         self._dependencies: Dependencies | None = None
         self._key: Key | None = None
         self._unknown = ""
+        self._forgone = "" if recipe.shortcut else "shortcut=False"
+
+    def forgo_shortcut(self, why: str) -> None:
+        self._forgone = why
 
     def key(self) -> Key | None:
         """The shortcut's key, or None if what the call depends on cannot be told."""
@@ -84,19 +92,34 @@ class Call:
             for name, value in parts.items()
             if name.startswith("variable ")
         }
-        self._key = Key(self._family, parts | self.arguments.parts, shown | self.arguments.shown())
+        self._key = self._key_with(found, parts, shown)
         return found
 
+    def _key_with(self, found: Dependencies, parts: dict[str, str], shown: dict[str, str]) -> Key:
+        redactor = environment.redactor()
+        walked = {name: redactor.constant(value) for name, value in found.arguments.items()}
+        arguments = self.arguments
+        return Key(
+            self._family,
+            parts | found.arguments | arguments.parts,
+            shown | walked | arguments.shown(),
+        )
+
     def result(self) -> Any:
+        return self._uncached() if self.arguments.problem else self._through_store()
+
+    def _missed(self) -> None:
+        """No shortcut was found, and the function is about to run."""
+
+    def _through_store(self) -> Any:
         lookup = self.lookup
-        if self.arguments.problem:
-            return self._uncached()
         key, earlier = self.key(), None
-        if key is not None and self.recipe.shortcut:
+        if key is not None and not self._forgone:
             with contextlib.suppress(Miss):
                 if not lookup.settings.verify:
                     return _cache.find(lookup, key, self._load)
                 earlier = _cache.find(lookup, key, lambda entry: entry)
+            self._missed()
         # A walk that was only checked is good enough to read by, but not to write by.
         found = self._dependencies
         if found is None or found.is_reused:
@@ -133,7 +156,7 @@ class Call:
         lookup, key = self.lookup, self._key
         for adapter in {*found.adapters, *_registry.imported_adapters()}:
             adapter.activate()
-        plain = key or Key(self._family, self.arguments.parts, self.arguments.shown())
+        plain = key or self._key_with(found, {}, {})
         lookup.notes = _cache.readable(plain) | {"sources": found.digest}
         lookup.sources = found.facts
         name = self.arguments.with_address()
@@ -143,8 +166,8 @@ class Call:
                 f"{name} of {lookup.op} holds a memory address, so every run will miss. "
                 "Pass a value that says what the object is.",
             )
-        if key is None or not self.recipe.shortcut:
-            lookup.doubts.append(self._unknown if self.recipe.shortcut else "shortcut=False")
+        if key is None or self._forgone:
+            lookup.doubts.append(self._forgone or self._unknown)
             return None
         return key
 
@@ -170,21 +193,25 @@ class Call:
         with watching as doubts, setting(careful, True):
             result = _modes.real(self._run())
         lookup.doubts += doubts
-        if traces and lookup.outcome is None:  # its DSL's back end never came into it
+        if (
+            traces and lookup.outcome is None and self.always_compiles
+        ):  # its DSL's back end never came into it
             lookup.did_compile()
         if lookup.store is None or lookup.uncacheable:
             return result, None
         try:
             return result, self._record(result, found)
         except Unencodable as error:
-            if lookup.entry and traces:
-                warn_once(
-                    ("unstorable", lookup.op), f"{lookup.op} is traced in every process: {error}."
-                )
-                lookup.doubts.append(str(error))
-            else:
-                _cache.cannot_store(lookup, str(error))
+            self._unstorable(str(error), traces)
             return result, None
+
+    def _unstorable(self, why: str, traces: bool) -> None:
+        lookup = self.lookup
+        if lookup.entry and traces:
+            warn_once(("unstorable", lookup.op), f"{lookup.op} is traced in every process: {why}.")
+            lookup.doubts.append(why)
+        else:
+            _cache.cannot_store(lookup, why)
 
     def _record(self, result: Any, found: Dependencies) -> Record | None:
         codec, doubts = self.recipe.codec, self.lookup.doubts

@@ -22,11 +22,11 @@ VARIABLES: dict[str, Callable[[str], str]] = {
     "QUACK_ARCH": lambda arch: arch.removeprefix("sm_").rstrip("af"),
     "FLASH_ATTENTION_ARCH": lambda arch: arch.rstrip("af"),
 }
-# Where libraries remember what their variable said.
-_MEMOS = {
-    "quack.cute_dsl_utils": ("_get_device_capacity_cached", "get_compile_target_capacity"),
-    "torch._vendor.quack.cute_dsl_utils": ("_get_device_capacity_cached",),
-    "flash_attn.cute.interface": ("_get_device_arch",),
+# The memoised functions in which libraries turn their variable, or else the GPU, into a number.
+RESOLVERS = {
+    ("quack.cute_dsl_utils", "_get_device_capacity_cached"): "QUACK_ARCH",
+    ("quack.cute_dsl_utils", "get_compile_target_capacity"): "CUTE_DSL_ARCH",
+    ("flash_attn.cute.interface", "_get_device_arch"): "FLASH_ATTENTION_ARCH",
 }
 
 chosen: str | None = None
@@ -54,9 +54,9 @@ def choose(arch: str | None) -> None:
                 os.environ[name] = earlier
     for dsl in cute_instances():
         dsl.envar.arch = os.environ.get(f"{dsl.envar.prefix}_ARCH")
-    for module, names in _MEMOS.items():
-        for name in names:
-            memo = getattr(sys.modules.get(module), name, None)
+    for module, name in RESOLVERS:
+        for prefix in ("", "torch._vendor."):
+            memo = getattr(sys.modules.get(prefix + module), name, None)
             if hasattr(memo, "cache_clear"):
                 memo.cache_clear()  # type: ignore[union-attr]
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from kernelcache import _registry
-from kernelcache._core.key import digest, to_json
+from kernelcache._core.key import ARGUMENT, digest, to_json
 from kernelcache._runtime import target
 from kernelcache._runtime.messages import cause
 from kernelcache._sources import bytecode, environment_reads, memos, packages
@@ -38,6 +38,9 @@ class Dependencies:
         self._ambient = Ambient(walk.names, walk.strings)
         self.is_reused = False
         self.problem = walk.problem
+        # Arguments that were walked are parts of the key, and not of the list behind it.
+        named = [name for name in walk.facts if name.startswith(ARGUMENT)]
+        self.arguments = {name: walk.facts.pop(name) for name in named}
         self.facts = walk.facts
         self.digest = walk.digest()
 
@@ -65,6 +68,15 @@ class Dependencies:
         return (
             walk.guards.hold() and walk.file_guards.hold() and memos.sizes(walk) == self._memo_sizes
         )
+
+    def changed(self) -> str | None:
+        """Something that is no longer as this walk found it. Memos may have grown."""
+        now = Dependencies(self._roots)
+        after = now.facts | now.arguments
+        for name, value in (self.arguments | self.facts).items():
+            if after.get(name) != value and not name.endswith(".cache"):
+                return name.partition(" ")[2]
+        return None
 
     def parts(self, arguments: Iterable[object]) -> dict[str, str]:
         """Raises Unknown. Variables come with their raw values."""
@@ -143,7 +155,9 @@ def _collector_paused() -> Iterator[None]:
 
 
 def dependencies(identity: object, roots: Sequence[object], *, fresh: bool) -> Dependencies:
-    """`identity` stands for the roots. Unless `fresh`, an earlier walk serves while it holds."""
+    """Unless `fresh`, an earlier walk with the same `identity` serves while it holds."""
+    if identity is None:
+        return Dependencies(roots)
     known = None if fresh else _kept.get(identity)
     if known is None or not known.hold():
         if len(_kept) >= _MAX_KEPT:

@@ -6,8 +6,10 @@ import contextvars
 import copyreg
 import enum
 import functools
+import gc
 import io
 import os
+import sys
 import threading
 import types
 import typing
@@ -16,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelcache._core.encoding import MISSING
 from kernelcache._core.key import digest
+from kernelcache._sources.ownership import opaque_package_of
 
 if TYPE_CHECKING:
     from kernelcache._sources.values import Values
@@ -137,11 +140,34 @@ def _numeric(values: Values, value: Any, package: str) -> str | None:
         raise Undescribable(", a tensor, whose contents we do not read")
     if kind.__name__.endswith(_NAMED_VALUES):
         return str(getattr(value, "__name__", value))
+    if kind.__name__ == "PyTreeDef":
+        node = value.node_data()
+        # A registered type brings the functions that take it apart and put it together.
+        registered = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {})
+        is_users = node is not None and opaque_package_of(node[0]) is None
+        handlers = registered.get(node[0]) if is_users else None
+        return f"tree({values.join((node, handlers, *value.children()))})"
     if kind.__module__ == "torch._ops":
         raise Undescribable(", a torch operator, whose code we cannot find")
     if kind.__name__ == "CustomOpDef":
         return f"custom_op({values.describe(value._init_fn)})"
     return None
+
+
+def memo_items(memo: Any) -> list[tuple[Any, Any]]:
+    """No API lists them, but the garbage collector sees them."""
+    seen = [
+        item
+        for item in gc.get_referents(memo)
+        if not (type(item) is type and item.__name__ == "_lru_list_elem")
+    ]
+    end = max(
+        index for index, item in enumerate(seen) if type(item) is dict and item is not vars(memo)
+    )
+    table, linked = seen[end], [item for item in seen[:end] if item is not type(memo)]
+    if memo.cache_parameters()["maxsize"] is None:
+        return list(table.items())
+    return list(zip(linked[::2], linked[1::2], strict=True))
 
 
 def reduced(values: Values, value: Any) -> str:

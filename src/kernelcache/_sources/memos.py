@@ -8,7 +8,6 @@ long as everything that the memoised function reaches stays as it was.
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from kernelcache._core.errors import Unencodable
 from kernelcache._core.key import to_json
 from kernelcache._runtime import environment
 from kernelcache._sources import packages
+from kernelcache._sources.library_objects import memo_items
 from kernelcache._sources.walk import Walk
 
 # The state of everything that a function reaches, or None if that is not known.
@@ -24,23 +24,6 @@ State = Callable[[Any], "str | None"]
 
 # For each memo: its function's state, and the items computed in that state.
 _explained: dict[Any, tuple[str, set[str]]] = {}
-_LINK = "_lru_list_elem"
-
-
-def _items(memo: Any) -> list[tuple[Any, Any]]:
-    """No API lists them, but the garbage collector sees them."""
-    seen = [
-        item
-        for item in gc.get_referents(memo)
-        if not (type(item) is type and item.__name__ == _LINK)
-    ]
-    end = max(
-        index for index, item in enumerate(seen) if type(item) is dict and item is not vars(memo)
-    )
-    table, linked = seen[end], [item for item in seen[:end] if item is not type(memo)]
-    if memo.cache_parameters()["maxsize"] is None:
-        return list(table.items())
-    return list(zip(linked[::2], linked[1::2], strict=True))
 
 
 def _plain(key: Any, value: Any) -> str | None:
@@ -64,7 +47,7 @@ def count(walk: Walk, state_of: State) -> dict[Any, set[int]]:
     """Adds the memos that `walk` reached to its facts. Returns what each holds now."""
     held = {}
     for name, memo in walk.memos:  # grows as their contents lead to more
-        items = _items(memo)
+        items = memo_items(memo)
         held[memo] = {id(key) for key, _ in items}
         state, explained = _explained.get(memo, (None, set()))
         if explained:
@@ -95,7 +78,7 @@ def learn(held: dict[Any, set[int]], states: dict[Any, str | None], state_of: St
     for memo, before in held.items():
         new = {
             text
-            for key, value in _items(memo)
+            for key, value in memo_items(memo)
             if id(key) not in before and (text := _plain(key, value))
         }
         state = states[memo]

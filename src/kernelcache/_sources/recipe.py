@@ -20,6 +20,18 @@ class StandIn:
         raise NotImplementedError
 
 
+class Text(StandIn):
+    """A description that is ready."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def text_for(self, walk: Walk) -> str:
+        return self.text
+
+
 class Recipe(StandIn):
     """What the user said about a cached function."""
 

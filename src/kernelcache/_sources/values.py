@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import os
+import re
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -12,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from kernelcache._core.encoding import MISSING, fields_of, stated_key
 from kernelcache._core.key import digest
+from kernelcache._runtime import target
 from kernelcache._sources import library_objects, packages
-from kernelcache._sources.library_objects import Undescribable
+from kernelcache._sources.library_objects import Undescribable, memo_items
 from kernelcache._sources.ownership import is_native, known_by_name, opaque_package_of
-from kernelcache._sources.recipe import StandIn
+from kernelcache._sources.recipe import StandIn, Text
 
 if TYPE_CHECKING:
     from kernelcache._sources.walk import Walk
@@ -138,6 +140,8 @@ class Values:
             return self._container(value, kind)
         if issubclass(kind, type):
             return self.named(value) or self.native_code(value) or self.walk.cls(value)
+        if issubclass(kind, Text):
+            return str(value.text_for(self.walk))
         if issubclass(kind, StandIn):
             return self.describe(value.describe_to(self.walk, place))
         if issubclass(kind, types.ModuleType):
@@ -252,10 +256,26 @@ class Values:
         return self.named(function) or str(self.native_code(function))
 
     def _memo(self, memo: Any) -> str:
+        variable = target.RESOLVERS.get((memo.__module__.rpartition("_vendor.")[2], memo.__name__))
+        if variable:
+            return self._resolver(memo, variable)
         named = self.named(memo)
         if named is None:
             self.walk.memos.append((self._name, memo))
         return named or f"lru_cache({self.describe(memo.__wrapped__)})"
+
+    def _resolver(self, memo: Any, variable: str) -> str:
+        """It asks the GPU only where its variable is unset, so it counts as that variable."""
+        self.walk.strings.add(variable)
+        self.walk.file(
+            memo.__wrapped__.__code__.co_filename, memo.__module__, self.walk.loaded_file_guards
+        )
+
+        def outdated() -> list[str]:
+            held = {re.sub(r"\D", "", str(value)) for _, value in memo_items(memo)}
+            return sorted(held - {re.sub(r"\D", "", target.resolved(variable))} if held else ())
+
+        return f"{memo.__name__}{self.guards.probe(outdated)}"
 
     def _instance(self, value: Any, place: str) -> str:
         kind = type(value)

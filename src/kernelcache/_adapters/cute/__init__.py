@@ -1,8 +1,9 @@
-"""CuTe DSL. This is the surface that `_registry.Adapter` describes."""
+"""CuTe DSL. This is the surface that `_registry.Adapter` and `_runtime.libraries` describe."""
 
 from __future__ import annotations
 
 import sys
+from types import ModuleType
 
 from kernelcache._adapters.cute.kernel import follow, shortcut_to
 from kernelcache._adapters.cute.planted import add_roots
@@ -16,8 +17,10 @@ __all__ = [
     "PACKAGES",
     "activate",
     "add_roots",
+    "check",
     "follow",
     "holds_lock",
+    "install",
     "key_parts",
     "shortcut_to",
 ]
@@ -27,6 +30,18 @@ def activate() -> None:
     from kernelcache._adapters.cute import backend  # a warm process has no use for it
 
     backend.activate()
+
+
+def check(cutlass: ModuleType) -> None:
+    from kernelcache._adapters.cute import backend
+
+    backend.check(cutlass)
+
+
+def install(cutlass: ModuleType) -> None:
+    from kernelcache._adapters.cute import bare
+
+    bare.install(cutlass)
 
 
 def holds_lock() -> bool:

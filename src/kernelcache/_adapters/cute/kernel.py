@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelcache._adapters.cute import toolchain
 from kernelcache._adapters.cute.engine import LIBRARY, Engine
-from kernelcache._core.decoding import decode
+from kernelcache._core.decoding import decode, resolve
 from kernelcache._core.entry import Entry
 from kernelcache._core.errors import Unencodable
 from kernelcache._core.key import Address
@@ -50,6 +50,14 @@ class Kernel(functools.partial[Any]):
     _restored: Callable[[], Any]
     _function: Any
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` takes it for the DSL's own, where a program can name that."""
+        shortcut = self._kernelcache.shortcut
+        if shortcut is None or "cutlass" not in sys.modules:
+            return Kernel
+        return resolve(shortcut.header.meta["class"])  # type: ignore[no-any-return]
+
     def to(self, device: object = None) -> Any:
         return self if self._function is not None else self._restored().to(device)
 
@@ -71,7 +79,7 @@ def shortcut_to(result: object) -> tuple[Address, dict[str, Any], dict[str, byte
         return None
     from kernelcache._adapters.cute import state
 
-    if isinstance(result, Kernel):
+    if type(result) is Kernel:
         if origin.shortcut is None or vars(result).keys() != {
             "_kernelcache",
             "_restored",

@@ -15,6 +15,7 @@ from itertools import compress
 from operator import attrgetter, methodcaller
 from typing import TYPE_CHECKING, Any
 
+from kernelcache._runtime import target
 from kernelcache._sources import packages
 from kernelcache._sources.versions import Versions
 
@@ -35,7 +36,7 @@ _GENERATED = "cutlass._mlir."
 # Holds the functions that turn a user's type into an argument.
 _REGISTRY = ("cutlass.base_dsl.runtime.jit_arg_adapters", "JitArgAdapterRegistry")
 # What the DSL itself imports or generates.
-_ITS_OWN = (
+_ITS_OWN: tuple[str, ...] = (
     "typing_extensions",
     "namedtuple_",
     "treelib",
@@ -45,6 +46,8 @@ _ITS_OWN = (
     "iket",
     "None",
 )
+# quack's compile workers plant a stand-in for the GPU that they cannot see.
+_ITS_OWN += ("quack.cache.async_compile",)
 
 
 @functools.cache
@@ -152,3 +155,13 @@ def _planted() -> dict[str, object]:
 def add_roots(walk: Walk) -> None:
     for name, value in sorted(walk.guards.probe(_planted).items()):
         walk.bind(name, value, "code")
+    if walk.guards.probe(_has_trace_hooks):
+        walk.give_up("a trace hook is registered")
+
+
+def _has_trace_hooks() -> bool:
+    for dsl in target.cute_instances():
+        scoped = getattr(dsl, "_scoped_trace_finalize_hooks", None)
+        if getattr(dsl, "_trace_finalize_hooks", None) or (scoped and scoped.get()):
+            return True
+    return False

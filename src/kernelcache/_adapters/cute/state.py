@@ -15,8 +15,9 @@ from typing import Any
 from kernelcache._adapters.cute import backend, toolchain
 from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
 from kernelcache._adapters.cute.kernel import STATE, Origin, wrapper_arguments
+from kernelcache._adapters.cute.operands import storable
 from kernelcache._core.decoding import decode, resolve
-from kernelcache._core.encoding import Encoder, reference
+from kernelcache._core.encoding import reference
 from kernelcache._core.entry import Entry
 from kernelcache._core.errors import Unencodable
 from kernelcache._core.key import to_json
@@ -33,12 +34,9 @@ _SPECS = ("_pointer_address_arg_specs", "_tvm_ffi_wrapped_arg_specs")
 
 def _plain(what: str, value: object) -> Any:
     try:
-        encoded = Encoder().encode(value)
-        if Encoder().encode(decode(encoded)) != encoded:
-            raise Unencodable("it does not come back the same")
+        return storable(value)
     except Unencodable as error:
         raise Unencodable(f"{what} cannot be stored: {error}") from None
-    return encoded
 
 
 def _attributes(owner: object) -> dict[str, Any]:
@@ -71,13 +69,13 @@ def save(function: Any, wrapper: Any) -> tuple[dict[str, Any], bytes]:
         else wrapper and _call(arguments, *wrapper)
     )
     saved = {
-        "class": reference(type(function)),
         "parameters": parameters,
         "kernels": _plain("the kernel's description", OrderedDict(function.kernel_info)),
         "attributes": _attributes(function),
         "arguments": _attributes(arguments),
     }
-    return {"name": function.function_name, "call": call}, to_json(saved).encode()
+    meta = {"name": function.function_name, "class": reference(type(function)), "call": call}
+    return meta, to_json(saved).encode()
 
 
 def _call(arguments: Any, spec: Any, dataclasses: list[str]) -> dict[str, Any]:
@@ -129,7 +127,7 @@ def restore(shortcut: Entry, entry: Entry, engine: Engine, origin: Origin) -> An
     from cutlass._mlir import ir
 
     saved, meta = json.loads(shortcut.payload(STATE)), shortcut.header.meta
-    cls, name, call = resolve(saved["class"]), meta["name"], meta["call"]
+    cls, name, call = resolve(meta["class"]), meta["name"], meta["call"]
     signature = inspect.Signature(
         [
             inspect.Parameter(

@@ -1,0 +1,193 @@
+"""`cute.compile` outside any cached function. Its shortcut comes from its own arguments."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import sys
+from types import ModuleType
+from typing import Any
+
+from kernelcache import _modes
+from kernelcache._adapters import hooks
+from kernelcache._adapters.cute import backend, operands, toolchain
+from kernelcache._adapters.unchanged import Given, UnchangedCall
+from kernelcache._cache import Record
+from kernelcache._core.decoding import decode
+from kernelcache._core.encoding import MISSING, fields_of, reference
+from kernelcache._core.entry import Entry
+from kernelcache._core.errors import Unencodable
+from kernelcache._function import op_of
+from kernelcache._lookup import Lookup, current
+from kernelcache._sources.dependencies import Dependencies
+
+# These make the DSL return something else, or call the program back.
+_NOT_A_PLAIN_COMPILE = {"compile_to_precompiled_mlir", "_return_compile_context", "_compile_device"}
+_FOR_THE_COMPILER = (
+    "options",
+    "pipeline",
+    "gpu_module_attrs",
+    "no_jit_engine",
+    "export_name",
+    "extra_link_libs",
+    "no_cache",
+    "compile_only",
+)
+_ASSIGNED = "assigned"
+
+_installed = False
+
+
+def install(cutlass: ModuleType) -> None:
+    global _installed
+    backend.activate()
+    if backend.is_installed() and not _installed:
+        _installed = True
+        backend.lookup_outside = _lookup_outside
+        hooks.wrap(cutlass.base_dsl.compiler.CompileCallable, "_compile", _compile)
+
+
+def _is_flash_attention(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("flash_attn.")
+
+
+def _is_wanted(function: Any) -> bool:
+    return hooks.is_on("flash_attention" if _is_flash_attention(function) else "cute")
+
+
+def _lookup_outside(given: dict[str, Any]) -> Lookup | None:
+    """For a `@cute.jit` function that is called directly, and so has been traced already."""
+    function = given.get("funcBody")
+    if function is None or not _is_wanted(function):
+        return None
+    names = given["signature"].parameters
+    values = dict(zip(names, given.get("full_args") or (), strict=False)) | (
+        given.get("full_kwargs") or {}
+    )
+    shown = {name: operands.shown(value) for name, value in values.items()}
+    lookup = Lookup(
+        op_of(reference(function)),
+        toolchain.NAME,
+        lambda: ", ".join(f"{name}={text}" for name, text in shown.items()),
+    )
+    lookup.note_arguments(shown)
+    return lookup
+
+
+def _compile(
+    original: Any, compiler: Any, function: Any = None, /, *args: Any, **kwargs: Any
+) -> Any:
+    from cutlass._mlir import ir
+
+    def run() -> Any:
+        return original(compiler, function, *args, **kwargs)
+
+    if function is None and "func" in kwargs:
+        return original(compiler, **kwargs)
+    if (
+        current() is not None
+        or not _is_wanted(function)
+        or not _NOT_A_PLAIN_COMPILE.isdisjoint(kwargs)
+    ):
+        return run()
+    try:
+        request = (
+            None if ir.Context.current is not None else _Request(compiler, function, args, kwargs)
+        )
+    except Exception:  # the DSL will say what is wrong with the call
+        request = None
+    if request is None:
+        return run()
+    with Lookup(op_of(request.family), toolchain.NAME, lambda: call.text()) as lookup:
+        call = _Call(lookup, request, run)
+        return _modes.for_caller(call.result())
+
+
+class _Request:
+    """A call of `cute.compile`, with its live tensors replaced by their types."""
+
+    def __init__(
+        self, compiler: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.owner = (
+            None if inspect.isfunction(function) else getattr(function, "__self__", function)
+        )
+        method = (
+            function
+            if inspect.isfunction(function) or inspect.ismethod(function)
+            else function.__call__
+        )
+        body = inspect.unwrap(getattr(method, "__func__", method))
+        self.family = reference(type(function) if method is not function else body)
+        self.is_flash_attention = _is_flash_attention(function)
+        self.has_hooks = kwargs.get("trace_finalize_hooks") is not None
+        others = {name: kwargs[name] for name in _FOR_THE_COMPILER if name in kwargs}
+        keywords = {
+            name: value
+            for name, value in kwargs.items()
+            if name not in others and name != "trace_finalize_hooks"
+        }
+        signature = inspect.signature(body)
+        bound = signature.bind(*(() if self.owner is None else (self.owner,)), *args, **keywords)
+        bound.apply_defaults()
+        self.fields = fields_of(self.owner) if operands.is_plain_object(self.owner) else {}
+        arguments: dict[str, Any] = {}
+        for name, value in bound.arguments.items():
+            if value is self.owner and self.fields:
+                arguments[name] = type(value)
+                arguments |= {f"{name}.{field}": item for field, item in self.fields.items()}
+            else:
+                annotation = operands.annotation_of(signature.parameters[name], body)
+                arguments[name] = operands.without_data(value, annotation)
+        chosen = compiler._compile_options
+        options = {
+            kind.__name__: option.value
+            for kind, option in chosen.options.items()
+            if option.value not in (None, "")
+        }
+        more = {name: value for name, value in vars(chosen).items() if name != "options"}
+        self.given = Given((body, options, more, sys.modules["cutlass"]), arguments | others)
+
+
+class _Call(UnchangedCall):
+    """A trace often sets attributes on its kernel object, and the program may read them.
+
+    So a shortcut repeats those assignments. If they are not plain data there is no shortcut,
+    except for FlashAttention, which drops the object.
+    """
+
+    def __init__(self, lookup: Lookup, request: _Request, run: Any) -> None:
+        super().__init__(lookup, request.family, request.given, run)
+        self._request = request
+        if request.has_hooks:
+            self.forgo_shortcut("it has a trace hook")
+
+    def _record(self, result: Any, found: Dependencies) -> Record | None:
+        record, request = super()._record(result, found), self._request
+        if (
+            record is None
+            or request.is_flash_attention
+            or not operands.is_plain_object(request.owner)
+        ):
+            return record
+        assigned, now = {}, fields_of(request.owner)
+        for name in now.keys() | request.fields.keys():
+            if now.get(name, MISSING) is not request.fields.get(name, MISSING):
+                try:
+                    assigned[name] = operands.storable(now[name])
+                except (Unencodable, KeyError):
+                    self.lookup.doubts.append(
+                        f"the trace sets self.{name}, which is not plain data"
+                    )
+                    return None
+        return record._replace(
+            payloads={**record.payloads, _ASSIGNED: json.dumps(assigned, sort_keys=True).encode()}
+        )
+
+    def _load(self, entry: Entry) -> Any:
+        assigned = json.loads(entry.payload(_ASSIGNED)) if _ASSIGNED in entry else {}
+        values = {name: decode(value) for name, value in assigned.items()}
+        result = super()._load(entry)
+        for name, value in values.items():
+            object.__setattr__(self._request.owner, name, value)
+        return result

@@ -1,0 +1,118 @@
+"""The arguments of a CuTe function, as a trace sees them: types, not data."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import re
+import sys
+import typing
+from typing import TYPE_CHECKING, Any
+
+from kernelcache._core.decoding import decode
+from kernelcache._core.encoding import Encoder, fields_of, show
+from kernelcache._core.errors import Unencodable
+from kernelcache._core.key import digest
+from kernelcache._sources.ownership import is_native
+from kernelcache._sources.recipe import Text
+
+if TYPE_CHECKING:
+    from kernelcache._sources.walk import Walk
+
+_RUNTIME = "cutlass.cute.runtime"
+_HANDLES = ("CUstream", "CUevent", "cudaStream_t", "cudaEvent_t")
+
+
+def is_plain_object(value: object) -> bool:
+    """Whether its class and fields say all about it."""
+    return value is not None and not isinstance(value, type) and not is_native(type(value))
+
+
+def storable(value: object) -> Any:
+    """Its encoding, if that decodes to the same. Raises Unencodable."""
+    encoder, again = Encoder(), Encoder()
+    encoded = encoder.encode(value)
+    if again.encode(decode(encoded)) != encoded or again.roots != encoder.roots:
+        raise Unencodable("it does not come back the same")
+    return encoded
+
+
+def annotation_of(parameter: inspect.Parameter, function: Any) -> Any:
+    annotation = parameter.annotation
+    # The DSL evaluates a quoted annotation in just this way.
+    return eval(annotation, function.__globals__) if isinstance(annotation, str) else annotation
+
+
+def without_data(value: Any, annotation: Any = None) -> Any:
+    """Replaces what the kernel gets at launch. A constant is left whole for the walk."""
+    cutlass = sys.modules["cutlass"]
+    if cutlass.Constexpr in (annotation, typing.get_origin(annotation)):
+        return value
+    kind = type(value)
+    numeric = cutlass.cutlass_dsl.Numeric
+    if (
+        kind in (bool, int, float)
+        and isinstance(annotation, type)
+        and issubclass(annotation, numeric)
+    ):
+        return Text(f"any {kind.__name__}")
+    if (
+        issubclass(kind, numeric)
+        and type(value.value) in (bool, int, float)
+        and annotation is not None
+    ):
+        return Text(f"any {kind.__name__}")
+    if kind in (tuple, list):
+        return kind(map(without_data, value))
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return (kind, *map(without_data, value))
+    if dataclasses.is_dataclass(kind):
+        return (kind, {name: without_data(item) for name, item in fields_of(value).items()})
+    if kind.__name__ == "_FakeTensor" and kind.__module__ == _RUNTIME:
+        return _FakeTensor(value)
+    text = _type_of(value)
+    return value if text is None else Text(text)
+
+
+class _FakeTensor(Text):
+    """Its symbolic sizes may be shared with another's, which only the walk can tell."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Any) -> None:
+        super().__init__(f"{tensor.element_type}{tensor.shape}:{tensor.stride}".replace(" ", ""))
+        self.tensor = tensor
+
+    def text_for(self, walk: Walk) -> str:
+        return f"{self.text} #{digest(walk.values.describe(self.tensor))[:16]}"
+
+
+def _type_of(value: Any) -> str | None:
+    kind = type(value)
+    name, home = kind.__name__, str(kind.__module__)
+    if home.startswith("cuda.") and name in _HANDLES:
+        return name
+    if home == _RUNTIME and name == "_Pointer":
+        return f"pointer to {value.dtype} in {value.memspace}, aligned to {value._assumed_align}"
+    if home == _RUNTIME and name == "_Tensor":
+        own = getattr(value, "_tvm_ffi_tensor", None)
+        where = f"{own.device.type}:{own.device.index} {own.dtype}" if own is not None else ""
+        # The key has the layout as the IR will: a dynamic size only by what divides it.
+        layout = repr((value.__cache_key__[1:], value.memspace, value._use_32bit_stride, where))
+        sizes = zip(value.shape, value.dynamic_shapes_mask, strict=True)
+        shape = ",".join("?" if is_dynamic else str(size) for size, is_dynamic in sizes)
+        return f"{value.element_type}({shape}) #{digest(layout)[:16]}"
+    if home == "torch" and name == "Tensor":
+        return f"{value.dtype}{tuple(value.shape)}:{value.stride()} on {value.device}"
+    if home == "numpy" and name == "ndarray":
+        return f"{value.dtype}{value.shape}:{value.strides}"
+    return None
+
+
+def shown(value: Any) -> str:
+    """For people, and for no key."""
+    with contextlib.suppress(Exception):
+        text = _type_of(value)
+        return text or show(Encoder().encode(value))
+    return re.sub(r"^_", "", type(value).__name__)

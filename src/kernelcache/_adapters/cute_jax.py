@@ -1,0 +1,119 @@
+"""`cutlass.jax.cutlass_call`, whose own cache is in memory only."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import sys
+from types import ModuleType
+from typing import Any
+
+from kernelcache._adapters import cute, hooks
+from kernelcache._adapters.unchanged import Given, UnchangedCall
+from kernelcache._core.encoding import fields_of
+from kernelcache._function import family_of, op_of
+from kernelcache._lookup import Lookup
+from kernelcache._sources.recipe import StandIn, Text
+
+_COMPILE = "cutlass.jax.compile"
+_RESULT_FIELDS = {"module", "fingerprint", "spec", "workspace_requirements"}
+
+
+def check(primitive: ModuleType) -> None:
+    hooks.require(primitive, "get_or_compile_kernel", ("fn", "spec"))
+    module = sys.modules.get(_COMPILE)
+    hooks.require(module, "_CUTLASS_COMPILE_CACHE")
+    unknown = {
+        field.name for field in dataclasses.fields(hooks.require(module, "CompileResult"))
+    } - _RESULT_FIELDS
+    if unknown:
+        raise hooks.Misfit(f"its CompileResult has {', '.join(sorted(unknown))}")
+    cute.check(sys.modules["cutlass"])
+
+
+def install(primitive: ModuleType) -> None:
+    hooks.wrap(primitive, "get_or_compile_kernel", _get_or_compile)
+    hooks.wrap(sys.modules[_COMPILE], "get_or_compile_kernel", _get_or_compile)
+
+
+class _Codec(StandIn):
+    """The workspace requirements on one line, then the module as it is."""
+
+    __slots__ = ("spec",)
+
+    def __init__(self, spec: Any) -> None:
+        self.spec = spec
+
+    def describe_to(self, walk: object, name: str) -> object:
+        return None
+
+    def encode(self, result: Any) -> bytes:
+        needs = [
+            dataclasses.astuple(need) for need in getattr(result, "workspace_requirements", ())
+        ]
+        return b"%b\n%b" % (json.dumps(needs).encode(), result.module)
+
+    def decode(self, data: bytes) -> Any:
+        jax_compile = sys.modules[_COMPILE]
+        line, _, module = data.partition(b"\n")
+        needs = tuple(jax_compile.WorkspaceRequirement(*need) for need in json.loads(line))
+        extra = {"workspace_requirements": needs} if needs else {}
+        fingerprint = hashlib.sha256(module).digest()
+        return jax_compile.CompileResult(
+            module=module, fingerprint=fingerprint, spec=self.spec, **extra
+        )
+
+
+def _arguments(spec: Any, keywords: dict[str, Any]) -> dict[str, object]:
+    arguments = fields_of(spec) | {
+        name: value for name, value in keywords.items() if value is not None
+    }
+    arguments |= {f"kwargs[{name}]": value for name, value in arguments.pop("kwargs")}
+    # Said again on their own, so that a reason can show them.
+    for side in ("in", "out"):
+        arrays = ", ".join(
+            f"{array.dtype}{list(array.shape)}" for array in arguments[f"{side}_args"]
+        )
+        arguments[f"{side}puts"] = Text(arrays)
+    return arguments
+
+
+def _get_or_compile(original: Any, fn: Any, spec: Any, **keywords: Any) -> Any:
+    if not hooks.is_on("cute_jax"):
+        return original(fn, spec, **keywords)
+    jax_compile = sys.modules[_COMPILE]
+    # Its own memory holds our results too, so that `release_compile_cache()` frees them.
+    memory = jax_compile._CUTLASS_COMPILE_CACHE
+
+    def compile_afresh() -> Any:
+        """Its memory could answer with a kernel from before a global changed."""
+        if call.key() is None:  # its own rules for memory are then the best there are
+            call.always_compiles = False
+            return original(fn, spec, **keywords)
+        token = object()
+        if hasattr(jax_compile, "CompileCacheKey"):
+            try:
+                return original(fn, spec, compile_key=token)  # which also spares it a trace
+            finally:
+                for key in [
+                    key for key in list(memory) if getattr(key, "compile_key", None) is token
+                ]:
+                    memory.pop(key, None)
+        memory.pop((fn, spec), None)
+        try:
+            return original(fn, spec)
+        finally:
+            memory.pop((fn, spec), None)
+
+    family = family_of(fn)
+    with Lookup(op_of(family), cute.NAME, lambda: call.text()) as lookup:
+        given = Given((fn, sys.modules["cutlass"]), _arguments(spec, keywords))
+        call = UnchangedCall(lookup, f"cutlass_call {family}", given, compile_afresh, _Codec(spec))
+        key = call.key()
+        result = memory.get(key.address) if key else None
+        if result is None:
+            result = call.result()
+            if key is not None:
+                memory[key.address] = result
+        return result
