@@ -144,7 +144,7 @@ def _programs(strings: set[str]) -> dict[str, str]:
                 if variable in variables:
                     found[f"variable {variable}"] = variables[variable]
     if any("-march=native" in text for text in strings):
-        found["CPU features"] = _cpu_features()
+        found["CPU features"] = cpu_features()
     return found
 
 
@@ -153,7 +153,7 @@ def _is_program(path: str) -> bool:
 
 
 @functools.cache
-def _cpu_features() -> str:
+def cpu_features() -> str:
     with open("/proc/cpuinfo") as file:
         return digest(next((line for line in file if line.startswith(("flags", "Features"))), ""))
 

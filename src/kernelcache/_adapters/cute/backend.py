@@ -18,8 +18,9 @@ from typing import Any
 
 from kernelcache import _cache
 from kernelcache._adapters import hooks
-from kernelcache._adapters.cute import export, ir_key, toolchain
-from kernelcache._adapters.cute.engine import LIBRARY, MODULE, OBJECT, Engine, lowered_module
+from kernelcache._adapters.cute import ir_key, toolchain
+from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
+from kernelcache._adapters.cute.export import export
 from kernelcache._adapters.cute.kernel import Origin
 from kernelcache._config import setting
 from kernelcache._core.entry import Entry
@@ -218,43 +219,33 @@ def _compile_and_jit(
         return original(dsl, module, pipeline, shared_libs, function_name, return_module=True)  # type: ignore[no-any-return]
 
     def load(entry: Entry) -> tuple[Any, Any]:
-        names = (entry.header.meta["name"], function_name)
-        engine = Engine(entry.payload, LIBRARY in entry, shared_libs, names, tvm_ffi=is_tvm_ffi)
-        lowered = lowered_module(entry.payload(MODULE), names)
+        engine = Engine.of(entry, shared_libs, function_name, tvm_ffi=is_tvm_ffi)
+        lowered = lowered_module(entry.payload(MODULE), (entry.header.meta["name"], function_name))
         job.address = entry.header.address
         return engine, lowered
 
     def build() -> tuple[tuple[Any, Any], _cache.Record | None]:
-        payloads: dict[str, bytes] = {}
-        failures: list[str] = []
+        record, failure = None, "the DSL made no object"
         jit = dsl.compiler_provider.jit
 
         def export_instead(lowered: Any, *args: Any, **kwargs: Any) -> Any:
+            nonlocal record, failure
             try:
-                payloads.update(export.payloads(lowered, function_name, tvm_ffi=is_tvm_ffi))
-                names = (function_name, function_name)
-                return Engine(
-                    payloads.__getitem__,
-                    LIBRARY in payloads,
-                    shared_libs,
-                    names,
-                    tvm_ffi=is_tvm_ffi,
-                )
+                engine, record = export(lowered, function_name, shared_libs, tvm_ffi=is_tvm_ffi)
             except Exception as error:
-                failures.append(f"its export raised {cause(error)}")
+                failure = f"its export raised {cause(error)}"
                 return jit(lowered, *args, **kwargs)
+            return engine
 
         if lookup.store is None:
             return compile_plainly(), None
         with _replaced(dsl.compiler_provider, "jit", export_instead):
             built = compile_plainly()
-        if failures or not payloads:
-            _cache.cannot_store(lookup, failures[0] if failures else "the DSL made no object")
-            return built, None
-        job.address = key.address
-        return built, _cache.Record(
-            toolchain.NAME, payloads, {"name": function_name}, (OBJECT, MODULE)
-        )
+        if record is None:
+            _cache.cannot_store(lookup, failure)
+        else:
+            job.address = key.address
+        return built, record
 
     if list(map(os.path.realpath, shared_libs)) != list(
         map(os.path.realpath, toolchain.runtime_libraries())

@@ -10,6 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelcache._adapters.cute.toolchain import RUNTIME
+from kernelcache._cache import Miss
+from kernelcache._core.entry import Entry
+from kernelcache._sources.ambient import cpu_features
 from kernelcache._store.native import Library
 
 LIBRARY, OBJECT, MODULE = "library", "object", "module"
@@ -57,6 +60,15 @@ class Engine:
         # It links when first asked, and we want to hear of a failure now.
         if not self.address(names[1]):
             raise OSError("the object does not link")
+
+    @classmethod
+    def of(cls, entry: Entry, libraries: Sequence[str], name: str, *, tvm_ffi: bool) -> Engine:
+        meta = entry.header.meta
+        if "cpu" in meta and meta["cpu"] != cpu_features():
+            raise Miss("its host code was made for another CPU")
+        return cls(
+            entry.payload, LIBRARY in entry, libraries, (meta["name"], name), tvm_ffi=tvm_ffi
+        )
 
     def address(self, symbol: str) -> int | None:
         stored, wanted = self._names

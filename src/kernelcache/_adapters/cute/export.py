@@ -7,10 +7,13 @@ import io
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kernelcache._adapters.cute.engine import LIBRARY, MODULE, OBJECT
+from kernelcache._adapters.cute.engine import LIBRARY, MODULE, OBJECT, Engine
+from kernelcache._adapters.cute.toolchain import NAME
+from kernelcache._cache import Record
+from kernelcache._sources.ambient import cpu_features
 
 # The host code only checks arguments and launches, so the oldest CPU costs it nothing.
 _BASELINE_CPU = {"x86_64": "x86-64"}.get(os.uname().machine, "generic")
@@ -19,13 +22,32 @@ _LINKERS = ("ld", "ld.lld", "ld.gold")
 _LINK_FLAGS = ("-shared", "-Bsymbolic", "-s", "-z", "noexecstack", "-z", "text")
 
 
-def payloads(module: Any, name: str, *, tvm_ffi: bool) -> dict[str, bytes]:
+def export(
+    module: Any, name: str, libraries: Sequence[str], *, tvm_ffi: bool
+) -> tuple[Engine, Record]:
+    """The engine runs the very bytes that are stored."""
     bytecode = io.BytesIO()
     module.operation.write_bytecode(bytecode)
-    with _portable(module):
-        code = _tvm_ffi_object(module) if tvm_ffi else _classic_object(module, name)
-    library = _link(code)
-    return {**({LIBRARY: library} if library else {}), OBJECT: code, MODULE: bytecode.getvalue()}
+
+    def attempt(portable: bool) -> tuple[Engine, Record]:
+        with _portable(module) if portable else contextlib.nullcontext():
+            code = _tvm_ffi_object(module) if tvm_ffi else _classic_object(module, name, portable)
+        library = _link(code)
+        payloads = {
+            **({LIBRARY: library} if library else {}),
+            OBJECT: code,
+            MODULE: bytecode.getvalue(),
+        }
+        engine = Engine(
+            payloads.__getitem__, bool(library), libraries, (name, name), tvm_ffi=tvm_ffi
+        )
+        meta = {"name": name} if portable else {"name": name, "cpu": cpu_features()}
+        return engine, Record(NAME, payloads, meta, (OBJECT, MODULE))
+
+    try:
+        return attempt(portable=True)
+    except OSError:  # for bfloat16 on an old CPU it needs a helper that few systems have
+        return attempt(portable=False)
 
 
 @contextlib.contextmanager
@@ -56,18 +78,13 @@ def _tvm_ffi_object(module: Any) -> bytes:
     )
 
 
-def _classic_object(module: Any, name: str) -> bytes:
+def _classic_object(module: Any, name: str, portable: bool) -> bytes:
     """This exporter adds the wrappers that take packed arguments."""
     from cutlass._mlir._mlir_libs._cutlass_ir import _mlirExecutionEngine
 
+    host = {"host_cpu": _BASELINE_CPU, "host_triple": f"{os.uname().machine}-unknown-linux-gnu"}
     with _scratch() as (descriptor, path):
-        _mlirExecutionEngine.dump_object_file_pic(
-            module,
-            path,
-            name,
-            host_cpu=_BASELINE_CPU,
-            host_triple=f"{os.uname().machine}-unknown-linux-gnu",
-        )
+        _mlirExecutionEngine.dump_object_file_pic(module, path, name, **(host if portable else {}))
         return _content(descriptor)
 
 

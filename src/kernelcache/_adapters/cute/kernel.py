@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from kernelcache._adapters.cute import toolchain
-from kernelcache._adapters.cute.engine import LIBRARY, Engine
+from kernelcache._adapters.cute.engine import Engine
 from kernelcache._core.decoding import decode, resolve
 from kernelcache._core.entry import Entry
 from kernelcache._core.errors import Unencodable
@@ -93,14 +93,8 @@ def shortcut_to(result: object) -> tuple[Address, dict[str, Any], dict[str, byte
 
 def follow(shortcut: Entry, entry: Entry) -> Any:
     meta = shortcut.header.meta
-    call, names = meta["call"], (entry.header.meta["name"], meta["name"])
-    engine = Engine(
-        entry.payload,
-        LIBRARY in entry,
-        toolchain.runtime_libraries(),
-        names,
-        tvm_ffi=call is not None,
-    )
+    call = meta["call"]
+    engine = Engine.of(entry, toolchain.runtime_libraries(), meta["name"], tvm_ffi=call is not None)
     origin = Origin(entry.header.address, None, shortcut)
     made: list[Any] = []
 
