@@ -12,6 +12,7 @@ HOOKED_AFTER = {
     "cute_jax": ("cutlass.jax.primitive",),
     "triton": ("triton",),
     "helion": ("helion",),
+    "tilelang": ("tilelang",),
 }
 # What people also call them.
 ALIASES = {

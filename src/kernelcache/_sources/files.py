@@ -85,22 +85,24 @@ def content_digest(path: str) -> str | None:
     return _memoised(path, hash_file)
 
 
-_STRING_OR_COMMENT = re.compile(
-    rb'''("""[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*"""'''
-    rb"""|'''[^'\\]*(?:(?:\\.|'(?!''))[^'\\]*)*'''"""
-    rb'''|"[^"\\\n]*(?:\\.[^"\\\n]*)*"'''
-    rb"""|'[^'\\\n]*(?:\\.[^'\\\n]*)*')|#[^\n]*""",
+# Code, then a string or a comment.
+_PIECE = re.compile(
+    rb"([^\"'#]*)(?:("
+    rb'"""[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*"""'
+    rb"|'''[^'\\]*(?:(?:\\.|'(?!''))[^'\\]*)*'''"
+    rb'|"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
+    rb"|'[^'\\\n]*(?:\\.[^'\\\n]*)*'"
+    rb"|[\"'])|#[^\n]*|\Z)",
     re.DOTALL,
 )
 
 
 def _hash_source(path: str) -> str:
     with open(path, "rb") as file:
-        pieces = _STRING_OR_COMMENT.split(file.read())
-    strings = [piece for piece in pieces[1::2] if piece is not None]
-    pieces[1::2] = [b"" if piece is None else b"\0" for piece in pieces[1::2]]
-    lines = filter(None, map(bytes.rstrip, b"".join(pieces).splitlines()))
-    return digest(b"\n".join(lines) + b"\0".join(strings))
+        pieces = _PIECE.findall(file.read())
+    code = b"".join([before + b"\0" if string else before for before, string in pieces])
+    lines = filter(None, map(bytes.rstrip, code.splitlines()))
+    return digest(b"\n".join(lines) + b"\0".join([string for _, string in pieces if string]))
 
 
 def source_digest(path: str) -> str | None:

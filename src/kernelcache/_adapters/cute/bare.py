@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelcache import _modes
 from kernelcache._adapters import hooks
-from kernelcache._adapters.cute import backend, operands, toolchain
+from kernelcache._adapters.cute import backend, operands, planted, toolchain
 from kernelcache._adapters.unchanged import Given, UnchangedCall
 from kernelcache._cache import Record
 from kernelcache._core.decoding import decode
@@ -43,6 +43,7 @@ def install(cutlass: ModuleType) -> None:
     backend.activate()
     if backend.is_installed() and not _installed:
         _installed = True
+        planted.survey()  # while its objects are still in the CPU's caches
         backend.lookup_outside = _lookup_outside
         hooks.wrap(cutlass.base_dsl.compiler.CompileCallable, "_compile", _compile)
 

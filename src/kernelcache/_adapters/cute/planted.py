@@ -31,7 +31,7 @@ _HOLDERS: dict[type, str] = {
     functools.partial: "func",
     functools._lru_cache_wrapper: "__wrapped__",
 }
-# Its 3,500 generated classes would triple the cost, and we look only at its modules.
+# Its 3,500 generated classes would triple the cost, so we look only at its public modules.
 _GENERATED = "cutlass._mlir."
 # Holds the functions that turn a user's type into an argument.
 _REGISTRY = ("cutlass.base_dsl.runtime.jit_arg_adapters", "JitArgAdapterRegistry")
@@ -48,6 +48,8 @@ _ITS_OWN: tuple[str, ...] = (
 )
 # quack's compile workers plant a stand-in for the GPU that they cannot see.
 _ITS_OWN += ("quack.cache.async_compile",)
+
+_module_of = attrgetter("__module__")
 
 
 @functools.cache
@@ -81,79 +83,106 @@ def _planted_function(value: Any) -> object | None:
     return None
 
 
+def _namespaces() -> dict[str, dict[Any, Any]]:
+    """The dicts of the DSL's modules, of its classes and of its registry."""
+    names = [name for name in list(sys.modules) if name.startswith("cutlass")]
+    found = {
+        name: vars(module)
+        for name in names
+        if name[7:8] in ("", ".")
+        and not name.endswith("_gen")
+        and (module := sys.modules.get(name))
+    }
+    written = {name: names for name, names in found.items() if not name.startswith(_GENERATED)}
+    values = _distinct(gc.get_referents(*written.values()))
+    metaclasses = [kind for kind in set(map(type, values)) if issubclass(kind, type)]
+    own = [cls for cls in _of_type(values, metaclasses) if cls.__module__ in written]
+    labels = [f"{cls.__module__}.{cls.__qualname__}" for cls in own]
+    # The dicts behind the read-only views.
+    found |= zip(labels, gc.get_referents(*map(vars, own)), strict=True)
+    registry = getattr(sys.modules.get(_REGISTRY[0]), _REGISTRY[1], object)
+    tables = _of_type(list(vars(registry).values()), [dict])
+    tables += _of_type(gc.get_referents(*tables), [dict])
+    return found | {f"adapters {index}": table for index, table in enumerate(tables)}
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    return list(dict(zip(map(id, values), values, strict=True)).values())
+
+
+def _planted_in(namespaces: dict[str, dict[Any, Any]]) -> dict[str, object]:
+    values = _distinct(gc.get_referents(*namespaces.values()))
+    kinds = set(map(type, values))
+    functions = _of_type(values, [types.FunctionType])
+    classes = _of_type(values, [kind for kind in kinds if issubclass(kind, type)])
+    homes = map(methodcaller("get", "__name__"), map(attrgetter("__globals__"), functions))
+    suspects = _from(functions, homes) + _from(functions, map(_module_of, functions))
+    suspects += _of_type(values, _HOLDERS)
+    # Our own hooks may wrap a user's.
+    suspects += getattr(sys.modules.get("kernelcache._adapters.hooks"), "installed", ())
+    planted = {id(value): found for value in suspects if (found := _planted_function(value))}
+    planted |= {id(cls): cls for cls in _from(classes, map(_module_of, classes))}
+    return {
+        f"{owner}.{getattr(name, '__qualname__', name)}": planted[id(value)]
+        for owner, namespace in (namespaces.items() if planted else ())
+        if not planted.keys().isdisjoint(map(id, namespace.values()))
+        for name, value in list(namespace.items())
+        if id(value) in planted
+    }
+
+
 class _Survey:
-    def __init__(self) -> None:
+    """Remembers which namespaces were clean, so that the next look is at the others only."""
+
+    def __init__(self, earlier: _Survey | None) -> None:
         self._is_imported = "cutlass" in sys.modules
-        modules = {
-            name: vars(module)
-            for name, module in list(sys.modules.items())
-            if name[:7] == "cutlass" and name[7:8] in ("", ".") and module is not None
-        }
-        written = {
-            name: names for name, names in modules.items() if not name.startswith(_GENERATED)
-        }
-        values = gc.get_referents(*written.values())
-        metaclasses = [kind for kind in set(map(type, values)) if issubclass(kind, type)]
-        classes = list({id(cls): cls for cls in _of_type(values, metaclasses)}.values())
-        own = [cls for cls in classes if cls.__module__ in written]
-        members = gc.get_referents(*map(vars, own))  # the dicts behind the read-only views
-        registry = getattr(sys.modules.get(_REGISTRY[0]), _REGISTRY[1], object)
-        tables = _of_type(list(vars(registry).values()), [dict])
-        tables += _of_type(gc.get_referents(*tables), [dict])
-
-        self._namespaces = [*modules.values(), *members, *tables]
+        namespaces = _namespaces()
+        self._namespaces = list(namespaces.values())
         self._versions = Versions(self._namespaces)
-        self._versions.accept(self._versions.read())
-        values = self._contents = gc.get_referents(*self._namespaces)
-
-        functions = list(set(_of_type(values, [types.FunctionType])))
-        homes = map(methodcaller("get", "__name__"), map(attrgetter("__globals__"), functions))
-        suspects = _from(functions, homes) + _from(
-            functions, map(attrgetter("__module__"), functions)
+        versions = self._versions.read()
+        self._versions.accept(versions)
+        self._contents = None if versions else gc.get_referents(*self._namespaces)
+        states = dict(
+            zip(
+                namespaces,
+                zip(map(id, self._namespaces), versions or (), strict=False),
+                strict=False,
+            )
         )
-        suspects += _of_type(values, _HOLDERS)
-        # Our own hooks may wrap a user's.
-        suspects += getattr(sys.modules.get("kernelcache._adapters.hooks"), "installed", ())
-        planted = {id(value): _planted_function(value) for value in suspects}
-        planted |= {id(cls): cls for cls in _from(classes, map(attrgetter("__module__"), classes))}
-        wanted = {identity for identity, value in planted.items() if value is not None}
-
-        owners = [*modules, *(f"{cls.__module__}.{cls.__qualname__}" for cls in own)]
-        self.found = {
-            f"{owners[index] if index < len(owners) else 'adapter of'}."
-            f"{getattr(name, '__qualname__', name)}": planted[id(value)]
-            for index, namespace in enumerate(self._namespaces if wanted else ())
-            if not wanted.isdisjoint(map(id, namespace.values()))
-            for name, value in list(namespace.items())
-            if id(value) in wanted
+        clean = earlier.clean if earlier else set()
+        self.found = _planted_in(
+            {name: names for name, names in namespaces.items() if states.get(name) not in clean}
+        )
+        owners = {name.rpartition(".")[0] for name in self.found}
+        self.clean = {
+            state
+            for name, state in states.items()
+            if name not in owners and not name.startswith("adapters")
         }
 
     def holds(self) -> bool:
         if ("cutlass" in sys.modules) != self._is_imported:
             return False
-        versions = self._versions.read()
-        if self._versions.unchanged(versions):
-            return True
-        try:
-            same = gc.get_referents(*self._namespaces) == self._contents
+        if self._contents is None:
+            return self._versions.unchanged(self._versions.read())
+        try:  # one pass in C, since identical items compare at once
+            return gc.get_referents(*self._namespaces) == self._contents
         except Exception:  # from some value's __eq__
             return False
-        self._versions.accept(versions if same else None)
-        return same
 
 
 _survey: _Survey | None = None
 
 
-def _planted() -> dict[str, object]:
+def survey() -> dict[str, object]:
     global _survey
     if _survey is None or not _survey.holds():
-        _survey = _Survey()
+        _survey = _Survey(_survey)
     return _survey.found
 
 
 def add_roots(walk: Walk) -> None:
-    for name, value in sorted(walk.guards.probe(_planted).items()):
+    for name, value in sorted(walk.guards.probe(survey).items()):
         walk.bind(name, value, "code")
     if walk.guards.probe(_has_trace_hooks):
         walk.give_up("a trace hook is registered")
