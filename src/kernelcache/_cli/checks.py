@@ -186,7 +186,9 @@ def noexec() -> Iterator[Finding]:
     with contextlib.suppress(OSError):
         places["the temporary folder"] = tempfile.gettempdir()
     mounted = [name for name, path in places.items() if os.statvfs(path).f_flag & os.ST_NOEXEC]
-    detail = f"set on {' and '.join(mounted)}, which is harmless" if mounted else "not set"
+    detail = (
+        f"set on {' and '.join(mounted)}, which does not harm the cache" if mounted else "not set"
+    )
     yield Finding("noexec", OK, f"{detail}; kernels load from memory")
 
 

@@ -5,7 +5,9 @@ Each library is imported in a process of its own, so that a broken one cannot cr
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -26,6 +28,7 @@ from kernelcache._runtime.messages import cause
 _TIMEOUT = 300
 # Without these, the adapter's module is there but has no use.
 _ALSO_NEEDS = {"cute_jax": "jax", "quack": "cutlass", "flash_attention": "cutlass"}
+_PROJECTS = {"flash_attn": "flash-attn-4", "cutlass": "nvidia-cutlass-dsl"}
 _ABSENT, _BROKEN, _MISFIT, _FITS = "absent", "broken", "misfit", "fits"
 _ANSWER = "\nkernelcache-fit "
 # A folder named like a library in the working directory must not be taken for it.
@@ -91,7 +94,7 @@ def _ask(name: str, module: str) -> list[str]:
 
 def answer() -> None:
     """In the process that `_ask` starts."""
-    reply = os.dup(1)
+    reply = os.dup(1)  # a library may redirect stdout
     os.write(reply, f"{_ANSWER}{json.dumps(_verdict(*sys.argv[1:3]))}\n".encode())
     os._exit(0)  # a library's threads may never end
 
@@ -103,12 +106,17 @@ def _verdict(name: str, module: str) -> tuple[str, str, str]:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         is_absent = f"{module}.".startswith(f"{missing}.")
         return _ABSENT if is_absent else _BROKEN, "", cause(error)
-    # torch's copy of quack counts as torch, and FlashAttention 4 has a version of its own.
-    owners = (sys.modules.get(".".join(module.split(".")[:depth])) for depth in (1, 2))
-    versions = [str(v) for owner in owners if (v := getattr(owner, "__version__", None))]
-    version = versions[-1] if versions else ""
+    version = _version(module.partition(".")[0])
     try:
         importlib.import_module(f"kernelcache._adapters.{name}").check(imported)
     except Exception as error:
         return _MISFIT, version, str(error) if isinstance(error, Misfit) else cause(error)
     return _FITS, version, ""
+
+
+def _version(package: str) -> str:
+    version = getattr(sys.modules[package], "__version__", None)
+    if version is None:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            version = importlib.metadata.version(_PROJECTS.get(package, package))
+    return str(version or "")

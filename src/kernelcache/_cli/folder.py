@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,10 @@ SHORT_KEY = ARGUMENTS_LENGTH + 8
 _MAX_CANDIDATES = 10
 # A header's fields are sorted, so nothing of the user's comes before this one.
 _KIND = re.compile(rb',"kind":"(\w+)"')
+_KIND_WITHIN = 512
+# So many reads are asked for at once, since a cold disk is slow to answer one by one.
+_BATCH = 64
+_READ = os.O_RDONLY | os.O_NONBLOCK
 
 
 def current() -> Directory:
@@ -54,17 +59,24 @@ def address_of(file: trim.File) -> Address:
     return Address(file.name[:FAMILY_LENGTH], file.name[FAMILY_LENGTH + 1 :])
 
 
-def is_result(directory: Directory, file: trim.File) -> bool:
-    """Several times faster than parsing the header."""
-    try:
-        descriptor = os.open(path_of(directory, file), os.O_RDONLY | os.O_NONBLOCK)
+def count_results(directory: Directory, among: list[trim.File]) -> int:
+    """Several times faster than parsing the headers."""
+    kinds: list[bytes] = []
+    batches = [among[start : start + _BATCH] for start in range(0, len(among), _BATCH)]
+    for batch in output.progress(batches, "Reading entries"):
+        descriptors: list[int] = []
         try:
-            found = _KIND.search(os.read(descriptor, 512))
+            for file in batch:
+                with contextlib.suppress(OSError):
+                    descriptors.append(os.open(path_of(directory, file), _READ))
+                    os.posix_fadvise(descriptors[-1], 0, _KIND_WITHIN, os.POSIX_FADV_WILLNEED)
+            for descriptor in descriptors:
+                with contextlib.suppress(OSError):
+                    kinds += _KIND.findall(os.read(descriptor, _KIND_WITHIN))[:1]
         finally:
-            os.close(descriptor)
-    except OSError:
-        return False
-    return found is not None and found[1] == RESULT.encode()
+            for descriptor in descriptors:
+                os.close(descriptor)
+    return kinds.count(RESULT.encode())
 
 
 def headers(

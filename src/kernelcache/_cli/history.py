@@ -49,10 +49,9 @@ def stats(since: float | None, zero: bool, as_json: bool) -> None:
 
 def _contents(directory: Directory) -> dict[str, Any]:
     files = list(folder.files(directory))
-    entries = output.progress([file for file in files if file.kind == ENTRIES], "Reading entries")
     return {
         "dir": directory.path,
-        "entries": sum(folder.is_result(directory, file) for file in entries),
+        "entries": folder.count_results(directory, [f for f in files if f.kind == ENTRIES]),
         **trim.usage(files)._asdict(),
         "max_size": settings().max_size,
         "max_files": settings().max_files,

@@ -24,6 +24,8 @@ Cell = str | tuple[str, str]
 _MAX_RICH_ROWS = 500
 # One long cell must not pad every other row of a pipe.
 _MAX_PADDING = 60
+# Longer cells wrap first, so that a key can be copied whole.
+_MAX_UNBROKEN = 20
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -106,12 +108,19 @@ def _rich_table(
     from rich.text import Text
 
     grid = Table(box=None, pad_edge=False, show_header=bool(titles), header_style="dim")
+    console = _console(sys.stdout)
+    is_roomy = console.width >= 80
     for index in range(len(rows[0])):
         title = titles[index] if titles else ""
-        grid.add_column(title, justify="right" if index in right else "left", overflow="fold")
+        grid.add_column(
+            title,
+            justify="right" if index in right else "left",
+            overflow="fold",
+            no_wrap=all(len(_text(row[index])) <= _MAX_UNBROKEN for row in rows) and is_roomy,
+        )
     for row in rows:
         grid.add_row(*(Text(_text(cell), _style(cell)) for cell in row))
-    _console(sys.stdout).print(grid)
+    console.print(grid)
 
 
 def print_json(value: object) -> None:

@@ -17,7 +17,7 @@ _MAX_TIMELINES = 20
 _MAX_FUNCTIONS = 50
 _MAX_REASONS = 500
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_LEGEND = ("compile", "trace", "wait", "load", "error")
+_LEGEND = ("compile", "trace", "wait", "load", "other", "error")
 
 
 class _Html(str):
@@ -160,7 +160,7 @@ def _functions(summary: Summary) -> Iterator[_Html]:
     rows = []
     for f in functions[:_MAX_FUNCTIONS]:
         times = {"wait": f.wait_ms, "compile": f.compile_ms}
-        times["rest"] = f.wall_ms - sum(times.values())
+        times["other"] = f.wall_ms - sum(times.values())
         meter = _tag("div.meter", *_parts(times, functions[0].wall_ms))
         figures = (duration(f.wall_ms), duration(f.saved_ms), f"{f.compiled:,}", f"{f.hits:,}")
         rows.append((f.op, meter, *figures, blamed.get(f.op, "")))

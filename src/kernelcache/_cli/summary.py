@@ -19,9 +19,7 @@ _MAX_CAUSES = 100
 
 _HITS = (Outcome.DISK_HIT.value, Outcome.REMOTE_HIT.value, Outcome.WAITED.value)
 # Takes apart what `explain.describe` put together.
-_SUBJECT = re.compile(
-    r"(argument \S+) (?:was|changed|is|cannot)\b.*|(?!the )(.+?) (?:was .*, now .*|changed|is \w+)"
-)
+_SUBJECT = re.compile(r"(?!the )(.+?) (?:was .*, now .*|changed|is (?:now )?\w+)")
 _NO_CAUSE = re.compile(r"and \d+ more|no shortcut: .*")
 
 
@@ -30,8 +28,10 @@ def causes(reason: str) -> tuple[str, ...]:
     """What a reason blames, without the values: `argument n`, `quack/utils.py`."""
     found = []
     for part in reason.split("; "):
-        if subject := _SUBJECT.fullmatch(part):
-            found.append(subject[1] or subject[2])
+        if part.startswith(ARGUMENT):
+            found.append(ARGUMENT + part[len(ARGUMENT) :].partition(" ")[0])
+        elif subject := _SUBJECT.fullmatch(part):
+            found.append(subject[1])
         elif part and not _NO_CAUSE.fullmatch(part):
             found.append(part)
     return tuple(dict.fromkeys(found))
@@ -41,7 +41,7 @@ class Function:
     def __init__(self, op: str, dsl: str) -> None:
         self.op, self.dsl = op, dsl
         self.outcomes: dict[str, int] = collections.defaultdict(int)
-        self.causes: collections.Counter[str] = collections.Counter()
+        self.causes: dict[str, int] = collections.defaultdict(int)
         self.compiled = self.recompiled = 0
         self.wall_ms = self.compile_ms = self.wait_ms = self.saved_ms = 0.0
 
@@ -50,7 +50,7 @@ class Function:
         return sum(self.outcomes.get(outcome, 0) for outcome in _HITS)
 
     def blamed(self) -> str:
-        return self.causes.most_common(1)[0][0] if self.causes else "unknown"
+        return max(self.causes, key=self.causes.__getitem__, default="unknown")
 
     def as_dict(self) -> dict[str, Any]:
         return {

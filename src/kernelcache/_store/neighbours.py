@@ -24,17 +24,15 @@ def nearest(directory: Directory, address: Address, facts: Mapping[str, str]) ->
     names = directory.family(address.family)
     prefix = address.name[: FAMILY_LENGTH + 1 + ARGUMENTS_LENGTH]
     alike = [name for name in names if name.startswith(prefix) and name != address.name]
+    folder = f"{directory.path}/{os.path.dirname(directory.relative(address))}"
     dated = []
     for name in (alike or names)[:MAX_DATED]:
-        other = Address.parse(name)
-        if other is not None:
-            try:
-                dated.append(
-                    (os.stat(f"{directory.path}/{directory.relative(other)}").st_mtime_ns, other)
-                )
-            except OSError:
-                continue
-    candidates = [other for _, other in sorted(dated, reverse=True)[:MAX_READ]]
+        try:
+            dated.append((os.stat(f"{folder}/{name}").st_mtime_ns, name))
+        except OSError:
+            continue
+    newest = [name for _, name in sorted(dated, reverse=True)[:MAX_READ]]
+    candidates = list(filter(None, map(Address.parse, newest)))
     if address.family in last_used:
         candidates.insert(0, Address(address.family, last_used[address.family]))
     headers = []

@@ -43,6 +43,8 @@ MAX_EVICTED_KEYS = 20_000
 _NEWEST = 3
 # How often one writer trims again for others who wrote meanwhile.
 _MAX_ROUNDS = 16
+# A deletion can wait 2 ms for a file server, or for a disk that discards. Those waits overlap.
+_DELETERS, _BATCH = 16, 64
 _TOTAL = struct.Struct(">QQdQQd")
 _TOTAL_LOCK, _TRIM_LOCK = 0, 1
 _EVICTED_KEY_SIZE = 8
@@ -261,13 +263,10 @@ def remove(
 ) -> Removal:
     """Notes the entries as evicted, in a list that is cut to `room` bytes."""
     removed, stuck, error = [], [], None
-    for file in progress(files):
-        try:
-            os.unlink(f"{directory.path}/{file.folder}/{file.name}")
+    for file, refusal in zip(progress(files), _unlink_all(directory, files), strict=True):
+        if refusal is None:
             removed.append(file)
-        except FileNotFoundError:
-            continue
-        except OSError as refusal:
+        elif not isinstance(refusal, FileNotFoundError):
             stuck.append(file)
             error = error or refusal
     if ENTRIES in _top_folders(directory):
@@ -279,6 +278,31 @@ def remove(
             elif keys or len(earlier) > room:
                 directory.write(EVICTED, (b"".join(keys) + earlier)[:room])
     return Removal(usage(removed), usage(stuck), error)
+
+
+def _unlink_all(directory: Directory, files: list[File]) -> Iterator[OSError | None]:
+    def unlink(file: File) -> OSError | None:
+        try:
+            os.unlink(f"{directory.path}/{file.folder}/{file.name}")
+        except OSError as error:
+            return error.with_traceback(None)
+        return None
+
+    done = 0
+    if len(files) > _BATCH:
+        # No threads may be had at a limit, or while the interpreter shuts down.
+        with contextlib.suppress(RuntimeError):
+            from concurrent.futures import ThreadPoolExecutor
+
+            pool = ThreadPoolExecutor(_DELETERS, "kernelcache-trim")
+            try:
+                batches = (files[i : i + _BATCH] for i in range(0, len(files), _BATCH))
+                for results in pool.map(lambda batch: list(map(unlink, batch)), batches):
+                    yield from results
+                    done += len(results)
+            finally:
+                pool.shutdown(cancel_futures=True)
+    yield from map(unlink, files[done:])
 
 
 def evicted_room(max_size: int) -> int:
