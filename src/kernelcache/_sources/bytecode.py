@@ -20,7 +20,8 @@ _OP = opcode.opmap
 
 
 def _ops(*names: str) -> bytes:
-    return bytes(_OP[name] for name in names if name in _OP)
+    """Those that this Python has. Larger numbers stand for nothing in finished code."""
+    return bytes(_OP[name] for name in names if _OP.get(name, 256) < 256)
 
 
 def _any(ops: bytes) -> bytes:
