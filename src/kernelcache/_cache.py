@@ -23,7 +23,7 @@ from kernelcache._runtime import environment
 from kernelcache._runtime.messages import cause, warn_once
 from kernelcache._store import neighbours, trim
 from kernelcache._store.lock import Got
-from kernelcache._store.tiers import Store
+from kernelcache._store.tiers import Refused, Store
 
 _T = TypeVar("_T")
 
@@ -61,6 +61,8 @@ def find(lookup: Lookup, key: Key, load: Callable[[Entry], _T]) -> _T:
     except Miss:
         lookup.entry = earlier
         raise
+    except Refused as refusal:
+        raise Miss(str(refusal)) from None
     except BadEntry as error:
         store.warn(
             f"an entry of {lookup.op} in {store.directory.path} is damaged ({error}). Replacing it."
@@ -107,6 +109,9 @@ def fetch(
             result = find(lookup, key, load)
         except Miss as miss:
             _explain(lookup, key, str(miss))
+            trouble = store.trouble() if store is not None and compiles else ""
+            if trouble not in lookup.reason:
+                lookup.reason += f"; {trouble}"
         else:
             if got is Got.AFTER_WAITING:
                 lookup.reached(Outcome.WAITED)

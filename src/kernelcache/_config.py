@@ -18,6 +18,26 @@ from kernelcache._runtime.messages import warn_once
 PREFIX = "KERNELCACHE_"
 # Private: where `run --summary` wants a copy of each event.
 RUN_EVENTS = "_KERNELCACHE_RUN_EVENTS"
+# How the text of a key begins.
+PUBLIC_KEY, SECRET_KEY = "kernelcache-public-", "kernelcache-secret-"
+
+
+class Secret:
+    """A setting that holds a credential. Printing it gives only what may be shown."""
+
+    __slots__ = ("_shown", "text")
+
+    def __init__(self, text: str, shown: str) -> None:
+        self.text, self._shown = text, shown
+
+    def __repr__(self) -> str:
+        return self._shown
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Secret) and other.text == self.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
 
 
 class Settings(NamedTuple):
@@ -33,6 +53,12 @@ class Settings(NamedTuple):
     max_files: int = 200_000
     adapters: frozenset[str] = frozenset(libraries.HOOKED_AFTER)
     share_tuning: tuple[str, ...] = ()
+    read_only: tuple[str, ...] = ()
+    remote: Secret | None = None
+    remote_mode: str = "readwrite"
+    remote_timeout: float = 1.5  # outlasts one lost TCP handshake, which costs a second
+    signing_key: Secret | None = None
+    trusted_keys: tuple[str, ...] = ()
 
 
 _TRUE = ("1", "true", "yes", "y", "on")
@@ -130,6 +156,73 @@ def _parse_patterns(value: object) -> tuple[str, ...]:
     return tuple(re.findall(r"[^,;\s]+", text))
 
 
+def _items(value: object, separators: str) -> list[Any]:
+    if isinstance(value, str):
+        return [item.strip() for item in re.split(separators, value) if item.strip()]
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def _parse_paths(value: object) -> tuple[str, ...]:
+    return _joined((), tuple(map(parse_path, _items(value, ":"))))
+
+
+def _joined(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(first + second))
+
+
+def parse_remote(value: object) -> Secret:
+    text = value.text if isinstance(value, Secret) else str(value).strip()
+    scheme, _, rest = text.partition("://")
+    scheme = scheme.lower()
+    if scheme not in ("s3", "gs", "az", "redis", "rediss", "file") or not rest:
+        raise ValueError("expected a URL with s3://, gs://, az://, redis://, rediss:// or file://")
+    if scheme == "file":
+        if not rest.startswith("/"):
+            raise ValueError("expected an absolute path, as in file:///mnt/kernels")
+        return Secret(f"file://{rest}", f"file://{rest}")
+    user, _, place = rest.rpartition("@")
+    # Parsers would take the start of such a password for the host, and print it.
+    if re.search(r"[/?#\[\]]", user):
+        raise ValueError("percent-encode each of / ? # [ ] @ in a password or a path")
+    if not scheme.startswith("redis") and (user or "?" in place):
+        raise ValueError(
+            "expected a bucket and a path only; credentials go in the cloud's variables"
+        )
+    return Secret(f"{scheme}://{rest}", f"{scheme}://{re.split('[?#]', place)[0]}")
+
+
+def _parse_remote_mode(value: object) -> str:
+    if _word(value) not in ("read", "readwrite"):
+        raise ValueError("expected read or readwrite")
+    return _word(value)
+
+
+def _parse_remote_timeout(value: object) -> float:
+    if not 0 < parse_duration(value) <= 3600:
+        raise ValueError("expected a time above 0 and up to 1h")
+    return parse_duration(value)
+
+
+def _parse_key(value: object, prefix: str) -> str:
+    """A key, or the absolute path of a file that holds it."""
+    if not (isinstance(value, str) and re.match("kernelcache-(public|secret)-", value.strip())):
+        return parse_path(value)
+    if not re.fullmatch(prefix + "[0-9a-f]{64}", value.strip()):
+        raise ValueError(f"expected {prefix} and 64 hex digits, as `kernelcache keygen` writes it")
+    return value.strip()
+
+
+def _parse_signing_key(value: object) -> Secret:
+    return value if isinstance(value, Secret) else Secret(_parse_key(value, SECRET_KEY), "(set)")
+
+
+def _parse_trusted_keys(value: object) -> tuple[str, ...]:
+    items = _items(value, r"[,;:\n]|\s(?=kernelcache-)")
+    if not items:
+        raise ValueError("expected public keys, or files that hold them")
+    return tuple(item and _parse_key(item, PUBLIC_KEY) for item in items)
+
+
 _PARSERS: dict[str, Callable[[object], Any]] = {
     "dir": parse_path,
     "disable": parse_switch,
@@ -143,6 +236,19 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "max_files": parse_count,
     "adapters": _parse_adapters,
     "share_tuning": _parse_patterns,
+    "read_only": _parse_paths,
+    "remote": parse_remote,
+    "remote_mode": _parse_remote_mode,
+    "remote_timeout": _parse_remote_timeout,
+    "signing_key": _parse_signing_key,
+    "trusted_keys": _parse_trusted_keys,
+}
+# A bad value of these may still hold a credential.
+_NEVER_QUOTED = {"remote", "signing_key", "trusted_keys"}
+# For these, a typing error must not grant what the default does.
+_IF_BAD: dict[str, tuple[Any, str]] = {
+    "remote_mode": ("read", "Only reading."),
+    "trusted_keys": (("",), "No key is trusted, so no entry from elsewhere is used."),
 }
 # These decide what a memory hit does, so the memory tier's fast path must hear of them.
 _SEEN_BY_MEMORY = {"recompile", "target", "log", "adapters"}
@@ -164,7 +270,9 @@ def settings() -> Settings:
     if process is None or process[0] is not environment.snapshot():
         process = _reload()
     overridden = _overridden.get()
-    return process[1]._replace(**overridden) if overridden else process[1]
+    if not overridden:
+        return process[1]
+    return process[1]._replace(**_over({"read_only": process[1].read_only}, overridden))
 
 
 def origins() -> dict[str, str]:
@@ -193,7 +301,10 @@ def _from_variables(problems: dict[str, str] | None = None) -> dict[str, Any]:
             if text:
                 values[name] = parse(text)
         except (ValueError, OSError) as error:
-            message = f"ignoring {variable}={text!r}: {error}. Using the default."
+            instead = "Using the default."
+            if name in _IF_BAD:
+                values[name], instead = _IF_BAD[name]
+            message = f"ignoring {variable}{_quoted(name, text)}: {error}. {instead}"
             if problems is None:
                 warn_once((variable, text), message)
             else:
@@ -201,9 +312,21 @@ def _from_variables(problems: dict[str, str] | None = None) -> dict[str, Any]:
     return values
 
 
+def _quoted(name: str, value: object) -> str:
+    return "" if name in _NEVER_QUOTED else f"={value!r}"
+
+
+def _over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """Layers add up, so that a library can ship one without hiding the user's."""
+    values = {**below, **above}
+    if below.get("read_only") and above.get("read_only"):
+        values["read_only"] = _joined(below["read_only"], above["read_only"])
+    return values
+
+
 def _reload() -> tuple[Mapping[str, str], Settings]:
     global _process
-    values = _from_variables() | _configured
+    values = _over(_from_variables(), _configured)
     if _block_targets:
         values["target"] = _block_targets[-1][0]
     earlier, now = _process, Settings(**values)
@@ -227,7 +350,8 @@ def _parsed(given: Mapping[str, object]) -> dict[str, Any]:
         try:
             values[name] = None if value is None or value == "" else _PARSERS[name](value)
         except ValueError as error:
-            raise ValueError(f"bad {name}={value!r} ({PREFIX}{name.upper()}): {error}") from None
+            given_as = name + _quoted(name, value)
+            raise ValueError(f"bad {given_as} ({PREFIX}{name.upper()}): {error}") from None
     return values
 
 
@@ -235,12 +359,13 @@ def configure(**settings: object) -> None:
     """Changes settings for the whole process. Each is named like its variable, in lower case.
 
     None goes back to the variable or the default. A bad value raises, and changes nothing.
+    `read_only` adds to the layers that are already set.
     """
     for name, value in _parsed(settings).items():
         if value is None:
             _configured.pop(name, None)
         else:
-            _configured[name] = value
+            _configured.update(_over(_configured, {name: value}))
     _reload()
 
 
@@ -253,7 +378,7 @@ def override(**settings: object) -> Iterator[None]:
     values = {name: value for name, value in _parsed(settings).items() if value is not None}
     block_target = [values.pop("target", None)]
     with (
-        setting(_overridden, {**(_overridden.get() or {}), **values}),
+        setting(_overridden, _over(_overridden.get() or {}, values)),
         setting(careful, careful.get() or bool(values.keys() & _SEEN_BY_MEMORY)),
     ):
         try:

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from kernelcache._core import entry as entries
 from kernelcache._core import explain
+from kernelcache._core.entry import sources_address
 from kernelcache._core.errors import BadEntry
-from kernelcache._core.key import Address, Key, to_json
+from kernelcache._core.key import ARGUMENTS_LENGTH, Address, to_json
 from kernelcache._runtime import environment
 from kernelcache._store import neighbours, trim
 from kernelcache._store.directory import Directory
 from kernelcache._store.tiers import Store
 
 _LIST = "list"
-
-
-def sources_address(digest: str) -> Address:
-    """Where the long list behind a "sources" part is kept."""
-    return Key(f"sources {digest}", {}).address
 
 
 def _readable(sources: Mapping[str, str]) -> dict[str, str]:
@@ -33,21 +29,38 @@ def _readable(sources: Mapping[str, str]) -> dict[str, str]:
 def keep_sources(store: Store, digest: str, sources: Mapping[str, str], op: str) -> None:
     address = sources_address(digest)
     try:
-        if store.get(address):
-            return
-    except BadEntry:
+        # Only the cache folder is asked: the list is as quickly written as fetched.
+        entries.Entry(store.directory.get(address) or b"", address)
+        return
+    except (BadEntry, OSError):
         pass
     header = entries.Header(address, kind=entries.SOURCES, op=op)
     store.put(address, entries.pack(header, {_LIST: to_json(_readable(sources)).encode()}, [_LIST]))
 
 
 def stored_sources(directory: Directory, digest: str) -> dict[str, str] | None:
+    return _sources_from(directory.get, digest)
+
+
+def _sources_from(get: Callable[[Address], bytes | None], digest: str) -> dict[str, str] | None:
     address = sources_address(digest)
     try:
-        found = json.loads(entries.Entry(directory.get(address) or b"", address).payload(_LIST))
+        found = json.loads(entries.Entry(get(address) or b"", address).payload(_LIST))
         return {str(name): str(value) for name, value in found.items()}
     except (OSError, BadEntry, ValueError, AttributeError):
         return None
+
+
+def _nearest(store: Store, address: Address, facts: Mapping[str, str]) -> entries.Header | None:
+    """On a new host, the entry that explains a miss is in a layer or in the remote."""
+
+    def distance(header: entries.Header) -> tuple[bool, int]:
+        is_alike = header.address.digest.startswith(address.digest[:ARGUMENTS_LENGTH])
+        return not is_alike, len(explain.differences({**header.notes, **header.parts}, facts))
+
+    here = neighbours.nearest(store.directory, address, facts)
+    others = store.neighbours(address, ask_remote=here is None or distance(here)[0])
+    return min(filter(None, (here, *others)), key=distance, default=None)
 
 
 def why_missing(
@@ -56,12 +69,12 @@ def why_missing(
     """`facts` are the readable parts and notes, and `sources` the list behind one of them."""
     if trim.was_evicted(store.directory, address):
         return explain.EVICTED
-    nearest = neighbours.nearest(store.directory, address, facts)
+    nearest = _nearest(store, address, facts)
     if nearest is None:
         return explain.FIRST
     old, new = {**nearest.notes, **nearest.parts}, dict(facts)
     if sources and old.get("sources") not in (None, new.get("sources")):
-        earlier = stored_sources(store.directory, old["sources"])
+        earlier = _sources_from(lambda a: (f := store.get(a)) and f.entry.data, old["sources"])
         if earlier is not None:
             old |= earlier
             new |= _readable(sources)

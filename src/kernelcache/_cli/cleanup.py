@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
+import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 
 import click
 
-from kernelcache._cli import folder, options, output
-from kernelcache._cli.entries import target_of
+from kernelcache._cli import bundles, folder, options, output, remote
 from kernelcache._cli.output import counted
 from kernelcache._config import settings
-from kernelcache._core.entry import Entry
+from kernelcache._core.entry import Entry, Header
 from kernelcache._core.errors import BadEntry
 from kernelcache._core.key import Address
 from kernelcache._runtime.messages import cause
@@ -21,6 +22,8 @@ from kernelcache._store.directory import Directory
 
 # A shorter word, such as "add", is a mistyped name sooner than a key.
 _MIN_KEY = 4
+# So many digits are no function's name.
+_KEY = re.compile("[0-9a-f-]{13,}")
 
 _deleting: trim.Progress = functools.partial(output.progress, label="Deleting")
 
@@ -30,11 +33,15 @@ def _amount(usage: trim.Usage) -> str:
 
 
 def _report(
-    directory: Directory, removal: trim.Removal, as_json: bool, left: trim.Usage | None = None
+    directory: Directory,
+    removal: trim.Removal,
+    as_json: bool,
+    left: trim.Usage | None = None,
+    more: dict[str, int] | None = None,
 ) -> None:
     if as_json:
         removed = {"removed_files": removal.removed.files, "removed_bytes": removal.removed.bytes}
-        output.print_json(removed | (left._asdict() if left else {}))
+        output.print_json(removed | (left._asdict() if left else {}) | (more or {}))
     else:
         output.line(
             f"Removed {_amount(removal.removed)}.", f" {_amount(left)} left." if left else ""
@@ -76,26 +83,51 @@ def gc(
 
 @click.command()
 @click.argument("names", nargs=-1, required=True, metavar="NAME|KEY...")
+@click.option("--remote", "withdraws", is_flag=True, help="Delete them from the remote too.")
 @output.json_option
-def rm(names: tuple[str, ...], as_json: bool) -> None:
+def rm(names: tuple[str, ...], withdraws: bool, as_json: bool) -> None:
     """Delete a function's entries, or one entry.
 
     NAME is a function's name, whole words of it, or a pattern.
     """
     directory = folder.current()
-    _report(directory, _remove(directory, select(directory, names)), as_json)
-
-
-def select(directory: Directory, names: Iterable[str]) -> list[trim.File]:
-    """The entries that the names and keys mean, and the shortcuts that would then dangle."""
     files = folder.entry_files(directory)
+    headers = [header for _, header in folder.headers(directory, files) if header]
+    if not withdraws:
+        _report(
+            directory, _remove(directory, _select(directory.path, files, headers, names)), as_json
+        )
+        return
+    with remote.connected(to_write=True) as link:
+        listed = {item.address.name: item for item in remote.everything(link)}
+        here = {file.name for file in files}
+        only_there = [item for name, item in listed.items() if name not in here]
+        # A name is in the entries themselves, but a key is in the listing.
+        if not all(_KEY.fullmatch(os.path.basename(name)) for name in names):
+            read = functools.partial(remote.header_of, link)
+            headers += filter(None, remote.in_parallel(read, only_there, "Reading the remote"))
+        files += [trim.File(0, item.size, "", item.address.name) for item in only_there]
+        chosen = _select(f"{directory.path} or {link.name}", files, headers, names)
+        there = [listed[file.name].address for file in chosen if file.name in listed]
+        remote.in_parallel(
+            lambda a: link.once(lambda: link.backend.remove(a)), there, "Withdrawing"
+        )
+    if not as_json:
+        output.line(f"Withdrew {counted(len(there), 'entry')} from {link.name}.")
+    removal = _remove(directory, [file for file in chosen if file.name in here])
+    _report(directory, removal, as_json, more={"withdrawn": len(there)})
+
+
+def _select(
+    place: str, files: list[trim.File], headers: Iterable[Header], names: Iterable[str]
+) -> list[trim.File]:
+    """The entries that the names and keys mean, and the shortcuts that would then dangle."""
     by_op: dict[str, list[str]] = {}
     targets: dict[str, str] = {}
-    for file, header in folder.headers(directory, files):
-        if header is not None:
-            by_op.setdefault(header.op, []).append(file.name)
-            if target := target_of(header):
-                targets[file.name] = target.name
+    for header in headers:
+        by_op.setdefault(header.op, []).append(header.address.name)
+        if header.points_to:
+            targets[header.address.name] = header.points_to.name
     chosen: set[str] = set()
     for name in names:
         ops = [name] if name in by_op else list(filter(options.matcher(name, strict=True), by_op))
@@ -108,7 +140,7 @@ def select(directory: Directory, names: Iterable[str]) -> list[trim.File]:
         else:
             similar = sorted(filter(options.matcher(name), by_op))[:5]
             raise output.Failure(
-                f"no function or key in {directory.path} matches {name!r}. Nothing was deleted.",
+                f"no function or key in {place} matches {name!r}. Nothing was deleted.",
                 *([f"Similar functions: {', '.join(similar)}"] if similar else []),
             )
     return [file for file in files if file.name in chosen or targets.get(file.name) in chosen]
@@ -143,10 +175,16 @@ def damage(read: Callable[[], bytes | None], address: Address) -> str | None:
 
 
 @click.command()
+@click.argument("bundle", required=False)
 @click.option("--repair", is_flag=True, help="Delete damaged entries. They compile when next used.")
 @output.json_option
-def verify(repair: bool, as_json: bool) -> None:
-    """Check every entry's checksum. The status is 1 if damage remains."""
+def verify(bundle: str | None, repair: bool, as_json: bool) -> None:
+    """Check every entry of the cache, or of BUNDLE. The status is 1 if damage remains."""
+    if bundle is not None:
+        if repair:
+            raise click.UsageError("a bundle is never changed, so --repair does not apply")
+        _verify_bundle(bundle, as_json)
+        return
     directory = folder.current()
     files = folder.entry_files(directory)
     damaged: dict[trim.File, str] = {}
@@ -166,6 +204,25 @@ def verify(repair: bool, as_json: bool) -> None:
     elif damaged and not as_json:
         output.line("`kernelcache verify --repair` deletes them, and each compiles when next used.")
     if unreadable or (damaged and not repair):
+        sys.exit(1)
+
+
+def _verify_bundle(path: str, as_json: bool) -> None:
+    """With trusted keys set, it checks signatures too."""
+    bundle, keys, problems = bundles.opened(path), bundles.checked_keys(), {}
+    for address in output.progress(list(bundle), "Verifying"):
+        try:
+            data = bundle.get(address) or b""
+            objection = keys.objection(Entry(data, address))
+            problem = (
+                f"it {objection}" if objection else damage(functools.partial(bytes, data), address)
+            )
+        except (BadEntry, OSError) as error:
+            problem = cause(error) if isinstance(error, OSError) else str(error)
+        if problem:
+            problems[address.digest] = problem
+    print_verdict(len(bundle), problems, 0, as_json)
+    if problems:
         sys.exit(1)
 
 

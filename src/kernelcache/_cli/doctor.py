@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from kernelcache import _config
-from kernelcache._cli import checks, fit, output
+from kernelcache._cli import checks, fit, output, sharing_checks
 from kernelcache._cli.checks import FAULT, OK, WARNING, Finding
 from kernelcache._runtime import environment
 from kernelcache._runtime.messages import cause
@@ -22,6 +22,9 @@ CHECKS: dict[str, Callable[[], Iterable[Finding]]] = {
     "file system": checks.file_system,
     "locks": checks.locks,
     "noexec": checks.noexec,
+    "read-only": sharing_checks.read_only,
+    "keys": sharing_checks.keys,
+    "remote": sharing_checks.remote,
     "linker": checks.linker,
     "target": checks.target,
     "adapters": fit.adapters,
@@ -32,7 +35,7 @@ _COLOURS = {OK: "green", WARNING: "yellow", FAULT: "bold red"}
 @click.command()
 @output.json_option
 def doctor(as_json: bool) -> None:
-    """Check the settings, the folder and each DSL. The status is 1 if there is a fault."""
+    """Check the settings, the folder, the remote and each DSL. A fault gives status 1."""
     settings, findings = _settings(), _findings()
     if as_json:
         output.print_json({"settings": settings, "checks": [f._asdict() for f in findings]})

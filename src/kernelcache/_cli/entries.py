@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import click
 
 from kernelcache import _reasons
-from kernelcache._cli import folder, options, output
+from kernelcache._cli import bundles, folder, options, output
 from kernelcache._core import explain
-from kernelcache._core.entry import RESULT, SHORTCUT, Entry, Header
+from kernelcache._core.entry import RESULT, Entry, Header
 from kernelcache._core.errors import BadEntry
 from kernelcache._core.key import ARGUMENT, Address
 from kernelcache._runtime.messages import cause
@@ -60,17 +61,30 @@ def _rows(directory: Directory) -> Iterator[Row]:
         yield Row.of(folder.address_of(file), header, file.size, file.used)
 
 
+def _rows_in(path: str) -> Iterator[Row]:
+    """A bundle holds no times, so the file's own stands for them."""
+    bundle = bundles.opened(path)
+    for address, header in bundles.headers_in(bundle):
+        yield Row.of(address, header, bundle.size(address), bundle.status.st_mtime)
+
+
 @click.command()
-@click.argument("name", required=False)
+@click.argument("words", nargs=-1, metavar="[BUNDLE] [NAME]")
 @click.option("-a", "--all", "every_kind", is_flag=True, help="Also shortcuts and source lists.")
 @output.json_option
-def ls(name: str | None, every_kind: bool, as_json: bool) -> None:
-    """List entries, the most recently used last.
+def ls(words: tuple[str, ...], every_kind: bool, as_json: bool) -> None:
+    """List the entries of the cache, the most recently used last, or those of a bundle.
 
     NAME is a part of a function's name, or a pattern.
     """
-    matches = options.matcher(name)
-    rows = (row for row in _rows(folder.current()) if matches(row.op))
+    if len(words) > 2:
+        raise click.UsageError("expected one bundle and one name at most")
+    if len(words) == 2 or (words and (os.path.isfile(words[0]) or "/" in words[0])):
+        found, words = _rows_in(words[0]), words[1:]
+    else:
+        found = _rows(folder.current())
+    matches = options.matcher(words[0] if words else None)
+    rows = (row for row in found if matches(row.op))
     print_rows(rows, every_kind=every_kind, as_json=as_json)
 
 
@@ -117,11 +131,6 @@ def _sources(directory: Directory, header: Header) -> dict[str, str] | None:
     return _reasons.stored_sources(directory, digest) if digest else None
 
 
-def target_of(header: Header) -> Address | None:
-    """The entry that a shortcut points to."""
-    return Address.parse(str(header.meta.get("entry"))) if header.kind == SHORTCUT else None
-
-
 @click.command()
 @click.argument("key")
 @output.json_option
@@ -132,7 +141,7 @@ def show(key: str, as_json: bool) -> None:
     """
     directory = folder.current()
     file, entry = _open(directory, key, folder.entry_files(directory))
-    header, target = entry.header, target_of(entry.header)
+    header, target = entry.header, entry.header.points_to
     row = Row.of(header.address, header, file.size, file.used)
     details: dict[str, Any] = {
         "parts": header.parts,

@@ -6,7 +6,7 @@
     header    = JSON object, UTF-8     (header_size = u32)
     payload   = raw or zlib bytes, in the order of the header's "payloads" table
     checksum  = SHA-256 of everything before it
-    signature = signature_size (u16) bytes, empty in an unsigned entry
+    signature = signature_size (u16) bytes, empty in an unsigned entry; see _store/signing.py
 
 A row of the table is [name, size, stored size, deflated].
 """
@@ -21,7 +21,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from kernelcache._core.errors import BadEntry
-from kernelcache._core.key import Address, to_json
+from kernelcache._core.key import Address, Key, to_json
 
 MAGIC = b"kernelcache\0"
 VERSION = 1
@@ -36,6 +36,11 @@ _TRAILER_SIZE = 32 + 2
 RESULT = "result"
 SHORTCUT = "shortcut"
 SOURCES = "sources"
+
+
+def sources_address(digest: str) -> Address:
+    """Where the long list behind a "sources" part is kept."""
+    return Key(f"sources {digest}", {}).address
 
 
 class Header:
@@ -70,6 +75,11 @@ class Header:
         self.notes = dict(notes or {})
         self.meta = dict(meta or {})
 
+    @property
+    def points_to(self) -> Address | None:
+        """A shortcut's entry."""
+        return Address.parse(str(self.meta.get("entry"))) if self.kind == SHORTCUT else None
+
     def as_dict(self) -> dict[str, Any]:
         return {
             **{name: getattr(self, name) for name in self.__slots__},
@@ -80,7 +90,7 @@ class Header:
 class Entry:
     """A verified entry. Payloads are inflated when asked for."""
 
-    __slots__ = ("_table", "data", "header")
+    __slots__ = ("_end", "_table", "data", "header")
 
     def __init__(self, data: bytes, expected: Address | None = None) -> None:
         if len(data) > MAX_ENTRY_SIZE:
@@ -92,6 +102,7 @@ class Entry:
         for name, size, stored, deflated in rows:
             self._table[name] = (end, stored, size, deflated)
             end += stored
+        self._end = end
         trailer = data[end : end + _TRAILER_SIZE]
         if len(data) != end + _TRAILER_SIZE + int.from_bytes(trailer[32:], "big"):
             raise BadEntry("its length is wrong")
@@ -102,6 +113,17 @@ class Entry:
 
     def __contains__(self, name: str) -> bool:
         return name in self._table
+
+    @property
+    def checksum(self) -> bytes:
+        return self.data[self._end : self._end + 32]
+
+    @property
+    def signature(self) -> bytes:
+        return self.data[self._end + _TRAILER_SIZE :]
+
+    def with_signature(self, signature: bytes) -> bytes:
+        return self.data[: self._end + 32] + len(signature).to_bytes(2, "big") + signature
 
     def sizes(self) -> dict[str, int]:
         return {name: row[2] for name, row in self._table.items()}

@@ -87,6 +87,9 @@ class Directory:
     def get(self, address: Address) -> bytes | None:
         return self.read(self.relative(address))
 
+    def has(self, address: Address) -> bool:
+        return os.path.exists(f"{self.path}/{self.relative(address)}")
+
     def put(self, address: Address, data: bytes) -> None:
         self.write(self.relative(address), data)
 
@@ -176,6 +179,8 @@ class Directory:
         try:
             descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL, mode & 0o666)
         except FileExistsError:
+            if flags & os.O_EXCL:
+                raise
             return os.open(path, flags)
         _widen(descriptor, mode & 0o666)
         return descriptor

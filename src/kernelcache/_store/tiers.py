@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernelcache._config import Settings
-from kernelcache._core.entry import Entry
+from kernelcache._core.entry import Entry, Header
 from kernelcache._core.errors import BadEntry
 from kernelcache._core.event import Outcome
 from kernelcache._core.key import Address
@@ -23,7 +23,13 @@ class Found(NamedTuple):
     outcome: Outcome
 
 
+class Refused(BadEntry):
+    """A tier has an entry that must not be used, and has warned. The text is a miss's reason."""
+
+
 class Store:
+    """The cache folder alone. `shared.SharedStore` adds the other tiers."""
+
     def __init__(self, directory: Directory, settings: Settings) -> None:
         self.directory = directory
         self._limits = (settings.max_size, settings.max_files)
@@ -57,6 +63,14 @@ class Store:
             self.directory.remove(address)
         except OSError as error:
             self._cannot_write(error)
+
+    def neighbours(self, address: Address, *, ask_remote: bool) -> Iterator[Header]:
+        """Similar entries in the other tiers, to explain a miss."""
+        return iter(())
+
+    def trouble(self) -> str:
+        """Why a tier that might have had an entry could not be asked."""
+        return ""
 
     def account(self, size: int, files: int) -> None:
         with contextlib.suppress(OSError, BadEntry):
@@ -117,4 +131,8 @@ def open_store(settings: Settings) -> Store | None:
 
 @functools.lru_cache(maxsize=8)
 def _store(path: str, settings: Settings) -> Store:
+    if settings.read_only or settings.remote or settings.signing_key or settings.trusted_keys:
+        from kernelcache._store.shared import SharedStore
+
+        return SharedStore(Directory(path), settings)
     return Store(Directory(path), settings)

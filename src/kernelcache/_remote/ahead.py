@@ -1,0 +1,106 @@
+"""Fetches a family's entries before they are asked for, so that round trips overlap."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from kernelcache._config import Settings
+from kernelcache._core.entry import Entry, Header
+from kernelcache._core.errors import BadEntry
+from kernelcache._core.key import ARGUMENT, ARGUMENTS_LENGTH, Address
+from kernelcache._remote.backend import Listed, Unavailable
+from kernelcache._remote.link import READ, in_background
+from kernelcache._remote.reader import Reader
+from kernelcache._store.lock import Got
+
+# A job that wants one or two kernels of a function should not pay for all of them.
+AFTER_HITS = 3
+# What a wrong guess may waste for one family. It takes a tenth of the cache folder at most.
+MAX_BYTES, MAX_ENTRIES = 64 << 20, 512
+MAX_LISTED = 5000
+PARALLEL = 16
+
+
+def _situation(header: Header) -> dict[str, str]:
+    return {name: value for name, value in header.parts.items() if not name.startswith(ARGUMENT)}
+
+
+def _newest_first(item: Listed) -> float:
+    return -item.written
+
+
+class Ahead:
+    def __init__(self, reader: Reader, settings: Settings) -> None:
+        self._reader, self._link = reader, reader.link
+        self._max_bytes = min(MAX_BYTES, settings.max_size // 10)
+        self._max_entries = min(MAX_ENTRIES, settings.max_files // 20)
+        self._hits: collections.Counter[str] = collections.Counter()
+        self._pointed_to: set[Address] = set()
+        self._listings: dict[str, list[Listed]] = {}
+        self._guard = threading.Lock()
+
+    def note_hit(self, entry: Entry) -> None:
+        header = entry.header
+        with self._guard:
+            if header.points_to:
+                self._pointed_to.add(header.points_to)
+            # Such an entry's family mixes all targets and versions. Shortcuts tell them apart.
+            if header.address in self._pointed_to:
+                return
+            self._hits[header.address.family] += 1
+            if self._hits[header.address.family] == AFTER_HITS:
+                in_background(self._fetch_family, header)
+
+    def neighbour(self, address: Address) -> Entry | None:
+        """The newest entry for the same arguments. A family is listed for this only once."""
+        if address.family not in self._listings:
+            self._listings[address.family] = []
+            pages = self._link.backend.pages(address.family)
+
+            def first_page() -> list[Listed]:
+                with contextlib.suppress(Exception):  # a store may refuse only to list
+                    return sorted(next(pages, []), key=_newest_first)
+                return []
+
+            self._listings[address.family] = self._link.call(READ, first_page)
+        for other, _, _ in self._listings[address.family]:
+            if other != address and other.digest.startswith(address.digest[:ARGUMENTS_LENGTH]):
+                return self._reader.download(other).entry
+        return None
+
+    def _fetch_family(self, like: Header) -> None:
+        family, directory = like.address.family, self._reader.store.directory
+        room = [self._max_bytes]
+
+        def fetch(address: Address, size: int) -> Entry | None:
+            if size > room[0]:
+                return None
+            entry = self._reader.fetch(address, size=size).entry
+            with self._guard:
+                room[0] -= len(entry.data) if entry else 0
+            return entry
+
+        def fetch_with_entry(item: Listed) -> None:
+            with contextlib.suppress(Unavailable):
+                entry = fetch(item.address, item.size)
+                target = entry.header.points_to if entry else None
+                if entry and target and _situation(entry.header) == _situation(like):
+                    self._pointed_to.add(target)
+                    fetch(target, min(1 << 20, self._max_bytes // 8))  # its size is a guess
+
+        # One rank does it for the host, and none does if the folder cannot keep it.
+        with (
+            self._reader.host_lock(family, None) as got,
+            contextlib.suppress(Unavailable, BadEntry),
+        ):
+            here = set(directory.family(family))
+            if got is not Got.NOTHING and like.address.name in here:
+                listed = itertools.islice(self._link.listing(family), MAX_LISTED)
+                wanted = [item for item in listed if item.address.name not in here]
+                wanted.sort(key=_newest_first)
+                with ThreadPoolExecutor(PARALLEL) as pool:
+                    pool.map(fetch_with_entry, wanted[: self._max_entries])

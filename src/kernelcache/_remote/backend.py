@@ -1,0 +1,101 @@
+"""What a remote store must do. Backends know bytes only, may raise anything, and may hang."""
+
+from __future__ import annotations
+
+import re
+import urllib.parse
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from kernelcache._config import Secret
+from kernelcache._core.key import Address
+from kernelcache._runtime import environment
+from kernelcache._runtime.messages import cause
+
+LEASES = "leases-v1"
+# A lease that was not renewed for this many seconds has lost its holder.
+LEASE_EXPIRY = 10.0
+# `link` keeps the real deadlines. This only ends the requests that it has abandoned.
+LAST_RESORT = 600
+
+
+class Unavailable(Exception):
+    """The remote cannot be used now. The text says why, and holds no credential."""
+
+
+class Listed(NamedTuple):
+    address: Address
+    size: int
+    written: float
+
+
+class Held(NamedTuple):
+    """A lease as it was read. `version` is the store's own name for that state."""
+
+    text: str
+    written: float
+    version: str | None = None
+
+
+class Backend(Protocol):
+    def get(self, address: Address) -> bytes | None: ...
+
+    def has(self, address: Address) -> bool: ...
+
+    def put(self, address: Address, data: bytes) -> None: ...
+
+    def remove(self, address: Address) -> None: ...
+
+    def pages(self, family: str | None = None) -> Iterator[list[Listed]]:
+        """Lists one family or everything, with about one request for each page."""
+
+    def lease(self, name: str) -> Held | None: ...
+
+    def claim(self, name: str, text: str, expired: Held | None) -> bool:
+        """Writes the lease if there is none, or if it is still `expired`."""
+
+    def renew(self, name: str, text: str) -> None: ...
+
+    def release(self, name: str) -> None: ...
+
+
+def open_backend(url: Secret, *, writes: bool, checks_signatures: bool) -> Backend:
+    """Makes no request. Raises Unavailable."""
+    scheme = url.text.partition("://")[0]
+    try:
+        if scheme == "file":
+            from kernelcache._remote.mount import Mount
+
+            return Mount(url.text, checks_signatures=checks_signatures)
+        if scheme.startswith("redis"):
+            from kernelcache._remote.redis_server import RedisServer
+
+            return RedisServer(url.text, writes=writes)
+        from kernelcache._remote.objects import ObjectStore
+
+        return ObjectStore(url.text)
+    except ImportError:
+        extra = "redis" if scheme.startswith("redis") else "s3"
+        raise Unavailable(
+            f"{scheme}:// needs a library: pip install 'kernelcache[{extra}]'"
+        ) from None
+    except Exception as error:
+        raise Unavailable(described(error, url)) from None
+
+
+def described(error: BaseException, url: Secret) -> str:
+    """A library's error in a few words. Its own text quotes requests, and whole responses."""
+    text = str(error) if isinstance(error, (Unavailable, ValueError)) else cause(error)
+    status = re.search(r"status code: (\d{3}[ A-Za-z]*)", str(error))
+    code = re.search(r"<Code>(\w+)</Code>", str(error))
+    system = re.search(r'Os \{[^}]*message: "([^"]+)"', str(error))
+    if status:
+        text = status[1].strip() + (f", {code[1]}" if code else "")
+    elif system:
+        text = system[1].lower()
+    text = re.sub(r"^.*Error performing \w+ \S+ in .*? - ", "", text)
+    text = re.sub(r"(?<=://)[^/\s]*@|(?<=\w)\?\S+=\S*", "", text.partition("\n")[0])
+    for password in re.findall(r"://[^@]*?([^:@]+)@|password=([^&]+)", url.text):
+        for spelling in filter(None, (*password, *map(urllib.parse.unquote, password))):
+            text = re.sub(rf"(?<!\w){re.escape(spelling)}(?!\w)", "***", text)
+    return environment.redactor().text(text)[:300].rstrip(".")

@@ -1,0 +1,153 @@
+"""The bundle format: many entries in one file, read in place.
+
+    bundle   = magic version count index_start checksum entry* row*
+    magic    = "kernelcache bundle" NUL
+    version  = u16, 1                  (numbers are big-endian)
+    count    = u64, the number of rows, which begin at the offset index_start (u64)
+    checksum = SHA-256 of the rows
+    row      = family[8] digest[32] offset(u64) size(u32), in ascending order
+
+It holds no names or times: a row cannot spell a path, and the same entries give the same file.
+Entries carry their own checksums, so opening a bundle reads only the rows.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import hashlib
+import os
+import stat
+import struct
+import weakref
+from collections.abc import Iterable, Iterator
+
+from kernelcache._core import entry as entries
+from kernelcache._core.errors import BadEntry
+from kernelcache._core.key import Address
+from kernelcache._runtime.messages import cause
+
+MAGIC = b"kernelcache bundle\0"
+VERSION = 1
+# Twenty times what a cache folder holds by default. It bounds what opening one reads.
+MAX_ENTRIES = 4_000_000
+
+_START = struct.Struct(f">{len(MAGIC)}sHQQ32s")
+_ROW = struct.Struct(">8s32sQI")
+_NAME_SIZE = 40
+
+
+class BadBundle(Exception):
+    """The file as a whole cannot be read. The text says why."""
+
+
+def why_not(error: BadBundle | OSError) -> str:
+    return cause(error) if isinstance(error, OSError) else str(error)
+
+
+class Bundle:
+    """Raises BadBundle or OSError. Threads and forked children may share one."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        # Not mapped, or a file that shrinks would end the process with SIGBUS.
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self.status = os.fstat(self._descriptor)
+        if not stat.S_ISREG(self.status.st_mode):
+            raise BadBundle("it is not a regular file")
+        start = self._read(0, _START.size)
+        if not MAGIC.startswith(start[: len(MAGIC)]):
+            raise BadBundle("it is not a bundle")
+        if len(start) < _START.size:
+            raise BadBundle("it is cut short" if start else "it is empty")
+        _, version, count, self._index_start, checksum = _START.unpack(start)
+        if version != VERSION:
+            advice = "; upgrade kernelcache" if version > VERSION else ""
+            raise BadBundle(
+                f"it has format version {version}, and this release reads {VERSION}{advice}"
+            )
+        if count > MAX_ENTRIES:
+            raise BadBundle(f"it claims {count} entries, and the limit is {MAX_ENTRIES}")
+        excess = self.status.st_size - self._index_start - count * _ROW.size
+        if excess:
+            raise BadBundle("it is cut short" if excess < 0 else "its length is wrong")
+        self._rows = self._read(self._index_start, count * _ROW.size)
+        if hashlib.sha256(self._rows).digest() != checksum:
+            raise BadBundle("its index is damaged")
+
+    def __len__(self) -> int:
+        return len(self._rows) // _ROW.size
+
+    def __iter__(self) -> Iterator[Address]:
+        return map(self._address, range(len(self)))
+
+    def family(self, family: str) -> list[str]:
+        """The names of one family's entries."""
+        prefix = bytes.fromhex(family)
+        rows = range(self._first(prefix), self._first(prefix + b"\xff" * _NAME_SIZE))
+        return [self._address(row).name for row in rows]
+
+    def size(self, address: Address) -> int:
+        return (self._place(address) or (0, 0))[1]
+
+    def get(self, address: Address) -> bytes | None:
+        """Not yet verified. Raises BadEntry or OSError."""
+        place = self._place(address)
+        if place is None:
+            return None
+        offset, size = place
+        if size > entries.MAX_ENTRY_SIZE or not _START.size <= offset <= self._index_start - size:
+            raise BadEntry("its place in the bundle is wrong")
+        return self._read(offset, size)
+
+    def _place(self, address: Address) -> tuple[int, int] | None:
+        row = self._first(bytes.fromhex(address.family + address.digest))
+        if row == len(self) or self._address(row) != address:
+            return None
+        _, _, offset, size = _ROW.unpack_from(self._rows, row * _ROW.size)
+        return offset, size
+
+    def _first(self, name: bytes) -> int:
+        starts = range(0, len(self._rows), _ROW.size)
+        return bisect.bisect_left(starts, name, key=lambda at: self._rows[at : at + _NAME_SIZE])
+
+    def _address(self, row: int) -> Address:
+        family, digest, _, _ = _ROW.unpack_from(self._rows, row * _ROW.size)
+        return Address(family.hex(), digest.hex())
+
+    def _read(self, offset: int, size: int) -> bytes:
+        data = os.pread(self._descriptor, size, offset)
+        while len(data) < size and (
+            more := os.pread(self._descriptor, size - len(data), offset + len(data))
+        ):
+            data += more
+        return data
+
+
+def write(path: str, contents: Iterable[tuple[Address, bytes]]) -> int:
+    """`contents` ascend by address. The file appears whole or not at all. Returns their count."""
+    path = os.path.realpath(path)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise BadBundle("it is not a regular file")
+    temporary = os.path.join(os.path.dirname(path), f".kernelcache-bundle-{os.urandom(8).hex()}")
+    rows = []
+    try:
+        with open(temporary, "xb") as file:
+            file.seek(_START.size)
+            for address, data in contents:
+                rows.append(_ROW.pack(*map(bytes.fromhex, address), file.tell(), len(data)))
+                file.write(data)
+            if len(rows) > MAX_ENTRIES:
+                raise BadBundle(f"a bundle holds {MAX_ENTRIES} entries at most")
+            index, index_start = b"".join(rows), file.tell()
+            file.write(index)
+            file.seek(0)
+            checksum = hashlib.sha256(index).digest()
+            file.write(_START.pack(MAGIC, VERSION, len(rows), index_start, checksum))
+        os.replace(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+    return len(rows)

@@ -1,0 +1,107 @@
+"""Entries on their way out of the cache folder, and into it. Nothing here signs one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+
+from kernelcache._config import Settings, settings
+from kernelcache._core.entry import Entry, Header, sources_address
+from kernelcache._core.errors import BadEntry
+from kernelcache._core.key import Address
+from kernelcache._runtime.messages import cause
+from kernelcache._store import bundle, signing, trim
+from kernelcache._store.tiers import Store, directory_of
+
+
+def with_companions(chosen: Iterable[Address], headers: Mapping[Address, Header]) -> list[Address]:
+    """Adds the entries of shortcuts, the shortcuts to entries, and the lists of their sources."""
+    found = set(chosen)
+    found |= {target for a in found & headers.keys() if (target := headers[a].points_to)}
+    for address, header in headers.items():
+        if header.points_to in headers and header.points_to in found:
+            found.add(address)
+        elif header.points_to:  # its entry was evicted
+            found.discard(address)
+    for header in [headers[address] for address in found & headers.keys()]:
+        found.add(sources_address({**header.notes, **header.parts}.get("sources", "")))
+    return sorted(found & headers.keys())
+
+
+class Transfer:
+    """`problems` says why each entry that was left out was."""
+
+    def __init__(self, now: Settings) -> None:
+        self.directory = directory_of(now)
+        self.problems: dict[Address, str] = {}
+        self._store = Store(self.directory, now)
+        self._keys = signing.Keys(now)
+        self._max_size = now.max_size
+
+    def _checked(self, address: Address, data: bytes, *, is_local: bool) -> Entry:
+        try:
+            entry = Entry(data, address)
+        except BadEntry as error:
+            raise BadEntry(f"it is damaged: {error}") from None
+        if objection := self._keys.objection(entry, is_local=is_local):
+            raise BadEntry(f"it {objection}")
+        return entry
+
+    def _local(self, address: Address) -> Entry | None:
+        data = self.directory.read(self.directory.relative(address), touch=False)
+        return None if data is None else self._checked(address, data, is_local=True)
+
+    def outgoing(self, address: Address) -> Entry | None:
+        try:
+            return self._local(address)
+        except BadEntry as error:
+            self.problems[address] = str(error)
+        except OSError as error:
+            self.problems[address] = f"it cannot be read ({cause(error)})"
+        return None
+
+    def here(self, address: Address) -> Entry | None:
+        """The cache folder's own copy, if a job would use it."""
+        with contextlib.suppress(BadEntry, OSError):
+            return self._local(address)
+        return None
+
+    def merge(self, address: Address, read: Callable[[], bytes | None], size: int) -> bool:
+        """Whether an entry from elsewhere was added. Raises OSError."""
+        try:
+            if size > self._max_size:
+                raise BadEntry("it is larger than KERNELCACHE_MAX_SIZE")
+            data = read()
+            if data is None:
+                raise BadEntry("it has gone")
+            entry = self._checked(address, data, is_local=False)
+        except BadEntry as error:
+            self.problems[address] = str(error)
+            return False
+        here = self.here(address)
+        # What is here stays, unless it is an unsigned copy and the new one may serve more jobs.
+        if here and not (signing.is_unsigned_copy(here) and signing.is_signed(entry)):
+            return False
+        self.directory.put(address, signing.as_copy(entry))
+        self._store.account(len(data), 1)
+        return True
+
+    def pack(self, path: str, addresses: Iterable[Address]) -> int:
+        """`addresses` ascend. Returns how many went in. Raises BadBundle or OSError."""
+        entries = filter(None, map(self.outgoing, addresses))
+        return bundle.write(path, ((e.header.address, signing.as_original(e)) for e in entries))
+
+    def headers(self) -> Iterator[tuple[Address, Header]]:
+        for file in trim.scan(self.directory):
+            if address := Address.parse(file.name):
+                with contextlib.suppress(BadEntry, OSError):
+                    yield address, self.directory.header(address)
+
+
+def write_bundle(path: str, addresses: Collection[Address]) -> int:
+    """Packs these entries of the cache folder with their companions, and returns the count.
+
+    Missing, damaged and untrusted ones are left out. Raises bundle.BadBundle or OSError.
+    """
+    transfer = Transfer(settings())
+    return transfer.pack(path, with_companions(addresses, dict(transfer.headers())))

@@ -1,0 +1,298 @@
+"""Real MinIO and Valkey (or Redis) servers on loopback, and a relay that counts and delays."""
+
+import atexit
+import contextlib
+import os
+import queue
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.request
+import uuid
+from pathlib import Path
+
+import pytest
+from harness import wait_until
+
+USER, PASSWORD = "tester", "dummy-pa55word"
+_PLACES = os.pathsep.join([f"{sys.prefix}/servers/bin", os.environ.get("PATH", "")])
+_CLOUD = re.compile(r"AWS_|GOOGLE_|AZURE_|SERVICE_ACCOUNT|(?i:(https?|all)_proxy)")
+
+
+def without_clouds(environment):
+    """No test may find the machine's own credentials, endpoints or proxies."""
+    return {name: value for name, value in environment.items() if not _CLOUD.match(name)}
+
+
+def program(*names):
+    path = next(filter(None, (shutil.which(name, path=_PLACES) for name in names)), None)
+    if path is None:
+        missing = f"needs {names[0]}, which tests/install installs where it can"
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(missing)
+    return path
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def s3_variables(port, path):
+    return {
+        "KERNELCACHE_REMOTE": f"s3://kernels/{path}",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": USER,
+        "AWS_SECRET_ACCESS_KEY": PASSWORD,
+    }
+
+
+class Server:
+    """`fresh` moves to an empty part of it, so that one server can serve many tests."""
+
+    def __init__(self, folder):
+        self.folder, self.port, self.process = Path(folder), free_port(), None
+        self.fresh()
+
+    def fresh(self):
+        self.path = uuid.uuid4().hex
+
+    def _launch(self, command, env=None):
+        with open(self.folder / "log", "ab") as log:
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, cwd=self.folder
+            )
+
+        def is_up():
+            assert self.process.poll() is None, (self.folder / "log").read_text()
+            with contextlib.suppress(Exception):
+                return self._answers()
+
+        wait_until(is_up)
+
+    def stop(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.wait()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+
+class Minio(Server):
+    def start(self):
+        (self.folder / "data/kernels").mkdir(parents=True, exist_ok=True)
+        env = {"MINIO_ROOT_USER": USER, "MINIO_ROOT_PASSWORD": PASSWORD, "HOME": str(self.folder)}
+        env |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CI_CD": "1"}
+        env |= {"PATH": os.defpath}
+        address = f"127.0.0.1:{self.port}"
+        self._launch([program("minio"), "server", "data", "--quiet", "--address", address], env)
+
+    def _answers(self):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        opener.open(f"http://127.0.0.1:{self.port}/minio/health/cluster", timeout=5).close()
+        return True
+
+    def variables(self, port=None, password=PASSWORD):
+        return s3_variables(port or self.port, self.path) | {"AWS_SECRET_ACCESS_KEY": password}
+
+    def _ask(self, method, *args):
+        """In a process of its own: obstore would break the tests that fork this one."""
+        script = (
+            "import sys, obstore\n"
+            "store = obstore.store.from_url(sys.argv[1], client_options={'allow_http': True})\n"
+            "paths = [o['path'] for page in obstore.list(store, sys.argv[3]) for o in page]\n"
+            "for path in paths if sys.argv[2] == 'damage' else ():\n"
+            "    data = bytearray(obstore.get(store, path).bytes())\n"
+            "    data[len(data) // 2] ^= 1\n"
+            "    obstore.put(store, path, bytes(data))\n"
+            "print(len(paths))"
+        )
+        variables = self.variables()
+        command = [sys.executable, "-c", script, variables["KERNELCACHE_REMOTE"], method, *args]
+        return int(subprocess.check_output(command, env=variables))
+
+    def count(self, what):
+        return self._ask("count", f"{what}-v1")
+
+    def damage(self):
+        self._ask("damage", "entries-v1")
+
+
+class Valkey(Server):
+    def start(self, *more):
+        options = ["--port", str(self.port), "--bind", "127.0.0.1", "--requirepass", PASSWORD]
+        options += ["--save", "", "--appendonly", "yes", *more]
+        self._launch([program("valkey-server", "redis-server"), *options])
+
+    @property
+    def client(self):
+        import redis
+        from redis.backoff import NoBackoff
+        from redis.retry import Retry
+
+        return redis.Redis("127.0.0.1", self.port, password=PASSWORD, retry=Retry(NoBackoff(), 0))
+
+    def _answers(self):
+        return self.client.exists("anything") == 0
+
+    def variables(self, port=None, password=PASSWORD, user=""):
+        place = f"127.0.0.1:{port or self.port}/0?prefix={self.path}"
+        return {"KERNELCACHE_REMOTE": f"redis://{user}:{password}@{place}"}
+
+    def keys(self, what):
+        return self.client.keys(f"{self.path}:{what}-v1:*")
+
+    def count(self, what):
+        return len(self.keys(what))
+
+    def damage(self):
+        client = self.client
+        for key in self.keys("entries"):
+            data = bytearray(client.get(key))
+            data[len(data) // 2] ^= 1
+            client.set(key, bytes(data))
+
+
+class ValkeyOverTls(Valkey):
+    def start(self):
+        request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key"
+        request += " -out cert -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+        command = [program("openssl"), *request.split()]
+        subprocess.run(command, cwd=self.folder, check=True, capture_output=True)
+        self.tls_port = free_port()
+        options = f"--tls-port {self.tls_port} --tls-cert-file cert --tls-key-file key"
+        super().start(*options.split(), "--tls-auth-clients", "no")
+
+    def variables(self):
+        place = f"127.0.0.1:{self.tls_port}?ssl_ca_certs={self.folder}/cert"
+        return {"KERNELCACHE_REMOTE": f"rediss://:{PASSWORD}@{place}"}
+
+
+class Mount(Server):
+    def start(self):
+        pass
+
+    def variables(self):
+        return {"KERNELCACHE_REMOTE": f"file://{self.folder}/{self.path}"}
+
+    def files(self, what):
+        return [p for p in (self.folder / self.path).glob(f"{what}-v1/**/[0-9a-f]*") if p.is_file()]
+
+    def count(self, what):
+        return len(self.files(what))
+
+    def damage(self):
+        for path in self.files("entries"):
+            data = bytearray(path.read_bytes())
+            data[len(data) // 2] ^= 1
+            path.write_bytes(data)
+
+
+KINDS = {"minio": Minio, "valkey": Valkey, "mount": Mount}
+
+
+@contextlib.contextmanager
+def running(kind, folder):
+    server = (KINDS | {"valkey over TLS": ValkeyOverTls})[kind](folder)
+    try:
+        server.start()
+        yield server
+    finally:
+        server.stop()
+
+
+_shared = {}
+
+
+def shared(kind):
+    """An empty part of a server that runs until the tests end."""
+    if kind not in _shared:
+        stack = contextlib.ExitStack()
+        atexit.register(stack.close)
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kernelcache-server-"))
+        _shared[kind] = stack.enter_context(running(kind, folder))
+    _shared[kind].fresh()
+    return _shared[kind]
+
+
+class Listener:
+    """Gives each connection on a loopback port to `serve`, in a thread."""
+
+    def __init__(self, serve):
+        self._socket = socket.create_server(("127.0.0.1", 0), backlog=256)
+        self.port = self._socket.getsockname()[1]
+        threading.Thread(target=self._accept, args=(serve,), daemon=True).start()
+
+    def _accept(self, serve):
+        def quietly(connection):
+            with connection, contextlib.suppress(OSError):
+                serve(connection)
+
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(
+                    target=quietly, args=self._socket.accept()[:1], daemon=True
+                ).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+
+class Relay(Listener):
+    """Passes bytes on to a server, `delay` seconds late, and keeps what clients sent."""
+
+    def __init__(self, port, delay=0.0):
+        self._target, self._delay = ("127.0.0.1", port), delay
+        self.sent, self.received = [], []
+        super().__init__(self._relay)
+
+    def _relay(self, client):
+        with socket.create_connection(self._target) as server:
+            for end in (client, server):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            late = queue.SimpleQueue()
+            threading.Thread(target=self._forward, args=(late, server), daemon=True).start()
+            threading.Thread(target=self._answer, args=(server, client), daemon=True).start()
+            with contextlib.suppress(OSError):
+                while data := client.recv(1 << 20):
+                    self.sent.append(data)
+                    late.put((time.monotonic() + self._delay, data))
+            late.put((0, b""))
+            server.shutdown(socket.SHUT_RDWR)
+
+    def _forward(self, late, server):
+        with contextlib.suppress(OSError):
+            for due, data in iter(late.get, (0, b"")):
+                time.sleep(max(due - time.monotonic(), 0))
+                server.sendall(data)
+
+    def _answer(self, server, client):
+        with contextlib.suppress(OSError):
+            while data := server.recv(1 << 20):
+                self.received.append(len(data))
+                client.sendall(data)
+        with contextlib.suppress(OSError):
+            client.shutdown(socket.SHUT_RDWR)
+
+    def requests(self):
+        """Each S3 request or Redis command, as (verb, object)."""
+        found = []
+        for data in self.sent:
+            found += re.findall(rb"([A-Z]{3,6}) (/\S*) HTTP/1\.1\r\n", data)
+            found += re.findall(rb"\*\d+\r\n\$\d+\r\n([A-Z]+)\r\n\$\d+\r\n([^\r]*)", data)
+        return [(verb.decode(), name.decode("latin-1")) for verb, name in found]
