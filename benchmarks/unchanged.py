@@ -59,6 +59,8 @@ def runs(program, repeat, **theirs):
             "QUACK_CACHE_DIR": f"{work}/quack",
             "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": f"{work}/flash",
         }
+        # Apart, so that a run in which we cached nothing cannot pass for a fast one.
+        ours = {name: f"{path}-apart" for name, path in folders.items()}
         if isinstance(program, str):  # the DSL reads a kernel's source from its file
             with open(f"{work}/program.py", "w") as file:
                 file.write(program)
@@ -66,7 +68,7 @@ def runs(program, repeat, **theirs):
         return [
             (
                 measure(*program, **folders, **theirs, QUACK_HOME=f"{work}/their-home"),
-                measure(*RUN, *program, **folders, QUACK_HOME=f"{work}/our-home"),
+                measure(*RUN, *program, **ours, QUACK_HOME=f"{work}/our-home"),
             )
             for _ in range(1 + repeat)
         ]

@@ -150,7 +150,7 @@ def test_what_reaches_the_trace_behind_the_walks_back(project):
 def test_a_kernel_file_edited_after_its_import_poisons_nothing(project):
     cute_project(project, SCALING)
     original = (project.root / "scale.py").read_text()
-    edit = "import scale; open('scale.py', 'w').write(%r)" % original.replace("* k", "* 5 * k")
+    edit = f"import scale; open('scale.py', 'w').write({original.replace('* k', '* 5 * k')!r})"
     # The DSL traces the new text, though the old one was imported.
     assert project.run("main.py", edit).result[:2] == [10, 100]
     assert project.entries("shortcut") == []
@@ -178,7 +178,7 @@ CALLS = """
 
         @cute.jit
         def store(to: cute.Pointer, value: cutlass.Float32):
-            half = cutlass.Float32(cutlass.Float16(value)) + cutlass.Float32(cutlass.BFloat16(value))
+            half = sum(cutlass.Float32(t(value)) for t in (cutlass.Float16, cutlass.BFloat16))
             cute.make_tensor(to, cute.make_layout(1))[0] = half
 
         one = cutlass.Float32(1)
@@ -187,7 +187,8 @@ CALLS = """
         def build(options, same_size=True):
             n = cute.sym_int()
             y = vector(n if same_size else None)
-            return cute.compile(axpy, vector(n), y, Pair(one, one), Shift(one), 10, one, b=0, options=options)
+            scalars = Pair(one, one), Shift(one), 10, one
+            return cute.compile(axpy, vector(n), y, *scalars, b=0, options=options)
 
         @kernelcache.jit_cache
         def build_store():
@@ -209,13 +210,11 @@ CALLS = """
 
         def exported(kernel):
             kernel.export_to_c("out.o", "out")
-            cute.runtime.load_module("out.o", enable_tvm_ffi=True).out(x, y, (2., 3.), (100.,), 1., 1)
-
-        def exported_classic():
-            simple = cute.compile(store, pointer, one)
-            simple.export_to_c(".", "simple")
+            module = cute.runtime.load_module("out.o", enable_tvm_ffi=True)
+            module.out(x, y, (2., 3.), (100.,), 1., 1)
 
         ffi, classic, pointers = build(FFI), build(""), build_store()
+        tensors = dynamic(x), dynamic(y)
         plain = Pair(2.0, 3.0), Shift(100.0)
         probe.report({
             "default": attempt(lambda: ffi(x, y, *plain)),
@@ -230,8 +229,8 @@ CALLS = """
             "ctypes": attempt(lambda: pointers(to=ctypes.c_void_p(y.ctypes.data), value=2.5)),
             "attribute": pointers.tile,
             "class": isinstance(ffi, cutlass.base_dsl.jit_executor.JitCompiledFunction),
-            "classic": attempt(lambda: classic(dynamic(x), dynamic(y), *rest)),
-            "classic keywords": attempt(lambda: classic.to(None)(dynamic(x), dynamic(y), *rest, b=1, a=3)),
+            "classic": attempt(lambda: classic(*tensors, *rest)),
+            "classic keywords": attempt(lambda: classic.to(None)(*tensors, *rest, b=1, a=3)),
             "classic missing": attempt(lambda: classic(dynamic(x)))[0],
             "classic class": type(classic).__name__,
         })
@@ -278,7 +277,8 @@ CLASSIC = """
         with kernelcache.compile_only_mode():
             idle = build(5, FFI)
             idle(x), idle.to(0)(x)
-        probe.report([*results, float(x[0]), open("out.h").read(), open("/proc/self/maps").read().count("memfd:kernelcache") > 0])
+        is_linked = "memfd:kernelcache" in open("/proc/self/maps").read()
+        probe.report([*results, float(x[0]), open("out.h").read(), is_linked])
 """
 
 
@@ -352,7 +352,7 @@ def test_odd_results_and_a_cached_call_inside_a_trace(project):
         other.start()
         while other.is_alive() and not holding.wait(0.01):
             pass
-        kernelcache.compile_and_cache("outer", lambda: cute.compile(outer, vector(), options=FFI))(x)
+        kernelcache.compile_and_cache(0, lambda: cute.compile(outer, vector(), options=FFI))(x)
         tracing.set()
         other.join()
         probe.report([float(x[0]), failure.partition(".")[0]])

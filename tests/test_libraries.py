@@ -15,7 +15,8 @@ def traced(project, count):
 
 
 BARE = """
-        import os, random
+        import random
+        from cutlass.base_dsl.compiler import OptLevel
         from scale import *
 
         class Scaler:
@@ -59,7 +60,7 @@ BARE = """
             result(cute.compile(scale, sample, 1), wrap=dynamic),
             result(cute.compile(scale, vector(), k=2, options=FFI)),
             result(cute.compile[cute.EnableTVMFFI](scale, vector(), 3)),
-            result(cute.compile[cute.EnableTVMFFI, cutlass.base_dsl.compiler.OptLevel(1)](scale, vector(), 3)),
+            result(cute.compile[cute.EnableTVMFFI, OptLevel(1)](scale, vector(), 3)),
             result(cute.compile(scaler, vector(), example, options=FFI), 3.0),
             scaler.stages == (5, cutlass.Float16),
         ])
@@ -179,7 +180,8 @@ def test_quacks_switches_and_attributes_keep_their_meaning(project):
         cutlass.cute.compile = lambda *a, options: dump(*a, options=options + " --keep-ptx")
         quack.cache.CACHE_ENABLED = True
         for _ in range(2):
-            probe.report(".entry" in Softmax.compile.__wrapped__(cutlass.BFloat16, cutlass.BFloat16, 256).__ptx__)
+            kernel = Softmax.compile.__wrapped__(cutlass.BFloat16, cutlass.BFloat16, 256)
+            probe.report(".entry" in kernel.__ptx__)
     """
     run = project.run_cached("main.py", first)
     assert (run.results, run.compiles) == ([[1, 1, None, 1, 1], 0, True, True], 4)

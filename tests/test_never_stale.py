@@ -79,17 +79,21 @@ BY_VALUE = {
     "patched standard function": "import math\nmath.floor = lambda x: KNOB\n"
     "def value(): return math.floor(0)",
     "command line": "import sys\nsys.argv.append(KNOB)\ndef value(): return sys.argv[-1]",
+    "log level": "import logging\nlog = logging.getLogger('k'); log.setLevel(70 - 20 * KNOB)\n"
+    "def value(): return 2 + log.isEnabledFor(10)",
     "native value": "import decimal\nD = decimal.Decimal(KNOB)\ndef value(): return int(D)",
     "pattern": "import re\nR = re.compile('a' * KNOB)\ndef value(): return len(R.pattern)",
     "array": "import numpy\nA = numpy.full(4, KNOB)\ndef value(): return A[3]",
     "exec": "ns = {'K': KNOB}\nexec('def value(): return K', ns)\nvalue = ns['value']",
     "module __getattr__": "import types\nm = types.ModuleType('m')\n"
     "m.__getattr__ = lambda name: KNOB\ndef value(): return m.k",
-    "counter that is read": "n = KNOB\ndef bump():\n  global n\n  n += 1\ndef value(): return (bump and n)",
+    "counter that is read": "n = KNOB\ndef bump():\n  global n\n  n += 1\n"
+    "def value(): return (bump and n)",
     "inner cached function": "import kernelcache\n@kernelcache.jit_cache\n"
     "def inner(): return bytes(KNOB)\ndef value(): return len(inner())",
     "variable": "import os\ndef value(): return os.environ['KNOB']",
-    "variable named by a global": "from os import getenv\nN = 'KNOB'\ndef value(): return getenv(N)",
+    "variable named by a global": "from os import getenv\nN = 'KNOB'\n"
+    "def value(): return getenv(N)",
 }
 # Nothing may be stored for these, and the reason says why.
 UNSEEN = {
@@ -112,7 +116,8 @@ UNSEEN = {
     ),
     "sys.modules": ("import sys\ndef value(): return sys.modules['knob'].KNOB", "any module"),
     "hidden state": (
-        "class C: pass\nc = C(); c.all = [(KNOB for _ in 'xy')]\ndef value(): return next(c.all[0])",
+        "class C: pass\nc = C(); c.all = [(KNOB for _ in 'xy')]\n"
+        "def value(): return next(c.all[0])",
         "kernel.c.all, a builtins.generator",
     ),
 }
@@ -250,7 +255,8 @@ def test_closures_and_modules_with_one_name_are_separate(project):
 
 
 def test_a_redefinition_without_a_file_runs(project):
-    cell = "@kernelcache.jit_cache\ndef build():\n  probe.compiled()\n  return b'%d'\nprobe.report(build())\n"
+    cell = "@kernelcache.jit_cache\ndef build():\n  probe.compiled()\n  return b'%d'\n"
+    cell += "probe.report(build())\n"
     first = project.run("-c", "import kernelcache, probe\n" + cell % 1 + cell % 2)
     second = project.run("-c", "import kernelcache, probe\n" + cell % 2 + cell % 3)
     assert (first.results, second.results, second.compiles) == (["1", "2"], ["2", "3"], 1)

@@ -80,7 +80,8 @@ def test_every_python_below_is_reached_and_summed_up(project):
                 process = multiprocessing.get_context(method).Process(target=child)
                 process.start(); process.join()
                 assert process.exitcode == 0
-            subprocess.run(["sh", "-c", '"$0" -c "import main; main.child()"', sys.executable], check=True)
+            script = '"$0" -c "import main; main.child()"'
+            subprocess.run(["sh", "-c", script, sys.executable], check=True)
     """
     project.write("main.py", main)
     (summary,) = run(project, ["--summary"], sys.executable, "main.py").finish().warnings

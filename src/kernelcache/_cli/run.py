@@ -16,7 +16,7 @@ from typing import NoReturn
 import click
 
 from kernelcache import _boot
-from kernelcache._config import RUN_EVENTS
+from kernelcache._config import RUN_EVENTS, parse_path
 
 _SITE = os.path.join(os.path.dirname(_boot.__file__), "site")
 # Python ignores these, and an ignored signal stays so across exec.
@@ -56,6 +56,9 @@ def run(summary: bool, command: tuple[str, ...]) -> None:
         kernelcache run -- python train.py
     """
     environment = _inherited() | variables()
+    with contextlib.suppress(KeyError, ValueError):  # so that it holds wherever a child moves to
+        if environment["KERNELCACHE_DIR"].strip():
+            environment["KERNELCACHE_DIR"] = parse_path(environment["KERNELCACHE_DIR"])
     if not summary:
         _become(command, environment)
     with tempfile.NamedTemporaryFile("rb", prefix="kernelcache-run-") as events:

@@ -62,6 +62,7 @@ class Ambient:
         self._queries_gpu = not (
             DEVICE_QUERIES.isdisjoint(names) and DEVICE_QUERIES.isdisjoint(strings)
         )
+        self._asks_log_level = "isEnabledFor" in names or "getEffectiveLevel" in names
         self._spawns = not _SPAWNS.isdisjoint(names)
         self._uses_nvrtc = "nvrtcCompileProgram" in names or "Program" in names
         self._variables: tuple[Mapping[str, str], dict[str, str]] | None = None
@@ -77,6 +78,8 @@ class Ambient:
         found = dict(self._variables[1])
         for name in self._modes:
             found[f"mode {name}"] = _mode(*_MODES[name])
+        if self._asks_log_level:
+            found["log levels"] = _log_levels()
         if self._queries_gpu:
             models = {gpu.model for gpu in target.gpus()}
             if len(models) > 1:
@@ -108,6 +111,18 @@ def _mode(module: str, path: str, default: object) -> str:
         value = default
     # The command line may hold secrets, and starts with a path.
     return digest(repr(value[1:])) if path == "argv" else str(value)
+
+
+def _log_levels() -> str:
+    """Debug output is often compiled in by a logger's level."""
+    root = getattr(sys.modules.get("logging"), "root", None)
+    loggers = {"": root, **root.manager.loggerDict} if root else {}
+    verbose = {
+        name: logger.level
+        for name, logger in loggers.items()
+        if 0 < getattr(logger, "level", 0) < 30
+    }
+    return str(sorted(verbose.items()))
 
 
 def _programs(strings: set[str]) -> dict[str, str]:

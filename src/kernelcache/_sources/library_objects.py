@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import copyreg
+import dataclasses
 import enum
 import functools
 import gc
@@ -35,6 +36,8 @@ _HOLDERS: dict[type, tuple[str, ...]] = {
     functools.cached_property: ("func",),
     functools.partial: ("func", "args", "keywords"),
     slice: ("start", "stop", "step"),
+    # Its type is among the class's annotations, and its name is its key.
+    dataclasses.Field: ("default", "default_factory", "init", "compare", "metadata"),
 }
 _DESCRIPTORS = (
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
@@ -85,6 +88,8 @@ def _standard(values: Values, value: Any, package: str) -> str | None:
     if issubclass(kind, enum.Enum):
         extra = values.pairs(item for item in vars(value).items() if not item[0].endswith("_"))
         return f"{values.describe(kind)}.{value._name_}({values.describe(value._value_)}{extra})"
+    if kind.__name__ == "_DataclassParams":
+        return repr(value)
     if package == "pathlib":
         return f"Path({values.text(str(value))})"
     if kind is types.MappingProxyType:

@@ -158,7 +158,9 @@ class Walk:
         # CuTe DSL swaps in rewritten code when it first traces a function.
         code = attributes.get("_original_code") or guards.attribute(function, "__code__")
         scan = bytecode.scan(code)
-        self.facts[f"code {label}"] = digest(scan.digest + self._namespace(namespace))
+        self.facts[f"code {label}"] = digest(
+            f"{scan.digest} {self._namespace(namespace)} {function.__name__}"
+        )
         self.codes.append(code)
         self.names |= scan.names
         self.strings |= scan.strings
