@@ -1,0 +1,109 @@
+"""quack's autotuner, whose own key has neither the GPU model nor the source."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from types import ModuleType
+from typing import Any
+
+from kernelcache._adapters import hooks
+from kernelcache._adapters.triton import tuners
+from kernelcache._core.encoding import Encoder, module_name, show
+from kernelcache._core.errors import Unencodable
+from kernelcache._core.key import ARGUMENT, digest, to_json
+from kernelcache._runtime import environment
+from kernelcache._sources import files, packages
+
+
+@functools.cache
+def install(module: ModuleType) -> None:
+    """Takes `quack.autotuner`. Steps aside with a warning if it does not fit."""
+    try:
+        tuners.check(hooks.require(module, "Autotuner"), "__call__")
+    except hooks.Misfit as misfit:
+        hooks.step_aside("quack tuning", misfit)
+        return
+    tuners.install(module.Autotuner, _Quack(module.__name__.rpartition(".")[0]))
+    # Dynamo must not trace the lookup, as it does not trace quack's own.
+    module.Autotuner.check_disk_cache = sys.modules["torch"].compiler.disable(
+        module.Autotuner.check_disk_cache
+    )
+
+
+class _Quack:
+    adapter, dsl = "quack", "cutedsl"
+
+    def __init__(self, package: str) -> None:
+        self._package = package
+
+    def function(self, tuner: Any) -> Any:
+        return tuner.fn
+
+    def name(self, function: Any) -> str:
+        name = getattr(function, "__qualname__", type(function).__name__)
+        return f"{module_name(getattr(function, '__module__', None))}.{name}"
+
+    def may_share(self) -> bool:
+        return True
+
+    def is_forced(self) -> bool:
+        return bool(environment.snapshot().get("QUACK_FORCE_CACHE_UPDATE"))
+
+    def parts(self, call: tuners.Call) -> dict[str, str]:
+        parts = {
+            ARGUMENT + name: text
+            for name, value in {**call.tuner.nargs, **call.kwargs}.items()
+            if (text := _argument(value, name in call.tuner.keys)) is not None
+        }
+        configs = [_text(config.all_kwargs()) for config in call.configs]
+        return parts | {
+            "list of configurations": digest(to_json(configs)),
+            "compiler quack": _package_digest(self._package),
+            "compiler cutlass": _cutlass(),
+            "source": _source(call.tuner.fn),
+        }
+
+    def compile(self, call: tuners.Call, config: Any) -> None:
+        call.tuner.fn(*call.args, **call.kwargs, **config.all_kwargs())
+
+    def after_hit(self, call: tuners.Call, config: Any) -> None:
+        """quack's benchmark leaves nothing behind that a kernel may rely on."""
+
+
+def _argument(value: Any, is_key: bool) -> str | None:
+    if hasattr(value, "stride") and hasattr(value, "dtype"):
+        layout = tuple(min(stride, 2) for stride in value.stride())
+        return f"{value.dtype} of shape {tuple(value.shape)} and layout {layout}"
+    # A switch picks another kernel, on which the winner might not even run.
+    return _text(value) if is_key or value is None or isinstance(value, (bool, str)) else None
+
+
+def _text(value: Any) -> str:
+    try:
+        return show(Encoder().encode(value))
+    except Unencodable:
+        if " at 0x" in repr(value):
+            raise
+        return repr(value)
+
+
+def _source(function: Any) -> str:
+    """Of the tuned function's file. Every configuration computes the same, so this is enough."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        raise Unencodable("the tuned object has no source")
+    return files.source_digest(code.co_filename) or digest(code.co_code)
+
+
+@functools.cache
+def _package_digest(package: str) -> str:
+    folder = next(iter(sys.modules[package].__path__))
+    return packages.installed_digest(package, folder, lambda _: False)
+
+
+def _cutlass() -> str:
+    from kernelcache._adapters.cute import toolchain
+
+    return toolchain.compiler()

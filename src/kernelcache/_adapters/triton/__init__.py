@@ -1,0 +1,64 @@
+"""Triton, and with it the kernels of Inductor and Helion."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from types import ModuleType
+from typing import Any
+
+from kernelcache._adapters import hooks
+
+_COMPILE_USES = {"get_cache_key", "get_cache_manager", "get_group", "put_group", "CompiledKernel"}
+
+
+def check(triton: ModuleType) -> None:
+    """Raises Misfit unless Triton has every private name that we need."""
+    from kernelcache._adapters.triton import tuners
+
+    compiler = hooks.require(triton, "compiler.compiler")
+    for function, used in (("compile", _COMPILE_USES), ("CompiledKernel.__init__", {"Path"})):
+        code = inspect.unwrap(hooks.require(compiler, function)).__code__
+        codes = [code, *filter(inspect.iscode, code.co_consts)]
+        if not used <= {name for code in codes for name in code.co_names}:
+            raise hooks.Misfit(f"its {function} has changed")
+    for path in (
+        *("compiler.compiler.get_cache_key", "compiler.compiler.get_cache_manager"),
+        *("compiler.compiler.make_backend", "runtime.cache.triton_key"),
+        *("runtime.jit.JITCallable.get_capture_scope", "JITFunction._do_compile"),
+        *("runtime.build._build", "runtime.build.compile_module_from_src"),
+        *("runtime.driver.set_active", "knobs.compilation.knob_descriptors"),
+        "_C.libtriton.get_cache_invalidating_env_vars",
+    ):
+        hooks.require(triton, path)
+    for owner, name in (
+        (triton.runtime.driver, "_active"),
+        (triton.knobs.runtime, "add_stages_inspection_hook"),
+    ):
+        if not hasattr(owner, name):
+            raise hooks.Misfit(f"it has no {name}")
+    tuners.check(hooks.require(triton, "runtime.Autotuner"), "run")
+
+
+@functools.cache
+def install(triton: ModuleType) -> None:
+    from kernelcache._adapters.triton import autotune, driver, inductor, kernels, stubs, tuners
+
+    kernels.install()
+    stubs.install()
+    driver.install()
+    tuners.install(triton.runtime.Autotuner, autotune.Triton())
+    _remember_key(triton.runtime)
+    inductor.install()
+
+
+def _remember_key(runtime: Any) -> None:
+    from kernelcache._adapters.triton.toolchain import tritons_own_key
+
+    hooks.wrap(
+        runtime.cache,
+        "triton_key",
+        lambda original: tritons_own_key(original) if hooks.is_on("triton") else original(),
+    )
+    runtime.autotuner.triton_key = runtime.cache.triton_key
+    runtime.cache.triton_key.cache_clear = tritons_own_key.cache_clear

@@ -1,0 +1,201 @@
+"""What a kernel reaches, as named facts. Triton's own key misses attributes such as `cfg.N`.
+
+JIT functions and plain constants are all that most kernels reach, and are read here in
+microseconds. Anything else may run Python code during the compile, and gets the full walk.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from triton import knobs, language
+from triton.runtime import jit
+
+from kernelcache._adapters.triton import names
+from kernelcache._core.encoding import MISSING, module_name
+from kernelcache._core.errors import Unencodable
+from kernelcache._core.key import digest
+from kernelcache._core.redact import masked
+
+if TYPE_CHECKING:
+    from kernelcache._sources.dependencies import Dependencies
+
+LINE = "line of "
+
+# Inductor and Helion load generated code under this name, followed by a hash.
+_GENERATED = "torch._inductor.runtime.compile_tasks."
+_ATOMS = {type(None), bool, int, float, str, bytes}
+_LANGUAGES = ("triton.language", "triton.experimental.gluon.language")
+# The walk's own account of these would differ between hosts that compile alike.
+_NOT_FROM_WALK = {"sources", "host", "target", "compiler triton"}
+
+
+def name_of(function: Any) -> str:
+    return _prefix(function) + str(function.__qualname__)
+
+
+def _prefix(function: Any) -> str:
+    module = module_name(function.__module__)
+    return "" if module.startswith(_GENERATED) else f"{module}."
+
+
+def _is_tritons(thing: Any) -> bool:
+    return str(getattr(thing, "__module__", "")).partition(".")[0] == "triton"
+
+
+class Reach:
+    """Call `describe` with each root, and then `finish`."""
+
+    def __init__(self) -> None:
+        self.facts: dict[str, str] = {}
+        self._labels: dict[int, str] = {}
+        self._pending: list[tuple[str, Any]] = []
+        self._others: dict[str, Any] = {}
+        self._walk: Dependencies | None = None
+
+    def describe(self, name: str, value: Any) -> str:
+        """Text that tells `value` from any other, given the facts that it adds."""
+        kind = type(value)
+        if kind in _ATOMS:
+            return repr(value) if value == value else f"nan {struct.pack('>d', value).hex()}"
+        if kind is language.constexpr:
+            return f"constexpr({self.describe(name, value.value)})"
+        if kind is language.dtype:
+            return f"tl.{value}"
+        if kind is tuple or kind is list:
+            items = ", ".join(self.describe(f"{name}[{i}]", item) for i, item in enumerate(value))
+            return f"({items})" if kind is tuple else f"[{items}]"
+        if value is MISSING:
+            return "undefined"
+        if isinstance(value, jit.JITFunction):
+            return self._label(value)
+        for index, member in enumerate(getattr(value, "hash_attrs", ()) if kind is type else ()):
+            if isinstance(member, jit.JITFunction):  # of an aggregate: for its source and line
+                self.describe(f"{name}[{index}]", member)
+        self._others[name] = value
+        return f"a {kind.__name__}"
+
+    def settle(self) -> dict[str, str]:
+        """The facts that need no walk."""
+        while self._pending:
+            self._function(*self._pending.pop(0))
+        return self.facts
+
+    def finish(self) -> dict[str, str]:
+        """Raises Unencodable if something reached cannot be described."""
+        facts = self.settle()
+        return facts | self._walked() if self._others else facts
+
+    @property
+    def was_walked(self) -> bool:
+        return self._walk is not None
+
+    def watching(self) -> contextlib.AbstractContextManager[list[str]]:
+        """Around a compile. Afterwards the list says why the facts did not cover it."""
+        if self._walk is None:
+            return contextlib.nullcontext([])
+        return self._walk.watching()
+
+    def _label(self, function: Any) -> str:
+        if id(function) not in self._labels:
+            label = name_of(function)
+            if label in self._labels.values():
+                label += f"#{len(self._labels)}"
+            self._labels[id(function)] = label
+            self._pending.append((label, function))
+        return self._labels[id(function)]
+
+    def _function(self, label: str, function: Any) -> None:
+        read = names.read(function.src)
+        self.facts[f"source of {label}"] = digest(f"{read.digest} {function.noinline}")[:32]
+        self.facts[LINE + label] = str(function.starting_line_number)
+        if not _is_tritons(type(function)):  # a subclass may know of more inputs
+            self.facts[f"key of {label}"] = digest(function.cache_key)[:32]
+        scope = function.get_capture_scope()
+        closure, prefix = function.fn.__code__.co_freevars, _prefix(function)
+        any_global = knobs.compilation.allow_non_constexpr_globals
+        for chains, is_free in ((read.in_body, any_global), (read.in_defaults, True)):
+            for chain in chains:
+                value = scope.get(chain[0], MISSING)
+                if value is not MISSING and (is_free or _may_be_read(value)):
+                    self._chain(f"{label}." if chain[0] in closure else prefix, chain, value)
+        for parameter in function.params:  # a helper's defaults are those of its definition
+            if parameter.has_default:
+                self._constant(f"{label}({parameter.name})", parameter.default)
+
+    def _chain(self, prefix: str, chain: names.Chain, value: Any) -> None:
+        name = prefix + chain[0]
+        for attribute in chain[1:]:
+            owner = value
+            if type(value) is language.constexpr and attribute not in ("value", "type"):
+                owner = value.value
+            try:
+                found = getattr(owner, attribute, MISSING)
+            except Exception:  # in a branch that is not compiled, perhaps
+                break
+            if callable(found) and not isinstance(owner, ModuleType):
+                if isinstance(found, jit.JITFunction):
+                    self._constant(f"{name}.{attribute}", found)
+                break  # a method can read all of its object
+            name, value = f"{name}.{attribute}", found
+            if value is MISSING:
+                break
+        self._constant(name, value)
+
+    def _constant(self, name: str, value: Any) -> None:
+        if _is_part_of_triton(value):
+            if value.__module__ == "triton.language.target_info":
+                self.facts["target of the driver"] = str(language.target_info.current_target())
+            # The compiler's digest covers it, unless it goes by another name here.
+            if getattr(value, "__name__", None) != name.rpartition(".")[2]:
+                self._add(name, f"{value.__module__}.{value.__name__}")
+            return
+        text = self.describe(name, value)
+        if not (isinstance(value, jit.JITFunction) and text == name):
+            self._add(name, text)
+
+    def _add(self, name: str, text: str) -> None:
+        # Two modules, or two generated files, may share a name.
+        while self.facts.setdefault(f"constant {name}", text) != text:
+            name += "'"
+
+    def _walked(self) -> dict[str, str]:
+        from kernelcache._sources.dependencies import Dependencies, Unknown
+
+        self._walk = walk = Dependencies(list(self._others.values()))
+        try:
+            ambient = walk.parts(())
+        except Unknown as error:
+            why = str(error)
+            for index, name in reversed(list(enumerate(self._others))):
+                why = why.replace(f"root {index}", name)
+            raise Unencodable(why) from None
+        roots = {f"code root {i}": f"value of {name}" for i, name in enumerate(self._others)}
+        # Loaded code counts by itself, so that an edit elsewhere in its file changes nothing.
+        loaded = {code.co_filename.rpartition("/")[2] for code in walk._walk.codes}
+        found = {
+            roots.get(name, name): value
+            for name, value in walk.facts.items()
+            if not (name.startswith("file ") and name[5:].rpartition("/")[2] in loaded)
+        }
+        for name, value in ambient.items():
+            if name not in _NOT_FROM_WALK:
+                found[name] = masked(value) if name.startswith("variable ") else value
+        return found
+
+
+def _is_part_of_triton(value: Any) -> bool:
+    """A function or class of Triton's, as opposed to an instance or a wrapper of the user's."""
+    return callable(value) and hasattr(value, "__qualname__") and _is_tritons(value)
+
+
+def _may_be_read(value: Any) -> bool:
+    """Triton refuses other globals, so a name that is bound to one must be a local too."""
+    if isinstance(value, (ModuleType, jit.JITCallable, language.constexpr, language.dtype)):
+        return True
+    if isinstance(value, (type, tuple)) or callable(value):
+        return not hasattr(value, "_parameters")  # but not a torch module
+    return str(getattr(value, "__module__", "")).startswith(_LANGUAGES)

@@ -1,0 +1,84 @@
+"""Copies payloads into another program's cache folder, for code that wants them by path.
+
+The copies are never trusted: each is compared with the verified bytes, and replaced if it
+differs. A ledger beside them names the folders that are ours, and only those are trimmed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import shutil
+import time
+from collections.abc import Mapping
+
+from kernelcache._config import Settings
+from kernelcache._store.directory import TEMPORARY
+
+LEDGER = "kernelcache-unpacked"
+# Any copy can be made again in a millisecond, so a few large models' worth is plenty.
+MAX_FOLDERS = 2048
+MAX_SIZE = 256 << 20
+# Whoever asked for a copy opens it some time later: Inductor, once its graph is compiled.
+IN_USE_FOR = 900
+# A trim looks at every folder, so it follows a process's first new one and then every 64th.
+_TRIM_EVERY = 64
+
+_NAME = re.compile(r"\w+")
+_made = itertools.count()
+
+
+def unpack(root: str, name: str, files: Mapping[str, bytes], settings: Settings) -> None:
+    """Makes `root/name` hold these files. Raises OSError."""
+    is_new = not _note_use(root, name)
+    if is_new:
+        os.makedirs(f"{root}/{LEDGER}", exist_ok=True)
+        os.close(os.open(f"{root}/{LEDGER}/{name}", os.O_WRONLY | os.O_CREAT, 0o666))
+    for file, data in files.items():
+        _ensure(f"{root}/{name}", file, data)
+    if is_new and next(_made) % _TRIM_EVERY == 0:
+        _trim(root, min(MAX_FOLDERS, settings.max_files), min(MAX_SIZE, settings.max_size))
+
+
+def _note_use(root: str, name: str) -> bool:
+    try:
+        os.utime(f"{root}/{LEDGER}/{name}")
+    except OSError:
+        return False
+    return True
+
+
+def _ensure(folder: str, name: str, data: bytes) -> None:
+    path = f"{folder}/{os.path.basename(name)}"
+    with contextlib.suppress(OSError):
+        if os.stat(path).st_size == len(data):
+            with open(path, "rb") as file:
+                if file.read() == data:
+                    return
+    os.makedirs(folder, exist_ok=True)
+    temporary = f"{folder}/{TEMPORARY}{os.urandom(8).hex()}"
+    try:
+        with open(temporary, "xb") as new:
+            new.write(data)
+        os.replace(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def _trim(root: str, max_folders: int, max_size: int) -> None:
+    dated = []
+    for name in filter(_NAME.fullmatch, os.listdir(f"{root}/{LEDGER}")):
+        with contextlib.suppress(OSError):
+            dated.append((os.stat(f"{root}/{LEDGER}/{name}").st_mtime, name))
+    size, now = 0, time.time()
+    for count, (used, name) in enumerate(sorted(dated, reverse=True), 1):
+        with contextlib.suppress(OSError), os.scandir(f"{root}/{name}") as items:
+            size += sum(item.stat().st_size for item in items)
+        if (count > max_folders or size > max_size) and now - used > IN_USE_FOR:
+            shutil.rmtree(f"{root}/{name}", ignore_errors=True)
+            with contextlib.suppress(OSError):
+                os.unlink(f"{root}/{LEDGER}/{name}")

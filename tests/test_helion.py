@@ -1,0 +1,111 @@
+"""Helion's kernels and tuning results, as far as they go without a GPU."""
+
+import pytest
+import triton_harness
+from harness import HAS_GPU, needs
+
+project = triton_harness.project
+pytestmark = [needs("helion"), pytest.mark.skipif(HAS_GPU, reason="test_triton_gpu.py covers it")]
+
+ADD = """
+    import torch, helion, helion.language as hl
+    from helion.autotuner import FiniteSearch
+    from kernelcache.instrument import instrumented_helion_kernel
+    no_gpu()
+    no_launches()
+    x, searches = torch.zeros(256), []
+    CONFIGS = [helion.Config(block_sizes=[size]) for size in (32, 64)]
+
+    def search(self):
+        \"""Timing needs a GPU. Candidates are compiled as in a real search, and the last wins.\"""
+        searches.append(1)
+        for config in self.configs:
+            self.kernel.compile_config(config)(*self.args)
+        return config
+
+    FiniteSearch.autotune = search
+
+    def add(x):
+        out = torch.empty_like(x)
+        for tile in hl.tile(x.size(0)):
+            out[tile] = x[tile] + STEP
+        return out
+
+    STEP = 1
+
+    def call(kernel, x=x):
+        del searches[:]
+        with kernelcache.capture() as events:
+            kernel(x)
+        config = kernel.bind((x,))._config
+        report([config and config.block_sizes, len(searches), [e.outcome for e in events]])
+"""
+
+
+@pytest.fixture(autouse=True)
+def with_torch(project):
+    project.env["WITH_TORCH"] = "1"
+
+
+def test_the_winner_and_its_kernel_are_stored_and_no_candidate_is(project):
+    project.program(
+        ADD,
+        """
+        tuned = lambda: helion.kernel(add, configs=CONFIGS)
+        call(tuned())
+        if sys.argv[1:]:
+            call(tuned(), torch.zeros(512))
+            os.environ["WORLD_SIZE"] = "2"
+            call(tuned())
+        """,
+    )
+    cold = project.run()
+    assert cold.result == [[64], 1, ["compiled", "compiled"]]
+    assert (cold.compiles, len(project.entries("result")), cold.warnings) == (3, 2, [])
+    project.edit("main.py", "no_gpu()", "no_gpu()\n")
+    elsewhere = dict.fromkeys(("HELION_CACHE_DIR", "TRITON_CACHE_DIR"), project.base / "new")
+    warm = project.run("main.py", "more", env=elsewhere)
+    assert [result[:2] for result in warm.results] == [[[64], 0], [[64], 1], [[64], 1]]
+    assert warm.results[0][2] == ["disk_hit", "disk_hit"]
+    assert project.events()[4]["reason"].startswith("argument x was (float32, ([256])")
+
+
+def test_instrumented_kernels_and_the_modes(project):
+    project.program(
+        ADD,
+        """
+        regular = instrumented_helion_kernel("aten::add", configs=CONFIGS)(add)
+        assert isinstance(regular.helion_kernel, helion.Kernel) and regular.name == "add"
+        try:
+            with kernelcache.no_compile():
+                regular(x)
+        except kernelcache.CompileForbidden as error:
+            report([error.op, len(searches)])
+        launch = triton.compiler.CompiledKernel.run
+        del triton.compiler.CompiledKernel.run
+        with kernelcache.compile_only_mode():
+            call(regular)
+        triton.compiler.CompiledKernel.run = launch
+        call(regular)
+        call(regular)
+
+        aot = instrumented_helion_kernel(
+            "aten::aot", aot=True, key_fn=lambda x: x.numel(), config=CONFIGS[0]
+        )(add)
+        assert aot.settings.autotune_cache == "AOTAutotuneCache"
+        aot(x)
+        """,
+    )
+    assert project.run().results == [
+        ["aten::add", 0],
+        [None, 0, ["compiled"]],
+        [[64], 1, ["compiled"]],
+        [[64], 0, ["memory_hit"]],
+    ]
+    last = project.events()[-1]
+    assert [last[name] for name in ("op", "dsl", "key", "compiled")] == [
+        "aten::aot",
+        "helion",
+        "256",
+        True,
+    ]
