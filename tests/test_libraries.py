@@ -51,6 +51,8 @@ BARE = """
 
         example, scaler, keeper = random.random(), Scaler(5), Keeper(0)
         sample = dynamic(numpy.ones(random.randint(2, 99), numpy.float32))
+        probing = object.__new__(cutlass.utils.HardwareInfo)._host_function
+        cubin = cute.compile(probing, options="--dump-dir=. --keep-cubin").artifacts.CUBIN
         cute.compile(noting, vector())
         probe.report([
             result(cute.compile(keeper, vector(), example, options=FFI), 1.0),
@@ -62,7 +64,7 @@ BARE = """
             result(cute.compile[cute.EnableTVMFFI](scale, vector(), 3)),
             result(cute.compile[cute.EnableTVMFFI, OptLevel(1)](scale, vector(), 3)),
             result(cute.compile(scaler, vector(), example, options=FFI), 3.0),
-            scaler.stages == (5, cutlass.Float16),
+            scaler.stages == (5, cutlass.Float16) and cubin.startswith(b"\\x7fELF"),
         ])
 """
 
@@ -71,7 +73,7 @@ def test_bare_compiles_and_direct_calls_compile_once_ever(project):
     cute_project(project, BARE)
     expected = [2, 1, 2, 6, 2, 4, 6, 6, 30, True]
     cold = project.run_cached()
-    assert (cold.result, cold.compiles, cold.warnings) == (expected, 9, [])
+    assert (cold.result, cold.compiles, cold.warnings) == (expected, 10, [])
     warm = project.run_cached(env={"KERNELCACHE_ON_COMPILE": "error"})
     assert (warm.result, warm.compiles, warm.warnings) == (expected, 0, [])
     assert traced(project, 5) == [False] * 5
@@ -140,7 +142,9 @@ def free_port():
 def test_quacks_kernels_under_our_decorator(project):
     program = PROGRAMS / "quack_kernels.py"
     cold, warm = project.run(program), project.run(program)
-    assert (cold.compiles, warm.compiles, cold.warnings + warm.warnings) == (4, 0, [])
+    probes = int(HAS_GPU)  # quack asks about the GPU by a compile, outside any cached function
+    assert (cold.compiles - probes, warm.compiles - probes) == (4, 0)
+    assert cold.warnings + warm.warnings == []
     assert traced(project, 4) == [False] * 4
     assert cold.result == warm.result
     assert not HAS_GPU or max(warm.result) < 1e-2
@@ -282,7 +286,8 @@ def test_cutlass_call_is_persistent_and_byte_for_byte_the_same(project):
     assert (again.result["modules"]["plain"], again.compiles) == (fresh["plain"], 0)
     changed = project.run_cached(edited, "plain", env={"OFFSET": 1})
     assert changed.compiles == 1
-    assert project.events()[-2]["reason"] == "constant jax_calls.OFFSET was 0, now 1"
+    reasons = [event["reason"] for event in project.events() if event["compiled"]]
+    assert reasons[-1] == "constant jax_calls.OFFSET was 0, now 1"
     if HAS_GPU:
         assert [value for _, value in fresh.values()] == [2, 3, 2, 2, 2, 2, 2]
         assert changed.result["modules"]["plain"][1] == 3

@@ -134,30 +134,31 @@ class Cached:
     def wrapper(
         self, call: Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, bool]] | None = None
     ) -> Any:
-        slot_for, totals, is_careful, missing = (
-            self.memory.slot,
-            self.totals,
-            self.is_careful,
-            MISSING,
-        )
-        slow = call or self.call
+        repeats, totals, is_careful = self.memory.repeats, self.totals, self.is_careful
+        first, slow = repeats.first, call or self.call
+
+        def otherwise(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if is_careful():
+                return slow(args, kwargs)[0]
+            result = repeats.find(args, kwargs)
+            if result is not MISSING:
+                totals.hits += 1
+                return result
+            result, may_repeat = slow(args, kwargs)
+            if may_repeat:
+                repeats.add(args, kwargs, result)
+            return result
 
         def cached(*args: Any, **kwargs: Any) -> Any:
-            slot = None
-            if not is_careful():
+            if not (kwargs or is_careful()):
                 try:
-                    slot = slot_for(*args, **kwargs) if kwargs else slot_for(*args)
-                except Exception:  # unhashable or mutable arguments
-                    pass
-                else:
-                    result = slot.result
-                    if result is not missing or (result := slot.find(args, kwargs)) is not missing:
+                    place, kind, test, result = first[args]
+                    if type(args[place]) is kind and (test is None or test(args)):
                         totals.hits += 1
                         return result
-            result, may_repeat = slow(args, kwargs)
-            if may_repeat and slot is not None:
-                slot.fill(args, kwargs, result)
-            return result
+                except Exception:  # new or unhashable arguments
+                    pass
+            return otherwise(args, kwargs)
 
         functools.update_wrapper(cached, self.recipe.function)
         vars(cached).update(

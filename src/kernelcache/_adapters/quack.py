@@ -147,7 +147,7 @@ class _Call(Call):
             if pools and function.__module__.partition(".")[0] != "torch"
             else None
         )
-        if pools is None or pool is None or key is None or lookup.store is None or lookup.parent:
+        if pools is None or pool is None or key is None or lookup.store is None:
             return
         if lookup.settings.on_compile != "allow" or lookup.settings.recompile:
             return

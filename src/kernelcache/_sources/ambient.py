@@ -57,7 +57,8 @@ class Ambient:
     """Decides once, from a walk's names and strings, what to look at in each lookup."""
 
     def __init__(self, names: Collection[str], strings: set[str]) -> None:
-        self._strings = strings
+        # The shell sets "_" to the command's path, and code is full of that string.
+        self._strings = strings - {"_"}
         self._modes = [name for name in _MODES if name in names]
         self._queries_gpu = not (
             DEVICE_QUERIES.isdisjoint(names) and DEVICE_QUERIES.isdisjoint(strings)

@@ -181,7 +181,7 @@ def _state(walk: Walk) -> str:
         raise _NotByFile
     variables = environment.snapshot()
     return walk.digest() + repr(
-        [(name, variables[name]) for name in sorted(walk.strings & variables.keys())]
+        [(name, variables[name]) for name in sorted(walk.strings - {"_"} & variables.keys())]
     )
 
 

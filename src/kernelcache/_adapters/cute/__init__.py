@@ -7,7 +7,7 @@ from types import ModuleType
 
 from kernelcache._adapters.cute.kernel import follow, shortcut_to
 from kernelcache._adapters.cute.planted import add_roots
-from kernelcache._adapters.cute.toolchain import NAME
+from kernelcache._adapters.cute.toolchain import NAME, holds_lock
 from kernelcache._adapters.cute.toolchain import shortcut_parts as key_parts
 
 PACKAGES = frozenset({"cutlass", "tvm_ffi", "cuda"})
@@ -42,9 +42,3 @@ def install(cutlass: ModuleType) -> None:
     from kernelcache._adapters.cute import bare
 
     bare.install(cutlass)
-
-
-def holds_lock() -> bool:
-    holders = (("cutlass.base_dsl.dsl_lock", "dsl_lock"), (f"{__name__}.backend", "lock"))
-    locks = [getattr(sys.modules.get(module), name, None) for module, name in holders]
-    return any(lock is not None and lock._is_owned() for lock in locks)

@@ -18,7 +18,7 @@ from typing import Any
 
 from kernelcache import _cache
 from kernelcache._adapters import hooks
-from kernelcache._adapters.cute import ir_key, toolchain
+from kernelcache._adapters.cute import hardware, ir_key, toolchain
 from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
 from kernelcache._adapters.cute.export import export
 from kernelcache._adapters.cute.kernel import Origin
@@ -98,6 +98,7 @@ def _install(cutlass: ModuleType) -> None:
     hooks.wrap(cutlass.base_dsl.dsl.BaseDSL, "compile_and_jit", _compile_and_jit)
     if "cutlass.base_dsl.dsl_lock" not in sys.modules:
         hooks.wrap(cutlass.base_dsl.compiler.CompileCallable, "_compile", _alone)
+    hooks.wrap(cutlass.base_dsl.compiler.CompileCallable, "_compile", hardware.compile_probe)
 
 
 def _alone(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -116,7 +117,7 @@ def _compile_and_cache(original: Any, dsl: Any, *args: Any, **kwargs: Any) -> An
             if lookup is None:
                 return original(dsl, *args, **kwargs)
             stack.enter_context(lookup)
-        if lookup.uncacheable and lookup.is_compiling:  # the caller counts this compile
+        if lookup.is_compiling:  # the caller counts this compile
             return original(dsl, *args, **kwargs)
         return _cached(original, dsl, bound, lookup)
 

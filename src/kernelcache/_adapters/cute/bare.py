@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelcache import _modes
 from kernelcache._adapters import hooks
-from kernelcache._adapters.cute import backend, operands, planted, toolchain
+from kernelcache._adapters.cute import backend, hardware, operands, planted, toolchain
 from kernelcache._adapters.unchanged import Given, UnchangedCall
 from kernelcache._cache import Record
 from kernelcache._core.decoding import decode
@@ -87,6 +87,7 @@ def _compile(
         return original(compiler, **kwargs)
     if (
         current() is not None
+        or hardware.is_probe(function)
         or not _is_wanted(function)
         or not _NOT_A_PLAIN_COMPILE.isdisjoint(kwargs)
     ):

@@ -9,7 +9,6 @@ from typing import Any
 from kernelcache._adapters.cute import toolchain
 from kernelcache._adapters.cute.engine import renamed
 from kernelcache._core.key import Key, digest, to_json
-from kernelcache._core.redact import shown_variable
 from kernelcache._sources import packages
 
 _DUMP_OPTIONS = (
@@ -72,9 +71,8 @@ def key_of(
     for path in filter(None, (options.get("LinkLibraries") or "").split(",")):
         doubts.append(f"it links {os.path.basename(path)}")
         parts[f"file {path}"] = packages.file_digest(path)
-    variables = toolchain.variables()
     parts |= {
-        **variables,
+        **toolchain.variables(),
         "traced IR": digest(renamed(text, name, "")),
         "traced options": digest(f"{pipeline} {dsl.compile_options.debug_launch_check}"),
         "convention": "classic" if checks is None else "tvm-ffi",
@@ -86,10 +84,7 @@ def key_of(
         # The checks are added after tracing: shapes (n, n) and (n, m) trace alike.
         parts["traced argument checks"] = digest(to_json(_described(checks, {})))
         parts["compiler tvm_ffi"] = packages.identity("tvm_ffi")
-    shown = {
-        part: shown_variable(part.partition(" ")[2], value) for part, value in variables.items()
-    }
-    return Key(f"{toolchain.NAME} {family}", parts, shown)
+    return Key(f"{toolchain.NAME} {family}", parts, toolchain.shown_variables())
 
 
 def _described(value: Any, seen: dict[int, int]) -> object:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from kernelcache._core.redact import shown_variable
 from kernelcache._runtime import environment, target
 from kernelcache._sources import packages
 
@@ -110,6 +111,18 @@ def _from_environment() -> tuple[dict[str, str], dict[str, object]]:
 
 def variables() -> dict[str, str]:
     return _from_environment()[0]
+
+
+def shown_variables() -> dict[str, str]:
+    return {
+        part: shown_variable(part.partition(" ")[2], value) for part, value in variables().items()
+    }
+
+
+def holds_lock() -> bool:
+    holders = (("cutlass.base_dsl.dsl_lock", "dsl_lock"), (f"{__package__}.backend", "lock"))
+    locks = [getattr(sys.modules.get(module), name, None) for module, name in holders]
+    return any(lock is not None and lock._is_owned() for lock in locks)
 
 
 def _settings() -> Any:
