@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from types import ModuleType
 
 from kernelcache._adapters.cute.kernel import follow, shortcut_to

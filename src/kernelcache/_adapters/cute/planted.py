@@ -149,12 +149,12 @@ class _Survey:
                 strict=False,
             )
         )
-        clean = earlier.clean if earlier else set()
+        clean: set[object] = earlier.clean if earlier else set()
         self.found = _planted_in(
             {name: names for name, names in namespaces.items() if states.get(name) not in clean}
         )
         owners = {name.rpartition(".")[0] for name in self.found}
-        self.clean = {
+        self.clean: set[object] = {
             state
             for name, state in states.items()
             if name not in owners and not name.startswith("adapters")
