@@ -305,11 +305,13 @@ def test_compile_only_mode_fills_the_cache_for_a_gpu_that_is_not_here(project):
     assert project.run(env={"ARCH": "100"}).compiles == 0
 
 
-def test_enable_reaches_a_kernel_that_was_launched_before(project):
+def test_enable_may_come_after_a_launch_and_after_a_wrapper_of_the_users(project):
     project.program(
         FILL,
         """
         build(BLOCK=16)
+        inner = triton.compiler.compiler
+        triton.compiler.compile = lambda *args, **kwargs: inner.compile(*args, **kwargs)
         kernelcache.enable()
         build(BLOCK=32)
         kernelcache.disable()

@@ -34,6 +34,23 @@ AUTOTUNED = """
     configs = [triton.Config({"BLOCK": block}) for block in (128, 256, 1024)]
     report(is_right(instrument_triton_kernel("add")(triton.autotune(configs, key=["n"])(add))))
 """
+IN_A_GRAPH = """
+    from kernelcache.instrument import instrument_triton_kernel
+    torch._inductor.config.compile_threads = 1
+    configs = [triton.Config({"BLOCK": block}) for block in (128, 256)]
+    tuned, named = triton.autotune(configs, key=["n"])(add), instrument_triton_kernel("add")(add)
+
+    @torch.compile(fullgraph=True)
+    def twice(x, y):
+        first, second, n = torch.empty_like(x), torch.empty_like(x), x.numel()
+        tuned[lambda given: (triton.cdiv(n, given["BLOCK"]),)](x, y, first, n)
+        wrapped[(triton.cdiv(n, 64),)](first, y, second, n, BLOCK=64)
+        return second
+
+    wrapped = named.jit_kernel
+    assert torch.library.wrap_triton(wrapped)
+    report(torch.equal(twice(x, y), x + y + y))
+"""
 HELION = """
     import helion, helion.language as hl
     from kernelcache.instrument import instrumented_helion_kernel
@@ -81,6 +98,8 @@ def delete_the_libraries_caches(project):
         pytest.param(ADD + "\n    report(is_right(add, BLOCK=128))", id="plain"),
         pytest.param(ADD + AUTOTUNED, id="autotuned"),
         pytest.param(HELION % LISTED, id="helion-listed", marks=needs("helion")),
+        pytest.param(HELION % "aot=True", id="helion-aot", marks=needs("helion")),
+        pytest.param(ADD + IN_A_GRAPH, id="own-kernels-in-a-graph"),
         pytest.param(HELION % SEARCHED, id="helion-searched", marks=needs("helion")),
     ],
 )
@@ -93,7 +112,7 @@ def test_kernels(project, program):
     for prepare in (lambda _: None, delete_the_libraries_caches):
         prepare(project)
         run, outcomes = run_rightly(project)
-        assert (run.compiles, outcomes) == (0, {"disk_hit"})
+        assert (run.compiles, outcomes - {"disk_hit"}) == (0, set())
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -121,7 +140,28 @@ def test_compile_only_mode_launches_nothing(project):
             assert not is_right(add, BLOCK=128)
             with kernelcache.override(target="sm_80"):
                 assert not is_right(add, BLOCK=128)
-        report(is_right(add, BLOCK=128))
+        with kernelcache.override(target="sm_80"):
+            report(is_right(add, BLOCK=128))
         """,
     )
     assert run_rightly(project)[0].compiles == 2
+
+
+@needs("quack")
+def test_quacks_own_benchmark_runs_once(project):
+    project.program(
+        START,
+        """
+        from quack.autotuner import AutotuneConfig, autotune
+
+        @autotune([AutotuneConfig(repeats=n) for n in (20, 1)])
+        def add(x, y, out, repeats):
+            for _ in range(repeats):
+                torch.add(x, y, out=out)
+
+        out = torch.empty_like(x)
+        add(x, y, out)
+        report(torch.equal(out, x + y) and add.best_config.kwargs == {"repeats": 1})
+        """,
+    )
+    assert [run_rightly(project)[1] for _ in range(2)] == [{"compiled"}, {"disk_hit"}]

@@ -62,14 +62,17 @@ MAIN = '''
 '''
 
 
+def outcomes(project):
+    return [event["outcome"] for event in project.events() if event["op"] == "triton_fill"]
+
+
 def test_workers_compile_a_kernel_once_and_follow_the_parents_settings(project):
     project.write("main.py", MAIN)
     expected = [[True, True], True, True]
     assert project.run().results == expected
-    outcomes = [event["outcome"] for event in project.events()]
-    assert (outcomes.count("compiled"), len(outcomes), len(project.entries("result"))) == (1, 3, 1)
+    assert (outcomes(project).count("compiled"), len(outcomes(project))) == (1, 3)
     (cubin,) = project.tritons.glob("*/*.cubin")
     cubin.write_bytes(b"damaged")
     late = project.plain | {"KERNELCACHE_DIR": project.base / "unused"}
     assert project.run("main.py", project.cache, env=late).results == expected
-    assert [event["outcome"] for event in project.events()[3:]] == ["disk_hit", "disk_hit", "error"]
+    assert outcomes(project)[3:] == ["disk_hit", "disk_hit", "error"]

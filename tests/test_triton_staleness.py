@@ -44,6 +44,9 @@ CFG = """
     def helper():
         return 111
 
+    choices = Plain(0)
+    choices.chosen = helper
+
     @triton.jit
     def with_default(n: tl.constexpr = N):
         return n
@@ -75,7 +78,7 @@ CFG = """
 
         @triton.jit
         def get(self):
-            return tl.constexpr(Sizes_.N)
+            return tl.constexpr(Sizes_.value.N)
 
     Sizes_ = tl.constexpr(Sizes)
     variables = _Indirect()
@@ -96,6 +99,7 @@ WAYS = {
     "python_helper": ("cfg.python_helper()", "0"),
     "variable_in_helper": ("cfg.reads_variable()", "0"),
     "aggregate": ("cfg.Holder().get()", "0"),
+    "function_in_an_object": ("ARG.chosen()", "cfg.choices"),
     "closure": ("captured.N", "0"),
     "function_argument": ("ARG()", "cfg.helper"),
     "object_argument": ("ARG.n", "cfg.plain"),
@@ -222,3 +226,25 @@ def test_a_hit_still_notices_a_global_that_changes_under_it(project):
     for compiles in (1, 0):
         run = project.run(check=False)
         assert run.compiles == compiles and "Global variable N has changed" in run.stderr
+
+
+def test_a_local_may_share_its_name_with_a_global_that_has_no_description(project):
+    project.program(
+        """
+        import math, socket
+        no_gpu()
+        line = socket.socket()
+
+        def largest():
+            return line
+
+        @triton.jit
+        def kernel(out):
+            line = tl.load(out)
+            largest = tl.maximum(line, math.pi, propagate_nan=tl.PropagateNan.ALL)
+            tl.store(out, largest)
+
+        kernel.warmup(Pointer(), grid=(1,))
+        """
+    )
+    assert (project.run().warnings, len(project.entries("result"))) == ([], 1)

@@ -115,8 +115,12 @@ class TestTriton:
         assert (later.results[1], later.compiles) == ([32, 2, True], 0)
 
     def test_a_benchmark_in_which_nothing_ran_is_not_stored(self, tuned):
+        tuned.edit("main.py", "fill[(1,)](out, n)", "fill.run(out, n, grid=(1,), warmup=True)")
+        tuned.run()
+        tuned.edit("main.py", "warmup=True", "warmup=False")
         tuned.edit("main.py", "1.0 if launched[-1] == FASTEST else 2.0", "float('inf')")
-        assert [tuned.run().result[1] for _ in range(2)] == [2, 2]
+        assert tuned.run().result[1] == 2
+        assert [event["outcome"] for event in tunings(tuned)] == ["uncacheable"]
 
 
 def tune_counting(calls, result=7):
@@ -142,6 +146,7 @@ def alone(monkeypatch):
         ({}, True),
         ({"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}, True),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "1"}, True),
+        ({"SLURM_PROCID": "0"}, True),
         ({"RANK": "0"}, False),
         ({"WORLD_SIZE": "8"}, False),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "2"}, False),

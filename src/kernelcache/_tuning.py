@@ -27,11 +27,11 @@ _T = TypeVar("_T")
 
 CODEC = "tuning"
 _RESULT = "result"
-# Each launcher's variable for a rank's number, and those for how many ranks there are.
+# Each launcher's variable that marks a rank, and those for how many ranks there are.
 _LAUNCHERS = {
     "RANK": ("WORLD_SIZE",),
     "LOCAL_RANK": ("WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    "SLURM_PROCID": ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
+    "SLURM_STEP_ID": ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
     "OMPI_COMM_WORLD_RANK": ("OMPI_COMM_WORLD_SIZE",),
     "PMI_RANK": ("PMI_SIZE",),
     "PMIX_RANK": ("OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"),

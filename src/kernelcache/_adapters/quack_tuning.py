@@ -26,9 +26,10 @@ def install(module: ModuleType) -> None:
         hooks.step_aside("quack tuning", misfit)
         return
     tuners.install(module.Autotuner, _Quack(module.__name__.rpartition(".")[0]))
-    # Dynamo must not trace the lookup, as it does not trace quack's own.
-    module.Autotuner.check_disk_cache = sys.modules["torch"].compiler.disable(
-        module.Autotuner.check_disk_cache
+    hooked = module.Autotuner.check_disk_cache
+    # Dynamo must not trace ours either. It would unwrap anything but a new function.
+    module.Autotuner.check_disk_cache = module.torch.compiler.disable(
+        lambda *args, **kwargs: hooked(*args, **kwargs)
     )
 
 

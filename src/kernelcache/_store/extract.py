@@ -32,13 +32,16 @@ _made = itertools.count()
 
 def unpack(root: str, name: str, files: Mapping[str, bytes], settings: Settings) -> None:
     """Makes `root/name` hold these files. Raises OSError."""
-    is_new = not _note_use(root, name)
-    if is_new:
-        os.makedirs(f"{root}/{LEDGER}", exist_ok=True)
-        os.close(os.open(f"{root}/{LEDGER}/{name}", os.O_WRONLY | os.O_CREAT, 0o666))
+    if not root:
+        raise FileNotFoundError("it has no name")
+    is_known = _note_use(root, name)  # first, so that no trim takes what we are about to check
     for file, data in files.items():
         _ensure(f"{root}/{name}", file, data)
-    if is_new and next(_made) % _TRIM_EVERY == 0:
+    if is_known:
+        return
+    os.makedirs(f"{root}/{LEDGER}", exist_ok=True)
+    os.close(os.open(f"{root}/{LEDGER}/{name}", os.O_RDONLY | os.O_CREAT, 0o666))
+    if next(_made) % _TRIM_EVERY == 0:
         _trim(root, min(MAX_FOLDERS, settings.max_files), min(MAX_SIZE, settings.max_size))
 
 

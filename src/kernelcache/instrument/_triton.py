@@ -14,8 +14,11 @@ from kernelcache.instrument._launches import Audience, Instrument, Proxy, regist
 
 def _launcher(kernel: Any, instrument: Instrument) -> Callable[[Any, Any], Callable[..., Any]]:
     """The proxy's `__getitem__`. It reads no attribute of the proxy, which would be slow."""
-    interface = getattr(sys.modules.get("triton"), "KernelInterface", None)
-    is_plain = interface is not None and type(kernel).__getitem__ is interface.__getitem__
+    is_plain = False
+    if "triton" in sys.modules:
+        from kernelcache._adapters.triton import driver
+
+        is_plain = driver.is_one_line(type(kernel).__getitem__)
     is_careful = careful.get
 
     def getitem(_proxy: Any, grid: Any) -> Callable[..., Any]:

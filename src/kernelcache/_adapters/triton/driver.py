@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -16,27 +16,32 @@ from kernelcache._modes import _compile_only
 from kernelcache._runtime import target
 
 
-class _CompilingDriver:
-    """Stands in for the driver of a GPU that this host does not have."""
+class _TargetDriver:
+    """Stands in for the driver of a GPU that this host does not have.
 
-    def __init__(self, arch: str, displaced: Any) -> None:
-        self.arch, self.displaced = arch, displaced
+    On a host with another GPU it does so only in compile-only mode: a launch needs its own code.
+    """
 
-    def get_current_target(self) -> Any:
-        return _gpu_target(self.arch)
+    def __init__(self, arch: str, displaced: Any, has_gpu: bool) -> None:
+        self.arch, self.displaced, self._has_gpu = arch, displaced, has_gpu
+        self._answers: dict[str, Callable[..., Any]] = {
+            "get_current_target": lambda: _gpu_target(arch),
+            # Triton keeps kernels by device, so these stay apart from a real one's.
+            "get_current_device": lambda: arch,
+            "get_current_stream": lambda *_: 0,
+        }
 
-    def get_current_device(self) -> str:
-        return self.arch  # Triton keeps kernels by device, so these stay apart from a real one's
-
-    def get_current_stream(self, device: object = None) -> int:
-        return 0
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"kernelcache: the target is {self.arch} (KERNELCACHE_TARGET), and this host has no "
-            f"such GPU, so Triton can compile but has no {name}. Use compile_only_mode() or "
-            "kernel.warmup(), or unset the target."
-        )
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if self._has_gpu and not (name in self._answers and _compile_only.get()):
+            return getattr(self.displaced or triton.runtime.driver.default, name)
+        if name not in self._answers:
+            raise AttributeError(
+                f"kernelcache: this host has no GPU, so Triton can compile for {self.arch} but "
+                f"has no {name}. Use compile_only_mode() or kernel.warmup()."
+            )
+        return self._answers[name]
 
 
 def _gpu_target(arch: str) -> Any:
@@ -45,30 +50,39 @@ def _gpu_target(arch: str) -> Any:
     return GPUTarget("hip", arch, 64 if len(arch) == len("gfx942") else 32)
 
 
-def _is_present(arch: str) -> bool:
-    with contextlib.suppress(Exception):
-        if arch.startswith("sm_"):
-            return (target.present_arch() or "").rstrip("af") == arch.rstrip("af")
-        if os.path.exists("/dev/kfd"):
-            return bool(triton.runtime.driver.default.get_current_target().arch == arch)
-    return False
+def _present() -> set[str]:
+    """The architectures of this host's GPUs. AMD's are not known without starting the driver."""
+    try:
+        found = {gpu.arch.rstrip("af") for gpu in target.gpus()}
+    except RuntimeError:
+        return {"unknown"}
+    return found or ({"unknown"} if os.path.exists("/dev/kfd") else set())
 
 
 def _follow_target() -> None:
     drivers = triton.runtime.driver
     arch = _config.settings().target if hooks.is_on("triton") else None
     active = drivers._active
-    if isinstance(active, _CompilingDriver):
+    if isinstance(active, _TargetDriver):
         if active.arch == arch:
             return
         drivers.set_active(active.displaced)
-    if arch is not None and not _is_present(arch):
-        drivers.set_active(_CompilingDriver(arch, drivers._active))
+    if arch is not None and (present := _present()) != {arch.rstrip("af")}:
+        drivers.set_active(_TargetDriver(arch, drivers._active, bool(present)))
 
 
-def is_idle() -> bool:
+def _is_idle() -> bool:
     """Whether launches only compile."""
     return _compile_only.get() and hooks.is_on("triton")
+
+
+def is_one_line(getitem: Any) -> bool:
+    """Whether `kernel[grid]` is known to do nothing but call `kernel.run`."""
+    code = getattr(getitem, "__code__", None)
+    if code is None or code.co_names or hasattr(getitem, "__wrapped__"):
+        return False
+    inner = [one.co_names for one in code.co_consts if isinstance(one, type(code))]
+    return getitem.__module__ == __name__ or inner == [("run",)]
 
 
 def install() -> None:
@@ -79,7 +93,14 @@ def install() -> None:
     # In place of Triton's one line, not around it: a wrapper would slow every launch.
     def launcher(self: Any, grid: Any) -> Callable[..., Any]:
         return lambda *args, **kwargs: self.run(
-            *args, grid=grid, warmup=compile_only() and is_idle(), **kwargs
+            *args, grid=grid, warmup=compile_only() and _is_idle(), **kwargs
         )
 
-    triton.KernelInterface.__getitem__ = launcher
+    def wrapper(original: Any, self: Any, grid: Any) -> Any:
+        idle = functools.partial(self.run, grid=grid, warmup=True)
+        return idle if _is_idle() else original(self, grid)
+
+    if is_one_line(triton.KernelInterface.__getitem__):
+        triton.KernelInterface.__getitem__ = launcher
+    else:
+        hooks.wrap(triton.KernelInterface, "__getitem__", wrapper)

@@ -37,6 +37,7 @@ _THROW_AWAY = "helion_autotune_"
 class _Job(NamedTuple):
     """From the outer hook to the inner ones. Without a key, Triton's own is used."""
 
+    src: Any
     key: str | None
     manager: Callable[[Callable[[str], Any], str], Any]
 
@@ -49,7 +50,10 @@ def install() -> None:
     """Instrumented kernels need these hooks too, to tell a compile from a hit."""
     original = compiler.compile
     hooks.wrap(compiler, "compile", functools.partial(_compile, False))
-    triton.compiler.compile = compiler.compile
+    if triton.compiler.compile is original:
+        triton.compiler.compile = compiler.compile  # one object, or it could not be pickled
+    else:
+        hooks.wrap(triton.compiler, "compile", functools.partial(_compile, False))
     # Inductor comes through this name, and then opens the binary by its path.
     hooks.wrap(triton, "compile", functools.partial(_compile, True))
     hooks.wrap(compiler, "get_cache_key", _get_cache_key)
@@ -58,7 +62,7 @@ def install() -> None:
 
     def do_compile(inner: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
         if vars(function).get("compile") is original:  # it was first launched before we came
-            function.compile = compiler.compile
+            function.compile = triton.compiler.compile
         return inner(function, *args, **kwargs)
 
     hooks.wrap(triton.JITFunction, "_do_compile", do_compile)
@@ -77,6 +81,9 @@ def _get_cache_manager(original: Any, kernel_hash: str) -> Any:
 def _compile(
     wants_files: bool, original: Any, src: Any, target: Any = None, options: Any = None, **more: Any
 ) -> Any:
+    job = _job.get()
+    if job and job.src is src:  # someone's wrapper leads from one of our hooks to another
+        return original(src, target, options, **more)
     is_on = hooks.is_on("triton")
     function = getattr(src, "fn", None)
     is_known = function is not None or isinstance(src, str)
@@ -84,7 +91,7 @@ def _compile(
         with setting(_job, None):
             return original(src, target, options, **more)
     name = os.path.basename(src) if function is None else name_of(function)
-    one = _Compile(lambda: original(src, target, options, **more))
+    one = _Compile(src, lambda: original(src, target, options, **more))
     with callers.lookup_for(function, name, toolchain.NAME, one.readable_key) as lookup:
         target = target or triton.runtime.driver.active.get_current_target()
         if function is not None:
@@ -92,7 +99,7 @@ def _compile(
         why = _why_left_to_triton(lookup, src, target) if is_on else "kernelcache is not enabled"
         if why:
             return one.by_triton(lookup, why, may_hit=True)
-        return one.by_us(lookup, src, target, options, more.get("_env_vars"), wants_files)
+        return one.by_us(lookup, target, options, more.get("_env_vars"), wants_files)
 
 
 def _is_throw_away(function: Any) -> bool:
@@ -113,9 +120,18 @@ def _why_left_to_triton(lookup: Lookup, src: Any, target: Any) -> str:
     return toolchain.why_left_to_triton()
 
 
+def _names_values(function: Any, reach: Reach) -> bool:
+    try:
+        reach.describe("the kernel", function)
+        reach.settle()
+    except Exception:
+        return True
+    return reach.names_values
+
+
 class _Compile:
-    def __init__(self, run: Callable[[], Any]) -> None:
-        self._run = run
+    def __init__(self, src: Any, run: Callable[[], Any]) -> None:
+        self._src, self._run = src, run
         self.given: Specialisation | None = None
         self._key: Key | None = None
 
@@ -135,7 +151,7 @@ class _Compile:
                 lookup.uncacheable = why
                 stack.enter_context(lookup.compiling())
 
-            job = _Job(None, lambda real, name: _Watched(real(name), may_hit, missed))
+            job = _Job(self._src, None, lambda real, name: _Watched(real(name), may_hit, missed))
             with setting(_job, job):
                 kernel = self._run()
         lookup.reached(Outcome.DISK_HIT)
@@ -146,7 +162,6 @@ class _Compile:
     def by_us(
         self,
         lookup: Lookup,
-        src: Any,
         target: Any,
         options: Any,
         variables: Mapping[str, str] | None,
@@ -159,52 +174,67 @@ class _Compile:
         if why or getattr(parsed, "ir_override", None):
             return self.by_triton(lookup, why or "it has an ir_override", may_hit=False)
         reach = Reach()
-        if self.given:
-            # Triton checks the source here, and notes the globals that it checks at each launch.
-            self.given.function.cache_key  # noqa: B018
+        # Triton's own key is half of a hit, which needs it only for its check of changed globals.
+        if self.given and _names_values(self.given.function, reach):
+            self._let_triton_look()
         try:
             self._key = (
                 key.kernel_key(self.given, backend, parsed, settings, reach)
                 if self.given
-                else key.file_key(src, target, backend, parsed, settings)
+                else key.file_key(self._src, target, backend, parsed, settings)
             )
+        except Unencodable as error:
+            why = str(error)
         except Exception as error:
-            why = (
-                str(error) if isinstance(error, Unencodable) else f"it has no key ({cause(error)})"
-            )
-            kernel = self.by_triton(lookup, f"not stored: {why}", may_hit=False)
-            _cache.cannot_store(lookup, why)
-            return kernel
-        name = self._key.address.name
-        built = []
+            why = f"it has no key ({cause(error)})"
+        kernel, files = (
+            self._fetched(lookup, self._key, reach) if self._key else self._unkeyed(lookup, why)
+        )
+        kernel.metadata_group = Group(files)
+        if wants_files:
+            files.unpack(name for name in files.held if name.endswith(LAUNCHED))
+        return kernel
 
-        def through(files: Files) -> Any:
-            with setting(_job, _Job(name, lambda _, kernel_hash: files.opened(kernel_hash))):
-                return self._run()
+    def _through(self, files: Files, name: str) -> Any:
+        """Triton compiles if `files` is empty. The kernel's hash follows from `name`."""
+        with setting(_job, _Job(self._src, name, lambda _, kernel_hash: files.opened(kernel_hash))):
+            return self._run()
 
-        def build() -> tuple[Files, _cache.Record | None]:
+    def _fetched(self, lookup: Lookup, known: Key, reach: Reach) -> tuple[Any, Files]:
+        def build() -> tuple[tuple[Any, Files], _cache.Record | None]:
             files = Files()
+            self._let_triton_look()
             with reach.watching() as doubts:
-                built.append(through(files))
+                kernel = self._through(files, known.address.name)
             if doubts or self._changed_since(reach):
                 _cache.cannot_store(lookup, (*doubts, "a constant changed during the compile")[0])
-                return files, None
-            return files, files.record()
+                return (kernel, files), None
+            return (kernel, files), files.record()
 
-        files = _cache.fetch(lookup, self._key, Files.of, build)
+        kernel, files = _cache.fetch(lookup, known, lambda entry: (None, Files.of(entry)), build)
+        # Not in `fetch`, where an error in the user's listener would pass for a damaged entry.
         with lookup.timing("load"):
-            kernel = built[0] if built else through(files)
-            kernel.metadata_group = Group(files)
-            if wants_files:
-                files.unpack(name for name in files.held if name.endswith(LAUNCHED))
-        return kernel
+            return kernel or self._through(files, known.address.name), files
+
+    def _unkeyed(self, lookup: Lookup, why: str) -> tuple[Any, Files]:
+        files, lookup.uncacheable = Files(), f"not stored: {why}"
+        self._let_triton_look()
+        with lookup.compiling():
+            kernel = self._through(files, os.urandom(16).hex())
+        _cache.cannot_store(lookup, why)
+        return kernel, files
+
+    def _let_triton_look(self) -> None:
+        """It refuses some source here, and notes the globals that each launch is to check."""
+        if self.given:
+            self.given.function.cache_key  # noqa: B018
 
     def _changed_since(self, before: Reach) -> bool:
         if self.given is None:
             return False
         now = Reach()
         key.describe_arguments(self.given, now)
-        return now.settle() != before.facts
+        return not now.settle().items() <= before.facts.items()
 
 
 class _Watched:

@@ -45,9 +45,6 @@ def kernel_key(
         ),
         repr(sorted(given.constexprs)),
     ]
-    # Triton's own key has the source and line of functions that only the walk came to.
-    if reach.was_walked and " at 0x" not in str([v for v, _ in function.used_global_vals.values()]):
-        exact.append(function.cache_key)
     parts = {**facts, **arguments, **named, **toolchain.parts(given.target, settings)}
     parts["code"] = digest(to_json(exact))
     shown |= {name: text[:12] for name, text in parts.items() if name.startswith(_DIGESTS)}
@@ -70,8 +67,10 @@ def describe_arguments(
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The parts, and how to show those that are objects."""
     reach.describe("the kernel", given.function)
-    parts, shown = {}, {}
+    reach.settle()
+    parts, shown, seen = {}, {}, set()
     for name, path, kind in given.parameters():
+        seen.add(path)
         if path in given.constexprs:
             value = given.constexprs[path]
             parts[ARGUMENT + name] = text = reach.describe(name, value)
@@ -79,11 +78,10 @@ def describe_arguments(
                 shown[ARGUMENT + name] = shown_object(value)
         else:
             parts |= _runtime_argument(ARGUMENT + name, str(kind), given.attributes.get(path) or ())
-    for path, value in given.constexprs.items():  # any that the signature does not lead to
-        if len(path) > 1:
-            name = given.function.arg_names[path[0]] + "".join(f"[{i}]" for i in path[1:])
-            if isinstance(given.signature.get(name.partition("[")[0]), (str, type(None))):
-                parts[ARGUMENT + name] = reach.describe(name, value)
+    # A source that was put together by hand may have constants where its signature has no type.
+    for path in sorted(given.constexprs.keys() - seen):
+        name = ".".join(map(str, path))
+        parts[ARGUMENT + name] = reach.describe(name, given.constexprs[path])
     return parts, shown
 
 

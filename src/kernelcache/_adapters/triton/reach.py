@@ -55,6 +55,8 @@ class Reach:
         self._pending: list[tuple[str, Any]] = []
         self._others: dict[str, Any] = {}
         self._walk: Dependencies | None = None
+        # Whether a function names a global or captured value, as opposed to a module or function.
+        self.names_values = False
 
     def describe(self, name: str, value: Any) -> str:
         """Text that tells `value` from any other, given the facts that it adds."""
@@ -68,30 +70,32 @@ class Reach:
         if kind is tuple or kind is list:
             items = ", ".join(self.describe(f"{name}[{i}]", item) for i, item in enumerate(value))
             return f"({items})" if kind is tuple else f"[{items}]"
+        if kind.__module__.startswith("triton._C.") and hasattr(kind, "__members__"):
+            return f"tl.{kind.__name__}.{value.name}"
         if value is MISSING:
             return "undefined"
         if isinstance(value, jit.JITFunction):
             return self._label(value)
-        for index, member in enumerate(getattr(value, "hash_attrs", ()) if kind is type else ()):
-            if isinstance(member, jit.JITFunction):  # of an aggregate: for its source and line
-                self.describe(f"{name}[{index}]", member)
         self._others[name] = value
+        self.names_values = True
         return f"a {kind.__name__}"
 
     def settle(self) -> dict[str, str]:
         """The facts that need no walk."""
         while self._pending:
-            self._function(*self._pending.pop(0))
+            self._function(*self._pending[0])
+            del self._pending[0]  # only now: a function that was not read must fail again
         return self.facts
 
     def finish(self) -> dict[str, str]:
         """Raises Unencodable if something reached cannot be described."""
-        facts = self.settle()
-        return facts | self._walked() if self._others else facts
-
-    @property
-    def was_walked(self) -> bool:
-        return self._walk is not None
+        self.settle()
+        walked: dict[str, str] = {}
+        count = 0
+        while count < len(self._others):  # the walk may find JIT functions that reach more
+            count, walked = len(self._others), self._walked()
+            self.settle()
+        return self.facts | walked
 
     def watching(self) -> contextlib.AbstractContextManager[list[str]]:
         """Around a compile. Afterwards the list says why the facts did not cover it."""
@@ -120,7 +124,10 @@ class Reach:
         for chains, is_free in ((read.in_body, any_global), (read.in_defaults, True)):
             for chain in chains:
                 value = scope.get(chain[0], MISSING)
-                if value is not MISSING and (is_free or _may_be_read(value)):
+                if value is MISSING:
+                    continue
+                self.names_values |= not isinstance(value, (ModuleType, jit.JITFunction))
+                if is_free or _may_be_read(value):
                     self._chain(f"{label}." if chain[0] in closure else prefix, chain, value)
         for parameter in function.params:  # a helper's defaults are those of its definition
             if parameter.has_default:
@@ -173,6 +180,10 @@ class Reach:
             for index, name in reversed(list(enumerate(self._others))):
                 why = why.replace(f"root {index}", name)
             raise Unencodable(why) from None
+        # The walk goes by bytecode, which lacks annotations. Triton goes by source.
+        for _, value in list(walk._walk.values._seen.values()):
+            if isinstance(value, jit.JITFunction) and not _is_tritons(value):
+                self._label(value)
         roots = {f"code root {i}": f"value of {name}" for i, name in enumerate(self._others)}
         # Loaded code counts by itself, so that an edit elsewhere in its file changes nothing.
         loaded = {code.co_filename.rpartition("/")[2] for code in walk._walk.codes}
@@ -196,6 +207,8 @@ def _may_be_read(value: Any) -> bool:
     """Triton refuses other globals, so a name that is bound to one must be a local too."""
     if isinstance(value, (ModuleType, jit.JITCallable, language.constexpr, language.dtype)):
         return True
-    if isinstance(value, (type, tuple)) or callable(value):
-        return not hasattr(value, "_parameters")  # but not a torch module
+    if getattr(value, "__triton_builtin__", False) or getattr(value, "__triton_aggregate__", False):
+        return True
+    if isinstance(value, type) and issubclass(value, tuple):
+        return True
     return str(getattr(value, "__module__", "")).startswith(_LANGUAGES)

@@ -10,7 +10,7 @@ Path = tuple[int, ...]
 
 
 class Specialisation(NamedTuple):
-    """The live objects, so that `compile` makes the very same kernel."""
+    """Live objects. A `source_class` of the first four, with the other two, compiles alike."""
 
     function: Any  # a JITFunction
     signature: Mapping[str, Any]  # parameter -> "*fp16", "i32", "constexpr", or a tuple of them
@@ -24,12 +24,6 @@ class Specialisation(NamedTuple):
     def of(cls, source: Any, target: Any, options: Mapping[str, Any] | None) -> Specialisation:
         given = source.fn, source.signature, source.constants, source.attrs
         return cls(*given, options or {}, target, type(source))
-
-    def compile(self) -> Any:
-        import triton
-
-        source = self.source_class(self.function, self.signature, self.constexprs, self.attributes)
-        return triton.compiler.compile(source, target=self.target, options=dict(self.options))
 
     def parameters(self) -> Iterator[tuple[str, Path, Any]]:
         """The name, path and type of each parameter, with tuples taken apart."""

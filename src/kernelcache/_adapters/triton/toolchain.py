@@ -132,6 +132,8 @@ def tritons_own_key(compute: Callable[[], str]) -> str:
 
     # No kernel is compiled, so this lookup is never entered and has no event.
     lookup = Lookup("triton_key", NAME, str)
+    # Inductor asks just before it forks its workers, and a connection would not survive that.
+    lookup.settings = lookup.settings._replace(remote=None)
     return _cache.fetch(
         lookup, key, lambda entry: entry.payload("key").decode(), build, compiles=False
     )

@@ -83,6 +83,9 @@ def _tune(library: Library, tuner: Any, tuning_key: Any, configs: Any, bench_fn:
     if is_compile_only():
         _compile_all(library, call)
         return True
+    if call.kwargs.get("warmup") is True:  # nothing is launched, so the times mean nothing
+        bench_fn()
+        return False
 
     def tune() -> tuple[list[Any] | None, list[Any] | None]:
         bench_fn()
