@@ -16,7 +16,7 @@ from kernelcache._cli.output import counted
 from kernelcache._core.entry import Entry, Header
 from kernelcache._core.errors import BadEntry
 from kernelcache._core.key import Address
-from kernelcache._remote.backend import Listed, Unavailable
+from kernelcache._remote.backend import PARALLEL, Listed, Unavailable
 from kernelcache._remote.link import Link
 from kernelcache._runtime.messages import cause
 from kernelcache._store import signing
@@ -24,7 +24,6 @@ from kernelcache._store import signing
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 
-PARALLEL = 16
 # No job waits for a command, so it gives a request this many times as long.
 _PATIENCE = 3
 

@@ -6,14 +6,14 @@ import collections
 import contextlib
 import itertools
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable
 
 from kernelcache._config import Settings
 from kernelcache._core.entry import Entry, Header
-from kernelcache._core.errors import BadEntry
 from kernelcache._core.key import ARGUMENT, ARGUMENTS_LENGTH, Address
-from kernelcache._remote.backend import Listed, Unavailable
-from kernelcache._remote.link import READ, in_background
+from kernelcache._remote.backend import Listed, Unavailable, in_background
+from kernelcache._remote.link import READ
 from kernelcache._remote.reader import Reader
 from kernelcache._store.lock import Got
 
@@ -22,7 +22,7 @@ AFTER_HITS = 3
 # What a wrong guess may waste for one family. It takes a tenth of the cache folder at most.
 MAX_BYTES, MAX_ENTRIES = 64 << 20, 512
 MAX_LISTED = 5000
-PARALLEL = 16
+FIRST_BATCH, LARGEST_BATCH = 8, 64
 
 
 def _situation(header: Header) -> dict[str, str]:
@@ -34,8 +34,12 @@ def _newest_first(item: Listed) -> float:
 
 
 class Ahead:
-    def __init__(self, reader: Reader, settings: Settings) -> None:
-        self._reader, self._link = reader, reader.link
+    """`announce` is told which entries are about to appear in the cache folder."""
+
+    def __init__(
+        self, reader: Reader, settings: Settings, announce: Callable[[list[Address]], None]
+    ) -> None:
+        self._reader, self._link, self._announce = reader, reader.link, announce
         self._max_bytes = min(MAX_BYTES, settings.max_size // 10)
         self._max_entries = min(MAX_ENTRIES, settings.max_files // 20)
         self._hits: collections.Counter[str] = collections.Counter()
@@ -73,34 +77,34 @@ class Ahead:
         return None
 
     def _fetch_family(self, like: Header) -> None:
-        family, directory = like.address.family, self._reader.store.directory
-        room = [self._max_bytes]
-
-        def fetch(address: Address, size: int) -> Entry | None:
-            if size > room[0]:
-                return None
-            entry = self._reader.fetch(address, size=size).entry
-            with self._guard:
-                room[0] -= len(entry.data) if entry else 0
-            return entry
-
-        def fetch_with_entry(item: Listed) -> None:
-            with contextlib.suppress(Unavailable):
-                entry = fetch(item.address, item.size)
-                target = entry.header.points_to if entry else None
-                if entry and target and _situation(entry.header) == _situation(like):
-                    self._pointed_to.add(target)
-                    fetch(target, min(1 << 20, self._max_bytes // 8))  # its size is a guess
-
+        family = like.address.family
         # One rank does it for the host, and none does if the folder cannot keep it.
-        with (
-            self._reader.host_lock(family, None) as got,
-            contextlib.suppress(Unavailable, BadEntry),
-        ):
-            here = set(directory.family(family))
+        with self._reader.host_lock(family, None) as got, contextlib.suppress(Unavailable):
+            here = set(self._reader.store.directory.family(family))
             if got is not Got.NOTHING and like.address.name in here:
                 listed = itertools.islice(self._link.listing(family), MAX_LISTED)
                 wanted = [item for item in listed if item.address.name not in here]
-                wanted.sort(key=_newest_first)
-                with ThreadPoolExecutor(PARALLEL) as pool:
-                    pool.map(fetch_with_entry, wanted[: self._max_entries])
+                wanted = sorted(wanted, key=_newest_first)[: self._max_entries]
+                self._announce([item.address for item in wanted])
+                self._fetch(wanted, _situation(like))
+
+    def _fetch(self, wanted: list[Listed], situation: dict[str, str]) -> None:
+        room, count = self._max_bytes, FIRST_BATCH
+        while wanted and self._link.allows(READ):
+            batch, wanted = wanted[:count], wanted[count:]
+            sizes = itertools.accumulate(item.size for item in batch)
+            fitting = [
+                item.address for item, size in zip(batch, sizes, strict=True) if size <= room
+            ]
+            if not fitting:
+                return
+            started = time.monotonic()
+            entries = self._reader.fetch_many(fitting)
+            alike = (entry.header for entry in entries if _situation(entry.header) == situation)
+            targets = [header.points_to for header in alike if header.points_to]
+            self._pointed_to.update(targets)
+            entries += self._reader.fetch_many(targets)
+            room -= sum(len(entry.data) for entry in entries)
+            # On a thin line, large batches would starve the job's own requests.
+            is_quick = time.monotonic() - started < self._link.timeout / 3
+            count = min(2 * count, LARGEST_BATCH) if is_quick else max(count // 4, 1)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import _thread
 import re
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 from kernelcache._config import Secret
@@ -17,6 +18,8 @@ LEASES = "leases-v1"
 LEASE_EXPIRY = 10.0
 # `link` keeps the real deadlines. This only ends the requests that it has abandoned.
 LAST_RESORT = 600
+# Requests at a time.
+PARALLEL = 16
 
 
 class Unavailable(Exception):
@@ -40,6 +43,8 @@ class Held(NamedTuple):
 class Backend(Protocol):
     def get(self, address: Address) -> bytes | None: ...
 
+    def get_many(self, addresses: list[Address]) -> list[bytes | None]: ...
+
     def has(self, address: Address) -> bool: ...
 
     def put(self, address: Address, data: bytes) -> None: ...
@@ -59,6 +64,19 @@ class Backend(Protocol):
     def release(self, name: str) -> None: ...
 
 
+def in_background(work: Callable[..., object], *args: object) -> None:
+    """Unlike `threading`, this does not wait for the thread to start, which takes 0.3 ms."""
+    _thread.start_new_thread(work, args)
+
+
+def get_each(backend: Backend, addresses: list[Address]) -> list[bytes | None]:
+    """`get_many` for a store that has no such request."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(PARALLEL) as pool:
+        return list(pool.map(backend.get, addresses))
+
+
 def open_backend(url: Secret, *, writes: bool, checks_signatures: bool) -> Backend:
     """Makes no request. Raises Unavailable."""
     scheme = url.text.partition("://")[0]
@@ -66,7 +84,7 @@ def open_backend(url: Secret, *, writes: bool, checks_signatures: bool) -> Backe
         if scheme == "file":
             from kernelcache._remote.mount import Mount
 
-            return Mount(url.text, checks_signatures=checks_signatures)
+            return Mount(url.text, writes=writes, checks_signatures=checks_signatures)
         if scheme.startswith("redis"):
             from kernelcache._remote.redis_server import RedisServer
 

@@ -32,6 +32,8 @@ from kernelcache._store.tiers import Refused
 # Starting takes a fraction of a second, but many times that when all ranks of a host do it at once.
 START_TIMEOUT = 30.0
 RESTART_AFTER = 60.0
+# While the remote is paused, even asking the courier about it is a waste.
+QUIET_FOR = 1.0
 # The longest that uploads delay an exit. The courier then goes on by itself.
 MAX_FLUSH = 10.0
 
@@ -40,6 +42,7 @@ _PROGRAM = """\
 import sys; sys.path[:] = sys.argv[2:]; import os
 if os.fork(): os._exit(0)
 from kernelcache._remote.courier import main; main()"""
+_MAX_ANNOUNCED = 1 << 16
 _PASSED = ("dir", "max_size", "max_files", "remote_mode", "remote_timeout", "trusted_keys")
 
 _remotes: weakref.WeakValueDictionary[object, Remote] = weakref.WeakValueDictionary()
@@ -109,6 +112,12 @@ class _Courier:
         ours.settimeout(timeout)
         return ours
 
+    def announced(self) -> Iterator[str]:
+        """The names of entries that it has fetched unasked, or is about to."""
+        with contextlib.suppress(OSError):  # there is nothing more to read
+            while self._is_ours() and (names := os.read(self._control.fileno(), _MAX_ANNOUNCED)):
+                yield from names.decode().split()
+
     def __del__(self) -> None:
         if self._inode is None:
             return
@@ -133,14 +142,14 @@ class Remote:
         self.trouble = ""
         self._settings = settings
         self._courier: _Courier | None = None
-        self._start_after = 0.0
-        self._asked: set[str] = set()
+        self._start_after = self._quiet_until = 0.0
+        self._brought: set[str] = set()
         self._is_flushed = False
 
     def get(self, address: Address) -> bytes | None:
         """Not yet verified. The courier has left a copy in the cache folder. Raises Refused."""
-        self._asked.add(address.family)
         reply, data = self._ask("get", address)
+        self.has_brought(address)  # this is its first use
         if reply.get("damage"):
             self.warn(f"an entry in {self.name} is damaged ({reply['damage']}). It is not used.")
             raise Refused(f"the entry in {self.name} is damaged ({reply['damage']})")
@@ -148,7 +157,11 @@ class Remote:
 
     def has_brought(self, address: Address) -> bool:
         """Whether this is the first use of a local entry that the courier fetched unasked."""
-        return address.family in self._asked and bool(self._ask("brought", address)[0].get("yes"))
+        if (courier := self._courier) is not None:
+            self._brought.update(courier.announced())
+        is_first = address.name in self._brought
+        self._brought.discard(address.name)
+        return is_first
 
     def neighbour(self, address: Address) -> bytes | None:
         """A sound entry for the same function and arguments."""
@@ -170,7 +183,6 @@ class Remote:
     @contextlib.contextmanager
     def lease(self, address: Address, timeout: float | None) -> Iterator[Got | None]:
         """Yields how a wait for another host ended, if there was one. None never waits."""
-        self._asked.add(address.family)
         request = {"op": "lease", "address": address.name, "timeout": timeout}
         with self._exchange(request, b"", timeout or 0) as (connection, reply, _):
             try:
@@ -210,12 +222,15 @@ class Remote:
         reply: wire.Message = {}
         try:
             try:
-                connection = self._connect(min(wait, 1e8) + 4 * self._settings.remote_timeout + 2)
+                if request["op"] in ("put", "flush") or time.monotonic() >= self._quiet_until:
+                    patience = min(wait, 1e8) + 4 * self._settings.remote_timeout + 2
+                    connection = self._connect(patience)
                 if connection is not None:
                     _connections.add(connection)
                     wire.send(connection, request, data)
                     reply, answer = wire.receive(connection)
                     self.trouble = reply["trouble"]
+                    self._quiet_until = time.monotonic() + QUIET_FOR if self.trouble else 0.0
             except OSError as error:
                 self._give_up(f"its courier process failed ({cause(error)})", RESTART_AFTER)
             if reply.get("warning"):

@@ -13,9 +13,9 @@ from kernelcache._config import Settings, parse_remote
 from kernelcache._core.key import Address
 from kernelcache._remote import wire
 from kernelcache._remote.ahead import Ahead
-from kernelcache._remote.backend import Unavailable
+from kernelcache._remote.backend import Unavailable, in_background
 from kernelcache._remote.lease import RENEW_EVERY, Lease
-from kernelcache._remote.link import WRITE, Link, in_background
+from kernelcache._remote.link import WRITE, Link
 from kernelcache._remote.reader import Reader
 from kernelcache._remote.uploads import Uploads
 
@@ -24,10 +24,11 @@ MAX_AFTERLIFE = 60.0
 
 
 class Courier:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, control: socket.socket) -> None:
+        self._control = control
         self._link = Link(settings)
         self._reader = Reader(self._link, settings)
-        self._ahead = Ahead(self._reader, settings)
+        self._ahead = Ahead(self._reader, settings, self._announce)
         self._uploads = Uploads(self._link)
         self._held: set[Lease] = set()
         self._ending: set[Lease] = set()
@@ -48,6 +49,13 @@ class Courier:
                 answer = {}, b""
             self._reply(connection, *answer)
 
+    def _announce(self, addresses: list[Address]) -> None:
+        """The job will find these in its folder, and should count them as remote hits."""
+        if addresses:
+            with contextlib.suppress(OSError):
+                names = " ".join(address.name for address in addresses).encode()
+                self._control.send(names, socket.MSG_DONTWAIT)
+
     def _reply(self, connection: socket.socket, reply: wire.Message, data: bytes = b"") -> None:
         state = {"warning": self._link.warning, "trouble": self._link.trouble}
         wire.send(connection, reply | state, data)
@@ -60,18 +68,13 @@ class Courier:
         match request["op"]:
             case "get":
                 answer = reader.fetch(address)
-                reader.brought.discard(address)
                 reply, entry = {"damage": answer.damage}, answer.entry
                 if entry and answer.is_usable and answer.was_downloaded:
                     self._ahead.note_hit(entry)
-            case "brought":
-                reply = {"yes": address in reader.brought}
-                reader.brought.discard(address)
             case "neighbour":
                 entry = self._ahead.neighbour(address)
             case "put":
                 reader.forget(address)
-                reader.brought.discard(address)
                 mends = address in reader.downloaded  # and yet the job compiled it
                 self._uploads.add(address, data, replace=request["replace"] or mends)
             case "remove":
@@ -83,6 +86,8 @@ class Courier:
         """Held until the job says so or dies, and until what it stored is uploaded."""
         lease = Lease(self._reader, address)
         lease.acquire(timeout)
+        if lease.has_arrived:
+            self._announce([address])
         reply = {"held": lease.is_held, "waited": lease.waited and lease.waited.name}
         if not lease.is_held:
             self._reply(connection, reply)
@@ -134,7 +139,10 @@ def _has_spoken(connection: socket.socket) -> bool:
 def _accept(control: socket.socket) -> socket.socket | None:
     """None once the job and all its forks have ended."""
     while True:
-        message, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+        try:
+            message, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+        except ConnectionResetError:  # it left an announcement unread
+            continue
         if not message:
             return None
         if descriptors:  # there is none if we have too many open
@@ -143,11 +151,11 @@ def _accept(control: socket.socket) -> socket.socket | None:
             return connection
 
 
-def _start(connection: socket.socket) -> Courier | None:
+def _start(connection: socket.socket, control: socket.socket) -> Courier | None:
     given, _ = wire.receive(connection)
     given |= {"remote": parse_remote(given["remote"]), "trusted_keys": tuple(given["trusted_keys"])}
     try:
-        courier, problem = Courier(Settings(**given)), ""
+        courier, problem = Courier(Settings(**given), control), ""
     except Unavailable as error:
         courier, problem = None, str(error)
     wire.send(connection, {"problem": problem})
@@ -160,7 +168,7 @@ def main() -> NoReturn:
         control = socket.socket(fileno=0)
         control.setblocking(True)
         first = _accept(control)
-        courier = _start(first) if first else None
+        courier = _start(first, control) if first else None
         if courier is not None:
             while connection := _accept(control):
                 in_background(courier.serve, connection)

@@ -31,7 +31,7 @@ class Lease:
     def __init__(self, reader: Reader, address: Address) -> None:
         self._reader, self._link, self._address = reader, reader.link, address
         self._holder, self._renewals = os.urandom(8).hex(), 0
-        self.is_held = False
+        self.is_held = self.has_arrived = False
         self.waited: Got | None = None
 
     def acquire(self, timeout: float | None) -> None:
@@ -47,16 +47,16 @@ class Lease:
                 if self.is_held or ((held is None or expired) and not self._link.allows(LEASE)):
                     break
                 expired = self._watch(held, deadline) if held else None
-                if self._has_arrived() or self.waited is Got.TIMED_OUT:
+                if self._look() or self.waited is Got.TIMED_OUT:
                     return
             # The last holder may have finished since the job looked.
-            self._has_arrived()
+            self._look()
 
-    def _has_arrived(self) -> bool:
-        arrived = self._reader.fetch(self._address, afresh=True).is_usable
-        if arrived and self.waited:
+    def _look(self) -> bool:
+        self.has_arrived = self._reader.fetch(self._address, afresh=True).is_usable
+        if self.has_arrived and self.waited:
             self.waited = Got.AFTER_WAITING
-        return arrived
+        return self.has_arrived
 
     def _claim(self, expired: Held | None) -> bool:
         link, name = self._link, self._address.name

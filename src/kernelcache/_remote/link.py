@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from kernelcache._config import Settings
 from kernelcache._core.errors import BadEntry
 from kernelcache._core.key import Address
-from kernelcache._remote.backend import Listed, Unavailable, described, open_backend
+from kernelcache._remote.backend import Listed, Unavailable, described, in_background, open_backend
 
 _T = TypeVar("_T")
 
@@ -38,10 +38,6 @@ _NOWHERE = Address("0" * 16, "0" * 64)
 
 class Late(Unavailable):
     pass
-
-
-def in_background(work: Callable[..., object], *args: object) -> None:
-    threading.Thread(target=work, args=args, daemon=True).start()
 
 
 class Link:

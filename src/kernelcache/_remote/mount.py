@@ -11,15 +11,15 @@ import urllib.parse
 from collections.abc import Iterator
 
 from kernelcache._core.key import Address
-from kernelcache._remote.backend import LEASES, Held, Listed, Unavailable
+from kernelcache._remote.backend import LEASES, Held, Listed, Unavailable, get_each
 from kernelcache._store import trim
 from kernelcache._store.directory import ENTRIES, Directory
 
 
 class Mount:
-    def __init__(self, url: str, *, checks_signatures: bool) -> None:
+    def __init__(self, url: str, *, writes: bool, checks_signatures: bool) -> None:
         self._folder = Directory(urllib.parse.unquote(url.removeprefix("file://")))
-        self._checks_signatures = checks_signatures
+        self._writes, self._checks_signatures = writes, checks_signatures
 
     @property
     def _directory(self) -> Directory:
@@ -29,7 +29,10 @@ class Mount:
         return self._folder
 
     def get(self, address: Address) -> bytes | None:
-        return self._directory.get(address)
+        return self._directory.read(Directory.relative(address), touch=self._writes)
+
+    def get_many(self, addresses: list[Address]) -> list[bytes | None]:
+        return get_each(self, addresses)
 
     def has(self, address: Address) -> bool:
         return self._directory.has(address)

@@ -21,7 +21,7 @@ from obstore.exceptions import AlreadyExistsError, PreconditionError
 from kernelcache._core.entry import MAX_ENTRY_SIZE
 from kernelcache._core.errors import BadEntry
 from kernelcache._core.key import Address
-from kernelcache._remote.backend import LAST_RESORT, LEASES, Held, Listed
+from kernelcache._remote.backend import LAST_RESORT, LEASES, Held, Listed, get_each
 from kernelcache._store.directory import ENTRIES
 
 _CLOUDS = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}
@@ -54,6 +54,9 @@ class ObjectStore:
         if response.meta["size"] > MAX_ENTRY_SIZE:
             raise BadEntry(f"it is larger than {MAX_ENTRY_SIZE} bytes")
         return bytes(response.bytes())
+
+    def get_many(self, addresses: list[Address]) -> list[bytes | None]:
+        return get_each(self, addresses)
 
     def has(self, address: Address) -> bool:
         try:

@@ -18,6 +18,8 @@ from kernelcache._store.tiers import Store, directory_of
 
 # One miss looks several times in a row. Whoever goes on to compile looks afresh.
 REMEMBERED_FOR = 1.0
+# No job waits for a batch: it asks by itself when it has waited for a lock in vain.
+BATCH_TIMEOUT = 30.0
 # Compiles lock the offsets below this one.
 _FETCH_LOCKS = 1 << 61
 
@@ -37,12 +39,10 @@ class Reader:
         self.store = Store(directory_of(settings), settings)
         self.keys = signing.Keys(settings)
         self.downloaded: set[Address] = set()
-        # What was put into the cache folder, and not yet used by the job.
-        self.brought: set[Address] = set()
         self._recent: dict[Address, tuple[float, Answer]] = {}
 
-    def fetch(self, address: Address, *, afresh: bool = False, size: int = 0) -> Answer:
-        """A `size` allows for a longer transfer. Raises Unavailable."""
+    def fetch(self, address: Address, *, afresh: bool = False) -> Answer:
+        """Raises Unavailable."""
         started, timeout = time.monotonic(), self.link.timeout
         when, answer = self._recent.get(address, (-REMEMBERED_FOR, Answer()))
         if not afresh and started - when < REMEMBERED_FOR:
@@ -56,18 +56,41 @@ class Reader:
             if got is Got.AFTER_WAITING and not afresh and waited < timeout / 8:
                 answer = Answer()
             else:
-                answer = self.download(address, self.link.deadline_for(size) - waited)
-            if answer.entry is not None and answer.is_usable:
-                self.brought.add(address)
-                if self.store.put(address, signing.as_copy(answer.entry)):
-                    self.forget(address)
-                    return answer
+                answer = self.download(address, timeout - waited)
+            entry = answer.entry if answer.is_usable else None
+            if entry and self.store.put(address, signing.as_copy(entry)):
+                self.forget(address)
+                return answer
         recent = {a: r for a, r in self._recent.copy().items() if started - r[0] < REMEMBERED_FOR}
         self._recent = {
             **recent,
             address: (time.monotonic(), answer._replace(was_downloaded=False)),
         }
         return answer
+
+    def fetch_many(self, addresses: list[Address]) -> list[Entry]:
+        """Of those that are neither here nor on their way. Raises Unavailable.
+
+        One thread does all but the requests: many would spend their time passing the GIL on.
+        """
+        directory, link, kept = self.store.directory, self.link, []
+        with contextlib.ExitStack() as locks, contextlib.suppress(OSError, BadEntry):
+            ours = [
+                address
+                for address in dict.fromkeys(addresses)
+                if locks.enter_context(self.host_lock(address.digest, None)) is not Got.NOTHING
+                and not directory.has(address)
+            ]
+            found = link.once(lambda: link.backend.get_many(ours), BATCH_TIMEOUT) if ours else []
+            for address, data in zip(ours, found, strict=True):
+                with contextlib.suppress(BadEntry):  # the job hears of it if it asks for this one
+                    entry = Entry(data or b"", address)
+                    if not self.keys.objection(entry):
+                        directory.put(address, signing.as_copy(entry))
+                        kept.append(entry)
+        if kept:
+            self.store.account(sum(len(entry.data) for entry in kept), len(kept))
+        return kept
 
     def forget(self, address: Address) -> None:
         self._recent.pop(address, None)

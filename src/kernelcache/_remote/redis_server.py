@@ -26,6 +26,14 @@ DEFAULT_EXPIRY = "30d"
 _PAGE = 1000
 
 
+def _checked(results: list[Any]) -> list[Any]:
+    """redis-py would raise with the whole command in its message, an entry included."""
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return results
+
+
 class RedisServer:
     def __init__(self, url: str, *, writes: bool) -> None:
         base, _, query = url.partition("?")
@@ -59,15 +67,21 @@ class RedisServer:
         return f"{self._prefix}:{LEASES}:{name}"
 
     def get(self, address: Address) -> bytes | None:
-        batch = self._client.pipeline(transaction=False).get(self._entry(address))
+        return self.get_many([address])[0]
+
+    def get_many(self, addresses: list[Address]) -> list[bytes | None]:
+        batch = self._client.pipeline(transaction=False)
+        for address in addresses:
+            batch.get(self._entry(address))
         if self._writes:  # what is in use stays
-            family = self._family(address.family)
-            batch.pexpire(self._entry(address), self._expiry_ms).pexpire(family, self._expiry_ms)
-            batch.zadd(family, {address.digest: time.time()}, xx=True)
-        data = batch.execute(raise_on_error=False)[0]  # a replica refuses the rest
-        if isinstance(data, Exception):
-            raise data
-        return None if data is None else bytes(data)
+            for address in addresses:
+                batch.pexpire(self._entry(address), self._expiry_ms)
+            for family in {address.family for address in addresses}:
+                used = {a.digest: time.time() for a in addresses if a.family == family}
+                batch.zadd(self._family(family), used, xx=True)
+                batch.pexpire(self._family(family), self._expiry_ms)
+        # A replica answers the reads, and refuses the rest.
+        return _checked(batch.execute(raise_on_error=False)[: len(addresses)])
 
     def has(self, address: Address) -> bool:
         return bool(self._client.exists(self._entry(address)))
@@ -79,10 +93,7 @@ class RedisServer:
         batch.zadd(family, {address.digest: now})
         batch.zremrangebyscore(family, 0, now - self._expiry_ms / 1000)
         batch.pexpire(family, self._expiry_ms)
-        # redis-py would raise with the whole command in its message.
-        for result in batch.execute(raise_on_error=False):
-            if isinstance(result, Exception):
-                raise result
+        _checked(batch.execute(raise_on_error=False))
 
     def remove(self, address: Address) -> None:
         self._client.delete(self._entry(address))

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from kernelcache._core.entry import Entry
 from kernelcache._core.errors import BadEntry
 from kernelcache._core.key import Address
-from kernelcache._remote.backend import Unavailable
-from kernelcache._remote.link import WRITE, Link, in_background
+from kernelcache._remote.backend import Unavailable, in_background
+from kernelcache._remote.link import WRITE, Link
 from kernelcache._store import signing
 
 # What waits for a paused remote. Later entries are left to `kernelcache push`.

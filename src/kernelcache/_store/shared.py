@@ -152,6 +152,11 @@ class SharedStore(Store):
             return False
 
     def neighbours(self, address: Address, *, ask_remote: bool) -> Iterator[Header]:
+        for entry in self._similar(address, ask_remote):
+            if not self._keys.objection(entry):
+                yield entry.header
+
+    def _similar(self, address: Address, ask_remote: bool) -> Iterator[Entry]:
         alike = f"{address.family}-{address.digest[:ARGUMENTS_LENGTH]}"
         for layer in self._layers:
             names = sorted(layer.family(address.family))
@@ -159,10 +164,10 @@ class SharedStore(Store):
                 other = Address.parse(name)
                 with contextlib.suppress(BadEntry, OSError):
                     if other is not None and other != address:
-                        yield Entry(layer.get(other) or b"", other).header
+                        yield Entry(layer.get(other) or b"", other)
         data = self._remote.neighbour(address) if self._remote and ask_remote else None
         if data:
-            yield Entry(data).header
+            yield Entry(data)
 
     def trouble(self) -> str:
         return self._remote.trouble if self._remote else ""
