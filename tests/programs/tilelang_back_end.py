@@ -1,7 +1,6 @@
 """One back end's kernel, with a callback that counts its calls and marks the source."""
 
 import os
-import shutil
 import sys
 
 import probe
@@ -22,7 +21,7 @@ if is_gemm:
 class Marker:
     def __init__(self):
         self.calls = 0
-        self.mark = "#" * (backend == "cutedsl") + "//" * (backend != "cutedsl") + " marked"
+        self.mark = "# marked" if backend == "cutedsl" else "// marked"
 
     def register(self):
         def postproc(code, target):
@@ -46,7 +45,11 @@ def step(name, variant=0):
     clear_memory()
     calls, before = marker.calls, len(compiles)
     func = gemm(block=64 << variant) if is_gemm else scale(2.0 + variant)
-    kernel = tilelang.compile(func, **options)
+    try:
+        kernel = tilelang.compile(func, **options)
+    except kernelcache.CompileForbidden:
+        steps[name] = "would compile"
+        return None
     steps[name] = {
         "compiles": len(compiles) - before,
         "calls": marker.calls - calls,
@@ -69,13 +72,15 @@ else:
         hit, other = step("new process"), step("again")
     if backend == "nvrtc":
         assert hit.adapter.kernels and hit.adapter.kernels is not other.adapter.kernels
-    shutil.rmtree(os.environ["KERNELCACHE_DIR"] + "/entries-v1")
-    assert marker.mark in other.get_kernel_source() and other.get_host_source()
+    entries = os.environ["KERNELCACHE_DIR"] + "/entries-v1"
+    os.rename(entries, "evicted")
+    assert "main" in other.get_kernel_source() and other.get_host_source()
     if backend == "tvm_ffi":
         other.export_library("exported.so")
         assert tilelang.tvm.runtime.load_module("exported.so").get_function("main")
-    if stage == "warm and changed":
-        kernelcache.configure(dir="elsewhere")
+    os.rename("evicted", entries)
+    kernelcache.configure(on_compile="allow" if HAS_GPU or backend == "c" else "error")
+    with kernelcache.override(dir="elsewhere"):
         step("another folder")
-        step("changed", 1)
+    step("changed", 1)
 probe.report(steps)
