@@ -1,0 +1,96 @@
+"""TileLang: its kernels on every CUDA back end and on the CPU, and its autotuner."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from kernelcache._adapters import hooks
+
+if TYPE_CHECKING:
+    from kernelcache._adapters.tilelang.request import Request
+
+_CACHE = "KernelCache."
+# Module -> the names that we need there, with the parameters that we pass by keyword.
+_NEEDED: dict[str, dict[str, tuple[str, ...]]] = {
+    "tilelang": {"_LIB_PATH": (), "env.is_autotune_cache_disabled": ()},
+    "tilelang.env": {"TL_LIBS": (), "TILELANG_TEMPLATE_PATH": (), "EnvVar._get_default": ()},
+    "tilelang.cache": {"_resolve_cache_dispatch": ()},
+    "tilelang.cache.kernel_cache": {
+        _CACHE + "cached": ("backend_context", "pass_configs", "compile_flags", "verbose"),
+        _CACHE + "_build_kernel": ("host_kernel_source", "kernel_params", "backend_context"),
+        _CACHE + "_memory_cache": (),
+        _CACHE + "_save_so_cubin_to_disk": (),
+        _CACHE + "_save_wrapper_kernel_code_to_disk": (),
+        _CACHE + "_get_required_files": (),
+        _CACHE + "_tag_kernel_cache_entry": (),
+    },
+    "tilelang.cache.cuda_binary_cache": {"CUDABinaryCache.load": (), "CUDABinaryCache.save": ()},
+    "tilelang.contrib.nvcc": {"compile_cuda": ("target_format", "arch", "options")},
+    "tilelang.backend.target": {"auto_detect_target": ()},
+    "tilelang.cuda.target": {"_detect_torch_cuda_arch": ()},
+    "tilelang.jit": {
+        "_par_compile_process": ("funcs", "num_workers", "ignore_error"),
+        "_merge_func_compile_args": (),
+        "concurrent.futures": (),
+    },
+    "tilelang.autotuner.tuner": {
+        "AutoTuner.run": ("on_trial",),
+        "AutoTuner.generate_cache_key": (),
+        "AutoTuner._ensure_jit_functions": (),
+        "AutoTuner._merge_pass_configs_into_compile_args": (),
+        "AutoTuner._resolve_num_compile_workers": (),
+        "AutoTuner._memory_cache": (),
+        "AutoTuneImpl": (),
+        "TrialReporter": (),
+        "_PASS_CONFIGS_KEY": (),
+        "concurrent.futures": (),
+    },
+    "tvm_ffi": {"core._register_global_func": ()},
+}
+
+
+def check(tilelang: ModuleType) -> None:
+    """Raises Misfit unless TileLang has every private name that we need."""
+    if tilelang.env.is_light_import():
+        return
+    for name, needed in _NEEDED.items():
+        try:
+            module = importlib.import_module(name)
+        except ImportError:
+            raise hooks.Misfit(f"it has no {name}") from None
+        for path, parameters in needed.items():
+            hooks.require(module, path, parameters)
+    if not hasattr(vars(type(tilelang.env)).get("TILELANG_CACHE_DIR"), "_forced_value"):
+        raise hooks.Misfit("its TILELANG_CACHE_DIR has changed")
+
+
+@functools.cache
+def install(tilelang: ModuleType) -> None:
+    if tilelang.env.is_light_import():  # a tool of TileLang's that loads no compiler
+        return
+    from kernelcache._adapters.tilelang import callbacks, cubins, kernels, modes, parallel, tuning
+
+    callbacks.install(is_pristine=getattr(tilelang.__spec__, "_initializing", False))
+    cubins.install()
+    kernels.install()
+    parallel.install()
+    tuning.install()
+    modes.install()
+
+
+def describe(request: Request) -> dict[str, Any]:
+    """JSON data for a request of `kernels.kernel_for`. Raises Unencodable."""
+    from kernelcache._adapters.tilelang import recording
+
+    return recording.describe(request)
+
+
+def replay(data: Mapping[str, Any]) -> Any:
+    """Asks for the described kernel again. The adapter must be on."""
+    from kernelcache._adapters.tilelang import recording
+
+    return recording.replay(data)

@@ -1,0 +1,71 @@
+"""The folders and files that a compiler's flags name."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+
+_FOLDER = ("-isystem", "-iquote", "-idirafter", "-I", "--include-path", "--system-include")
+_HEADER = ("-include", "-imacros", "--pre-include")
+_LIBRARY_FOLDER = ("-L", "--library-path")
+_MORE_FLAGS = ("@", "-optf", "--options-file")
+# It may stand inside another option, as in -Xcompiler=-Wall,-Ifolder. nvcc takes lists too.
+_PATH_OPTION = re.compile(
+    rf"""(?<![^\s,="'])({"|".join((*_FOLDER, *_HEADER, *_LIBRARY_FOLDER, *_MORE_FLAGS))})"""
+    r"""([=\s]*)("[^"]+"|'[^']+'|[^\s,"']+(?:,[^-\s,"'][^\s,"']*)*)"""
+)
+_LIBRARY = re.compile(r"(?<![^\s,=])-l\s*(:?)([\w.+-]+)")
+_INPUT = re.compile(r"""[^\s,="']+\.(?:a|o|so|c|cc|cpp|cu|ptx|cubin|bc)(?:\.\d+)*(?![^\s,"'])""")
+
+
+def _paths(match: re.Match[str]) -> list[str]:
+    return [match[3][1:-1]] if match[3][0] in "\"'" else match[3].split(",")
+
+
+def with_paths(text: str, change: Callable[[str], str]) -> str:
+    def changed(match: re.Match[str]) -> str:
+        quote = match[3][0] if match[3][0] in "\"'" else ""
+        return f"{match[1]}{match[2]}{quote}{','.join(map(change, _paths(match)))}{quote}"
+
+    return _PATH_OPTION.sub(changed, text)
+
+
+def without_paths(text: str) -> str:
+    """What the paths lead to counts instead, so a checkout may move."""
+    return with_paths(text, lambda path: "<path>")
+
+
+class Flags:
+    """`text` includes the flags in option files, and `inputs` are those and what gets linked."""
+
+    def __init__(self, text: str, library_folders: list[str]) -> None:
+        self.text = text
+        self.folders: list[str] = []
+        self.headers: list[str] = []
+        self.inputs: list[str] = []
+        self._library_folders = library_folders
+        self._read(text)
+        self.inputs += _INPUT.findall(self.text)
+        for is_exact, name in _LIBRARY.findall(self.text):
+            names = [name] if is_exact else [f"lib{name}.so", f"lib{name}.a"]
+            paths = (f"{folder}/{name}" for folder in self._library_folders for name in names)
+            self.inputs += filter(os.path.isfile, paths)
+
+    def _read(self, text: str) -> None:
+        for match in _PATH_OPTION.finditer(text):
+            option, paths = match[1], _paths(match)
+            if option in _FOLDER:
+                self.folders += paths
+            elif option in _HEADER:
+                self.headers += paths
+            elif option in _LIBRARY_FOLDER:
+                self._library_folders += paths
+            else:
+                for path in paths:
+                    if path not in self.inputs and os.path.isfile(path):
+                        self.inputs.append(path)
+                        with open(path, errors="replace") as file:
+                            more = file.read()
+                        self.text += f"\n{more}"
+                        self._read(more)

@@ -1,0 +1,139 @@
+"""TileLang's pools. Its threads get the caller's settings, and its processes fill our cache."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import contextvars
+import inspect
+import multiprocessing
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import tilelang
+
+from kernelcache import _cache, _config
+from kernelcache._adapters import hooks
+from kernelcache._adapters.tilelang import kernels, switches
+from kernelcache._adapters.tilelang.inputs import Inputs
+from kernelcache._adapters.tilelang.request import Request, is_supported, resolve
+from kernelcache._lookup import Lookup
+from kernelcache._runtime import libraries
+from kernelcache._runtime.messages import cause
+
+
+class _Threads(concurrent.futures.ThreadPoolExecutor):
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if hooks.is_on("tilelang"):  # so that no_compile() and override() reach the task
+            return super().submit(contextvars.copy_context().run, function, *args, **kwargs)
+        return super().submit(function, *args, **kwargs)
+
+
+class _Concurrent:
+    """The `concurrent` package as TileLang sees it."""
+
+    ThreadPoolExecutor = _Threads
+
+    def __getattr__(self, name: str) -> Any:
+        return self if name == "futures" else getattr(concurrent.futures, name)
+
+
+def install() -> None:
+    for name in ("tilelang.jit", "tilelang.autotuner.tuner"):
+        vars(sys.modules[name])["concurrent"] = _Concurrent()
+    hooks.wrap(sys.modules["tilelang.jit"], "_par_compile_process", _in_processes)
+
+
+def _in_processes(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Workers compile what is missing, and then threads ask for every kernel as usual.
+
+    So a kernel that a worker would compile differently, for want of a callback that only this
+    process has, is compiled here.
+    """
+    given = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
+    funcs, workers = given.pop("funcs"), given["num_workers"]
+    is_valid = funcs and not switches.is_off() and (workers is None or workers > 0)
+    if not (hooks.is_on("tilelang") and is_valid):
+        return original(*args, **kwargs)
+    context = resolve(given)[1]
+    if not is_supported(context):
+        return original(*args, **kwargs)
+    given |= {"target": context.target, "target_host": context.target_host}
+    given["execution_backend"] = context.execution_backend.name
+    missing = _missing(funcs, given)
+    failed = _fill(missing, funcs, given) if missing else set()
+    wanted = [index for index in range(len(funcs)) if index not in failed]
+    with _config.override(recompile=False if missing else None):
+        found = tilelang.par_compile([funcs[index] for index in wanted], **given)
+    by_index = dict(zip(wanted, found, strict=True))
+    return [by_index.get(index) for index in range(len(funcs))]
+
+
+def _missing(funcs: list[Any], given: dict[str, Any]) -> dict[str, list[int]]:
+    """For each entry that a worker could add, which functions want it."""
+    lookup = switches.new_lookup("", "", str)
+    missing: dict[str, list[int]] = {}
+    if lookup.store is None or lookup.settings.on_compile == "error":
+        return missing
+    for index, func in enumerate(funcs):
+        with contextlib.suppress(Exception):  # the usual path will meet the same error
+            if key := _missing_key(lookup, Request.of(func, given)):
+                missing.setdefault(key, []).append(index)
+    return missing
+
+
+def _missing_key(lookup: Lookup, request: Request) -> str | None:
+    inputs, lookup.op = Inputs(request), request.op
+    try:
+        _cache.find(lookup, inputs.key, lambda entry: inputs.verify(entry.header.meta))
+    except _cache.Miss:
+        return inputs.key.address.digest
+    return None
+
+
+def _fill(missing: dict[str, list[int]], funcs: list[Any], given: dict[str, Any]) -> set[int]:
+    """Returns the functions that failed, if errors are to be ignored."""
+    now, defaults = _config.settings(), _config.Settings()
+    changed = {name: v for name, v in now._asdict().items() if v != getattr(defaults, name)}
+    failed: set[int] = set()
+    pool = concurrent.futures.ProcessPoolExecutor(
+        min(len(missing), given["num_workers"] or len(os.sched_getaffinity(0))),
+        mp_context=multiprocessing.get_context("spawn"),
+        initializer=_start_worker,
+        initargs=(changed, switches.assigned_folder()),
+    )
+    try:
+        tasks = {
+            pool.submit(_work, funcs[indices[0]], given, key): indices
+            for key, indices in missing.items()
+        }
+        for task in concurrent.futures.as_completed(tasks):
+            try:
+                task.result()
+            except Exception as error:
+                if not given["ignore_error"]:
+                    raise
+                failed.update(tasks[task])
+                tilelang.logger.warning("function %d did not compile: %s", tasks[task][0], error)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return failed
+
+
+def _start_worker(settings: dict[str, Any], folder: str | None) -> None:
+    libraries.enabled = True
+    _config.configure(**settings)
+    tilelang.env.TILELANG_CACHE_DIR = folder
+    sys.modules[__name__.rpartition(".")[0]].install(tilelang)
+
+
+def _work(func: Any, given: dict[str, Any], key: str) -> None:
+    try:
+        request = Request.of(func, given)
+        if Inputs(request).key.address.digest == key:
+            kernels.kernel_for(request)
+    except Exception as error:  # TVM's exceptions cannot be sent to another process
+        raise RuntimeError(f"{cause(error)}\n{traceback.format_exc()}") from None

@@ -1,0 +1,51 @@
+"""What a callback can reach, with one fact for each field, so that a counter stands alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from kernelcache._core.errors import Unencodable
+from kernelcache._sources import bytecode, packages
+from kernelcache._sources.ambient import Ambient
+from kernelcache._sources.local_imports import Follower, NeedsImport
+from kernelcache._sources.values import Values
+from kernelcache._sources.walk import Walk
+
+
+class _Fields(Values):
+    def pairs(self, pairs: Iterable[tuple[Any, Any]], step: str = "[{!r}]") -> str:
+        keys = []
+        for key, value in pairs:
+            keys.append(self.describe(key))
+            name = self._name + step.format(key if type(key) is str else keys[-1])
+            self.walk.bind(self.walk.label(object(), name)[0], value)
+        return ", ".join(keys)
+
+
+class _CodeOnly(Walk):
+    def _source(self, scan: bytecode.Scan, namespace: dict[str, Any], *, was_read: bool) -> None:
+        """Nothing reads a callback's file again, so the kernels beside it may be edited."""
+
+
+class Reach:
+    """Raises Unencodable. `home` is the folder of the function's package."""
+
+    def __init__(self, name: str, root: object) -> None:
+        while True:
+            walk = _CodeOnly(Follower())
+            walk.values = _Fields(walk)
+            try:
+                walk.bind(name, root, "code")
+                walk.run()
+                break
+            except NeedsImport as needed:
+                needed.resolve()
+        if walk.problem:
+            raise Unencodable(f"the {name} cannot be described: {walk.problem}")
+        self.facts = self.raw = walk.facts
+        self.ambient = Ambient(walk.names, walk.strings).facts()
+        for package in walk.packages.intersection(packages.BY_VERSION):
+            self.ambient[f"package {package}"] = packages.identity(package)
+        self.strings = sorted(text for text in walk.strings if "include" in text)
+        self.home = next(iter(walk.values._roots), "")
