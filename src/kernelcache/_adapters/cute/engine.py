@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,12 @@ from kernelcache._store.native import Library
 
 LIBRARY, OBJECT, MODULE = "library", "object", "module"
 
+_BEFORE_NAME = tuple(
+    start + prefix
+    for start in ("@", '@"', 'sym_name = "')
+    for prefix in ("", "_mlir_ciface_", "__tvm_ffi_", "_mlir_ciface___tvm_ffi_", "__")
+)
+_AFTER_NAME = re.compile(r"_cuda_state|[^\w$.]")
 _PACKED = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -106,10 +113,9 @@ def lowered_module(bytecode: bytes, names: tuple[str, str]) -> Any:
 
 def renamed(text: str, old: str, new: str) -> str:
     """Replaces a host function's name in the symbols made from it, and nowhere else."""
-    import re
-
-    prefixes = "|_mlir_ciface_|__tvm_ffi_|_mlir_ciface___tvm_ffi_|__"
-    pattern = (
-        rf'(?:(?<=@)|(?<=@")|(?<=sym_name = "))({prefixes}){re.escape(old)}(?=_cuda_state|[^\w$.])'
-    )
-    return re.sub(pattern, lambda match: match[1] + new, text)
+    first, *rest = text.split(old)
+    pieces = [first]
+    for after in rest:
+        is_symbol = pieces[-1].endswith(_BEFORE_NAME) and _AFTER_NAME.match(after)
+        pieces += [new if is_symbol else old, after]
+    return "".join(pieces)
