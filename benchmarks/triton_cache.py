@@ -91,7 +91,7 @@ print(json.dumps(dict(ms=ms, import_ms=import_ms, cpu=cpu() - cpu_before, compil
 LAUNCH = """
 import timeit
 import kernelcache
-from kernelcache.instrument import instrument_triton_kernel
+from kernelcache.instrument import instrument_helion_kernel, instrument_triton_kernel
 
 if not HAS_GPU:
     triton.compiler.CompiledKernel._init_handles = lambda self: None
@@ -116,7 +116,16 @@ whole = measure(kernels)
 # The difference is too small to see in a whole launch, so it is also timed without Triton's part.
 for kernel in kernels.values():
     kernel.run = lambda *args, **kwargs: None
-print(json.dumps([whole, measure(kernels)]))
+bare = measure(kernels)
+
+class Helion:
+    def __call__(self, *args, **kwargs):
+        pass
+
+calls = [Helion(), instrument_helion_kernel("op")(Helion())]
+timers = [timeit.Timer("k(x, x)", globals=dict(k=k, x=x)) for k in calls]
+plain, proxy = map(min, zip(*([t.timeit(200) * 5e3 for t in timers] for _ in range(200))))
+print(json.dumps([whole, bare, proxy - plain]))
 """
 
 
@@ -171,9 +180,9 @@ def warm(bench, options):
             for field in ("ms", "import_ms")
             for side in (0, 1)
         )
-        label = f"{count} kernels" + (", Triton's lazy imports done" if option else "")
+        label = f"{count} kernel(s)" + (", Triton's lazy imports done" if option else "")
         print(
-            f"  {label}: Triton {theirs:.0f}, kernelcache {ours:.1f}: {theirs / ours:.1f}x "
+            f"  {label}: Triton {theirs:.0f}, kernelcache {ours:.1f}: {theirs / ours:.2f}x "
             f"(target {target}x); import {their_import:.0f} -> {our_import:.0f}"
         )
 
@@ -206,10 +215,11 @@ def race(bench, options, count=12):
 
 
 def launch(bench, options):
-    whole, bare = bench.run("launch", False, "launch.py")
+    whole, bare, helion = bench.run("launch", False, "launch.py")
     print("One launch (best µs), and what it adds to Triton's (instrumented: target under 0.3):")
     for name in whole:
         print(f"  {name}: {whole[name]:.2f}, {bare[name] - bare['Triton']:+.2f}")
+    print(f"  the proxy for Helion, over a call that does nothing: {helion:+.2f}")
 
 
 def main():

@@ -55,7 +55,7 @@ class _Quack:
     def parts(self, call: tuners.Call) -> dict[str, str]:
         parts = {
             ARGUMENT + name: text
-            for name, value in {**call.tuner.nargs, **call.kwargs}.items()
+            for name, value in call.named.items()
             if (text := _argument(value, name in call.tuner.keys)) is not None
         }
         configs = [_text(config.all_kwargs()) for config in call.configs]

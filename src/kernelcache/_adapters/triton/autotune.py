@@ -38,7 +38,7 @@ class Triton:
         tuner, reach, parts = call.tuner, Reach(), {}
         function = self.function(tuner)
         reach.describe("the kernel", function)
-        given = {**tuner.nargs, **call.kwargs}
+        given = call.named
         for parameter in function.params:
             name, value = parameter.name, given.get(parameter.name)
             # The winner for other constexprs might not even fit on the GPU.
@@ -61,9 +61,9 @@ class Triton:
     def compile(self, call: tuners.Call, config: Any) -> None:
         given = {**call.kwargs, **config.all_kwargs()}
         if config.pre_hook:  # it may set a descriptor's block shape, which is part of the kernel
-            config.pre_hook({**call.tuner.nargs, **given})
+            config.pre_hook(call.named | given)
         call.tuner.fn.run(*call.args, **given | {"warmup": True})
 
     def after_hit(self, call: tuners.Call, config: Any) -> None:
-        given = {**call.tuner.nargs, **call.kwargs, **config.all_kwargs()}
+        given = call.named | config.all_kwargs()
         call.tuner.pre_hook(given, reset_only=True)

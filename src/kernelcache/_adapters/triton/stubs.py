@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.machinery
 import importlib.util
 import inspect
@@ -30,6 +31,9 @@ _LIBRARY = "library"
 
 _loaded: dict[str, ModuleType] = {}
 _serial = itertools.count(1)
+# Triton 3.6 asks for a launcher with each kernel, and these two would be most of what that costs.
+_real_path = functools.cache(os.path.realpath)
+_signature = functools.cache(inspect.signature)
 
 
 def install() -> None:
@@ -45,7 +49,7 @@ def install() -> None:
 def _compile_module(original: Any, *args: Any, **kwargs: Any) -> Any:
     key = None
     if hooks.is_on("triton") and open_store(settings()) and not toolchain.why_left_to_triton():
-        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        given = _signature(original).bind(*args, **kwargs).arguments
         key = _key(given)
     if key is None:
         return original(*args, **kwargs)
@@ -80,14 +84,14 @@ class _Apart(Lookup):
 
 def _key(given: dict[str, Any]) -> Key | None:
     """None for what is not one of Triton's own stubs, and may have headers of its own."""
-    home = os.path.realpath(os.path.dirname(triton.__file__)) + os.sep
+    home = _real_path(os.path.dirname(triton.__file__)) + os.sep
     paths = [*(given.get("include_dirs") or ()), *filter(None, [given.get("src_path")])]
-    is_tritons = all(os.path.realpath(path).startswith(home) for path in paths)
+    is_tritons = all(_real_path(path).startswith(home) for path in paths)
     is_c = given.get("language", "c") == "c" and given.get("src_path", ".c").endswith(".c")
     if not (paths and is_tritons and is_c) or triton.knobs.build.impl:
         return None
     try:
-        source = given.get("src") or os.path.realpath(given["src_path"]).removeprefix(home)
+        source = given.get("src") or _real_path(given["src_path"]).removeprefix(home)
         parts = {
             "argument source": digest(source),
             "compiler triton": toolchain.compiler(),

@@ -27,6 +27,11 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    @property
+    def named(self) -> dict[str, Any]:
+        """Not the tuner's `nargs`, which another thread may clear while this one waits."""
+        return dict(zip(self.tuner.arg_names, self.args, strict=False)) | self.kwargs
+
 
 class Library(Protocol):
     adapter: str
