@@ -220,7 +220,8 @@ def shared(kind):
     if kind not in _shared:
         stack = contextlib.ExitStack()
         atexit.register(stack.close)
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kernelcache-server-"))
+        folder = tempfile.mkdtemp(prefix="kernelcache-server-")
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
         _shared[kind] = stack.enter_context(running(kind, folder))
     _shared[kind].fresh()
     return _shared[kind]

@@ -1,12 +1,19 @@
 """A fleet that shares a remote: real servers, and a cache folder for each host."""
 
 import collections
+import itertools
 import json
 
 import pytest
 import servers
 from harness import needs, wait_until
 from hosts import CUTE_PROGRAM, Fleet, checked, outcomes, reason
+
+import kernelcache
+from kernelcache._core import entry as entries
+from kernelcache._core.key import Key
+from kernelcache._store.directory import Directory
+from kernelcache._store.tiers import open_store
 
 pytestmark = needs("obstore", "redis")
 each_store = pytest.mark.parametrize("kind", servers.KINDS)
@@ -78,6 +85,23 @@ def test_a_family_is_fetched_ahead_after_a_few_hits(fleet):
     )
     run = checked(fleet.start("eager", script="waits.py"), *range(3, 10))
     assert outcomes(run) == {"remote_hit": 7}
+
+
+def test_fetching_ahead_follows_only_the_shortcuts_that_fit(server):
+    remote, made = Directory(f"{server.folder}/{server.path}"), {}
+    for target, n in itertools.product(("sm_90a", "sm_100a"), range(6)):
+        parts = {"target": target, "argument n": str(n)}
+        entry, shortcut = made[target, n] = Key("ir", parts).address, Key("call", parts).address
+        remote.put(entry, entries.pack(entries.Header(entry), {}))
+        header = entries.Header(shortcut, kind="shortcut", parts=parts, meta={"entry": entry.name})
+        remote.put(shortcut, entries.pack(header, {}))
+    kernelcache.configure(remote=server.variables()["KERNELCACHE_REMOTE"], remote_timeout=30)
+    store = open_store(kernelcache._config.settings())
+    for n in range(3):
+        assert all(store.get(address) for address in reversed(made["sm_90a", n]))
+    wait_until(lambda: all(map(store.directory.has, (made["sm_90a", n][0] for n in range(6)))))
+    wait_until(lambda: all(store.directory.has(shortcut) for _, shortcut in made.values()))
+    assert not any(store.directory.has(made["sm_100a", n][0]) for n in range(6))
 
 
 def test_two_kernels_do_not_bring_their_family(fleet):
@@ -374,4 +398,33 @@ def test_a_cute_kernel_runs_on_a_host_that_never_compiled_it(fleet):
     assert run("a") == [[3], "compiled", True, 1, []]
     assert run("b") == [[3], "remote_hit", False, 0, []]
     fleet.cli("b", "bundle", "cute.bundle", "--dsl", "cute")
+    fleet.folder("c").write_text("a file in the folder's place")
     assert run("c", remote=None, read_only="cute.bundle") == [[3], "disk_hit", False, 0, []]
+
+
+@needs("triton")
+@pytest.mark.parametrize("kind", ["valkey"])
+def test_an_unchanged_triton_program_is_warm_on_a_new_host(fleet):
+    fleet.project.write(
+        "fill.py",
+        """
+        from triton_probe import *
+        no_gpu()
+
+        @triton.jit
+        def fill(out):
+            tl.store(out, 111)
+
+        report(fill.warmup(Pointer(), grid=(1,)).asm["cubin"].hex())
+        """,
+    )
+
+    def run(host, **settings):
+        own = dict.fromkeys(("TRITON_CACHE_DIR", "TRITON_HOME"), fleet.project.base / host)
+        return fleet.project.run_cached("fill.py", env=fleet.variables(host, **own, **settings))
+
+    first, second = run("a"), run("b")
+    fleet.cli("b", "bundle", "triton.bundle", "--dsl", "triton", "--target", "sm_90a")
+    third = run("c", remote=None, read_only="triton.bundle")
+    assert [(r.compiles, r.warnings) for r in (first, second, third)] == [(1, []), (0, []), (0, [])]
+    assert first.result == second.result == third.result

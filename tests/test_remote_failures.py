@@ -235,6 +235,12 @@ def test_a_server_that_denies_access(fleet, server):
     assert_no_password(fleet, run, *commands)
 
 
+@pytest.mark.parametrize("kind", ["minio"])
+def test_a_bucket_that_does_not_exist_is_named(fleet):
+    (warning,) = fleet.run("a", 1, remote="s3://misspelt", remote_mode="read").warnings
+    assert "s3://misspelt" in warning and "NoSuchBucket" in warning
+
+
 @pytest.mark.parametrize("kind", ["valkey"])
 def test_a_host_that_may_not_write_goes_on_reading(fleet, server):
     fleet.run("writer", 2)

@@ -187,7 +187,6 @@ def test_a_tuning_result_needs_a_signature_too(fleet, keys):
     assert winner("b", read_only=fleet.folder("ci"), **trusting) == "ci"
 
 
-@pytest.mark.dsl
 @needs("cutlass", "numpy")
 def test_a_shortcut_and_its_entry_each_need_a_signature(fleet, keys):
     signer, trusting, _ = keys

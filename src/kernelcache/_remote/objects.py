@@ -49,7 +49,9 @@ class ObjectStore:
     def get(self, address: Address) -> bytes | None:
         try:
             response = obstore.get(self._store, _path(address))
-        except FileNotFoundError:
+        except FileNotFoundError as error:
+            if re.search("NoSuchBucket|ContainerNotFound", str(error)):
+                raise  # or a typing error in the URL would look like an empty remote
             return None
         if response.meta["size"] > MAX_ENTRY_SIZE:
             raise BadEntry(f"it is larger than {MAX_ENTRY_SIZE} bytes")

@@ -47,16 +47,19 @@ class Store:
         return None if data is None else Found(Entry(data, address), Outcome.DISK_HIT)
 
     def put(self, address: Address, data: bytes) -> bool:
-        return self.write(self.directory.relative(address), data)
-
-    def write(self, relative: str, data: bytes) -> bool:
         try:
-            self.directory.write(relative, data)
+            self.directory.put(address, data)
         except OSError as error:
             self._cannot_write(error)
             return False
         self.account(len(data), 1)
         return True
+
+    def write(self, relative: str, data: bytes) -> None:
+        """A memo. Losing it gets no warning: a job that only hits needs no writable folder."""
+        with contextlib.suppress(OSError):
+            self.directory.write(relative, data)
+            self.account(len(data), 1)
 
     def remove(self, address: Address) -> None:
         try:
