@@ -248,3 +248,22 @@ def test_a_local_may_share_its_name_with_a_global_that_has_no_description(projec
         """
     )
     assert (project.run().warnings, len(project.entries("result"))) == ([], 1)
+
+
+def test_a_name_that_moves_to_another_of_tritons_functions_of_that_name_is_seen(project):
+    project.program(
+        """
+        from triton.language.extra import libdevice
+        no_gpu()
+
+        @triton.jit
+        def kernel(out):
+            tl.store(out, log2(tl.load(out)))
+
+        for log2 in (tl.log2, libdevice.log2, tl.log2):
+            kernel.device_caches.clear()
+            report("extern_elementwise" in kernel.warmup(Pointer(), grid=(1,)).asm["ttir"])
+        """
+    )
+    run = project.run()
+    assert (run.results, run.compiles) == ([False, True, False], 2)

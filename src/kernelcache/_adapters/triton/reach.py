@@ -54,6 +54,7 @@ class Reach:
         self._labels: dict[int, str] = {}
         self._pending: list[tuple[str, Any]] = []
         self._others: dict[str, Any] = {}
+        self._bindings: list[str] = []
         self._walk: Dependencies | None = None
         # Whether a function names a global or captured value, as opposed to a module or function.
         self.names_values = False
@@ -76,7 +77,8 @@ class Reach:
             return "undefined"
         if isinstance(value, jit.JITFunction):
             return self._label(value)
-        self._others[name] = value
+        while self._others.setdefault(name, value) is not value:
+            name += "'"
         self.names_values = True
         return f"a {kind.__name__}"
 
@@ -113,7 +115,7 @@ class Reach:
         return self._labels[id(function)]
 
     def _function(self, label: str, function: Any) -> None:
-        read = names.read(function.src)
+        read, self._bindings = names.read(function.src), []
         self.facts[f"source of {label}"] = digest(f"{read.digest} {function.noinline}")[:32]
         self.facts[LINE + label] = str(function.starting_line_number)
         if not _is_tritons(type(function)):  # a subclass may know of more inputs
@@ -132,6 +134,8 @@ class Reach:
         for parameter in function.params:  # a helper's defaults are those of its definition
             if parameter.has_default:
                 self._constant(f"{label}({parameter.name})", parameter.default)
+        # The other facts are for people. This one says what each of its names is bound to.
+        self.facts[f"code of {label}"] = digest("\0".join(self._bindings))[:32]
 
     def _chain(self, prefix: str, chain: names.Chain, value: Any) -> None:
         name = prefix + chain[0]
@@ -153,15 +157,16 @@ class Reach:
         self._constant(name, value)
 
     def _constant(self, name: str, value: Any) -> None:
-        if _is_part_of_triton(value):
+        if _is_part_of_triton(value):  # the compiler's digest covers what it does
             if value.__module__ == "triton.language.target_info":
                 self.facts["target of the driver"] = str(language.target_info.current_target())
-            # The compiler's digest covers it, unless it goes by another name here.
-            if getattr(value, "__name__", None) != name.rpartition(".")[2]:
-                self._add(name, f"{value.__module__}.{value.__name__}")
-            return
-        text = self.describe(name, value)
-        if not (isinstance(value, jit.JITFunction) and text == name):
+            text = f"{value.__module__}.{value.__qualname__}"
+            is_obvious = getattr(language, name.rpartition(".")[2], None) is value
+        else:
+            text = self.describe(name, value)
+            is_obvious = isinstance(value, jit.JITFunction) and text == name
+        self._bindings.append(f"{name}={text}")
+        if not is_obvious:
             self._add(name, text)
 
     def _add(self, name: str, text: str) -> None:
