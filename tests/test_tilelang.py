@@ -181,6 +181,24 @@ def test_a_cache_folder_that_is_a_file_costs_one_warning(project):
     assert (run.result, run.compiles, len(run.warnings)) == ([2, 2], 1, 1)
 
 
+def test_a_hit_loads_where_the_temporary_folder_is_noexec(project):
+    """Mounting needs privileges, so the program only says that it is."""
+    program(
+        project,
+        """
+    import types
+
+    os.statvfs = lambda path: types.SimpleNamespace(f_flag=os.ST_NOEXEC)
+    on_cpu(scale())
+    clear_memory()
+    kernel = tilelang.compile(scale(), **C)
+    probe.report([kernel(torch.ones(8))[0], os.readlink(kernel.adapter.libpath)[:6]])
+    """,
+    )
+    run = project.forked()
+    assert (run.result, run.compiles) == ([2, "/proc/"], 1)
+
+
 def test_a_failed_compile_raises_as_usual_and_stores_nothing(project):
     program(
         project,
@@ -311,6 +329,35 @@ def test_a_described_compile_is_replayed_in_another_checkout(project):
     assert project.forked("replay.py", cwd=other).compiles == 1
     run = project.forked()
     assert (run.result, run.compiles) == (5, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "backend", ["tvm_ffi", "cython", pytest.param("cutedsl", marks=needs("cutlass"))]
+)
+def test_a_kernel_replayed_with_no_gpu_runs_on_one(project, backend):
+    program(
+        project,
+        f"""
+    import json, sys
+    from kernelcache._adapters.tilelang import describe, replay
+    from kernelcache._adapters.tilelang.request import Request
+
+    options = for_cuda({backend!r}) | {{"out_idx": [2]}}
+    if sys.argv[1] == "describe":
+        with open("described.json", "w") as file:
+            json.dump(describe(Request.of(gemm(), options)), file)
+    elif sys.argv[1] == "replay":
+        replay(json.load(open("described.json")))
+    else:
+        a, b = torch.randn(2, 256, 256, device="cuda", dtype=torch.float16)
+        found = tilelang.compile(gemm(), **options)(a, b)
+        probe.report(torch.allclose(found, a @ b, rtol=1e-2, atol=1e-1))
+    """,
+    )
+    project.run_cached("main.py", "describe")
+    project.run_cached("main.py", "replay", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert project.run_cached("main.py", "run", env={"KERNELCACHE_ON_COMPILE": "error"}).result
 
 
 def test_a_version_that_does_not_fit_runs_as_without_us(project):

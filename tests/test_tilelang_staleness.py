@@ -291,6 +291,30 @@ def test_a_callback_counts_by_what_it_is_and_reads_but_not_by_its_state(project)
         project.edit(name, new, old)
 
 
+@needs_nvcc
+def test_code_that_a_callback_dumped_for_editing_counts_once_it_is_edited(project):
+    program(
+        project,
+        WHY
+        + """
+    from pathlib import Path
+
+    def postproc(code, target):
+        if not Path("kernel.cu").exists():
+            Path("kernel.cu").write_text(code)
+            return code
+        return Path("kernel.cu").read_text()
+
+    tilelang.register_cuda_postproc(postproc)
+    tilelang.compile(scale(), **for_cuda())
+    probe.report(why(scale(), **for_cuda()))
+    Path("kernel.cu").write_text("// by hand")
+    probe.report(why(scale(), **for_cuda()))
+    """,
+    )
+    assert project.forked().results == ["hit", "kernel.cu, which a callback reads, changed"]
+
+
 def test_a_callback_counts_though_it_was_registered_before_enable(project):
     program(
         project,
@@ -333,3 +357,20 @@ def test_a_callback_that_cannot_be_described_costs_a_compile_and_one_warning(pro
     (warning,) = run.warnings
     assert (run.result, run.compiles, project.entries()) == ([2, 2], 2, [])
     assert "marks" in warning
+
+
+def test_only_real_paths_are_left_out_of_the_flags(project):
+    program(
+        project,
+        """
+    from kernelcache._adapters.tilelang.flags import without_paths
+
+    flags = ["-I/a -L /b -Xcompiler=-Wall,-I/c", "-DA=-I/a -DB='x -L/b' -I/c", "-include /a/x.h"]
+    probe.report([without_paths(text) for text in flags])
+    """,
+    )
+    assert project.forked().result == [
+        "-I<folder> -L <folder> -Xcompiler=-Wall,-I<folder>",
+        "-DA=-I/a -DB='x -L/b' -I<folder>",
+        "-include x.h",
+    ]

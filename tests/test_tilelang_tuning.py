@@ -122,6 +122,41 @@ def test_the_decorator_tunes_once_on_the_gpu(project):
     assert entry.header.parts["GPU model"].startswith("NVIDIA")
 
 
+@pytest.mark.gpu
+def test_an_eager_kernel_with_given_inputs_and_grouped_compiles_tune_once(project):
+    program(
+        project,
+        """
+    from tilelang.autotuner import AutoTuner, set_autotune_inputs
+
+    @tilelang.autotune(configs=[{"block": 128}, {"block": 256}], warmup=1, rep=3)
+    @tilelang.jit
+    def double(A, block: int = 128):
+        n = T.const("n")
+        A: T.Tensor[[n], T.float32]
+        B = T.empty([n], T.float32)
+        with T.Kernel(n // block) as x:
+            for i in T.Parallel(block):
+                B[x * block + i] = A[x * block + i] * 2
+        return B
+
+    ones = torch.ones(1024, device="cuda")
+    with set_autotune_inputs(ones):
+        probe.report(double(ones).sum())
+
+    def kernel(n=8):
+        return scale(3.0, n)
+
+    tuner = AutoTuner.from_kernel(kernel, [{"n": 4}, {"n": 8}]).set_compile_args(out_idx=[1])
+    best = tuner.run(warmup=1, rep=3, enable_grouped_compile=True)
+    probe.report(best.kernel(ones[: best.config["n"]])[0])
+    """,
+    )
+    cold, warm = project.run_cached(), project.run_cached()
+    assert (cold.results, warm.results, cold.warnings) == ([2048, 3], [2048, 3], [])
+    assert len(results(project)) == 2 and "Tuned Latency" not in warm.stdout
+
+
 def test_the_decorator_forgets_a_stand_in_and_leaves_given_arguments_alone(project):
     program(
         project,

@@ -5,6 +5,7 @@ import json
 import os
 import runpy
 import sys
+import tempfile
 import traceback
 
 import tilelang_probe  # noqa: F401
@@ -14,6 +15,7 @@ def run(script, cwd, env, outputs):
     for descriptor, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
     os.environ.update(env)
+    tempfile.tempdir = None
     os.chdir(cwd)
     sys.path.insert(0, cwd)
     status = 0

@@ -32,6 +32,7 @@ _NEEDED: dict[str, dict[str, tuple[str, ...]]] = {
     "tilelang.contrib.nvcc": {"compile_cuda": ("target_format", "arch", "options")},
     "tilelang.backend.target": {"auto_detect_target": ()},
     "tilelang.cuda.target": {"_detect_torch_cuda_arch": ()},
+    "tilelang.jit.adapter.libgen": {"LibraryGenerator.load_lib": ()},
     "tilelang.jit": {
         "_par_compile_process": ("funcs", "num_workers", "ignore_error"),
         "_merge_func_compile_args": (),

@@ -36,7 +36,12 @@ _PREFIX = "tilelang_callback_"
 _COMPILE = "cuda_compile"
 _NAMES = ("cuda_postproc", "cutedsl_postproc", "c_host_postproc", _COMPILE)
 
-# The files that callbacks opened in one compile: a digest, None if missing, False if written.
+# A callback with names of both kinds may write a file once, for its user to edit and it to read.
+_LOOKS = {"exists", "isfile", "is_file", "FileNotFoundError", "OSError"}
+_READS = {"read", "readlines", "read_text", "read_bytes"}
+
+# The files that callbacks opened in one compile: a digest, or None if missing. True for one
+# that was written anew, and False for one that was updated, which makes it state.
 Read = dict[str, "str | bool | None"]
 reading: ContextVar[Read | None] = ContextVar("reading", default=None)
 _opened: ContextVar[Read | None] = ContextVar("opened", default=None)
@@ -85,6 +90,9 @@ class _Callback:
                 with setting(_opened, None if self.name == _COMPILE else opened):
                     return self.call(*args)
             finally:
+                rereads = before.names & _LOOKS and before.names & _READS
+                for path in [path for path, found in opened.items() if found is True]:
+                    opened[path] = files.content_digest(path) if rereads else False
                 self._read |= opened  # with those of earlier calls, which it may have kept
                 if (read := reading.get()) is not None:
                     read |= self._read
@@ -110,7 +118,7 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     with setting(_opened, None), contextlib.suppress(OSError):
         path = os.fsdecode(args[0])
         if args[2] & os.O_ACCMODE != os.O_RDONLY:
-            opened[path] = False
+            opened[path] = opened.get(path) in (None, True) and not args[2] & os.O_APPEND
         elif not (path in opened or path.startswith(("/proc/", "/sys/")) or _is_import()):
             opened[path] = files.content_digest(path)
 

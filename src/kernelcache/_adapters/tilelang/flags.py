@@ -9,12 +9,14 @@ from collections.abc import Callable
 _FOLDER = ("-isystem", "-iquote", "-idirafter", "-I", "--include-path", "--system-include")
 _HEADER = ("-include", "-imacros", "--pre-include")
 _LIBRARY_FOLDER = ("-L", "--library-path")
+_ANY_FOLDER = (*_FOLDER, *_LIBRARY_FOLDER)
 _MORE_FLAGS = ("@", "-optf", "--options-file")
 # It may stand inside another option, as in -Xcompiler=-Wall,-Ifolder. nvcc takes lists too.
 _PATH_OPTION = re.compile(
-    rf"""(?<![^\s,="'])({"|".join((*_FOLDER, *_HEADER, *_LIBRARY_FOLDER, *_MORE_FLAGS))})"""
+    rf"""(?<![^\s,="'])({"|".join((*_ANY_FOLDER, *_HEADER, *_MORE_FLAGS))})"""
     r"""([=\s]*)("[^"]+"|'[^']+'|[^\s,"']+(?:,[^-\s,"'][^\s,"']*)*)"""
 )
+_IN_DEFINITION = re.compile(r"""(?<![^\s,=])-D\s*\w+=[^\s"']*(?:["'][^"'\n]*)?\Z""")
 _LIBRARY = re.compile(r"(?<![^\s,=])-l\s*(:?)([\w.+-]+)")
 _INPUT = re.compile(r"""[^\s,="']+\.(?:a|o|so|c|cc|cpp|cu|ptx|cubin|bc)(?:\.\d+)*(?![^\s,"'])""")
 
@@ -23,17 +25,24 @@ def _paths(match: re.Match[str]) -> list[str]:
     return [match[3][1:-1]] if match[3][0] in "\"'" else match[3].split(",")
 
 
-def with_paths(text: str, change: Callable[[str], str]) -> str:
+def with_paths(text: str, change: Callable[[str, str], str]) -> str:
+    """`change` is given each option and its path."""
+
     def changed(match: re.Match[str]) -> str:
+        if _IN_DEFINITION.search(text, 0, match.start()):
+            return match[0]
         quote = match[3][0] if match[3][0] in "\"'" else ""
-        return f"{match[1]}{match[2]}{quote}{','.join(map(change, _paths(match)))}{quote}"
+        paths = ",".join(change(match[1], path) for path in _paths(match))
+        return f"{match[1]}{match[2]}{quote}{paths}{quote}"
 
     return _PATH_OPTION.sub(changed, text)
 
 
 def without_paths(text: str) -> str:
     """What the paths lead to counts instead, so a checkout may move."""
-    return with_paths(text, lambda path: "<path>")
+    return with_paths(
+        text, lambda option, path: "<folder>" if option in _ANY_FOLDER else os.path.basename(path)
+    )
 
 
 class Flags:

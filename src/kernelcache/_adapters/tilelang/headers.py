@@ -21,6 +21,8 @@ _INCLUDE = re.compile(r"""(?:#\s*include(?:_next)?|__has_include\s*\()\s*\\*["<]
 _BY_MACRO = re.compile(r"#[ \t]*include[ \t]+[A-Z_]")
 _SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def", ".cu")
 _LIKE_A_HEADER = re.compile(rf"[\w./+-]+(?:{'|'.join(map(re.escape, _SUFFIXES))})\b")
+# What lies here was installed by hand, so it is followed like a project's own.
+LOCAL = "/usr/local/include"
 # A folder with more is not a project's headers, and looking would cost as much as compiling.
 _MAX_FILES = 20_000
 
@@ -63,6 +65,7 @@ class Search:
 
     def __init__(self, folders: Sequence[str], system: Sequence[str] = ()) -> None:
         self._folders, self._system = folders, system
+        self._shallow = {*system} - {*folders, LOCAL}
         self._seen: set[str] = set()
         self._found: dict[str, list[str]] = {}
         self._has_macro = False
@@ -92,7 +95,7 @@ class Search:
                 label = os.path.basename(name) if os.path.isabs(name) else name
                 self._found.setdefault(f"file {label}", []).append(header.digest)
                 inner = header.includes
-                if folder in self._system and not os.path.isabs(name):
+                if folder in self._shallow and not os.path.isabs(name):
                     library = name.partition("/")[0] + "/"
                     inner = tuple(other for other in inner if other.startswith(library))
                 else:

@@ -27,11 +27,19 @@ from kernelcache._core.redact import shown_variable
 from kernelcache._runtime import target
 from kernelcache._sources import ambient, packages
 
-_LOCAL_HEADERS = "/usr/local/include"
-_SYSTEM_HEADERS = (toolchain.CUDA_HEADERS, _LOCAL_HEADERS, "/usr/include")
+_SYSTEM_HEADERS = (toolchain.CUDA_HEADERS, headers.LOCAL, "/usr/include")
 # Layouts and the like are printed as JSON, with the places of their expressions.
 _PLACE = re.compile(r'(?:SourceName\\",\s*\\"data|\\"(?:end_)?(?:line|column))\\": [^\n]*')
 _FOR_THIS_HOST = re.compile(r"\bnative\b|-xHost")
+# The fields of a target that a reason need not show.
+_USUAL: dict[str, list[Any]] = {
+    "kind": ["cuda"],
+    "tag": [""],
+    "keys": [["cuda", "gpu"], ["cpu"]],
+    "host": [{"kind": "c", "tag": "", "keys": ["cpu"]}],
+    "max_num_threads": [1024],
+    "thread_warp_size": [32],
+}
 
 
 class Surroundings:
@@ -117,7 +125,7 @@ class Surroundings:
             raise Miss("a header of CUTLASS changed")
 
     def _headers(self, names: list[str]) -> dict[str, str]:
-        search = headers.Search(self._folders, [_LOCAL_HEADERS])
+        search = headers.Search(self._folders, [headers.LOCAL])
         search.add(names)
         return search.facts()
 
@@ -210,11 +218,6 @@ def _compilers(request: Request) -> set[str]:
 
 @functools.cache
 def _shown_target(text: str) -> str:
-    """Without the fields that a target of its kind has anyway."""
-    fields = json.loads(text)
-    short = {name: fields[name] for name in ("kind", "arch", "mcpu") if name in fields}
-    usual = json.loads(str(tvm.target.Target(short, "c")))
-    other = [
-        f"{name}={to_json(value)}" for name, value in fields.items() if usual.get(name) != value
-    ]
-    return " ".join([fields.get("arch") or " ".join(short.values()), *other])
+    fields = {name: v for name, v in json.loads(text).items() if v not in _USUAL.get(name, ())}
+    first = fields.pop("arch", None) or fields.pop("kind", "")
+    return " ".join([first, *(f"{name}={to_json(value)}" for name, value in fields.items())])

@@ -8,6 +8,7 @@ from typing import Any
 import tilelang
 import torch
 from tilelang import tvm
+from tilelang.jit.adapter.libgen import LibraryGenerator
 
 from kernelcache._adapters import hooks
 from kernelcache._config import settings
@@ -32,6 +33,14 @@ def _detect_arch(original: Any) -> Any:
     return _chosen() if _chosen().startswith("sm_") else original()
 
 
+def _load_library(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """The cython back end sets a library up on the GPU at once, which fails without one."""
+    library = original(*args, **kwargs)
+    if _compile_only.get() and hooks.is_on("tilelang") and not torch.cuda.is_available():
+        library.init = lambda: 0
+    return library
+
+
 def _unwritten_outputs(kernel: Any, args: tuple[Any, ...]) -> Any:
     """So that the code after a launch still runs. None where a shape needs the real launch."""
     outputs = list(kernel.out_idx)
@@ -54,6 +63,7 @@ def _unwritten_outputs(kernel: Any, args: tuple[Any, ...]) -> Any:
 def install() -> None:
     hooks.wrap(sys.modules["tilelang.backend.target"], "auto_detect_target", _detect_target)
     hooks.wrap(sys.modules["tilelang.cuda.target"], "_detect_torch_cuda_arch", _detect_arch)
+    hooks.wrap(LibraryGenerator, "load_lib", _load_library)
     compile_only, original = _compile_only.get, tilelang.JITKernel.__call__
     # In place of TileLang's one line where it is that, since a wrapper would slow every launch.
     is_one_line = original.__code__.co_names == ("torch_function",)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 from kernelcache._core.errors import Unencodable
 from kernelcache._sources import bytecode, packages
 from kernelcache._sources.ambient import Ambient
@@ -23,6 +25,13 @@ class _Fields(Values):
         return ", ".join(keys)
 
 
+class _TensorsByType(_Fields):
+    def _object(self, value: Any, place: str) -> str:
+        if isinstance(value, torch.Tensor):
+            return f"{value.dtype}{tuple(value.shape)}{value.stride()}"
+        return super()._object(value, place)
+
+
 class _CodeOnly(Walk):
     def _source(self, scan: bytecode.Scan, namespace: dict[str, Any], *, was_read: bool) -> None:
         """Nothing reads a callback's file again, so the kernels beside it may be edited."""
@@ -31,10 +40,10 @@ class _CodeOnly(Walk):
 class Reach:
     """Raises Unencodable. `home` is the folder of the function's package."""
 
-    def __init__(self, name: str, root: object) -> None:
+    def __init__(self, name: str, root: object, *, tensors_by_type: bool = False) -> None:
         while True:
             walk = _CodeOnly(Follower())
-            walk.values = _Fields(walk)
+            walk.values = (_TensorsByType if tensors_by_type else _Fields)(walk)
             try:
                 walk.bind(name, root, "code")
                 walk.run()
@@ -44,6 +53,7 @@ class Reach:
         if walk.problem:
             raise Unencodable(f"the {name} cannot be described: {walk.problem}")
         self.facts = self.raw = walk.facts
+        self.names = walk.names
         self.ambient = Ambient(walk.names, walk.strings).facts()
         for package in walk.packages.intersection(packages.BY_VERSION):
             self.ambient[f"package {package}"] = packages.identity(package)

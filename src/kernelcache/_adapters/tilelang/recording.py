@@ -14,6 +14,7 @@ from tilelang import tvm
 from kernelcache._adapters.tilelang import callbacks, flags, kernels
 from kernelcache._adapters.tilelang.request import DEVICE_FLAGS, Request, listed, plain, resolve
 from kernelcache._core.errors import Unencodable
+from kernelcache._modes import compile_only_mode
 
 _ABSOLUTE = re.compile(r"""(?:^|[\s"'<=,@])/[\w.-]+/""")
 _ABSOLUTE_INCLUDE = re.compile(r"""#\s*include\s*["<]/""")
@@ -51,7 +52,7 @@ def describe(request: Request) -> dict[str, Any]:
 
 def _movable(compile_flags: Any) -> list[str]:
     # As one text, since a path may be the item after its option.
-    text = flags.with_paths("\n".join(listed(compile_flags)), os.path.relpath)
+    text = flags.with_paths("\n".join(listed(compile_flags)), lambda _, path: os.path.relpath(path))
     return text.split("\n") if text else []
 
 
@@ -60,7 +61,7 @@ def replay(data: Mapping[str, Any]) -> Any:
     cache, context, _ = resolve(data)
     func = tvm.ir.load_json(json.dumps(data["function"]))
     options = data["out_idx"], dict(data["pass_configs"]), data["compile_flags"] or None
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, compile_only_mode():
         for name, reference in data["callbacks"].items():
             stack.enter_context(callbacks.registered(name, reference))
         return kernels.kernel_for(Request(cache, context, func, *options))

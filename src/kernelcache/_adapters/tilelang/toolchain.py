@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar, cast
 
 import tilelang
 from tilelang import tvm
@@ -76,15 +79,45 @@ def survey() -> str:
     return f"{tilelang.__version__} #{content[:16]}"
 
 
+_Answer = TypeVar("_Answer")
+# Question -> the files and folders behind its answer, their states then, and the answer.
+_known: dict[object, tuple[list[str], list[tuple[int, int] | None], Any]] = {}
+
+
+def _while_unchanged(question: object, ask: Callable[[], tuple[_Answer, list[str]]]) -> _Answer:
+    """`ask` also returns the paths that it looked at. Checking those is ten times as fast."""
+    known = _known.get(question)
+    if known is None or known[1] != _changed_at(known[0]):
+        settled = time.time_ns() - files.RACY_NS
+        answer, paths = ask()
+        known = paths, _changed_at(paths), answer
+        if all(state is None or state[1] < settled for state in known[1]):
+            _known[question] = known
+    return cast("_Answer", known[2])
+
+
+def _changed_at(paths: list[str]) -> list[tuple[int, int] | None]:
+    states: list[tuple[int, int] | None] = []
+    for path in paths:
+        try:
+            status = os.stat(path)
+            states.append((status.st_ino, status.st_ctime_ns))
+        except OSError:
+            states.append(None)
+    return states
+
+
 def templates(is_cuda: bool) -> str:
-    rows = []
-    for name in ("cuda",) if is_cuda else ("cpp", "cpu"):
-        folder = f"{TEMPLATES}/tl_templates/{name}"
-        if os.path.isdir(folder):
-            rows += [(inner, f"{folder}/{inner}", state) for inner, state in files.below(folder)]
-    if is_cuda:
-        rows += _rows([f"{CUTLASS}/cutlass/version.h"])
-    return packages.listing_digest(rows)[:32]
+    def ask() -> tuple[str, list[str]]:
+        rows = _rows([f"{CUTLASS}/cutlass/version.h"] * is_cuda)
+        for name in ("cuda",) if is_cuda else ("cpp", "cpu"):
+            folder = f"{TEMPLATES}/tl_templates/{name}"
+            if os.path.isdir(folder):
+                rows += [(inner, f"{folder}/{inner}", at) for inner, at in files.below(folder)]
+        paths = [path for _, path, _ in rows]
+        return packages.listing_digest(rows)[:32], [*paths, *{*map(os.path.dirname, paths)}]
+
+    return _while_unchanged(is_cuda, ask)
 
 
 def cutlass_headers(names: Iterable[str], changed_since: int | None = None) -> str | None:
@@ -148,31 +181,23 @@ def host_compiler(uses_nvcc: bool, flags: str) -> tuple[str, str]:
     if uses_nvcc:
         names += [now.get("NVCC_CCBIN") or "gcc"]
         names += re.findall(r"(?:-ccbin|--compiler-bindir)[=\s]+(\S+)", flags)
-    return _programs(
-        tuple(f"{name}/gcc" if os.path.isdir(name) else name for name in names if name)
-    )
-
-
-# Names and PATH -> the files, their states, and the answer.
-_found: dict[object, tuple[list[str], object, tuple[str, str]]] = {}
+    return _programs(tuple(filter(None, names)))
 
 
 def _programs(names: tuple[str, ...]) -> tuple[str, str]:
     """A digest of the programs and of those that they start, and the text of any wrappers."""
     now = environment.snapshot()
-    memo = names, now.get("PATH")
-    known = _found.get(memo)
-    if known and known[1] == _rows(known[0]):
-        return known[2]
-    scripts: dict[str, str] = {}
-    paths = list(dict.fromkeys(path for name in names for path in _run_by(name, now, scripts)))
-    # By the names as given too, so that a link which is pointed elsewhere is noticed.
-    watched = [*paths, *(path for name in names for path in _on_path(name, now))]
-    states = _rows(watched)
-    answer = packages.listing_digest(_rows(paths))[:32], "\n".join(scripts.values())
-    if not any(state.is_racy for _, _, state in states):
-        _found[memo] = watched, states, answer
-    return answer
+
+    def ask() -> tuple[tuple[str, str], list[str]]:
+        scripts: dict[str, str] = {}
+        paths = [*dict.fromkeys(path for name in names for path in _run_by(name, now, scripts))]
+        rows = _rows(paths)
+        # By the names as given too, so that a link which is pointed elsewhere is noticed.
+        given = {path for name in names for path in itertools.islice(_on_path(name, now), 1)}
+        answer = packages.listing_digest(rows)[:32], "\n".join(scripts.values())
+        return answer, [*given, *(path for _, path, _ in rows)]
+
+    return _while_unchanged((names, now.get("PATH")), ask)
 
 
 def _on_path(name: str, now: Mapping[str, str]) -> Iterator[str]:
@@ -182,7 +207,7 @@ def _on_path(name: str, now: Mapping[str, str]) -> Iterator[str]:
 
 
 def _run_by(name: str, now: Mapping[str, str], scripts: dict[str, str]) -> Iterator[str]:
-    found = next(_on_path(name, now), None)
+    found = next(_on_path(f"{name}/gcc" if os.path.isdir(name) else name, now), None)
     if found is None or (path := os.path.realpath(found)) in scripts:
         return
     yield path

@@ -256,5 +256,6 @@ def _shown(config: dict[str, Any]) -> dict[str, Any]:
 def _program(name: str, program: Any) -> str:
     from kernelcache._adapters.tilelang.reach import Reach
 
-    found = Reach(f"program {name}", program)
+    # Inputs to measure with are often random, and the winner is a right kernel for any.
+    found = Reach(f"program {name}", program, tensors_by_type=True)
     return digest(to_json([found.facts, found.ambient]))[:32]
