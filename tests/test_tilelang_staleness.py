@@ -245,12 +245,13 @@ def test_a_callback_counts_by_what_it_is_and_reads_but_not_by_its_state(project)
         project,
         WHY
         + """
-    import settings
     from pathlib import Path
 
     state = {"calls": 0, "seen": [], "comment": "//"}
 
     def postproc(code, target):
+        import settings
+
         state["calls"] += 1
         state["seen"].append(code)
         with open("log.txt", "a") as log:

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from kernelcache._core.errors import Unencodable
-from kernelcache._sources import bytecode, packages
+from kernelcache._sources import bytecode, local_imports, packages
 from kernelcache._sources.ambient import Ambient
-from kernelcache._sources.local_imports import Follower, NeedsImport
 from kernelcache._sources.values import Values
 from kernelcache._sources.walk import Walk
 
@@ -41,17 +40,12 @@ class Reach:
     """Raises Unencodable. `home` is the folder of the function's package."""
 
     def __init__(self, name: str, root: object, *, tensors_by_type: bool = False) -> None:
-        while True:
-            walk = _CodeOnly(Follower())
-            walk.values = (_TensorsByType if tensors_by_type else _Fields)(walk)
-            try:
-                walk.bind(name, root, "code")
-                walk.run()
-                break
-            except NeedsImport as needed:
-                needed.resolve()
-        if walk.problem:
-            raise Unencodable(f"the {name} cannot be described: {walk.problem}")
+        walk = _CodeOnly(local_imports.Follower())
+        walk.values = (_TensorsByType if tensors_by_type else _Fields)(walk)
+        walk.bind(name, root, "code")
+        walk.run()
+        if problem := walk.problem or local_imports.doubt(walk):
+            raise Unencodable(f"the {name} cannot be described: {problem}")
         self.facts = self.raw = walk.facts
         self.names = walk.names
         self.ambient = Ambient(walk.names, walk.strings).facts()
