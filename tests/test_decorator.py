@@ -8,6 +8,7 @@ import inspect
 import json
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -231,9 +232,8 @@ def test_a_failing_compile_raises_once_and_leaves_nothing(error, project):
     assert (ran, project.entries(), len(build.cache)) == ([1], [], 0)
     # Another thread would time out on a lock that was left.
     kernelcache.configure(lock_timeout=0)
-    again = threading.Thread(target=lambda: pytest.raises(type(error), build, 1))
-    again.start()
-    again.join()
+    with ThreadPoolExecutor() as pool:
+        assert type(pool.submit(build, 1).exception()) is type(error)
     assert [event["outcome"] for event in project.events()] == ["error", "error"]
     assert ran == [1, 1]
 
@@ -296,3 +296,23 @@ def test_importing_loads_no_library(project):
         probe.report(sorted(tops - sys.stdlib_module_names))
     """
     assert project.run("-c", code).result == ["kernelcache", "probe"]
+
+
+def test_an_inner_functions_memory_does_not_leak_through_a_thread():
+    settings = {"tile": 1}
+    inner = jit_cache(lambda: bytes([settings["tile"]]))
+    with ThreadPoolExecutor(1) as pool:
+        outer = jit_cache(lambda: pool.submit(inner).result())
+        assert pool.submit(inner).result() == inner() == b"\1"
+        settings["tile"] = 2
+        assert outer() == b"\2"
+
+
+def test_a_function_with_an_assert_in_a_test_module_is_stored(project):
+    @jit_cache
+    def build(n):
+        assert n > 0
+        return bytes(n)
+
+    build(1)
+    assert len(project.entries("result")) == 1

@@ -34,11 +34,13 @@ BARE = """
                 self.layout = x.layout
                 x[0] = x[0] + a
 
-        seen = {}
+        def note(rank):
+            global seen
+            seen = rank
 
         @cute.jit
         def noting(x: cute.Tensor):
-            seen["rank"] = cute.rank(x)
+            note(cute.rank(x))
 
         @cute.jit
         def direct(x: cute.Tensor, a: cutlass.Float32):
@@ -56,7 +58,7 @@ BARE = """
         cute.compile(noting, vector())
         probe.report([
             result(cute.compile(keeper, vector(), example, options=FFI), 1.0),
-            hasattr(keeper, "layout") and seen["rank"],
+            hasattr(keeper, "layout") and seen,
             round(result(direct, example, wrap=dynamic) / example),
             result(direct, 3.0, wrap=lambda x: cute.runtime.from_dlpack(x)),
             result(cute.compile(scale, sample, 1), wrap=dynamic),

@@ -81,6 +81,11 @@ BY_VALUE = {
     "command line": "import sys\nsys.argv.append(KNOB)\ndef value(): return sys.argv[-1]",
     "log level": "import logging\nlog = logging.getLogger('k'); log.setLevel(70 - 20 * KNOB)\n"
     "def value(): return 2 + log.isEnabledFor(10)",
+    "annotation": "def f(x: KNOB): pass\ndef value(): return f.__annotations__['x']",
+    "docstring": "class C: __doc__ = str(KNOB)\ndef value(): return C.__doc__",
+    "subclasses": "class B: pass\nclass C(B): k = KNOB\n"
+    "def value(): return B.__subclasses__()[0].k",
+    "code object": "C = compile(str(KNOB), '', 'eval')\ndef value(): return eval(C, {})",
     "native value": "import decimal\nD = decimal.Decimal(KNOB)\ndef value(): return int(D)",
     "pattern": "import re\nR = re.compile('a' * KNOB)\ndef value(): return len(R.pattern)",
     "array": "import numpy\nA = numpy.full(4, KNOB)\ndef value(): return A[3]",
@@ -185,10 +190,14 @@ BY_EDIT = {
         "lazy.py": "import config\ndef get(): return config.N",
         "kernel.py": f"import config\n{LAZY}",
     },
-    "data read by a module not yet imported": {
-        "config.txt": "2",
-        "lazy.py": "N = int(open('config.txt').read())\ndef get(): return N",
+    "one that starts programs, not yet imported": {
+        "lazy.py": "import subprocess\ndef get(): return int(subprocess.getoutput('echo 2'))",
         "kernel.py": LAZY,
+    },
+    "listed pattern": {
+        "data/k.cu": "2",
+        "kernel.py": "import kernelcache\n@kernelcache.jit_cache(sources='data/*.cu')\n"
+        "def inner(): return open('data/k.cu', 'rb').read()\ndef value(): return int(inner())",
     },
     "listed file": {
         "data/k.cu": "2",
@@ -357,3 +366,43 @@ def test_a_swapped_compiler_or_flag_is_a_miss_that_names_it(project):
     assert (project.run().result, project.reason()) == (["3", "3"], "compiler nvcc changed")
     assert project.run(env={"NVCC_APPEND_FLAGS": 1}).result == ["4", "4"]
     assert project.reason() == "variable NVCC_APPEND_FLAGS was unset, now 1"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "lazy", "reason"),
+    [
+        (
+            LAZY,
+            "N = int(open('n').read())\ndef get(): return N",
+            "lazy reads n when it is imported",
+        ),
+        (
+            "import sys\ndef value():\n  sys.path.append('sub')\n  import late\n  return late.N",
+            "",
+            "it imports late",
+        ),
+    ],
+)
+def test_an_import_that_is_not_as_expected_stores_nothing(kernel, lazy, reason, project):
+    edit_project(project, {"kernel.py": kernel, "lazy.py": lazy, "n": "2", "sub/late.py": "N = 2"})
+    assert project.run().result == ["2", "2"]
+    assert reason in project.events()[0]["reason"]
+    project.write("n", "3"), project.write("sub/late.py", "N = 3")
+    assert project.run().result == ["3", "3"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["'cd . && nvcc', shell=True", "['timeout', '60', 'nvcc']", "[f'{os.getcwd()}/bin/nvcc']"],
+)
+def test_a_compiler_is_seen_however_it_is_started(command, project):
+    kernel = f"import os, subprocess as sp\ndef value(): return int(sp.check_output({command}))"
+    real = project.write("real/nvcc", "#!/bin/sh\necho 2")
+    edit_project(project, {"kernel.py": kernel, "bin/nvcc": f"#!/bin/sh\nexec {real}"})
+    for tool in (real, project.root / "bin/nvcc"):
+        tool.chmod(0o755)
+    project.env["PATH"] = f"{project.root}/bin:{project.env['PATH']}"
+    assert [project.run().compiles for _ in range(2)] == [2, 0]
+    project.edit("real/nvcc", "2", "3")
+    assert project.run().result == ["3", "3"]
+    assert "compiler nvcc" in project.reason()

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from kernelcache._core.event import CompileEvent
     from kernelcache._decorator import compile_and_cache, jit_cache
     from kernelcache._modes import compile_only_mode, is_compile_only, no_compile
+    from kernelcache._precompile.replay import precompile
     from kernelcache._sinks.subscribers import capture, subscribe
 
 __version__ = "0.1.0"
@@ -30,6 +31,7 @@ _HOMES = {
     "jit_cache": "_decorator",
     "no_compile": "_modes",
     "override": "_config",
+    "precompile": "_precompile.replay",
     "subscribe": "_sinks.subscribers",
 }
 __all__ = [
@@ -46,13 +48,14 @@ __all__ = [
     "jit_cache",
     "no_compile",
     "override",
+    "precompile",
     "subscribe",
 ]
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "instrument":
+        if name in ("instrument", "testing"):
             return __import__(f"{__name__}.{name}", fromlist=["*"])
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -96,15 +96,14 @@ def fetch(
         return find(lookup, key, load)
     store = lookup.store
     with contextlib.ExitStack() as held:
-        got = Got.NOTHING
-        if store is not None:
-            timeout = lookup.settings.lock_timeout if may_wait else None
-            with lookup.timing("wait"):
-                # One timeout for the whole call, however many locks a stopped process holds.
-                got = held.enter_context(
-                    store.lock(key.address, 0 if lookup.timed_out else timeout)
-                )
-            note_wait(lookup, got)
+        got = _lock(held, lookup, key, may_wait)
+        if got is Got.AFTER_WAITING and store is not None and store.directory.has(key.address):
+            held.close()  # or the waiters would load one after another
+            with contextlib.suppress(Miss):
+                result = find(lookup, key, load)
+                lookup.reached(Outcome.WAITED)
+                return result
+            got = _lock(held, lookup, key, may_wait)
         try:
             result = find(lookup, key, load)
         except Miss as miss:
@@ -126,6 +125,17 @@ def fetch(
             if store is not None:
                 _store(lookup, store, key, record, cost_ms + lookup.found_ms - found)
         return result
+
+
+def _lock(held: contextlib.ExitStack, lookup: Lookup, key: Key, may_wait: bool) -> Got:
+    if lookup.store is None:
+        return Got.NOTHING
+    timeout = lookup.settings.lock_timeout if may_wait else None
+    with lookup.timing("wait"):
+        # One timeout for the whole call, however many locks a stopped process holds.
+        got = held.enter_context(lookup.store.lock(key.address, 0 if lookup.timed_out else timeout))
+    note_wait(lookup, got)
+    return got
 
 
 def note_wait(lookup: Lookup, got: Got) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -390,6 +390,19 @@ def override(**settings: object) -> Iterator[None]:
             if block_target[0]:
                 _block_targets[:] = [other for other in _block_targets if other is not block_target]
                 _reload()
+
+
+@contextlib.contextmanager
+def unconfigured(names: Iterable[str]) -> Iterator[None]:
+    """For a block, these settings come from their variables whatever `configure` has said."""
+    earlier = {name: _configured.pop(name, None) for name in names}
+    try:
+        _reload()
+        yield
+    finally:
+        configure(**dict.fromkeys(earlier))
+        _configured.update({name: value for name, value in earlier.items() if value is not None})
+        _reload()
 
 
 @contextlib.contextmanager

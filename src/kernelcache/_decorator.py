@@ -112,6 +112,7 @@ class Cached:
         self._call_type = call_type
         self.totals = Totals()
         self.memory = Memory(lambda arguments: self.function.identify(arguments))
+        recipe.forget = self.memory.repeats.clear
         self._op = op
 
     @functools.cached_property

@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelcache import _cache, _modes, _registry
 from kernelcache._arguments import Arguments
-from kernelcache._core.encoding import MISSING, reference
+from kernelcache._core.encoding import MISSING, Encoder, reference
 from kernelcache._core.event import Outcome
 from kernelcache._core.totals import Totals
 from kernelcache._lookup import Lookup
@@ -64,7 +64,10 @@ def through_memory(call: Call, memory: Memory, identity: object, *, check: bool)
             return result
         generation, result = target.generation, call.result()
         if generation == target.generation:
-            arguments, state = call.arguments, None if lookup.doubts and not check else _state(call)
+            arguments, state = (
+                call.arguments,
+                None if (lookup.doubts and not check) or lookup.programs else _state(call),
+            )
             values = tuple(arguments.values.values())
             memory.keep(
                 identity,
@@ -86,7 +89,7 @@ class Function:
         self._recipe, self._memory, self._totals = recipe, memory, totals
         self._function: Any = recipe.function
         self._family = family_of(self._function)
-        self._op = op or op_of(self._family)
+        self.op = op or op_of(self._family)
         try:
             # A wrapper's own signature, for it may change what it passes on.
             self._signature = inspect.signature(self._function, follow_wrapped=False)
@@ -131,7 +134,8 @@ class Function:
             arguments = None
         if arguments is None:
             return self._function(*args, **kwargs), False  # for Python's own message
-        with Lookup(self._op, "", arguments.text, self._totals) as lookup:
+        with Lookup(self.op, "", arguments.text, self._totals) as lookup:
+            lookup.request = ("jit_cache", lambda: self.request(args, kwargs))
             run = functools.partial(self._function, *args, **kwargs)
             call = self._call_type(
                 lookup, self._family, self._recipe, id(self._recipe), arguments, run
@@ -139,8 +143,21 @@ class Function:
             if arguments.problem:
                 return _modes.for_caller(call.result()), False
             identity = (target.chosen, arguments.identity())
-            result = through_memory(call, self._memory, identity, check=lookup.parent is not None)
-        return _modes.for_caller(result), identity in self._memory.kept and not lookup.is_heard
+            is_inner = lookup.parent is not None or bool(self._recipe.callers)
+            result = through_memory(call, self._memory, identity, check=is_inner)
+        is_plain = not (self._recipe.callers or lookup.is_heard or _modes.is_compile_only())
+        return _modes.for_caller(result), is_plain and identity in self._memory.kept
+
+    def request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Data from which another process can make this call. Raises Unencodable."""
+        from kernelcache import _places
+
+        # In one spelling, and without the defaults, which are the source's to change.
+        bound = self._signature.bind(*args, **kwargs)
+        encoded = {"args": Encoder().encode(bound.args), "kwargs": Encoder().encode(bound.kwargs)}
+        _places.check_portable(encoded)
+        is_ours = lambda found: found.cache is self._memory  # noqa: E731
+        return {**_places.place_of(self._function, is_ours), **encoded}
 
 
 _keyed = Memory(lambda arguments: None)

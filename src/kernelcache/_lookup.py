@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from types import TracebackType
+from typing import TYPE_CHECKING
 
 from kernelcache._config import Settings, settings
 from kernelcache._core.errors import CompileForbidden
@@ -19,6 +20,9 @@ from kernelcache._runtime import environment
 from kernelcache._runtime.messages import cause, warn_once
 from kernelcache._sinks import dispatch
 from kernelcache._store.tiers import Store, open_store
+
+if TYPE_CHECKING:
+    from kernelcache._sinks.recorder import Request
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _MAX_TEXT = 2000
@@ -57,9 +61,13 @@ class Lookup:
         # Why no shortcut may be written, and why nothing at all may be stored.
         self.doubts: list[str] = []
         self.uncacheable = ""
+        # The programs that it ran and its key lacks. Its entry is good while they stay the same.
+        self.programs: dict[str, str] = {}
         self.timed_out = False
         # For a call that is put off, and will be made again.
         self.is_silent = False
+        # How to ask for this again, for a recording.
+        self.request: Request | None = None
         self._store: list[Store | None] = []
         self._observer = _observer.get()
         if self._observer is not None:  # so that entries and errors bear its name too
@@ -101,11 +109,7 @@ class Lookup:
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
         """Around a real compile, with `reason` set. Raises CompileForbidden before it."""
-        if self.settings.on_compile != "allow":
-            reason = self._text(self._full_reason())
-            if self.settings.on_compile == "error":
-                raise CompileForbidden(self.op, reason)
-            warn_once(object(), f"{self.op} is compiling: {reason}")
+        self.check_policy()
         earlier, self.is_compiling = self.is_compiling, True
         try:
             with self.timing("compile"):
@@ -113,6 +117,13 @@ class Lookup:
         finally:
             self.is_compiling = earlier
         self.did_compile()
+
+    def check_policy(self) -> None:
+        if self.settings.on_compile != "allow":
+            reason = self._text(self._full_reason())
+            if self.settings.on_compile == "error":
+                raise CompileForbidden(self.op, reason)
+            warn_once(object(), f"{self.op} is compiling: {reason}")
 
     def did_compile(self) -> None:
         self.compiled = True
@@ -144,11 +155,17 @@ class Lookup:
             self.totals.hits += 1
         if self.parent is not None and not isinstance(self, Observer):
             self.parent.doubts += self.doubts
+            self.parent.programs |= self.programs
             if error is None:
                 self.parent.reached(outcome)
                 self.parent.compiled |= self.compiled
                 self.parent.found_ms += self.found_ms
         is_memory_hit = outcome is Outcome.MEMORY_HIT
+        is_recorded = not is_memory_hit and (error is None or isinstance(error, CompileForbidden))
+        if is_recorded and not isinstance(self, Observer):
+            dispatch.record(
+                self.op, self.request, self.found_ms or self.elapsed_ms(), self.parent is not None
+            )
         if self._observer is not None:
             self._observer.absorb(self, outcome, reason)
         elif not is_memory_hit or self.is_heard:

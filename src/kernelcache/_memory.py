@@ -80,11 +80,18 @@ class Memory(MutableMapping[tuple[Any, ...], Any]):
 _all: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
 
 
+def _memories() -> list[Memory]:
+    return [memory for reference in _all.valuerefs() if (memory := reference()) is not None]
+
+
+def clear_all() -> None:
+    for memory in _memories():
+        memory.clear()
+
+
 def _forget_repeats() -> None:
-    for reference in _all.valuerefs():
-        memory = reference()
-        if memory is not None:
-            memory.repeats.clear()
+    for memory in _memories():
+        memory.repeats.clear()
 
 
 _config.on_change.append(_forget_repeats)

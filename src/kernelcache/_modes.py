@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
 from kernelcache._config import careful, override, setting
+from kernelcache._runtime.environment import COMPILE_ONLY
 
-_compile_only: ContextVar[bool] = ContextVar("compile_only", default=False)
+_compile_only = ContextVar("compile_only", default=bool(os.environ.get(COMPILE_ONLY)))
 
 
 def is_compile_only() -> bool:

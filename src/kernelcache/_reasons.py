@@ -21,7 +21,11 @@ _LIST = "list"
 def _readable(sources: Mapping[str, str]) -> dict[str, str]:
     redactor = environment.redactor()
     return {
-        name: redactor.constant(value) if name.startswith("constant ") else value[:16]
+        name: redactor.constant(value)
+        if name.startswith("constant ")
+        else value[:16]
+        if len(value) == 64
+        else redactor.constant(value)
         for name, value in sources.items()
     }
 
@@ -73,6 +77,8 @@ def why_missing(
     if nearest is None:
         return explain.FIRST
     old, new = {**nearest.notes, **nearest.parts}, dict(facts)
+    if "sources" not in new:  # a direct call knows nothing of a shortcut's parts
+        old = {name: value for name, value in old.items() if name in new or name in nearest.parts}
     if sources and old.get("sources") not in (None, new.get("sources")):
         earlier = _sources_from(lambda a: (f := store.get(a)) and f.entry.data, old["sources"])
         if earlier is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from kernelcache import _cache, _modes, _registry
@@ -13,19 +14,23 @@ from kernelcache._config import careful, setting
 from kernelcache._core import entry as entries
 from kernelcache._core import explain
 from kernelcache._core.entry import Entry
-from kernelcache._core.errors import BadEntry, Unencodable
-from kernelcache._core.key import Address, Key
+from kernelcache._core.errors import BadEntry, CompileForbidden, Unencodable
+from kernelcache._core.key import Key
 from kernelcache._core.redact import shown_variable
 from kernelcache._lookup import Lookup
 from kernelcache._runtime import environment
 from kernelcache._runtime.messages import cause, warn_once
+from kernelcache._sources import programs
 from kernelcache._sources.dependencies import Dependencies, Unknown, dependencies
 from kernelcache._sources.ownership import opaque_package_of
 from kernelcache._sources.recipe import Recipe, StandIn
 from kernelcache._sources.walk import Walk
 
 BYTES, CODEC = "bytes", "codec"
-_DATA = "data"
+_DATA, _PROGRAMS = "data", "programs"
+
+# Off for a mere look at the cache: then a call that has no shortcut raises CompileForbidden.
+may_trace: ContextVar[bool] = ContextVar("may_trace", default=True)
 
 
 class _Packages(StandIn):
@@ -120,18 +125,17 @@ class Call:
                     return _cache.find(lookup, key, self._load)
                 earlier = _cache.find(lookup, key, lambda entry: entry)
             self._missed()
+        if not may_trace.get():
+            raise CompileForbidden(lookup.op, "it has no shortcut")
         # A walk that was only checked is good enough to read by, but not to write by.
         found = self._dependencies
         if found is None or found.is_reused:
             found = self._walk(fresh=True)
         key = self._prepare(found)
-        # Whether the function only traces, and its DSL's back end is a second place to hit.
-        traces = bool(found.adapters)
+        traces = found.traces
         if earlier is not None and key is not None and earlier.header.address == key.address:
             return self._verify(found, earlier, traces)
         if key is None:
-            if not traces:
-                lookup.reason = "nothing is stored for it"
             with lookup.timing("trace") if traces else lookup.compiling():
                 result, _ = self._build(found, traces)
         else:
@@ -146,6 +150,9 @@ class Call:
             )
         if lookup.reason and not lookup.compiled:
             is_first = lookup.reason == explain.FIRST
+            if is_first and lookup.doubts:
+                lookup.reason = ""
+                return result
             lookup.reason = (
                 "traced: first call with this key" if is_first else f"traced again: {lookup.reason}"
             )
@@ -188,7 +195,7 @@ class Call:
         if lookup.store is None:
             watching: contextlib.AbstractContextManager[list[str]] = contextlib.nullcontext([])
         else:
-            watching = found.watching()
+            watching = found.watching(lookup.programs)
         # A cached function that this one calls must not answer from a stale memory.
         with watching as doubts, setting(careful, True):
             result = _modes.real(self._run())
@@ -196,14 +203,18 @@ class Call:
         if (
             traces and lookup.outcome is None and self.always_compiles
         ):  # its DSL's back end never came into it
+            lookup.check_policy()  # late, but it could not be told before
             lookup.did_compile()
         if lookup.store is None or lookup.uncacheable:
             return result, None
         try:
-            return result, self._record(result, found)
+            record = self._record(result, found)
         except Unencodable as error:
             self._unstorable(str(error), traces)
             return result, None
+        if record is not None and lookup.programs:
+            record = record._replace(meta={**record.meta, _PROGRAMS: lookup.programs})
+        return result, record
 
     def _unstorable(self, why: str, traces: bool) -> None:
         lookup = self.lookup
@@ -237,9 +248,13 @@ class Call:
 
     def _load(self, entry: Entry) -> Any:
         header, codec, store = entry.header, self.recipe.codec, self.lookup.store
+        if _PROGRAMS in header.meta:
+            if name := programs.changed(header.meta[_PROGRAMS]):
+                raise Miss(f"compiler {name} or its variables changed")
+            self.lookup.programs |= header.meta[_PROGRAMS]
         if header.kind == entries.RESULT:
             return codec.decode(entry.payload(_DATA)) if codec else entry.payload(_DATA)
-        address = Address.parse(str(header.meta.get("entry")))
+        address = header.points_to
         if address is None or store is None:
             raise BadEntry("it points nowhere")
         found = store.get(address)

@@ -33,6 +33,7 @@ class Given(StandIn):
         self.arguments = arguments
 
     def describe_to(self, walk: Walk, name: str) -> object:
+        walk.notes_writes = True
         for argument, value in self.arguments.items():
             walk.bind(argument, value, ARGUMENT.strip())
         return self.code

@@ -12,6 +12,7 @@ import kernelcache
 _COMMANDS = {
     "run": "run",
     "env": "run",
+    "precompile": "precompile",
     "stats": "history",
     "why": "history",
     "report": "report",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import json
 import os
@@ -10,13 +9,14 @@ import shlex
 import signal
 import sys
 import tempfile
-from collections.abc import Iterable
 from typing import NoReturn
 
 import click
 
 from kernelcache import _boot
-from kernelcache._config import RUN_EVENTS, parse_path
+from kernelcache._config import RUN_EVENTS, parse_path, parse_target
+from kernelcache._runtime.environment import COMPILE_ONLY, RECORD, RECORD_BASE
+from kernelcache._sinks.summary import summarise
 
 _SITE = os.path.join(os.path.dirname(_boot.__file__), "site")
 # Python ignores these, and an ignored signal stays so across exec.
@@ -48,8 +48,23 @@ def env(as_json: bool, export: bool) -> None:
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--summary", is_flag=True, help="Print hits, compiles and time saved at the end.")
+@click.option(
+    "--record",
+    type=click.Path(dir_okay=False),
+    help="Add each distinct request to this file, for `precompile`.",
+)
+@click.option("--compile-only", is_flag=True, help="Fill the cache, and launch no kernel.")
+@click.option(
+    "--target", type=parse_target, metavar="ARCH", help="Compile for this GPU, present or not."
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(summary: bool, command: tuple[str, ...]) -> None:
+def run(
+    summary: bool,
+    record: str | None,
+    compile_only: bool,
+    target: str | None,
+    command: tuple[str, ...],
+) -> None:
     """Run COMMAND, and cache the kernels of every Python process below it.
 
     \b
@@ -59,10 +74,19 @@ def run(summary: bool, command: tuple[str, ...]) -> None:
     with contextlib.suppress(KeyError, ValueError):  # so that it holds wherever a child moves to
         if environment["KERNELCACHE_DIR"].strip():
             environment["KERNELCACHE_DIR"] = parse_path(environment["KERNELCACHE_DIR"])
+    if record:
+        try:
+            open(record, "ab").close()
+        except OSError as error:
+            raise click.FileError(record, error.strerror) from None
+        environment |= {RECORD: os.path.abspath(record), RECORD_BASE: os.getcwd()}
+    environment |= {COMPILE_ONLY: "1"} if compile_only else {}
+    environment |= {"KERNELCACHE_TARGET": target} if target else {}
     if not summary:
         _become(command, environment)
     with tempfile.NamedTemporaryFile("rb", prefix="kernelcache-run-") as events:
-        status = _supervise(command, environment | {RUN_EVENTS: events.name})
+        copies = os.pathsep.join(filter(None, [environment.get(RUN_EVENTS), events.name]))
+        status = _supervise(command, environment | {RUN_EVENTS: copies})
         with contextlib.suppress(OSError):
             click.echo(summarise(events), err=True)
     if status < 0:  # end as the command did
@@ -111,24 +135,3 @@ def _supervise(command: tuple[str, ...], environment: dict[str, str]) -> int:
                 return os.waitstatus_to_exitcode(status)
         elif received.si_code <= 0:  # from a process: the terminal's reach the command too
             os.kill(child, received.si_signo)
-
-
-def summarise(lines: Iterable[bytes]) -> str:
-    counts: collections.Counter[str] = collections.Counter()
-    compile_ms = saved_ms = 0.0
-    for line in lines:
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            event = json.loads(line)
-            is_error = event["outcome"] == "error"
-            counts["error" if is_error else "compile" if event["compiled"] else "hit"] += 1
-            compile_ms += event["wall_ms"] if event["compiled"] else 0
-            saved_ms += event["saved_ms"]
-
-    def count(what: str) -> str:
-        return f"{counts[what]} {what}{'' if counts[what] == 1 else 's'}"
-
-    errors = f", {count('error')}" if counts["error"] else ""
-    return (
-        f"kernelcache: {count('hit')}, {count('compile')} ({compile_ms / 1e3:.1f} s){errors}, "
-        f"{saved_ms / 1e3:.1f} s saved"
-    )

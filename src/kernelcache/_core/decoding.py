@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import importlib
 import struct
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kernelcache._core.encoding import module_name
 from kernelcache._core.errors import Unencodable
+
+Tags = Mapping[str, Callable[..., Any]]
 
 
 def resolve(reference: str) -> Any:
@@ -22,49 +25,75 @@ def resolve(reference: str) -> Any:
     return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
 
 
-def decode(encoded: Any) -> Any:
-    """Raises Unencodable for what has no way back: lambdas, local classes, stated keys."""
+def decode(encoded: Any, more: Tags | None = None) -> Any:
+    """Raises Unencodable for what has no way back: lambdas, local classes, stated keys.
+
+    `more` are an adapter's own tags, each with a function of the data that follows it.
+    """
     try:
-        return _decode(encoded)
+        return _Decoder(more or {}).value(encoded)
     except Unencodable:
         raise
     except Exception as error:
         raise Unencodable(f"it cannot be rebuilt ({type(error).__name__}: {error})") from error
 
 
-def _decode(encoded: Any) -> Any:
-    if not isinstance(encoded, list):
-        return encoded
-    tag, *rest = encoded
-    if tag in _FROM_VALUES:
-        return _FROM_VALUES[tag](*map(_decode, rest))
-    if tag in _FROM_DATA:
-        return _FROM_DATA[tag](*rest)
-    raise Unencodable(f"a value of the kind {tag!r} cannot be rebuilt")
+def _class(reference: str, base: str) -> Any:
+    """Only a class of the expected kind may be called."""
+    cls = resolve(reference)
+    if not (isinstance(cls, type) and any(parent.__name__ == base for parent in cls.__mro__)):
+        raise Unencodable(f"{reference} is no kind of {base}")
+    return cls
+
+
+class _Decoder:
+    def __init__(self, more: Tags) -> None:
+        self._more = more
+
+    def value(self, encoded: Any) -> Any:
+        if not isinstance(encoded, list):
+            return encoded
+        tag, *rest = encoded
+        if tag in _FROM_VALUES:
+            return _FROM_VALUES[tag](*map(self.value, rest))
+        build = self._more.get(tag) or _FROM_DATA.get(tag) or getattr(self, f"_from_{tag}", None)
+        if build is None:
+            raise Unencodable(f"a value of the kind {tag!r} cannot be rebuilt")
+        return build(*rest)
+
+    def _filled(self, instance: Any, fields: tuple[Any, ...]) -> Any:
+        for name, value in fields:
+            object.__setattr__(instance, name, self.value(value))
+        return instance
+
+    def _from_dict(self, *items: Any) -> Any:
+        return {self.value(key): self.value(value) for key, value in items}
+
+    def _from_ordered(self, *items: Any) -> Any:
+        return OrderedDict(self._from_dict(*items))
+
+    def _from_dataclass(self, reference: str, *fields: Any) -> Any:
+        return self._filled(object.__new__(resolve(reference)), fields)
+
+    def _from_subclass(self, reference: str, plain: Any, *fields: Any) -> Any:
+        value = self.value(plain)
+        cls = _class(reference, type(value).__name__)
+        try:
+            return self._filled(type(value).__new__(cls, value), fields)
+        except TypeError:  # a native subclass, such as torch.Size
+            return cls(value)
+
+    def _from_enum(self, reference: str, member: Any) -> Any:
+        cls = _class(reference, enum.Enum.__name__)
+        return cls[member] if isinstance(member, str) else cls(self.value(member[1]))
+
+    def _from_number(self, reference: str, value: Any) -> Any:
+        return _class(reference, "Numeric")(self.value(value))
 
 
 def _float(text: str) -> float:
     is_nan = len(text) == 16 and text[1:3] == "ff"
     return float(struct.unpack(">d", bytes.fromhex(text))[0] if is_nan else text)
-
-
-def _filled(instance: Any, fields: tuple[Any, ...]) -> Any:
-    for name, value in fields:
-        object.__setattr__(instance, name, _decode(value))
-    return instance
-
-
-def _subclass(reference: str, plain: Any, *fields: Any) -> Any:
-    cls, value = resolve(reference), _decode(plain)
-    try:
-        return _filled(type(value).__new__(cls, value), fields)
-    except TypeError:  # a native subclass, such as torch.Size
-        return cls(value)
-
-
-def _enum(reference: str, member: Any) -> Any:
-    cls = resolve(reference)
-    return cls[member] if isinstance(member, str) else cls(_decode(member[1]))
 
 
 def _torch(kind: str, text: str) -> Any:
@@ -76,7 +105,7 @@ def _numpy_scalar(dtype: str, data: str) -> Any:
     return importlib.import_module("numpy").frombuffer(bytes.fromhex(data), dtype)[0]
 
 
-_FROM_VALUES: dict[str, Callable[..., Any]] = {
+_FROM_VALUES: Tags = {
     "tuple": lambda *items: items,
     "list": lambda *items: list(items),
     "set": lambda *items: set(items),
@@ -88,20 +117,14 @@ _FROM_VALUES: dict[str, Callable[..., Any]] = {
     "method": getattr,
     "partial": lambda function, args, keywords: functools.partial(function, *args, **keywords),
 }
-_FROM_DATA: dict[str, Callable[..., Any]] = {
+_FROM_DATA: Tags = {
     "int": lambda text: int(text, 16),
     "float": _float,
     "bytes": bytes.fromhex,
-    "dict": lambda *items: {_decode(key): _decode(value) for key, value in items},
-    "ordered": lambda *items: OrderedDict((_decode(k), _decode(v)) for k, v in items),
     "class": resolve,
     "function": resolve,
     "module": importlib.import_module,
-    "enum": _enum,
-    "dataclass": lambda reference, *fields: _filled(object.__new__(resolve(reference)), fields),
-    "subclass": _subclass,
-    "path": lambda reference, text: resolve(reference)(text),
-    "number": lambda reference, value: resolve(reference)(_decode(value)),
+    "path": lambda reference, text: _class(reference, "PurePath")(text),
     "torch": _torch,
     "numpy.dtype": lambda name: importlib.import_module("numpy").dtype(name),
     "numpy.scalar": _numpy_scalar,

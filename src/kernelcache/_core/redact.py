@@ -10,12 +10,16 @@ from kernelcache._core.key import digest
 # Longer values are cut. A digest of the whole still tells them apart.
 MAX_SHOWN = 200
 
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS(?!ES)|CRED|AUTH|COOKIE|PRIVATE|DSN|_PWD")
+_SECRET_NAME = re.compile(
+    r"KEY|TOKEN|SECRET|PASS(?!ES)|CRED|AUTH|COOKIE|PRIVATE|DSN|_PWD|(^|_)PIN$"
+)
 _URL_PASSWORD = re.compile(r"://[^/@\s:]*:([^@\s]+)@")
 _COMPILER_SETTING = re.compile(
     r"(CUTE_(EXPERIMENTAL_)?DSL|QUACK|FLASH_ATTENTION|TRITON|TILELANG|TL|HELION|NVCC|PTXAS)_\w+"
     r"|CUDA_HOME|CUDA_PATH|CC|CXX|C(XX|PP)?FLAGS"
 )
+_QUOTED = re.compile(r"""(['"])(.*?)\1""")
+_HARMLESS = re.compile(r"[\w.-]{0,12}|[a-z_]{1,24}")
 # Shorter values occur in any text by chance.
 _MIN_SECRET = 4
 
@@ -36,7 +40,8 @@ def shortened(text: str) -> str:
 
 
 def _secrets_in(name: str, value: str) -> list[str]:
-    return [value] if _SECRET_NAME.search(name.upper()) else _URL_PASSWORD.findall(value)
+    is_secret = _SECRET_NAME.search(name.upper()) and name != "KERNELCACHE_TRUSTED_KEYS"  # public
+    return [value] if is_secret else _URL_PASSWORD.findall(value)
 
 
 class Redactor:
@@ -55,8 +60,11 @@ class Redactor:
 
     def constant(self, text: str) -> str:
         """For what we found by ourselves: masks text that may stem from any variable."""
-        if "'" in text or '"' in text:
-            bare = text.lstrip("b").strip("'\"")
-            if any(value in text or (len(bare) >= 8 and bare in value) for value in self._values):
+        for _, string in _QUOTED.findall(text):
+            is_related = len(string) >= _MIN_SECRET and any(
+                string in value for value in self._values
+            )
+            # A longer string could be a secret in another encoding.
+            if is_related or not _HARMLESS.fullmatch(string):
                 return masked(text)
         return self.text(text)

@@ -9,6 +9,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kernelcache._core.redact import Redactor
 
+# Private variables, by which `kernelcache run` and the pytest plugin reach child processes.
+RECORD = "_KERNELCACHE_RECORD"
+RECORD_BASE = "_KERNELCACHE_RECORD_BASE"  # recorded paths count from this folder
+COMPILE_ONLY = "_KERNELCACHE_COMPILE_ONLY"
+
 _seen: tuple[Any, Mapping[str, str]] = (None, {})
 _redactor: tuple[Mapping[str, str], Redactor] | None = None
 

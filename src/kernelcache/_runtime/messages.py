@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 _warned: dict[object, object] = {}
 
 
@@ -21,7 +23,8 @@ def cause(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror.lower()
     try:
-        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))  # the DSL's colours
+        lines = [line.strip() for line in text.splitlines() if line.strip()]
     except Exception:
         lines = []
     return type(error).__name__ + (f": {lines[0]}" if lines else "")

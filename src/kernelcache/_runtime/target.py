@@ -78,6 +78,11 @@ def present_arch() -> str | None:
     return found[0].arch if found else None
 
 
+def current() -> str | None:
+    """For code whose DSL, if any, has no say in it."""
+    return chosen or present_arch() or environment.snapshot().get("CUTE_DSL_ARCH")
+
+
 def resolved(variable: str) -> str:
     """What an architecture variable comes to, so that hosts with and without a GPU agree."""
     value = environment.snapshot().get(variable)

@@ -11,7 +11,7 @@ from typing import Any
 
 from kernelcache._core.key import digest
 from kernelcache._runtime import environment, target
-from kernelcache._sources import packages
+from kernelcache._sources import packages, programs
 
 DEVICE_QUERIES = {
     *("get_device_capability", "get_device_properties", "get_device_name", "HardwareInfo"),
@@ -22,15 +22,11 @@ DEVICE_QUERIES = {
     *("nvmlDeviceGetName", "nvmlDeviceGetCudaComputeCapability", "nvidia-smi", "-arch=native"),
 }
 _SPAWNS = {"subprocess", "system", "popen", "posix_spawn", "posix_spawnp"}
-# What these compilers read or run by themselves.
-_C_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
-_NVCC_VARIABLES = ("NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS", "NVCC_CCBIN", *_C_VARIABLES)
-_NVCC_HELPERS = ("ptxas", "../nvvm/bin/cicc")
 
 # Process-wide modes: the name that code reads one by, its module, the path to it there, and
 # its value in a process that has not imported that module.
 _MODES: dict[str, tuple[str, str, object]] = {
-    "argv": ("sys", "argv", None),
+    **dict.fromkeys(("argv", "parse_args", "parse_known_args"), ("sys", "argv", None)),
     "is_compile_only": ("kernelcache", "is_compile_only", False),
     "get_default_dtype": ("torch", "get_default_dtype", "torch.float32"),
     "is_grad_enabled": ("torch", "is_grad_enabled", True),
@@ -64,7 +60,9 @@ class Ambient:
             DEVICE_QUERIES.isdisjoint(names) and DEVICE_QUERIES.isdisjoint(strings)
         )
         self._asks_log_level = "isEnabledFor" in names or "getEffectiveLevel" in names
-        self._spawns = not _SPAWNS.isdisjoint(names)
+        self.spawns = not _SPAWNS.isdisjoint(names)
+        # The paths of the programs that the last `facts` counted.
+        self.programs: set[str] = set()
         self._uses_nvrtc = "nvrtcCompileProgram" in names or "Program" in names
         self._variables: tuple[Mapping[str, str], dict[str, str]] | None = None
 
@@ -86,9 +84,13 @@ class Ambient:
             if len(models) > 1:
                 raise DifferentGpus("it asks about the GPU, and this host has several kinds")
             found["GPU model"] = models.pop() if models else "none"
-        if self._spawns:
+        if self.spawns:
             given = [str(value) for value in arguments if isinstance(value, (str, os.PathLike))]
-            found |= _programs({*self._strings, *self._variables[1].values(), *given})
+            strings = {*self._strings, *self._variables[1].values(), *given}
+            named, self.programs = programs.named_by(strings)
+            found |= named
+            if any("-march=native" in text for text in strings):
+                found["CPU features"] = cpu_features()
         if self._uses_nvrtc:
             found["compiler nvrtc"] = _nvrtc()
         return found
@@ -124,48 +126,6 @@ def _log_levels() -> str:
         if 0 < getattr(logger, "level", 0) < 30
     }
     return str(sorted(verbose.items()))
-
-
-def _programs(strings: set[str]) -> dict[str, str]:
-    """Code that starts processes depends on each program that one of its strings names."""
-    variables = environment.snapshot()
-    found: dict[str, str] = {}
-    words = {
-        text.split(None, 1)[0]
-        for text in strings
-        if text.strip() and "\n" not in text and "\0" not in text
-    }
-    folders = variables.get("PATH", os.defpath).split(os.pathsep)
-    # A path is often put together, as in `cuda_home / "bin" / "nvcc"`.
-    named = sorted(word for word in words if word.startswith("/") and os.path.isdir(word))
-    for word in sorted(words):
-        if len(word) < 2 or word.startswith("-") or word == sys.executable:
-            continue
-        places = [word] if "/" in word else [f"{folder}/{word}" for folder in folders]
-        paths = [path for path in places if _is_program(path)][:1]
-        paths += [
-            p
-            for folder in named
-            for p in (f"{folder}/{word}", f"{folder}/bin/{word}")
-            if _is_program(p)
-        ]
-        name = os.path.basename(word)
-        if paths and name == "nvcc":
-            homes = [os.path.dirname(os.path.realpath(path)) for path in paths]
-            paths += [f"{home}/{helper}" for home in homes for helper in _NVCC_HELPERS]
-        if paths:
-            earlier = found.get(f"compiler {name}", "")
-            found[f"compiler {name}"] = digest(earlier + "".join(map(packages.file_digest, paths)))
-            for variable in _NVCC_VARIABLES if name == "nvcc" else _C_VARIABLES:
-                if variable in variables:
-                    found[f"variable {variable}"] = variables[variable]
-    if any("-march=native" in text for text in strings):
-        found["CPU features"] = cpu_features()
-    return found
-
-
-def _is_program(path: str) -> bool:
-    return os.access(path, os.X_OK) and os.path.isfile(path)
 
 
 @functools.cache

@@ -68,13 +68,24 @@ class Import(NamedTuple):
 class Scan:
     """Of one code object and those nested in it. `digest` leaves out files and lines."""
 
-    __slots__ = ("code", "digest", "free", "globals", "imports", "names", "strings", "vouched")
+    __slots__ = (
+        "code",
+        "digest",
+        "free",
+        "globals",
+        "imports",
+        "names",
+        "stored",
+        "strings",
+        "vouched",
+    )
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
         # Dicts, for a set's order would differ between processes.
         self.globals: dict[Chain, None] = {}
         self.free: dict[Chain, None] = {}
+        self.stored: dict[Chain, None] = {}
         self.imports: dict[Import, None] = {}
         self.names: set[str] = set()
         self.strings: set[str] = set()
@@ -117,6 +128,9 @@ class Scan:
             for found in _IMPORT.finditer(ops):
                 level, wanted = constant(found.start(1)), constant(found.start(2))
                 self.imports[Import(names[argument(found.end() - 1)], level, wanted or ())] = None
+        if _OP["STORE_GLOBAL"] in ops:
+            places = (at for at, op in enumerate(ops) if op == _OP["STORE_GLOBAL"])
+            self.stored.update(dict.fromkeys((names[argument(at)],) for at in places))
         self.names.update(names)
         constants = [self._constant(value) for value in code.co_consts]
         if code.co_flags & __future__.annotations.compiler_flag:

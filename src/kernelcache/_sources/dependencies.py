@@ -13,9 +13,17 @@ from kernelcache import _registry
 from kernelcache._core.key import ARGUMENT, digest, to_json
 from kernelcache._runtime import target
 from kernelcache._runtime.messages import cause
-from kernelcache._sources import bytecode, environment_reads, memos, packages
+from kernelcache._sources import (
+    audit,
+    bytecode,
+    environment_reads,
+    local_imports,
+    memos,
+    packages,
+    programs,
+)
 from kernelcache._sources.ambient import Ambient, DifferentGpus
-from kernelcache._sources.local_imports import Follower, NeedsImport
+from kernelcache._sources.local_imports import Follower
 from kernelcache._sources.walk import Walk
 
 # A walk is kept for each function and each set of functions and classes passed to it.
@@ -31,6 +39,8 @@ class Dependencies:
     def __init__(self, roots: Sequence[object]) -> None:
         self._roots = roots
         self.adapters: list[_registry.Adapter] = []
+        # Whether the call may only trace, so that its DSL's back end is a second place to hit.
+        self.traces = False
         self._held: dict[Any, set[int]] = {}
         with _collector_paused():
             self._walk = walk = self._walked()
@@ -45,23 +55,22 @@ class Dependencies:
         self.digest = walk.digest()
 
     def _walked(self) -> Walk:
-        while True:
-            walk = Walk(Follower())
-            try:
-                for index, root in enumerate(self._roots):
-                    walk.bind(f"root {index}", root, "code")
-                walk.run()
-                self.adapters = _registry.adapters_for(walk.packages)
-                for adapter in self.adapters:
-                    adapter.add_roots(walk)
-                walk.run()
-                self._held = memos.count(walk, _state_of)
-            except NeedsImport as needed:
-                needed.resolve()
-                continue
-            except Exception as error:  # a user's object can raise anything when looked at
-                walk.give_up(f"looking at what it reaches raised {cause(error)}")
-            return walk
+        walk = Walk(Follower())
+        try:
+            for index, root in enumerate(self._roots):
+                walk.bind(f"root {index}", root, "code")
+            walk.run()
+            self.adapters = _registry.adapters_for(walk.packages)
+            # A dtype among its arguments does not make a function trace.
+            is_named = walk.problem or not walk.names.isdisjoint(("compile", "jit", "kernel"))
+            self.traces = bool(self.adapters and (is_named or walk.has_dsl_code))
+            for adapter in self.adapters:
+                adapter.add_roots(walk)
+            walk.run()
+            self._held = memos.count(walk, _state_of)
+        except Exception as error:  # a user's object can raise anything when looked at
+            walk.give_up(f"looking at what it reaches raised {cause(error)}")
+        return walk
 
     def hold(self) -> bool:
         walk = self._walk
@@ -89,7 +98,7 @@ class Dependencies:
                 parts |= adapter.key_parts()
                 owned |= adapter.PACKAGES
             if "target" not in parts:
-                parts["target"] = target.chosen or target.present_arch() or "no GPU"
+                parts["target"] = target.current() or "no GPU"
             for package in self._walk.packages - owned - {packages.STANDARD}:
                 kind = "compiler" if package in packages.COMPILERS else "package"
                 parts[f"{kind} {package}"] = packages.identity(package)
@@ -100,13 +109,25 @@ class Dependencies:
             raise Unknown(f"its toolchain is unknown ({cause(error)})") from None
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[list[str]]:
-        """Around the call. Afterwards the list says why its result must get no shortcut."""
+    def watching(self, started: dict[str, str] | None = None) -> Iterator[list[str]]:
+        """Around the call. Afterwards the list says why its result must get no shortcut.
+
+        `started` gets the programs that the call ran and the key lacks.
+        """
         doubts: list[str] = []
         walk, generation = self._walk, target.generation
         states = {memo: _state_of(memo) for memo in self._held}
-        with environment_reads.watch(walk.modules) as read:
+        with contextlib.ExitStack() as stack:
+            read = stack.enter_context(environment_reads.watch(walk.modules))
+            seen = stack.enter_context(audit.watch(walk.modules)) if self._ambient.spawns else None
+            for recipe in walk.recipes:  # none may answer from a stale memory
+                recipe.callers.append(self)
+                stack.callback(recipe.callers.remove, self)
+                recipe.forget()
             yield doubts
+        if seen is not None and started is not None:
+            started |= programs.started_by(seen.commands, self._ambient.programs)
+        doubts += filter(None, [local_imports.doubt(walk)])
         uncounted = sorted(name for name in read if not self._ambient.counts(name))
         if environment_reads.EVERY_VARIABLE in uncounted:
             doubts.append("it reads the whole environment")

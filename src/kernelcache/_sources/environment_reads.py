@@ -16,7 +16,16 @@ from kernelcache._config import setting
 # Stands for a loop over all variables, or a copy of them.
 EVERY_VARIABLE = "*"
 # These read the environment on behalf of their caller.
-_GO_BETWEENS = {"os", "collections.abc", "_collections_abc", "string", "copy", __name__}
+_GO_BETWEENS = {
+    "os",
+    "collections.abc",
+    "_collections_abc",
+    "string",
+    "copy",
+    "collections",
+    "configparser",
+    __name__,
+}
 
 
 class Reads:

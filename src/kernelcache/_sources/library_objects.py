@@ -10,6 +10,7 @@ import functools
 import gc
 import io
 import os
+import struct
 import sys
 import threading
 import types
@@ -19,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelcache._core.encoding import MISSING
 from kernelcache._core.key import digest
+from kernelcache._sources import bytecode
 from kernelcache._sources.ownership import opaque_package_of
 
 if TYPE_CHECKING:
@@ -48,6 +50,7 @@ _INERT = {
     *("logging.Logger", "logging.RootLogger", "logging.LoggerAdapter", "os._Environ"),
     *("_thread.lock", "_thread.RLock", "threading.Event", "threading.Condition"),
     *("threading.Barrier", "threading.Semaphore", "threading.BoundedSemaphore"),
+    "concurrent.futures.thread.ThreadPoolExecutor",
     *("collections._tuplegetter", "_collections._tuplegetter", "_abc._abc_data"),
     *("kernelcache._memory.Memory", "kernelcache._decorator.Cached"),
     "kernelcache._sources.environment_reads._Watched",
@@ -94,6 +97,10 @@ def _standard(values: Values, value: Any, package: str) -> str | None:
         return f"Path({values.text(str(value))})"
     if kind is types.MappingProxyType:
         return f"view({values.pairs(values.guards.mapping(value))})"
+    if kind is types.CodeType:
+        return bytecode.scan(value).digest
+    if kind is struct.Struct:
+        return f"Struct({value.format!r})"
     if kind is weakref.ReferenceType:
         return f"ref({values.describe(value())})"
     if kind is contextvars.ContextVar:

@@ -1,212 +1,29 @@
 """Import statements inside functions.
 
 A module that is not imported yet counts by its file and by those that it would import. So a
-hit imports nothing, and a branch that never runs has no side effects. Once a miss has
-imported the module, it goes on counting that way for as long as it stays as the import left
-it. Otherwise the later calls of a cold process would have other keys than in a warm one.
-
-A module that may read files, or that brings many others, is imported and walked instead.
+hit imports nothing, and we never run a module before the program does. Once a miss has
+imported it, it goes on counting that way for as long as it stays as the import left it.
+Otherwise the later calls of a cold process would have other keys than in a warm one.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import sys
+import threading
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelcache._runtime import environment, imports
-from kernelcache._sources import bytecode, environment_reads, files, packages
-from kernelcache._sources.walk import Walk
+from kernelcache._sources import audit, bytecode, environment_reads, files, packages
+from kernelcache._sources.walk import DYNAMIC_IMPORTS, Walk
 
 # Each costs a millisecond or so in every warm process.
-MAX_UNIMPORTED = 40
-# What such code leaves in a module does not follow from its source.
-_READS_OUTSIDE = {
-    *("open", "read_text", "read_bytes", "loadtxt", "fromfile", "genfromtxt", "read_csv"),
-    *("subprocess", "popen", "listdir", "glob", "scandir", "iterdir", "configparser", "ctypes"),
-    *("import_module", "__import__", "spec_from_file_location", "modules", "random", "getpid"),
-}
+MAX_UNIMPORTED = 100
 
-# For each module that we saw imported: a digest of its files before, and of its values after.
-_pristine: dict[str, tuple[str, str]] = {}
-_failed: set[str] = set()
-
-
-class NeedsImport(Exception):
-    """The walk must start again once this module is imported."""
-
-    def __init__(self, module: str) -> None:
-        self.module = module
-
-    def resolve(self) -> None:
-        try:
-            importlib.import_module(self.module)
-        except Exception:  # the call will meet the same error, if it gets that far
-            _failed.add(self.module)
-        if self.module not in sys.modules:
-            _failed.add(self.module)
-
-
-class _NotByFile(Exception):
-    pass
-
-
-class Follower:
-    """Follows the imports of one walk. `assumed` are modules already known to be pristine."""
-
-    def __init__(self, assumed: frozenset[str] = frozenset()) -> None:
-        self._assumed = assumed
-        self._verdicts: dict[str, bool] = {}
-
-    def __call__(self, walk: Walk, scan: bytecode.Scan, namespace: dict[str, Any]) -> None:
-        package = namespace.get("__package__") or ""
-        for statement in scan.imports:
-            name = _absolute(statement, package)
-            if name is None or _is_opaque(walk, name, statement):
-                continue
-            try:
-                self._statement(walk, name, statement.names, whole=False)
-            except _NotByFile:
-                wanted = [name, *(f"{name}.{member}" for member in statement.names)]
-                absent = [
-                    m for m in wanted if m not in sys.modules and m not in _failed and _spec(m)
-                ]
-                if absent:
-                    raise NeedsImport(absent[0]) from None
-                walk.facts[f"code import {name}"] = "fails"
-                self._verdicts.update(dict.fromkeys(wanted, False))
-                walk.unimported -= set(wanted)
-            start = name if statement.names else name.partition(".")[0]
-            for chain in bytecode.import_uses(scan.code).get(statement, [()]):
-                self._use(walk, start, chain)
-
-    def _use(self, walk: Walk, name: str, chain: bytecode.Chain) -> None:
-        while chain and (f"{name}.{chain[0]}" in walk.unimported or name in walk.unimported):
-            name, chain = f"{name}.{chain[0]}", chain[1:]
-            if name not in walk.unimported and name not in sys.modules:
-                return
-        module = sys.modules.get(name)
-        if isinstance(module, ModuleType) and name not in walk.unimported:
-            if chain:
-                walk.chain(vars(module), chain)
-            else:
-                walk.module(module)
-
-    def _statement(self, walk: Walk, name: str, members: tuple[str, ...], *, whole: bool) -> None:
-        parts = name.split(".")
-        for end in range(1, len(parts) + 1):
-            self._module(walk, ".".join(parts[:end]))
-        for member in members:
-            inner = f"{name}.{member}"
-            is_value = (
-                member in getattr(sys.modules.get(name), "__dict__", ())
-                and inner not in sys.modules
-            )
-            if not is_value and (inner in sys.modules or _spec(inner)):
-                self._module(walk, inner)
-        if whole:  # what an unimported module does with a name is not known
-            chains: list[bytecode.Chain] = [(member,) for member in members if member != "*"]
-            for chain in chains or [()]:
-                self._use(walk, name, chain)
-
-    def _module(self, walk: Walk, name: str) -> None:
-        if name in walk.unimported or (name in sys.modules and not self._is_pristine(walk, name)):
-            return
-        if name in _failed or len(walk.unimported) >= MAX_UNIMPORTED:
-            raise _NotByFile
-        walk.unimported.add(name)
-        walk.modules.add(name)
-        if name not in self._assumed:
-            walk.guards.item(sys.modules, name)
-        spec = _spec(name)
-        walk.facts[f"code import {name}"] = "by file" if spec else "missing"
-        if spec is None:
-            return
-        imports.around_import(name, _record)
-        if spec.origin is None:  # a namespace package
-            return
-        state = walk.file(spec.origin, name)
-        if spec.origin.endswith(".so") and state:
-            return
-        scan = _scan(name, spec.origin, state) if state else None
-        if scan is None or not scan.names.isdisjoint(_READS_OUTSIDE):
-            raise _NotByFile
-        # An edit within one second can leave stale bytecode, and that is what would run.
-        walk.facts[f"code import {name}"] = scan.digest
-        walk.names |= scan.names
-        walk.strings |= scan.strings
-        for statement in scan.imports:
-            inner = _absolute(statement, spec.parent or "")
-            if inner is not None and not _is_opaque(walk, inner, statement):
-                self._statement(walk, inner, statement.names, whole=True)
-
-    def _is_pristine(self, walk: Walk, name: str) -> bool:
-        if name in self._assumed:
-            return True
-        if name not in self._verdicts:
-            self._verdicts[name] = False
-            if name in _pristine:
-                with contextlib.suppress(_NotByFile, NeedsImport):
-                    assumed = self._assumed | {name}
-                    walks = _by_file(name, assumed), _by_value(sys.modules[name], assumed)
-                    self._verdicts[name] = tuple(map(_state, walks)) == _pristine[name]
-                    for other in walks:
-                        walk.guards.include(other.guards)
-                    walk.guards.probe(environment.snapshot)
-        return self._verdicts[name]
-
-
-def _by_file(name: str, assumed: frozenset[str]) -> Walk:
-    follower = Follower(assumed)
-    walk = Walk(follower)
-    follower._module(walk, name)
-    walk.run()
-    return walk
-
-
-def _by_value(module: ModuleType, assumed: frozenset[str]) -> Walk:
-    walk = Walk(Follower(assumed))
-    walk.module(module, submodules=False)
-    walk.run()
-    return walk
-
-
-def _state(walk: Walk) -> str:
-    if walk.problem:
-        raise _NotByFile
-    variables = environment.snapshot()
-    return walk.digest() + repr(
-        [(name, variables[name]) for name in sorted(walk.strings - {"_"} & variables.keys())]
-    )
-
-
-def _record(module: ModuleType, execute: Callable[[], None]) -> None:
-    name, before = module.__name__, None
-    is_reload = _pristine.pop(name, None) is not None or bool(vars(module).keys() - _FRESH)
-    assumed = frozenset(_importing | {name})
-    with contextlib.suppress(Exception):
-        files_walk = _by_file(name, assumed)
-        before = _state(files_walk)
-    if before is None or is_reload:
-        execute()
-        return
-    _importing.add(name)
-    try:
-        with environment_reads.watch(files_walk.modules) as read:
-            execute()
-    finally:
-        _importing.discard(name)
-    with contextlib.suppress(Exception):
-        if read <= files_walk.strings:
-            _pristine[name] = (before, _state(_by_value(module, assumed)))
-
-
-_importing: set[str] = set()
 _FRESH = {
     "__name__",
     "__doc__",
@@ -217,6 +34,174 @@ _FRESH = {
     "__file__",
     "__cached__",
 }
+
+
+class _Import(NamedTuple):
+    """One that we saw run: a digest of its files before, and of its modules' values after."""
+
+    name: str
+    modules: frozenset[str]
+    before: str
+    after: str
+
+
+_pristine: dict[str, _Import] = {}
+# What a module did on import that its source does not tell.
+_impure: dict[str, str] = {}
+_inside = threading.local()
+
+
+class Follower:
+    """Follows the imports of one walk. `assumed` are modules already known to be pristine."""
+
+    def __init__(self, assumed: frozenset[str] = frozenset()) -> None:
+        self._assumed = assumed
+        self._verdicts: dict[_Import, bool] = {}
+
+    def __call__(self, walk: Walk, scan: bytecode.Scan, namespace: dict[str, Any]) -> None:
+        package = namespace.get("__package__") or ""
+        for statement in scan.imports:
+            name = _absolute(statement, package)
+            if name is not None and not _is_opaque(walk, name, statement):
+                self._statement(walk, name, statement.names)
+                start = name if statement.names else name.partition(".")[0]
+                for chain in bytecode.import_uses(scan.code).get(statement, [()]):
+                    _use(walk, start, chain)
+
+    def _statement(self, walk: Walk, name: str, members: tuple[str, ...]) -> None:
+        parts = name.split(".")
+        for end in range(1, len(parts) + 1):
+            self.module(walk, ".".join(parts[:end]))
+        for member in members:
+            inner = f"{name}.{member}"
+            is_value = member in getattr(sys.modules.get(name), "__dict__", ())
+            if inner in sys.modules or (not is_value and _spec(inner)):
+                self.module(walk, inner)
+
+    def module(self, walk: Walk, name: str) -> None:
+        if name in walk.unimported or (name in sys.modules and not self._is_pristine(walk, name)):
+            return
+        if name not in self._assumed:
+            walk.guards.item(sys.modules, name)
+        # Unless we can follow it, the facts hold only for a call that does not import it.
+        walk.unimported[name] = None
+        walk.facts[f"code import {name}"] = "not followed"
+        spec = _spec(name) if len(walk.unimported) <= MAX_UNIMPORTED else None
+        if spec is None:
+            walk.guards.probe(lambda: len(sys.path))
+            return
+        state = walk.file(spec.origin, name) if spec.origin else None
+        scan = _scan(name, spec.origin, state) if state else None
+        if scan is None and spec.origin and not (state and spec.origin.endswith(".so")):
+            return
+        if scan and not scan.names.isdisjoint({*DYNAMIC_IMPORTS, "modules"}):
+            return
+        walk.unimported[name] = spec.origin or ""
+        walk.modules.add(name)
+        imports.around_import(name, _record)
+        # An edit within one second can leave stale bytecode, and that is what would run.
+        walk.facts[f"code import {name}"] = scan.digest if scan else "by file"
+        if scan:
+            walk.names |= scan.names
+            walk.strings |= scan.strings
+            for statement in scan.imports:
+                inner = _absolute(statement, spec.parent or "")
+                if inner is not None and not _is_opaque(walk, inner, statement):
+                    self._statement(walk, inner, statement.names)
+                    # What the module does with a name is not known, so each counts whole.
+                    for member in statement.names or ("*",):
+                        _use(walk, inner, () if member == "*" else (member,))
+
+    def _is_pristine(self, walk: Walk, name: str) -> bool:
+        seen = _pristine.get(name)
+        if name in self._assumed or seen is None:
+            return name in self._assumed
+        if seen not in self._verdicts:
+            assumed = self._assumed | seen.modules
+            walks = _by_file(seen.name, assumed), _by_value(seen.modules, assumed)
+            self._verdicts[seen] = tuple(map(_state, walks)) == (seen.before, seen.after)
+            for other in walks:
+                walk.guards.include(other.guards)
+            walk.guards.probe(environment.snapshot)
+        return self._verdicts[seen]
+
+
+def doubt(walk: Walk) -> str | None:
+    """After a call: an import that was not as the walk expected."""
+    for name, origin in walk.unimported.items():
+        module = sys.modules.get(name)
+        if module is not None and origin != (getattr(module, "__dict__", {}).get("__file__") or ""):
+            return f"it imports {name}, which cannot be followed until then; import it beforehand"
+        if module is not None and name in _impure:
+            return f"{name} {_impure[name]} when it is imported; import it beforehand"
+    return None
+
+
+def _use(walk: Walk, name: str, chain: bytecode.Chain) -> None:
+    while chain and (f"{name}.{chain[0]}" in walk.unimported or name in walk.unimported):
+        name, chain = f"{name}.{chain[0]}", chain[1:]
+        if name not in walk.unimported and name not in sys.modules:
+            return
+    module = sys.modules.get(name)
+    if isinstance(module, ModuleType) and name not in walk.unimported:
+        if chain:
+            walk.chain(vars(module), chain)
+        else:
+            walk.module(module)
+
+
+def _by_file(name: str, assumed: frozenset[str]) -> Walk:
+    follower = Follower(assumed)
+    walk = Walk(follower)
+    follower.module(walk, name)
+    walk.run()
+    return walk
+
+
+def _by_value(names: frozenset[str], assumed: frozenset[str]) -> Walk:
+    walk = Walk(Follower(assumed))
+    for name in sorted(names & sys.modules.keys()):
+        walk.module(sys.modules[name], submodules=False)
+    walk.run()
+    return walk
+
+
+def _state(walk: Walk) -> str | None:
+    variables = environment.snapshot()
+    named = sorted(walk.strings - {"_"} & variables.keys())
+    return (
+        None if walk.problem else walk.digest() + repr([(name, variables[name]) for name in named])
+    )
+
+
+def _record(module: ModuleType, execute: Callable[[], None]) -> None:
+    """Around the outermost import, on behalf of all that it brings."""
+    name, walk = module.__name__, None
+    if vars(module).keys() - _FRESH:  # a reload
+        _pristine.pop(name, None)
+    elif name not in getattr(_inside, "modules", ()):
+        with contextlib.suppress(Exception):
+            walk = _by_file(name, frozenset([name]))
+    if walk is None:
+        execute()
+        return
+    before, absent = _state(walk), {name, *(walk.unimported.keys() - sys.modules.keys())}
+    outer, _inside.modules = getattr(_inside, "modules", ()), absent
+    try:
+        with environment_reads.watch(walk.modules) as read, audit.watch(walk.modules) as seen:
+            execute()
+    finally:
+        _inside.modules = outer
+    modules = frozenset(absent & sys.modules.keys())
+    if outside := [*seen.paths, *seen.commands, *sorted(read - walk.strings)]:
+        _impure.update(dict.fromkeys(modules, f"reads {outside[0].rpartition('/')[2]}"))
+        return
+    for each in modules:
+        _impure.pop(each, None)
+    with contextlib.suppress(Exception):
+        after = before and not doubt(walk) and _state(_by_value(modules, modules))
+        if before and after:
+            _pristine.update(dict.fromkeys(modules, _Import(name, modules, before, after)))
 
 
 def _absolute(statement: bytecode.Import, package: str) -> str | None:
@@ -249,14 +234,18 @@ def _spec(name: str) -> ModuleSpec | None:
         path = above.submodule_search_locations if above else None
     try:
         return imports.find_spec(name, path) if path else None
-    except KeyError:  # a namespace package's path asks for its unimported parent
-        raise _NotByFile from None
+    except KeyError:  # a namespace package, whose path asks for its unimported parent
+        spec = ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = [
+            f"{folder}/{name.rpartition('.')[2]}" for folder in path or ()
+        ]
+        return spec
 
 
 @functools.lru_cache(maxsize=512)
 def _scan(name: str, path: str, _state: files.Signature) -> bytecode.Scan | None:
     try:
-        code = SourceFileLoader(name, path).get_code(name)
+        code = SourceFileLoader(name, path).get_code(name) if path.endswith(".py") else None
     except Exception:
         return None
     return bytecode.Scan(code) if code else None

@@ -45,7 +45,7 @@ _LARGE = 1 << 20
 def opaque(module: str) -> str | None:
     """The opaque package that `module` belongs to, or None if it is to be walked."""
     top = module.partition(".")[0]
-    if top == "kernelcache":
+    if top in ("kernelcache", "pytest", "_pytest", "pluggy"):
         return STANDARD
     if top in COMPILERS or top in BY_VERSION:
         is_package = not (_origin(top) or "").endswith(f"{os.sep}{top}.py")

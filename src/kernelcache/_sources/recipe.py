@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Text(StandIn):
 class Recipe(StandIn):
     """What the user said about a cached function."""
 
-    __slots__ = ("codec", "function", "shortcut", "sources")
+    __slots__ = ("callers", "codec", "forget", "function", "shortcut", "sources")
 
     def __init__(
         self, function: Any, sources: Sequence[str], shortcut: bool, codec: Codec | None
@@ -44,9 +44,14 @@ class Recipe(StandIn):
         self.sources = sources
         self.shortcut = shortcut
         self.codec = codec
+        # The running calls that may call this one, from any thread, and how to tell its memory.
+        self.callers: list[object] = []
+        self.forget: Callable[[], None] = lambda: None
 
     def describe_to(self, walk: Walk, name: str) -> object:
         walk.sources(name, self.sources)
-        if not self.shortcut and not name.startswith("root 0#"):
-            walk.give_up(f"it calls {name.partition('#')[0]}, which has shortcut=False")
+        if not name.startswith("root 0#"):
+            walk.recipes.append(self)
+            if not self.shortcut:
+                walk.give_up(f"it calls {name.partition('#')[0]}, which has shortcut=False")
         return self.function, self.codec

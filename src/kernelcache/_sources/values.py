@@ -148,6 +148,7 @@ class Values:
             name = str(vars(value).get("__name__"))
             package = packages.opaque(name)
             self.walk.packages.add(package or packages.STANDARD)
+            self.walk.names.add(name)
             return f"module {name if package else self.walk.module(value)}"
         key = self._stated(value)
         if key is not MISSING:

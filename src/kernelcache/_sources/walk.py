@@ -11,8 +11,10 @@ need no care, and a difference between two walks has a name.
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import functools
 import gc
+import glob
 import os
 import sys
 from collections import deque
@@ -22,20 +24,33 @@ from typing import Any
 
 from kernelcache._core.encoding import MISSING, module_name
 from kernelcache._core.key import digest
+from kernelcache._runtime.messages import warn_once
 from kernelcache._sources import bytecode, files, packages
 from kernelcache._sources.bytecode import INCREMENT, Chain
 from kernelcache._sources.guards import Guards
 from kernelcache._sources.library_objects import Undescribable
+from kernelcache._sources.recipe import Recipe
 from kernelcache._sources.values import Values, is_bookkeeping, own_attributes
 
 # Code that uses these can read any of its module's names.
 _REFLECTION = ("globals", "eval", "exec")
-_DYNAMIC_IMPORTS = {
+DYNAMIC_IMPORTS = {
     "import_module",
     "__import__",
     "spec_from_file_location",
     "run_path",
     "run_module",
+}
+# Attributes of functions and classes, and the names by which code reads them.
+_REFLECTED = {
+    "__annotations__": ("__annotations__", "get_type_hints", "get_annotations", "annotation"),
+    "__doc__": ("__doc__", "getdoc"),
+    "__orig_bases__": ("__orig_bases__", "get_original_bases"),
+    "__subclasses__": ("__subclasses__",),
+}
+_MODULE_INTERNALS = {
+    *("__file__", "__name__", "__spec__", "__path__", "__package__", "__loader__", "__cached__"),
+    *("__builtins__", "__warningregistry__"),
 }
 # What Python keeps in a class for itself, or fills in later.
 _CLASS_INTERNALS = {
@@ -65,19 +80,60 @@ class Walk:
         self.file_guards = Guards()
         # An edit does not change loaded code, so it matters only to a call that runs.
         self.loaded_file_guards = Guards()
-        # Modules that count by their files, though they may be imported.
-        self.unimported: set[str] = set()
+        # Modules that count by their files, though they may be imported by now: each with its
+        # path, or with None if it was not followed.
+        self.unimported: dict[str, str | None] = {}
+        self.has_dsl_code = False
+        self.recipes: list[Recipe] = []
+        # Whether the caller must know of names that are only written to.
+        self.notes_writes = False
         self.values = Values(self)
         self._follow_import = follow_import
         self._queue: deque[Callable[[], None]] = deque()
         self._labels: dict[int, tuple[str, object]] = {}
+        self._patience = 1000
         self._taken: dict[str, int] = {}
         self._done: set[object] = set()
         self._files: dict[str, files.Signature | None] = {}
 
     def run(self) -> None:
-        while self._queue:
-            self._queue.popleft()()
+        while self._queue or self._reflect():
+            # After a problem we go on only to learn which DSLs it uses.
+            self._patience -= self.problem is not None
+            if self._patience < 0:
+                return
+            if self._queue:
+                self._queue.popleft()()
+
+    def _reflect(self) -> bool:
+        """Adds what only reflection can read, if some code names it. Returns whether it did."""
+        added = False
+        for attribute, readers in _REFLECTED.items():
+            if not self.names.isdisjoint(readers):
+                for label, thing in list(self._labels.values()):
+                    if isinstance(thing, (type, FunctionType)) and self.first_time(
+                        label, attribute
+                    ):
+                        added = True
+                        self._reflected(label, thing, attribute)
+        return added
+
+    def _reflected(self, label: str, thing: Any, attribute: str) -> None:
+        if isinstance(thing, FunctionType):
+            if attribute == "__annotations__":
+                self._annotations(label, thing.__annotations__, thing.__globals__)
+            elif attribute == "__doc__":
+                self.bind(f"{label}.__doc__", thing.__doc__, "code")
+        elif attribute == "__subclasses__":
+            self.bind(
+                f"{label}.{attribute}",
+                self.guards.probe(lambda: type.__subclasses__(thing)),
+                "code",
+            )
+        elif attribute != "__annotations__" and not (
+            attribute == "__doc__" and dataclasses.is_dataclass(thing)
+        ):
+            self.bind(f"{label}.{attribute}", vars(thing).get(attribute), "code")
 
     def digest(self) -> str:
         return digest("\n".join(map("\0".join, sorted(self.facts.items()))))
@@ -145,11 +201,7 @@ class Walk:
             is_submodule = (
                 isinstance(value, ModuleType) and vars(value).get("__name__") == prefix + name
             )
-            is_internal = name.startswith(("__", "@")) and name not in (
-                "__getattr__",
-                "__version__",
-            )
-            if not is_internal and (submodules or not is_submodule):
+            if name not in ("__doc__", "__annotations__") and (submodules or not is_submodule):
                 self.chain(namespace, (name,))
 
     def _function(self, function: FunctionType, label: str) -> None:
@@ -172,8 +224,9 @@ class Walk:
             if not is_bookkeeping(name):
                 self.bind(f"{label}.{name}", value)
         if "_decorator_location" in attributes:  # a DSL reads its annotations
+            self.has_dsl_code = True
             self._annotations(label, function.__annotations__, namespace)
-        for chain in scan.globals:
+        for chain in (*scan.globals, *(scan.stored if self.notes_writes else ())):
             self.chain(namespace, chain)
         is_reflective = any(
             (name,) in scan.globals and name not in namespace for name in _REFLECTION
@@ -186,7 +239,7 @@ class Walk:
                 value = self.cell(cell)
                 for chain in chains or [(name,)]:
                     self._attributes(f"{label}.{name}", value, chain[1:])
-        if not scan.names.isdisjoint(_DYNAMIC_IMPORTS):
+        if not scan.names.isdisjoint(DYNAMIC_IMPORTS):
             self.give_up(f"{label} imports a module by a computed name")
         if scan.imports:
             self._follow_import(self, scan, namespace)
@@ -257,8 +310,9 @@ class Walk:
         if not self.first_time(id(namespace), chain):
             return
         name, label = chain[0], self._namespace(namespace)
-        if name in ("__file__", "__name__", "__spec__", "__path__", "__package__"):
-            return  # the label says as much, without the path
+        # The label says as much, without the path. "@" starts the helpers of pytest's asserts.
+        if name in _MODULE_INTERNALS or name.startswith("@"):
+            return
         value = self.guards.item(namespace, name)
         if value is MISSING:
             if "__getattr__" in namespace:
@@ -269,7 +323,7 @@ class Walk:
     def _attributes(self, name: str, value: Any, rest: Chain) -> None:
         """Goes on through modules and plain attributes. What it stops at counts as a whole."""
         kind = type(value)
-        if (kind, *rest) in ((int, INCREMENT), (list, "append")):
+        if not self.notes_writes and (kind, *rest) in ((int, INCREMENT), (list, "append")):
             return  # only written here: a counter or a log
         if rest and rest[0] != INCREMENT and rest[0] not in ("__dict__", "__class__"):
             if issubclass(kind, ModuleType):
@@ -293,6 +347,7 @@ class Walk:
             self.chain(namespace, rest)
             return
         self.packages.add(package)
+        self.names.add(dotted)
         self.facts[f"code {name}"] = dotted
         if not self.first_time(id(namespace), rest):
             return
@@ -325,6 +380,17 @@ class Walk:
 
 
 def _listed(path: str) -> dict[str, str]:
+    if not os.path.exists(path):
+        matches = sorted(glob.glob(path, recursive=True))
+        if not matches:
+            warn_once(("sources", path), f"sources= names {path}, which does not exist.")
+        start = os.path.commonpath([path, *matches])
+        return {
+            f" {os.path.relpath(match, start)}{below}": content
+            for match in matches
+            if os.path.exists(match)
+            for below, content in _listed(match).items()
+        }
     if not os.path.isdir(path):
         return {"": files.content_digest(path) or "missing"}
     return {

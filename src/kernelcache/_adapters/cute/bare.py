@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import json
 import sys
@@ -46,6 +47,20 @@ def install(cutlass: ModuleType) -> None:
         planted.survey()  # while its objects are still in the CPU's caches
         backend.lookup_outside = _lookup_outside
         hooks.wrap(cutlass.base_dsl.compiler.CompileCallable, "_compile", _compile)
+        base = cutlass.base_dsl.dsl.BaseDSL
+        signature = inspect.signature(hooks.require(base, "generate_mlir", ("compile_only",)))
+        hooks.wrap(base, "generate_mlir", functools.partial(_unless_idle, signature))
+
+
+def _unless_idle(signature: inspect.Signature, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """In compile-only mode, a direct call ends after its compile."""
+    if _modes.is_compile_only() and hooks.is_on("cute"):
+        bound = signature.bind(*args, **kwargs)
+        if not bound.arguments["compile_only"]:
+            bound.arguments["compile_only"] = True
+            original(*bound.args, **bound.kwargs)
+            return None
+    return original(*args, **kwargs)
 
 
 def _is_flash_attention(function: Any) -> bool:

@@ -5,6 +5,7 @@ It gets the cubin by asking for a dump, which would otherwise always be a real c
 
 from __future__ import annotations
 
+import tempfile
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +15,17 @@ from kernelcache._adapters.cute import toolchain
 from kernelcache._core.key import Key
 from kernelcache._lookup import Lookup, current
 
+KIND = "cute_hardware_probe"
 _CUBIN = "cubin"
+
+
+def replay() -> None:
+    from cutlass import cute, utils
+
+    # Its constructor needs a GPU, and its kernel does not.
+    function = object.__new__(utils.HardwareInfo)._host_function
+    with tempfile.TemporaryDirectory() as folder:
+        cute.compile(function, options=f"--dump-dir={folder} --keep-cubin")
 
 
 def is_probe(function: Any) -> bool:
@@ -37,6 +48,7 @@ def compile_probe(original: Any, compiler: Any, *args: Any, **kwargs: Any) -> An
         return cubin, _cache.Record(_CUBIN, {_CUBIN: cubin})
 
     with Lookup("cutlass.HardwareInfo", toolchain.NAME, str) as lookup:
+        lookup.request = (KIND, dict)
         # The holder of this key's lock needs the DSL's lock, which our caller may hold.
         may_wait = not toolchain.holds_lock()
         cubin = _cache.fetch(

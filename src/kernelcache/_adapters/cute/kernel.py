@@ -86,7 +86,11 @@ def shortcut_to(result: object) -> tuple[Address, dict[str, Any], dict[str, byte
             "_function",
         }:
             raise Unencodable("it sets attributes on a kernel from another cached function")
-        return origin.address, origin.shortcut.header.meta, {STATE: origin.shortcut.payload(STATE)}
+        return (
+            origin.address,
+            dict(origin.shortcut.header.meta),
+            {STATE: origin.shortcut.payload(STATE)},
+        )
     meta, saved = state.save(result, origin.wrapper)
     return origin.address, meta, {STATE: saved}
 

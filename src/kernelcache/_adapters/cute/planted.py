@@ -183,7 +183,9 @@ def survey() -> dict[str, object]:
 
 def add_roots(walk: Walk) -> None:
     for name, value in sorted(walk.guards.probe(survey).items()):
-        walk.bind(name, value, "code")
+        # A module that counts by its file plants these only once a miss has imported it.
+        if not walk.unimported.get(getattr(value, "__module__", "")):
+            walk.bind(name, value, "code")
     if walk.guards.probe(_has_trace_hooks):
         walk.give_up("a trace hook is registered")
 

@@ -125,6 +125,7 @@ def _restore_annotation(saved: Any) -> Any:
 def restore(shortcut: Entry, entry: Entry, engine: Engine, origin: Origin) -> Any:
     import cutlass.cute
     from cutlass._mlir import ir
+    from cutlass.base_dsl.jit_executor import JitFunctionArtifacts
 
     saved, meta = json.loads(shortcut.payload(STATE)), shortcut.header.meta
     cls, name, call = resolve(meta["class"]), meta["name"], meta["call"]
@@ -160,7 +161,7 @@ def restore(shortcut: Entry, entry: Entry, engine: Engine, origin: Origin) -> An
         name,
         decode(saved["kernels"]),
         jit_time_profiling=False,
-        jit_function_artifacts=None,
+        jit_function_artifacts=JitFunctionArtifacts(PTX=None, CUBIN=None, SASS=None, MLIR=None),
         dynamic_args=(),
         dynamic_kwargs={},
         **extra,

@@ -10,6 +10,7 @@ from tilelang.transform.pass_config import normalize_pass_configs
 
 from kernelcache import _cache
 from kernelcache._adapters import hooks
+from kernelcache._adapters import tilelang as tilelang_adapter
 from kernelcache._adapters.tilelang import callbacks, cubins, first_launch, packing, switches
 from kernelcache._adapters.tilelang.inputs import Inputs
 from kernelcache._adapters.tilelang.request import Request, is_supported, resolve
@@ -44,6 +45,7 @@ def _cached(
 def kernel_for(request: Request) -> Any:
     """Every kernel comes through here."""
     with switches.looking_up(request.op, request.text) as lookup:
+        lookup.request = ("tilelang", lambda: tilelang_adapter.describe(request))
         kernel = _through_memory(lookup, request)
     if request.backend == "cutedsl" and is_compile_only():
         first_launch.rehearse(kernel)

@@ -96,10 +96,17 @@ def _compile(
         target = target or triton.runtime.driver.active.get_current_target()
         if function is not None:
             one.given = Specialisation.of(src, target, options)
+            lookup.request = ("triton", functools.partial(_described, one.given))
         why = _why_left_to_triton(lookup, src, target) if is_on else "kernelcache is not enabled"
         if why:
             return one.by_triton(lookup, why, may_hit=True)
         return one.by_us(lookup, target, options, more.get("_env_vars"), wants_files)
+
+
+def _described(given: Specialisation) -> dict[str, Any]:
+    from kernelcache._adapters.triton import recording
+
+    return recording.describe(given)
 
 
 def _is_throw_away(function: Any) -> bool:

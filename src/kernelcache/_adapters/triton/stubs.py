@@ -81,6 +81,9 @@ class _Apart(Lookup):
         super().__init__(op, *args)
         self.op, self._observer = op, None
 
+    def check_policy(self) -> None:
+        """A stub links against the GPU's driver, so no warm-up without a GPU can cover it."""
+
 
 def _key(given: dict[str, Any]) -> Key | None:
     """None for what is not one of Triton's own stubs, and may have headers of its own."""

@@ -1,0 +1,167 @@
+"""`precompile`: replays recordings."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from typing import BinaryIO
+
+import click
+
+from kernelcache import _config
+from kernelcache._cli import output
+from kernelcache._core import recording
+from kernelcache._core.key import Address
+from kernelcache._precompile import replay, schedule
+from kernelcache._precompile import task as tasks
+from kernelcache._precompile.task import Precompiled
+from kernelcache._runtime.messages import cause
+from kernelcache._store import trim
+from kernelcache._store.bundle import BadBundle, why_not
+from kernelcache._store.tiers import directory_of
+from kernelcache._store.transfer import write_bundle
+
+_STATUSES = (tasks.COMPILED, tasks.CACHED, tasks.FAILED, tasks.SKIPPED)
+
+
+def _warn(text: str) -> None:
+    click.echo(f"kernelcache: {output.printable(text)}", err=True)
+
+
+@click.command()
+@click.argument("recordings", nargs=-1, required=True, type=click.File("rb"))
+@click.option(
+    "--target",
+    "targets",
+    multiple=True,
+    type=_config.parse_target,
+    metavar="ARCH",
+    help="Compile for this GPU, not the recorded one. May be repeated.",
+)
+@click.option(
+    "-j", "--jobs", type=click.IntRange(1), help="Local workers. One for each core by default."
+)
+@click.option(
+    "--timeout",
+    type=_config.parse_duration,
+    default=schedule.TIMEOUT,
+    metavar="TIME",
+    help="For one kernel, imports included. 10m by default.",
+)
+@click.option("--bundle", type=click.Path(dir_okay=False), help="Pack the kernels into this file.")
+@click.option("--dask", metavar="ADDRESS", help="Compile on the workers of this Dask scheduler.")
+@output.json_option
+def precompile(
+    recordings: Sequence[BinaryIO],
+    targets: Sequence[str],
+    jobs: int | None,
+    timeout: float,
+    bundle: str | None,
+    dask: str | None,
+    as_json: bool,
+) -> None:
+    """Compile what `run --record` has listed, from today's source and with no GPU.
+
+    It calls only cached functions and kernels, but importing their modules runs their code.
+    The status is 1 if a kernel failed or a line was bad.
+    """
+    started, recorded, bad_lines = time.monotonic(), [], 0
+    for file in recordings:
+        found, bad = recording.parse(file.read())
+        recorded += found
+        bad_lines += len(bad)
+        for number, why in bad.items():
+            _warn(f"skipping line {number} of {file.name}: {why}.")
+    chosen = _config.settings().target
+    planned, results = replay.plan(
+        recorded, list(dict.fromkeys(targets)) or ([chosen] if chosen else [])
+    )
+    for target in sorted({str(task.target) for task in planned if task.is_retargeted}):
+        _warn(
+            f"some requests were not recorded on {target}. "
+            "A job there may pass other arguments, and so still compile."
+        )
+    try:
+        with (
+            _executor(dask) as executor,
+            contextlib.closing(
+                schedule.run(planned, jobs=jobs, timeout=timeout, executor=executor)
+            ) as ending,
+        ):
+            results += [next(ending)[1] for _ in output.progress(planned, "Compiling")]
+    except schedule.NoCache as error:
+        raise output.Failure(f"{error}.") from None
+    counts = {status: sum(result.status == status for result in results) for status in _STATUSES}
+    if as_json:
+        output.print_json(
+            {**counts, "bad_lines": bad_lines, "kernels": [result._asdict() for result in results]}
+        )
+    else:
+        _print(results, counts, time.monotonic() - started)
+    if bundle:
+        _pack(bundle, results)
+    sys.exit(1 if counts[tasks.FAILED] or bad_lines else 0)
+
+
+@contextlib.contextmanager
+def _executor(address: str | None) -> Iterator[Executor | None]:
+    if address is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise output.Failure("--dask needs Dask: pip install 'kernelcache[dask]'.") from None
+    try:
+        client = Client(address, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise output.Failure(
+            f"cannot reach a Dask scheduler at {address} ({cause(error)})."
+        ) from None
+    with client:
+        if not client.nthreads():
+            _warn(f"the scheduler at {address} has no workers yet. Waiting for one.")
+        yield client.get_executor(pure=False)
+
+
+def _print(results: Sequence[Precompiled], counts: dict[str, int], seconds: float) -> None:
+    groups = collections.defaultdict(list)
+    for result in results:
+        groups[result.op, result.target or "-"].append(result)
+    rows = [
+        [
+            *name,
+            *(str(sum(result.status == status for result in group)) for status in _STATUSES),
+            output.duration(sum(result.seconds for result in group) * 1e3),
+        ]
+        for name, group in sorted(groups.items())
+    ]
+    if rows:
+        output.table(
+            ["Function", "Target", *map(str.title, _STATUSES), "Time"], rows, right=range(2, 7)
+        )
+    for result in results:
+        if result.status in (tasks.FAILED, tasks.SKIPPED):
+            output.line(f"{result.status}: {result.op}({result.key}): {result.reason}")
+    memory = max((result.worker_bytes for result in results), default=0)
+    said = ", ".join(f"{count} {status}" for status, count in counts.items())
+    output.line(
+        f"{said} in {output.duration(seconds * 1e3)}. Largest worker: {output.size(memory)}."
+    )
+
+
+def _pack(path: str, results: Sequence[Precompiled]) -> None:
+    wanted = {digest for result in results for digest in result.entries}
+    names = (file.name for file in trim.scan(directory_of(_config.settings())))
+    addresses = [
+        address for address in map(Address.parse, names) if address and address.digest in wanted
+    ]
+    try:
+        count = write_bundle(path, addresses)
+    except (BadBundle, OSError) as error:
+        raise output.Failure(f"cannot write the bundle {path}: {why_not(error)}.") from None
+    click.echo(f"Wrote {output.counted(count, 'entry')} to {output.printable(path)}.", err=True)

@@ -1,0 +1,1 @@
+"""Compiles recorded requests on workers that see no GPU."""

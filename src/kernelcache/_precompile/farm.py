@@ -1,0 +1,52 @@
+"""What runs on an executor's worker, such as Dask's. The entries go back to the caller."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+
+from kernelcache._precompile.process import Process
+from kernelcache._precompile.task import COMPILE, Precompiled, Task
+from kernelcache._store import trim
+from kernelcache._store.directory import ENTRIES, Directory
+
+# The caller has looked in these already, and signs and uploads what it gets.
+_UNSET = ("REMOTE", "READ_ONLY", "SIGNING_KEY", "TRUSTED_KEYS")
+
+_guard = threading.Lock()
+# Processes that are between tasks, each with its own cache folder, by their search path.
+_idle: dict[tuple[object, ...], list[tuple[Process, Directory]]] = {}
+
+
+def _take(path: Sequence[str]) -> tuple[Process, Directory]:
+    with _guard, contextlib.suppress(KeyError, IndexError):
+        return _idle[(os.getpid(), *path)].pop()
+    folder = tempfile.mkdtemp(prefix="kernelcache-farm-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    variables = {"KERNELCACHE_DIR": folder} | {f"KERNELCACHE_{name}": "" for name in _UNSET}
+    process = Process(variables, [*path, *sys.path])
+    atexit.register(process.kill)
+    return process, Directory(folder)
+
+
+def compile_here(
+    task: Task, timeout: float, path: Sequence[str]
+) -> tuple[Precompiled, list[bytes]]:
+    """In a process of its own, which hides the GPU, keeps its imports and may crash."""
+    process, directory = taken = _take(path)
+    try:
+        result = process.perform(task, COMPILE, timeout)
+        names = [
+            f"{file.folder}/{file.name}" for file in trim.scan(directory) if file.kind == ENTRIES
+        ]
+        return result, [directory.read(name) or b"" for name in names]
+    finally:
+        shutil.rmtree(f"{directory.path}/{ENTRIES}", ignore_errors=True)
+        with _guard:
+            _idle.setdefault((os.getpid(), *path), []).append(taken)

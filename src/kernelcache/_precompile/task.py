@@ -1,0 +1,37 @@
+"""What passes between the caller and a worker. Both are plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+COMPILED, CACHED, FAILED, SKIPPED = "compiled", "cached", "failed", "skipped"
+# Only from a look at the cache: the kernel is not there.
+MISSING = "missing"
+
+# What a worker may do for a task.
+LOOK, TRACE, COMPILE = "look", "trace", "compile"
+
+
+class Task(NamedTuple):
+    op: str
+    kind: str
+    request: dict[str, Any]
+    target: str | None
+    # Whether `target` is another than the recorded one.
+    is_retargeted: bool = False
+    cost_ms: float = 0
+
+
+class Precompiled(NamedTuple):
+    """How one kernel ended: `status` is compiled, cached, failed or skipped."""
+
+    op: str
+    key: str
+    target: str | None
+    status: str
+    reason: str = ""
+    seconds: float = 0.0
+    # The digests of its entries, and the most memory that its worker had used by then.
+    entries: Sequence[str] = ()
+    worker_bytes: int = 0

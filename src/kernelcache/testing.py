@@ -1,0 +1,52 @@
+"""Helpers for tests of code that compiles kernels. The pytest plugin has both as fixtures."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from kernelcache import _config, _memory
+from kernelcache._core.event import CompileEvent
+from kernelcache._sinks.subscribers import capture
+
+__all__ = ["assert_compiles", "isolated_cache"]
+
+_OTHER_TIERS = ("remote", "read_only")
+
+
+@contextlib.contextmanager
+def isolated_cache() -> Iterator[Path]:
+    """An empty cache for all threads and child processes: no memory, layer or remote.
+
+    Yields its folder, which is deleted afterwards.
+    """
+    names = {_config.PREFIX + name.upper(): name for name in ("dir", *_OTHER_TIERS)}
+    variables = {name: os.environ[name] for name in names.keys() & os.environ.keys()}
+    with (
+        tempfile.TemporaryDirectory(prefix="kernelcache-test-") as folder,
+        _config.unconfigured(names.values()),
+    ):
+        try:
+            os.environ.update(dict.fromkeys(names, "") | {f"{_config.PREFIX}DIR": folder})
+            _memory.clear_all()
+            yield Path(folder)
+        finally:
+            for name in names:
+                os.environ.pop(name, None)
+            os.environ.update(variables)
+            _memory.clear_all()
+
+
+@contextlib.contextmanager
+def assert_compiles(count: int) -> Iterator[list[CompileEvent]]:
+    """Fails unless this process compiles exactly `count` times in the block. Yields its events."""
+    __tracebackhide__ = True
+    with capture() as events:
+        yield events
+    compiled = [event for event in events if event.compiled]
+    if len(compiled) != count:
+        lines = [f"expected {count} compiles, and there were {len(compiled)}", *map(str, compiled)]
+        raise AssertionError("\n  ".join(lines))
