@@ -13,7 +13,8 @@ IN_POOL = """
 import sys, time, cutlass, probe
 from quack.cache import async_compile
 from quack.softmax import Softmax
-pool, sizes = async_compile.activate(int(sys.argv[2])), [64 * (i + 1) for i in range(int(sys.argv[1]))]
+pool = async_compile.activate(int(sys.argv[2]))
+sizes = [64 * (i + 1) for i in range(int(sys.argv[1]))]
 while sizes:
     for size in list(sizes):
         try:
