@@ -21,7 +21,7 @@ from kernelcache._core.redact import shortened
 from kernelcache._lookup import Lookup
 from kernelcache._runtime import environment
 from kernelcache._runtime.messages import cause, warn_once
-from kernelcache._store import neighbours, trim
+from kernelcache._store import evicted, neighbours
 from kernelcache._store.lock import Got
 from kernelcache._store.tiers import Refused, Store
 
@@ -162,7 +162,7 @@ def _explain(lookup: Lookup, key: Key, known: str) -> None:
     elif not lookup.reason:
         facts = {**lookup.notes, **readable(key)}
         lookup.reason = _reasons.why_missing(store, key.address, facts, lookup.sources)
-    elif lookup.reason == explain.FIRST and trim.was_evicted(store.directory, key.address):
+    elif lookup.reason == explain.FIRST and evicted.has(store.directory, key.address):
         lookup.reason = explain.EVICTED
 
 

@@ -11,7 +11,7 @@ from kernelcache._core.entry import sources_address
 from kernelcache._core.errors import BadEntry
 from kernelcache._core.key import ARGUMENTS_LENGTH, Address, to_json
 from kernelcache._runtime import environment
-from kernelcache._store import neighbours, trim
+from kernelcache._store import evicted, neighbours
 from kernelcache._store.directory import Directory
 from kernelcache._store.tiers import Store
 
@@ -71,7 +71,7 @@ def why_missing(
     store: Store, address: Address, facts: Mapping[str, str], sources: Mapping[str, str]
 ) -> str:
     """`facts` are the readable parts and notes, and `sources` the list behind one of them."""
-    if trim.was_evicted(store.directory, address):
+    if evicted.has(store.directory, address):
         return explain.EVICTED
     nearest = _nearest(store, address, facts)
     if nearest is None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import click
 
-from kernelcache import _config
+from kernelcache import _config, _settings
 from kernelcache._cli import folder, options, output
 from kernelcache._cli.output import counted
 from kernelcache._core.entry import SOURCES, Entry, Header
@@ -35,7 +35,7 @@ def _dsl(name: str) -> str:
 def _architecture(target: str) -> str:
     """Each DSL has its own spelling, and sm_90a runs where sm_90 does."""
     try:
-        target = _config.parse_target(target)
+        target = _settings.parse_target(target)
     except ValueError:
         return target
     return target.rstrip("af") if target.startswith("sm_") else target

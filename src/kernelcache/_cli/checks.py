@@ -20,7 +20,7 @@ from kernelcache._cli import output
 from kernelcache._runtime import environment
 from kernelcache._runtime import target as targets
 from kernelcache._runtime.messages import cause
-from kernelcache._store import trim
+from kernelcache._store import listing
 from kernelcache._store.directory import LOCK, TEMPORARY, Directory
 from kernelcache._store.lock import FileLock, Got
 from kernelcache._store.tiers import directory_of
@@ -103,7 +103,7 @@ def permissions() -> Iterator[Finding]:
         yield Finding("permissions", OK, f"{path} will be made by the first compile")
         return
     status = os.stat(path)
-    inner = (f"{path}/{name}" for name in (*trim.folders(directory), LOCK))
+    inner = (f"{path}/{name}" for name in (*listing.folders(directory), LOCK))
     closed = [p for p in inner if os.path.exists(p) and not os.access(p, os.R_OK | os.W_OK)]
     if closed:
         remedy = f"Have its owner run: chmod -R g+rwX {path}. Or set KERNELCACHE_DIR to another."

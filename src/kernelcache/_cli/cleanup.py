@@ -1,4 +1,4 @@
-"""`gc`, `rm`, `clear` and `verify`. They delete only what `trim.scan` knows as ours."""
+"""`gc`, `rm`, `clear` and `verify`. They delete only what `listing.scan` knows as ours."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from kernelcache._core.entry import Entry, Header
 from kernelcache._core.errors import BadEntry
 from kernelcache._core.key import Address
 from kernelcache._runtime.messages import cause
-from kernelcache._store import trim
+from kernelcache._store import evicted, listing, trim
 from kernelcache._store.directory import Directory
 
 # A shorter word, such as "add", is a mistyped name sooner than a key.
@@ -28,7 +28,7 @@ _KEY = re.compile("[0-9a-f-]{13,}")
 _deleting: trim.Progress = functools.partial(output.progress, label="Deleting")
 
 
-def _amount(usage: trim.Usage) -> str:
+def _amount(usage: listing.Usage) -> str:
     return f"{counted(usage.files, 'file')} ({output.size(usage.bytes)})"
 
 
@@ -36,7 +36,7 @@ def _report(
     directory: Directory,
     removal: trim.Removal,
     as_json: bool,
-    left: trim.Usage | None = None,
+    left: listing.Usage | None = None,
     more: dict[str, int] | None = None,
 ) -> None:
     if as_json:
@@ -56,8 +56,8 @@ def _require_deleted(directory: Directory, removal: trim.Removal) -> None:
         )
 
 
-def _remove(directory: Directory, files: list[trim.File]) -> trim.Removal:
-    return trim.remove(directory, files, _deleting, room=trim.evicted_room(settings().max_size))
+def _remove(directory: Directory, files: list[listing.File]) -> trim.Removal:
+    return trim.remove(directory, files, _deleting, room=evicted.room(settings().max_size))
 
 
 @click.command()
@@ -106,7 +106,7 @@ def rm(names: tuple[str, ...], withdraws: bool, as_json: bool) -> None:
         if not all(_KEY.fullmatch(os.path.basename(name)) for name in names):
             read = functools.partial(remote.header_of, link)
             headers += filter(None, remote.in_parallel(read, only_there, "Reading the remote"))
-        files += [trim.File(0, item.size, "", item.address.name) for item in only_there]
+        files += [listing.File(0, item.size, "", item.address.name) for item in only_there]
         chosen = _select(f"{directory.path} or {link.name}", files, headers, names)
         there = [listed[file.name].address for file in chosen if file.name in listed]
         remote.in_parallel(
@@ -119,8 +119,8 @@ def rm(names: tuple[str, ...], withdraws: bool, as_json: bool) -> None:
 
 
 def _select(
-    place: str, files: list[trim.File], headers: Iterable[Header], names: Iterable[str]
-) -> list[trim.File]:
+    place: str, files: list[listing.File], headers: Iterable[Header], names: Iterable[str]
+) -> list[listing.File]:
     """The entries that the names and keys mean, and the shortcuts that would then dangle."""
     by_op: dict[str, list[str]] = {}
     targets: dict[str, str] = {}
@@ -153,7 +153,7 @@ def clear(yes: bool, as_json: bool) -> None:
     """Delete every entry and event."""
     directory = folder.current()
     if not yes and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
-        found = trim.usage(list(folder.files(directory)))
+        found = listing.usage(list(folder.files(directory)))
         if found.files:
             question = f"Delete {_amount(found)} in {output.printable(directory.path)}?"
             click.confirm(question, abort=True, err=True)
@@ -187,8 +187,8 @@ def verify(bundle: str | None, repair: bool, as_json: bool) -> None:
         return
     directory = folder.current()
     files = folder.entry_files(directory)
-    damaged: dict[trim.File, str] = {}
-    unreadable: dict[trim.File, str] = {}  # perhaps only to this user, so never deleted
+    damaged: dict[listing.File, str] = {}
+    unreadable: dict[listing.File, str] = {}  # perhaps only to this user, so never deleted
     for file in output.progress(files, "Verifying"):
         read = functools.partial(directory.read, f"{file.folder}/{file.name}", touch=False)
         try:

@@ -16,7 +16,7 @@ from kernelcache._core.entry import RESULT, Entry, Header
 from kernelcache._core.errors import BadEntry
 from kernelcache._core.key import ARGUMENT, Address
 from kernelcache._runtime.messages import cause
-from kernelcache._store import trim
+from kernelcache._store import listing
 from kernelcache._store.directory import Directory
 
 # The kind of an entry whose header cannot be read.
@@ -109,7 +109,7 @@ def print_rows(found: Iterable[Row], *, every_kind: bool, as_json: bool) -> None
     output.table(("key", "size", "used", "function", "arguments"), cells, right=[1])
 
 
-def _open(directory: Directory, key: str, among: list[trim.File]) -> tuple[trim.File, Entry]:
+def _open(directory: Directory, key: str, among: list[listing.File]) -> tuple[listing.File, Entry]:
     file = folder.with_key(key, among)
     try:
         data = file and directory.read(f"{file.folder}/{file.name}", touch=False)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from kernelcache._cli import folder, output
 from kernelcache._core.event import CompileEvent
-from kernelcache._store import trim
+from kernelcache._store import listing
 from kernelcache._store.directory import EVENTS, Directory
 
 
@@ -67,7 +67,7 @@ def parse(line: str) -> CompileEvent | None:
     return event if is_sound else None
 
 
-def _briefs(directory: Directory, file: trim.File, since: float) -> Iterator[Brief]:
+def _briefs(directory: Directory, file: listing.File, since: float) -> Iterator[Brief]:
     match, make = _USUAL.match, tuple.__new__
     path = folder.path_of(directory, file)
     # Writers may rename or trim the file meanwhile.
@@ -87,7 +87,7 @@ def _briefs(directory: Directory, file: trim.File, since: float) -> Iterator[Bri
                 yield make(Brief, fields)
 
 
-def _end(file: trim.File) -> float:
+def _end(file: listing.File) -> float:
     """No event in the file is later. The day in its name covers a file server's slow clock."""
     try:
         return max(file.used, calendar.timegm(time.strptime(file.name[:10], "%Y-%m-%d")) + 86400)
@@ -95,9 +95,9 @@ def _end(file: trim.File) -> float:
         return float("inf")
 
 
-def _files(directory: Directory, since: float) -> Iterator[trim.File]:
+def _files(directory: Directory, since: float) -> Iterator[listing.File]:
     """The latest first."""
-    found = trim.scan(directory, [name for name in trim.folders(directory) if name == EVENTS])
+    found = listing.scan(directory, [name for name in listing.folders(directory) if name == EVENTS])
     wanted = [file for file in found if file.kind == EVENTS and _end(file) >= since]
     return output.progress(sorted(wanted, key=_end, reverse=True), "Reading events")
 

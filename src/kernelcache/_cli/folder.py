@@ -13,7 +13,7 @@ from kernelcache._core.entry import RESULT, Header
 from kernelcache._core.errors import BadEntry
 from kernelcache._core.key import ARGUMENTS_LENGTH, FAMILY_LENGTH, Address
 from kernelcache._runtime.messages import cause
-from kernelcache._store import trim
+from kernelcache._store import listing
 from kernelcache._store.directory import ENTRIES, Directory
 from kernelcache._store.tiers import directory_of
 
@@ -43,23 +43,23 @@ def current() -> Directory:
     return directory
 
 
-def files(directory: Directory) -> Iterator[trim.File]:
-    return trim.scan(directory, output.progress(trim.folders(directory), "Listing files"))
+def files(directory: Directory) -> Iterator[listing.File]:
+    return listing.scan(directory, output.progress(listing.folders(directory), "Listing files"))
 
 
-def entry_files(directory: Directory) -> list[trim.File]:
+def entry_files(directory: Directory) -> list[listing.File]:
     return [file for file in files(directory) if file.kind == ENTRIES]
 
 
-def path_of(directory: Directory, file: trim.File) -> str:
+def path_of(directory: Directory, file: listing.File) -> str:
     return f"{directory.path}/{file.folder}/{file.name}"
 
 
-def address_of(file: trim.File) -> Address:
+def address_of(file: listing.File) -> Address:
     return Address(file.name[:FAMILY_LENGTH], file.name[FAMILY_LENGTH + 1 :])
 
 
-def count_results(directory: Directory, among: list[trim.File]) -> int:
+def count_results(directory: Directory, among: list[listing.File]) -> int:
     """Several times faster than parsing the headers."""
     kinds: list[bytes] = []
     batches = [among[start : start + _BATCH] for start in range(0, len(among), _BATCH)]
@@ -80,8 +80,8 @@ def count_results(directory: Directory, among: list[trim.File]) -> int:
 
 
 def headers(
-    directory: Directory, among: list[trim.File]
-) -> Iterator[tuple[trim.File, Header | None]]:
+    directory: Directory, among: list[listing.File]
+) -> Iterator[tuple[listing.File, Header | None]]:
     """None for a header that cannot be read. A file that has gone meanwhile is left out."""
     for file in output.progress(among, "Reading entries"):
         try:
@@ -92,7 +92,7 @@ def headers(
             yield file, None
 
 
-def with_key(key: str, among: Iterable[trim.File]) -> trim.File | None:
+def with_key(key: str, among: Iterable[listing.File]) -> listing.File | None:
     """KEY is a digest, a file's name or path, or the start of one. Raises if it is ambiguous."""
     start = os.path.basename(key.strip()).lower()
     found = [

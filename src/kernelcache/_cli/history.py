@@ -13,7 +13,7 @@ from kernelcache._cli.summary import Summary
 from kernelcache._config import settings
 from kernelcache._core.event import CompileEvent, Outcome
 from kernelcache._runtime.messages import cause
-from kernelcache._store import trim
+from kernelcache._store import listing, tally
 from kernelcache._store.directory import ENTRIES, Directory
 
 _TOP = 10
@@ -26,14 +26,14 @@ _TOP = 10
 def stats(since: float | None, zero: bool, as_json: bool) -> None:
     """Show hit rate, time saved, size and the costliest functions."""
     directory, now = folder.current(), time.time()
-    since = max(since or 0.0, trim.zeroed(directory))
+    since = max(since or 0.0, tally.zeroed(directory))
     summary = Summary()
     for event in events.read(directory, since):
         summary.add(event)
     figures = {"since": since or None, **_contents(directory), **summary.as_dict()}
     if zero:
         try:
-            trim.zero(directory, now)
+            tally.zero(directory, now)
         except OSError as error:
             raise output.Failure(
                 f"cannot zero the statistics of {directory.path} ({cause(error)})."
@@ -52,7 +52,7 @@ def _contents(directory: Directory) -> dict[str, Any]:
     return {
         "dir": directory.path,
         "entries": folder.count_results(directory, [f for f in files if f.kind == ENTRIES]),
-        **trim.usage(files)._asdict(),
+        **listing.usage(files)._asdict(),
         "max_size": settings().max_size,
         "max_files": settings().max_files,
     }

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 
 from kernelcache._cli import output
 from kernelcache._cli.checks import FAULT, OK, WARNING, Finding
-from kernelcache._config import PUBLIC_KEY, settings
+from kernelcache._config import settings
 from kernelcache._remote.backend import Unavailable
 from kernelcache._remote.link import LEASE, READ, WRITE, Link
+from kernelcache._settings import PUBLIC_KEY
 from kernelcache._store import layers, signing
 from kernelcache._store.bundle import BadBundle, Bundle, why_not
 from kernelcache._store.directory import ENTRIES

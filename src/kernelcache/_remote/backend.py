@@ -8,10 +8,10 @@ import urllib.parse
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
-from kernelcache._config import Secret
 from kernelcache._core.key import Address
 from kernelcache._runtime import environment
 from kernelcache._runtime.messages import cause
+from kernelcache._settings import Secret
 
 LEASES = "leases-v1"
 # A lease that was not renewed for this many seconds has lost its holder.

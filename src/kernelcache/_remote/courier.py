@@ -9,7 +9,6 @@ import threading
 import time
 from typing import NoReturn
 
-from kernelcache._config import Settings, parse_remote
 from kernelcache._core.key import Address
 from kernelcache._remote import wire
 from kernelcache._remote.ahead import Ahead
@@ -18,6 +17,7 @@ from kernelcache._remote.lease import RENEW_EVERY, Lease
 from kernelcache._remote.link import WRITE, Link
 from kernelcache._remote.reader import Reader
 from kernelcache._remote.uploads import Uploads
+from kernelcache._settings import Settings, parse_remote
 
 # How long it goes on uploading for a job that has ended.
 MAX_AFTERLIFE = 60.0

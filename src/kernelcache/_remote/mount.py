@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from kernelcache._core.key import Address
 from kernelcache._remote.backend import LEASES, Held, Listed, Unavailable, get_each
-from kernelcache._store import trim
+from kernelcache._store import listing
 from kernelcache._store.directory import ENTRIES, Directory
 
 
@@ -45,10 +45,10 @@ class Mount:
 
     def pages(self, family: str | None = None) -> Iterator[list[Listed]]:
         directory = self._directory
-        for folder in [f"{ENTRIES}/{family[:2]}"] if family else trim.folders(directory):
+        for folder in [f"{ENTRIES}/{family[:2]}"] if family else listing.folders(directory):
             yield [
                 Listed(address, file.size, file.used)
-                for file in trim.scan(directory, [folder])
+                for file in listing.scan(directory, [folder])
                 if file.name.startswith(family or "") and (address := Address.parse(file.name))
             ]
 

@@ -11,7 +11,7 @@ import time
 
 from kernelcache._config import settings
 from kernelcache._core.event import CompileEvent
-from kernelcache._store import trim
+from kernelcache._store import listing, trim
 from kernelcache._store.directory import EVENTS
 from kernelcache._store.tiers import Store
 
@@ -69,5 +69,8 @@ def append(event: CompileEvent, store: Store, max_size: int) -> None:
                 if os.stat(f"{path}.jsonl").st_size >= size:
                     os.replace(f"{path}.jsonl", f"{path}.old.jsonl")
         if steps:
-            added, limits = trim.Usage(steps * step, int(is_new)), (max_size, settings().max_files)
+            added, limits = (
+                listing.Usage(steps * step, int(is_new)),
+                (max_size, settings().max_files),
+            )
             trim.account(store.directory, added, *limits, is_hit=not event.compiled)

@@ -13,7 +13,7 @@ from kernelcache._core.errors import BadEntry
 from kernelcache._core.event import Outcome
 from kernelcache._core.key import Address
 from kernelcache._runtime.messages import cause, warn_once
-from kernelcache._store import trim
+from kernelcache._store import listing, trim
 from kernelcache._store.directory import Directory, default_path
 from kernelcache._store.lock import Got
 
@@ -77,7 +77,7 @@ class Store:
 
     def account(self, size: int, files: int) -> None:
         with contextlib.suppress(OSError, BadEntry):
-            trim.account(self.directory, trim.Usage(size, files), *self._limits)
+            trim.account(self.directory, listing.Usage(size, files), *self._limits)
 
     @contextlib.contextmanager
     def lock(self, address: Address, timeout: float | None) -> Iterator[Got]:

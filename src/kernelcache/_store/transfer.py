@@ -10,7 +10,7 @@ from kernelcache._core.entry import Entry, Header, sources_address
 from kernelcache._core.errors import BadEntry
 from kernelcache._core.key import Address
 from kernelcache._runtime.messages import cause
-from kernelcache._store import bundle, signing, trim
+from kernelcache._store import bundle, listing, signing
 from kernelcache._store.tiers import Store, directory_of
 
 
@@ -92,7 +92,7 @@ class Transfer:
         return bundle.write(path, ((e.header.address, signing.as_original(e)) for e in entries))
 
     def headers(self) -> Iterator[tuple[Address, Header]]:
-        for file in trim.scan(self.directory):
+        for file in listing.scan(self.directory):
             if address := Address.parse(file.name):
                 with contextlib.suppress(BadEntry, OSError):
                     yield address, self.directory.header(address)
