@@ -16,13 +16,17 @@ _NO_GPU = {
 }
 
 
-def measure(*args, path=(), **variables):
-    """Runs Python in a new process, and returns what it passed to `probe.report`."""
+def environment(path=(), **variables):
     env = {name: value for name, value in os.environ.items() if not name.startswith("KERNELCACHE_")}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     folders = [*map(str, path), str(PROGRAMS.parent), *filter(None, [env.get("PYTHONPATH")])]
     env |= ({} if HAS_GPU else _NO_GPU) | {"PYTHONPATH": os.pathsep.join(folders)}
-    env |= {name: str(value) for name, value in variables.items()}
+    return env | {name: str(value) for name, value in variables.items()}
+
+
+def measure(*args, **options):
+    """Runs Python in a new process, and returns what it passed to `probe.report`."""
+    env = environment(**options)
     done = subprocess.run(
         [sys.executable, *map(str, args)], env=env, capture_output=True, text=True, check=False
     )

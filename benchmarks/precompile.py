@@ -1,36 +1,57 @@
-"""Compiles quack's softmax kernels: one after another, by `precompile`, and by quack's pool."""
+"""Compiles quack's kernels: one after another, by `precompile`, and by quack's own pool."""
 
 import argparse
+import itertools
 import json
 import os
+import subprocess
 import sys
 import tempfile
 import time
 
-from common import heading, measure, row
+from common import environment, heading, measure, row
 
-IN_POOL = """
-import sys, time, cutlass, probe
-from quack.cache import async_compile
-from quack.softmax import Softmax
-pool = async_compile.activate(int(sys.argv[2]))
-sizes = [64 * (i + 1) for i in range(int(sys.argv[1]))]
-while sizes:
-    for size in list(sizes):
+OURS = ("-m", "kernelcache")
+
+
+def calls(count):
+    """About one in six is a GEMM, as long as there are new ones, and the rest are softmaxes."""
+    import cutlass
+    from quack.gemm import RoundingMode, _compile_gemm
+    from quack.softmax import Softmax
+
+    kinds = itertools.product((cutlass.BFloat16, cutlass.Float16), "km", "kn", (128, 256, 192, 64))
+    gemms = [
+        (_compile_gemm, (
+            half, half, half, None, a, b, "n", None, (128, tile), (1, 1, 1), False, True, False,
+            None, None, 0, 0, 0, False, (), False, False, False, False, False, (9, 0),
+            RoundingMode.RN, 0, None,
+        ))
+        for half, a, b, tile in itertools.islice(kinds, count // 6)
+    ]  # fmt: skip
+    half, sizes = cutlass.BFloat16, range(64, 64 * (count - len(gemms)) + 1, 64)
+    return gemms + [(Softmax.compile, (half, half, size)) for size in sizes]
+
+
+def in_turn(count):
+    return len([function(*args) for function, args in calls(count)])
+
+
+def in_pool(count, jobs):
+    from quack.cache import async_compile
+
+    pool, left = async_compile.activate(jobs), calls(count)
+
+    def is_pending(call):
         try:
-            Softmax.compile(cutlass.BFloat16, cutlass.BFloat16, size)
-            sizes.remove(size)
+            call[0](*call[1])
         except async_compile.CompilePending:
-            pass
-    time.sleep(0.1)
-probe.report(pool.stats()["failed"])
-"""
-REPLAY = """
-import json, subprocess, sys, probe
-command = [sys.executable, "-m", "kernelcache", "precompile", "--json", *sys.argv[1:]]
-report = json.loads(subprocess.check_output(command))
-probe.report([report["compiled"], max(kernel["worker_bytes"] for kernel in report["kernels"])])
-"""
+            return True
+        return False
+
+    while left := list(filter(is_pending, left)):
+        time.sleep(0.1)
+    return pool.stats()["failed"]
 
 
 def timed(*args, **variables):
@@ -40,55 +61,49 @@ def timed(*args, **variables):
     return time.perf_counter() - started, result
 
 
+def one_after_another(work, count):
+    """It is the run that gets recorded, too."""
+    command = (*OURS, "run", "--record", f"{work}/kernels.jsonl", "--", sys.executable)
+    seconds, _ = timed(*command, __file__, "in_turn", count, KERNELCACHE_DIR=f"{work}/in-turn")
+    print(f"one after another: {seconds:.1f} s", flush=True)
+    return seconds
+
+
 def by_precompile(work, count, jobs):
-    half = ["class", "cutlass.base_dsl.typing:BFloat16"]
-    with open(f"{work}/kernels.jsonl", "w") as file:
-        for size in range(64, 64 * count + 1, 64):
-            request = {
-                "function": "quack.softmax:Softmax.compile",
-                "args": ["tuple", half, half, size],
-                "kwargs": ["dict"],
-            }
-            line = {"version": 1, "kind": "jit_cache", "op": "softmax", "target": "sm_90a"}
-            print(json.dumps(line | {"request": request}), file=file)
-    seconds, (compiled, memory) = timed(
-        "-c", REPLAY, file.name, "-j", jobs, KERNELCACHE_DIR=f"{work}/ours"
-    )
-    assert compiled == count
-    print(
-        f"precompile: {seconds:.1f} s on {jobs} workers of {memory / 2**20:.0f} MiB at most",
-        flush=True,
-    )
+    command = [sys.executable, *OURS, "precompile", "--json", f"{work}/kernels.jsonl", f"-j{jobs}"]
+    started = time.perf_counter()
+    output = subprocess.check_output(command, env=environment(KERNELCACHE_DIR=f"{work}/ours"))
+    seconds, report = time.perf_counter() - started, json.loads(output)
+    assert report["compiled"] == count
+    memory = max(kernel["worker_bytes"] for kernel in report["kernels"]) / 2**20
+    print(f"precompile: {seconds:.1f} s on {jobs} workers of {memory:.0f} MiB at most", flush=True)
     return seconds
 
 
 def by_pool(work, count, jobs):
-    seconds, failed = timed("-c", IN_POOL, count, jobs, QUACK_CACHE_DIR=f"{work}/theirs")
+    seconds, failed = timed(__file__, "in_pool", count, jobs, QUACK_CACHE_DIR=f"{work}/theirs")
     print(f"quack's pool: {seconds:.1f} s, {failed} failed", flush=True)
     return seconds
 
 
-def in_turn(work, count):
-    script = os.path.join(os.path.dirname(__file__), "cute.py")
-    return timed(script, "kernels", "ours", count, KERNELCACHE_DIR=f"{work}/in-turn")[0]
-
-
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kernels", type=int, default=200)
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--keep", help="a folder for the caches, in place of a temporary one")
-    options = parser.parse_args(sys.argv[1:])
-    with tempfile.TemporaryDirectory() as temporary:
-        work = options.keep or temporary
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as work:
+        serial = one_after_another(work, options.kernels)
         ours = by_precompile(work, options.kernels, options.jobs)
         pool = by_pool(work, options.kernels, options.jobs)
-        heading("peer")
-        row(f"{options.kernels} kernels, beside quack's pool", pool, ours, "s")
-        row(
-            "... beside one after another",
-            in_turn(work, options.kernels),
-            ours,
-            "s",
-            "10x on 16 cores",
-        )
+    heading("peer")
+    row(f"{options.kernels} kernels, beside one after another", serial, ours, "s", "10x on 16")
+    row("... beside quack's pool", pool, ours, "s")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] in (["in_turn"], ["in_pool"]):
+        import probe
+
+        probe.report(globals()[sys.argv[1]](*map(int, sys.argv[2:])))
+    else:
+        main()
