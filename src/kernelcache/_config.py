@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from kernelcache._runtime import environment, target
+from kernelcache._runtime import environment, forks, target  # noqa: F401 (forks is for its hook)
 from kernelcache._runtime.messages import warn_once
 from kernelcache._settings import PARSERS, joined
 from kernelcache._settings import Settings as Settings

@@ -98,17 +98,18 @@ class FileLock:
             ).start()
         except RuntimeError:  # no more threads, or the interpreter is shutting down
             self._waiting = False
-            return self._poll(timeout)
+            return self.poll(timeout)
         if not done.wait(min(timeout, threading.TIMEOUT_MAX)):
             return Got.TIMED_OUT
         if self._error:
             raise self._error
         return Got.AFTER_WAITING
 
-    def _poll(self, timeout: float) -> Got:
-        deadline = time.monotonic() + timeout
+    def poll(self, timeout: float) -> Got:
+        """Waits with no thread, and so leaves none behind if the holder never lets go."""
+        deadline, pause = time.monotonic() + timeout, 1e-4
         while time.monotonic() < deadline:
-            time.sleep(0.01)
+            time.sleep(pause := min(2 * pause, 0.01))
             if self.acquire(None) is Got.AT_ONCE:
                 return Got.AFTER_WAITING
         return Got.TIMED_OUT

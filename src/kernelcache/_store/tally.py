@@ -86,11 +86,13 @@ def zero(directory: Directory, when: float) -> None:
 
 
 @contextlib.contextmanager
-def locked(directory: Directory, offset: int, timeout: float | None) -> Iterator[tuple[int, Got]]:
+def locked(directory: Directory, offset: int, timeout: float = 0) -> Iterator[tuple[int, Got]]:
     lock = directory.lock(offset)
     try:
         try:
-            got = lock.acquire(timeout)
+            got = lock.acquire(None)
+            if got is Got.NOTHING and timeout:
+                got = lock.poll(timeout)
         except OSError:  # no locks here: the tally is a little less exact
             got = Got.AT_ONCE
         yield lock.descriptor, got

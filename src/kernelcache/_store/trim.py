@@ -218,7 +218,7 @@ def account(
         is_old = abs(time.time() - total.measured) > min(max(total.files, 60), 86400)
         if not is_full and (is_hit or not is_old):
             return
-        with tally.locked(directory, tally.TRIM_LOCK, None) as (_descriptor, got):
+        with tally.locked(directory, tally.TRIM_LOCK) as (_descriptor, got):
             # Far past a limit, whoever holds the lock may have stopped.
             if got is Got.NOTHING and total.bytes <= 2 * max_size and total.files <= 2 * max_files:
                 return

@@ -1,0 +1,132 @@
+"""The soak test: python tests/soak --seed 1 --operations 100000
+
+Processes and their threads get, compile and fork. Meanwhile some are killed or stopped, and `gc`,
+`clear`, flipped bits and a full disk hit their folder. The first wrong result, exception, hang or
+leak ends it with status 1. The seed fixes each thread's calls and the order of the faults, though
+not how they interleave.
+"""
+
+import argparse
+import collections
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import checks
+from crew import Crew, Failed
+from faults import Faults
+from worker import THREADS
+
+ROUNDS = 5
+OPERATIONS_PER_FAULT = 40
+# Less than all the kernels need, so that writers trim too.
+MAX_SIZE, MAX_FILES = 3 << 20, 200
+# Growth shows only in workers that are never killed.
+SURVIVORS, MORTAL = ["a", "b"], ["c", "d", "e"]
+
+
+def environment(base, cache):
+    kept = {name: value for name, value in os.environ.items() if "KERNELCACHE_" not in name}
+    return kept | {
+        "KERNELCACHE_DIR": str(cache),
+        "KERNELCACHE_MAX_SIZE": str(MAX_SIZE),
+        "KERNELCACHE_MAX_FILES": str(MAX_FILES),
+        "KERNELCACHE_LOCK_TIMEOUT": "0.25",
+        "PYTHONDONTWRITEBYTECODE": "1",  # a limit on file sizes would cut it short
+        "CUTE_DSL_ARCH": "sm_90a",
+        "CUTE_DSL_CACHE_DIR": str(base / "cute"),
+        **dict.fromkeys(["HOME", "TMPDIR", "XDG_CACHE_HOME"], str(base / "home")),
+    }
+
+
+def soak(options, base, disk):
+    started, cache = time.monotonic(), (disk or base) / "cache"
+    env = environment(base, cache)
+    kinds = dict.fromkeys(SURVIVORS + MORTAL, ())
+    if options.cute:  # it takes a second to start, so it would die before its first kernel
+        kinds |= dict.fromkeys(["cute1", "cute2"], ("cute",))
+    crew = Crew(kinds, options.seed, env, options.hang_limit)
+    faults = Faults(crew, MORTAL, random.Random(options.seed), env, cache, disk)
+    first, growth, temporaries = None, collections.Counter(), 0
+    try:
+        for number in range(ROUNDS):
+            crew.go()
+            kills, start = faults.counts["kill"], crew.operations
+            for count in range(0, options.operations // ROUNDS + 1, OPERATIONS_PER_FAULT):
+                crew.listen(lambda goal=start + count: crew.operations > goal)
+                faults.strike()
+            faults.calm()
+            figures = crew.rest()
+            checks.no_lock_is_held(cache)
+            temporaries += checks.age_temporaries(cache, (faults.counts["kill"] - kills) * THREADS)
+            faults.collect()
+            checks.no_stray_files(cache, base / "home", MAX_SIZE, MAX_FILES)
+            first = first or figures
+            for name in SURVIVORS:
+                growth |= checks.growth(first[name], figures[name])
+            print(
+                f"round {number + 1}: {crew.operations} operations, {figures['a']}", file=sys.stderr
+            )
+    finally:
+        faults.close()
+        crew.close()
+    return {
+        "seed": options.seed,
+        "seconds": round(time.monotonic() - started),
+        "operations": crew.operations,
+        "outcomes": dict(crew.outcomes.most_common()),
+        "of them": dict(crew.tags.most_common()),
+        "faults": dict(faults.counts.most_common()),
+        "full disk": "tmpfs" if disk else "RLIMIT_FSIZE",
+        "growth": {name: growth[name] for name in checks.MAX_GROWTH},
+        "temporary files of killed writers": temporaries,
+    }
+
+
+def in_mount_namespace(base):
+    """Runs this again with a small disk of its own, if that is allowed. Returns its status."""
+    script = 'mount -t tmpfs -o size=8m tmpfs "$0" && exec "$@"'
+    for flags in ("-m", "-rm"):
+        command = ["unshare", flags, "sh", "-c", script, base / "disk"]
+        try:
+            subprocess.run([*command, "true"], capture_output=True, check=True)
+        except (OSError, subprocess.CalledProcessError):
+            continue
+        return subprocess.call([*command, sys.executable, *sys.argv, f"--mounted={base}"])
+    return None
+
+
+def report(options, base, disk):
+    try:
+        print(json.dumps(soak(options, base, disk), indent=1))
+    except Failed as failure:
+        print(f"FAILED with seed {options.seed}: {failure}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def main():
+    parser = argparse.ArgumentParser("python tests/soak", description=__doc__.partition("\n\n")[2])
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--operations", type=int, default=100_000, help="at least so many calls")
+    parser.add_argument("--cute", action="store_true", help="add workers with real CuTe kernels")
+    parser.add_argument("--no-mount", action="store_true", help="limit file sizes, with no tmpfs")
+    parser.add_argument("--hang-limit", type=float, default=120, metavar="SECONDS")
+    parser.add_argument("--mounted", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.mounted:
+        return report(options, options.mounted, options.mounted / "disk")
+    with tempfile.TemporaryDirectory(prefix="kernelcache-soak-") as name:
+        base = Path(name)
+        (base / "disk").mkdir()
+        (base / "home").mkdir()
+        status = None if options.no_mount else in_mount_namespace(base)
+        return report(options, base, None) if status is None else status
+
+
+sys.exit(main())

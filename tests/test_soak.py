@@ -1,0 +1,82 @@
+"""The short form of tests/soak, and what the long form has found."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import TESTS
+
+import kernelcache
+
+
+def test_a_short_soak(project):
+    report = project.run(TESTS / "soak", "--seed=1", "--operations=2000").json()
+    assert report["operations"] >= 2000
+    assert report["outcomes"]["memory_hit"] < report["operations"] / 2
+    assert {"disk_hit", "compiled", "error"} <= report["outcomes"].keys()
+    assert report["of them"]["forked"]
+    assert all(report["faults"][kind] for kind in ("flip", "kill", "stop", "fill", "gc", "clear"))
+
+
+def test_the_soak_fails_without_the_checksum(project):
+    shutil.copytree(Path(kernelcache.__file__).parent, project.root / "kernelcache")
+    project.edit("kernelcache/_core/entry.py", 'raise BadEntry("its checksum is wrong")', "pass")
+    # It ends at the first failure, which takes some hundred operations.
+    arguments = (TESTS / "soak", "--seed=1", "--operations=100000", "--no-mount")
+    run = project.run(*arguments, env={"PYTHONPATH": project.root}, check=False)
+    assert run.status == 1
+    assert "wrong result" in run.stderr
+
+
+@pytest.mark.parametrize("module", ["kernelcache._runtime.device", "logging"])
+def test_a_child_forked_while_a_thread_imports_for_us_does_not_hang(module, project):
+    project.write(
+        "main.py",
+        """
+        import os, signal, sys, threading
+        import kernelcache, probe
+
+        @kernelcache.jit_cache
+        def build(n):
+            return b"%d" % n if n else None  # None cannot be stored, and brings a warning
+
+        def pause(frame, event, argument):
+            if frame.f_globals.get("__name__") == sys.argv[1] and not importing.is_set():
+                importing.set()
+                forked.wait()
+
+        importing, forked = threading.Event(), threading.Event()
+        threading.settrace(pause)
+        threading.Thread(target=build, args=[0]).start()
+        assert importing.wait(100)
+        if not os.fork():
+            signal.alarm(100)
+            probe.report([build(0), build(1)])
+            os._exit(0)
+        forked.set()
+        os.wait()
+        """,
+    )
+    assert project.run("main.py", module).results == [[None, "1"]]
+
+
+def test_a_process_stopped_while_it_counts_costs_others_no_threads_or_descriptors(project):
+    project.write(
+        "main.py",
+        """
+        import fcntl, os, threading
+        import kernelcache, probe
+
+        build = kernelcache.jit_cache(lambda n: b"%d" % n)
+        build(0)
+        # Such a process holds the first byte of the lock file.
+        holder = os.open(os.environ["KERNELCACHE_DIR"] + "/lock", os.O_RDWR)
+        fcntl.lockf(holder, fcntl.LOCK_EX, 1)
+        for n in range(1, 4):
+            build(n)
+            probe.report([threading.active_count(), len(os.listdir("/proc/self/fd"))])
+        """,
+    )
+    first, *later = project.run().results
+    assert later == [first] * 2
+    assert len(project.entries("result")) == 4
