@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -21,6 +22,9 @@ from kernelcache._precompile import task as tasks
 from kernelcache._precompile.task import Precompiled, Task
 from kernelcache._runtime.messages import cause
 from kernelcache._sinks.subscribers import capture
+
+# New objects between collections. Python's default makes importing a DSL a fifth slower.
+_COLLECT_AFTER = 100_000
 
 _is_blinded = False
 
@@ -107,6 +111,7 @@ def perform(task: Task, allowed: str) -> Precompiled:
 
 
 def main() -> None:
+    gc.set_threshold(_COLLECT_AFTER)
     # The streams that we were given carry the tasks, so the code that we run gets others.
     with open(os.dup(0)) as asked, open(os.dup(1), "w") as answers, open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
@@ -116,6 +121,7 @@ def main() -> None:
         for line in asked:
             task, allowed = json.loads(line)
             print(json.dumps(perform(Task(*task), allowed)), file=answers, flush=True)
+    gc.freeze()  # or the exit would search all of torch for garbage
 
 
 if __name__ == "__main__":
