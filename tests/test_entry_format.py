@@ -78,7 +78,9 @@ def test_headers_have_a_limit():
         Entry(entries.MAGIC + struct.pack(">HI", 1, 1 << 31))
 
 
-def test_version_1_opens_and_its_key_is_found_again():
-    entry = Entry((Path(__file__).parent / "fixtures/entry-v1").read_bytes(), KEY.address)
-    assert (entry.header.op, entry.header.parts) == ("op", KEY.parts)
+def test_version_1_opens_and_its_key_is_found_again(monkeypatch):
+    monkeypatch.setattr("kernelcache._core.key.RULES", "1")  # it is no part of the format
+    key = Key("family", {"argument n": "1"})
+    entry = Entry((Path(__file__).parent / "fixtures/entry-v1").read_bytes(), key.address)
+    assert (entry.header.op, entry.header.parts) == ("op", key.parts)
     assert {name: entry.payload(name) for name in entry.sizes()} == PAYLOADS

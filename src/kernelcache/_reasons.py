@@ -51,7 +51,7 @@ def _sources_from(get: Callable[[Address], bytes | None], digest: str) -> dict[s
     try:
         found = json.loads(entries.Entry(get(address) or b"", address).payload(_LIST))
         return {str(name): str(value) for name, value in found.items()}
-    except (OSError, BadEntry, ValueError, AttributeError):
+    except (OSError, BadEntry, ValueError, AttributeError, RecursionError):
         return None
 
 

@@ -52,7 +52,7 @@ def soak(options, base, disk):
         kinds |= dict.fromkeys(["cute1", "cute2"], ("cute",))
     crew = Crew(kinds, options.seed, env, options.hang_limit)
     faults = Faults(crew, MORTAL, random.Random(options.seed), env, cache, disk)
-    first, growth, temporaries = None, collections.Counter(), 0
+    first, growth, with_cute, temporaries = None, collections.Counter(), None, 0
     try:
         for number in range(ROUNDS):
             crew.go()
@@ -69,6 +69,8 @@ def soak(options, base, disk):
             first = first or figures
             for name in SURVIVORS:
                 growth |= checks.growth(first[name], figures[name])
+            if options.cute:  # the DSL's own memory grows with each trace
+                with_cute = checks.growth(first["cute1"], figures["cute1"], ["descriptors"])
             print(
                 f"round {number + 1}: {crew.operations} operations, {figures['a']}", file=sys.stderr
             )
@@ -84,6 +86,7 @@ def soak(options, base, disk):
         "faults": dict(faults.counts.most_common()),
         "full disk": "tmpfs" if disk else "RLIMIT_FSIZE",
         "growth": {name: growth[name] for name in checks.MAX_GROWTH},
+        "growth with CuTe": with_cute,
         "temporary files of killed writers": temporaries,
     }
 

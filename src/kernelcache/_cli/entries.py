@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -46,9 +45,16 @@ class Row(NamedTuple):
             if name.startswith(ARGUMENT)
         )
         target = facts.get("target", "")
-        cost_ms = header.cost_ms if 0 <= header.cost_ms < math.inf else 0.0
         return cls(
-            address.digest, header.kind, header.op, header.dsl, key, target, size, cost_ms, used
+            address.digest,
+            header.kind,
+            header.op,
+            header.dsl,
+            key,
+            target,
+            size,
+            header.cost_ms,
+            used,
         )
 
 

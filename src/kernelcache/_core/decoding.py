@@ -96,6 +96,12 @@ def _float(text: str) -> float:
     return float(struct.unpack(">d", bytes.fromhex(text))[0] if is_nan else text)
 
 
+def _partial(function: Any, args: Any, keywords: Any) -> Any:
+    if type(args) is not tuple:  # a range would be spelled out, however long
+        raise Unencodable("the arguments of a partial are no tuple")
+    return functools.partial(function, *args, **keywords)
+
+
 def _torch(kind: str, text: str) -> Any:
     torch = importlib.import_module("torch")
     return torch.device(text) if kind == "device" else getattr(torch, text.removeprefix("torch."))
@@ -115,7 +121,7 @@ _FROM_VALUES: Tags = {
     "slice": slice,
     "ellipsis": lambda: Ellipsis,
     "method": getattr,
-    "partial": lambda function, args, keywords: functools.partial(function, *args, **keywords),
+    "partial": _partial,
 }
 _FROM_DATA: Tags = {
     "int": lambda text: int(text, 16),

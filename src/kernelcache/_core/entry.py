@@ -28,6 +28,8 @@ VERSION = 1
 # A GEMM's entry is under 1 MiB and its header under 4 KiB.
 MAX_ENTRY_SIZE = 1 << 30
 MAX_HEADER_SIZE = 1 << 20
+# Costs are summed as floats, so one beyond reason (three years) counts as unknown.
+_MAX_COST_MS = 1e11
 
 _PREFIX = struct.Struct(f">{len(MAGIC)}sHI")
 PREFIX_SIZE = _PREFIX.size
@@ -204,4 +206,6 @@ def parse_header(data: bytes) -> tuple[Header, list[tuple[str, int, int, bool]]]
         raise BadEntry("its header does not parse") from error
     if address is None or not sound:
         raise BadEntry("its header is malformed")
+    if not 0 <= fields["cost_ms"] < _MAX_COST_MS:
+        fields["cost_ms"] = 0.0
     return Header(address, **fields), rows

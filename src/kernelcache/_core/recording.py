@@ -18,6 +18,7 @@ VERSION = 1
 # A TileLang function takes some hundred kilobytes.
 MAX_LINE = 64 << 20
 
+_MAX_TARGET = 100
 _BOM = codecs.BOM_UTF8
 
 
@@ -68,6 +69,9 @@ def parse_line(line: bytes) -> Recorded:
     for name, kind in expected.items():
         if not isinstance(fields.get(name), kind):
             raise ValueError(f'its "{name}" is missing or of the wrong type')
+    target = fields["target"] or ""
+    if len(target) > _MAX_TARGET or not target.isprintable():  # it goes into a worker's variables
+        raise ValueError('its "target" is no GPU architecture')
     return Recorded(**{name: fields[name] for name in expected})
 
 

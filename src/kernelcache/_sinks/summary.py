@@ -12,7 +12,7 @@ def summarise(lines: Iterable[bytes]) -> str:
     counts: collections.Counter[str] = collections.Counter()
     compile_ms = saved_ms = 0.0
     for line in lines:
-        with contextlib.suppress(ValueError, KeyError, TypeError):
+        with contextlib.suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
             event = json.loads(line)
             is_error = event["outcome"] == "error"
             counts["error" if is_error else "compile" if event["compiled"] else "hit"] += 1
