@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from kernelcache._core.redact import masked
+
 FIRST = "first compile"
 EVICTED = "the entry was evicted"
 
@@ -19,7 +21,7 @@ _DIGEST = re.compile(r"#?[0-9a-f]{12,64}")
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     """The names of the facts that differ, the likeliest cause first."""
-    names = [name for name in {**new, **old} if old.get(name) != new.get(name)]
+    names = [name for name in {**new, **old} if _differ(old.get(name), new.get(name))]
     causes = [name for name in names if _word(name) not in _DERIVED]
     # An edit makes other things reachable, but those are its effects.
     direct = [
@@ -28,6 +30,14 @@ def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
         if (name in old and name in new) or _word(name) not in ("file", "constant")
     ]
     return sorted(direct or causes or names, key=lambda name: _RANKS.get(_word(name), _OPTIONS))
+
+
+def _differ(one: str | None, other: str | None) -> bool:
+    if one == other or one is None or other is None:
+        return one != other
+    # Whether a value is masked depends on the variables of the process that stored it.
+    hidden, plain = (one, other) if one.startswith("#") else (other, one)
+    return not hidden.startswith("#") or hidden != masked(plain)
 
 
 def explain(old: Mapping[str, str], new: Mapping[str, str]) -> str:
