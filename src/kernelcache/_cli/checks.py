@@ -19,6 +19,7 @@ from kernelcache._adapters.cute.export import _LINKERS
 from kernelcache._cli import output
 from kernelcache._runtime import environment
 from kernelcache._runtime import target as targets
+from kernelcache._runtime.memory_file import memory_file
 from kernelcache._runtime.messages import cause
 from kernelcache._store import listing
 from kernelcache._store.directory import LOCK, TEMPORARY, Directory
@@ -173,7 +174,7 @@ def locks() -> Iterator[Finding]:
 def noexec() -> Iterator[Finding]:
     """As `_store.native` loads a library: from a file in memory, through /proc."""
     try:
-        with open(os.memfd_create("kernelcache"), "wb") as memory:
+        with open(memory_file(), "wb") as memory:
             memory.truncate(mmap.PAGESIZE)
             with open(f"/proc/self/fd/{memory.fileno()}", "rb") as file:
                 mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_EXEC).close()

@@ -22,6 +22,7 @@ from kernelcache._cli import output
 from kernelcache._cli.checks import FAULT, OK, Finding
 from kernelcache._config import settings
 from kernelcache._runtime import libraries
+from kernelcache._runtime.memory_file import memory_file
 from kernelcache._runtime.messages import cause
 
 # torch takes a minute to import from a cold network file system.
@@ -72,7 +73,7 @@ def _ask(name: str, module: str) -> list[str]:
     """The verdict, the library's version and the reason."""
     try:
         # A file, since a process that the library leaves running would hold a pipe open.
-        with open(os.memfd_create("kernelcache"), "w+", errors="replace") as said:
+        with open(memory_file(), "w+", errors="replace") as said:
             status = subprocess.run(
                 [sys.executable, "-c", _PROGRAM, name, module, *sys.path],
                 stdin=subprocess.DEVNULL,

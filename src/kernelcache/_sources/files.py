@@ -44,11 +44,14 @@ def signature(path: str) -> Signature | None:
     return Signature.of(status) if stat.S_ISREG(status.st_mode) else None
 
 
+_CLOCK_BOOTTIME = 7  # conda's Pythons lack the name
+
+
 def _process_start() -> int:
     try:
         with open("/proc/self/stat", "rb") as file:
             ticks = int(file.read().rpartition(b")")[2].split()[19])
-        age = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - ticks * 10**9 // os.sysconf("SC_CLK_TCK")
+        age = time.clock_gettime_ns(_CLOCK_BOOTTIME) - ticks * 10**9 // os.sysconf("SC_CLK_TCK")
     except (OSError, ValueError, IndexError):
         return 0
     return time.time_ns() - age if age >= 0 else 0

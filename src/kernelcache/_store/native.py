@@ -12,6 +12,8 @@ import os
 import sys
 from collections.abc import Callable
 
+from kernelcache._runtime.memory_file import memory_file
+
 _serial = itertools.count(1)
 
 
@@ -21,7 +23,7 @@ class Library:
     _handle = 0
 
     def __init__(self, data: bytes) -> None:
-        descriptor = os.memfd_create("kernelcache")
+        descriptor = memory_file()
         try:
             written = os.write(descriptor, data)
             while written < len(data):

@@ -13,6 +13,7 @@ from typing import Any
 from kernelcache._adapters.cute.engine import LIBRARY, MODULE, OBJECT, Engine
 from kernelcache._adapters.cute.toolchain import NAME
 from kernelcache._cache import Record
+from kernelcache._runtime.memory_file import memory_file
 from kernelcache._sources.ambient import cpu_features
 
 # The host code only checks arguments and launches, so the oldest CPU costs it nothing.
@@ -114,7 +115,7 @@ def _link(code: bytes) -> bytes | None:
 @contextlib.contextmanager
 def _scratch() -> Iterator[tuple[int, str]]:
     """A file in memory: it needs no writable folder, and a kill leaves nothing behind."""
-    descriptor = os.memfd_create("kernelcache")
+    descriptor = memory_file()
     try:
         yield descriptor, f"/proc/self/fd/{descriptor}"
     finally:

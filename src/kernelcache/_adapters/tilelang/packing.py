@@ -13,6 +13,7 @@ from tilelang.jit.adapter.base import CachedTextSource
 
 from kernelcache._adapters.tilelang.request import Request
 from kernelcache._core.entry import Entry
+from kernelcache._runtime.memory_file import memory_file
 
 CODEC = "tilelang"
 DEVICE, HOST, _PARAMETERS = "device source", "host source", "parameters"
@@ -74,7 +75,7 @@ def _write(path: str, data: bytes) -> list[int]:
         with open(path, "xb") as file:
             file.write(data)
         return []
-    descriptor = os.memfd_create("kernelcache")
+    descriptor = memory_file()
     with open(descriptor, "wb", closefd=False) as file:
         file.write(data)
     os.symlink(f"/proc/self/fd/{descriptor}", path)

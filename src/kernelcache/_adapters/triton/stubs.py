@@ -23,6 +23,7 @@ from kernelcache._adapters.triton import toolchain
 from kernelcache._config import settings
 from kernelcache._core.key import Key, digest
 from kernelcache._lookup import Lookup
+from kernelcache._runtime.memory_file import memory_file
 from kernelcache._runtime.messages import cause
 from kernelcache._store.tiers import open_store
 
@@ -121,7 +122,7 @@ def _built(given: dict[str, Any]) -> bytes:
 
 def _load(name: str, library: bytes) -> ModuleType:
     """From anonymous memory, which neither trimming nor a `noexec` mount can take away."""
-    with open(os.memfd_create(name), "wb") as file:
+    with open(memory_file(), "wb") as file:
         file.write(library)
         file.flush()
         # Loaders know a library by its path, and descriptors are reused. So no path comes twice.

@@ -1,0 +1,23 @@
+"""A file that lives in anonymous memory, which no mount option or clean-up can touch."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+_CLOSE_ON_EXEC = 1
+
+
+def memory_file() -> int:
+    """Its descriptor. Raises OSError."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("kernelcache", _CLOSE_ON_EXEC)
+    # conda's Pythons are built for a C library older than this call.
+    import ctypes
+
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    descriptor: int = create(b"kernelcache", _CLOSE_ON_EXEC) if create else -1
+    if descriptor < 0:
+        code = ctypes.get_errno() if create else errno.ENOSYS
+        raise OSError(code, f"memfd_create: {os.strerror(code)}")
+    return descriptor
