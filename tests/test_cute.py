@@ -326,7 +326,7 @@ def test_odd_results_and_a_cached_call_inside_a_trace(project):
 
         @kernelcache.jit_cache
         def table():
-            if not holding.is_set():
+            if threading.current_thread() is not threading.main_thread():
                 holding.set()
                 tracing.wait()
                 cute.compile(scale, vector(), 7, options=FFI)
@@ -363,3 +363,30 @@ def test_odd_results_and_a_cached_call_inside_a_trace(project):
         run = project.run()
         assert (run.result[0], run.compiles) == (6, compiles)
         assert ["traced in every process" in warning for warning in run.warnings] == [True]
+
+
+def test_an_array_that_a_bare_trace_can_read_counts_by_its_contents(project):
+    main = """
+        import dataclasses, typing
+        from host import *
+        kernelcache.enable()
+
+        class Pair(typing.NamedTuple):
+            numbers: numpy.ndarray
+
+        @dataclasses.dataclass(frozen=True)
+        class Table:
+            numbers: cutlass.Constexpr
+
+        @cute.jit
+        def fill(x: cute.Tensor, record):
+            x[0] = float(record.numbers[0])
+
+        x = numpy.zeros(1, numpy.float32)
+        for record in (kind(numpy.full(1, k)) for kind in (Pair, Table) for k in (2, 3)):
+            cute.compile(fill, vector(), record)(dynamic(x), record)
+            probe.report(float(x[0]))
+    """
+    cute_project(project, main)
+    assert project.run().results == [2, 3, 2, 3]
+    assert len(project.entries("shortcut")) == 4

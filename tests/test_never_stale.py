@@ -99,6 +99,51 @@ BY_VALUE = {
     "variable": "import os\ndef value(): return os.environ['KNOB']",
     "variable named by a global": "from os import getenv\nN = 'KNOB'\n"
     "def value(): return getenv(N)",
+    "swapped methods": "class C:\n  def a(s): return 2\n  def b(s): return 3\n"
+    "if KNOB == 3: C.a, C.b = C.b, C.a\ndef value(): return C().a()",
+    "instance named like its class": "class C: k = 0\nKind, C = C, C(); C.k = KNOB\n"
+    "def value(): return Kind and C.k",
+    "descriptor": "class D:\n  def __get__(s, o, t): return o and s.k\n"
+    "  def __set__(s, o, v): pass\n"
+    "d = D(); d.k = KNOB\nclass C: k = d\nc = C(); vars(c)['k'] = 0\ndef value(): return c.k",
+    "attribute of a partial": "import functools\nf = functools.partial(int); f.k = KNOB\n"
+    "def value(): return f.k",
+    "attribute of a memo": "import functools\nf = functools.cache(lambda: 0); f.k = KNOB\n"
+    "def value(): return f.k",
+    "attribute of a cached function": "import kernelcache\nf = kernelcache.jit_cache(lambda: b'')\n"
+    "f.k = KNOB\ndef value(): return f.k",
+    "attribute of a native subclass": "import array\nclass C(array.array): __reduce_ex__ = "
+    "lambda s, p: (C, ())\nc = C('i'); c.k = KNOB\ndef value(): return vars(c)['k']",
+    "aliased list": "A = []; B = A if KNOB == 2 else []\ndef value(): return 3 - (A is B)",
+    "attribute order": "import types\no = types.SimpleNamespace(**{f'k{k}': k for k in "
+    "(KNOB, 5 - KNOB)})\ndef value(): return [*vars(o).values()][0]",
+    "set order": "S = set([8 * KNOB, 40 - 8 * KNOB])\ndef value(): return [*S][0] // 8",
+    "order of a dict's subclass": "import collections\nclass C(collections.OrderedDict): pass\n"
+    "T = C.fromkeys([2, 3]); T.move_to_end(KNOB)\ndef value(): return [*T][1]",
+    "deque's limit": "import collections\nT = collections.deque((), KNOB)\n"
+    "def value(): return T.maxlen",
+    "array's layout": "import numpy\nA = numpy.zeros((2, 2), order='CF'[KNOB - 2])\n"
+    "def value(): return 2 + A.flags.f_contiguous",
+    "class name": "class C: pass\nC.__name__ = str(KNOB)\ndef value(): return C.__name__",
+    "type variable": "import typing\nT = typing.TypeVar('T', bound=[int, str][KNOB - 2])\n"
+    "def value(): return 2 + (getattr(T, '__bound__') is str)",
+    "virtual subclass": "import abc\nclass B(abc.ABC): pass\nif KNOB == 3: B.register(int)\n"
+    "def value(): return 2 + isinstance(1, B)",
+    "registered reducer": "import copy, copyreg\nclass C: pass\n"
+    "copyreg.pickle(C, lambda c: (int, (KNOB,)))\ndef value(): return copy.copy(C())",
+    "__globals__": "def value(): return value.__globals__['KN' + 'OB']",
+    "stated signature": "import inspect\ndef value(): return inspect.signature(value)."
+    "return_annotation\nvalue.__signature__ = inspect.Signature(return_annotation=KNOB)",
+    "own builtins": "value = eval('lambda: K', {'__builtins__': {'K': KNOB}})",
+    "local import, then eval": "def value():\n  import knob\n  return eval('knob.KNOB')",
+    "getattr on sys": "import sys\nsys.k = KNOB\ndef value(): return getattr(sys, 'k', 0)",
+    "local import of sys": "__import__('sys').k = KNOB\ndef value():\n  import sys\n  return sys.k",
+    "standard function under another name": "import math\nmath.f = [min, max][KNOB - 2]\n"
+    "def value(): return math.f(2, 3)",
+    "event": "import threading\nE = threading.Event()\nif KNOB == 3: E.set()\n"
+    "def value(): return 2 + E.is_set()",
+    "quiet log level": "import logging\nlog = logging.Logger('k', 60 - 10 * KNOB)\n"
+    "def value(): return 2 + log.isEnabledFor(30)",
 }
 # Nothing may be stored for these, and the reason says why.
 UNSEEN = {
@@ -120,6 +165,32 @@ UNSEEN = {
         "computed name",
     ),
     "sys.modules": ("import sys\ndef value(): return sys.modules['knob'].KNOB", "any module"),
+    "local sys.modules": (
+        "def value():\n  import sys\n  return sys.modules['knob'].KNOB",
+        "any module",
+    ),
+    "frame": ("import sys\ndef value(): return sys._getframe().f_globals['KNOB']", "frames"),
+    "resolve_name": (
+        "import pkgutil\ndef value(): return pkgutil.resolve_name('knob:KNOB')",
+        "computed name",
+    ),
+    "import in a string": (
+        "def value(): return eval('__import__(\"knob\").KNOB', {})",
+        "evaluates a string that imports",
+    ),
+    "class in a pickle": (
+        "import pickle\nclass C: k = KNOB\nB = pickle.dumps(C())\n"
+        "def value(): return pickle.loads(B).k",
+        "unpickles kernel.C",
+    ),
+    "computed variable in generated code": (
+        "import os\nvalue = eval('lambda: os.environ[\"knob\".upper()]', {'os': os})",
+        "reads the variable KNOB",
+    ),
+    "ufunc": (
+        "import numpy\nvalue = (lambda f: lambda: f(0))(numpy.frompyfunc(lambda x: KNOB, 1, 1))",
+        "a ufunc",
+    ),
     "hidden state": (
         "class C: pass\nc = C(); c.all = [(KNOB for _ in 'xy')]\n"
         "def value(): return next(c.all[0])",
@@ -189,6 +260,13 @@ BY_EDIT = {
         "config.py": "N = int(open('config.txt').read())",
         "lazy.py": "import config\ndef get(): return config.N",
         "kernel.py": f"import config\n{LAZY}",
+    },
+    "beside a submodule that one not yet imported names": {
+        "config.txt": "2",
+        "pkg/__init__.py": "N = int(open('config.txt').read())",
+        "pkg/sub.py": "",
+        "lazy.py": "import pkg.sub\ndef get(): return pkg.N",
+        "kernel.py": f"import pkg.sub\n{LAZY}",
     },
     "one that starts programs, not yet imported": {
         "lazy.py": "import subprocess\ndef get(): return int(subprocess.getoutput('echo 2'))",
@@ -285,25 +363,45 @@ CHANGES = {
     "builtin": "kernel.abs = lambda x: 3",
     "memo": "kernel.S[0] = 1; kernel.memo.cache_clear(); kernel.memo(); kernel.S[0] = 0",
     "lazily imported module": "import lazy; lazy.N = 1",
+    "memo filled again": "kernel.S[0] = 1; kernel.full.cache_clear(); kernel.full();"
+    "kernel.S[0] = 0",
+    "memo in a lazily imported module": "import lazy; lazy.S[0] = 1; lazy.memo.cache_clear();"
+    "lazy.memo(); lazy.S[0] = 0",
+    "instance's dict": "kernel.d.__dict__ = {'k': 1}",
+    "new property": "kernel.D.k = property(lambda d: 1)",
+    "empty slot": "kernel.slots.k = 1",
+    "default factory": "kernel.F.default_factory = lambda: 1",
+    "enum attribute": "kernel.E.A.k = 1",
+    "annotation": "kernel.helper.__annotations__ = {'x': 1}",
+    "module's class": "kernel.m.__class__ = type('M', (type(sys),), {'k': property(lambda m: 1)})",
 }
 CHANGING = """
-import functools, os
+import collections, enum, functools, os, types
 N, T, S = 2, {'k': [0]}, [0]
 class C: j = 0
 c = C(); c.k = 0
-def helper(x=0): return x
+def helper(x: 0 = 0): return x
 closure = (lambda k: lambda: k)(0)
 memo = functools.lru_cache(lambda: S[0])
+full = functools.cache(lambda: S[0]); full()
+class D: pass
+class Slots: __slots__ = ('k',)
+class E(enum.Enum): A = 1
+d, slots, m, F = D(), Slots(), types.ModuleType('m'), collections.defaultdict(int)
+d.k = m.k = E.A.k = 0
 def value():
     import lazy
     extra = int(os.environ.get('EXTRA', 0))
+    extra += full() + lazy.memo() + d.k + getattr(slots, 'k', 0) + F.copy()[0] + E.A.k + m.k
+    extra += helper.__annotations__.get('x', 0)
     return abs(N + T['k'][0] + c.k + c.j + helper() + closure() + memo() + extra + lazy.N)
 """
 
 
 @pytest.mark.parametrize("case", CHANGES)
 def test_a_change_between_two_calls_neither_reads_nor_leaves_a_stale_entry(case, project):
-    edit_project(project, {"kernel.py": CHANGING, "lazy.py": "N = 0"})
+    lazy = "import functools\nN, S = 0, [0]\nmemo = functools.cache(lambda: S[0])"
+    edit_project(project, {"kernel.py": CHANGING, "lazy.py": lazy})
     project.edit(
         "main.py",
         "probe.report([build(1), build(2)])",
@@ -317,6 +415,37 @@ def test_a_change_between_two_calls_neither_reads_nor_leaves_a_stale_entry(case,
     for change, second in [(CHANGES[case], "3"), ("", "2"), (CHANGES[case], "3")]:
         run = project.run("main.py", change)
         assert run.result == ["2", second]
+
+
+def test_an_answer_from_memory_passes_on_that_it_read_a_computed_variable(project):
+    kernel = """import kernelcache, os
+@kernelcache.jit_cache
+def inner(): return os.environ['knob'.upper()].encode()
+def value(): return int(inner())"""
+    knob_project(project, kernel)
+    assert project.run().result == ["2", "2"]
+    assert project.run("-c", MAIN.replace("build(1), ", ""), env={"KNOB": 3}).result == ["3"]
+
+
+def test_one_key_runs_again_only_when_a_computed_variable_may_have_changed(project):
+    main = """
+        import kernelcache, os, probe
+        def build():
+            probe.compiled()
+            return os.environ['knob'.upper()].encode()
+        for os.environ["KNOB"] in "223":
+            probe.report(kernelcache.compile_and_cache(0, build))
+    """
+    project.write("main.py", main)
+    run = project.run()
+    assert (run.results, run.compiles) == (["2", "2", "3"], 2)
+
+
+def test_a_weakly_held_object_is_not_kept_alive(project):
+    kernel = "import weakref\nclass C: pass\nc = C(); R = weakref.ref(c)\n"
+    edit_project(project, {"kernel.py": kernel + "def value(): return 2 + (R() is None)"})
+    project.edit("main.py", "build(2)", "exec('import kernel; del kernel.c') or build(2)")
+    assert project.run().result == ["2", "3"]
 
 
 def test_a_change_by_another_thread_during_the_call_is_not_stored(project):

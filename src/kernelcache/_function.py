@@ -12,11 +12,13 @@ from kernelcache import _cache, _modes, _registry
 from kernelcache._arguments import Arguments
 from kernelcache._core.encoding import MISSING, Encoder, reference
 from kernelcache._core.event import Outcome
+from kernelcache._core.key import digest, to_json
 from kernelcache._core.totals import Totals
 from kernelcache._lookup import Lookup
 from kernelcache._memory import Kept, Memory
-from kernelcache._runtime import target
+from kernelcache._runtime import environment, target
 from kernelcache._shortcut import Call
+from kernelcache._sources.dependencies import ReadsVariable
 from kernelcache._sources.recipe import Recipe
 from kernelcache._store.lock import Got, thread_lock
 
@@ -45,7 +47,11 @@ def through_memory(call: Call, memory: Memory, identity: object, *, check: bool)
         if kept is None or (recompiling and kept.recompiled != recompiling):
             return MISSING
         if check and (kept.state is None or kept.state != _state(call)):
-            return MISSING
+            # Its callers must learn of its doubts, and one in another thread cannot.
+            is_apart = lookup.parent is None and call.recipe.callers
+            if kept.state is None or is_apart or kept.state != _doubted_state(call):
+                return MISSING
+            lookup.doubts.append(f"{lookup.op} had none when it ran")
         lookup.dsl, lookup.entry = kept.dsl, kept.entry
         return kept.result
 
@@ -64,10 +70,11 @@ def through_memory(call: Call, memory: Memory, identity: object, *, check: bool)
             return result
         generation, result = target.generation, call.result()
         if generation == target.generation:
-            arguments, state = (
-                call.arguments,
-                None if (lookup.doubts and not check) or lookup.programs else _state(call),
-            )
+            arguments = call.arguments
+            if lookup.programs or any(type(doubt) is not ReadsVariable for doubt in call.unseen):
+                state = None
+            else:
+                state = _doubted_state(call) if lookup.doubts else _state(call)
             values = tuple(arguments.values.values())
             memory.keep(
                 identity,
@@ -79,6 +86,12 @@ def through_memory(call: Call, memory: Memory, identity: object, *, check: bool)
 def _state(call: Call) -> str | None:
     key = call.key()
     return key.address.digest if key else None
+
+
+def _doubted_state(call: Call) -> str | None:
+    """Of a result that has no shortcut, and may have read any variable."""
+    state = _state(call)
+    return state and digest(state + to_json(environment.snapshot()))
 
 
 class Function:

@@ -71,6 +71,8 @@ class Call:
         self._dependencies: Dependencies | None = None
         self._key: Key | None = None
         self._unknown = ""
+        # Why the key may lack something that the function read when it ran.
+        self.unseen: list[str] = []
         self._forgone = "" if recipe.shortcut else "shortcut=False"
 
     def forgo_shortcut(self, why: str) -> None:
@@ -199,10 +201,10 @@ class Call:
         # A cached function that this one calls must not answer from a stale memory.
         with watching as doubts, setting(careful, True):
             result = _modes.real(self._run())
+        self.unseen = doubts
         lookup.doubts += doubts
-        if (
-            traces and lookup.outcome is None and self.always_compiles
-        ):  # its DSL's back end never came into it
+        if traces and lookup.outcome is None and self.always_compiles:
+            # Its DSL's back end never came into it.
             lookup.check_policy()  # late, but it could not be told before
             lookup.did_compile()
         if lookup.store is None or lookup.uncacheable:

@@ -12,6 +12,7 @@ from typing import Any
 from kernelcache._core.key import digest
 from kernelcache._runtime import environment, target
 from kernelcache._sources import packages, programs
+from kernelcache._sources.library_objects import LOG_LEVEL_QUERIES
 
 DEVICE_QUERIES = {
     *("get_device_capability", "get_device_properties", "get_device_name", "HardwareInfo"),
@@ -59,7 +60,7 @@ class Ambient:
         self._queries_gpu = not (
             DEVICE_QUERIES.isdisjoint(names) and DEVICE_QUERIES.isdisjoint(strings)
         )
-        self._asks_log_level = "isEnabledFor" in names or "getEffectiveLevel" in names
+        self._asks_log_level = any(name in names for name in LOG_LEVEL_QUERIES)
         self.spawns = not _SPAWNS.isdisjoint(names)
         # The paths of the programs that the last `facts` counted.
         self.programs: set[str] = set()

@@ -1,4 +1,4 @@
-"""Notices which programs the user's code starts, and which files it opens, while it runs."""
+"""Notices what the user's code starts, opens, unpickles and evaluates while it runs."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import contextlib
 import os
 import sys
 from collections.abc import Collection, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 _STARTS = {"subprocess.Popen": 1, "os.posix_spawn": 1, "os.system": 0}  # where the command is
 _READS = {"open", "os.listdir", "os.scandir"}
-_EVENTS = {*_STARTS, *_READS}
+_EVENTS = {*_STARTS, *_READS, "pickle.find_class", "exec"}
 
 
 class Seen:
@@ -19,6 +19,9 @@ class Seen:
         self.modules = modules
         self.commands: list[str] = []
         self.paths: list[str] = []
+        # The module and the name of each class or function.
+        self.unpickled: list[tuple[str, str]] = []
+        self.evaluated: list[CodeType] = []
 
 
 _active: list[Seen] = []
@@ -32,12 +35,16 @@ def _hook(event: str, args: tuple[Any, ...]) -> None:
         frame: FrameType | None = sys._getframe(1)
         while frame and _works_for_its_caller(str(frame.f_globals.get("__name__"))):
             frame = frame.f_back
-        module = frame.f_globals.get("__name__") if frame else None
+        module = str(frame.f_globals.get("__name__")) if frame else None
         for seen in [seen for seen in _active if module in seen.modules]:
             if event in _STARTS:
                 command = args[_STARTS[event]]
                 words = [command] if isinstance(command, (str, bytes, os.PathLike)) else command
                 seen.commands += map(os.fsdecode, words)
+            elif event == "exec":
+                seen.evaluated.append(args[0])
+            elif event not in _READS:
+                seen.unpickled.append(args)
             elif not isinstance(args[0], int) and not (event == "open" and args[2] & os.O_WRONLY):
                 seen.paths.append(os.fsdecode(args[0] or "."))
 

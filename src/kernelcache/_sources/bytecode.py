@@ -250,7 +250,8 @@ def _find_import_uses(code: CodeType) -> dict[Import, list[Chain]]:
                 # Closures are built with LOAD_FAST from 3.13 on, which makes this too careful.
                 uses.setdefault(variables[-1], {})[tuple(chain)] = None
     found: dict[Import, list[Chain]] = {}
+    is_hidden = not scan(code).names.isdisjoint(("eval", "exec", "locals", "vars"))
     for statement, start, variable in bound:
-        chains = uses.get(variable, {}) if variable else {(): None}
+        chains = uses.get(variable, {}) if variable and not is_hidden else {(): None}
         found.setdefault(statement, []).extend(start + chain for chain in chains)
     return found

@@ -30,6 +30,9 @@ from kernelcache._sources.walk import Walk
 _MAX_KEPT = 256
 _PYTHON = "{}.{}.{}".format(*sys.version_info) + " -O" * sys.flags.optimize
 
+# Code that names one of these may reach other code by a name in its data.
+_HIDING = ("eval", "exec", "pickle", "_pickle", "cloudpickle")
+
 _kept: dict[object, Dependencies] = {}
 
 
@@ -44,9 +47,11 @@ class Dependencies:
         self._held: dict[Any, set[int]] = {}
         with _collector_paused():
             self._walk = walk = self._walked()
+        walk.close()
         self._memo_sizes = memos.sizes(walk)
         self._ambient = Ambient(walk.names, walk.strings)
         self.is_reused = False
+        self.may_be_kept = not walk.is_weak
         self.problem = walk.problem
         # Arguments that were walked are parts of the key, and not of the list behind it.
         named = [name for name in walk.facts if name.startswith(ARGUMENT)]
@@ -73,10 +78,7 @@ class Dependencies:
         return walk
 
     def hold(self) -> bool:
-        walk = self._walk
-        return (
-            walk.guards.hold() and walk.file_guards.hold() and memos.sizes(walk) == self._memo_sizes
-        )
+        return self._walk.guards.hold() and self._walk.file_guards.hold()
 
     def changed(self) -> str | None:
         """Something that is no longer as this walk found it. Memos may have grown."""
@@ -119,7 +121,8 @@ class Dependencies:
         states = {memo: _state_of(memo) for memo in self._held}
         with contextlib.ExitStack() as stack:
             read = stack.enter_context(environment_reads.watch(walk.modules))
-            seen = stack.enter_context(audit.watch(walk.modules)) if self._ambient.spawns else None
+            is_audited = self._ambient.spawns or not walk.names.isdisjoint(_HIDING)
+            seen = stack.enter_context(audit.watch(walk.modules)) if is_audited else None
             for recipe in walk.recipes:  # none may answer from a stale memory
                 recipe.callers.append(self)
                 stack.callback(recipe.callers.remove, self)
@@ -127,12 +130,15 @@ class Dependencies:
             yield doubts
         if seen is not None and started is not None:
             started |= programs.started_by(seen.commands, self._ambient.programs)
+        if seen is not None and (hidden := local_imports.hidden(walk, seen)):
+            doubts.append(f"it {hidden}")
         doubts += filter(None, [local_imports.doubt(walk)])
         uncounted = sorted(name for name in read if not self._ambient.counts(name))
         if environment_reads.EVERY_VARIABLE in uncounted:
-            doubts.append("it reads the whole environment")
+            doubts.append(ReadsVariable("it reads the whole environment"))
         elif uncounted:
-            doubts.append(f"it reads the variable {uncounted[0]}, whose name it computes")
+            said = f"it reads the variable {uncounted[0]}, whose name it computes"
+            doubts.append(ReadsVariable(said))
         if not (walk.file_guards.hold() and walk.loaded_file_guards.hold()):
             doubts.append("a file that it depends on changed during the call")
         for name in sorted(walk.guards.rebound()):
@@ -140,9 +146,15 @@ class Dependencies:
                 doubts.append(f"{name} was reassigned during the call")
         if generation != target.generation:
             doubts.append("the target changed during the call")
-        if not doubts and memos.sizes(walk) != self._memo_sizes:
+        if not doubts:
             with contextlib.suppress(Exception):
-                memos.learn(self._held, states, _state_of)
+                local_imports.settle(walk)
+                if memos.sizes(walk) != self._memo_sizes:
+                    memos.learn(self._held, states, _state_of)
+
+
+class ReadsVariable(str):
+    """A doubt that is no reason to run the call again while the environment stays the same."""
 
 
 class Unknown(Exception):
@@ -157,6 +169,7 @@ def _state_of(memo: Any) -> str | None:
     try:
         walk.bind("root", memo.__wrapped__)
         walk.run()
+        walk.close()
         facts = Ambient(walk.names, walk.strings).facts()
     except Exception:
         return None
@@ -184,6 +197,8 @@ def dependencies(identity: object, roots: Sequence[object], *, fresh: bool) -> D
         if len(_kept) >= _MAX_KEPT:
             _kept.clear()
         known = _kept[identity] = Dependencies(roots)
+        if not known.may_be_kept:
+            _kept.pop(identity, None)
     else:
         known.is_reused = True
     return known

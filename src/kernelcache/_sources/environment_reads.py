@@ -46,7 +46,7 @@ def _note(name: str) -> None:
         frame.f_globals.get("__name__") in _GO_BETWEENS or frame.f_code.co_name == "expandvars"
     ):
         frame = frame.f_back
-    module = frame.f_globals.get("__name__") if frame else None
+    module = str(frame.f_globals.get("__name__")) if frame else None
     # A thread that started during a call may be working for it.
     thread = threading.get_ident()
     for reads in _here.get() or [other for other in _active if thread not in other.earlier_threads]:

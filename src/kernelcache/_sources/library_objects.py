@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from kernelcache._sources.values import Values
 
 MAX_ARRAY_BYTES = 64 << 20
+LOG_LEVEL_QUERIES = ("isEnabledFor", "getEffectiveLevel")
 
 # These are what the named attributes hold.
 _HOLDERS: dict[type, tuple[str, ...]] = {
@@ -41,21 +42,26 @@ _HOLDERS: dict[type, tuple[str, ...]] = {
     # Its type is among the class's annotations, and its name is its key.
     dataclasses.Field: ("default", "default_factory", "init", "compare", "metadata"),
 }
+_EXTENSIBLE = (functools.partial, staticmethod, classmethod)
 _DESCRIPTORS = (
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
     *(types.MethodDescriptorType, types.ClassMethodDescriptorType),
 )
 # Their state differs between processes, and is no input to a compile.
 _INERT = {
-    *("logging.Logger", "logging.RootLogger", "logging.LoggerAdapter", "os._Environ"),
-    *("_thread.lock", "_thread.RLock", "threading.Event", "threading.Condition"),
+    *("os._Environ", "_thread.lock", "_thread.RLock", "threading.Condition"),
     *("threading.Barrier", "threading.Semaphore", "threading.BoundedSemaphore"),
     "concurrent.futures.thread.ThreadPoolExecutor",
     *("collections._tuplegetter", "_collections._tuplegetter", "_abc._abc_data"),
     *("kernelcache._memory.Memory", "kernelcache._decorator.Cached"),
     "kernelcache._sources.environment_reads._Watched",
 }
-_NATIVE_FUNCTIONS = ("cython_function_or_method", "fused_cython_function", "nb_func", "nb_method")
+_LOGGERS = ("Logger", "RootLogger", "LoggerAdapter")
+_OF_LOGGER = (
+    *("name", "level", "parent", "propagate", "handlers", "filters", "disabled", "_cache"),
+    *("manager", "logger", "extra", "merge_extra"),
+)
+_OF_TYPE = ("__bound__", "__constraints__", "__supertype__", "__value__")
 _NAMED_VALUES = ("dtype", "device", "layout", "memory_format", "ufunc", "DType", "Dispatcher")
 _TRITON_OPTIONS = ("fn", "configs", "values", "do_not_specialize", "debug", "noinline")
 
@@ -64,18 +70,27 @@ class Undescribable(Exception):
     """The text continues the name of the binding: ".field, a socket, ..."."""
 
 
-def describe(values: Values, value: Any) -> str | None:
+def describe(values: Values, value: Any, place: str) -> str | None:
     """None for an object that its class and fields describe."""
     kind = type(value)
     name, package = kind.__name__, str(kind.__module__).partition(".")[0]
     if kind in _HOLDERS:
-        return f"{name}({values.join(getattr(value, field) for field in _HOLDERS[kind])})"
+        held = f"{name}({values.join(getattr(value, field) for field in _HOLDERS[kind])})"
+        return held + values.extras(value) if kind in _EXTENSIBLE else held
     if f"{kind.__module__}.{name}" in _INERT:
         return "inert"
     if issubclass(kind, _DESCRIPTORS):
         return f"{name} {value.__qualname__}"
-    if name in _NATIVE_FUNCTIONS:
-        return values.named(value) or values.native_code(value)
+    if kind is threading.Event:
+        values.walk.reflection.if_named(("is_set",), f"{place} is set", value.is_set)
+        return name
+    if package == "logging" and name in _LOGGERS:
+        values.walk.reflection.if_named(
+            LOG_LEVEL_QUERIES,
+            f"{place} level",
+            lambda: (value.getEffectiveLevel(), value.manager.disable),
+        )
+        return name + values.extras(value, _OF_LOGGER)
     if package in ("numpy", "torch", "jaxlib"):
         return _numeric(values, value, package)
     if package == "triton" and hasattr(value, "fn"):
@@ -89,7 +104,8 @@ def describe(values: Values, value: Any) -> str | None:
 def _standard(values: Values, value: Any, package: str) -> str | None:
     kind = type(value)
     if issubclass(kind, enum.Enum):
-        extra = values.pairs(item for item in vars(value).items() if not item[0].endswith("_"))
+        fields = values.guards.mapping(vars(value))
+        extra = values.pairs(item for item in fields if not item[0][0] == item[0][-1] == "_")
         return f"{values.describe(kind)}.{value._name_}({values.describe(value._value_)}{extra})"
     if kind.__name__ == "_DataclassParams":
         return repr(value)
@@ -102,6 +118,7 @@ def _standard(values: Values, value: Any, package: str) -> str | None:
     if kind is struct.Struct:
         return f"Struct({value.format!r})"
     if kind is weakref.ReferenceType:
+        values.walk.is_weak = True
         return f"ref({values.describe(value())})"
     if kind is contextvars.ContextVar:
         now = _value_of(value)
@@ -136,7 +153,9 @@ def _annotation(values: Values, value: Any) -> str:
     origin = typing.get_origin(value)
     if origin is not None:
         return f"{values.describe(origin)}[{values.join(typing.get_args(value))}]"
-    return str(getattr(value, "__forward_arg__", None) or getattr(value, "__name__", repr(value)))
+    name = getattr(value, "__forward_arg__", None) or getattr(value, "__name__", repr(value))
+    parts = [part for field in _OF_TYPE if (part := getattr(value, field, None))]
+    return f"{name}({values.join(parts)})" if parts else str(name)
 
 
 def _numeric(values: Values, value: Any, package: str) -> str | None:
@@ -146,10 +165,12 @@ def _numeric(values: Values, value: Any, package: str) -> str | None:
         if value.dtype.hasobject or value.nbytes > MAX_ARRAY_BYTES:
             raise Undescribable(", an array that is too large or holds objects")
         return values.guards.probe(
-            lambda: digest(f"{value.dtype}{value.shape}".encode() + value.tobytes())
+            lambda: digest(f"{value.dtype}{value.shape}{value.strides}".encode() + value.tobytes())
         )
     if hasattr(kind, "__dlpack__"):
         raise Undescribable(", a tensor, whose contents we do not read")
+    if kind.__name__ == "ufunc" and value.__name__.endswith("(vectorized)"):
+        raise Undescribable(", a ufunc, which hides its function")
     if kind.__name__.endswith(_NAMED_VALUES):
         return str(getattr(value, "__name__", value))
     if kind.__name__ == "PyTreeDef":
@@ -166,8 +187,8 @@ def _numeric(values: Values, value: Any, package: str) -> str | None:
     return None
 
 
-def memo_items(memo: Any) -> list[tuple[Any, Any]]:
-    """No API lists them, but the garbage collector sees them."""
+def _inside(memo: Any) -> tuple[dict[Any, Any], list[Any]]:
+    """No API shows a memo's table and its linked items, but the garbage collector sees them."""
     seen = [
         item
         for item in gc.get_referents(memo)
@@ -176,10 +197,27 @@ def memo_items(memo: Any) -> list[tuple[Any, Any]]:
     end = max(
         index for index, item in enumerate(seen) if type(item) is dict and item is not vars(memo)
     )
-    table, linked = seen[end], [item for item in seen[:end] if item is not type(memo)]
+    return seen[end], [item for item in seen[:end] if item is not type(memo)]
+
+
+def memo_table(memo: Any) -> dict[Any, Any]:
+    """It changes whenever the items do."""
+    return _inside(memo)[0]
+
+
+def memo_items(memo: Any) -> list[tuple[Any, Any]]:
+    table, linked = _inside(memo)
     if memo.cache_parameters()["maxsize"] is None:
         return list(table.items())
     return list(zip(linked[::2], linked[1::2], strict=True))
+
+
+def _is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
 
 
 def reduced(values: Values, value: Any) -> str:
@@ -195,9 +233,8 @@ def reduced(values: Values, value: Any) -> str:
     except Exception:
         name = f"{kind.__module__}.{kind.__qualname__}"
         raise Undescribable(f", a {name} whose state we cannot see") from None
-    if (
-        "__hash__" not in defined or getattr(kind, "__hash__", None) is None
-    ):  # mutable, and no guard can look inside
+    if "__hash__" not in defined or not _is_hashable(value):
+        # It is mutable, and no guard can look inside.
         values.guards.probe(object)
     if isinstance(state, str):
         return f"({state})"

@@ -8,6 +8,7 @@ Otherwise the later calls of a cold process would have other keys than in a warm
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import sys
@@ -18,12 +19,16 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from kernelcache._runtime import environment, imports
-from kernelcache._sources import audit, bytecode, environment_reads, files, packages
-from kernelcache._sources.walk import DYNAMIC_IMPORTS, Walk
+from kernelcache._sources import audit, bytecode, chains, environment_reads, files, packages
+from kernelcache._sources.library_objects import memo_items
+from kernelcache._sources.reflection import UNFOLLOWABLE
+from kernelcache._sources.walk import Walk
 
 # Each costs a millisecond or so in every warm process.
 MAX_UNIMPORTED = 100
 
+# Every process has these, so what is planted in them counts alike in a cold and a warm one.
+_ALWAYS_LOADED = ("builtins", "os", "sys")
 _FRESH = {
     "__name__",
     "__doc__",
@@ -43,9 +48,12 @@ class _Import(NamedTuple):
     modules: frozenset[str]
     before: str
     after: str
+    memos: tuple[Any, ...]
 
 
 _pristine: dict[str, _Import] = {}
+# The state of an import's memos after it, or after the last call that counted it by its files.
+_filled: dict[_Import, str | None] = {}
 # What a module did on import that its source does not tell.
 _impure: dict[str, str] = {}
 _inside = threading.local()
@@ -62,7 +70,13 @@ class Follower:
         package = namespace.get("__package__") or ""
         for statement in scan.imports:
             name = _absolute(statement, package)
-            if name is not None and not _is_opaque(walk, name, statement):
+            if name in _ALWAYS_LOADED:
+                for chain in bytecode.import_uses(scan.code).get(statement, [()]):
+                    if chain:
+                        chains.from_module(walk, sys.modules[name], chain)
+                    else:
+                        walk.values.at(name, sys.modules[name])
+            elif name is not None and not _is_opaque(walk, name, statement):
                 self._statement(walk, name, statement.names)
                 start = name if statement.names else name.partition(".")[0]
                 for chain in bytecode.import_uses(scan.code).get(statement, [()]):
@@ -86,15 +100,19 @@ class Follower:
         # Unless we can follow it, the facts hold only for a call that does not import it.
         walk.unimported[name] = None
         walk.facts[f"code import {name}"] = "not followed"
-        spec = _spec(name) if len(walk.unimported) <= MAX_UNIMPORTED else None
+        if len(walk.unimported) > MAX_UNIMPORTED:
+            return
+        if walk.first_time("sys.path"):
+            walk.guards.probe(lambda: list(sys.path))
+        spec = _spec(name)
         if spec is None:
-            walk.guards.probe(lambda: len(sys.path))
+            walk.guards.probe(lambda: _spec(name) is None)
             return
         state = walk.file(spec.origin, name) if spec.origin else None
         scan = _scan(name, spec.origin, state) if state else None
         if scan is None and spec.origin and not (state and spec.origin.endswith(".so")):
             return
-        if scan and not scan.names.isdisjoint({*DYNAMIC_IMPORTS, "modules"}):
+        if scan and _is_unfollowable(scan):
             return
         walk.unimported[name] = spec.origin or ""
         walk.modules.add(name)
@@ -102,15 +120,26 @@ class Follower:
         # An edit within one second can leave stale bytecode, and that is what would run.
         walk.facts[f"code import {name}"] = scan.digest if scan else "by file"
         if scan:
-            walk.names |= scan.names
-            walk.strings |= scan.strings
-            for statement in scan.imports:
-                inner = _absolute(statement, spec.parent or "")
-                if inner is not None and not _is_opaque(walk, inner, statement):
-                    self._statement(walk, inner, statement.names)
-                    # What the module does with a name is not known, so each counts whole.
-                    for member in statement.names or ("*",):
-                        _use(walk, inner, () if member == "*" else (member,))
+            self._unimported(walk, scan, spec.parent or "")
+
+    def _unimported(self, walk: Walk, scan: bytecode.Scan, package: str) -> None:
+        """What the module does with a name is not known, so each counts whole."""
+        walk.names |= scan.names
+        walk.strings |= scan.strings
+        for used in sorted(vars(builtins).keys() & {chain[0] for chain in scan.globals}):
+            if not used.startswith("_") and chains.may_be_planted(vars(builtins)[used]):
+                chains.from_module(walk, builtins, (used,))
+        for statement in scan.imports:
+            name = _absolute(statement, package)
+            if name is not None and not _is_opaque(walk, name, statement):
+                self._statement(walk, name, statement.names)
+                for member in statement.names or ("*",):
+                    _use(walk, name, () if member == "*" else (member,))
+                # `import a.b` yields `a`, and so all else that is in there.
+                while not statement.names and (name := name.rpartition(".")[0]):
+                    held = getattr(sys.modules.get(name), "__dict__", {})
+                    for member in sorted(scan.names & held.keys()):
+                        _use(walk, name, (member,))
 
     def _is_pristine(self, walk: Walk, name: str) -> bool:
         seen = _pristine.get(name)
@@ -118,10 +147,12 @@ class Follower:
             return name in self._assumed
         if seen not in self._verdicts:
             assumed = self._assumed | seen.modules
-            walks = _by_file(seen.name, assumed), _by_value(seen.modules, assumed)
-            self._verdicts[seen] = tuple(map(_state, walks)) == (seen.before, seen.after)
+            walks = _by_file(seen.name, assumed), _by_value(seen.modules, assumed), _by_memos(seen)
+            states = (seen.before, seen.after, _filled[seen] or "")
+            self._verdicts[seen] = tuple(map(_state, walks)) == states
             for other in walks:
                 walk.guards.include(other.guards)
+                walk.is_weak |= other.is_weak
             walk.guards.probe(environment.snapshot)
         return self._verdicts[seen]
 
@@ -137,6 +168,30 @@ def doubt(walk: Walk) -> str | None:
     return None
 
 
+def hidden(walk: Walk, seen: audit.Seen) -> str | None:
+    """After a call: code that it reached by a name in a pickle or in a string."""
+    for module, name in seen.unpickled:
+        found: object = sys.modules.get(module)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if not (packages.opaque(module) or walk.unimported.get(module) or walk.reaches(found)):
+            return f"unpickles {module}.{name}"
+    for scan in map(bytecode.Scan, seen.evaluated):
+        if _is_unfollowable(scan) or not all(packages.opaque(each.module) for each in scan.imports):
+            return "evaluates a string that imports"
+    return None
+
+
+def settle(walk: Walk) -> None:
+    """After a call with no doubts: what it put into those modules' memos follows from them."""
+    for seen in {_pristine[name] for name in walk.unimported.keys() & _pristine.keys()}:
+        _filled[seen] = _state(_by_memos(seen))
+
+
+def _is_unfollowable(scan: bytecode.Scan) -> bool:
+    return not scan.names.isdisjoint((*UNFOLLOWABLE, "modules"))
+
+
 def _use(walk: Walk, name: str, chain: bytecode.Chain) -> None:
     while chain and (f"{name}.{chain[0]}" in walk.unimported or name in walk.unimported):
         name, chain = f"{name}.{chain[0]}", chain[1:]
@@ -145,7 +200,7 @@ def _use(walk: Walk, name: str, chain: bytecode.Chain) -> None:
     module = sys.modules.get(name)
     if isinstance(module, ModuleType) and name not in walk.unimported:
         if chain:
-            walk.chain(vars(module), chain)
+            chains.from_module(walk, module, chain)
         else:
             walk.module(module)
 
@@ -154,15 +209,25 @@ def _by_file(name: str, assumed: frozenset[str]) -> Walk:
     follower = Follower(assumed)
     walk = Walk(follower)
     follower.module(walk, name)
-    walk.run()
-    return walk
+    return _finished(walk)
 
 
 def _by_value(names: frozenset[str], assumed: frozenset[str]) -> Walk:
     walk = Walk(Follower(assumed))
     for name in sorted(names & sys.modules.keys()):
         walk.module(sys.modules[name], submodules=False)
+    return _finished(walk)
+
+
+def _by_memos(seen: _Import) -> Walk:
+    walk = Walk(Follower(seen.modules))
+    walk.bind("memos", list(map(memo_items, seen.memos)))
+    return _finished(walk)
+
+
+def _finished(walk: Walk) -> Walk:
     walk.run()
+    walk.close()
     return walk
 
 
@@ -193,15 +258,17 @@ def _record(module: ModuleType, execute: Callable[[], None]) -> None:
     finally:
         _inside.modules = outer
     modules = frozenset(absent & sys.modules.keys())
-    if outside := [*seen.paths, *seen.commands, *sorted(read - walk.strings)]:
-        _impure.update(dict.fromkeys(modules, f"reads {outside[0].rpartition('/')[2]}"))
+    outside = [*seen.paths, *seen.commands, *sorted(read - walk.strings)]
+    if did := f"reads {outside[0].rpartition('/')[2]}" if outside else hidden(walk, seen):
+        _impure.update(dict.fromkeys(modules, did))
         return
     for each in modules:
         _impure.pop(each, None)
     with contextlib.suppress(Exception):
-        after = before and not doubt(walk) and _state(_by_value(modules, modules))
-        if before and after:
-            _pristine.update(dict.fromkeys(modules, _Import(name, modules, before, after)))
+        if before and not doubt(walk) and (after := _state(values := _by_value(modules, modules))):
+            done = _Import(name, modules, before, after, tuple(memo for _, memo in values.memos))
+            _filled[done] = _state(_by_memos(done))
+            _pristine.update(dict.fromkeys(modules, done))
 
 
 def _absolute(statement: bytecode.Import, package: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import types
 import typing
@@ -10,6 +11,20 @@ from typing import Any
 from kernelcache._sources import packages
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_BOOKKEEPING = (
+    *("_dsl_", "_decorator_location", "_preprocessed", "_original_code", "__pyir_", "_pyir_"),
+    *("set_name_prefix", "_kernelcache", "__signature__"),
+)
+
+
+def is_bookkeeping(attribute: str) -> bool:
+    """Whether a function's attribute is a DSL's or ours."""
+    return attribute.startswith(_BOOKKEEPING)
+
+
+def class_dict(cls: type) -> dict[str, Any]:
+    """The dict behind the read-only view."""
+    return gc.get_referents(vars(cls))[0]  # type: ignore[no-any-return]
 
 
 def known_by_name(thing: Any, module: object) -> str | None:

@@ -10,11 +10,8 @@ need no care, and a difference between two walks has a name.
 
 from __future__ import annotations
 
-import builtins
-import dataclasses
+import abc
 import functools
-import gc
-import glob
 import os
 import sys
 from collections import deque
@@ -24,34 +21,16 @@ from typing import Any
 
 from kernelcache._core.encoding import MISSING, module_name
 from kernelcache._core.key import digest
-from kernelcache._runtime.messages import warn_once
-from kernelcache._sources import bytecode, files, packages
-from kernelcache._sources.bytecode import INCREMENT, Chain
+from kernelcache._sources import bytecode, chains, files, listed, packages
 from kernelcache._sources.guards import Guards
 from kernelcache._sources.library_objects import Undescribable
+from kernelcache._sources.ownership import class_dict, is_bookkeeping
 from kernelcache._sources.recipe import Recipe
-from kernelcache._sources.values import Values, is_bookkeeping, own_attributes
+from kernelcache._sources.reflection import UNFOLLOWABLE, Reflection
+from kernelcache._sources.values import Values
 
 # Code that uses these can read any of its module's names.
-_REFLECTION = ("globals", "eval", "exec")
-DYNAMIC_IMPORTS = {
-    "import_module",
-    "__import__",
-    "spec_from_file_location",
-    "run_path",
-    "run_module",
-}
-# Attributes of functions and classes, and the names by which code reads them.
-_REFLECTED = {
-    "__annotations__": ("__annotations__", "get_type_hints", "get_annotations", "annotation"),
-    "__doc__": ("__doc__", "getdoc"),
-    "__orig_bases__": ("__orig_bases__", "get_original_bases"),
-    "__subclasses__": ("__subclasses__",),
-}
-_MODULE_INTERNALS = {
-    *("__file__", "__name__", "__spec__", "__path__", "__package__", "__loader__", "__cached__"),
-    *("__builtins__", "__warningregistry__"),
-}
+_READ_GLOBALS = ("globals", "eval", "exec")
 # What Python keeps in a class for itself, or fills in later.
 _CLASS_INTERNALS = {
     *("__dict__", "__weakref__", "__module__", "__firstlineno__", "__static_attributes__"),
@@ -87,7 +66,10 @@ class Walk:
         self.recipes: list[Recipe] = []
         # Whether the caller must know of names that are only written to.
         self.notes_writes = False
+        # Whether it reached a weak reference, whose object it keeps alive while it is kept.
+        self.is_weak = False
         self.values = Values(self)
+        self.reflection = Reflection()
         self._follow_import = follow_import
         self._queue: deque[Callable[[], None]] = deque()
         self._labels: dict[int, tuple[str, object]] = {}
@@ -97,7 +79,7 @@ class Walk:
         self._files: dict[str, files.Signature | None] = {}
 
     def run(self) -> None:
-        while self._queue or self._reflect():
+        while self._queue or self.reflection.add_to(self):
             # After a problem we go on only to learn which DSLs it uses.
             self._patience -= self.problem is not None
             if self._patience < 0:
@@ -105,35 +87,10 @@ class Walk:
             if self._queue:
                 self._queue.popleft()()
 
-    def _reflect(self) -> bool:
-        """Adds what only reflection can read, if some code names it. Returns whether it did."""
-        added = False
-        for attribute, readers in _REFLECTED.items():
-            if not self.names.isdisjoint(readers):
-                for label, thing in list(self._labels.values()):
-                    if isinstance(thing, (type, FunctionType)) and self.first_time(
-                        label, attribute
-                    ):
-                        added = True
-                        self._reflected(label, thing, attribute)
-        return added
-
-    def _reflected(self, label: str, thing: Any, attribute: str) -> None:
-        if isinstance(thing, FunctionType):
-            if attribute == "__annotations__":
-                self._annotations(label, thing.__annotations__, thing.__globals__)
-            elif attribute == "__doc__":
-                self.bind(f"{label}.__doc__", thing.__doc__, "code")
-        elif attribute == "__subclasses__":
-            self.bind(
-                f"{label}.{attribute}",
-                self.guards.probe(lambda: type.__subclasses__(thing)),
-                "code",
-            )
-        elif attribute != "__annotations__" and not (
-            attribute == "__doc__" and dataclasses.is_dataclass(thing)
-        ):
-            self.bind(f"{label}.{attribute}", vars(thing).get(attribute), "code")
+    def close(self) -> None:
+        """Breaks its cycles, so that what it holds is freed with it."""
+        self._queue.clear()
+        del self.values.walk
 
     def digest(self) -> str:
         return digest("\n".join(map("\0".join, sorted(self.facts.items()))))
@@ -156,10 +113,22 @@ class Walk:
         self._labels[id(thing)] = (label, thing)
         return label, True
 
+    def labelled(self) -> list[tuple[str, object]]:
+        return list(self._labels.values())
+
+    def reaches(self, thing: object) -> bool:
+        """Of a function or a class."""
+        return id(thing) in self._labels
+
+    def note(self, name: str, text: str) -> None:
+        """Adds a fact. Two may have one name, as a method and its place in its class do."""
+        earlier = self.facts.get(name)
+        self.facts[name] = text if earlier is None else digest(f"{earlier}\0{text}")
+
     def bind(self, name: str, value: object, kind: str = "constant") -> None:
         """Records that `name` has this value."""
         try:
-            self.facts[f"{kind} {name}"] = self.values.at(name, value)
+            self.note(f"{kind} {name}", self.values.at(name, value))
         except Undescribable as error:
             self.give_up(f"it reaches {name}{error}")
         except RecursionError:
@@ -181,28 +150,30 @@ class Walk:
     def module(self, module: ModuleType, *, submodules: bool = True) -> str:
         """A module that is handed around as a value, so that any of its names may be read."""
         namespace = vars(module)
-        label = self._namespace(namespace)
-        if self.first_time(id(namespace)):
-            self._queue.append(lambda: self._whole(namespace, submodules))
-            if type(module) is not ModuleType:
+        label = self.namespace(namespace)
+        if self.first_time(id(module)):
+            self._queue.append(lambda: self.whole(namespace, submodules=submodules))
+            if self.guards.attribute(module, "__class__") is not ModuleType:
                 self.bind(f"{label}.__class__", type(module))
         return label
 
-    def _namespace(self, namespace: dict[str, Any]) -> str:
+    def namespace(self, namespace: dict[str, Any]) -> str:
         label, is_new = self.label(namespace, module_name(namespace.get("__name__")))
         if is_new:
             self.modules.add(str(namespace.get("__name__")))
             self.values.note_root(namespace)
         return label
 
-    def _whole(self, namespace: dict[str, Any], submodules: bool) -> None:
+    def whole(self, namespace: dict[str, Any], *, submodules: bool = True) -> None:
+        if not self.first_time(id(namespace)):
+            return
         prefix = f"{namespace.get('__name__')}."
         for name, value in self.guards.namespace(namespace):
             is_submodule = (
                 isinstance(value, ModuleType) and vars(value).get("__name__") == prefix + name
             )
             if name not in ("__doc__", "__annotations__") and (submodules or not is_submodule):
-                self.chain(namespace, (name,))
+                chains.from_globals(self, namespace, (name,))
 
     def _function(self, function: FunctionType, label: str) -> None:
         guards, namespace = self.guards, function.__globals__
@@ -210,9 +181,8 @@ class Walk:
         # CuTe DSL swaps in rewritten code when it first traces a function.
         code = attributes.get("_original_code") or guards.attribute(function, "__code__")
         scan = bytecode.scan(code)
-        self.facts[f"code {label}"] = digest(
-            f"{scan.digest} {self._namespace(namespace)} {function.__name__}"
-        )
+        name = guards.attribute(function, "__name__")
+        self.note(f"code {label}", digest(f"{scan.digest} {self.namespace(namespace)} {name}"))
         self.codes.append(code)
         self.names |= scan.names
         self.strings |= scan.strings
@@ -225,22 +195,22 @@ class Walk:
                 self.bind(f"{label}.{name}", value)
         if "_decorator_location" in attributes:  # a DSL reads its annotations
             self.has_dsl_code = True
-            self._annotations(label, function.__annotations__, namespace)
+            self.annotations(label, guards.attribute(function, "__annotations__"), namespace)
         for chain in (*scan.globals, *(scan.stored if self.notes_writes else ())):
-            self.chain(namespace, chain)
+            chains.from_globals(self, namespace, chain)
         is_reflective = any(
-            (name,) in scan.globals and name not in namespace for name in _REFLECTION
+            (name,) in scan.globals and name not in namespace for name in _READ_GLOBALS
         )
-        if is_reflective and self.first_time(id(namespace)):
-            self._whole(namespace, submodules=True)
+        if is_reflective:
+            self.whole(namespace)
         if function.__closure__:
             for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
-                chains = [chain for chain in scan.free if chain[0] == name and not is_reflective]
+                used = [chain for chain in scan.free if chain[0] == name and not is_reflective]
                 value = self.cell(cell)
-                for chain in chains or [(name,)]:
-                    self._attributes(f"{label}.{name}", value, chain[1:])
-        if not scan.names.isdisjoint(DYNAMIC_IMPORTS):
-            self.give_up(f"{label} imports a module by a computed name")
+                for chain in used or [(name,)]:
+                    chains.from_value(self, cell, f"{label}.{name}", value, chain[1:])
+        if not scan.names.isdisjoint(UNFOLLOWABLE):
+            self.give_up(f"{label} {UNFOLLOWABLE[min(scan.names & UNFOLLOWABLE.keys())]}")
         if scan.imports:
             self._follow_import(self, scan, namespace)
 
@@ -274,7 +244,7 @@ class Walk:
                 self.facts[f"file {label}"] = found or "missing"
         return self._files[path]
 
-    def _annotations(
+    def annotations(
         self, label: str, annotations: dict[str, Any], namespace: dict[str, Any]
     ) -> None:
         if annotations:
@@ -282,14 +252,15 @@ class Walk:
         for annotation in annotations.values():
             text = getattr(annotation, "__forward_arg__", annotation)
             for chain in bytecode.chains_in(text) if isinstance(text, str) else ():
-                self.chain(namespace, chain)
+                chains.from_globals(self, namespace, chain)
 
     def _class(self, cls: type, label: str) -> None:
-        members = self.guards.namespace(*gc.get_referents(vars(cls)))
+        members = self.guards.namespace(class_dict(cls))
         self.bind(
             label,
             (
                 type(cls),
+                self.guards.attribute(cls, "__name__"),
                 self.guards.attribute(cls, "__bases__"),
                 [name for name, _ in members if name not in _CLASS_INTERNALS],
             ),
@@ -298,105 +269,30 @@ class Walk:
         for name, value in members:
             if name not in _CLASS_INTERNALS:
                 self.bind(f"{label}.{name}", value, "code" if callable(value) else "constant")
+        if isinstance(cls, abc.ABCMeta):
+            self._registered(cls, label)
         namespace = getattr(sys.modules.get(cls.__module__), "__dict__", {})
         annotations = (
             cls.__annotations__ if sys.version_info >= (3, 14) else vars(cls).get("__annotations__")
         )
         if isinstance(annotations, dict):
-            self._annotations(label, annotations, namespace)
+            self.annotations(label, annotations, namespace)
 
-    def chain(self, namespace: dict[str, Any], chain: Chain) -> None:
-        """Follows `name.attribute.attribute` from a module's globals."""
-        if not self.first_time(id(namespace), chain):
-            return
-        name, label = chain[0], self._namespace(namespace)
-        # The label says as much, without the path. "@" starts the helpers of pytest's asserts.
-        if name in _MODULE_INTERNALS or name.startswith("@"):
-            return
-        value = self.guards.item(namespace, name)
-        if value is MISSING:
-            if "__getattr__" in namespace:
-                self.chain(namespace, ("__getattr__",))
-            value = self.guards.item(vars(builtins), name)
-        self._attributes(f"{label}.{name}", value, chain[1:])
-
-    def _attributes(self, name: str, value: Any, rest: Chain) -> None:
-        """Goes on through modules and plain attributes. What it stops at counts as a whole."""
-        kind = type(value)
-        if not self.notes_writes and (kind, *rest) in ((int, INCREMENT), (list, "append")):
-            return  # only written here: a counter or a log
-        if rest and rest[0] != INCREMENT and rest[0] not in ("__dict__", "__class__"):
-            if issubclass(kind, ModuleType):
-                self._through_module(name, value, rest)
-                return
-            own = own_attributes(value, rest[0])
-            if own is not None:
-                self._attributes(f"{name}.{rest[0]}", self.guards.field(own, rest[0]), rest[1:])
-                return
-        if self.first_time(name):
-            self.bind(name, value)
-
-    def _through_module(self, name: str, module: ModuleType, rest: Chain) -> None:
-        namespace = vars(module)
-        dotted = str(namespace.get("__name__"))
-        package = packages.opaque(dotted)
-        if package is None:
-            self.facts[f"code {name}"] = self._namespace(namespace)
-            if type(module) is not ModuleType:
-                self.module(module)
-            self.chain(namespace, rest)
-            return
-        self.packages.add(package)
-        self.names.add(dotted)
-        self.facts[f"code {name}"] = dotted
-        if not self.first_time(id(namespace), rest):
-            return
-        value = self.guards.item(namespace, rest[0])
-        if value is MISSING and type(module).__name__.endswith(
-            ("ConfigModule", "ConfigModuleInstance")
-        ):
-            value = self.guards.attribute(module, rest[0])
-        if value is sys.modules:
-            self.give_up(f"it reaches {name}.modules, and so any module")
-        elif isinstance(value, ModuleType) and rest[1:]:
-            # Which submodules are loaded differs between processes, so it is not a fact.
-            self._through_opaque(f"{dotted}.{rest[0]}", value, rest[1:])
-        elif self.values.is_data_or_foreign(value):
-            self._attributes(f"{dotted}.{rest[0]}", value, rest[1:])
-
-    def _through_opaque(self, name: str, module: ModuleType, rest: Chain) -> None:
-        self._through_module(name, module, rest)
-        if packages.opaque(str(vars(module).get("__name__"))):
-            self.facts.pop(f"code {name}", None)
+    def _registered(self, cls: type, label: str) -> None:
+        """Its virtual subclasses, which `isinstance` goes by."""
+        if self.first_time(abc):
+            self.guards.probe(abc.get_cache_token)
+        if registry := abc._get_dump(cls)[0]:  # type: ignore[attr-defined]
+            self.bind(f"{label}.register", {reference() for reference in registry}, "code")
 
     def sources(self, name: str, paths: Iterable[str]) -> None:
         """The files and folders that a user listed in `sources=`."""
         for index, path in enumerate(paths):
-            found = self.file_guards.probe(functools.partial(_listed, path))
+            found = self.file_guards.probe(functools.partial(listed.contents, path))
             # Not by its path, which may move.
             base, _ = self.label((name, index), os.path.basename(path))
             for relative, content in found.items():
                 self.facts[f"file {base}{relative}"] = content
-
-
-def _listed(path: str) -> dict[str, str]:
-    if not os.path.exists(path):
-        matches = sorted(glob.glob(path, recursive=True))
-        if not matches:
-            warn_once(("sources", path), f"sources= names {path}, which does not exist.")
-        start = os.path.commonpath([path, *matches])
-        return {
-            f" {os.path.relpath(match, start)}{below}": content
-            for match in matches
-            if os.path.exists(match)
-            for below, content in _listed(match).items()
-        }
-    if not os.path.isdir(path):
-        return {"": files.content_digest(path) or "missing"}
-    return {
-        f"/{name}": files.content_digest(f"{path}/{name}") or "missing"
-        for name, _ in files.below(path)
-    }
 
 
 def _file_label(path: str, module: str | None) -> str:

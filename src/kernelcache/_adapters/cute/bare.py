@@ -115,9 +115,13 @@ def _compile(
         request = None
     if request is None:
         return run()
-    with Lookup(op_of(request.family), toolchain.NAME, lambda: call.text()) as lookup:
-        call = _Call(lookup, request, run)
-        return _modes.for_caller(call.result())
+    calls: list[_Call] = []
+    try:
+        with Lookup(op_of(request.family), toolchain.NAME, lambda: calls[0].text()) as lookup:
+            calls.append(_Call(lookup, request, run))
+            return _modes.for_caller(calls[0].result())
+    finally:
+        calls.clear()  # a cycle would keep alive all that the call reaches
 
 
 class _Request:
@@ -163,7 +167,8 @@ class _Request:
             if option.value not in (None, "")
         }
         more = {name: value for name, value in vars(chosen).items() if name != "options"}
-        self.given = Given((body, options, more, sys.modules["cutlass"]), arguments | others)
+        code = (body, options, more, sys.modules["cutlass"], list(self.fields))
+        self.given = Given(code, arguments | others)
 
 
 class _Call(UnchangedCall):
@@ -188,7 +193,7 @@ class _Call(UnchangedCall):
         ):
             return record
         assigned, now = {}, fields_of(request.owner)
-        for name in now.keys() | request.fields.keys():
+        for name in now | request.fields:
             if now.get(name, MISSING) is not request.fields.get(name, MISSING):
                 try:
                     assigned[name] = operands.storable(now[name])
@@ -198,7 +203,7 @@ class _Call(UnchangedCall):
                     )
                     return None
         return record._replace(
-            payloads={**record.payloads, _ASSIGNED: json.dumps(assigned, sort_keys=True).encode()}
+            payloads={**record.payloads, _ASSIGNED: json.dumps(assigned).encode()}
         )
 
     def _load(self, entry: Entry) -> Any:

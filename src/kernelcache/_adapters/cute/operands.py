@@ -44,8 +44,11 @@ def annotation_of(parameter: inspect.Parameter, function: Any) -> Any:
     return eval(annotation, function.__globals__) if isinstance(annotation, str) else annotation
 
 
-def without_data(value: Any, annotation: Any = None) -> Any:
-    """Replaces what the kernel gets at launch. A constant is left whole for the walk."""
+def without_data(value: Any, annotation: Any = None, *, is_adapted: bool = True) -> Any:
+    """Replaces what the kernel gets at launch. A constant is left whole for the walk.
+
+    The DSL turns an array into a tensor, except in a NamedTuple: there a trace can read it.
+    """
     cutlass = sys.modules["cutlass"]
     if cutlass.Constexpr in (annotation, typing.get_origin(annotation)):
         return value
@@ -64,15 +67,24 @@ def without_data(value: Any, annotation: Any = None) -> Any:
     ):
         return Text(f"any {kind.__name__}")
     if kind in (tuple, list):
-        return kind(map(without_data, value))
+        return kind(without_data(item, is_adapted=is_adapted) for item in value)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-        return (kind, *map(without_data, value))
+        named = zip(kind._fields, value, strict=True)
+        return (kind, *(_field(kind, name, item, False) for name, item in named))
     if dataclasses.is_dataclass(kind):
-        return (kind, {name: without_data(item) for name, item in fields_of(value).items()})
+        fields = fields_of(value).items()
+        return (kind, {name: _field(kind, name, item, is_adapted) for name, item in fields})
     if kind.__name__ == "_FakeTensor" and kind.__module__ == _RUNTIME:
         return _FakeTensor(value)
-    text = _type_of(value)
+    text = _type_of(value) if is_adapted or kind.__module__ not in ("numpy", "torch") else None
     return value if text is None else Text(text)
+
+
+def _field(record: type, name: str, value: Any, is_adapted: bool) -> Any:
+    annotations = (getattr(cls, "__annotations__", {}) for cls in record.__mro__)
+    annotation = next((each[name] for each in annotations if name in each), "")
+    # By its text, for it may be quoted.
+    return value if "Constexpr" in str(annotation) else without_data(value, is_adapted=is_adapted)
 
 
 class _FakeTensor(Text):

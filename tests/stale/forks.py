@@ -1,0 +1,94 @@
+"""Runs programs in forks of a process that has imported CuTe DSL, which saves seconds a run."""
+
+import gc
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+import tempfile
+import time
+import traceback
+
+from cute_programs import HOST
+from harness import Run
+
+_TIMEOUT = 300
+
+
+def warm_up(folder):
+    """The DSL's first compile loads much that a fork can inherit."""
+    sys.modules.update(torch=None, jax=None)
+    import probe  # noqa: F401
+
+    path = folder / "warm_up.py"
+    kernel = "@cute.jit\ndef f(x: cute.Tensor): x[0] = 1.0\n"
+    calls = "cute.compile(f, vector(), options=FFI)\nf(dynamic(numpy.ones(1, 'float32')))"
+    path.write_text(f"import numpy\n{HOST}{kernel}{calls}")
+    with tempfile.TemporaryFile() as quiet:
+        loud = os.dup(2)
+        os.dup2(quiet.fileno(), 2)
+        try:
+            runpy.run_path(str(path))
+        finally:
+            os.dup2(loud, 2)
+
+
+def _load_cache():
+    """Only what does not depend on the program: our modules, and digests of the DSL."""
+    from kernelcache import _boot, _decorator  # noqa: F401
+    from kernelcache._adapters.cute import bare, key_parts, planted, state  # noqa: F401
+
+    key_parts()
+    planted.survey()
+
+
+class Server:
+    """One that is not `cached` never imports kernelcache."""
+
+    def __init__(self, *, cached):
+        self._pipe, theirs = multiprocessing.Pipe()
+        context = multiprocessing.get_context("fork")
+        context.Process(target=_serve, args=(theirs, self._pipe, cached), daemon=True).start()
+        theirs.close()
+
+    def run(self, folder, env, args):
+        self._pipe.send((str(folder), env, args))
+        return Run(*self._pipe.recv())
+
+
+def _serve(pipe, other_end, cached):
+    other_end.close()
+    if cached:
+        _load_cache()
+    gc.freeze()
+    while True:
+        try:
+            request = pipe.recv()
+        except EOFError:
+            return
+        with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+            child = os.fork()
+            if not child:
+                os.dup2(out.fileno(), 1)
+                os.dup2(err.fileno(), 2)
+                os._exit(_child(*request))
+            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            out.seek(0), err.seek(0)
+            pipe.send((status, out.read(), err.read()))
+
+
+def _child(folder, env, args):
+    try:
+        signal.alarm(_TIMEOUT)
+        os.chdir(folder)
+        os.environ.update(env)
+        sys.path[0], sys.argv, sys.dont_write_bytecode = folder, args, True
+        # No file of the program was imported before now, as in a new process.
+        if files := sys.modules.get("kernelcache._sources.files"):
+            files.STARTED = time.time_ns()
+        runpy.run_path(f"{folder}/{args[0]}", run_name="__main__")
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    return 0
