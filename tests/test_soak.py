@@ -28,12 +28,14 @@ def test_the_soak_fails_without_the_checksum(project):
     assert "wrong result" in run.stderr
 
 
-@pytest.mark.parametrize("module", ["kernelcache._runtime.device", "logging"])
-def test_a_child_forked_while_a_thread_imports_for_us_does_not_hang(module, project):
+@pytest.mark.parametrize(
+    "module", ["kernelcache._runtime.device", "logging", "inspect", "kernelcache._sources.walk"]
+)
+def test_a_child_forked_while_another_thread_makes_the_first_call_is_sound(module, project):
     project.write(
         "main.py",
         """
-        import os, signal, sys, threading
+        import gc, os, signal, sys, threading
         import kernelcache, probe
 
         @kernelcache.jit_cache
@@ -51,13 +53,13 @@ def test_a_child_forked_while_a_thread_imports_for_us_does_not_hang(module, proj
         assert importing.wait(100)
         if not os.fork():
             signal.alarm(100)
-            probe.report([build(0), build(1)])
+            probe.report([build(0), build(1), gc.isenabled()])
             os._exit(0)
         forked.set()
         os.wait()
         """,
     )
-    assert project.run("main.py", module).results == [[None, "1"]]
+    assert project.run("main.py", module).results == [[None, "1", True]]
 
 
 def test_a_process_stopped_while_it_counts_costs_others_no_threads_or_descriptors(project):

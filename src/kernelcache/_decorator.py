@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast, overload
 from kernelcache._codec import Codec
 from kernelcache._config import careful
 from kernelcache._core.encoding import MISSING
+from kernelcache._core.lazy import lazy
 from kernelcache._core.totals import Totals
 from kernelcache._function import Function, call_keyed
 from kernelcache._memory import Memory
@@ -115,7 +116,7 @@ class Cached:
         recipe.forget = self.memory.repeats.clear
         self._op = op
 
-    @functools.cached_property
+    @lazy
     def function(self) -> Function:
         return Function(self.recipe, self._op, self.memory, self.totals, self._call_type)
 

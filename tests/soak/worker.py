@@ -77,6 +77,8 @@ def fork(name, rng):
         rng = random.Random(seed)
         for _ in range(5):
             operate(name, rng, kernels, "forked")
+        if not gc.isenabled():
+            say("the garbage collector is off in a forked child")
         os._exit(0)
     if status := os.waitpid(child, 0)[1]:
         say(f"a forked child ended with the wait status {status}")
@@ -104,6 +106,7 @@ def figures():
     _memory.clear_all()
     assert len(dependencies._kept) <= dependencies._MAX_KEPT + THREADS
     dependencies._kept.clear()
+    assert gc.isenabled()
     gc.collect()
     with open("/proc/self/statm") as file:
         resident = int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
@@ -124,8 +127,6 @@ def main(name, seed, with_cute=""):
     logging.getLogger("kernelcache").setLevel(logging.INFO)
     sys.modules.update(torch=None, jax=None)  # the DSL would import them, which takes seconds
     cute = with_cute and __import__("cute_kernels")
-    for function in kernels.CACHED:  # before Python 3.12, a fork must not meet this first use
-        function.cache.get(())
     rngs = [random.Random(f"{seed} {index}") for index in range(THREADS)]
     while sys.stdin.readline():
         stop = threading.Event()

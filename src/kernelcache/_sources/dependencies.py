@@ -179,13 +179,26 @@ def _state_of(memo: Any) -> str | None:
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
     """A walk makes many small objects, and a collection in a torch process takes 100 ms."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():  # perhaps by another walk, which may enable it at any moment
+        yield
+        return
+    _pauses.add(pause := object())
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
+        _pauses.discard(pause)
+
+
+def _resume_in_child() -> None:
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
+
+_pauses: set[object] = set()
+os.register_at_fork(after_in_child=_resume_in_child)
 
 
 def dependencies(identity: object, roots: Sequence[object], *, fresh: bool) -> Dependencies:

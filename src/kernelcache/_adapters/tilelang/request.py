@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from tilelang import tvm
 from tilelang.transform.pass_config import normalize_pass_configs
 
 from kernelcache._core.errors import Unencodable
+from kernelcache._core.lazy import lazy
 
 DEVICE_FLAGS = "tl.device_compile_flags"
 # TileLang's other back ends keep its own cache.
@@ -47,7 +47,7 @@ class Request:
     def backend(self) -> str:
         return str(self.context.execution_backend.name)
 
-    @functools.cached_property
+    @lazy
     def symbol(self) -> str:
         return str((self.func.attrs or {}).get("global_symbol", "kernel"))
 
@@ -59,7 +59,7 @@ class Request:
         stem = os.path.basename(path).removesuffix(".py")
         return f"{stem}.{self.symbol}" if stem.isidentifier() else self.symbol
 
-    @functools.cached_property
+    @lazy
     def arguments(self) -> dict[str, str]:
         shown, buffers = {}, self.func.buffer_map
         for parameter in self.func.params:

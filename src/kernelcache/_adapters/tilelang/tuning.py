@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 from typing import Any
@@ -19,6 +18,7 @@ from kernelcache._config import setting, settings
 from kernelcache._core.encoding import module_name
 from kernelcache._core.errors import CompileForbidden, Unencodable
 from kernelcache._core.key import Key, digest, to_json
+from kernelcache._core.lazy import lazy
 from kernelcache._modes import is_compile_only
 
 _tuner = sys.modules["tilelang.autotuner.tuner"]
@@ -132,11 +132,11 @@ class _Tuning:
         options = self._tuner._merge_pass_configs_into_compile_args(configs)
         return Inputs(Request.of(self._trace(**self._keywords(index)), vars(options))).key
 
-    @functools.cached_property
+    @lazy
     def _first(self) -> Key:
         return self._key_of(0)
 
-    @functools.cached_property
+    @lazy
     def _parts(self) -> dict[str, str]:
         """The first candidate brings the target, the toolchain and the headers for all."""
         first, profile = self._first, dict(vars(self._tuner.profile_args))
