@@ -169,7 +169,8 @@ HOLDERS = _routes({
         _FIELD + "L = logging.Logger('log'); L.k = $", "field(L)", "L.k = $"),
     "weak reference": (_OBJECT + "o.k = $; R = weakref.ref(o)", "R().k", "o.k = $"),
     "weak set": (
-        _OBJECT + "o.k = $; W = weakref.WeakSet([o])", "[*W][-1].k", "o = C(); o.k = $; W.add(o)"),
+        _OBJECT + "o.k = $; W = weakref.WeakSet([o])", "[*W][-1].k",
+        "o = C(); o.k = $; W.clear(); W.add(o)"),
     "weak keys": (_OBJECT + "W = weakref.WeakKeyDictionary({o: $})", "W[o]", "W[o] = $"),
     "deepcopy": (_OBJECT + "o.k = $", "copy.deepcopy(o).k", "o.k = $"),
     "copyreg": (

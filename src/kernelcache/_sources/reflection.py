@@ -30,9 +30,9 @@ _PATHS = {"argv", "executable", "prefix"}
 
 
 def _annotations(walk: Walk, label: str, function: FunctionType) -> None:
-    walk.annotations(
-        label, walk.guards.attribute(function, "__annotations__"), function.__globals__
-    )
+    if "_decorator_location" not in vars(function):  # a DSL's function has had its turn
+        annotations = walk.guards.attribute(function, "__annotations__")
+        walk.annotations(label, annotations, function.__globals__)
 
 
 def _signature(walk: Walk, label: str, function: FunctionType) -> None:

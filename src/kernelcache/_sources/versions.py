@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import operator
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 # Up to 3.12, CPython counts changes in a field that follows a dict's length (PEP 509).
 _OFFSET = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
-_value = operator.attrgetter("value")
 
 
 def _counter(namespace: dict[Any, Any]) -> ctypes.c_uint64:
@@ -37,14 +35,14 @@ class Versions:
     def __init__(self, namespaces: Iterable[dict[Any, Any]]) -> None:
         self._namespaces = list(namespaces) if _WORKS else []
         self._counters = list(map(_counter, self._namespaces))
-        self._seen: list[int] | None = None
+        self._seen: bytes | None = None
 
-    def read(self) -> list[int] | None:
-        """Call this before a full check, and `accept` what it gave if the check passes."""
-        return list(map(_value, self._counters)) if _WORKS else None
+    def read(self) -> bytes | None:
+        """Eight bytes a dict. Call this before a full check, and `accept` them if it passes."""
+        return b"".join(self._counters) if _WORKS else None
 
-    def accept(self, versions: list[int] | None) -> None:
+    def accept(self, versions: bytes | None) -> None:
         self._seen = versions
 
-    def unchanged(self, versions: list[int] | None) -> bool:
+    def unchanged(self, versions: bytes | None) -> bool:
         return versions is not None and versions == self._seen

@@ -141,11 +141,11 @@ class _Survey:
         self._versions = Versions(self._namespaces)
         versions = self._versions.read()
         self._versions.accept(versions)
-        self._contents = None if versions else gc.get_referents(*self._namespaces)
+        self._contents = None if versions is not None else gc.get_referents(*self._namespaces)
         states = dict(
             zip(
                 namespaces,
-                zip(map(id, self._namespaces), versions or (), strict=False),
+                zip(map(id, self._namespaces), memoryview(versions or b"").cast("Q"), strict=False),
                 strict=False,
             )
         )
