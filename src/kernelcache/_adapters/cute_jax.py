@@ -7,14 +7,18 @@ import hashlib
 import json
 import sys
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernelcache._adapters import cute, hooks
 from kernelcache._adapters.unchanged import Given, UnchangedCall
 from kernelcache._core.encoding import fields_of
 from kernelcache._function import family_of, op_of
 from kernelcache._lookup import Lookup
+from kernelcache._sources.ambient import cpu_features
 from kernelcache._sources.recipe import StandIn, Text
+
+if TYPE_CHECKING:
+    from kernelcache._sources.walk import Walk
 
 _COMPILE = "cutlass.jax.compile"
 _RESULT_FIELDS = {"module", "fingerprint", "spec", "workspace_requirements"}
@@ -45,7 +49,9 @@ class _Codec(StandIn):
     def __init__(self, spec: Any) -> None:
         self.spec = spec
 
-    def describe_to(self, walk: object, name: str) -> object:
+    def describe_to(self, walk: Walk, name: str) -> object:
+        # The DSL exports the module's host code for this very CPU.
+        walk.bind("of this host", Text(cpu_features()[:16]), "CPU features")
         return None
 
     def encode(self, result: Any) -> bytes:
