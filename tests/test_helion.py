@@ -1,5 +1,7 @@
 """Helion's kernels and tuning results, as far as they go without a GPU."""
 
+import textwrap
+
 import pytest
 import triton_harness
 from harness import HAS_GPU, needs
@@ -8,6 +10,7 @@ project = triton_harness.project
 pytestmark = [needs("helion"), pytest.mark.skipif(HAS_GPU, reason="test_triton_gpu.py covers it")]
 
 ADD = """
+    sys.modules["jax"] = None  # Helion would import it for another back end
     import torch, helion, helion.language as hl
     from helion.autotuner import FiniteSearch
     from kernelcache.instrument import instrumented_helion_kernel
@@ -42,6 +45,20 @@ ADD = """
 """
 
 
+OWN_CACHE = """
+    from helion.autotuner import base_cache, local_cache
+
+    # Its key asks for the GPU's name, and its search for timings.
+    os.environ["HELION_AUTOTUNER"] = "PatternSearch"  # the default needs scikit-learn
+    own = local_cache.LocalAutotuneCache
+    own._generate_key = lambda self: base_cache.LooseAutotuneCacheKey((), (), "", "", "", "")
+    own._run_autotune_trials = lambda self: searches.append(1) or CONFIGS[0]
+    for folder in ("first", "second"):
+        with kernelcache.override(dir=folder):
+            call(helion.kernel(add))
+"""
+
+
 @pytest.fixture(autouse=True)
 def with_torch(project):
     project.env["WITH_TORCH"] = "1"
@@ -57,6 +74,8 @@ def test_the_winner_and_its_kernel_are_stored_and_no_candidate_is(project):
             call(tuned(), torch.zeros(512))
             os.environ["WORLD_SIZE"] = "2"
             call(tuned())
+            del os.environ["WORLD_SIZE"]
+            exec(sys.argv[1])
         """,
     )
     cold = project.run()
@@ -64,8 +83,11 @@ def test_the_winner_and_its_kernel_are_stored_and_no_candidate_is(project):
     assert (cold.compiles, len(project.entries("result")), cold.warnings) == (3, 2, [])
     project.edit("main.py", "no_gpu()", "no_gpu()\n")
     elsewhere = dict.fromkeys(("HELION_CACHE_DIR", "TRITON_CACHE_DIR"), project.base / "new")
-    warm = project.run("main.py", "more", env=elsewhere)
-    assert [result[:2] for result in warm.results] == [[[64], 0], [[64], 1], [[64], 1]]
+    warm = project.run("main.py", textwrap.dedent(OWN_CACHE), env=elsewhere)
+    assert [result[:2] for result in warm.results[:3]] == [[[64], 0], [[64], 1], [[64], 1]]
+    searched, in_helions_cache = warm.results[3:]
+    assert (searched[1], searched[2][0]) == (1, "compiled")
+    assert (in_helions_cache[1], in_helions_cache[2][0]) == (0, "disk_hit")
     assert warm.results[0][2] == ["disk_hit", "disk_hit"]
     assert project.events()[4]["reason"].startswith("argument x was (float32, ([256])")
 

@@ -208,7 +208,7 @@ def test_ptxas_and_the_headers_of_cutlass_count(project):
     os.replace("ptxas", ptxas)
     with open(os.environ["TL_CUTLASS_PATH"] + "/cutlass/half.h", "a") as file:
         file.write("// patched")
-    kernelcache._adapters.tilelang.inputs._cutlass_headers.cache_clear()  # as in a new process
+    kernelcache._adapters.tilelang.surroundings.cutlass_headers.cache_clear()  # as in a new process
     probe.report(why(scale(), **for_cuda()))
     """,
     )

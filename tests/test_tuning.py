@@ -78,6 +78,8 @@ class TestTriton:
             ("compiled", "constant main.cfg.N was 1, now 2"),
         ]
         assert not tuned.tritons.exists()
+        # The candidates' own events have their time.
+        assert {event["compile_ms"] for event in tunings(tuned)} == {0}
 
     def test_a_warm_and_a_cold_rank_both_reach_the_barrier_in_the_benchmark(self, tuned):
         tuned.run()
@@ -242,12 +244,14 @@ def test_quacks_autotuner_shares_the_mechanism(project):
         probe.report(os.path.exists(os.environ["QUACK_HOME"]))
         os.environ["WORLD_SIZE"] = "2"
         launch()
+        os.environ["KERNELCACHE_SHARE_TUNING"] = "scale"
+        launch()
         """,
     )
     run = project.run()
     assert run.results == [
         *([16, 32, 16], [16, 32, 32], [32], [16, 32, 16], [16, 32, 16], [16]),
-        *(False, [16, 32, 16]),
+        *(False, [16, 32, 16], [16]),
     ]
     assert run.warnings == []
     assert "argument x was torch.float32 of shape (4, 8)" in tunings(project)[2]["reason"]

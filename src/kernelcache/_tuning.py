@@ -7,6 +7,7 @@ except for the kernels that `share_tuning` names.
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import json
 import sys
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 from kernelcache import _cache
 from kernelcache._config import settings
 from kernelcache._core.entry import Entry
+from kernelcache._core.event import Outcome
 from kernelcache._core.key import ARGUMENT, Key, to_json
 from kernelcache._lookup import Lookup
 from kernelcache._modes import is_compile_only
@@ -85,6 +87,7 @@ def tuned(
     untuned: Callable[[], _T],
     compiles: bool = False,
     again: bool = False,
+    was_own_hit: Callable[[], bool] = bool,
     new_lookup: Callable[[str, str, Callable[[], str]], Lookup] = Lookup,
 ) -> _T:
     """The result of tuning the kernel `name`, found once across processes where it is shared.
@@ -95,7 +98,8 @@ def tuned(
     `untuned` stands in for `tune` in compile-only mode.
 
     `compiles` says that `tune` compiles candidates past the cache, so `on_compile` applies
-    to it as a whole. `again` replaces a stored result.
+    to it as a whole. `again` replaces a stored result. `was_own_hit` says afterwards that
+    `tune` took the result from the library's own cache.
     """
     key = _key(name, dsl, parts) if is_shared(name) else None
     if key is None:
@@ -108,12 +112,20 @@ def tuned(
         return restore(json.loads(entry.payload(_RESULT)))
 
     def build() -> tuple[_T, _cache.Record | None]:
-        with lookup.timing("compile"):
+        if compiles:
+            lookup.check_policy()
+        # Candidates that pass through the cache report their own time.
+        with lookup.timing("compile") if compiles else contextlib.nullcontext():
             result, data = tune()
-        lookup.did_compile()
+        if was_own_hit():
+            lookup.reached(Outcome.DISK_HIT)
+            lookup.reason, lookup.ms["compile"] = "from the library's own cache", 0.0
+        else:
+            lookup.did_compile()
         if data is None:
             lookup.uncacheable = "not stored: tuning gave no usable result"
-            lookup.did_compile()
+            if lookup.compiled:
+                lookup.reached(Outcome.UNCACHEABLE)
             return result, None
         try:
             return result, _cache.Record(CODEC, {_RESULT: to_json(data).encode()})
@@ -128,7 +140,9 @@ def tuned(
             pass
         return untuned()
     with lookup:
-        return _cache.fetch(lookup, key, load, build, compiles=compiles)
+        result = _cache.fetch(lookup, key, load, build, compiles=False)
+        lookup.ms["trace"] = 0.0  # a benchmark is neither a trace nor a compile
+        return result
 
 
 def _key(name: str, dsl: str, parts: Callable[[], Mapping[str, str]]) -> Key | None:

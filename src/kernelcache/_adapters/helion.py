@@ -11,8 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache import _tuning
-from kernelcache._adapters import hooks
-from kernelcache._adapters.triton import callers
+from kernelcache._adapters import callers, hooks
 from kernelcache._core.encoding import module_name
 from kernelcache._core.key import ARGUMENT, digest, to_json
 from kernelcache._modes import is_compile_only
@@ -38,7 +37,7 @@ def check(helion: ModuleType) -> None:
     for name in ("ensure_config_exists", "_implicit_config", "set_config", "to_triton_code"):
         hooks.require(_kernels(), f"BoundKernel.{name}")
     hooks.require(_kernels(), "Kernel.specialization_key")
-    for path in ("Config.from_json", "autotuner.base_cache.should_skip_cache"):
+    for path in ("Config.from_json", "_utils.counters", "autotuner.base_cache.should_skip_cache"):
         hooks.require(helion, path)
     for path in ("runtime.settings.default_autotuner_fn", "runtime.default_launcher"):
         hooks.require(helion, path)
@@ -72,7 +71,7 @@ def _autotune(
 
     if not _is_plain_search(bound, listed):
         return untuned() if is_compile_only() else tune()[0]
-    function = bound.kernel.fn
+    function, own_hits = bound.kernel.fn, _own_hits()
     config = _tuning.tuned(
         f"{module_name(function.__module__)}.{function.__qualname__}",
         NAME,
@@ -82,11 +81,16 @@ def _autotune(
         untuned=untuned,
         compiles=True,
         again=is_forced,
+        was_own_hit=lambda: _own_hits() > own_hits,
         new_lookup=functools.partial(callers.lookup_for, bound.kernel),
     )
     if not is_compile_only():
         bound.set_config(config)
     return config
+
+
+def _own_hits() -> int:
+    return int(sys.modules["helion"]._utils.counters["autotune"]["cache_hit"])
 
 
 def _is_plain_search(bound: Any, listed: Sequence[Any]) -> bool:

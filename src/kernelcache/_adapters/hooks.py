@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelcache._config import settings
 from kernelcache._runtime import libraries
-from kernelcache._runtime.messages import warn_once
+from kernelcache._runtime.messages import cause, warn_once
 
 installed: list[Callable[..., Any]] = []
 
@@ -58,3 +58,11 @@ def step_aside(adapter: str, why: object) -> None:
         f"the {adapter} adapter does not fit the installed version ({why}), so those kernels "
         "are not cached. Try a newer kernelcache.",
     )
+
+
+def guarded(adapter: str, hook: Callable[[Any], None], module: Any) -> None:
+    """Calls `hook(module)`. The library's import must succeed whatever we do."""
+    try:
+        hook(module)
+    except Exception as error:
+        step_aside(adapter, error if isinstance(error, Misfit) else cause(error))

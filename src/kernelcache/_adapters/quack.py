@@ -43,16 +43,15 @@ def install(module: ModuleType) -> None:
         _convert_earlier(original, jit_cache)
     module.jit_cache = jit_cache  # type: ignore[attr-defined]
     if module.__name__.startswith("quack."):
-        imports.when_imported("quack.autotuner", _install_tuning)
+        imports.when_imported(
+            "quack.autotuner", functools.partial(hooks.guarded, "quack tuning", _install_tuning)
+        )
 
 
 def _install_tuning(module: ModuleType) -> None:
-    try:
-        from kernelcache._adapters import quack_tuning
+    from kernelcache._adapters import quack_tuning
 
-        quack_tuning.install(module)
-    except Exception as error:  # its import must succeed whatever we do
-        hooks.step_aside("quack_tuning", error)
+    quack_tuning.install(module)
 
 
 def _convert_earlier(original: Any, jit_cache: Callable[[Any], Any]) -> None:

@@ -8,8 +8,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from kernelcache._adapters import hooks
-from kernelcache._adapters.triton import tuners
+from kernelcache._adapters import hooks, tuners
 from kernelcache._core.encoding import Encoder, module_name, show
 from kernelcache._core.errors import Unencodable
 from kernelcache._core.key import ARGUMENT, digest, to_json
@@ -19,12 +18,8 @@ from kernelcache._sources import files, packages
 
 @functools.cache
 def install(module: ModuleType) -> None:
-    """Takes `quack.autotuner`. Steps aside with a warning if it does not fit."""
-    try:
-        tuners.check(hooks.require(module, "Autotuner"), "__call__")
-    except hooks.Misfit as misfit:
-        hooks.step_aside("quack tuning", misfit)
-        return
+    """Takes `quack.autotuner`. Raises Misfit."""
+    tuners.check(hooks.require(module, "Autotuner"), "__call__")
     tuners.install(module.Autotuner, _Quack(module.__name__.rpartition(".")[0]))
     hooked = module.Autotuner.check_disk_cache
     # Dynamo must not trace ours either. It would unwrap anything but a new function.

@@ -9,8 +9,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from kernelcache import _config
-from kernelcache._adapters import hooks, triton
-from kernelcache._adapters.triton import callers
+from kernelcache._adapters import callers, hooks, triton
 from kernelcache._core.totals import Totals
 from kernelcache._lookup import Lookup, Observer
 from kernelcache._sinks import dispatch

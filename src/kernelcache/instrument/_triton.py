@@ -16,9 +16,9 @@ def _launcher(kernel: Any, instrument: Instrument) -> Callable[[Any, Any], Calla
     """The proxy's `__getitem__`. It reads no attribute of the proxy, which would be slow."""
     is_plain = False
     if "triton" in sys.modules:
-        from kernelcache._adapters.triton import driver
+        from kernelcache._adapters.triton import launches
 
-        is_plain = driver.is_one_line(type(kernel).__getitem__)
+        is_plain = launches.is_one_line(type(kernel).__getitem__)
     is_careful = careful.get
 
     def getitem(_proxy: Any, grid: Any) -> Callable[..., Any]:

@@ -7,21 +7,20 @@ call, and from then on take the later value for the earlier one.
 from __future__ import annotations
 
 import contextlib
-import functools
-import gc
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import tvm_ffi
 
 from kernelcache._adapters import hooks
+from kernelcache._adapters.tilelang import registry
+from kernelcache._adapters.tilelang.reads import Read, watched
 from kernelcache._cache import Miss
-from kernelcache._config import setting
 from kernelcache._core.errors import Unencodable
 from kernelcache._core.key import digest, to_json
 from kernelcache._core.redact import shown_variable
@@ -40,11 +39,8 @@ _NAMES = ("cuda_postproc", "cutedsl_postproc", "c_host_postproc", _COMPILE)
 _LOOKS = {"exists", "isfile", "is_file", "FileNotFoundError", "OSError"}
 _READS = {"read", "readlines", "read_text", "read_bytes"}
 
-# The files that callbacks opened in one compile: a digest, or None if missing. True for one
-# that was written anew, and False for one that was updated, which makes it state.
-Read = dict[str, "str | bool | None"]
+# What the callbacks of the running compile have opened.
 reading: ContextVar[Read | None] = ContextVar("reading", default=None)
-_opened: ContextVar[Read | None] = ContextVar("opened", default=None)
 
 _lock = threading.RLock()
 # TVM's handle for a function -> that function, kept so that the handle stays its own, and ours.
@@ -86,9 +82,7 @@ class _Callback:
                 return self.call(*args)
             opened: Read = {}
             try:
-                _watch_files()
-                with setting(_opened, None if self.name == _COMPILE else opened):
-                    return self.call(*args)
+                return watched(None if self.name == _COMPILE else opened, self.call, *args)
             finally:
                 rereads = before.names & _LOOKS and before.names & _READS
                 for path in [path for path, found in opened.items() if found is True]:
@@ -105,31 +99,6 @@ class _Callback:
             for name in {*before.raw, *after.raw}:
                 if before.raw.get(name) != after.raw.get(name):
                     _earlier[name, after.raw.get(name)] = before.facts.get(name)
-
-
-@functools.cache
-def _watch_files() -> None:
-    sys.addaudithook(_audit)
-
-
-def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event != "open" or (opened := _opened.get()) is None or isinstance(args[0], int):
-        return
-    with setting(_opened, None), contextlib.suppress(OSError):
-        path = os.fsdecode(args[0])
-        if args[2] & os.O_ACCMODE != os.O_RDONLY:
-            opened[path] = opened.get(path) in (None, True) and not args[2] & os.O_APPEND
-        elif not (path in opened or path.startswith(("/proc/", "/sys/")) or _is_import()):
-            opened[path] = files.content_digest(path)
-
-
-def _is_import() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not _Callback.__call__.__code__:
-        if frame.f_code.co_filename.startswith("<frozen importlib"):
-            return True
-        frame = frame.f_back
-    return False
 
 
 def _register(original: Any, name: str, function: Any, override: bool) -> Any:
@@ -159,58 +128,13 @@ def _current(name: str) -> _Callback | None:
             return None
         if handle.__chandle__() in _known:
             return _known[handle.__chandle__()][1]
-        root = _behind(handle, name)
+        root = registry.function_behind(handle, 3 if name == _COMPILE else 2, _default(name))
         if root is not None and root is _default(name):
             _known[handle.__chandle__()] = handle, None
             return None
         callback = _Callback(name, handle, root)
         tvm_ffi.register_global_func(_PREFIX + name, callback, override=True)
         return callback
-
-
-def _behind(handle: Any, name: str) -> object:
-    """The Python function behind one that was registered before `enable()`, or None.
-
-    TVM has no way to ask. So it is called in a thread of its own, and stopped before it starts.
-    """
-    mark, found = os.urandom(8).hex(), []
-
-    def stop(frame: FrameType, event: str, _: object) -> None:
-        given = dict(frame.f_locals) if event == "call" else {}
-        # The code that converts the arguments sees one at a time.
-        if sum(_strings(value).count(mark) for value in given.values()) > 1:
-            found.append((frame.f_code, given))
-            raise InterruptedError
-
-    def call() -> None:
-        sys.setprofile(stop)
-        with contextlib.suppress(Exception):
-            handle(*[mark] * (3 if name == _COMPILE else 2))
-
-    thread = threading.Thread(target=call)
-    thread.start()
-    thread.join()
-    if not found:
-        return None
-    code, given = found[0]
-    own = _default(name)
-    if getattr(own, "__code__", None) is code:
-        return own
-    held = [id(given.pop(variable, None)) for variable in code.co_freevars]
-    # `self`, and what a partial or the defaults supply.
-    bound = {name: value for name, value in given.items() if mark not in _strings(value)}
-    for function in gc.get_referrers(code):
-        with contextlib.suppress(ValueError):
-            if type(function) is FunctionType and held == [
-                id(cell.cell_contents) for cell in function.__closure__ or ()
-            ]:
-                return (function, bound) if bound else function
-    return None
-
-
-def _strings(value: object) -> list[str]:
-    items = value if type(value) is tuple else (value,)
-    return [item for item in items if isinstance(item, str)]
 
 
 def _names(request: Request) -> tuple[str, ...]:

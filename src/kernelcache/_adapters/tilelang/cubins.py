@@ -18,7 +18,7 @@ from tilelang.cache.cuda_binary_cache import CUDABinaryCache
 from kernelcache import _cache
 from kernelcache._adapters import hooks
 from kernelcache._adapters.tilelang import switches
-from kernelcache._adapters.tilelang.inputs import Surroundings
+from kernelcache._adapters.tilelang.surroundings import Surroundings
 from kernelcache._config import setting
 from kernelcache._core.entry import Entry
 from kernelcache._core.key import Key, digest, to_json
@@ -94,14 +94,8 @@ def _compile(compiler: str, original: Any, *args: Any, **kwargs: Any) -> Any:
         return binary, None
 
     with switches.looking_up(f"cubin of {name}", lambda: arch) as lookup:
-        if switches.is_off():
-            lookup.reason = switches.OFF
-        else:
-            try:
-                around, key = surroundings()
-            except Exception as error:
-                _cache.cannot_store(lookup, cause(error))
-            else:
-                return _cache.fetch(lookup, key, load, build)
+        if found := switches.unless_uncached(lookup, surroundings):
+            around, key = found
+            return _cache.fetch(lookup, key, load, build)
         with lookup.compiling():
             return original(*args, **kwargs)

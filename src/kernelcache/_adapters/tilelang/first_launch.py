@@ -13,7 +13,6 @@ from kernelcache._adapters.tilelang import switches, toolchain
 from kernelcache._core.entry import Entry
 from kernelcache._core.key import Key, digest
 from kernelcache._lookup import Lookup
-from kernelcache._runtime.messages import cause
 
 _CODEC, _CUBIN = "tilelang-cubin", "binary"
 # Names in the Python module that TileLang generates for each kernel.
@@ -70,18 +69,12 @@ def _fetch(lookup: Lookup, module: dict[str, Any], source: str, run: Callable[[]
         with open(path, "rb") as file:
             return None, _cache.Record(_CODEC, {_CUBIN: file.read()})
 
-    if switches.is_off():
-        lookup.reason = switches.OFF
-    elif not module[_IS_NEEDED] or _wants_cutlass_launcher(module):
+    name = " ".join(module.get("_dynamic_smem_bytes", ()))
+    if not module[_IS_NEEDED] or _wants_cutlass_launcher(module):
         lookup.uncacheable = "TILELANG_CUTEDSL_HOST_LAUNCHER asks for more than a cubin"
-    else:
-        try:
-            key = _key(source, " ".join(module.get("_dynamic_smem_bytes", ())))
-        except Exception as error:
-            _cache.cannot_store(lookup, cause(error))
-        else:
-            _cache.fetch(lookup, key, load, build)
-            return
+    elif key := switches.unless_uncached(lookup, lambda: _key(source, name)):
+        _cache.fetch(lookup, key, load, build)
+        return
     with lookup.compiling():
         run()
 

@@ -13,14 +13,13 @@ from kernelcache._adapters import hooks
 from kernelcache._adapters import tilelang as tilelang_adapter
 from kernelcache._adapters.tilelang import callbacks, cubins, first_launch, packing, switches
 from kernelcache._adapters.tilelang.inputs import Inputs
+from kernelcache._adapters.tilelang.reads import Read
 from kernelcache._adapters.tilelang.request import Request, is_supported, resolve
 from kernelcache._config import setting
 from kernelcache._core.entry import Entry
-from kernelcache._core.errors import Unencodable
 from kernelcache._lookup import Lookup
 from kernelcache._modes import is_compile_only
 from kernelcache._runtime.messages import cause
-from kernelcache._sources.packages import ChangedWhileLoaded
 
 # On a kernel: the inputs that showed only in its compile.
 _LATE = "_kernelcache_late"
@@ -53,16 +52,10 @@ def kernel_for(request: Request) -> Any:
 
 
 def _through_memory(lookup: Lookup, request: Request) -> Any:
-    if switches.is_off():
-        lookup.reason = switches.OFF
-        return _uncached(lookup, request)
-    try:
-        with lookup.timing("trace"):
-            inputs = Inputs(request)
-    except Exception as error:
-        is_ours = isinstance(error, (Unencodable, ChangedWhileLoaded))
-        _cache.cannot_store(lookup, str(error) if is_ours else cause(error))
-        return _uncached(lookup, request)
+    inputs = switches.unless_uncached(lookup, lambda: Inputs(request))
+    if inputs is None:
+        with lookup.compiling(), cubins.bypassed():
+            return request.compile()
     # TileLang's own dictionary, since programs clear it.
     memory = request.cache._memory_cache
     name = (inputs.key.address.digest, switches.assigned_folder(), lookup.settings.recompile)
@@ -79,11 +72,6 @@ def _through_memory(lookup: Lookup, request: Request) -> Any:
     return memory.setdefault(name, kernel) if _LATE in vars(kernel) else kernel
 
 
-def _uncached(lookup: Lookup, request: Request) -> Any:
-    with lookup.compiling(), cubins.bypassed():
-        return request.compile()
-
-
 def _fetch(lookup: Lookup, request: Request, inputs: Inputs) -> Any:
     def load(entry: Entry) -> Any:
         inputs.verify(entry.header.meta)
@@ -92,7 +80,7 @@ def _fetch(lookup: Lookup, request: Request, inputs: Inputs) -> Any:
         return kernel
 
     def build() -> tuple[Any, _cache.Record | None]:
-        read: callbacks.Read = {}
+        read: Read = {}
         with setting(callbacks.reading, read), cubins.bypassed():
             kernel = request.compile()
         try:

@@ -6,20 +6,40 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import TypeVar
 
 import tilelang
 
+from kernelcache import _cache
 from kernelcache._adapters.tilelang import toolchain
-from kernelcache._core.errors import CompileForbidden
+from kernelcache._core.errors import CompileForbidden, Unencodable
 from kernelcache._lookup import Lookup
+from kernelcache._runtime.messages import cause
+from kernelcache._sources.packages import ChangedWhileLoaded
 
-OFF = "TileLang's cache is switched off"
+_T = TypeVar("_T")
+
+_OFF = "TileLang's cache is switched off"
 # Where a caller that swallows its compiles' errors, as the autotuner does, hears of these.
 forbidden: ContextVar[list[CompileForbidden] | None] = ContextVar("forbidden", default=None)
 
 
 def is_off() -> bool:
     return not tilelang.env.is_cache_enabled()
+
+
+def unless_uncached(lookup: Lookup, make_key: Callable[[], _T]) -> _T | None:
+    """None if the cache is off or there is no key. The lookup then knows why."""
+    if is_off():
+        lookup.reason = _OFF
+        return None
+    try:
+        with lookup.timing("trace"):
+            return make_key()
+    except Exception as error:
+        is_ours = isinstance(error, (Unencodable, ChangedWhileLoaded))
+        _cache.cannot_store(lookup, str(error) if is_ours else cause(error))
+        return None
 
 
 def assigned_folder() -> str | None:

@@ -14,7 +14,7 @@ _COMPILE_USES = {"get_cache_key", "get_cache_manager", "get_group", "put_group",
 
 def check(triton: ModuleType) -> None:
     """Raises Misfit unless Triton has every private name that we need."""
-    from kernelcache._adapters.triton import tuners
+    from kernelcache._adapters import tuners
 
     compiler = hooks.require(triton, "compiler.compiler")
     for function, used in (("compile", _COMPILE_USES), ("CompiledKernel.__init__", {"Path"})):
@@ -42,11 +42,13 @@ def check(triton: ModuleType) -> None:
 
 @functools.cache
 def install(triton: ModuleType) -> None:
-    from kernelcache._adapters.triton import autotune, driver, inductor, kernels, stubs, tuners
+    from kernelcache._adapters import tuners
+    from kernelcache._adapters.triton import autotune, driver, inductor, kernels, launches, stubs
 
     kernels.install()
     stubs.install()
     driver.install()
+    launches.install()
     tuners.install(triton.runtime.Autotuner, autotune.Triton())
     _remember_key(triton.runtime)
     inductor.install()

@@ -7,7 +7,8 @@ from typing import Any
 import triton
 from triton.runtime import jit
 
-from kernelcache._adapters.triton import key, toolchain, tuners
+from kernelcache._adapters import tuners
+from kernelcache._adapters.triton import key, toolchain
 from kernelcache._adapters.triton.reach import LINE, Reach, name_of
 from kernelcache._core.key import ARGUMENT, digest, to_json
 

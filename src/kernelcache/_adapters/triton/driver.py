@@ -1,8 +1,7 @@
-"""Makes Triton compile for the `target` setting, and launch nothing in compile-only mode."""
+"""Makes Triton compile for the `target` setting."""
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -71,36 +70,6 @@ def _follow_target() -> None:
         drivers.set_active(_TargetDriver(arch, drivers._active, bool(present)))
 
 
-def _is_idle() -> bool:
-    """Whether launches only compile."""
-    return _compile_only.get() and hooks.is_on("triton")
-
-
-def is_one_line(getitem: Any) -> bool:
-    """Whether `kernel[grid]` is known to do nothing but call `kernel.run`."""
-    code = getattr(getitem, "__code__", None)
-    if code is None or code.co_names or hasattr(getitem, "__wrapped__"):
-        return False
-    inner = [one.co_names for one in code.co_consts if isinstance(one, type(code))]
-    return getitem.__module__ == __name__ or inner == [("run",)]
-
-
 def install() -> None:
     _config.on_change.append(_follow_target)
     _follow_target()
-    compile_only = _compile_only.get
-
-    # In place of Triton's one line, not around it: a wrapper would slow every launch.
-    def launcher(self: Any, grid: Any) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self.run(
-            *args, grid=grid, warmup=compile_only() and _is_idle(), **kwargs
-        )
-
-    def wrapper(original: Any, self: Any, grid: Any) -> Any:
-        idle = functools.partial(self.run, grid=grid, warmup=True)
-        return idle if _is_idle() else original(self, grid)
-
-    if is_one_line(triton.KernelInterface.__getitem__):
-        triton.KernelInterface.__getitem__ = launcher
-    else:
-        hooks.wrap(triton.KernelInterface, "__getitem__", wrapper)

@@ -15,7 +15,6 @@ from kernelcache import _config
 from kernelcache._adapters import hooks
 from kernelcache._adapters.triton import files
 from kernelcache._runtime import imports
-from kernelcache._runtime.messages import cause
 
 _BOOT = os.path.join(os.path.dirname(kernelcache.__file__), "_boot", "site")
 # Inductor names its own target, and a worker has no use for the others.
@@ -30,7 +29,7 @@ def install() -> None:
         ("torch._inductor.async_compile", _hook_jobs),
         ("torch._inductor.triton_bundler", _hook_bundles),
     ):
-        guarded = functools.partial(_guarded, hook)
+        guarded = functools.partial(hooks.guarded, "Inductor", hook)
         if name in sys.modules and getattr(sys.modules[name].__spec__, "_initializing", False):
             _when_complete(name, guarded)
         else:
@@ -40,13 +39,6 @@ def install() -> None:
 def _when_complete(name: str, hook: Callable[[ModuleType], None]) -> None:
     """For a module that is importing Triton right now. Each graph's compile imports the other."""
     imports.when_imported("torch._inductor.graph", lambda _: hook(sys.modules[name]))
-
-
-def _guarded(hook: Callable[[ModuleType], None], module: ModuleType) -> None:
-    try:
-        hook(module)
-    except Exception as error:  # torch's import must succeed whatever we do
-        hooks.step_aside("Inductor", error if isinstance(error, hooks.Misfit) else cause(error))
 
 
 def _hook_pool(pool: ModuleType) -> None:
@@ -110,7 +102,7 @@ def _hook_bundles(module: Any) -> None:
 
     def read_and_emit(bundle: Any) -> Any:
         if hooks.is_on("triton"):
-            _guarded(functools.partial(_mend, bundle), module)
+            hooks.guarded("Inductor", functools.partial(_mend, bundle), module)
         return emit(bundle)
 
     module.TritonBundler.read_and_emit = staticmethod(read_and_emit)

@@ -18,8 +18,8 @@ import triton
 from triton.compiler import compiler
 
 from kernelcache import _cache
-from kernelcache._adapters import hooks
-from kernelcache._adapters.triton import callers, key, toolchain
+from kernelcache._adapters import callers, hooks
+from kernelcache._adapters.triton import key, toolchain
 from kernelcache._adapters.triton.files import LAUNCHED, Files, Group, HeldPath
 from kernelcache._adapters.triton.reach import Reach, name_of
 from kernelcache._adapters.triton.specialisation import Specialisation

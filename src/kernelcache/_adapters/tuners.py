@@ -12,8 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from kernelcache import _tuning
-from kernelcache._adapters import hooks
-from kernelcache._adapters.triton import callers
+from kernelcache._adapters import callers, hooks
 from kernelcache._core.errors import CompileForbidden
 from kernelcache._modes import is_compile_only
 
