@@ -53,13 +53,11 @@ class Run:
 
 
 class Started:
-    def __init__(self, command, **options):
+    def __init__(self, command, popen=subprocess.Popen, **options):
         # Files, not pipes: a child that outlives the program must not hold up the test.
         self._streams = [tempfile.TemporaryFile(), tempfile.TemporaryFile()]  # noqa: SIM115
         options.setdefault("stdin", subprocess.DEVNULL)
-        self.process = subprocess.Popen(
-            command, stdout=self._streams[0], stderr=self._streams[1], **options
-        )
+        self.process = popen(command, stdout=self._streams[0], stderr=self._streams[1], **options)
 
     def so_far(self):
         texts = [os.pread(s.fileno(), 1 << 26, 0).decode(errors="replace") for s in self._streams]

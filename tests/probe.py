@@ -9,6 +9,12 @@ import types
 def compiled():
     """A compiler has run. Also the stand-in compiler of programs that return bytes."""
     os.write(2, b"@compile\n")
+    sys.audit("probe.compiled")
+
+
+def during_compile(action):
+    """By way of an audit hook, so that the action is no part of what a kernel depends on."""
+    sys.addaudithook(lambda event, _: event == "probe.compiled" and action())
 
 
 def report(value):
@@ -20,10 +26,11 @@ def _plain(value):
 
 
 def _count_cute(module):
-    original = module.Compiler.compile
+    original, audit = module.Compiler.compile, sys.audit
 
     def compile(*args, **kwargs):
         os.write(2, b"@compile\n")
+        audit("probe.compiled")
         return original(*args, **kwargs)
 
     # With the DSL's own globals, so that counting is no part of what a kernel depends on.

@@ -1,17 +1,16 @@
-"""A broken cache costs a compile and one warning, and never the job."""
+"""A broken cache costs a compile and one warning, and never the job.
+
+field/test_job_goes_on.py has the cases that run through every adapter.
+"""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
-from harness import TESTS, wait_until
-
-import kernelcache
+from harness import wait_until
 
 MAIN = """
 import os, sys, time
@@ -32,7 +31,6 @@ exec(sys.argv[1] if sys.argv[1:] else "")
 probe.report([build(n) == b"kernel %d" % n * 2000 for n in (1, 2)])
 """
 RIGHT = [True, True]
-as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as other users")
 
 
 @pytest.fixture(autouse=True)
@@ -149,32 +147,11 @@ def test_a_quota_costs_one_warning_and_leaves_no_half_file(project):
     assert not list(project.cache.rglob(".*"))
 
 
-def test_a_file_in_the_folders_place_costs_one_warning(project):
-    project.cache.write_text("mine")
-    run = project.run()
-    assert (run.result, len(run.warnings), project.cache.read_text()) == (RIGHT, 1, "mine")
-    assert "KERNELCACHE_DIR" in run.warnings[0]
-
-
-def test_a_folder_deleted_during_the_run_is_made_again(project):
-    delete = "build(1); import shutil; shutil.rmtree(os.environ['KERNELCACHE_DIR'])"
-    run = project.run("main.py", delete)
-    assert (run.result, run.warnings, len(project.entries("result"))) == (RIGHT, [], 1)
-
-
 def in_mount_namespace(project, mounts, *command, **options):
     script = f'{mounts} && exec "$@"'
     if subprocess.run(["unshare", "-m", "true"], capture_output=True, check=False).returncode:
         pytest.skip("needs a mount namespace")
     return project.spawn("unshare", "-m", "sh", "-c", script, "sh", *command, **options).finish()
-
-
-def test_a_full_disk_costs_one_warning(project):
-    project.cache.mkdir()
-    full = "mount -t tmpfs -o size=8k tmpfs ../cache"
-    run = in_mount_namespace(project, full, sys.executable, "main.py")
-    assert (run.result, len(run.warnings)) == (RIGHT, 1)
-    assert "no space" in run.warnings[0]
 
 
 def test_a_read_only_folder_still_hits(project):
@@ -213,67 +190,3 @@ def test_a_stale_file_handle_costs_a_compile_at_most(call, project):
     run = project.run("main.py", FAULT.format(error="ESTALE", patch=patch))
     assert run.result == RIGHT
     assert len(run.warnings) <= 1
-
-
-@pytest.fixture
-def shared(project):
-    """A place that other users can reach, and a way to run as one of them."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as name:
-        base = Path(name)
-        base.chmod(0o755)
-        project.root = Path(shutil.copytree(project.root, base / "project"))
-        shutil.copy(TESTS / "probe.py", project.root)
-        shutil.copytree(Path(kernelcache.__file__).parent, project.root / "kernelcache")
-        project.cache = base / "cache"
-        project.env["KERNELCACHE_DIR"] = str(project.cache)
-
-        def run_as(uid, groups=(), umask=0o022, then="", **options):
-            # This interpreter may lie where others cannot read, so it imports first.
-            become = (
-                "import ctypes, logging, dis, kernelcache._sources.local_imports;"
-                "kernelcache.jit_cache(lambda: 0); os.umask(%d); os.setgroups(%r);"
-                "os.setgid(%d); os.setuid(%d); %s"
-            )
-            return project.run("main.py", become % (umask, list(groups), uid, uid, then), **options)
-
-        yield run_as
-
-
-@as_root
-def test_a_group_shares_a_setgid_folder_whatever_the_umask(project, shared):
-    project.cache.mkdir()
-    os.chown(project.cache, 0, 5000)
-    project.cache.chmod(0o2770)
-    assert shared(5001, [5000], umask=0o077).compiles == 2
-    second = shared(5002, [5000], umask=0o077, then="build(3)")
-    assert (second.result, second.compiles, second.warnings) == (RIGHT, 1, [])
-    assert shared(5001, [5000], then="build(3)").compiles == 0
-
-
-@as_root
-def test_an_image_built_as_root_hits_for_another_user(project, shared):
-    shared(0)
-    run = shared(5001)
-    assert (run.result, run.compiles, run.warnings) == (RIGHT, 0, [])
-
-
-@as_root
-def test_a_user_with_no_name_and_no_home_has_a_cache(project, shared):
-    temporary = project.root / "tmp"
-    temporary.mkdir()
-    temporary.chmod(0o1777)
-    env = dict.fromkeys(["HOME", "USER", "LOGNAME", "XDG_CACHE_HOME", "KERNELCACHE_DIR"])
-    runs = [shared(54321, env=env | {"TMPDIR": temporary}) for _ in range(2)]
-    assert [(run.compiles, run.warnings) for run in runs] == [(2, []), (0, [])]
-
-
-@as_root
-def test_a_strangers_world_writable_folder_is_not_used(project):
-    project.run()
-    os.chown(project.cache, 5001, 5001)
-    project.cache.chmod(0o777)
-    before = {path: path.stat().st_size for path in project.cache.rglob("*")}
-    run = project.run()
-    assert (run.result, run.compiles, len(run.warnings)) == (RIGHT, 2, 1)
-    assert "another user" in run.warnings[0]
-    assert before == {path: path.stat().st_size for path in project.cache.rglob("*")}

@@ -1,11 +1,10 @@
 """TileLang's kernels, on each back end."""
 
 import shutil
-import sys
 
 import pytest
 import tilelang_harness
-from harness import HAS_GPU, TESTS, needs, wait_until
+from harness import HAS_GPU, TESTS, needs
 from tilelang_harness import allow_linking_without_a_driver, needs_nvcc, program
 
 from kernelcache._core.entry import Entry
@@ -36,7 +35,9 @@ def test_a_kernel_is_compiled_once_and_a_hit_is_as_good(project, backend):
     hit = {"compiles": 0, "calls": 0, "marked": has_callback, "right": right}
     miss = hit | {"compiles": 1, "calls": int(has_callback)}
 
-    cold = project.run_cached(script, backend, "cold")
+    # A fork can neither use the GPU nor find the stand-in for its driver.
+    may_fork = backend == "c" or (backend == "tvm_ffi" and not HAS_GPU)
+    cold = (project.forked if may_fork else project.run_cached)(script, backend, "cold")
     assert (cold.result, cold.warnings) == ({"first": miss, "memory cleared": hit}, [])
     entries = {e.header.codec: e for e in map(Entry, (p.read_bytes() for p in project.entries()))}
     is_launched = HAS_GPU and backend == "cutedsl"
@@ -119,28 +120,6 @@ def test_jit_is_cached_in_both_styles_with_sizes_left_open(project):
     assert "dtype" in warm.results[0] and warm.results[1] == [[3, 3], [3, 3, 3], [5, 5]]
 
 
-def test_racing_processes_and_their_threads_compile_once(project):
-    program(
-        project,
-        """
-    import time
-    open(f"ready-{os.getpid()}", "w").close()
-    while not os.path.exists("go"):
-        time.sleep(0.01)
-    kernels = tilelang.par_compile([scale(), scale()], num_workers=2, **C)
-    probe.report([kernel(torch.ones(8))[0] for kernel in kernels])
-    """,
-    )
-    command = ("-m", "kernelcache", "run", "--", sys.executable, "main.py")
-    racers = [project.start(*command) for _ in range(2)]
-    wait_until(lambda: len(list(project.root.glob("ready-*"))) == 2)
-    project.write("go", "")
-    runs = [racer.finish() for racer in racers]
-    assert [run.result for run in runs] == [[2, 2]] * 2
-    assert sum(run.compiles for run in runs) == 1
-    assert outcomes(project).count("compiled") == 1
-
-
 def test_process_workers_fill_the_cache_after_a_late_enable(project):
     program(
         project,
@@ -161,42 +140,6 @@ def test_process_workers_fill_the_cache_after_a_late_enable(project):
     run = project.run()
     assert run.results == [[2, None, 2, 3], []]
     assert (run.compiles, len(project.entries())) == (3, 2)
-
-
-def test_a_damaged_entry_is_repaired(project):
-    program(project, "    probe.report(on_cpu(scale()))")
-    project.forked()
-    (entry,) = project.entries()
-    entry.write_bytes(entry.read_bytes().replace(b"ELF", b"ELG"))
-    repair = project.forked()
-    assert (repair.result, repair.compiles, len(repair.warnings)) == (2, 1, 1)
-    assert "damaged" in project.reason()
-    assert project.forked().compiles == 0
-
-
-def test_a_cache_folder_that_is_a_file_costs_one_warning(project):
-    program(project, "    probe.report([on_cpu(scale()), on_cpu(scale())])")
-    project.cache.write_text("")
-    run = project.forked()
-    assert (run.result, run.compiles, len(run.warnings)) == ([2, 2], 1, 1)
-
-
-def test_a_hit_loads_where_the_temporary_folder_is_noexec(project):
-    """Mounting needs privileges, so the program only says that it is."""
-    program(
-        project,
-        """
-    import types
-
-    os.statvfs = lambda path: types.SimpleNamespace(f_flag=os.ST_NOEXEC)
-    on_cpu(scale())
-    clear_memory()
-    kernel = tilelang.compile(scale(), **C)
-    probe.report([kernel(torch.ones(8))[0], os.readlink(kernel.adapter.libpath)[:6]])
-    """,
-    )
-    run = project.forked()
-    assert (run.result, run.compiles) == ([2, "/proc/"], 1)
 
 
 def test_a_failed_compile_raises_as_usual_and_stores_nothing(project):

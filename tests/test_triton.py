@@ -2,11 +2,10 @@
 
 import os
 import shutil
-import signal
 
 import pytest
 import triton_harness
-from harness import needs, wait_until
+from harness import needs
 from triton_harness import files_in
 
 project = triton_harness.project
@@ -63,25 +62,6 @@ def test_everything_may_move(project):
         assert (run.compiles, run.warnings) == (0, [])
 
 
-def test_a_damaged_entry_costs_one_compile(project):
-    project.program(FILL, STAGES)
-    right = project.run().result
-    (entry,) = project.entries("result")
-    data = bytearray(entry.read_bytes())
-    data[-100] ^= 1
-    entry.write_bytes(data)
-    mended = project.run()
-    assert (mended.result, mended.compiles, len(mended.warnings)) == (right, 1, 1)
-    assert project.run().compiles == 0
-
-
-def test_a_cache_that_is_a_file_costs_a_compile_and_one_warning(project):
-    project.program(FILL, "build()\nbuild(BLOCK=32)")
-    project.cache.write_text("")
-    run = project.run()
-    assert (run.compiles, len(run.warnings)) == (2, 1)
-
-
 def test_reasons_name_what_changed(project):
     project.program(
         FILL,
@@ -124,78 +104,6 @@ def test_edits_compile_only_if_they_reach_the_code(project):
     assert (project.run().compiles, project.reason()) == (1, "line of main.fill was 7, now 8")
     project.edit("main.py", "111", "222")
     assert (project.run().compiles, project.reason()) == (1, "source of main.fill changed")
-
-
-def test_another_target_or_ptxas_is_a_miss_that_says_so(project):
-    import triton
-
-    project.program(FILL, "build()")
-    project.run()
-    project.run(env={"ARCH": "80"})
-    assert project.reason() == "target was sm_90a, now sm_80"
-    real = os.path.join(os.path.dirname(triton.__file__), "backends/nvidia/bin/ptxas")
-    wrapper = project.write("ptxas", f'#!/bin/sh\nexec {real} "$@"\n')
-    wrapper.chmod(0o755)
-    assert project.run(env={"TRITON_PTXAS_PATH": wrapper}).compiles == 1
-    assert project.reason() == "compiler ptxas changed"
-
-
-def test_racing_processes_and_threads_compile_once(project):
-    project.program(
-        FILL,
-        """
-        import threading
-        during_compile.append(lambda: wait_for(*(f"asked-{n}" for n in range(3))))
-        threads = [threading.Thread(target=build) for _ in range(2)]
-        [thread.start() for thread in threads]
-        touch(f"asked-{sys.argv[1]}")
-        [thread.join() for thread in threads]
-        report(len(build().asm["cubin"]))
-        """,
-    )
-    runs = [racer.finish() for racer in [project.start("main.py", n) for n in range(3)]]
-    assert sum(run.compiles for run in runs) == 1
-    assert len({run.result for run in runs}) == 1
-
-
-@pytest.mark.parametrize("end", ["fails", "is killed"])
-def test_a_waiter_takes_over_from_a_compile_that(project, end):
-    project.program(
-        FILL,
-        """
-        def fail():
-            wait_for("fail")
-            raise KeyboardInterrupt
-
-        if sys.argv[1:]:
-            during_compile.append(fail)
-        try:
-            build()
-        except KeyboardInterrupt:
-            wait_for("never")
-        """,
-    )
-    first = project.start("main.py", "first")
-    wait_until(lambda: first.so_far().compiles, 60)
-    second = project.start()
-    tasks = f"/proc/{second.process.pid}/task"
-    wait_until(lambda: any("fcntl" in _waits_in(f"{tasks}/{t}") for t in os.listdir(tasks)), 60)
-    if end == "fails":
-        (project.root / "fail").touch()
-    else:
-        first.process.send_signal(signal.SIGKILL)
-    taken_over = second.finish(timeout=60)
-    assert (taken_over.compiles, taken_over.warnings, len(project.entries("result"))) == (1, [], 1)
-    assert end != "fails" or first.process.poll() is None
-
-
-def _waits_in(task):
-    """ "fcntl" for a thread that is blocked on a lock."""
-    try:
-        with open(f"{task}/syscall") as file:
-            return "fcntl" if file.read().split()[2:3] == ["0x26"] else ""  # F_OFD_SETLKW
-    except FileNotFoundError:
-        return ""
 
 
 def test_an_error_in_a_kernel_is_tritons_own_and_stores_nothing(project):

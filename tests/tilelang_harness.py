@@ -4,17 +4,16 @@
 else.
 """
 
-import json
+import functools
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
-from harness import HAS_GPU, TESTS, Project, Run
+from forks import Server, new_folder
+from harness import HAS_GPU, Project
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-_FORKS = TESTS / "programs/tilelang_forks.py"
 _START = """
     import os, probe, tilelang, torch, kernelcache
     import tilelang.language as T
@@ -36,48 +35,24 @@ def prepare(project):
         env.setdefault("CUDA_HOME", "/usr/local/cuda")
 
 
-class Server:
-    def __init__(self, base):
-        self._project = project = Project(base)
-        prepare(project)
-        project.env["CUDA_VISIBLE_DEVICES"] = ""  # a fork cannot use its parent's CUDA
-        self._process = None
-
-    def run(self, project, script="main.py", env=None, cwd=None):
-        if self._process is None:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "kernelcache", "run", "--", sys.executable, _FORKS],
-                env=self._project.env,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-        names = ("KERNELCACHE_DIR", "TILELANG_CACHE_DIR", "TMPDIR", "LIBRARY_PATH")
-        given = {name: project.env[name] for name in names if name in project.env} | (env or {})
-        outputs = [project.base / "stdout", project.base / "stderr"]
-        job = {"script": script, "cwd": cwd or project.root, "outputs": outputs}
-        job["env"] = {name: str(value) for name, value in given.items()}
-        print(json.dumps(job, default=str), file=self._process.stdin, flush=True)
-        reply = next(line for line in self._process.stdout if line.startswith("@status"))
-        done = Run(int(reply.split()[1]), *(path.read_text() for path in outputs))
-        assert done.status == 0, done.stdout + done.stderr
-        return done
-
-    def stop(self):
-        if self._process is not None:
-            self._process.communicate(timeout=60)
-
-
-_servers = []
+@functools.cache
+def _server(config):
+    first = Project(new_folder(config))
+    prepare(first)
+    program(first, "")
+    server = Server(first, "main.py")
+    config.add_cleanup(server.stop)
+    return server
 
 
 @pytest.fixture
-def project(project, request, tmp_path_factory):
-    if not _servers:
-        _servers.append(Server(tmp_path_factory.mktemp("tilelang")))
-        request.config.add_cleanup(_servers[0].stop)
+def project(project, pytestconfig):
     prepare(project)
-    project.forked = lambda *args, **options: _servers[0].run(project, *args, **options)
+
+    def forked(*args, **options):
+        return project.run(*args, popen=_server(pytestconfig).popen, **options)
+
+    project.forked = forked
     return project
 
 

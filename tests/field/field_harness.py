@@ -1,0 +1,157 @@
+"""The same small program through each adapter.
+
+`kernels/by_<adapter>.py` has `make(captured)`, which gives `build(k)`, and `run(kernel)`, which
+gives 222 * k * captured. Each run is a fork of a process below `kernelcache run` that has imported
+the library and compiled another kernel, with only that adapter on. With no GPU to launch on, CuTe
+and TileLang kernels run on the CPU, and the others are read from their compiled code.
+"""
+
+import functools
+import importlib.util
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from forks import Server, new_folder
+from harness import Project
+
+FIELD = Path(__file__).parent
+# Column -> the package that it needs, and the adapters that are on.
+ADAPTERS = {
+    "bytes": ("kernelcache", "none"),
+    "jit_cache": ("cutlass", "none"),
+    "cute": ("cutlass", "cute"),
+    "quack": ("quack", "quack"),
+    "flash_attention": ("flash_attn", "flash_attention"),
+    "cute_jax": ("jax", "cute_jax"),
+    "triton": ("triton", "triton"),
+    "helion": ("helion", "helion,triton"),
+    "tilelang": ("tilelang", "tilelang"),
+}
+ON_CUTE = ("jit_cache", "cute", "quack", "flash_attention")
+_CAN_MOUNT = subprocess.run("unshare -m true", shell=True, capture_output=True).returncode == 0
+as_root = pytest.mark.skipif(os.geteuid() or not _CAN_MOUNT, reason="needs root and mounts")
+# The libraries' own caches stay on, in folders that last for one test.
+_OWN_FOLDERS = (
+    *("CUTE_DSL_CACHE_DIR", "QUACK_HOME", "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", "TRITON_HOME"),
+    *("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HELION_CACHE_DIR", "TILELANG_CACHE_DIR"),
+)
+_MAIN = """
+import os, sys
+# Libraries would import these on the off chance.
+if os.environ["KERNELCACHE_ADAPTERS"] != "cute_jax":
+    sys.modules["jax"] = None
+if os.environ["KERNELCACHE_ADAPTERS"] in ("none", "cute"):
+    sys.modules["torch"] = None
+import kernelcache, probe
+from situations import *
+exec(sys.argv[2] if sys.argv[2:] else "")
+import cfg, kernel
+build, run = kernel.make(1), kernel.run
+
+def ask(*ks):
+    probe.report([run(build(k)) for k in ks])
+
+exec(sys.argv[1] if sys.argv[1:] else "ask(1)")
+"""
+_WARM_UP = """
+import runpy, sys
+sys.argv[1:] = ["{}; [kernel.run(kernel.make(1)(99)) for _ in range(2)]"]
+sys.path.insert(0, ".")
+runpy.run_path("main.py")
+del sys.path[0], sys.modules["cfg"], sys.modules["kernel"], sys.modules["mathlib"]
+"""
+
+
+def only(*adapters):
+    """Marks a test that is for these columns, and not for all."""
+    return pytest.mark.adapters(*adapters)
+
+
+def all_but(*adapters):
+    return only(*(name for name in ADAPTERS if name not in adapters))
+
+
+def adapters_of(test):
+    marks = [mark for mark in getattr(test, "pytestmark", ()) if mark.name == "adapters"]
+    return marks[0].args if marks else tuple(ADAPTERS)
+
+
+def pytest_generate_tests(metafunc):
+    # In the session's scope, so that pytest runs one adapter's tests together.
+    metafunc.parametrize("adapter", adapters_of(metafunc.function), scope="session")
+
+
+class Field(Project):
+    def __init__(self, base, adapter, server=None):
+        super().__init__(base)
+        self.adapter, self.server = adapter, server
+        # The compiles that one new kernel takes. Helion's search counts as one.
+        self.once = 1 + (adapter == "helion")
+        shutil.copy(FIELD / f"kernels/by_{adapter}.py", self.root / "kernel.py")
+        for name in ("cfg.py", "mathlib.py", "on_host.py"):
+            shutil.copy(FIELD / "kernels" / name, self.root)
+        self.write("main.py", _MAIN)
+        self.env |= {name: str(base / "own" / name) for name in _OWN_FOLDERS} | {
+            "PYTHONPATH": f"{FIELD}:{self.env['PYTHONPATH']}",
+            "KERNELCACHE_ADAPTERS": ADAPTERS[adapter][1],
+            "CUDA_VISIBLE_DEVICES": "",
+            "CUTE_DSL_ARCH": "sm_90a",
+            "QUACK_ARCH": "90",
+            "JAX_PLATFORMS": "cpu",
+            "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1",
+        }
+
+    def fork(self, code="ask(1)", *, before="", **env):
+        """`before` runs ahead of the kernel's import. Keywords are variables."""
+        return self.start("main.py", code, before, env=env, popen=self.server.popen)
+
+    def job(self, *args, **options):
+        return self.fork(*args, **options).finish(timeout=120)
+
+    def uncached(self, code):
+        return self.job(code, before="without_caches()", KERNELCACHE_DISABLE=1)
+
+    def check(self, run, result, kernels, warnings=0):
+        """`kernels` is how many it compiled."""
+        found = (run.result, run.compiles, len(run.warnings))
+        assert found == (result, kernels * self.once, warnings), run.stderr
+
+    def reasons(self):
+        """Of the last run."""
+        events = self.events()
+        return "\n".join(event["reason"] for event in events if event["pid"] == events[-1]["pid"])
+
+
+@functools.cache
+def _started(config, adapter):
+    """The server, and a cache that holds the kernel for k=1."""
+    first = Field(new_folder(config), adapter)
+    # JAX's lowering starts threads that a fork would wait for, so only CuTe DSL is warmed up.
+    other = "import by_jit_cache as kernel" if adapter == "cute_jax" else "pass"
+    shutil.copy(FIELD / "kernels/by_jit_cache.py", first.root)
+    first.write("warm_up.py", _WARM_UP.format(other))
+    server = Server(first, "warm_up.py")
+    config.add_cleanup(server.stop)
+    filled = Field(new_folder(config), adapter, server)
+    filled.check(filled.job(), [222], 1)
+    shutil.rmtree(filled.cache / "events-v1")
+    return server, filled.cache
+
+
+@pytest.fixture
+def cold(adapter, pytestconfig):
+    if importlib.util.find_spec(ADAPTERS[adapter][0]) is None:
+        pytest.skip(f"needs {ADAPTERS[adapter][0]}")
+    field = Field(new_folder(pytestconfig), adapter, _started(pytestconfig, adapter)[0])
+    yield field
+    for started in field.started:
+        started.stop()
+
+
+@pytest.fixture
+def warm(cold, pytestconfig):
+    shutil.copytree(_started(pytestconfig, cold.adapter)[1], cold.cache)
+    return cold

@@ -1,0 +1,3 @@
+import os
+
+N = 111 * int(os.environ.get("TILE", 1))
