@@ -9,6 +9,8 @@ import pytest
 from cute_programs import cute_project
 from harness import HAS_GPU, TESTS, needs, wait_until
 
+import kernelcache
+
 KERNELS = """
 import dataclasses, os, signal, time
 import kernelcache
@@ -140,6 +142,29 @@ def test_a_failure_a_crash_and_a_hang_each_cost_one_kernel_and_the_longest_goes_
         "its worker crashed (segmentation fault)",
         "ValueError: bad tile",
     ]
+    assert [kernel["key"] for kernel in report["kernels"][1:3]] == ['"hang"', '"crash"']
+    assert "raise --timeout" in run.stderr
+
+
+def test_a_mistake_at_replay_is_told_with_its_remedy(job):
+    record(job, "main.py", "build(1)")
+    job.write("empty.jsonl", "")
+    for args, options, status, remedy in [
+        (["main.py"], {}, 1, "main.py is not a recording. Make one with"),
+        (["empty.jsonl"], {}, 0, "its job asked for no kernel"),
+        (["project/kernels.jsonl"], {"cwd": job.base}, 1, "folder where the job was recorded"),
+        (["kernels.jsonl"], {"env": {"KERNELCACHE_DIR": "/proc/none"}}, 1, "a writable folder"),
+        (["kernels.jsonl", "--target", "sm_90"], {}, 0, "Use --target sm_90a"),
+    ]:
+        run = job.cli("precompile", *args, check=False, **options)
+        assert (run.status, remedy in run.stderr) == (status, True), run
+
+
+def test_the_workers_warnings_are_repeated_once(job):
+    record(job, "main.py", "build(1), build(2)")
+    job.edit("kernels.py", "jit_cache\n", "jit_cache(sources=['gone.cu'])\n")
+    (warning,) = precompile(job, "-j", 2)[0].warnings
+    assert "gone.cu, which does not exist" in warning
 
 
 def test_other_targets_get_a_warning_and_go_into_the_bundle(job):
@@ -170,13 +195,27 @@ def test_a_sweep_in_code(executor, job):
         with kernelcache.no_compile():
             build(2, Tile(3)), build(4)
     """
-    assert job.run("main.py", sweep).result == [
+    assert job.run("main.py", sweep, env={"TMPDIR": job.base}).result == [
         "cached",
         "compiled",
         "compiled",
         "failed",
         "skipped",
     ]
+    assert not list(job.base.glob("kernelcache-farm-*"))
+
+
+def test_common_slips_in_code_say_what_to_write():
+    class Codec:
+        def encode(self, result): ...
+        def decode(self, data): ...
+
+    with pytest.raises(TypeError, match=r"write codec=Codec\(\)"):
+        kernelcache.jit_cache(len, codec=Codec)
+    with pytest.raises(TypeError, match=r"compile_and_cache\(key, lambda"):
+        kernelcache.compile_and_cache("key", b"compiled already")
+    with pytest.raises(TypeError, match="Executor, not 4"):
+        kernelcache.precompile(kernelcache.jit_cache(lambda n: b""), [1], 4)
 
 
 def dask_farm(job, *folders):

@@ -67,6 +67,24 @@ def test_a_missing_command_is_named(flags, project):
     assert "no-such-command" in ended.stderr
 
 
+@pytest.mark.parametrize(
+    ("words", "remedy"),
+    [
+        (["train.py"], "kernelcache run -- python train.py"),
+        (["python train.py"], "without quotes"),
+        (["A=1", "true"], "before `kernelcache run`"),
+        (["--record", "--", "true"], "--record needs a file"),
+        (["--record", "train.py", "true"], "is not a recording"),
+        (["--compile-only", "true"], "as in --target sm_90a"),
+        (["--compile-only", "--target", "9.0", "true"], "Use --target sm_90a"),
+    ],
+)
+def test_a_slip_is_told_with_its_remedy(words, remedy, project):
+    project.write("train.py", "print(1)\n")
+    env = {"CUTE_DSL_ARCH": None, "CUDA_VISIBLE_DEVICES": ""}
+    assert remedy in run(project, [], *words, env=env).finish(check=False).stderr
+
+
 def test_every_python_below_is_reached_and_summed_up(project):
     main = f"""
         import multiprocessing, subprocess, sys, kernelcache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterable, MutableMapping
+from types import FunctionType
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast, overload
 
 from kernelcache._codec import Codec
@@ -77,6 +78,8 @@ def jit_cache(
         return type(fn)(
             jit_cache(fn.__func__, op=op, sources=sources, shortcut=shortcut, codec=codec)
         )
+    if not callable(fn):
+        raise TypeError(f"kernelcache caches a function, not {fn!r}. Give a name as op=...")
     return Cached(_recipe(fn, sources, shortcut, codec), op).wrapper()
 
 
@@ -90,12 +93,17 @@ def compile_and_cache(
     codec: Codec | None = None,
 ) -> _R:
     """`jit_cache` without a decorator. What `compile_fn` reaches counts as well as `key`."""
+    if not callable(compile_fn):
+        raise TypeError(
+            f"compile_and_cache() takes a key and then a function, not {compile_fn!r}. "
+            "Write compile_and_cache(key, lambda: cute.compile(...))"
+        )
     return cast("_R", call_keyed(key, _recipe(compile_fn, sources, shortcut, codec), op))
 
 
-def _recipe(fn: object, sources: Sources, shortcut: bool, codec: Codec | None) -> Recipe:
-    if not callable(fn):
-        raise TypeError(f"kernelcache caches a function, not {fn!r}. Give a name as op=...")
+def _recipe(fn: Any, sources: Sources, shortcut: bool, codec: Codec | None) -> Recipe:
+    if isinstance(codec, type) and isinstance(vars(codec).get("encode"), FunctionType):
+        raise TypeError(f"codec= takes an instance: write codec={codec.__name__}()")
     if codec is not None and (isinstance(codec, (str, bytes)) or not isinstance(codec, Codec)):
         raise TypeError(f"codec= needs the methods encode(result) and decode(data); got {codec!r}")
     listed = [sources] if isinstance(sources, (str, os.PathLike)) else sources

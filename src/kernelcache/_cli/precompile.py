@@ -14,6 +14,7 @@ import click
 
 from kernelcache import _config
 from kernelcache._cli import output
+from kernelcache._cli.run import doubt_about
 from kernelcache._core import recording
 from kernelcache._core.key import Address
 from kernelcache._precompile import replay, schedule
@@ -26,6 +27,15 @@ from kernelcache._store.tiers import directory_of
 from kernelcache._store.transfer import write_bundle
 
 _STATUSES = (tasks.COMPILED, tasks.CACHED, tasks.FAILED, tasks.SKIPPED)
+# By how the reason of a failure starts.
+_REMEDIES = {
+    "ModuleNotFoundError": (
+        "run precompile in the folder where the job was recorded, with its Python and PYTHONPATH."
+    ),
+    "AttributeError: module": "if a function was renamed or removed, record into a new file.",
+    "it took more than": "raise --timeout if these compiles are only slow.",
+    "its worker crashed (killed)": "the workers may have run out of memory. Lower -j.",
+}
 
 
 def _warn(text: str) -> None:
@@ -71,7 +81,15 @@ def precompile(
     """
     started, recorded, bad_lines = time.monotonic(), [], 0
     for file in recordings:
-        found, bad = recording.parse(file.read())
+        data = file.read()
+        found, bad = recording.parse(data)
+        if bad and not found and b'"version"' not in data:
+            raise output.Failure(
+                f"{file.name} is not a recording. "
+                "Make one with `kernelcache run --record FILE -- COMMAND`."
+            )
+        if not bad and not found:
+            _warn(f"{file.name} is empty: its job asked for no kernel.")
         recorded += found
         bad_lines += len(bad)
         for number, why in bad.items():
@@ -85,6 +103,9 @@ def precompile(
             f"some requests were not recorded on {target}. "
             "A job there may pass other arguments, and so still compile."
         )
+    cute_targets = {task.target for task in planned if task.kind == "jit_cache"}
+    for doubt in sorted(filter(None, map(doubt_about, cute_targets))):
+        _warn(doubt)
     try:
         with (
             _executor(dask) as executor,
@@ -102,9 +123,21 @@ def precompile(
         )
     else:
         _print(results, counts, time.monotonic() - started)
+    for remedy in _remedies(results, targets):
+        _warn(remedy)
     if bundle:
         _pack(bundle, results)
     sys.exit(1 if counts[tasks.FAILED] or bad_lines else 0)
+
+
+def _remedies(results: Sequence[Precompiled], targets: Sequence[str]) -> list[str]:
+    reasons = [result.reason for result in results if result.status == tasks.FAILED]
+    known = [text for start, text in _REMEDIES.items() if any(r.startswith(start) for r in reasons)]
+    return known or [
+        f"nothing compiled for {target}. Check that the DSL supports that target."
+        for target in dict.fromkeys(targets)
+        if {r.status for r in results if r.target == target} - {tasks.SKIPPED} == {tasks.FAILED}
+    ]
 
 
 @contextlib.contextmanager
@@ -115,12 +148,13 @@ def _executor(address: str | None) -> Iterator[Executor | None]:
     try:
         from distributed import Client
     except ImportError:
-        raise output.Failure("--dask needs Dask: pip install 'kernelcache[dask]'.") from None
+        raise output.Failure("--dask needs Dask: pip install distributed") from None
     try:
         client = Client(address, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:
         raise output.Failure(
-            f"cannot reach a Dask scheduler at {address} ({cause(error)})."
+            f"cannot reach a Dask scheduler at {address} ({cause(error)}). "
+            "Give the address that `dask scheduler` prints, such as tcp://scheduler:8786."
         ) from None
     with client:
         if not client.nthreads():
@@ -144,9 +178,9 @@ def _print(results: Sequence[Precompiled], counts: dict[str, int], seconds: floa
         output.table(
             ["Function", "Target", *map(str.title, _STATUSES), "Time"], rows, right=range(2, 7)
         )
-    for result in results:
-        if result.status in (tasks.FAILED, tasks.SKIPPED):
-            output.line(f"{result.status}: {result.op}({result.key}): {result.reason}")
+    troubles = (result for result in results if result.status in (tasks.FAILED, tasks.SKIPPED))
+    for text in dict.fromkeys(f"{r.status}: {r.op}({r.key}): {r.reason}" for r in troubles):
+        output.line(text)
     memory = max((result.worker_bytes for result in results), default=0)
     said = ", ".join(f"{count} {status}" for status, count in counts.items())
     output.line(

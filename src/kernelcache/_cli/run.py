@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shlex
 import signal
 import sys
@@ -14,8 +15,10 @@ from typing import NoReturn
 import click
 
 from kernelcache import _boot
-from kernelcache._config import RUN_EVENTS, parse_path, parse_target
+from kernelcache._config import RUN_EVENTS, parse_path, parse_target, settings
+from kernelcache._core import recording
 from kernelcache._runtime.environment import COMPILE_ONLY, RECORD, RECORD_BASE
+from kernelcache._runtime.target import current as current_target
 from kernelcache._sinks.summary import summarise
 
 _SITE = os.path.join(os.path.dirname(_boot.__file__), "site")
@@ -75,12 +78,12 @@ def run(
         if environment["KERNELCACHE_DIR"].strip():
             environment["KERNELCACHE_DIR"] = parse_path(environment["KERNELCACHE_DIR"])
     if record:
-        try:
-            open(record, "ab").close()
-        except OSError as error:
-            raise click.FileError(record, error.strerror) from None
+        _prepare_recording(record)
         environment |= {RECORD: os.path.abspath(record), RECORD_BASE: os.getcwd()}
-    environment |= {COMPILE_ONLY: "1"} if compile_only else {}
+    if compile_only:
+        environment[COMPILE_ONLY] = "1"
+        if doubt := doubt_about(target or settings().target or current_target()):
+            click.echo(f"kernelcache: {doubt}", err=True)
     environment |= {"KERNELCACHE_TARGET": target} if target else {}
     if not summary:
         _become(command, environment)
@@ -95,6 +98,35 @@ def run(
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
         os.kill(os.getpid(), -status)
     sys.exit(status)
+
+
+def doubt_about(target: str | None) -> str:
+    """Why kernels that are compiled ahead for this target may not be those that a job asks for."""
+    if target is None:
+        return "no GPU or target is known. Name the job's GPU, as in --target sm_90a."
+    if re.fullmatch(r"sm_(9\d|1\d\d)", target):
+        return (
+            f"on that GPU, CuTe DSL compiles for {target}a. "
+            f"Use --target {target}a, unless the job sets {target} too."
+        )
+    return ""
+
+
+def _prepare_recording(path: str) -> None:
+    if path.startswith("-"):  # the name was left out
+        raise click.UsageError("--record needs a file, as in --record kernels.jsonl")
+    try:
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                start = file.read(1 << 16)
+            found, bad = recording.parse(start)
+            if bad and not found and b'{"version":' not in start:
+                raise click.ClickException(
+                    f"{path!r} exists and is not a recording. Give --record another file."
+                )
+        open(path, "ab").close()
+    except OSError as error:
+        raise click.FileError(path, error.strerror) from None
 
 
 def _inherited() -> dict[str, str]:
@@ -112,10 +144,21 @@ def _become(command: tuple[str, ...], environment: dict[str, str]) -> NoReturn:
     try:
         os.execvpe(command[0], command, environment)
     except (OSError, ValueError) as error:
-        click.echo(
-            f"kernelcache: cannot run {command[0]!r}: {getattr(error, 'strerror', error)}", err=True
-        )
+        why = getattr(error, "strerror", error)
+        click.echo(f"kernelcache: cannot run {command[0]!r}: {why}.{_remedy(command)}", err=True)
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)  # as a shell does
+
+
+def _remedy(command: tuple[str, ...]) -> str:
+    first = command[0]
+    if re.match(r"\w+=", first):
+        return " Set variables before `kernelcache run`."
+    if " " in first and not os.path.exists(first):
+        return " Give the command without quotes, or after `sh -c`."
+    if first.endswith((".py", ".sh")):
+        interpreter = "python" if first.endswith(".py") else "bash"
+        return f" Name its interpreter: kernelcache run -- {interpreter} {shlex.quote(first)}"
+    return ""
 
 
 def _supervise(command: tuple[str, ...], environment: dict[str, str]) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 import shutil
@@ -10,6 +9,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Sequence
+from multiprocessing import util
 
 from kernelcache._precompile.process import Process
 from kernelcache._precompile.task import COMPILE, Precompiled, Task
@@ -28,11 +28,16 @@ def _take(path: Sequence[str]) -> tuple[Process, Directory]:
     with _guard, contextlib.suppress(KeyError, IndexError):
         return _idle[(os.getpid(), *path)].pop()
     folder = tempfile.mkdtemp(prefix="kernelcache-farm-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
     variables = {"KERNELCACHE_DIR": folder} | {f"KERNELCACHE_{name}": "" for name in _UNSET}
     process = Process(variables, [*path, *sys.path])
-    atexit.register(process.kill)
+    # The children of multiprocessing run these, but not `atexit`.
+    util.Finalize(None, _discard, (process, folder), exitpriority=0)
     return process, Directory(folder)
+
+
+def _discard(process: Process, folder: str) -> None:
+    process.kill()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def compile_here(

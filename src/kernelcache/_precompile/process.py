@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -15,12 +16,14 @@ from collections.abc import Mapping, Sequence
 
 import kernelcache
 from kernelcache._config import RUN_EVENTS
-from kernelcache._precompile.task import FAILED, Precompiled, Task
+from kernelcache._precompile.task import FAILED, WARNING, Precompiled, Task
 from kernelcache._runtime.environment import RECORD
+from kernelcache._runtime.messages import warn_once
 
 # A worker may still be uploading to a remote when it is told to end.
 _GRACE = 30
 _START = f"import sys; sys.path.append(sys.argv[1]); import {__package__}.worker as w; w.main()"
+_WARNINGS = re.compile(f"{WARNING}kernelcache: (.*)")
 _HOME = os.path.dirname(os.path.dirname(kernelcache.__file__))
 
 
@@ -83,11 +86,20 @@ class Process:
             elif process.poll() is not None:
                 break
         if answer.endswith(b"\n"):
+            self._repeat_warnings()
             return Precompiled(*json.loads(answer))
         status = process.poll()
         self.stop(at_once=True)
         reason = f"it took more than {timeout:g} s" if status is None else self._crash(status)
-        return Precompiled(task.op, "", task.target, FAILED, reason, time.monotonic() - started)
+        seconds = time.monotonic() - started
+        return Precompiled(task.op, task.raw_key, task.target, FAILED, reason, seconds)
+
+    def _repeat_warnings(self) -> None:
+        """Nobody else sees its output, and it may have failed to store or to upload."""
+        descriptor = self._output.fileno()
+        output = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+        for text in _WARNINGS.findall(output.decode(errors="replace")):
+            warn_once(text, text)
 
     def _crash(self, status: int) -> str:
         how = (signal.strsignal(-status) or "").lower() if status < 0 else f"exit status {status}"
@@ -111,6 +123,7 @@ class Process:
                         process.wait(_GRACE)
                 self.kill()
             self._process = None
+            self._repeat_warnings()
 
     def close(self) -> None:
         self.stop()

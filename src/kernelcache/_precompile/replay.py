@@ -48,6 +48,8 @@ def precompile(
     cached, _ = getattr(fn, "_kernelcache_cached", (None, None))
     if cached is None:
         raise TypeError(f"precompile() takes a function with jit_cache, not {fn!r}")
+    if executor is not None and not hasattr(executor, "submit"):
+        raise TypeError(f"executor= takes a concurrent.futures.Executor, not {executor!r}")
     arch = settings().target or os.environ.get("CUTE_DSL_ARCH") or target.present_arch()
     results: dict[int, Precompiled] = {}
     tasks: dict[int, Task] = {}

@@ -17,6 +17,7 @@ from kernelcache._precompile import task as tasks
 from kernelcache._precompile.process import Process
 from kernelcache._precompile.task import Precompiled, Task
 from kernelcache._runtime.messages import cause
+from kernelcache._store.directory import LOCK
 from kernelcache._store.tiers import Store, open_store
 
 TIMEOUT = 600.0
@@ -24,6 +25,21 @@ TIMEOUT = 600.0
 
 class NoCache(RuntimeError):
     pass
+
+
+def _store_to_fill() -> Store:
+    store = open_store(settings())
+    if store is None:
+        remedy = "unset KERNELCACHE_DISABLE" if settings().disable else "set KERNELCACHE_DIR"
+        raise NoCache(f"there is no cache folder to fill: {remedy}")
+    try:
+        os.close(store.directory.open(LOCK, os.O_RDWR))
+    except OSError as error:
+        raise NoCache(
+            f"cannot write to {store.directory.path} ({cause(error)}). "
+            "Set KERNELCACHE_DIR to a writable folder"
+        ) from None
+    return store
 
 
 def _variables(store: Store) -> dict[str, str]:
@@ -86,11 +102,7 @@ def run(
     path: Sequence[str] = (),
 ) -> Generator[tuple[int, Precompiled], None, None]:
     """Yields each task's index and result as it ends. `path` is searched first for modules."""
-    store = open_store(settings())
-    if store is None:
-        raise NoCache(
-            "there is no cache folder to fill: see KERNELCACHE_DISABLE and KERNELCACHE_DIR"
-        )
+    store = _store_to_fill()
     order = sorted(range(len(given)), key=lambda i: (given[i].target or "", -given[i].cost_ms))
     jobs = min(jobs or len(os.sched_getaffinity(0)), len(given))
     local = _Local(max(jobs, 1), store, timeout, path)

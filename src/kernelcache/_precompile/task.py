@@ -5,12 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kernelcache._core.key import to_json
+from kernelcache._core.redact import shortened
+
 COMPILED, CACHED, FAILED, SKIPPED = "compiled", "cached", "failed", "skipped"
 # Only from a look at the cache: the kernel is not there.
 MISSING = "missing"
 
 # What a worker may do for a task.
 LOOK, TRACE, COMPILE = "look", "trace", "compile"
+
+# Starts each warning in a worker's output, so that its owner can repeat it.
+WARNING = "warning from "
 
 
 class Task(NamedTuple):
@@ -21,6 +27,16 @@ class Task(NamedTuple):
     # Whether `target` is another than the recorded one.
     is_retargeted: bool = False
     cost_ms: float = 0
+
+    @property
+    def raw_key(self) -> str:
+        """The arguments as the recording has them, for a call that ended with no event."""
+        parts = (self.request.get(name) for name in ("args", "kwargs", "constexprs"))
+        return shortened(
+            ", ".join(
+                to_json(item) for part in parts if isinstance(part, list) for item in part[1:]
+            )
+        )
 
 
 class Precompiled(NamedTuple):

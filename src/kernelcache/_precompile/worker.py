@@ -6,6 +6,7 @@ import contextlib
 import gc
 import importlib
 import json
+import logging
 import os
 import resource
 import sys
@@ -116,6 +117,10 @@ def main() -> None:
     with open(os.dup(0)) as asked, open(os.dup(1), "w") as answers, open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
+        handler = logging.StreamHandler()
+        handler.setLevel(logging.WARNING)
+        handler.setFormatter(logging.Formatter(f"{tasks.WARNING}%(message)s"))
+        logging.getLogger("kernelcache").addHandler(handler)
         sys.path[:0] = json.loads(asked.readline())
         _boot.enable()
         for line in asked:
