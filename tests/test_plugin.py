@@ -70,6 +70,17 @@ def test_the_summary_covers_xdists_workers_and_the_next_run_precompiles(project,
     before, summary = run("--kernelcache-precompile")
     assert before == "kernelcache: before the tests, 4 compiled"
     assert summary.startswith("kernelcache: 4 hits, 0 compiles")
+    (project.root / "kernels.py").rename(project.root / "moved.py")
+    project.edit("test_it.py", "kernels", "moved")
+    assert "4 failed (first kernels.build: ModuleNotFound" in run("--kernelcache-precompile")[0]
+
+
+def test_pytest_below_run_gets_no_warning(project):
+    # As pytest does for a plugin that was installed from a wheel.
+    project.write("conftest.py", "import pytest\npytest.register_assert_rewrite('kernelcache')")
+    project.write("test_it.py", "def test_it(): pass")
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
+    assert "1 passed in" in project.run_cached("-m", "pytest", "-W", "error", env=env).stdout
 
 
 def test_compile_only_fills_the_cache_and_launches_nothing(project, run):

@@ -1,4 +1,7 @@
-"""A compile cache for GPU kernels written in Python."""
+"""A compile cache for GPU kernels written in Python.
+
+PYTEST_DONT_REWRITE: `kernelcache run` imports this before pytest starts, and pytest would warn.
+"""
 
 from __future__ import annotations
 

@@ -70,6 +70,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
             patch.setenv(environment.RECORD_BASE, os.getcwd())
             # A run that needed no kernel leaves the list as it was.
             stack.callback(lambda: new.exists() and new.replace(last))
+    elif config.option.kernelcache_precompile:
+        said.append(lambda: "kernelcache: precompiling needs pytest's cacheprovider; turn it on")
     events = tempfile.NamedTemporaryFile("rb", prefix="kernelcache-run-")  # noqa: SIM115
     stack.enter_context(events)
     outer = os.environ.get(_config.RUN_EVENTS)
@@ -96,7 +98,9 @@ def _precompile(last: Path) -> str:
     counts = ", ".join(
         f"{statuses.count(status)} {status}" for status in sorted({"compiled", *statuses})
     )
-    return f"kernelcache: before the tests, {counts}"
+    failed = next((result for result in results if result.status == "failed"), None)
+    first = f" (first {failed.op}: {failed.reason})" if failed else ""
+    return f"kernelcache: before the tests, {counts}{first}"
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:

@@ -151,7 +151,7 @@ def _executor(address: str | None) -> Iterator[Executor | None]:
         raise output.Failure("--dask needs Dask: pip install distributed") from None
     try:
         client = Client(address, timeout=10, set_as_default=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # asyncio's timeouts too, which are no OSError in Python 3.10
         raise output.Failure(
             f"cannot reach a Dask scheduler at {address} ({cause(error)}). "
             "Give the address that `dask scheduler` prints, such as tcp://scheduler:8786."
