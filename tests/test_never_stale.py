@@ -26,10 +26,10 @@ KNOB = "import os\nKNOB = int(os.environb[bytes.fromhex('4b4e4f42')])\n"
 BY_VALUE = {
     "global": "def value(): return KNOB",
     "module attribute": "import knob\ndef value(): return knob.KNOB",
-    "getattr on a module": "import knob\ndef value(): return getattr(knob, 'KN' + 'OB')",
+    "getattr on a module": "import knob\ndef value(): return getattr(knob, 'knob'.upper())",
     "module passed on": "import knob\ndef get(m): return m.KNOB\ndef value(): return get(knob)",
-    "globals()": "def value(): return globals()['KN' + 'OB']",
-    "eval": "def value(): return eval('KNOB')",
+    "globals()": "def value(): return globals()['knob'.upper()]",
+    "eval": "def value(): return eval('knob'.upper())",
     "local import": "def value():\n  from knob import KNOB as k\n  return k",
     "local import of a module": "def value():\n  import knob as k\n  return k.KNOB",
     "local import, then closure": "def value():\n  import knob\n  return (lambda: knob.KNOB)()",
@@ -131,11 +131,11 @@ BY_VALUE = {
     "def value(): return 2 + isinstance(1, B)",
     "registered reducer": "import copy, copyreg\nclass C: pass\n"
     "copyreg.pickle(C, lambda c: (int, (KNOB,)))\ndef value(): return copy.copy(C())",
-    "__globals__": "def value(): return value.__globals__['KN' + 'OB']",
+    "__globals__": "def value(): return value.__globals__['knob'.upper()]",
     "stated signature": "import inspect\ndef value(): return inspect.signature(value)."
     "return_annotation\nvalue.__signature__ = inspect.Signature(return_annotation=KNOB)",
     "own builtins": "value = eval('lambda: K', {'__builtins__': {'K': KNOB}})",
-    "local import, then eval": "def value():\n  import knob\n  return eval('knob.KNOB')",
+    "local import, then eval": "del KNOB\ndef value():\n  import knob\n  return eval('knob.KNOB')",
     "getattr on sys": "import sys\nsys.k = KNOB\ndef value(): return getattr(sys, 'k', 0)",
     "local import of sys": "__import__('sys').k = KNOB\ndef value():\n  import sys\n  return sys.k",
     "standard function under another name": "import math\nmath.f = [min, max][KNOB - 2]\n"
@@ -423,8 +423,9 @@ def test_an_answer_from_memory_passes_on_that_it_read_a_computed_variable(projec
 def inner(): return os.environ['knob'.upper()].encode()
 def value(): return int(inner())"""
     knob_project(project, kernel)
-    assert project.run().result == ["2", "2"]
-    assert project.run("-c", MAIN.replace("build(1), ", ""), env={"KNOB": 3}).result == ["3"]
+    project.edit("main.py", "[build(1), build(2)]", "[*map(build, __import__('sys').argv[1:])]")
+    assert project.run("main.py", 1, 2).result == ["2", "2"]
+    assert project.run("main.py", 2, env={"KNOB": 3}).result == ["3"]
 
 
 def test_one_key_runs_again_only_when_a_computed_variable_may_have_changed(project):
