@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -201,7 +200,7 @@ def test_trimming_keeps_both_limits_and_harms_no_loaded_kernel(warm):
 
 
 REMOTES = {
-    "hangs": lambda connection: time.sleep(30),
+    "hangs": lambda connection: connection.makefile("rb").read(),
     "denies": lambda connection: (connection.recv(65536), connection.sendall(b"-NOAUTH no\r\n")),
     "talks nonsense": lambda connection: (connection.recv(65536), connection.sendall(b"\xff\r\n")),
     "is down": lambda connection: None,
@@ -217,7 +216,9 @@ def test_a_remote_that(cold, fault):
     with servers.Listener(REMOTES[fault]) as listener:
         port = servers.free_port() if fault == "is down" else listener.port
         remote = {"KERNELCACHE_REMOTE": f"redis://127.0.0.1:{port}"}
-        cold.check(cold.job(KERNELCACHE_REMOTE_TIMEOUT=0.2, **remote), [222], 1, warnings=1)
+        run = cold.job(KERNELCACHE_REMOTE_TIMEOUT=0.2 if fault == "hangs" else 30, **remote)
+    cold.check(run, [222], 1, warnings=1)
+    assert ("no answer in 0.2 s" in run.warnings[0]) == (fault == "hangs")
     cold.check(cold.job(), [222], 0)
 
 

@@ -60,7 +60,9 @@ CASES = [
          tilelang=TILELANG + "tilelangs_own_headers_and_library_count"),
     case("W7", "ptxas or nvcc is swapped", "another_ptxas_is_a_miss_that_names_it",
          bytes=SWAPPED, tilelang=TILELANG + "ptxas_and_the_headers_of_cutlass_count",
-         **dict.fromkeys([*ON_CUTE, "cute_jax"], No("CuTe DSL has its assembler built in"))),
+         **dict.fromkeys(["quack", "flash_attention"], "test_wrong_kernel."
+                         "test_with_a_ptxas_of_the_users_no_entry_is_served"),
+         **dict.fromkeys(["jit_cache", "cute", "cute_jax"], No("the DSL has ptxas built in"))),
     case("W8", "a file is edited after its import",
          "a_file_edited_after_its_import_poisons_nothing"),
     case("W8", "a constant is reassigned",

@@ -108,7 +108,7 @@ def test_a_flag_in_a_variable_is_a_miss_that_names_it(warm):
 
 
 def linked_copy(package, site):
-    """An installation of links. Returns the package's folder, and where to import it from."""
+    """An installation of links. Returns the package's folder."""
     folder = Path(importlib.util.find_spec(package).submodule_search_locations[0])
     installed = next(above for above in folder.parents if any(above.glob("*.dist-info")))
     top = folder.relative_to(installed).parts[0]
@@ -127,6 +127,17 @@ def test_another_ptxas_is_a_miss_that_names_it(warm):
     assert (run.result, run.compiles, warm.reason()) == ([222], 1, "compiler ptxas changed")
 
 
+@pytest.mark.slow
+@only("quack", "flash_attention")
+def test_with_a_ptxas_of_the_users_no_entry_is_served(warm):
+    """Both libraries then assemble dumped PTX as they load it, which needs a GPU."""
+    ptxas = warm.write("ptxas", "#!/bin/sh")
+    ptxas.chmod(0o755)
+    env = {"CUTE_DSL_PTXAS_PATH": ptxas, "CUTE_DSL_KEEP_PTX": 1, "KERNELCACHE_ON_COMPILE": "error"}
+    assert "CompileForbidden" in warm.run_cached(env=env, check=False).stderr
+    assert "a dump or a diagnostic was asked for" in warm.reason()
+
+
 PATCHED = {
     "triton": ("triton", "compiler/code_generator.py"),
     "helion": ("helion", "_compiler/generate_ast.py"),
@@ -138,13 +149,14 @@ PATCHED = {
 def test_a_library_that_moves_hits_and_one_that_is_patched_misses(warm):
     package, name = PATCHED.get(warm.adapter, ("cutlass", "cute/core.py"))
     folder = linked_copy(package, warm.base / "site")
-    env = {"PYTHONPATH": f"{folder.parent}:{warm.env['PYTHONPATH']}", "PYTHONHASHSEED": 7}
-    where = f"ask(1); assert sys.modules[{package!r}].__file__.startswith({str(folder)!r})"
-    warm.check(warm.run_cached("main.py", where, env=env), [222], 0)
+    first = f"sys.path.insert(0, {str(folder.parent)!r})"
+    code = f"ask(1); assert sys.modules[{package!r}].__file__.startswith({str(folder)!r})"
+    warm.check(warm.run_cached("main.py", code, first, env={"PYTHONHASHSEED": 7}), [222], 0)
     text = (folder / name).read_text()
     (folder / name).unlink()
     (folder / name).write_text(f"{text}\nPATCHED = True\n")
-    assert warm.run_cached(env=env).compiles == 1
+    os.utime(folder / name, (1, 1))  # or it could pass for an edit made while the program ran
+    assert warm.run_cached("main.py", code, first).compiles == 1
     assert f"compiler {package} was" in warm.reasons()
 
 
