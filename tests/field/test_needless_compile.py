@@ -37,9 +37,11 @@ def test_the_checkout_the_cache_and_the_home_move(warm):
 
 
 def test_equal_arguments_however_they_are_spelled(warm):
-    sets = ("", "") if warm.adapter == "helion" else ("frozenset([0, 8])", "frozenset([8, 0])")
-    first = f"word = 'ab'; ask((word, word), {sets[0]})"
-    second = f"ask(('ab', ''.join('ab')), {sets[1]}); run(build()), run(build(k=1))"
+    # Strings that want one slot of a set, so that its order is that of their insertion.
+    pair = "[text for text in map(str, range(999)) if hash(text) % 8 == 0][:2]"
+    kind = "len" if warm.adapter == "helion" else "frozenset"  # Helion refuses sets
+    first = f"word = 'ab'; ask((word, word), {kind}({pair}))"
+    second = f"ask(('ab', ''.join('ab')), {kind}({pair}[::-1])); run(build()), run(build(k=1))"
     result, entries = warm.job(first).result, warm.entries()
     warm.check(warm.job(second), result, 0)
     assert warm.entries() == entries
