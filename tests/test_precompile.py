@@ -106,6 +106,14 @@ def test_a_script_without_a_guard_is_not_run(job):
     assert "guard" in skipped["reason"]
 
 
+def test_a_script_whose_name_has_a_dot_is_skipped(job):
+    job.write("main.v2.py", MAIN)
+    record(job, "main.v2.py", "local(1)")
+    run, report = precompile(job)
+    assert (run.status, counts(report)) == (0, [1, 0, 0, 1])
+    assert "rename it" in report["kernels"][0]["reason"]
+
+
 def test_untidy_recordings_merge_and_bad_lines_are_named(job):
     fixture = (TESTS / "fixtures/recording-v1.jsonl").read_bytes()
     line = json.loads(fixture.splitlines()[0])

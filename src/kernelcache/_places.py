@@ -23,9 +23,12 @@ def place_of(function: Any, matches: Callable[[Any], bool]) -> dict[str, Any]:
         name for name in (getattr(function, "__module__", None), "__main__") if name in sys.modules
     ]
     for home, name, found in _candidates(homes, getattr(function, "__qualname__", "")):
-        with contextlib.suppress(Exception):
-            if matches(found):
-                return _place(home, name)
+        try:
+            is_wanted = matches(found)
+        except Exception:
+            continue
+        if is_wanted:
+            return _place(home, name)
     raise Unencodable("no module has it under a name of its own, as with a closure")
 
 
@@ -40,6 +43,8 @@ def _candidates(homes: list[str], qualname: str) -> Iterator[tuple[str, str, Any
 def _place(home: str, name: str) -> dict[str, Any]:
     module, path = module_name(home), getattr(sys.modules[home], "__file__", None)
     place: dict[str, Any] = {"function": f"{module}:{name}"}
+    if path and module != home and os.path.basename(path) == f"{module}.py" and "." in module:
+        raise Unencodable(f"{module}.py cannot be imported: rename it without the dot")
     if path:
         root = os.path.abspath(path).rsplit(
             "/", module.count(".") + 1 + path.endswith("__init__.py")
@@ -85,7 +90,10 @@ def find(place: Mapping[str, Any]) -> Any:
     if folder not in sys.path:
         sys.path.insert(0, folder)
     if place.get("script") and module not in sys.modules and not _is_guarded(module):
-        raise Unencodable('its script has no `if __name__ == "__main__":` guard, or no file')
+        raise Unencodable(
+            'its script must be a .py file with an `if __name__ == "__main__":` guard, '
+            "or importing it would run the job"
+        )
     return functools.reduce(getattr, name.split("."), importlib.import_module(module))
 
 
