@@ -298,7 +298,7 @@ IMPORTS = {
     "renamed": "import $ as other\ndef below(): return other.get()",
     "module as a value": "import $ as m\ndef below(m=m): return getattr(m, 'GET'.lower())()",
     "module's dict": "import $ as other\ndef below(): return vars(other)['get']()",
-    "jit": "import cutlass.cute as cute\nimport $ as m\n@cute.jit\ndef below(): return m.get()",
+    "jit": "import cutlass.cute as cute\nimport $ as it\n@cute.jit\ndef below(): return it.get()",
 }
 # These import when they are called.
 LOCAL_IMPORTS = {
