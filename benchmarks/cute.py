@@ -1,6 +1,7 @@
 """`kernelcache.jit_cache` beside quack's `jit_cache`, on quack's own kernels."""
 
 import argparse
+import gc
 import importlib.util
 import shutil
 import statistics
@@ -28,6 +29,7 @@ def kernels(cache, count):
     import cutlass
     from quack.softmax import Softmax
 
+    gc.collect()  # the imports leave a full collection due, which would hit whoever allocates next
     started = time.perf_counter()
     build = Softmax.compile
     if cache == "ours":

@@ -1,5 +1,8 @@
 """Tuning results of `@triton.autotune`, alone and in jobs of several ranks."""
 
+from importlib.util import find_spec
+from pathlib import Path
+
 import pytest
 import triton_harness
 from harness import needs
@@ -63,6 +66,18 @@ def tunings(project):
 
 class TestTriton:
     pytestmark = ON_TRITON
+
+    def test_inductors_choice_of_ptxas_does_not_tune_again_but_the_users_does(self, tuned):
+        tuned.write("torch/__init__.py", "raise ImportError")
+        real = f"{Path(find_spec('triton').origin).parent}/backends/nvidia/bin/ptxas"
+        tuned.run()
+        benchmarks = []
+        for name in ("torch/bin/ptxas", "mine/ptxas"):
+            ptxas = tuned.write(name, f'#!/bin/sh\nexec {real} "$@" # {name}\n')
+            ptxas.chmod(0o755)
+            run = tuned.run(env={"TRITON_PTXAS_PATH": ptxas})
+            benchmarks.append((run.result[1], run.compiles))
+        assert benchmarks == [(0, 1), (2, 2)]
 
     def test_a_result_is_reused_until_what_it_depends_on_changes(self, tuned):
         assert tuned.run().result == [32, 2, True]

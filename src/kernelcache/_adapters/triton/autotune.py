@@ -57,7 +57,8 @@ class Triton:
         target = triton.runtime.driver.active.get_current_target()
         settings = toolchain.variables(target)
         # Tuning keys have no parts that are only shown, and a masked value is still exact.
-        return facts | key.shown_constants(facts) | parts | toolchain.parts(target, settings)
+        parts |= toolchain.parts(target, settings, of_tuning=True)
+        return facts | key.shown_constants(facts) | parts
 
     def compile(self, call: tuners.Call, config: Any) -> None:
         given = {**call.kwargs, **config.all_kwargs()}

@@ -91,18 +91,22 @@ def why_left_to_triton() -> str:
     return next((f"{name} is set" for name in _PLUGINS if now.get(name)), "")
 
 
-def parts(target: Any, settings: Mapping[str, str]) -> dict[str, str]:
+def parts(target: Any, settings: Mapping[str, str], *, of_tuning: bool = False) -> dict[str, str]:
     found = {"target": architecture(target), "compiler triton": compiler()}
     if target.backend == "cuda":
-        found["compiler ptxas"] = _ptxas(target)
+        found["compiler ptxas"] = _ptxas(target, of_tuning)
     return found | {f"variable {name}": shown_variable(name, v) for name, v in settings.items()}
 
 
-def _ptxas(target: Any) -> str:
+def _ptxas(target: Any, of_tuning: bool) -> str:
     name = "ptxas_blackwell" if int(target.arch) >= 100 else "ptxas"
     knob = vars(type(knobs.nvidia))[name]
     now = environment.snapshot()
     chosen = vars(knobs.nvidia).get(name) or now.get(knob.key)
+    # Inductor points the variable at torch's ptxas when it compiles, but not when its own cache
+    # hits. A winner is no code, so a restart need not tune again for that.
+    if of_tuning and chosen and chosen == f"{packages.location('torch')}/bin/ptxas":
+        chosen = None
     path = (chosen and shutil.which(chosen)) or knob.default_path
     content = packages.file_digest(path)
     return (content if path == knob.default_path else _with_version(path, content))[:32]
