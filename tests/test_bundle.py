@@ -111,6 +111,7 @@ def test_bundle_says_what_is_wrong_and_leaves_no_file(project):
     made = stock(project.cache)
     for args, said in (
         (["out", "nothing"], "no entry in"),
+        (["out", "--dsl", "tilelang"], "cutedsl, sm_100, sm_90a, triton"),
         (["missing/out"], "cannot write the bundle missing/out: no such file"),
         (["/dev/null"], "not a regular file"),
     ):
@@ -123,6 +124,19 @@ def test_bundle_says_what_is_wrong_and_leaves_no_file(project):
     run = project.cli("bundle", "out", check=False)
     assert run.status == 1 and "its checksum is wrong" in run.stdout
     assert made["norm"] not in set(bundle.Bundle(str(project.root / "out")))
+
+
+def test_a_slip_of_the_hand_loses_no_file_and_gets_a_hint(project):
+    stock(project.cache)
+    script = project.write("train.py", "mine")
+    for args, said in (
+        (["bundle", "train.py"], "is no bundle"),
+        (["ls", "typo.bundle"], "no such file"),
+        (["bundel"], "`kernelcache bundle`"),
+        (["python", "train.py"], "`kernelcache run -- python train.py`"),
+    ):
+        assert said in project.cli(*args, check=False).stderr
+    assert script.read_text() == "mine"
 
 
 def test_ls_and_verify_read_a_bundle_in_place(project):

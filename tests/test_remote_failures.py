@@ -298,15 +298,14 @@ def test_the_job_outlives_its_courier(fleet, server):
 
 
 @pytest.mark.parametrize(
-    ("url", "library", "extra"),
-    [("s3://b", "obstore", "s3"), ("redis://127.0.0.1:1", "redis", "redis")],
+    ("url", "library"), [("s3://b", "obstore"), ("redis://127.0.0.1:1", "redis")]
 )
-def test_a_missing_extra_gives_its_install_command(project, url, library, extra):
+def test_a_missing_extra_gives_its_install_command(project, url, library):
     fleet = Fleet(project, servers.s3_variables(servers.free_port(), "x"))
     project.write(f"{library}.py", f"raise ModuleNotFoundError('No module named {library}')")
     (warning,) = fleet.run("a", 1, 2, remote=url).warnings
-    assert f"pip install 'kernelcache[{extra}]'" in warning
-    assert f"kernelcache[{extra}]" in fleet.cli("a", "pull", check=False, remote=url).stderr
+    assert f"pip install {library}" in warning
+    assert f"pip install {library}" in fleet.cli("a", "pull", check=False, remote=url).stderr
 
 
 @pytest.mark.parametrize(

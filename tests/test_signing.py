@@ -149,7 +149,7 @@ def test_a_mistake_in_the_trusted_keys_trusts_nobody(fleet, keys, trusted):
     )
     run = fleet.run("user", 1, read_only=fleet.folder("maker"), trusted_keys=value)
     assert run.compiles == 1
-    assert ("kernelcache[sign]" if trusted == "bare" else "TRUSTED_KEYS") in run.warnings[0]
+    assert ("pip install cryptography" if trusted == "bare" else "TRUSTED_KEYS") in run.warnings[0]
     assert signer["signing_key"][-20:] not in run.stdout + run.stderr
 
 

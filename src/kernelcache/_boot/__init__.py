@@ -45,14 +45,14 @@ def _install(name: str, module: ModuleType) -> None:
     import importlib
 
     from kernelcache._adapters import hooks
-    from kernelcache._runtime.messages import cause
 
     if not hooks.is_on(name):
         _passed_over.append((name, module))
         return
-    try:
+
+    def start(module: ModuleType) -> None:
         adapter = importlib.import_module(f"kernelcache._adapters.{name}")
         adapter.check(module)
         adapter.install(module)
-    except Exception as error:  # the library's import must succeed whatever we do
-        hooks.step_aside(name, error if isinstance(error, hooks.Misfit) else cause(error))
+
+    hooks.guarded(name, start, module)

@@ -36,6 +36,18 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
+            import difflib
+            import shlex
+
+            close = difflib.get_close_matches(args[0], _COMMANDS, 1, 0.75)
+            meant = close[0] if close else f"run -- {shlex.join(args)}"
+            ctx.fail(f"No such command {args[0]!r}. Did you mean `kernelcache {meant}`?")
+        return super().resolve_command(ctx, args)
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None

@@ -74,8 +74,11 @@ class Selection(NamedTuple):
             ):
                 chosen.append(address)
         if not chosen and not is_everything:
+            present = {header.dsl for header in headers.values()}
+            present |= {header.parts.get("target", "") for header in headers.values()}
             raise output.Failure(
-                f"no entry in {transfer.directory.path} matches. `kernelcache ls` lists them."
+                f"no entry in {transfer.directory.path} matches. `kernelcache ls` lists them. "
+                f"Their DSLs and targets: {', '.join(sorted(filter(None, present))) or 'none'}."
             )
         return with_companions(chosen, headers)
 

@@ -85,7 +85,8 @@ def ls(words: tuple[str, ...], every_kind: bool, as_json: bool) -> None:
     """
     if len(words) > 2:
         raise click.UsageError("expected one bundle and one name at most")
-    if len(words) == 2 or (words and (os.path.isfile(words[0]) or "/" in words[0])):
+    first = words[0] if words else ""
+    if len(words) == 2 or os.path.isfile(first) or "/" in first or first.endswith(".bundle"):
         found, words = _rows_in(words[0]), words[1:]
     else:
         found = _rows(folder.current())

@@ -119,7 +119,9 @@ class Encoder:
             return ["class", self._root(value)]
         encoded = self._builtin(value, depth) or self._object(value, depth)
         if encoded is None:
-            raise Unencodable(f"a {reference(kind).replace(':', '.')} has no stable identity")
+            raise Unencodable(
+                f"the type {reference(kind).replace(':', '.')} has no stable identity"
+            )
         return encoded
 
     def _each(self, values: Iterable[Any], depth: int) -> list[Any]:

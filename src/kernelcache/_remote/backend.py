@@ -93,10 +93,8 @@ def open_backend(url: Secret, *, writes: bool, checks_signatures: bool) -> Backe
 
         return ObjectStore(url.text)
     except ImportError:
-        extra = "redis" if scheme.startswith("redis") else "s3"
-        raise Unavailable(
-            f"{scheme}:// needs a library: pip install 'kernelcache[{extra}]'"
-        ) from None
+        library = "redis" if scheme.startswith("redis") else "obstore"
+        raise Unavailable(f"{scheme}:// needs a library: pip install {library}") from None
     except Exception as error:
         raise Unavailable(described(error, url)) from None
 

@@ -27,7 +27,7 @@ SLOWEST_RATE = 128 << 10
 # Each fails by itself: credentials may only read, and a store may lack conditional writes.
 READ, WRITE, LEASE = "read from", "write to", "take a lease on"
 _ADVICE = {
-    READ: "Kernels are compiled instead, until it is back.",
+    READ: "Kernels are compiled instead, until that works. `kernelcache doctor` checks it.",
     WRITE: "New entries stay on this host until that works. If this host may only read, set "
     "KERNELCACHE_REMOTE_MODE=read.",
     LEASE: "Other hosts may compile the same kernels. If this host may only read, set "

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import os
 
 _CLOSE_ON_EXEC = 1
+_serial = itertools.count(1)
 
 
 def memory_file() -> int:
@@ -21,3 +23,10 @@ def memory_file() -> int:
         code = ctypes.get_errno() if create else errno.ENOSYS
         raise OSError(code, f"memfd_create: {os.strerror(code)}")
     return descriptor
+
+
+def path_for_loader(descriptor: int) -> str:
+    """Loaders know a library by its path, and descriptors are reused. So no path comes twice."""
+    spelling = format(next(_serial), "b").replace("1", "./").replace("0", "/")
+    # A debugger would take "self" for its own process.
+    return f"/proc/{os.readlink('/proc/self')}/fd/{spelling}{descriptor}"

@@ -130,6 +130,9 @@ def write(path: str, contents: Iterable[tuple[Address, bytes]]) -> int:
     path = os.path.realpath(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise BadBundle("it is not a regular file")
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as existing:
+        if not MAGIC.startswith(existing.read(len(MAGIC))):
+            raise BadBundle("it exists and is no bundle; name another file")
     temporary = os.path.join(os.path.dirname(path), f".kernelcache-bundle-{os.urandom(8).hex()}")
     rows = []
     try:

@@ -7,14 +7,11 @@ cannot take it away, and nothing is left behind by a kill.
 from __future__ import annotations
 
 import _ctypes
-import itertools
 import os
 import sys
 from collections.abc import Callable
 
-from kernelcache._runtime.memory_file import memory_file
-
-_serial = itertools.count(1)
+from kernelcache._runtime.memory_file import memory_file, path_for_loader
 
 
 class Library:
@@ -28,12 +25,7 @@ class Library:
             written = os.write(descriptor, data)
             while written < len(data):
                 written += os.write(descriptor, data[written:])
-            # The loader knows a library by its path, and descriptors are reused. So each
-            # library gets its own spelling of the path, or it would be taken for the last.
-            spelling = format(next(_serial), "b").replace("1", "./").replace("0", "/")
-            # A debugger would take "self" for its own process.
-            path = f"/proc/{os.readlink('/proc/self')}/fd/{spelling}{descriptor}"
-            self._handle = _ctypes.dlopen(path, os.RTLD_NOW | os.RTLD_LOCAL)
+            self._handle = _ctypes.dlopen(path_for_loader(descriptor), os.RTLD_NOW | os.RTLD_LOCAL)
         finally:
             os.close(descriptor)
 

@@ -35,7 +35,7 @@ def _ed25519() -> ModuleType:
     try:
         from cryptography.hazmat.primitives.asymmetric import ed25519
     except ImportError:
-        raise KeyProblem("signatures need a library: pip install 'kernelcache[sign]'") from None
+        raise KeyProblem("signatures need a library: pip install cryptography") from None
     return ed25519
 
 

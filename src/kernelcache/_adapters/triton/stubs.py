@@ -6,7 +6,6 @@ import functools
 import importlib.machinery
 import importlib.util
 import inspect
-import itertools
 import os
 import sys
 import sysconfig
@@ -23,7 +22,7 @@ from kernelcache._adapters.triton import toolchain
 from kernelcache._config import settings
 from kernelcache._core.key import Key, digest
 from kernelcache._lookup import Lookup
-from kernelcache._runtime.memory_file import memory_file
+from kernelcache._runtime.memory_file import memory_file, path_for_loader
 from kernelcache._runtime.messages import cause
 from kernelcache._store.tiers import open_store
 
@@ -31,7 +30,6 @@ _BUILDERS = ("compile_module_from_src", "compile_module_from_file")
 _LIBRARY = "library"
 
 _loaded: dict[str, ModuleType] = {}
-_serial = itertools.count(1)
 # Triton 3.6 asks for a launcher with each kernel, and these two would be most of what that costs.
 _real_path = functools.cache(os.path.realpath)
 _signature = functools.cache(inspect.signature)
@@ -125,9 +123,7 @@ def _load(name: str, library: bytes) -> ModuleType:
     with open(memory_file(), "wb") as file:
         file.write(library)
         file.flush()
-        # Loaders know a library by its path, and descriptors are reused. So no path comes twice.
-        unique = "".join(("/", "./")[int(bit)] for bit in format(next(_serial), "b"))
-        path = f"/proc/{os.readlink('/proc/self')}/./fd/{unique}{file.fileno()}"
+        path = path_for_loader(file.fileno())
         loader = importlib.machinery.ExtensionFileLoader(name, path)
         spec = importlib.machinery.ModuleSpec(name, loader, origin=path)
         module = importlib.util.module_from_spec(spec)
