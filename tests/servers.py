@@ -259,10 +259,11 @@ class Relay(Listener):
 
     def __init__(self, port, delay=0.0):
         self._target, self._delay = ("127.0.0.1", port), delay
-        self.sent, self.received = [], []
+        self.sent, self.received, self.clients = [], [], []
         super().__init__(self._relay)
 
     def _relay(self, client):
+        self.clients.append(client)
         with socket.create_connection(self._target) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -201,7 +201,7 @@ def test_a_server_that_hangs_is_asked_once(fleet, server):
     assert (run.compiles, len(run.warnings)) == (20, 1)
     assert "no answer in 0.5 s" in run.warnings[0] and "could not be read" in reason(run)
     # The second is the courier's last try, after the job.
-    assert len(relay.sent) <= 2
+    assert 1 <= len(relay.clients) <= 2
 
 
 @each_server

@@ -44,7 +44,7 @@ def test_a_kernel_is_compiled_once_and_a_hit_is_as_good(project, backend):
     assert len(project.entries()) == cold.compiles == 1 + is_launched
     assert not [path for path in (project.base / "own").rglob("*") if path.is_file()]
 
-    shutil.rmtree(project.base / "own")
+    shutil.rmtree(project.base / "own", ignore_errors=True)  # a fork does not make it
     warm = project.run_cached(script, backend, "warm")
     assert warm.warnings == []
     if right is None:  # with no numbers to check, the program saves itself the compiles

@@ -42,7 +42,8 @@ SOURCES = "sources"
 
 def sources_address(digest: str) -> Address:
     """Where the long list behind a "sources" part is kept."""
-    return Key(f"sources {digest}", {}).address
+    # The digest names it whatever the rules, and older entries must still find theirs.
+    return Key(f"sources {digest}", {}, rules="1").address
 
 
 class Header:

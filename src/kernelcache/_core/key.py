@@ -50,9 +50,14 @@ class Key:
     __slots__ = ("address", "parts", "shown")
 
     def __init__(
-        self, family: str, parts: Mapping[str, str], shown: Mapping[str, str] | None = None
+        self,
+        family: str,
+        parts: Mapping[str, str],
+        shown: Mapping[str, str] | None = None,
+        *,
+        rules: str = "",
     ) -> None:
-        self.parts = {**parts, "rules": RULES}
+        self.parts = {**parts, "rules": rules or RULES}
         self.shown = shown or {}
         arguments = {name: value for name, value in parts.items() if name.startswith(ARGUMENT)}
         self.address = Address(
