@@ -118,6 +118,7 @@ class Process:
         if self._process:
             with self._process as process:
                 if not at_once and process.stdin:
+                    self._send(None)  # a forked child of ours may hold the pipe open
                     process.stdin.close()
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         process.wait(_GRACE)

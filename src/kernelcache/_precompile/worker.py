@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import itertools
 import json
 import logging
 import os
@@ -123,8 +124,7 @@ def main() -> None:
         logging.getLogger("kernelcache").addHandler(handler)
         sys.path[:0] = json.loads(asked.readline())
         _boot.enable()
-        for line in asked:
-            task, allowed = json.loads(line)
+        for task, allowed in itertools.takewhile(bool, map(json.loads, asked)):
             print(json.dumps(perform(Task(*task), allowed)), file=answers, flush=True)
     gc.freeze()  # or the exit would search all of torch for garbage
 
