@@ -26,7 +26,7 @@ CACHES = (
 )
 OURS = (sys.executable, "-m", "kernelcache")
 
-Job = collections.namedtuple("Job", "seconds imported built losses events")
+Job = collections.namedtuple("Job", "seconds imported built events")
 losses = []
 
 
@@ -55,7 +55,7 @@ class Host:
         logged = (path.read_text().splitlines() for path in self.folder.glob("events-v1/*"))
         events = [json.loads(line) for file in logged for line in file if line.endswith("}")]
         recent = [event for event in events if event["time"] > started]
-        return Job(lines[steps[0]], lines["imported"], lines["model built"], losses[-1], recent)
+        return Job(lines[steps[0]], lines["imported"], lines["model built"], recent)
 
 
 def at_once(*hosts):

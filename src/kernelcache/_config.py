@@ -15,9 +15,6 @@ from kernelcache._runtime import environment, forks, target  # noqa: F401 (forks
 from kernelcache._runtime.messages import warn_once
 from kernelcache._settings import PARSERS, joined
 from kernelcache._settings import Settings as Settings
-from kernelcache._settings import parse_duration as parse_duration
-from kernelcache._settings import parse_path as parse_path
-from kernelcache._settings import parse_target as parse_target
 
 PREFIX = "KERNELCACHE_"
 # Private: where `run --summary` wants a copy of each event.

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import click
 
-from kernelcache import _config
+from kernelcache import _config, _settings
 from kernelcache._cli import output
 from kernelcache._cli.run import doubt_about
 from kernelcache._core import recording
@@ -21,7 +21,7 @@ from kernelcache._precompile import replay, schedule
 from kernelcache._precompile import task as tasks
 from kernelcache._precompile.task import Precompiled
 from kernelcache._runtime.messages import cause
-from kernelcache._store import trim
+from kernelcache._store import listing
 from kernelcache._store.bundle import BadBundle, why_not
 from kernelcache._store.tiers import directory_of
 from kernelcache._store.transfer import write_bundle
@@ -48,7 +48,7 @@ def _warn(text: str) -> None:
     "--target",
     "targets",
     multiple=True,
-    type=_config.parse_target,
+    type=_settings.parse_target,
     metavar="ARCH",
     help="Compile for this GPU, not the recorded one. May be repeated.",
 )
@@ -57,7 +57,7 @@ def _warn(text: str) -> None:
 )
 @click.option(
     "--timeout",
-    type=_config.parse_duration,
+    type=_settings.parse_duration,
     default=schedule.TIMEOUT,
     metavar="TIME",
     help="For one kernel, imports included. 10m by default.",
@@ -190,7 +190,7 @@ def _print(results: Sequence[Precompiled], counts: dict[str, int], seconds: floa
 
 def _pack(path: str, results: Sequence[Precompiled]) -> None:
     wanted = {digest for result in results for digest in result.entries}
-    names = (file.name for file in trim.scan(directory_of(_config.settings())))
+    names = (file.name for file in listing.scan(directory_of(_config.settings())))
     addresses = [
         address for address in map(Address.parse, names) if address and address.digest in wanted
     ]

@@ -15,10 +15,11 @@ from typing import NoReturn
 import click
 
 from kernelcache import _boot
-from kernelcache._config import RUN_EVENTS, parse_path, parse_target, settings
+from kernelcache._config import RUN_EVENTS, settings
 from kernelcache._core import recording
 from kernelcache._runtime.environment import COMPILE_ONLY, RECORD, RECORD_BASE
 from kernelcache._runtime.target import current as current_target
+from kernelcache._settings import parse_path, parse_target
 from kernelcache._sinks.summary import summarise
 
 _SITE = os.path.join(os.path.dirname(_boot.__file__), "site")

@@ -13,7 +13,7 @@ from multiprocessing import util
 
 from kernelcache._precompile.process import Process
 from kernelcache._precompile.task import COMPILE, Precompiled, Task
-from kernelcache._store import trim
+from kernelcache._store import listing
 from kernelcache._store.directory import ENTRIES, Directory
 
 # The caller has looked in these already, and signs and uploads what it gets.
@@ -48,7 +48,7 @@ def compile_here(
     try:
         result = process.perform(task, COMPILE, timeout)
         names = [
-            f"{file.folder}/{file.name}" for file in trim.scan(directory) if file.kind == ENTRIES
+            f"{file.folder}/{file.name}" for file in listing.scan(directory) if file.kind == ENTRIES
         ]
         return result, [directory.read(name) or b"" for name in names]
     finally:

@@ -17,9 +17,9 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from kernelcache._config import parse_duration
 from kernelcache._core.key import Address
 from kernelcache._remote.backend import LAST_RESORT, LEASE_EXPIRY, LEASES, Held, Listed
+from kernelcache._settings import parse_duration
 from kernelcache._store.directory import ENTRIES
 
 DEFAULT_EXPIRY = "30d"

@@ -22,8 +22,7 @@ from kernelcache._store.directory import (
     TOUCH_INTERVAL,
     Directory,
 )
-from kernelcache._store.listing import File, Usage, top_folders, usage
-from kernelcache._store.listing import scan as scan
+from kernelcache._store.listing import File, Usage, scan, top_folders, usage
 from kernelcache._store.lock import Got
 
 # Trimming below the limit leaves room for many writes before the next scan.
