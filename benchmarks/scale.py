@@ -16,13 +16,13 @@ import tempfile
 import time
 
 import kernelcache
-from kernelcache import _reasons
-from kernelcache._core import entry
-from kernelcache._core.key import Address, Key, to_json
-from kernelcache._function import family_of
+from kernelcache._base import entry
+from kernelcache._base.key import Address, Key, to_json
+from kernelcache._engine import reasons
+from kernelcache._engine.function import family_of
 from kernelcache._store import neighbours
 from kernelcache._store.directory import EVENTS, Directory
-from kernelcache._store.tiers import open_store
+from kernelcache._store.opening import open_store
 
 SMALL = 100
 FAMILY_SIZE = 90  # of the other functions
@@ -51,7 +51,7 @@ def fill(path, entries, family):
     for n in range(SMALL, entries):
         header.parts["argument n"] = str(n)
         name = FAMILY if n < family else f"other:build{n // FAMILY_SIZE}"
-        header.address = Key(name, header.parts).address
+        header = header._replace(address=Key(name, header.parts).address)
         file = f"{path}/{directory.relative(header.address)}"
         os.makedirs(os.path.dirname(file), exist_ok=True)
         with open(file, "wb") as stream:
@@ -120,12 +120,12 @@ def hits(folders):
 def explanations(path):
     """As in a new process, which has used no entry of the family yet."""
     kernelcache.configure(dir=path)
-    store, samples = open_store(kernelcache._config.settings()), []
+    store, samples = open_store(kernelcache._base.config.settings()), []
     family = Key(FAMILY, {}).address.family
     parts = store.directory.header(Address.parse(store.directory.family(family)[0])).parts
 
     def explain(facts):
-        reason = _reasons.why_missing(store, Key(FAMILY, facts).address, facts, {})
+        reason = reasons.why_missing(store, Key(FAMILY, facts).address, facts, {})
         assert reason.startswith("argument n was"), reason
 
     for n in range(1, 31):

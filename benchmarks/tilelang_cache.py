@@ -42,14 +42,14 @@ def child(backend, barrier):
 def time_our_start():
     """What hooking TileLang adds to its import."""
     import kernelcache
-    from kernelcache import _boot
+    from kernelcache._engine import activation
 
     def timed(*args):
         started = time.perf_counter()
         install(*args)
         installing.append(time.perf_counter() - started)
 
-    install, _boot._install = _boot._install, timed
+    install, activation._install = activation._install, timed
     kernelcache.enable()
 
 

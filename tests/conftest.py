@@ -4,7 +4,7 @@ import pytest
 from harness import HAS_GPU, Project
 
 import kernelcache
-from kernelcache._runtime import messages
+from kernelcache._base import messages
 
 
 def pytest_addoption(parser):
@@ -36,4 +36,4 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(messages, "_warned", {})
     yield tmp_path / "cache"
-    kernelcache.configure(**dict.fromkeys(kernelcache._config.Settings._fields))
+    kernelcache.configure(**dict.fromkeys(kernelcache._base.config.Settings._fields))

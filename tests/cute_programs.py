@@ -38,3 +38,7 @@ def cute_project(project, main):
     project.write("mathlib/__init__.py", "def factor():\n    return 2\n")
     project.write("start.py", START)
     project.write("main.py", "\n        from start import *" + main)
+
+
+def traced(project, count):
+    return [event["trace_ms"] > 0 for event in project.events()[-count:]]

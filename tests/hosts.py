@@ -89,22 +89,22 @@ class Fleet:
     def let_go(self):
         (self.project.root / "holding").unlink()
 
-    def couriers(self, host):
+    def helpers(self, host):
         """The processes that this host's programs started, known by a variable of theirs."""
         found = []
         for process in Path("/proc").glob("[0-9]*"):
             try:
-                is_courier = b"\0kernelcache-courier\0" in (process / "cmdline").read_bytes()
+                is_helper = b"\0kernelcache-courier\0" in (process / "cmdline").read_bytes()
                 mark = f"FLEET_HOST={self.folder(host)}\0".encode()
-                if is_courier and mark in (process / "environ").read_bytes():
+                if is_helper and mark in (process / "environ").read_bytes():
                     found.append(int(process.name))
             except OSError:
                 continue
         return found
 
-    def kill_couriers(self, host):
-        (courier,) = self.couriers(host)
-        os.kill(courier, signal.SIGKILL)
+    def kill_helpers(self, host):
+        (helper,) = self.helpers(host)
+        os.kill(helper, signal.SIGKILL)
 
 
 def checked(started, *numbers):

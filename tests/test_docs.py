@@ -9,7 +9,7 @@ import pytest
 
 import kernelcache
 from kernelcache import _cli
-from kernelcache._settings import Settings
+from kernelcache._base.settings import Settings
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -75,4 +75,4 @@ def test_python_samples_parse_and_use_public_names(page):
         nodes = ast.walk(ast.parse(text)) if language == "python" else ()
         attributes = (node for node in nodes if isinstance(node, ast.Attribute))
         used = {node.attr for node in attributes if ast.unparse(node.value) == "kernelcache"}
-        assert used <= {*kernelcache.__all__, "instrument", "testing"}
+        assert used <= {*kernelcache.__all__, "adapter", "instrument", "testing"}

@@ -6,11 +6,11 @@ import re
 import pytest
 from harness import TESTS, needs
 
-from kernelcache._core import recording
-from kernelcache._core.decoding import decode
-from kernelcache._core.entry import Entry, pack
-from kernelcache._core.errors import Unencodable
-from kernelcache._sinks.summary import summarise
+from kernelcache._base import recording
+from kernelcache._base.decoding import decode
+from kernelcache._base.entry import Entry, pack
+from kernelcache._base.errors import Unencodable
+from kernelcache._engine.sinks.summary import summarise
 
 DEEP = b"[" * 100_000
 MAIN = """
@@ -37,8 +37,7 @@ def test_an_entry_with_a_senseless_cost_still_hits(cost, project):
     project.write("main.py", MAIN)
     project.run()
     (path,) = project.entries("result")
-    header = Entry(path.read_bytes()).header
-    header.cost_ms = cost
+    header = Entry(path.read_bytes()).header._replace(cost_ms=cost)
     path.write_bytes(pack(header, {"data": b"1"}))
     run = project.run()
     assert (run.result, run.compiles, project.events()[-1]["saved_ms"]) == ("1", 0, 0)

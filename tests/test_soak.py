@@ -20,7 +20,7 @@ def test_a_short_soak(project):
 
 def test_the_soak_fails_without_the_checksum(project):
     shutil.copytree(Path(kernelcache.__file__).parent, project.root / "kernelcache")
-    project.edit("kernelcache/_core/entry.py", 'raise BadEntry("its checksum is wrong")', "pass")
+    project.edit("kernelcache/_base/entry.py", 'raise BadEntry("its checksum is wrong")', "pass")
     # It ends at the first failure, which takes some hundred operations.
     arguments = (TESTS / "soak", "--seed=1", "--operations=100000", "--no-mount")
     run = project.run(*arguments, env={"PYTHONPATH": project.root}, check=False)
@@ -29,7 +29,7 @@ def test_the_soak_fails_without_the_checksum(project):
 
 
 @pytest.mark.parametrize(
-    "module", ["kernelcache._runtime.device", "logging", "inspect", "kernelcache._sources.walk"]
+    "module", ["kernelcache._base.device", "logging", "inspect", "kernelcache._inputs.python.scan"]
 )
 def test_a_child_forked_while_another_thread_makes_the_first_call_is_sound(module, project):
     project.write(

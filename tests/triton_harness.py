@@ -18,7 +18,7 @@ import kernelcache
 def project(project):
     project.tritons = project.base / "triton-cache"
     # As below `kernelcache run`, without its start-up in each of many processes.
-    boot = Path(kernelcache.__file__).parent / "_boot" / "site"
+    boot = Path(kernelcache.__file__).parent / "_jobs" / "site"
     project.plain = {"PYTHONPATH": project.env["PYTHONPATH"]}
     theirs = ("TRITON_", "HELION_", "TORCHINDUCTOR_", "RANK", "LOCAL_RANK", "WORLD_SIZE")
     project.env = {k: v for k, v in project.env.items() if not k.startswith(theirs)} | {

@@ -7,35 +7,35 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kernelcache._boot import disable, enable
-    from kernelcache._codec import Codec
-    from kernelcache._config import configure, override
-    from kernelcache._core.errors import CompileForbidden
-    from kernelcache._core.event import CompileEvent
-    from kernelcache._decorator import compile_and_cache, jit_cache
-    from kernelcache._modes import compile_only_mode, is_compile_only, no_compile
-    from kernelcache._precompile.replay import precompile
-    from kernelcache._sinks.subscribers import capture, subscribe
+    from kernelcache._base.codec import Codec
+    from kernelcache._base.config import configure, override
+    from kernelcache._base.errors import CompileForbidden
+    from kernelcache._base.event import CompileEvent
+    from kernelcache._base.modes import compile_only_mode, is_compile_only, no_compile
+    from kernelcache._engine.activation import disable, enable
+    from kernelcache._engine.decorator import compile_and_cache, jit_cache
+    from kernelcache._engine.sinks.subscribers import capture, subscribe
+    from kernelcache._jobs.replay import precompile
 
 __version__ = "0.1.0"
 
 # Each name is imported when first used: `kernelcache run` loads this package into every process.
 _HOMES = {
-    "Codec": "_codec",
-    "CompileEvent": "_core.event",
-    "CompileForbidden": "_core.errors",
-    "capture": "_sinks.subscribers",
-    "compile_and_cache": "_decorator",
-    "compile_only_mode": "_modes",
-    "configure": "_config",
-    "disable": "_boot",
-    "enable": "_boot",
-    "is_compile_only": "_modes",
-    "jit_cache": "_decorator",
-    "no_compile": "_modes",
-    "override": "_config",
-    "precompile": "_precompile.replay",
-    "subscribe": "_sinks.subscribers",
+    "Codec": "_base.codec",
+    "CompileEvent": "_base.event",
+    "CompileForbidden": "_base.errors",
+    "capture": "_engine.sinks.subscribers",
+    "compile_and_cache": "_engine.decorator",
+    "compile_only_mode": "_base.modes",
+    "configure": "_base.config",
+    "disable": "_engine.activation",
+    "enable": "_engine.activation",
+    "is_compile_only": "_base.modes",
+    "jit_cache": "_engine.decorator",
+    "no_compile": "_base.modes",
+    "override": "_base.config",
+    "precompile": "_jobs.replay",
+    "subscribe": "_engine.sinks.subscribers",
 }
 __all__ = [
     "Codec",
@@ -58,7 +58,7 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("instrument", "testing"):
+        if name in ("adapter", "instrument", "testing"):
             return __import__(f"{__name__}.{name}", fromlist=["*"])
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -72,4 +72,4 @@ if not TYPE_CHECKING:
 
     # The libraries read their architecture when they are imported, which may come next.
     if __import__("os").environ.get("KERNELCACHE_TARGET"):
-        __import__(f"{__name__}._config", fromlist=["settings"]).settings()
+        __import__(f"{__name__}._base.config", fromlist=["settings"]).settings()

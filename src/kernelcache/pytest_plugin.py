@@ -45,17 +45,18 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if not _is_asked(config.option):
         return
-    from kernelcache import _boot, _config, _modes
-    from kernelcache._runtime import environment
-    from kernelcache._sinks.summary import summarise
+    from kernelcache._base import environment, modes
+    from kernelcache._base.config import RUN_EVENTS
+    from kernelcache._engine import activation
+    from kernelcache._engine.sinks.summary import summarise
 
-    _boot.enable()
+    activation.enable()
     stack, patch = contextlib.ExitStack(), pytest.MonkeyPatch()
     config.add_cleanup(stack.close)
     stack.callback(patch.undo)
     if config.option.kernelcache_compile_only:
         patch.setenv(environment.COMPILE_ONLY, "1")
-        stack.enter_context(_modes.compile_only_mode())
+        stack.enter_context(modes.compile_only_mode())
     if hasattr(config, "workerinput"):
         return
     said = config.stash[_SUMMARY] = []
@@ -74,17 +75,17 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         said.append(lambda: "kernelcache: precompiling needs pytest's cacheprovider; turn it on")
     events = tempfile.NamedTemporaryFile("rb", prefix="kernelcache-run-")  # noqa: SIM115
     stack.enter_context(events)
-    outer = os.environ.get(_config.RUN_EVENTS)
-    patch.setenv(_config.RUN_EVENTS, os.pathsep.join(filter(None, [outer, events.name])))
+    outer = os.environ.get(RUN_EVENTS)
+    patch.setenv(RUN_EVENTS, os.pathsep.join(filter(None, [outer, events.name])))
     said.append(lambda: summarise(events))
 
 
 def _precompile(last: Path) -> str:
     import sys
 
-    from kernelcache._config import settings
-    from kernelcache._core import recording
-    from kernelcache._precompile import replay, schedule
+    from kernelcache._base import recording
+    from kernelcache._base.config import settings
+    from kernelcache._jobs import replay, schedule
 
     if not last.exists():
         return "kernelcache: nothing to precompile yet; this run is recorded for the next"

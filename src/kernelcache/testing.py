@@ -8,9 +8,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelcache import _config, _memory
-from kernelcache._core.event import CompileEvent
-from kernelcache._sinks.subscribers import capture
+from kernelcache._base import config
+from kernelcache._base.event import CompileEvent
+from kernelcache._engine import memory
+from kernelcache._engine.sinks.subscribers import capture
 
 __all__ = ["assert_compiles", "isolated_cache"]
 
@@ -23,21 +24,21 @@ def isolated_cache() -> Iterator[Path]:
 
     Yields its folder, which is deleted afterwards.
     """
-    names = {_config.PREFIX + name.upper(): name for name in ("dir", *_OTHER_TIERS)}
+    names = {config.PREFIX + name.upper(): name for name in ("dir", *_OTHER_TIERS)}
     variables = {name: os.environ[name] for name in names.keys() & os.environ.keys()}
     with (
         tempfile.TemporaryDirectory(prefix="kernelcache-test-") as folder,
-        _config.unconfigured(names.values()),
+        config.unconfigured(names.values()),
     ):
         try:
-            os.environ.update(dict.fromkeys(names, "") | {f"{_config.PREFIX}DIR": folder})
-            _memory.clear_all()
+            os.environ.update(dict.fromkeys(names, "") | {f"{config.PREFIX}DIR": folder})
+            memory.clear_all()
             yield Path(folder)
         finally:
             for name in names:
                 os.environ.pop(name, None)
             os.environ.update(variables)
-            _memory.clear_all()
+            memory.clear_all()
 
 
 @contextlib.contextmanager

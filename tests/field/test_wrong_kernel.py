@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from field_harness import ON_CUTE, all_but, as_root, cold, only, pytest_generate_tests, warm  # noqa: F401
 
-from kernelcache._core.entry import Entry
+from kernelcache._base.entry import Entry
 
 
 def test_an_edited_helper(warm):

@@ -70,8 +70,10 @@ def main():
     os.environ |= {"KERNELCACHE_TARGET": "sm_90a", "OPENBLAS_NUM_THREADS": "1"}
     logging.getLogger("kernelcache").addHandler(logging.NullHandler())
     # An entry is code, and none of these must run: no adapter may load one.
-    sys.modules["kernelcache._adapters"] = None
-    with atheris.instrument_imports(include=["kernelcache"], exclude=["kernelcache._sources"]):
+    sys.modules["kernelcache._adapters.cute"] = None
+    with atheris.instrument_imports(
+        include=["kernelcache"], exclude=["kernelcache._inputs.python"]
+    ):
         modules = {name: importlib.import_module(f"{name}_target") for name in options.targets}
     failed = []
     in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None

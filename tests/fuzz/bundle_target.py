@@ -9,11 +9,11 @@ import struct
 
 from commands import ENTRIES, FIXTURES, empty_cache, run
 
-from kernelcache import _reasons
-from kernelcache._config import settings
-from kernelcache._core.entry import Entry
-from kernelcache._core.errors import BadEntry
-from kernelcache._core.key import Address
+from kernelcache._base.config import settings
+from kernelcache._base.entry import Entry
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.key import Address
+from kernelcache._engine import reasons
 from kernelcache._store import bundle, layers
 from kernelcache._store.directory import Directory
 from kernelcache._store.shared import SharedStore
@@ -57,7 +57,7 @@ def check(data):
         with contextlib.suppress(BadEntry):
             found = store.get(address)
             assert found is None or found.entry.header.address == address
-        assert _reasons.why_missing(store, Address(address.family, "0" * 64), {"a": "b"}, {})
+        assert reasons.why_missing(store, Address(address.family, "0" * 64), {"a": "b"}, {})
     run("ls", "-a", path, "--json")
     run("ls", "-a", path)
     run("verify", path)

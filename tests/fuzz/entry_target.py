@@ -11,13 +11,13 @@ import struct
 from commands import ENTRIES, empty_cache, run
 
 import kernelcache
-from kernelcache import _reasons
-from kernelcache._config import settings
-from kernelcache._core import entry as entries
-from kernelcache._core.errors import BadEntry
-from kernelcache._core.key import Address
+from kernelcache._base import entry as entries
+from kernelcache._base.config import settings
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.key import Address
+from kernelcache._engine import reasons
 from kernelcache._store.directory import Directory
-from kernelcache._store.tiers import open_store
+from kernelcache._store.opening import open_store
 
 _sound = {}
 
@@ -82,7 +82,7 @@ def check(data):
     run("bundle", f"{directory.path}/bundle", "--target=sm_90")
     for family in {address.family, result.address.family}:
         missing, facts = Address(family, "0" * 64), result.parts | {"sources": "edited"}
-        assert _reasons.why_missing(open_store(settings()), missing, facts, {"file a.py": "1"})
+        assert reasons.why_missing(open_store(settings()), missing, facts, {"file a.py": "1"})
     build.cache_clear()
     with kernelcache.capture() as events:
         assert build(2) == b"kernel 2"

@@ -4,7 +4,7 @@ import time
 
 from commands import FIXTURES, empty_cache, run
 
-from kernelcache._sinks.summary import summarise
+from kernelcache._engine.sinks.summary import summarise
 
 
 def seeds():

@@ -15,10 +15,10 @@ import types
 import numpy
 from commands import FIXTURES
 
-from kernelcache._core import decoding, recording
-from kernelcache._core.encoding import Encoder
-from kernelcache._core.errors import Unencodable
-from kernelcache._precompile import replay
+from kernelcache._base import decoding, recording
+from kernelcache._base.encoding import Encoder
+from kernelcache._base.errors import Unencodable
+from kernelcache._jobs import replay
 
 Tile = dataclasses.make_dataclass("Tile", ["m", "n"], frozen=True)
 Pair = collections.namedtuple("Pair", "a b")

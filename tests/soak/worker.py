@@ -23,8 +23,8 @@ import warnings
 
 import kernels
 
-from kernelcache import _memory
-from kernelcache._sources import dependencies
+from kernelcache._engine import memory
+from kernelcache._inputs.python import reachable
 
 THREADS = 3
 # Most calls want a few kernels, so they race. The rest overflow the cache.
@@ -103,9 +103,9 @@ def figures():
     while any(thread.name == "kernelcache-lock" for thread in threading.enumerate()):
         time.sleep(0.01)
     # These two fill slowly up to their bounds, which would hide a small leak.
-    _memory.clear_all()
-    assert len(dependencies._kept) <= dependencies._MAX_KEPT + THREADS
-    dependencies._kept.clear()
+    memory.clear_all()
+    assert len(reachable._kept) <= reachable._MAX_KEPT + THREADS
+    reachable._kept.clear()
     assert gc.isenabled()
     gc.collect()
     with open("/proc/self/statm") as file:

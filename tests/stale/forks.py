@@ -36,11 +36,11 @@ def warm_up(folder):
 
 def _load_cache():
     """Only what does not depend on the program: our modules, and digests of the DSL."""
-    from kernelcache import _boot, _decorator  # noqa: F401
-    from kernelcache._adapters.cute import bare, key_parts, planted, state  # noqa: F401
+    from kernelcache._adapters.cute import bare, key_parts, monkeypatches, state  # noqa: F401
+    from kernelcache._engine import decorator  # noqa: F401
 
     key_parts()
-    planted.survey()
+    monkeypatches.found()
 
 
 class Server:
@@ -85,7 +85,7 @@ def _child(folder, env, args):
         os.environ.update(env)
         sys.path[0], sys.argv, sys.dont_write_bytecode = folder, args, True
         # No file of the program was imported before now, as in a new process.
-        if files := sys.modules.get("kernelcache._sources.files"):
+        if files := sys.modules.get("kernelcache._inputs.files"):
             files.STARTED = time.time_ns()
         runpy.run_path(f"{folder}/{args[0]}", run_name="__main__")
     except BaseException:

@@ -9,16 +9,20 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._adapters import cute, hooks
-from kernelcache._adapters.unchanged import Given, UnchangedCall
-from kernelcache._core.encoding import fields_of
-from kernelcache._function import family_of, op_of
-from kernelcache._lookup import Lookup
-from kernelcache._sources.ambient import cpu_features
-from kernelcache._sources.recipe import StandIn, Text
+from kernelcache._adapters import cute
+from kernelcache._base.encoding import fields_of
+from kernelcache._engine import hooks
+from kernelcache._engine.function import family_of, op_of
+from kernelcache._engine.lookup import Lookup
+from kernelcache._engine.unchanged import Given, UnchangedCall
+from kernelcache._inputs.process import cpu_features
+from kernelcache._inputs.python.recipe import StandIn, Text
+from kernelcache.adapter import (
+    Unsupported,
+)
 
 if TYPE_CHECKING:
-    from kernelcache._sources.walk import Walk
+    from kernelcache._inputs.python.scan import Scan
 
 _COMPILE = "cutlass.jax.compile"
 _RESULT_FIELDS = {"module", "fingerprint", "spec", "workspace_requirements"}
@@ -32,7 +36,7 @@ def check(primitive: ModuleType) -> None:
         field.name for field in dataclasses.fields(hooks.require(module, "CompileResult"))
     } - _RESULT_FIELDS
     if unknown:
-        raise hooks.Misfit(f"its CompileResult has {', '.join(sorted(unknown))}")
+        raise Unsupported(f"its CompileResult has {', '.join(sorted(unknown))}")
     cute.check(sys.modules["cutlass"])
 
 
@@ -49,9 +53,9 @@ class _Codec(StandIn):
     def __init__(self, spec: Any) -> None:
         self.spec = spec
 
-    def describe_to(self, walk: Walk, name: str) -> object:
+    def describe_to(self, scan: Scan, name: str) -> object:
         # The DSL exports the module's host code for this very CPU.
-        walk.bind("of this host", Text(cpu_features()[:16]), "CPU features")
+        scan.bind("of this host", Text(cpu_features()[:16]), "CPU features")
         return None
 
     def encode(self, result: Any) -> bytes:
@@ -94,8 +98,7 @@ def _get_or_compile(original: Any, fn: Any, spec: Any, **keywords: Any) -> Any:
 
     def compile_afresh() -> Any:
         """Its memory could answer with a kernel from before a global changed."""
-        if call.key() is None:  # its own rules for memory are then the best there are
-            call.always_compiles = False
+        if call.shortcut_key() is None:  # its own rules for memory are then the best there are
             return original(fn, spec, **keywords)
         token = object()
         if hasattr(jax_compile, "CompileCacheKey"):
@@ -113,13 +116,12 @@ def _get_or_compile(original: Any, fn: Any, spec: Any, **keywords: Any) -> Any:
             memory.pop((fn, spec), None)
 
     family = family_of(fn)
-    with Lookup(op_of(family), cute.NAME, lambda: call.text()) as lookup:
+    with Lookup(op_of(family), cute.NAME) as lookup:
         given = Given((fn, sys.modules["cutlass"]), _arguments(spec, keywords))
-        call = UnchangedCall(lookup, f"cutlass_call {family}", given, compile_afresh, _Codec(spec))
-        key = call.key()
-        result = memory.get(key.address) if key else None
-        if result is None:
-            result = call.result()
-            if key is not None:
-                memory[key.address] = result
-        return result
+        call = _JaxCall(lookup, f"cutlass_call {family}", given, compile_afresh, _Codec(spec))
+        return call.through(memory)
+
+
+class _JaxCall(UnchangedCall):
+    def always_compiles(self) -> bool:
+        return self.shortcut_key() is not None

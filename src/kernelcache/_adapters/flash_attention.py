@@ -10,7 +10,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from kernelcache._adapters import cute, hooks
+from kernelcache._adapters import cute
+from kernelcache._engine import hooks
 
 _DISK = ("_try_load_from_storage", "_try_export_to_storage")
 

@@ -10,12 +10,16 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from kernelcache import _tuning
-from kernelcache._adapters import callers, hooks
-from kernelcache._core.encoding import module_name
-from kernelcache._core.key import ARGUMENT, digest, to_json
-from kernelcache._modes import is_compile_only
-from kernelcache._sources import packages
+from kernelcache._base.encoding import module_name
+from kernelcache._base.key import digest, to_json
+from kernelcache._base.modes import is_compile_only
+from kernelcache._engine import hooks
+from kernelcache._engine.instrumented import lookup_for
+from kernelcache._engine.tuning import Tuning
+from kernelcache.adapter import (
+    Inputs,
+    Unsupported,
+)
 
 NAME = "helion"
 
@@ -30,9 +34,9 @@ def _kernels() -> ModuleType:
 
 
 def check(helion: ModuleType) -> None:
-    """Raises Misfit unless Helion has every private name that we need."""
+    """Raises Unsupported unless Helion has every private name that we need."""
     if "helion.runtime.kernel" not in sys.modules:
-        raise hooks.Misfit("it has no helion.runtime.kernel")
+        raise Unsupported("it has no helion.runtime.kernel")
     hooks.require(_kernels(), "BoundKernel.autotune", ("args", "force"))
     for name in ("ensure_config_exists", "_implicit_config", "set_config", "to_triton_code"):
         hooks.require(_kernels(), f"BoundKernel.{name}")
@@ -58,35 +62,56 @@ def _autotune(
 ) -> Any:
     if not _is_ours(bound):
         return original(bound, args, force=force, **options)
-    helion = sys.modules["helion"]
-    is_forced = force or bound.settings.force_autotune
-    listed = [] if is_forced else bound.kernel.configs
-
-    def untuned() -> Any:
-        return listed[0] if listed else bound.config_spec.default_config()
-
-    def tune() -> tuple[Any, Any]:
-        config = original(bound, args, force=force, **options)
-        return config, _data(config)
-
-    if not _is_plain_search(bound, listed):
-        return untuned() if is_compile_only() else tune()[0]
-    function, own_hits = bound.kernel.fn, _own_hits()
-    config = _tuning.tuned(
-        f"{module_name(function.__module__)}.{function.__qualname__}",
-        NAME,
-        lambda: _parts(bound, args, listed, untuned()),
-        tune=tune,
-        restore=lambda data: helion.Config.from_json(json.dumps(data)),
-        untuned=untuned,
-        compiles=True,
-        again=is_forced,
-        was_own_hit=lambda: _own_hits() > own_hits,
-        new_lookup=functools.partial(callers.lookup_for, bound.kernel),
-    )
+    search = _Search(bound, args, force, lambda: original(bound, args, force=force, **options))
+    if not _is_plain_search(bound, search.listed):
+        return search.untuned() if is_compile_only() else search.tune()[0]
+    config = search.result(lookup_for(bound.kernel, search.op, NAME))
     if not is_compile_only():
         bound.set_config(config)
     return config
+
+
+class _Search(Tuning[Any]):
+    compiles = True
+
+    def __init__(self, bound: Any, args: Sequence[object], force: bool, run: Any) -> None:
+        function = bound.kernel.fn
+        super().__init__(f"{module_name(function.__module__)}.{function.__qualname__}", NAME)
+        self._bound, self._args, self._run, self._hits = bound, args, run, _own_hits()
+        self.again = force or bound.settings.force_autotune
+        self.listed = [] if self.again else bound.kernel.configs
+
+    def key(self, inputs: Inputs) -> None:
+        from kernelcache._adapters.triton import toolchain
+
+        kernel, settings, args = self._bound.kernel, self._bound.settings, self._args
+        keys = [_INCIDENTAL.sub("", repr(key)) for key in kernel.specialization_key(tuple(args))]
+        for name, text in zip(kernel.signature.parameters, keys[: len(args)], strict=False):
+            inputs.argument(name, _readable(text))
+        # The code for one configuration shows every helper and constant that the kernel reaches.
+        code = _INCIDENTAL.sub("", self._bound.to_triton_code(self.untuned()))
+        search = [repr(config) for config in self.listed] or [
+            repr(getattr(settings, f"autotune_{name}", None))
+            for name in ("effort", "config_overrides", "best_of_k", "search_acf")
+        ]
+        inputs.value("source", digest(code))
+        inputs.value("search", digest(to_json(search)))
+        inputs.value("code", digest(to_json(keys[len(args) :])))
+        inputs.value("compiler triton", toolchain.compiler())
+        inputs.package(NAME)
+
+    def tune(self) -> tuple[Any, Any]:
+        config = self._run()
+        return config, _data(config)
+
+    def restore(self, data: Any) -> Any:
+        return sys.modules["helion"].Config.from_json(json.dumps(data))
+
+    def untuned(self) -> Any:
+        return self.listed[0] if self.listed else self._bound.config_spec.default_config()
+
+    def was_own_hit(self) -> bool:
+        return _own_hits() > self._hits
 
 
 def _own_hits() -> int:
@@ -114,27 +139,6 @@ def _data(config: Any) -> Any:
         return json.loads(text) if type(config).from_json(text) == config else None
     except (TypeError, ValueError):
         return None
-
-
-def _parts(bound: Any, args: Sequence[object], listed: Sequence[Any], first: Any) -> dict[str, str]:
-    from kernelcache._adapters.triton import toolchain
-
-    kernel, settings = bound.kernel, bound.settings
-    keys = [_INCIDENTAL.sub("", repr(key)) for key in kernel.specialization_key(tuple(args))]
-    named = dict(zip(kernel.signature.parameters, keys[: len(args)], strict=False))
-    # The code for one configuration shows every helper and constant that the kernel reaches.
-    code = _INCIDENTAL.sub("", bound.to_triton_code(first))
-    search = [repr(config) for config in listed] or [
-        repr(getattr(settings, f"autotune_{name}", None))
-        for name in ("effort", "config_overrides", "best_of_k", "search_acf")
-    ]
-    return {ARGUMENT + name: _readable(text) for name, text in named.items()} | {
-        "source": digest(code),
-        "search": digest(to_json(search)),
-        "code": digest(to_json(keys[len(args) :])),
-        "compiler helion": packages.identity(NAME),
-        "compiler triton": toolchain.compiler(),
-    }
 
 
 def _readable(key: str) -> str:

@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
-import gc
-import importlib
+import os
 import sys
-import types
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from kernelcache._adapters import cute, hooks
-from kernelcache._config import careful, override, settings
-from kernelcache._core.encoding import MISSING
-from kernelcache._decorator import Cached
-from kernelcache._modes import for_caller, real
-from kernelcache._runtime import imports
-from kernelcache._shortcut import Call
-from kernelcache._sources.recipe import Recipe
+from kernelcache._adapters import cute
+from kernelcache._base import imports
+from kernelcache._base.config import careful, override, settings
+from kernelcache._base.environment import WORKER
+from kernelcache._engine import hooks
+from kernelcache._engine.decorator import Cached
+from kernelcache._engine.shortcut import Call
+from kernelcache._engine.workers import with_settings
+from kernelcache._inputs.python.recipe import Recipe
+from kernelcache.adapter import (
+    Unsupported,
+)
 
 _NAME = "quack"
+_IS_WORKER = WORKER in os.environ
 
 
 def check(module: ModuleType) -> None:
     hooks.require(module, "jit_cache", ("fn",))
     for name in ("CACHE_ENABLED", "CACHE_DIR", "EXTRA_SOURCE_DIRS"):
         if name not in vars(hooks.require(module, "_state")):
-            raise hooks.Misfit(f"it has no cache.{name}")
+            raise Unsupported(f"it has no cache.{name}")
     cute.check(sys.modules["cutlass"])
 
 
@@ -37,7 +41,7 @@ def install(module: ModuleType) -> None:
 
     @functools.wraps(original)
     def jit_cache(fn: Any) -> Any:
-        return _Cached(module, original, fn).hooked()
+        return _QuackCached(module, original, fn).hooked()
 
     if hasattr(module._state, "jit_cache"):  # too late: its kernels are decorated already
         _convert_earlier(original, jit_cache)
@@ -48,6 +52,13 @@ def install(module: ModuleType) -> None:
         )
 
 
+@functools.cache
+def _stand_in_for_the_gpu() -> None:
+    """quack knows how to answer the one question that its traces put to the driver."""
+    with contextlib.suppress(Exception):
+        sys.modules["quack.cache.async_compile"]._install_gpu_blind_device_attrs()
+
+
 def _install_tuning(module: ModuleType) -> None:
     from kernelcache._adapters import quack_tuning
 
@@ -55,38 +66,25 @@ def _install_tuning(module: ModuleType) -> None:
 
 
 def _convert_earlier(original: Any, jit_cache: Callable[[Any], Any]) -> None:
-    """Others hold quack's wrappers by now, so each is changed in place to call ours."""
-    code = original(lambda: None).__code__
-    if code.co_freevars != _forwarder().__code__.co_freevars:
-        raise hooks.Misfit("call kernelcache.enable() before importing it")
-    for wrapper in gc.get_referrers(code):
-        if isinstance(wrapper, types.FunctionType) and wrapper.__closure__:
-            cell = wrapper.__closure__[code.co_freevars.index("fn")]
-            ours = cell.cell_contents = jit_cache(cell.cell_contents)
-            wrapper.__code__ = _forwarder().__code__
-            vars(wrapper).update(
-                {name: getattr(ours, name) for name in ("cache", "cache_info", "cache_clear")}
-            )
-    for module in list(sys.modules.values()):
-        if getattr(module, "__dict__", {}).get("jit_cache") is original:
-            module.jit_cache = jit_cache  # type: ignore[attr-defined]
+    """Replaces quack's wrappers in every module that holds one, and in its classes."""
+    code, ours = original(lambda: None).__code__, functools.cache(jit_cache)
+    modules = [one for one in list(sys.modules.values()) if type(one) is ModuleType]
+    classes = {id(v): v for one in modules for v in list(vars(one).values()) if type(v) is type}
+    for owner in (*modules, *classes.values()):
+        for name, value in list(vars(owner).items()):
+            is_static = type(value) is staticmethod
+            wrapper = value.__func__ if is_static else value
+            if type(wrapper) is FunctionType and wrapper.__code__ is code:
+                new = ours(vars(wrapper)["__wrapped__"])
+                setattr(owner, name, staticmethod(new) if is_static else new)
+    hooks.rebind(original, jit_cache)
 
 
-def _forwarder(cache: Any = None, fn: Any = None, hits: Any = None, misses: Any = None) -> Any:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        nonlocal cache, hits, misses  # the same cells as in quack's wrapper
-        return fn(*args, **kwargs)
-
-    return wrapper
-
-
-class _Cached(Cached):
+class _QuackCached(Cached):
     def __init__(self, module: ModuleType, original: Any, fn: Any) -> None:
-        super().__init__(Recipe(fn, (), True, None), None, _Call)
+        super().__init__(Recipe(fn, (), True, None), None, _QuackCall)
         self._module = module
         self._theirs = functools.cache(lambda: original(fn))
-        # quack takes any hashable argument, so those without an encoding still hit in memory.
-        self._by_equality: dict[object, Any] = {}
 
     def hooked(self) -> Any:
         depth = getattr(self._module._state, "_COMPILE_ONLY_DEPTH", None)
@@ -97,49 +95,29 @@ class _Cached(Cached):
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
         if not hooks.is_on(_NAME):
             return self._theirs()(*args, **kwargs), False
+        if _IS_WORKER and "quack.cache.async_compile" in sys.modules:
+            _stand_in_for_the_gpu()
         state = self._module._state
         self.recipe.sources = [str(folder) for folder in state.EXTRA_SOURCE_DIRS]
         block = getattr(state, "_CACHE_DIR_OVERRIDE", None)
         folder = (block and block.get()) or (None if settings().dir else state.CACHE_DIR)
         with override(dir=folder, disable=None if state.CACHE_ENABLED else True):
-            result, may_repeat = self._call(args, kwargs)
+            result, may_repeat = super().call(args, kwargs)
         if hasattr(state, "_COMPILE_ONLY_DEPTH") and state._COMPILE_ONLY_DEPTH.get():
             return self._module._noop_kernel, False
         return result, may_repeat
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
-        key = (*args, *sorted(kwargs.items()))
-        if self._by_equality:
-            try:
-                result = self._by_equality.get(key, MISSING)
-            except TypeError:
-                result = MISSING
-            if result is not MISSING:
-                self.totals.hits += 1
-                return for_caller(result), False
-        result, may_repeat = super().call(args, kwargs)
-        if not may_repeat and self.function.bind(args, kwargs).problem:
-            self._by_equality[key] = real(result)
-        return result, may_repeat
-
     def cache_clear(self) -> None:
         super().cache_clear()
-        self._by_equality.clear()
         self._theirs.cache_clear()
 
 
-class _Call(Call):
-    def _uncached(self) -> Any:
-        """The traced IR still makes a key."""
-        self.forgo_shortcut(self.arguments.problem)
-        return self._through_store()
+class _QuackCall(Call):
+    is_foreign = True
 
-    def _unstorable(self, why: str, traces: bool) -> None:
-        self.lookup.doubts.append(why)
-
-    def _missed(self) -> None:
+    def missed(self) -> None:
         """With a compile pool active, a worker fills the cache, and quack calls again later."""
-        function, lookup, key = self.recipe.function, self.lookup, self.key()
+        function, lookup, key = self.recipe.function, self.lookup, self.shortcut_key()
         pools = sys.modules.get("quack.cache.async_compile")
         pool = (
             pools.get_active_pool()
@@ -153,23 +131,14 @@ class _Call(Call):
         state, _ = pool.poll(key.address.digest)
         if state == "new":
             ours = copy.copy(pool)  # it shares the table of futures
-            ours._executor = _Enabling(pool._executor, lookup.store.directory.path)
-            run: Any = self._run
+            ours._executor = SimpleNamespace(
+                submit=lambda work, *args: pool._executor.submit(with_settings(work), *args)
+            )
+            run: Any = self.run
             # The worker only checks that this path exists.
             if not ours.submit(key.address.digest, function, run.args, run.keywords, "/dev/null"):
                 return
             pool.n_submitted += 1
         if state in ("new", "pending"):
-            lookup.is_silent = True  # the worker reports the compile
+            lookup.put_off()  # the worker reports the compile
             raise pools.CompilePending(key.address.digest, function.__qualname__)
-
-
-class _Enabling:
-    def __init__(self, executor: Any, folder: str) -> None:
-        self.submit = functools.partial(executor.submit, _in_worker, folder)
-
-
-def _in_worker(folder: str, work: Callable[..., Any], *args: Any) -> Any:
-    importlib.import_module("kernelcache").enable()
-    with override(dir=folder, adapters=[_NAME]):
-        return work(*args)

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from types import ModuleType
 from typing import Any
 
-from kernelcache._adapters import hooks, tuners
-from kernelcache._core.encoding import Encoder, module_name, show
-from kernelcache._core.errors import Unencodable
-from kernelcache._core.key import ARGUMENT, digest, to_json
-from kernelcache._runtime import environment
-from kernelcache._sources import files, packages
+from kernelcache._adapters.cute import toolchain
+from kernelcache._base import environment
+from kernelcache._base.encoding import Encoder, module_name, show
+from kernelcache._base.errors import Unencodable
+from kernelcache._base.key import digest, to_json
+from kernelcache._engine import hooks, tuners
+from kernelcache._inputs import files
+from kernelcache.adapter import (
+    Inputs,
+)
 
 
 @functools.cache
 def install(module: ModuleType) -> None:
-    """Takes `quack.autotuner`. Raises Misfit."""
+    """Takes `quack.autotuner`. Raises Unsupported."""
     tuners.check(hooks.require(module, "Autotuner"), "__call__")
-    tuners.install(module.Autotuner, _Quack(module.__name__.rpartition(".")[0]))
+    tuners.install(module.Autotuner, _Quack())
     hooked = module.Autotuner.check_disk_cache
     # Dynamo must not trace ours either. It would unwrap anything but a new function.
     module.Autotuner.check_disk_cache = module.torch.compiler.disable(
@@ -30,9 +33,6 @@ def install(module: ModuleType) -> None:
 
 class _Quack:
     adapter, dsl = "quack", "cutedsl"
-
-    def __init__(self, package: str) -> None:
-        self._package = package
 
     def function(self, tuner: Any) -> Any:
         return tuner.fn
@@ -47,19 +47,15 @@ class _Quack:
     def is_forced(self) -> bool:
         return bool(environment.snapshot().get("QUACK_FORCE_CACHE_UPDATE"))
 
-    def parts(self, call: tuners.Call) -> dict[str, str]:
-        parts = {
-            ARGUMENT + name: text
-            for name, value in call.named.items()
-            if (text := _argument(value, name in call.tuner.keys)) is not None
-        }
+    def key(self, call: tuners.Call, inputs: Inputs) -> None:
+        for name, value in call.named.items():
+            if (text := _argument(value, name in call.tuner.keys)) is not None:
+                inputs.argument(name, text)
         configs = [_text(config.all_kwargs()) for config in call.configs]
-        return parts | {
-            "list of configurations": digest(to_json(configs)),
-            "compiler quack": _package_digest(self._package),
-            "compiler cutlass": _cutlass(),
-            "source": _source(call.tuner.fn),
-        }
+        inputs.value("list of configurations", digest(to_json(configs)))
+        inputs.value("compiler cutlass", toolchain.compiler())
+        inputs.value("source", _source(call.tuner.fn))
+        inputs.package("quack")
 
     def compile(self, call: tuners.Call, config: Any) -> None:
         call.tuner.fn(*call.args, **call.kwargs, **config.all_kwargs())
@@ -91,15 +87,3 @@ def _source(function: Any) -> str:
     if code is None:
         raise Unencodable("the tuned object has no source")
     return files.source_digest(code.co_filename) or digest(code.co_code)
-
-
-@functools.cache
-def _package_digest(package: str) -> str:
-    folder = next(iter(sys.modules[package].__path__))
-    return packages.installed_digest(package, folder, lambda _: False)
-
-
-def _cutlass() -> str:
-    from kernelcache._adapters.cute import toolchain
-
-    return toolchain.compiler()

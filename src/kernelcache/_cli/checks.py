@@ -14,13 +14,12 @@ import tempfile
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kernelcache import _config
-from kernelcache._adapters.cute.export import _LINKERS
+from kernelcache._adapters.cute.export import LINKERS
+from kernelcache._base import config, environment
+from kernelcache._base import target as targets
+from kernelcache._base.memory_file import memory_file
+from kernelcache._base.messages import cause
 from kernelcache._cli import output
-from kernelcache._runtime import environment
-from kernelcache._runtime import target as targets
-from kernelcache._runtime.memory_file import memory_file
-from kernelcache._runtime.messages import cause
 from kernelcache._store import listing
 from kernelcache._store.directory import LOCK, TEMPORARY, Directory
 from kernelcache._store.lock import FileLock, Got
@@ -44,7 +43,7 @@ class Finding(NamedTuple):
 
 
 def _directory() -> Directory:
-    return directory_of(_config.settings())
+    return directory_of(config.settings())
 
 
 def _existing() -> str:
@@ -69,19 +68,19 @@ def _trial_file() -> Iterator[str]:
 
 
 def variables() -> Iterator[Finding]:
-    for variable, problem in _config.bad_variables().items():
+    for variable, problem in config.bad_variables().items():
         yield Finding("settings", FAULT, problem, f"Correct {variable}, or unset it.")
-    known = [name.upper() for name in _config.Settings._fields]
+    known = [name.upper() for name in config.Settings._fields]
     for variable in sorted(environment.snapshot()):
-        name = variable.removeprefix(_config.PREFIX)
+        name = variable.removeprefix(config.PREFIX)
         if name != variable and name not in known:
             close = difflib.get_close_matches(name.upper(), known, 1)
-            remedy = f"Did you mean {_config.PREFIX}{close[0]}?" if close else "Unset it."
+            remedy = f"Did you mean {config.PREFIX}{close[0]}?" if close else "Unset it."
             yield Finding("settings", WARNING, f"{variable} is not a setting", remedy)
-    settings = _config.settings()
+    settings = config.settings()
     for name in ("disable", "recompile"):
         if getattr(settings, name):
-            remedy = f"Unset {_config.PREFIX}{name.upper()} to use the cache."
+            remedy = f"Unset {config.PREFIX}{name.upper()} to use the cache."
             yield Finding("settings", WARNING, f"{name} is on, so every process compiles", remedy)
 
 
@@ -194,8 +193,8 @@ def noexec() -> Iterator[Finding]:
 
 
 def linker() -> Iterator[Finding]:
-    path = next(filter(None, map(shutil.which, _LINKERS)), None)
-    problem = f"none of {', '.join(_LINKERS)} is on PATH"
+    path = next(filter(None, map(shutil.which, LINKERS)), None)
+    problem = f"none of {', '.join(LINKERS)} is on PATH"
     if path is not None:
         try:
             said = subprocess.run([path, "--version"], capture_output=True, check=True, timeout=30)
@@ -212,7 +211,7 @@ def linker() -> Iterator[Finding]:
 def target() -> Iterator[Finding]:
     remedy = "Set KERNELCACHE_TARGET to the architecture that will run the kernels, such as sm_90a."
     variables = environment.snapshot()
-    named = {"KERNELCACHE_TARGET": _config.settings().target}
+    named = {"KERNELCACHE_TARGET": config.settings().target}
     named |= {name: variables.get(name) for name in targets.VARIABLES}
     chosen = next((f"{value} from {name}" for name, value in named.items() if value), None)
     try:

@@ -1,4 +1,4 @@
-"""`gc`, `rm`, `clear` and `verify`. They delete only what `listing.scan` knows as ours."""
+"""`gc`, `rm`, `clear` and `verify`. They delete only what `listing.files_in` knows as ours."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable
 
 import click
 
-from kernelcache._cli import bundles, folder, options, output, remote
+from kernelcache._base.config import settings
+from kernelcache._base.entry import Entry, Header
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.key import Address
+from kernelcache._base.messages import cause
+from kernelcache._cli import bundles, folder, options, output, remote, transfers
 from kernelcache._cli.output import counted
-from kernelcache._config import settings
-from kernelcache._core.entry import Entry, Header
-from kernelcache._core.errors import BadEntry
-from kernelcache._core.key import Address
-from kernelcache._runtime.messages import cause
 from kernelcache._store import evicted, listing, trim
 from kernelcache._store.directory import Directory
 
@@ -209,7 +209,7 @@ def verify(bundle: str | None, repair: bool, as_json: bool) -> None:
 
 def _verify_bundle(path: str, as_json: bool) -> None:
     """With trusted keys set, it checks signatures too."""
-    bundle, keys, problems = bundles.opened(path), bundles.checked_keys(), {}
+    bundle, keys, problems = bundles.opened(path), transfers.checked_keys(), {}
     for address in output.progress(list(bundle), "Verifying"):
         try:
             data = bundle.get(address) or b""

@@ -8,11 +8,10 @@ from typing import Any
 
 import click
 
-from kernelcache import _config
+from kernelcache._base import config, environment
+from kernelcache._base.messages import cause
 from kernelcache._cli import checks, fit, output, sharing_checks
 from kernelcache._cli.checks import FAULT, OK, WARNING, Finding
-from kernelcache._runtime import environment
-from kernelcache._runtime.messages import cause
 from kernelcache._store.tiers import directory_of
 
 # In the order of the output.
@@ -46,7 +45,7 @@ def doctor(as_json: bool) -> None:
 
 
 def _settings() -> dict[str, dict[str, Any]]:
-    settings, origins = _config.settings(), _config.origins()
+    settings, origins = config.settings(), config.origins()
     values = settings._asdict() | {"dir": directory_of(settings).path}
     if origins["log"] != "default" and not environment.snapshot().get(origins["log"], "").strip():
         origins["log"] = "TORCH_LOGS"
@@ -68,7 +67,7 @@ def _findings() -> list[Finding]:
         try:
             findings += check()
         except Exception as error:  # the other checks still have something to say
-            remedy = "Mend what the message names, and run the doctor again."
+            remedy = "Fix what the message names, and run the doctor again."
             findings.append(Finding(name, FAULT, f"the check failed: {cause(error)}", remedy))
     redact = environment.redactor().text
     return [f._replace(detail=redact(f.detail), remedy=redact(f.remedy)) for f in findings]

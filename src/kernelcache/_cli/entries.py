@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import click
 
-from kernelcache import _reasons
+from kernelcache._base import explain
+from kernelcache._base.entry import RESULT, Entry, Header
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.key import Address, arguments_in
+from kernelcache._base.messages import cause
 from kernelcache._cli import bundles, folder, options, output
-from kernelcache._core import explain
-from kernelcache._core.entry import RESULT, Entry, Header
-from kernelcache._core.errors import BadEntry
-from kernelcache._core.key import ARGUMENT, Address
-from kernelcache._runtime.messages import cause
+from kernelcache._engine import reasons
 from kernelcache._store import listing
 from kernelcache._store.directory import Directory
 
@@ -38,28 +38,9 @@ class Row(NamedTuple):
     @classmethod
     def of(cls, address: Address, header: Header | None, size: int, used: float) -> Row:
         header = header or Header(address, kind=DAMAGED)
-        facts = _facts(header)
-        key = ", ".join(
-            f"{name.removeprefix(ARGUMENT)}={value}"
-            for name, value in facts.items()
-            if name.startswith(ARGUMENT)
-        )
-        target = facts.get("target", "")
-        return cls(
-            address.digest,
-            header.kind,
-            header.op,
-            header.dsl,
-            key,
-            target,
-            size,
-            header.cost_ms,
-            used,
-        )
-
-
-def _facts(header: Header) -> dict[str, str]:
-    return {**header.notes, **header.parts}
+        key, target = arguments_in(header.inputs), header.inputs.get("target", "")
+        kind, cost_ms = header.kind, header.cost_ms
+        return cls(address.digest, kind, header.op, header.dsl, key, target, size, cost_ms, used)
 
 
 def _rows(directory: Directory) -> Iterator[Row]:
@@ -134,8 +115,8 @@ def _open(directory: Directory, key: str, among: list[listing.File]) -> tuple[li
 
 
 def _sources(directory: Directory, header: Header) -> dict[str, str] | None:
-    digest = _facts(header).get("sources")
-    return _reasons.stored_sources(directory, digest) if digest else None
+    digest = header.inputs.get("sources")
+    return reasons.stored_sources(directory, digest) if digest else None
 
 
 @click.command()
@@ -174,10 +155,10 @@ def show(key: str, as_json: bool) -> None:
     output.table((), [(title, value) for title, value in overview.items() if value])
     details["payloads"] = {name: output.size(size) for name, size in entry.sizes().items()}
     titles = ("Parts of the key", "The call that made it", "Sources", "Payloads")
-    for title, facts in zip(titles, details.values(), strict=True):
-        if facts:
+    for title, inputs in zip(titles, details.values(), strict=True):
+        if inputs:
             output.heading(title)
-            output.table((), sorted(facts.items()))
+            output.table((), sorted(inputs.items()))
 
 
 @click.command()
@@ -188,7 +169,7 @@ def diff(keys: tuple[str, str], as_json: bool) -> None:
     directory = folder.current()
     files = folder.entry_files(directory)
     headers = [_open(directory, key, files)[1].header for key in keys]
-    old, new = ({"function": header.op, **_facts(header)} for header in headers)
+    old, new = ({"function": header.op, **header.inputs} for header in headers)
     earlier, later = (_sources(directory, header) for header in headers)
     if earlier is not None and later is not None:
         old, new = old | earlier, new | later

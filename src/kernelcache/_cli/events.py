@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from kernelcache._base.event import CompileEvent
 from kernelcache._cli import folder, output
-from kernelcache._core.event import CompileEvent
 from kernelcache._store import listing
 from kernelcache._store.directory import EVENTS, Directory
 
@@ -97,7 +97,9 @@ def _end(file: listing.File) -> float:
 
 def _files(directory: Directory, since: float) -> Iterator[listing.File]:
     """The latest first."""
-    found = listing.scan(directory, [name for name in listing.folders(directory) if name == EVENTS])
+    found = listing.files_in(
+        directory, [name for name in listing.folders(directory) if name == EVENTS]
+    )
     wanted = [file for file in found if file.kind == EVENTS and _end(file) >= since]
     return output.progress(sorted(wanted, key=_end, reverse=True), "Reading events")
 

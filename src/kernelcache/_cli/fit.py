@@ -17,36 +17,35 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from kernelcache._adapters.hooks import Misfit
+from kernelcache._base.adapters import table
+from kernelcache._base.config import configure, settings
+from kernelcache._base.errors import Unsupported
+from kernelcache._base.memory_file import memory_file
+from kernelcache._base.messages import cause
 from kernelcache._cli import output
 from kernelcache._cli.checks import FAULT, OK, Finding
-from kernelcache._config import settings
-from kernelcache._runtime import libraries
-from kernelcache._runtime.memory_file import memory_file
-from kernelcache._runtime.messages import cause
 
 # torch takes a minute to import from a cold network file system.
 _TIMEOUT = 300
-# Without these, the adapter's module is there but has no use.
-_ALSO_NEEDS = {"cute_jax": "jax", "quack": "cutlass", "flash_attention": "cutlass"}
-_PROJECTS = {"flash_attn": "flash-attn-4", "cutlass": "nvidia-cutlass-dsl"}
-_ABSENT, _BROKEN, _MISFIT, _FITS = "absent", "broken", "misfit", "fits"
+_ABSENT, _BROKEN, _UNSUPPORTED, _FITS = "absent", "broken", "unsupported", "fits"
 _ANSWER = "\nkernelcache-fit "
 # A folder named like a library in the working directory must not be taken for it.
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as fit; fit.answer()"
 
 
 def adapters() -> Iterator[Finding]:
+    known = table(search=True)
+    configure()  # so that the settings know of other packages' adapters
     wanted = settings().adapters
     with ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as pool:
         asked = [
             (name, pool.submit(_examine, name, module))
-            for name, modules in libraries.HOOKED_AFTER.items()
-            for module in modules
+            for name in known
+            for module in known[name].after
             if name in wanted
         ]
         found = [(name, job.result()) for name, job in output.progress(asked, "Importing DSLs")]
-    for name in libraries.HOOKED_AFTER:
+    for name in known:
         nothing = "not installed" if name in wanted else "left out by KERNELCACHE_ADAPTERS"
         own = [finding for adapter, finding in found if adapter == name and finding]
         yield from own or [Finding(name, OK, nothing)]
@@ -54,13 +53,13 @@ def adapters() -> Iterator[Finding]:
 
 def _examine(name: str, module: str) -> Finding | None:
     package = module.partition(".")[0]
-    if not all(map(importlib.util.find_spec, (package, _ALSO_NEEDS.get(name, package)))):
+    if not all(map(importlib.util.find_spec, (package, *table()[name].needs))):
         return None
     verdict, version, why = _ask(name, module)
     library = f"{package} {version}".strip()
     if verdict == _FITS:
         return Finding(name, OK, f"{library}: the adapter fits")
-    if verdict == _MISFIT:
+    if verdict == _UNSUPPORTED:
         detail = f"{library}: the adapter does not fit ({why}), so its kernels are not cached"
         return Finding(name, FAULT, detail, f"Upgrade kernelcache, or install another {package}.")
     if verdict == _BROKEN:
@@ -109,15 +108,17 @@ def _verdict(name: str, module: str) -> tuple[str, str, str]:
         return _ABSENT if is_absent else _BROKEN, "", cause(error)
     version = _version(module.partition(".")[0])
     try:
-        importlib.import_module(f"kernelcache._adapters.{name}").check(imported)
+        getattr(table(search=True)[name].load(), "check", id)(imported)
     except Exception as error:
-        return _MISFIT, version, str(error) if isinstance(error, Misfit) else cause(error)
+        return _UNSUPPORTED, version, str(error) if isinstance(error, Unsupported) else cause(error)
     return _FITS, version, ""
 
 
 def _version(package: str) -> str:
     version = getattr(sys.modules[package], "__version__", None)
     if version is None:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            version = importlib.metadata.version(_PROJECTS.get(package, package))
+        with contextlib.suppress(LookupError):
+            version = importlib.metadata.version(
+                importlib.metadata.packages_distributions()[package][0]
+            )
     return str(version or "")

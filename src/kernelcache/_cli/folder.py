@@ -7,12 +7,12 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
+from kernelcache._base.config import settings
+from kernelcache._base.entry import RESULT, Header
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.key import ARGUMENTS_LENGTH, FAMILY_LENGTH, Address
+from kernelcache._base.messages import cause
 from kernelcache._cli import output
-from kernelcache._config import settings
-from kernelcache._core.entry import RESULT, Header
-from kernelcache._core.errors import BadEntry
-from kernelcache._core.key import ARGUMENTS_LENGTH, FAMILY_LENGTH, Address
-from kernelcache._runtime.messages import cause
 from kernelcache._store import listing
 from kernelcache._store.directory import ENTRIES, Directory
 from kernelcache._store.tiers import directory_of
@@ -44,7 +44,7 @@ def current() -> Directory:
 
 
 def files(directory: Directory) -> Iterator[listing.File]:
-    return listing.scan(directory, output.progress(listing.folders(directory), "Listing files"))
+    return listing.files_in(directory, output.progress(listing.folders(directory), "Listing files"))
 
 
 def entry_files(directory: Directory) -> list[listing.File]:

@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
+from kernelcache._base.config import settings
+from kernelcache._base.event import CompileEvent, Outcome
+from kernelcache._base.messages import cause
 from kernelcache._cli import events, folder, options, output
 from kernelcache._cli.output import counted, duration
 from kernelcache._cli.summary import Summary
-from kernelcache._config import settings
-from kernelcache._core.event import CompileEvent, Outcome
-from kernelcache._runtime.messages import cause
 from kernelcache._store import listing, tally
 from kernelcache._store.directory import ENTRIES, Directory
 

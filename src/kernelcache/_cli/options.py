@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import click
 
-from kernelcache import _settings
+from kernelcache._base import settings
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -29,7 +29,7 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
 def _parse_moment(value: object) -> float:
     try:
-        return time.time() - _settings.parse_duration(value)
+        return time.time() - settings.parse_duration(value)
     except ValueError:
         pass
     try:
@@ -40,9 +40,9 @@ def _parse_moment(value: object) -> float:
         ) from None
 
 
-SIZE = _Parsed("size", _settings.parse_size)
-COUNT = _Parsed("count", _settings.parse_count)
-AGE = _Parsed("age", _settings.parse_duration)
+SIZE = _Parsed("size", settings.parse_size)
+COUNT = _Parsed("count", settings.parse_count)
+AGE = _Parsed("age", settings.parse_duration)
 
 since_option = click.option(
     "--since",

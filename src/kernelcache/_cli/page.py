@@ -7,9 +7,9 @@ import importlib.resources
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
+from kernelcache._base.event import CompileEvent, Outcome
 from kernelcache._cli.output import counted, duration, moment, printable
 from kernelcache._cli.summary import Summary
-from kernelcache._core.event import CompileEvent, Outcome
 
 # Weeks on one axis would hide every bar, so a pause of so many seconds starts a new timeline.
 _PAUSE = 60

@@ -12,15 +12,14 @@ from typing import BinaryIO
 
 import click
 
-from kernelcache import _config, _settings
+from kernelcache._base import config, recording, settings
+from kernelcache._base.key import Address
+from kernelcache._base.messages import cause
 from kernelcache._cli import output
-from kernelcache._cli.run import doubt_about
-from kernelcache._core import recording
-from kernelcache._core.key import Address
-from kernelcache._precompile import replay, schedule
-from kernelcache._precompile import task as tasks
-from kernelcache._precompile.task import Precompiled
-from kernelcache._runtime.messages import cause
+from kernelcache._cli.run import target_warning
+from kernelcache._jobs import replay, schedule
+from kernelcache._jobs import task as tasks
+from kernelcache._jobs.task import Precompiled
 from kernelcache._store import listing
 from kernelcache._store.bundle import BadBundle, why_not
 from kernelcache._store.tiers import directory_of
@@ -48,7 +47,7 @@ def _warn(text: str) -> None:
     "--target",
     "targets",
     multiple=True,
-    type=_settings.parse_target,
+    type=settings.parse_target,
     metavar="ARCH",
     help="Compile for this GPU, not the recorded one. May be repeated.",
 )
@@ -57,7 +56,7 @@ def _warn(text: str) -> None:
 )
 @click.option(
     "--timeout",
-    type=_settings.parse_duration,
+    type=settings.parse_duration,
     default=schedule.TIMEOUT,
     metavar="TIME",
     help="For one kernel, imports included. 10m by default.",
@@ -94,7 +93,7 @@ def precompile(
         bad_lines += len(bad)
         for number, why in bad.items():
             _warn(f"skipping line {number} of {file.name}: {why}.")
-    chosen = _config.settings().target
+    chosen = config.settings().target
     planned, results = replay.plan(
         recorded, list(dict.fromkeys(targets)) or ([chosen] if chosen else [])
     )
@@ -104,8 +103,8 @@ def precompile(
             "A job there may pass other arguments, and so still compile."
         )
     cute_targets = {task.target for task in planned if task.kind == "jit_cache"}
-    for doubt in sorted(filter(None, map(doubt_about, cute_targets))):
-        _warn(doubt)
+    for warning in sorted(filter(None, map(target_warning, cute_targets))):
+        _warn(warning)
     try:
         with (
             _executor(dask) as executor,
@@ -190,7 +189,7 @@ def _print(results: Sequence[Precompiled], counts: dict[str, int], seconds: floa
 
 def _pack(path: str, results: Sequence[Precompiled]) -> None:
     wanted = {digest for result in results for digest in result.entries}
-    names = (file.name for file in listing.scan(directory_of(_config.settings())))
+    names = (file.name for file in listing.files_in(directory_of(config.settings())))
     addresses = [
         address for address in map(Address.parse, names) if address and address.digest in wanted
     ]

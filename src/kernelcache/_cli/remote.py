@@ -1,4 +1,4 @@
-"""`push`, `pull` and `keygen`. Commands never fork, so they need no courier."""
+"""`push`, `pull` and `keygen`. Commands never fork, so they need no helper."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ from typing import Any, TypeVar
 
 import click
 
-from kernelcache import _config
-from kernelcache._cli import bundles, output
+from kernelcache._base import config
+from kernelcache._base.entry import Entry, Header
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.key import Address
+from kernelcache._base.messages import cause
+from kernelcache._cli import output, transfers
 from kernelcache._cli.output import counted
-from kernelcache._core.entry import Entry, Header
-from kernelcache._core.errors import BadEntry
-from kernelcache._core.key import Address
-from kernelcache._remote.backend import PARALLEL, Listed, Unavailable
-from kernelcache._remote.link import Link
-from kernelcache._runtime.messages import cause
+from kernelcache._cli.selection import Selection, selection_options
 from kernelcache._store import signing
+from kernelcache._store.remote.backend import PARALLEL, Listed, Unavailable
+from kernelcache._store.remote.link import Link
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -35,10 +36,10 @@ _jobs_option = click.option(
 @contextlib.contextmanager
 def connected(*, to_write: bool) -> Iterator[Link]:
     """Any failure of the remote ends the command."""
-    for variable, problem in _config.bad_variables().items():
+    for variable, problem in config.bad_variables().items():
         if variable.startswith("KERNELCACHE_REMOTE"):
             raise output.Failure(problem)
-    settings = _config.settings()
+    settings = config.settings()
     if settings.remote is None:
         raise output.Failure("there is no remote. Set KERNELCACHE_REMOTE, as to s3://bucket/path.")
     if to_write and settings.remote_mode == "read":
@@ -77,7 +78,7 @@ def header_of(link: Link, item: Listed) -> Header | None:
 
 
 @click.command()
-@bundles.selection_options
+@selection_options
 @click.option("--force", is_flag=True, help="Also replace the entries that the remote has.")
 @_jobs_option
 @output.json_option
@@ -87,8 +88,8 @@ def push(force: bool, jobs: int, as_json: bool, **selection: Any) -> None:
     NAME is a part of a function's name, or a pattern. Shortcuts go with their entries.
     """
     with connected(to_write=True) as link:
-        transfer = bundles.start_transfer()
-        addresses = bundles.Selection(**selection).addresses(transfer)
+        transfer = transfers.start()
+        addresses = Selection(**selection).addresses(transfer)
         there = set() if force else {item.address for item in everything(link)}
         unsigned = []
 
@@ -104,7 +105,7 @@ def push(force: bool, jobs: int, as_json: bool, **selection: Any) -> None:
 
         missing = [address for address in addresses if address not in there]
         sizes = list(filter(None, in_parallel(upload, missing, "Pushing", jobs)))
-    settings, present = _config.settings(), len(addresses) - len(missing)
+    settings, present = config.settings(), len(addresses) - len(missing)
     said = (
         f"Pushed {counted(len(sizes), 'entry')} ({output.size(sum(sizes))}) to {link.name}; "
         f"{present:,} already there."
@@ -112,7 +113,7 @@ def push(force: bool, jobs: int, as_json: bool, **selection: Any) -> None:
     if unsigned and (settings.signing_key or settings.trusted_keys):
         said += f" {len(unsigned):,} not signed: only a compile signs an entry."
     figures = {"pushed": len(sizes), "bytes": sum(sizes), "present": present}
-    bundles.finish(transfer, said, figures | {"unsigned": len(unsigned)}, as_json)
+    transfers.finish(transfer, said, figures | {"unsigned": len(unsigned)}, as_json)
 
 
 @click.command()
@@ -121,8 +122,8 @@ def push(force: bool, jobs: int, as_json: bool, **selection: Any) -> None:
 def pull(jobs: int, as_json: bool) -> None:
     """Download the entries that the cache lacks. The status is 1 if one is left out."""
     with connected(to_write=False) as link:
-        transfer, listed = bundles.start_transfer(), everything(link)
-        bundles.warn_if_too_much(sum(item.size for item in listed), len(listed))
+        transfer, listed = transfers.start(), everything(link)
+        transfers.warn_if_too_much(sum(item.size for item in listed), len(listed))
 
         def download(item: Listed) -> int:
             is_added = not transfer.here(item.address) and transfer.merge(
@@ -141,7 +142,7 @@ def pull(jobs: int, as_json: bool) -> None:
         f"{present:,} already here."
     )
     figures = {"pulled": len(sizes), "bytes": sum(sizes), "present": present}
-    bundles.finish(transfer, said, figures, as_json)
+    transfers.finish(transfer, said, figures, as_json)
 
 
 @click.command()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import click
 
+from kernelcache._base.event import Outcome
+from kernelcache._base.messages import cause
 from kernelcache._cli import events, folder, options, output, page
 from kernelcache._cli.summary import Summary
-from kernelcache._core.event import Outcome
-from kernelcache._runtime.messages import cause
 
 # A browser stays quick with a few thousand bars. The totals count every event.
 _MAX_DRAWN = 2000

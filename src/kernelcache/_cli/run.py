@@ -14,15 +14,14 @@ from typing import NoReturn
 
 import click
 
-from kernelcache import _boot
-from kernelcache._config import RUN_EVENTS, settings
-from kernelcache._core import recording
-from kernelcache._runtime.environment import COMPILE_ONLY, RECORD, RECORD_BASE
-from kernelcache._runtime.target import current as current_target
-from kernelcache._settings import parse_path, parse_target
-from kernelcache._sinks.summary import summarise
+from kernelcache._base import adapters, recording
+from kernelcache._base.config import RUN_EVENTS, settings
+from kernelcache._base.environment import COMPILE_ONLY, RECORD, RECORD_BASE
+from kernelcache._base.settings import parse_path, parse_target
+from kernelcache._base.target import current as current_target
+from kernelcache._engine.activation import SITE
+from kernelcache._engine.sinks.summary import summarise
 
-_SITE = os.path.join(os.path.dirname(_boot.__file__), "site")
 # Python ignores these, and an ignored signal stays so across exec.
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _FORWARDED = {
@@ -34,8 +33,9 @@ _FORWARDED = {
 def variables() -> dict[str, str]:
     """What makes a Python process start with the adapters on."""
     earlier = os.environ.get("PYTHONPATH")
-    others = [entry for entry in earlier.split(os.pathsep) if entry != _SITE] if earlier else []
-    return {"PYTHONPATH": os.pathsep.join([_SITE, *others])}
+    others = [entry for entry in earlier.split(os.pathsep) if entry != SITE] if earlier else []
+    found = {} if (resolved := adapters.resolved()) == "[]" else {adapters.RESOLVED: resolved}
+    return {"PYTHONPATH": os.pathsep.join([SITE, *others]), **found}
 
 
 @click.command()
@@ -83,8 +83,8 @@ def run(
         environment |= {RECORD: os.path.abspath(record), RECORD_BASE: os.getcwd()}
     if compile_only:
         environment[COMPILE_ONLY] = "1"
-        if doubt := doubt_about(target or settings().target or current_target()):
-            click.echo(f"kernelcache: {doubt}", err=True)
+        if warning := target_warning(target or settings().target or current_target()):
+            click.echo(f"kernelcache: {warning}", err=True)
     environment |= {"KERNELCACHE_TARGET": target} if target else {}
     if not summary:
         _become(command, environment)
@@ -101,7 +101,7 @@ def run(
     sys.exit(status)
 
 
-def doubt_about(target: str | None) -> str:
+def target_warning(target: str | None) -> str:
     """Why kernels that are compiled ahead for this target may not be those that a job asks for."""
     if target is None:
         return "no GPU or target is known. Name the job's GPU, as in --target sm_90a."

@@ -6,15 +6,15 @@ import os
 import time
 from collections.abc import Iterator
 
+from kernelcache._base.config import settings
+from kernelcache._base.settings import PUBLIC_KEY
 from kernelcache._cli import output
 from kernelcache._cli.checks import FAULT, OK, WARNING, Finding
-from kernelcache._config import settings
-from kernelcache._remote.backend import Unavailable
-from kernelcache._remote.link import LEASE, READ, WRITE, Link
-from kernelcache._settings import PUBLIC_KEY
 from kernelcache._store import layers, signing
 from kernelcache._store.bundle import BadBundle, Bundle, why_not
 from kernelcache._store.directory import ENTRIES
+from kernelcache._store.remote.backend import Unavailable
+from kernelcache._store.remote.link import LEASE, READ, WRITE, Link
 
 _REMEDIES = {
     READ: "Check KERNELCACHE_REMOTE, the network, and the credentials in the store's variables.",

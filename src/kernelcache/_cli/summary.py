@@ -7,10 +7,10 @@ import functools
 import re
 from typing import Any
 
+from kernelcache._base import explain
+from kernelcache._base.event import Outcome
+from kernelcache._base.key import ARGUMENT
 from kernelcache._cli.events import Brief
-from kernelcache._core import explain
-from kernelcache._core.event import Outcome
-from kernelcache._core.key import ARGUMENT
 
 # A second compile is a second shape. A third starts to look like a habit.
 MIN_RECOMPILES = 2

@@ -22,10 +22,10 @@ import struct
 import weakref
 from collections.abc import Iterable, Iterator
 
-from kernelcache._core import entry as entries
-from kernelcache._core.errors import BadEntry
-from kernelcache._core.key import Address
-from kernelcache._runtime.messages import cause
+from kernelcache._base import entry as entries
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.key import Address
+from kernelcache._base.messages import cause
 
 MAGIC = b"kernelcache bundle\0"
 VERSION = 1

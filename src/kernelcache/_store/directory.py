@@ -21,10 +21,10 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from kernelcache._core import entry as entries
-from kernelcache._core.errors import BadEntry
-from kernelcache._core.key import Address
-from kernelcache._runtime import environment
+from kernelcache._base import entry as entries
+from kernelcache._base import environment
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.key import Address
 from kernelcache._store.lock import FileLock
 
 ENTRIES = "entries-v1"

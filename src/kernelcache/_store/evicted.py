@@ -8,8 +8,8 @@ from __future__ import annotations
 import contextlib
 import os
 
-from kernelcache._core.errors import BadEntry
-from kernelcache._core.key import Address
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.key import Address
 from kernelcache._store.directory import EVICTED, Directory
 
 MAX_KEYS = 20_000

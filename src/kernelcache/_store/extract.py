@@ -1,7 +1,7 @@
-"""Copies payloads into another program's cache folder, for code that wants them by path.
+"""Writes an artifact's files, for code that wants them by path.
 
 The copies are never trusted: each is compared with the verified bytes, and replaced if it
-differs. A ledger beside them names the folders that are ours, and only those are trimmed.
+differs. In another program's cache folder, a ledger names what is ours, and only that is trimmed.
 """
 
 from __future__ import annotations
@@ -14,7 +14,9 @@ import shutil
 import time
 from collections.abc import Mapping
 
-from kernelcache._config import Settings
+from kernelcache._base.config import Settings
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.memory_file import memory_file
 from kernelcache._store.directory import TEMPORARY
 
 LEDGER = "kernelcache-unpacked"
@@ -36,7 +38,7 @@ def unpack(root: str, name: str, files: Mapping[str, bytes], settings: Settings)
         raise FileNotFoundError("it has no name")
     is_known = _note_use(root, name)  # first, so that no trim takes what we are about to check
     for file, data in files.items():
-        _ensure(f"{root}/{name}", file, data)
+        write(f"{root}/{name}", os.path.basename(file), data)
     if is_known:
         return
     os.makedirs(f"{root}/{LEDGER}", exist_ok=True)
@@ -53,23 +55,52 @@ def _note_use(root: str, name: str) -> bool:
     return True
 
 
-def _ensure(folder: str, name: str, data: bytes) -> None:
-    path = f"{folder}/{os.path.basename(name)}"
+def write(folder: str, name: str, data: bytes, mode: int = 0o666) -> None:
+    """Makes the file hold `data`. It appears by rename, so no reader sees half of it."""
+    if name.startswith("/") or ".." in name.split("/"):
+        raise BadEntry(f"the file name {name!r} leads out of its folder")
+    path = f"{folder}/{name}"
     with contextlib.suppress(OSError):
         if os.stat(path).st_size == len(data):
             with open(path, "rb") as file:
                 if file.read() == data:
                     return
-    os.makedirs(folder, exist_ok=True)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
     temporary = f"{folder}/{TEMPORARY}{os.urandom(8).hex()}"
     try:
-        with open(temporary, "xb") as new:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as new:
             new.write(data)
         os.replace(temporary, path)
     except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
         raise
+
+
+class Scratch:
+    """A private folder that lasts as long as this object."""
+
+    def __init__(self) -> None:
+        import tempfile
+        from multiprocessing.util import Finalize
+
+        self.path = tempfile.mkdtemp(prefix="kernelcache-files-")
+        self._descriptors: list[int] = []
+        # Unlike weakref's, this one also runs in a pool's workers, and never in a forked child.
+        self.remove = Finalize(self, _remove, (self.path, self._descriptors), exitpriority=0)
+
+    def write(self, name: str, data: bytes, mode: int) -> None:
+        write(self.path, name, data, mode)
+        if name.endswith(".so") and os.statvfs(self.path).f_flag & os.ST_NOEXEC:
+            self._descriptors.append(descriptor := memory_file(data))
+            os.unlink(f"{self.path}/{name}")
+            os.symlink(f"/proc/self/fd/{descriptor}", f"{self.path}/{name}")
+
+
+def _remove(folder: str, descriptors: list[int]) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def _trim(root: str, max_folders: int, max_size: int) -> None:

@@ -7,8 +7,8 @@ import os
 import stat
 from collections.abc import Iterator
 
-from kernelcache._core.key import Address
-from kernelcache._runtime.messages import warn_once
+from kernelcache._base.key import Address
+from kernelcache._base.messages import warn_once
 from kernelcache._store.bundle import BadBundle, Bundle, why_not
 from kernelcache._store.directory import Directory
 

@@ -60,7 +60,7 @@ def folders(directory: Directory) -> list[str]:
     return ["", *found, *(name for name in top if name != ENTRIES)]
 
 
-def scan(directory: Directory, among: Iterable[str] | None = None) -> Iterator[File]:
+def files_in(directory: Directory, among: Iterable[str] | None = None) -> Iterator[File]:
     """Our files, but for the lock and the list of evicted keys."""
     for folder in folders(directory) if among is None else among:
         pattern = _NAMES.get(folder.partition("/")[0], _TEMPORARY_NAME)

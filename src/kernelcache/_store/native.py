@@ -11,7 +11,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from kernelcache._runtime.memory_file import memory_file, path_for_loader
+from kernelcache._base.memory_file import memory_file, path_for_loader
 
 
 class Library:
@@ -20,11 +20,8 @@ class Library:
     _handle = 0
 
     def __init__(self, data: bytes) -> None:
-        descriptor = memory_file()
+        descriptor = memory_file(data)
         try:
-            written = os.write(descriptor, data)
-            while written < len(data):
-                written += os.write(descriptor, data[written:])
             self._handle = _ctypes.dlopen(path_for_loader(descriptor), os.RTLD_NOW | os.RTLD_LOCAL)
         finally:
             os.close(descriptor)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping
 
-from kernelcache._core.entry import Header
-from kernelcache._core.errors import BadEntry
-from kernelcache._core.key import ARGUMENT, ARGUMENTS_LENGTH, FAMILY_LENGTH, Address
-from kernelcache._store.directory import Directory
+from kernelcache._base.entry import Header
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.key import ARGUMENT, ARGUMENTS_LENGTH, FAMILY_LENGTH, Address
+from kernelcache._store.directory import ENTRIES, Directory
 
 # These bound an explanation to a few milliseconds, however large the family.
 MAX_DATED = 256
@@ -19,20 +20,12 @@ MAX_READ = 24
 last_used: dict[str, str] = {}
 
 
-def nearest(directory: Directory, address: Address, facts: Mapping[str, str]) -> Header | None:
+def nearest(directory: Directory, address: Address, inputs: Mapping[str, str]) -> Header | None:
     """One for the same arguments if there is any, else the newest of the most similar."""
     names = directory.family(address.family)
     prefix = address.name[: FAMILY_LENGTH + 1 + ARGUMENTS_LENGTH]
     alike = [name for name in names if name.startswith(prefix) and name != address.name]
-    folder = f"{directory.path}/{os.path.dirname(directory.relative(address))}"
-    dated = []
-    for name in (alike or names)[:MAX_DATED]:
-        try:
-            dated.append((os.stat(f"{folder}/{name}").st_mtime_ns, name))
-        except OSError:
-            continue
-    newest = [name for _, name in sorted(dated, reverse=True)[:MAX_READ]]
-    candidates = list(filter(None, map(Address.parse, newest)))
+    candidates = list(filter(None, map(Address.parse, newest(directory, alike or names))))
     if address.family in last_used:
         candidates.insert(0, Address(address.family, last_used[address.family]))
     headers = []
@@ -42,10 +35,20 @@ def nearest(directory: Directory, address: Address, facts: Mapping[str, str]) ->
                 headers.append(directory.header(other))
         except (OSError, BadEntry):
             continue
-    return min(headers, key=lambda header: _distance(header, facts), default=None)
+    return min(headers, key=lambda header: _distance(header, inputs), default=None)
 
 
-def _distance(header: Header, facts: Mapping[str, str]) -> tuple[bool, int]:
-    theirs = {**header.notes, **header.parts}
-    differing = [name for name in {*theirs, *facts} if theirs.get(name) != facts.get(name)]
+def newest(directory: Directory, names: list[str]) -> list[str]:
+    dated = []
+    for name in names[:MAX_DATED]:
+        with contextlib.suppress(OSError):
+            dated.append(
+                (os.stat(f"{directory.path}/{ENTRIES}/{name[:2]}/{name}").st_mtime_ns, name)
+            )
+    return [name for _, name in sorted(dated, reverse=True)[:MAX_READ]]
+
+
+def _distance(header: Header, inputs: Mapping[str, str]) -> tuple[bool, int]:
+    theirs = header.inputs
+    differing = [name for name in {*theirs, *inputs} if theirs.get(name) != inputs.get(name)]
     return any(name.startswith(ARGUMENT) for name in differing), len(differing)

@@ -11,19 +11,20 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from kernelcache._config import Settings
-from kernelcache._core.entry import Entry, Header
-from kernelcache._core.errors import BadEntry
-from kernelcache._core.event import Outcome
-from kernelcache._core.key import ARGUMENTS_LENGTH, Address
-from kernelcache._runtime.messages import cause
+from kernelcache._base.config import Settings
+from kernelcache._base.entry import Entry, Header
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.event import Outcome
+from kernelcache._base.key import ARGUMENTS_LENGTH, Address
+from kernelcache._base.messages import cause
 from kernelcache._store import layers, signing
 from kernelcache._store.directory import Directory
 from kernelcache._store.lock import Got
+from kernelcache._store.neighbours import MAX_DATED, MAX_READ
 from kernelcache._store.tiers import Found, Refused, Store
 
 if TYPE_CHECKING:
-    from kernelcache._remote.client import Remote
+    from kernelcache._store.remote.client import Remote
 
 # Bounds what one explanation reads from a layer.
 _MAX_NEIGHBOURS = 8
@@ -36,7 +37,7 @@ class SharedStore(Store):
         self._keys = signing.Keys(settings)
         self._remote: Remote | None = None
         if settings.remote is not None:
-            from kernelcache._remote.client import remote_of
+            from kernelcache._store.remote.client import remote_of
 
             self._remote = remote_of(settings._replace(dir=directory.path))
 
@@ -150,6 +151,13 @@ class SharedStore(Store):
             return self._from_folder(address) is not None
         except BadEntry:
             return False
+
+    def family(self, family: str) -> Iterator[str]:
+        yield from super().family(family)
+        for layer in self._layers:
+            yield from layer.family(family)[:MAX_DATED]
+        if self._remote:
+            yield from self._remote.family(family)[:MAX_READ]
 
     def neighbours(self, address: Address, *, ask_remote: bool) -> Iterator[Header]:
         for entry in self._similar(address, ask_remote):

@@ -17,9 +17,9 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-from kernelcache._core.entry import Entry
-from kernelcache._runtime.messages import cause, warn_once
-from kernelcache._settings import PUBLIC_KEY, SECRET_KEY, Secret, Settings
+from kernelcache._base.entry import Entry
+from kernelcache._base.messages import cause, warn_once
+from kernelcache._base.settings import PUBLIC_KEY, SECRET_KEY, Secret, Settings
 
 _COPIED, _ED25519 = b"\x00", b"\x01"
 _CONTEXT = b"kernelcache entry 1\0"

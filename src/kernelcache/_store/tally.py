@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kernelcache._core.errors import BadEntry
+from kernelcache._base.errors import BadEntry
 from kernelcache._store.directory import EVENTS, LOCK, Directory
 from kernelcache._store.listing import Usage, top_folders
 from kernelcache._store.lock import Got
@@ -29,7 +29,7 @@ class Tally(NamedTuple):
     bytes: int = 0
     files: int = 0
     measured: float = 0.0
-    # These only grow, so a trimmer can tell what was written during its scan.
+    # These only grow, so a trimmer can tell what was written during its listing.
     bytes_written: int = 0
     files_written: int = 0
     zeroed: float = 0.0  # by `stats --zero`
@@ -57,7 +57,7 @@ def add(directory: Directory, added: Usage) -> Tally:
 
 
 def correct(directory: Directory, found: Usage, before: Tally, when: float) -> None:
-    """After a scan. `before` and `when` are from its start."""
+    """After a listing. `before` and `when` are from its start."""
     # Others have gone on writing. Counting some of that twice only trims earlier.
     _update(
         directory,

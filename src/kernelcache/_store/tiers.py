@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kernelcache._config import Settings
-from kernelcache._core.entry import Entry, Header
-from kernelcache._core.errors import BadEntry
-from kernelcache._core.event import Outcome
-from kernelcache._core.key import Address
-from kernelcache._runtime.messages import cause, warn_once
-from kernelcache._store import listing, trim
-from kernelcache._store.directory import Directory, default_path
+from kernelcache._base.config import Settings
+from kernelcache._base.entry import Entry, Header
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.event import Outcome
+from kernelcache._base.key import Address
+from kernelcache._base.messages import cause, warn_once
+from kernelcache._store import listing, neighbours, trim
+from kernelcache._store.directory import HASHES, Directory, default_path
 from kernelcache._store.lock import Got
 
 
@@ -41,7 +40,7 @@ class Store:
         except OSError as error:
             self.warn(
                 f"cannot read from {self.directory.path} ({cause(error)}). Kernels are compiled "
-                "instead. Mend the folder, or set KERNELCACHE_DIR to another."
+                "instead. Repair the folder, or set KERNELCACHE_DIR to another."
             )
             return None
         return None if data is None else Found(Entry(data, address), Outcome.DISK_HIT)
@@ -55,11 +54,20 @@ class Store:
         self.account(len(data), 1)
         return True
 
-    def write(self, relative: str, data: bytes) -> None:
-        """A memo. Losing it gets no warning: a job that only hits needs no writable folder."""
+    def read_memo(self, name: str) -> bytes:
+        with contextlib.suppress(OSError, BadEntry):
+            return self.directory.read(f"{HASHES}/{name}") or b""
+        return b""
+
+    def write_memo(self, name: str, data: bytes) -> None:
+        """Losing it gets no warning: a job that only hits needs no writable folder."""
         with contextlib.suppress(OSError):
-            self.directory.write(relative, data)
+            self.directory.write(f"{HASHES}/{name}", data)
             self.account(len(data), 1)
+
+    def family(self, family: str) -> Iterator[str]:
+        """The names of a family's newest entries. A tier is listed only when it is needed."""
+        yield from neighbours.newest(self.directory, self.directory.family(family))
 
     def remove(self, address: Address) -> None:
         try:
@@ -114,28 +122,3 @@ class Store:
 
 def directory_of(settings: Settings) -> Directory:
     return Directory(settings.dir or default_path())
-
-
-def open_store(settings: Settings) -> Store | None:
-    """None when only memory may be used."""
-    if settings.disable:
-        return None
-    store = _store(settings.dir or default_path(), settings)
-    # Asked each time: the folder may have been deleted and made again by someone else.
-    distrust = store.directory.distrust()
-    if distrust:
-        store.warn(
-            f"not using {store.directory.path}: {distrust}, so its code could be anyone's. "
-            "Set KERNELCACHE_DIR to a folder of your own or of your group."
-        )
-        return None
-    return store
-
-
-@functools.lru_cache(maxsize=8)
-def _store(path: str, settings: Settings) -> Store:
-    if settings.read_only or settings.remote or settings.signing_key or settings.trusted_keys:
-        from kernelcache._store.shared import SharedStore
-
-        return SharedStore(Directory(path), settings)
-    return Store(Directory(path), settings)

@@ -5,26 +5,26 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
-from kernelcache._config import Settings, settings
-from kernelcache._core.entry import Entry, Header, sources_address
-from kernelcache._core.errors import BadEntry
-from kernelcache._core.key import Address
-from kernelcache._runtime.messages import cause
+from kernelcache._base.config import Settings, settings
+from kernelcache._base.entry import SHORTCUT, Entry, Header, sources_address
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.key import Address
+from kernelcache._base.messages import cause
 from kernelcache._store import bundle, listing, signing
 from kernelcache._store.tiers import Store, directory_of
 
 
 def with_companions(chosen: Iterable[Address], headers: Mapping[Address, Header]) -> list[Address]:
-    """Adds the entries of shortcuts, the shortcuts to entries, and the lists of their sources."""
+    """Adds what shortcuts and manifests lead to, those that lead to entries, and source lists."""
     found = set(chosen)
-    found |= {target for a in found & headers.keys() if (target := headers[a].points_to)}
-    for address, header in headers.items():
-        if header.points_to in headers and header.points_to in found:
-            found.add(address)
-        elif header.points_to:  # its entry was evicted
-            found.discard(address)
+    links = {address: header.points_to for address, header in headers.items() if header.points_to}
+    for _ in range(2):  # a manifest may lead to a shortcut, and that to an entry
+        found |= {target for address, target in links.items() if address in found}
+        found |= {address for address, target in links.items() if target in found}
+    # A shortcut is of no use once its entry was evicted. A manifest still leads to others.
+    found -= {a for a, to in links.items() if to not in headers and headers[a].kind == SHORTCUT}
     for header in [headers[address] for address in found & headers.keys()]:
-        found.add(sources_address({**header.notes, **header.parts}.get("sources", "")))
+        found.add(sources_address(header.inputs.get("sources", "")))
     return sorted(found & headers.keys())
 
 
@@ -92,7 +92,7 @@ class Transfer:
         return bundle.write(path, ((e.header.address, signing.as_original(e)) for e in entries))
 
     def headers(self) -> Iterator[tuple[Address, Header]]:
-        for file in listing.scan(self.directory):
+        for file in listing.files_in(self.directory):
             if address := Address.parse(file.name):
                 with contextlib.suppress(BadEntry, OSError):
                     yield address, self.directory.header(address)

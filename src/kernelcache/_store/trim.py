@@ -22,10 +22,10 @@ from kernelcache._store.directory import (
     TOUCH_INTERVAL,
     Directory,
 )
-from kernelcache._store.listing import File, Usage, scan, top_folders, usage
+from kernelcache._store.listing import File, Usage, files_in, top_folders, usage
 from kernelcache._store.lock import Got
 
-# Trimming below the limit leaves room for many writes before the next scan.
+# Trimming below the limit leaves room for many writes before the next listing.
 HEADROOM = 0.9
 # A write takes milliseconds, so an older temporary file was left by a killed writer. The
 # hour allows for hosts whose clocks disagree; where room is short, a minute has to do.
@@ -67,14 +67,14 @@ def trim(
 ) -> tuple[Removal, Usage]:
     """Deletes until the folder is within the limits. Returns what went and what is left.
 
-    With `share`, it goes on to that part of them. `files` is a scan that has not yet begun.
+    With `share`, it goes on to that part of them. `files` is a listing that has not yet begun.
     """
     now, before = time.time(), tally.read(directory)
     unused = float("inf") if older_than is None else older_than
     ages = {TEMPORARY: ABANDONED_AFTER, EVENTS: min(EVENTS_KEPT_FOR, unused)}
     kept: list[File] = []
     doomed: list[File] = []
-    for file in scan(directory) if files is None else files:
+    for file in files_in(directory) if files is None else files:
         (doomed if now - file.used > ages.get(file.kind, unused) else kept).append(file)
     # The lock and the list of evicted keys count too. A tiny cache does without the list.
     room = evicted.room(max_size) if max_files > 2 + _NEWEST else 0
@@ -213,7 +213,7 @@ def account(
             return
         is_full = total.bytes > max_size or total.files > max_files
         # The total misses what killed writers left and what was deleted by hand. A second
-        # for each file keeps scans rare in a large folder, and a hit never pays for one.
+        # for each file keeps listings rare in a large folder, and a hit never pays for one.
         is_old = abs(time.time() - total.measured) > min(max(total.files, 60), 86400)
         if not is_full and (is_hit or not is_old):
             return
@@ -221,7 +221,7 @@ def account(
             # Far past a limit, whoever holds the lock may have stopped.
             if got is Got.NOTHING and total.bytes <= 2 * max_size and total.files <= 2 * max_files:
                 return
-            # A total that was only too high must still make room, or each write would scan.
+            # A total that was only too high must still make room, or each write would listing.
             trim(directory, max_size, max_files, share=HEADROOM if is_full else 1.0)
         # Those who wrote meanwhile found the lock taken, and have left their trimming to us.
         written, total = total.bytes_written, tally.read(directory)

@@ -7,10 +7,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from kernelcache._core.event import Outcome
-from kernelcache._core.totals import Totals
-from kernelcache._decorator import CachedFunction, jit_cache
-from kernelcache._lookup import Observer
+from kernelcache._base.event import Outcome, Totals
+from kernelcache._engine.decorator import CachedFunction, jit_cache
+from kernelcache._engine.instrumented import InstrumentedCall
 from kernelcache.instrument._keys import KeyFn, custom_key, default_key
 
 _DSL = "cutedsl"
@@ -34,7 +33,9 @@ def instrument_cutedsl_compile(op: str, *, key_fn: KeyFn = None) -> Callable[[_F
             return _over_any(fn, op, key_fn)
 
         def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            with Observer(op, _DSL, lambda: custom_key(key_fn, args, kwargs), cached.totals):
+            with InstrumentedCall(
+                op, _DSL, lambda: custom_key(key_fn, args, kwargs), cached.totals
+            ):
                 return cached.call(args, kwargs)
 
         # The same fast path, so a memory hit that nobody hears costs what it did.
@@ -67,7 +68,7 @@ def _over_any(fn: Any, op: str, key_fn: KeyFn) -> Any:
             return default_key(args, kwargs) if custom is None else custom
 
         before = _counts(fn)
-        with Observer(op, _DSL, key, totals) as observer:
+        with InstrumentedCall(op, _DSL, key, totals) as observer:
             result = fn(*args, **kwargs)
             after = _counts(fn)
             if before is None or after is None:

@@ -6,22 +6,27 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from kernelcache._config import careful
+from kernelcache._base.config import careful
+from kernelcache._engine import lookup
 from kernelcache.instrument._keys import KeyFn
-from kernelcache.instrument._launches import Audience, Instrument, Proxy, register
+from kernelcache.instrument._launches import Audience, Instrument, Proxy
 
 
 def _launcher(kernel: Any, instrument: Instrument) -> staticmethod[..., Any]:
     """The proxy's `__call__`. It reads no attribute of the proxy, which would be slow."""
     call, is_careful = kernel.__call__, careful.get
+    enter, leave = lookup.launch.set, lookup.launch.reset
 
     def launch(*args: Any, **kwargs: Any) -> Any:
         instrument.launches += 1
-        if Audience.may_listen or is_careful():
-            return instrument.observe(functools.partial(call, *args, **kwargs), args, kwargs)
-        return call(*args, **kwargs) if kwargs else call(*args)
+        token = enter((instrument, args, kwargs))
+        try:
+            if Audience.may_listen or is_careful():
+                return instrument.observe(functools.partial(call, *args, **kwargs), args, kwargs)
+            return call(*args, **kwargs) if kwargs else call(*args)
+        finally:
+            leave(token)
 
-    register(launch)
     return staticmethod(launch)
 
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, TypeVar
 
-from kernelcache import _config
-from kernelcache._adapters import callers, hooks, triton
-from kernelcache._core.totals import Totals
-from kernelcache._lookup import Lookup, Observer
-from kernelcache._sinks import dispatch
+from kernelcache._adapters import triton
+from kernelcache._base import config
+from kernelcache._base.errors import Unsupported
+from kernelcache._base.event import Totals
+from kernelcache._engine import hooks
+from kernelcache._engine.instrumented import InstrumentedCall
+from kernelcache._engine.sinks import dispatch
 from kernelcache.instrument._keys import KeyFn, custom_key, default_key
 
 _P = TypeVar("_P", bound="Proxy")
@@ -24,7 +25,7 @@ class Audience:
     may_listen = True
 
 
-_config.on_change.append(lambda: setattr(Audience, "may_listen", True))
+config.on_change.append(lambda: setattr(Audience, "may_listen", True))
 
 
 @functools.cache
@@ -32,8 +33,8 @@ def _watch_triton() -> None:
     """Without the cache, Triton's compiles still have to be seen."""
     try:
         triton.check(sys.modules["triton"])
-    except hooks.Misfit as misfit:
-        hooks.step_aside("triton", misfit)
+    except Unsupported as unsupported:
+        hooks.step_aside("triton", unsupported)
         return
     from kernelcache._adapters.triton import kernels
 
@@ -52,6 +53,9 @@ class Instrument:
         if "triton" in sys.modules:
             _watch_triton()
 
+    def key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        return custom_key(self.key_fn, args, kwargs)
+
     def count_hits(self) -> Totals:
         """A launch that nobody hears only counts itself. Those that did not compile were hits."""
         self.totals.hits = max(self.totals.hits, self.launches - 1 - self.totals.misses)
@@ -59,43 +63,19 @@ class Instrument:
 
     def observe(self, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """One event for the launch, even if it is a memory hit."""
-        settings = _config.settings()
-        if not _config.careful.get():  # a block's settings say nothing about other threads
+        settings = config.settings()
+        if not config.careful.get():  # a block's settings say nothing about other threads
             Audience.may_listen = Audience.may_listen and dispatch.wants_memory_hits(settings)
         if not dispatch.wants_memory_hits(settings):
             return run()
         Audience.may_listen = True
 
         def key() -> str | None:
-            custom = custom_key(self.key_fn, args, kwargs)
+            custom = self.key(args, kwargs)
             return default_key(args, kwargs) if custom is None and not observer.last else custom
 
-        with Observer(self.op, self.dsl, key, self.count_hits()) as observer:
+        with InstrumentedCall(self.op, self.dsl, key, self.count_hits()) as observer:
             return run()
-
-
-class _Call:
-    def __init__(self, frame: FrameType) -> None:
-        names = frame.f_locals
-        self._instrument: Instrument = names["instrument"]
-        self._arguments = names["args"], names["kwargs"]
-
-    def owns(self, function: object) -> bool:
-        return self._instrument.owns(function)
-
-    def lookup(self, key: Callable[[], str]) -> Lookup:
-        instrument = self._instrument
-
-        def readable() -> str:
-            custom = custom_key(instrument.key_fn, *self._arguments)
-            return key() if custom is None else custom
-
-        return Lookup(instrument.op, instrument.dsl, readable, instrument.count_hits())
-
-
-def register(launcher: Callable[..., Any]) -> None:
-    """`launcher` has the variables `instrument`, `args` and `kwargs` while it launches."""
-    callers.launchers[launcher.__code__] = _Call
 
 
 class Proxy:

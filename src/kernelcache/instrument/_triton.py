@@ -7,9 +7,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from kernelcache._config import careful
+from kernelcache._base.config import careful
+from kernelcache._engine import lookup
 from kernelcache.instrument._keys import KeyFn
-from kernelcache.instrument._launches import Audience, Instrument, Proxy, register
+from kernelcache.instrument._launches import Audience, Instrument, Proxy
 
 
 def _launcher(kernel: Any, instrument: Instrument) -> Callable[[Any, Any], Callable[..., Any]]:
@@ -19,22 +20,25 @@ def _launcher(kernel: Any, instrument: Instrument) -> Callable[[Any, Any], Calla
         from kernelcache._adapters.triton import launches
 
         is_plain = launches.is_one_line(type(kernel).__getitem__)
-    is_careful = careful.get
+    is_careful, enter, leave = careful.get, lookup.launch.set, lookup.launch.reset
 
     def getitem(_proxy: Any, grid: Any) -> Callable[..., Any]:
         def launch(*args: Any, **kwargs: Any) -> Any:
             instrument.launches += 1
-            if Audience.may_listen or is_careful():
-                run = functools.partial(kernel[grid], *args, **kwargs)
-                return instrument.observe(run, args, kwargs)
-            if not is_plain:
-                return kernel[grid](*args, **kwargs)
-            # In place of Triton's own one-line launcher, which saves most of what we cost.
-            return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+            token = enter((instrument, args, kwargs))
+            try:
+                if Audience.may_listen or is_careful():
+                    run = functools.partial(kernel[grid], *args, **kwargs)
+                    return instrument.observe(run, args, kwargs)
+                if not is_plain:
+                    return kernel[grid](*args, **kwargs)
+                # In place of Triton's own one-line launcher, which saves most of what we cost.
+                return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+            finally:
+                leave(token)
 
         return launch
 
-    register(getitem(None, None))
     return getitem
 
 

@@ -1,11 +1,11 @@
-"""CuTe DSL. This is the surface that `_registry.Adapter` and `_runtime.libraries` describe."""
+"""CuTe DSL. It traces, so it also has what `tracers.Tracer` and `reachable.Dsl` list."""
 
 from __future__ import annotations
 
 from types import ModuleType
 
 from kernelcache._adapters.cute.kernel import follow, shortcut_to
-from kernelcache._adapters.cute.planted import add_roots
+from kernelcache._adapters.cute.monkeypatches import add_roots
 from kernelcache._adapters.cute.toolchain import NAME, holds_lock
 from kernelcache._adapters.cute.toolchain import shortcut_parts as key_parts
 

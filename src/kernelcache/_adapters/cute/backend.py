@@ -7,6 +7,8 @@ own function object around our engine, on a hit as on a miss.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import inspect
 import os
 import sys
@@ -16,18 +18,24 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from kernelcache import _cache
-from kernelcache._adapters import hooks
 from kernelcache._adapters.cute import hardware, ir_key, toolchain
 from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
 from kernelcache._adapters.cute.export import export
-from kernelcache._adapters.cute.kernel import Origin
-from kernelcache._config import setting
-from kernelcache._core.entry import Entry
-from kernelcache._core.key import Address
-from kernelcache._lookup import Lookup, current
-from kernelcache._runtime import imports
-from kernelcache._runtime.messages import cause
+from kernelcache._adapters.cute.origin import Origin
+from kernelcache._base import imports
+from kernelcache._base.config import setting
+from kernelcache._base.key import Address
+from kernelcache._base.messages import cause
+from kernelcache._engine import hooks
+from kernelcache._engine.compiles import serve
+from kernelcache._engine.lookup import Lookup, current
+from kernelcache.adapter import (
+    Artifact,
+    Compile,
+    Inputs,
+    Output,
+    Unsupported,
+)
 
 # The DSL keeps a compile's state in one object. Since 4.9 it has a lock; this serves before.
 lock = threading.RLock()
@@ -38,7 +46,7 @@ _activated = False
 _signature: inspect.Signature | None = None
 
 
-class _Job:
+class _Traced:
     """One compile, from the outer hook to the inner one."""
 
     def __init__(self, lookup: Lookup, given: dict[str, Any]) -> None:
@@ -49,7 +57,7 @@ class _Job:
         self.address: Address | None = None
 
 
-_job: ContextVar[_Job | None] = ContextVar("cute_job", default=None)
+_traced: ContextVar[_Traced | None] = ContextVar("cute_traced", default=None)
 
 
 def activate() -> None:
@@ -65,7 +73,7 @@ def is_installed() -> bool:
 
 
 def check(cutlass: ModuleType) -> None:
-    """Raises Misfit unless the DSL has every private name that we need."""
+    """Raises Unsupported unless the DSL has every private name that we need."""
     dsl = hooks.require(cutlass, "cutlass_dsl.CuTeDSL")
     hooks.require(
         cutlass,
@@ -89,8 +97,8 @@ def _install(cutlass: ModuleType) -> None:
         return
     try:
         check(cutlass)
-    except hooks.Misfit as misfit:
-        hooks.step_aside("cute", misfit)
+    except Unsupported as unsupported:
+        hooks.step_aside("cute", unsupported)
         return
     base = cutlass.cutlass_dsl.cutlass.CutlassBaseDSL
     _signature = inspect.signature(base.compile_and_cache)
@@ -128,15 +136,15 @@ def _cached(original: Any, dsl: Any, bound: inspect.BoundArguments, lookup: Look
     if not why and dsl.compile_options.enable_tvm_ffi:
         why = hook_tvm_ffi(dsl)
     if why:
-        lookup.uncacheable = why
+        lookup.cannot_store(why, quiet=True)
         with lookup.compiling():
             return original(*bound.args, **bound.kwargs)
     if lookup.notes.get("target", dsl.envar.arch) != dsl.envar.arch:
-        lookup.doubts.append(f"the DSL chose the target {dsl.envar.arch}")
-    job = _Job(lookup, given)
+        lookup.forgo_shortcut(f"the DSL chose the target {dsl.envar.arch}")
+    job = _Traced(lookup, given)
     # The DSL's own file cache would answer before us, and its key has no argument checks.
     keeps, given["no_cache"] = not given["no_cache"], True
-    with setting(_job, job), _converter_heard(dsl, job):
+    with setting(_traced, job), _converter_heard(dsl, job):
         function = original(*bound.args, **bound.kwargs)
     if keeps:
         dsl.jit_cache.set(given["module_hash"], function, funcBody=given.get("funcBody"))
@@ -158,8 +166,8 @@ def hook_tvm_ffi(dsl: Any) -> str:
         )
         if dsl._tvm_ffi_args_spec_converter is None:
             converter.attach_args_spec_converter(dsl)
-    except (ImportError, AttributeError, hooks.Misfit) as misfit:
-        hooks.step_aside("cute", misfit)
+    except (ImportError, AttributeError, Unsupported) as unsupported:
+        hooks.step_aside("cute", unsupported)
         return "this version of CuTe DSL is not supported"
     if not hasattr(create, "_kernelcache_hook"):
         hooks.wrap(
@@ -187,7 +195,7 @@ def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
         own.update(earlier)
 
 
-def _converter_heard(dsl: Any, job: _Job) -> contextlib.AbstractContextManager[None]:
+def _converter_heard(dsl: Any, job: _Traced) -> contextlib.AbstractContextManager[None]:
     if not dsl.compile_options.enable_tvm_ffi:
         return contextlib.nullcontext()
     convert = dsl._tvm_ffi_args_spec_converter
@@ -209,59 +217,64 @@ def _compile_and_jit(
     *,
     return_module: bool = False,
 ) -> Any:
-    job = _job.get()
+    job = _traced.get()
     if job is None:
         return original(
             dsl, module, pipeline, shared_libs, function_name, return_module=return_module
         )
-    lookup, is_tvm_ffi = job.lookup, job.converted is not None
+    lower = functools.partial(
+        original, dsl, module, pipeline, shared_libs, function_name, return_module=True
+    )
+    compile = _BackEnd(job, dsl, module, pipeline, shared_libs, function_name, lower)
+    engine, lowered = serve(job.lookup, compile)
+    if isinstance(engine, Engine) and job.lookup.key:
+        job.address = job.lookup.key.address
+    return (engine, lowered) if return_module else engine
 
-    def compile_plainly() -> tuple[Any, Any]:
-        return original(dsl, module, pipeline, shared_libs, function_name, return_module=True)  # type: ignore[no-any-return]
 
-    def load(entry: Entry) -> tuple[Any, Any]:
-        engine = Engine.of(entry, shared_libs, function_name, tvm_ffi=is_tvm_ffi)
-        lowered = lowered_module(entry.payload(MODULE), (entry.header.meta["name"], function_name))
-        job.address = entry.header.address
-        return engine, lowered
+@dataclasses.dataclass
+class _BackEnd(Compile[tuple[Any, Any]]):
+    """From a traced module to an engine and the lowered module."""
 
-    def build() -> tuple[tuple[Any, Any], _cache.Record | None]:
-        record, failure = None, "the DSL made no object"
-        jit = dsl.compiler_provider.jit
+    job: _Traced
+    instance: Any  # of the DSL
+    module: Any
+    pipeline: str
+    libraries: Sequence[str]
+    name: str
+    lower: Callable[[], tuple[Any, Any]]
+
+    def key(self, inputs: Inputs) -> None:
+        job, self.family = self.job, f"{toolchain.NAME} {self.job.family}"
+        checks = [job.display_name, job.converted[0]] if job.converted else None
+        ir_key.add(inputs, self.instance, self.module, self.name, self.pipeline, checks)
+        usual = toolchain.runtime_libraries()
+        if list(map(os.path.realpath, self.libraries)) != list(map(os.path.realpath, usual)):
+            inputs.no_shortcut.append("it links host libraries of its own")
+
+    def load(self, artifact: Artifact) -> tuple[Any, Any]:
+        engine = Engine.of(artifact, self.libraries, self.name, tvm_ffi=bool(self.job.converted))
+        return engine, lowered_module(artifact[MODULE], (artifact.meta["name"], self.name))
+
+    def build(self, out: Output, inputs: Inputs) -> tuple[Any, Any]:
+        provider, failure = self.instance.compiler_provider, "the DSL made no object"
+        jit, is_tvm_ffi = provider.jit, bool(self.job.converted)
 
         def export_instead(lowered: Any, *args: Any, **kwargs: Any) -> Any:
-            nonlocal record, failure
+            nonlocal failure
             try:
-                engine, record = export(lowered, function_name, shared_libs, tvm_ffi=is_tvm_ffi)
+                return export(out, lowered, self.name, self.libraries, tvm_ffi=is_tvm_ffi)
             except Exception as error:
                 failure = f"its export raised {cause(error)}"
                 return jit(lowered, *args, **kwargs)
-            return engine
 
-        if lookup.store is None:
-            return compile_plainly(), None
-        with _replaced(dsl.compiler_provider, "jit", export_instead):
-            built = compile_plainly()
-        if record is None:
-            _cache.cannot_store(lookup, failure)
-        else:
-            job.address = key.address
-        return built, record
-
-    if list(map(os.path.realpath, shared_libs)) != list(
-        map(os.path.realpath, toolchain.runtime_libraries())
-    ):
-        lookup.doubts.append("it links host libraries of its own")
-    try:
-        checks = [job.display_name, job.converted[0]] if is_tvm_ffi else None
-        key = ir_key.key_of(dsl, job.family, module, function_name, pipeline, checks, lookup.doubts)
-    except Exception as error:
-        _cache.cannot_store(lookup, f"it has no key ({cause(error)})")
-        with lookup.compiling():
-            built = compile_plainly()
-    else:
-        built = _cache.fetch(lookup, key, load, build)
-    return built if return_module else built[0]
+        if not out.is_wanted:
+            return self.lower()
+        with _replaced(provider, "jit", export_instead):
+            built = self.lower()
+        if not isinstance(built[0], Engine):
+            out.discard(failure)
+        return built
 
 
 def _new_lock() -> None:

@@ -9,18 +9,20 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from kernelcache import _modes
-from kernelcache._adapters import hooks
-from kernelcache._adapters.cute import backend, hardware, operands, planted, toolchain
-from kernelcache._adapters.unchanged import Given, UnchangedCall
-from kernelcache._cache import Record
-from kernelcache._core.decoding import decode
-from kernelcache._core.encoding import MISSING, fields_of, reference
-from kernelcache._core.entry import Entry
-from kernelcache._core.errors import Unencodable
-from kernelcache._function import op_of
-from kernelcache._lookup import Lookup, current
-from kernelcache._sources.dependencies import Dependencies
+from kernelcache._adapters.cute import backend, hardware, monkeypatches, operands, toolchain
+from kernelcache._base import modes
+from kernelcache._base.decoding import decode
+from kernelcache._base.encoding import MISSING, fields_of, reference
+from kernelcache._base.errors import Unencodable
+from kernelcache._engine import hooks
+from kernelcache._engine.function import op_of
+from kernelcache._engine.lookup import Lookup, current
+from kernelcache._engine.unchanged import Given, UnchangedCall
+from kernelcache.adapter import (
+    Artifact,
+    Output,
+    Uncacheable,
+)
 
 # These make the DSL return something else, or call the program back.
 _NOT_A_PLAIN_COMPILE = {"compile_to_precompiled_mlir", "_return_compile_context", "_compile_device"}
@@ -44,7 +46,7 @@ def install(cutlass: ModuleType) -> None:
     backend.activate()
     if backend.is_installed() and not _installed:
         _installed = True
-        planted.survey()  # while its objects are still in the CPU's caches
+        monkeypatches.found()  # while its objects are still in the CPU's caches
         backend.lookup_outside = _lookup_outside
         hooks.wrap(cutlass.base_dsl.compiler.CompileCallable, "_compile", _compile)
         base = cutlass.base_dsl.dsl.BaseDSL
@@ -54,7 +56,7 @@ def install(cutlass: ModuleType) -> None:
 
 def _unless_idle(signature: inspect.Signature, original: Any, *args: Any, **kwargs: Any) -> Any:
     """In compile-only mode, a direct call ends after its compile."""
-    if _modes.is_compile_only() and hooks.is_on("cute"):
+    if modes.is_compile_only() and hooks.is_on("cute"):
         bound = signature.bind(*args, **kwargs)
         if not bound.arguments["compile_only"]:
             bound.arguments["compile_only"] = True
@@ -81,11 +83,7 @@ def _lookup_outside(given: dict[str, Any]) -> Lookup | None:
         given.get("full_kwargs") or {}
     )
     shown = {name: operands.shown(value) for name, value in values.items()}
-    lookup = Lookup(
-        op_of(reference(function)),
-        toolchain.NAME,
-        lambda: ", ".join(f"{name}={text}" for name, text in shown.items()),
-    )
+    lookup = Lookup(op_of(reference(function)), toolchain.NAME)
     lookup.note_arguments(shown)
     return lookup
 
@@ -115,13 +113,8 @@ def _compile(
         request = None
     if request is None:
         return run()
-    calls: list[_Call] = []
-    try:
-        with Lookup(op_of(request.family), toolchain.NAME, lambda: calls[0].text()) as lookup:
-            calls.append(_Call(lookup, request, run))
-            return _modes.for_caller(calls[0].result())
-    finally:
-        calls.clear()  # a cycle would keep alive all that the call reaches
+    with Lookup(op_of(request.family), toolchain.NAME) as lookup:
+        return modes.for_caller(_BareCall(lookup, request, run).result())
 
 
 class _Request:
@@ -171,7 +164,7 @@ class _Request:
         self.given = Given(code, arguments | others)
 
 
-class _Call(UnchangedCall):
+class _BareCall(UnchangedCall):
     """A trace often sets attributes on its kernel object, and the program may read them.
 
     So a shortcut repeats those assignments. If they are not plain data there is no shortcut,
@@ -184,32 +177,25 @@ class _Call(UnchangedCall):
         if request.has_hooks:
             self.forgo_shortcut("it has a trace hook")
 
-    def _record(self, result: Any, found: Dependencies) -> Record | None:
-        record, request = super()._record(result, found), self._request
-        if (
-            record is None
-            or request.is_flash_attention
-            or not operands.is_plain_object(request.owner)
-        ):
-            return record
-        assigned, now = {}, fields_of(request.owner)
+    def pack(self, result: Any, out: Output) -> None:
+        super().pack(result, out)
+        request, assigned = self._request, {}
+        if request.is_flash_attention or not operands.is_plain_object(request.owner):
+            return
+        now = fields_of(request.owner)
         for name in now | request.fields:
             if now.get(name, MISSING) is not request.fields.get(name, MISSING):
                 try:
                     assigned[name] = operands.storable(now[name])
                 except (Unencodable, KeyError):
-                    self.lookup.doubts.append(
-                        f"the trace sets self.{name}, which is not plain data"
-                    )
-                    return None
-        return record._replace(
-            payloads={**record.payloads, _ASSIGNED: json.dumps(assigned).encode()}
-        )
+                    why = f"the trace sets self.{name}, which is not plain data"
+                    raise Uncacheable(why) from None
+        out.add(_ASSIGNED, json.dumps(assigned).encode())
 
-    def _load(self, entry: Entry) -> Any:
-        assigned = json.loads(entry.payload(_ASSIGNED)) if _ASSIGNED in entry else {}
+    def load(self, artifact: Artifact) -> Any:
+        assigned = json.loads(artifact[_ASSIGNED]) if _ASSIGNED in artifact else {}
         values = {name: decode(value) for name, value in assigned.items()}
-        result = super()._load(entry)
+        result = super().load(artifact)
         for name, value in values.items():
             object.__setattr__(self._request.owner, name, value)
         return result

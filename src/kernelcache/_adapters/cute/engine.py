@@ -7,14 +7,16 @@ import ctypes
 import functools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from kernelcache._adapters.cute.toolchain import RUNTIME
-from kernelcache._cache import Miss
-from kernelcache._core.entry import Entry
-from kernelcache._sources.ambient import cpu_features
+from kernelcache._inputs.process import cpu_features
 from kernelcache._store.native import Library
+from kernelcache.adapter import (
+    Artifact,
+    Miss,
+)
 
 LIBRARY, OBJECT, MODULE = "library", "object", "module"
 
@@ -45,8 +47,7 @@ class Engine:
 
     def __init__(
         self,
-        payload: Callable[[str], bytes],
-        is_linked: bool,
+        files: Artifact | dict[str, bytes],
         libraries: Sequence[str],
         names: tuple[str, str],
         *,
@@ -56,26 +57,26 @@ class Engine:
         if tvm_ffi:
             __import__("tvm_ffi")  # which loads its own library for all to see
         # Other libraries stay private to a JIT linker, where their symbols cannot collide.
-        if is_linked and [os.path.basename(path) for path in libraries] == [RUNTIME]:
+        if LIBRARY in files and [os.path.basename(path) for path in libraries] == [RUNTIME]:
             with contextlib.suppress(OSError, AttributeError):
                 _load_runtime(libraries[0])
-                self._code: Any = Library(payload(LIBRARY))
+                self._code: Any = Library(files[LIBRARY])
                 return
         from cutlass._mlir._mlir_libs._cutlass_ir._execution_engine import BinaryExecutionEngine
 
-        self._code = BinaryExecutionEngine(payload(OBJECT), list(libraries), True)
+        self._code = BinaryExecutionEngine(files[OBJECT], list(libraries), True)
         # It links when first asked, and we want to hear of a failure now.
         if not self.address(names[1]):
             raise OSError("the object does not link")
 
     @classmethod
-    def of(cls, entry: Entry, libraries: Sequence[str], name: str, *, tvm_ffi: bool) -> Engine:
-        meta = entry.header.meta
+    def of(
+        cls, artifact: Artifact, libraries: Sequence[str], name: str, *, tvm_ffi: bool
+    ) -> Engine:
+        meta = artifact.meta
         if "cpu" in meta and meta["cpu"] != cpu_features():
             raise Miss("its host code was made for another CPU")
-        return cls(
-            entry.payload, LIBRARY in entry, libraries, (meta["name"], name), tvm_ffi=tvm_ffi
-        )
+        return cls(artifact, libraries, (meta["name"], name), tvm_ffi=tvm_ffi)
 
     def address(self, symbol: str) -> int | None:
         stored, wanted = self._names

@@ -12,38 +12,37 @@ from typing import Any
 
 from kernelcache._adapters.cute.engine import LIBRARY, MODULE, OBJECT, Engine
 from kernelcache._adapters.cute.toolchain import NAME
-from kernelcache._cache import Record
-from kernelcache._runtime.memory_file import memory_file
-from kernelcache._sources.ambient import cpu_features
+from kernelcache._base.memory_file import memory_file
+from kernelcache._inputs.process import cpu_features
+from kernelcache.adapter import (
+    Output,
+)
 
 # The host code only checks arguments and launches, so the oldest CPU costs it nothing.
 _BASELINE_CPU = {"x86_64": "x86-64"}.get(os.uname().machine, "generic")
-_LINKERS = ("ld", "ld.lld", "ld.gold")
+LINKERS = ("ld", "ld.lld", "ld.gold")
 # -Bsymbolic: every object has a `cuda_init`, and must call its own.
 _LINK_FLAGS = ("-shared", "-Bsymbolic", "-s", "-z", "noexecstack", "-z", "text")
 
 
 def export(
-    module: Any, name: str, libraries: Sequence[str], *, tvm_ffi: bool
-) -> tuple[Engine, Record]:
+    out: Output, module: Any, name: str, libraries: Sequence[str], *, tvm_ffi: bool
+) -> Engine:
     """The engine runs the very bytes that are stored."""
     bytecode = io.BytesIO()
     module.operation.write_bytecode(bytecode)
 
-    def attempt(portable: bool) -> tuple[Engine, Record]:
+    def attempt(portable: bool) -> Engine:
         with _portable(module) if portable else contextlib.nullcontext():
             code = _tvm_ffi_object(module) if tvm_ffi else _classic_object(module, name, portable)
         library = _link(code)
-        payloads = {
-            **({LIBRARY: library} if library else {}),
-            OBJECT: code,
-            MODULE: bytecode.getvalue(),
-        }
-        engine = Engine(
-            payloads.__getitem__, bool(library), libraries, (name, name), tvm_ffi=tvm_ffi
-        )
-        meta = {"name": name} if portable else {"name": name, "cpu": cpu_features()}
-        return engine, Record(NAME, payloads, meta, (OBJECT, MODULE))
+        made = ({LIBRARY: library} if library else {}) | {OBJECT: code, MODULE: bytecode.getvalue()}
+        engine = Engine(made, libraries, (name, name), tvm_ffi=tvm_ffi)
+        out.meta = {"name": name} if portable else {"name": name, "cpu": cpu_features()}
+        for part, data in made.items():
+            out.add(part, data, compress=part != LIBRARY)
+        out.codec = NAME
+        return engine
 
     try:
         return attempt(portable=True)
@@ -90,16 +89,14 @@ def _classic_object(module: Any, name: str, portable: bool) -> bytes:
 
 
 def _link(code: bytes) -> bytes | None:
-    linker = next(filter(None, map(shutil.which, _LINKERS)), None)
+    linker = next(filter(None, map(shutil.which, LINKERS)), None)
     if linker is None:
         return None
     with (
         contextlib.suppress(OSError, subprocess.SubprocessError),
-        _scratch() as source,
+        _scratch(code) as source,
         _scratch() as output,
     ):
-        with open(source[1], "wb") as file:
-            file.write(code)
         subprocess.run(
             [linker, *_LINK_FLAGS, "-o", output[1], source[1]],
             stdin=subprocess.DEVNULL,
@@ -113,9 +110,9 @@ def _link(code: bytes) -> bytes | None:
 
 
 @contextlib.contextmanager
-def _scratch() -> Iterator[tuple[int, str]]:
+def _scratch(data: bytes = b"") -> Iterator[tuple[int, str]]:
     """A file in memory: it needs no writable folder, and a kill leaves nothing behind."""
-    descriptor = memory_file()
+    descriptor = memory_file(data)
     try:
         yield descriptor, f"/proc/self/fd/{descriptor}"
     finally:

@@ -6,20 +6,26 @@ It gets the cubin by asking for a dump, which would otherwise always be a real c
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from kernelcache import _cache
-from kernelcache._adapters import hooks
 from kernelcache._adapters.cute import toolchain
-from kernelcache._core.key import Key
-from kernelcache._lookup import Lookup, current
+from kernelcache._engine import hooks
+from kernelcache._engine.compiles import serve
+from kernelcache._engine.lookup import Lookup, current
+from kernelcache.adapter import (
+    Artifact,
+    Compile,
+    Inputs,
+    Output,
+)
 
 KIND = "cute_hardware_probe"
 _CUBIN = "cubin"
 
 
-def replay() -> None:
+def replay(_request: object, _is_retargeted: bool) -> None:
     from cutlass import cute, utils
 
     # Its constructor needs a GPU, and its kernel does not.
@@ -38,20 +44,25 @@ def compile_probe(original: Any, compiler: Any, *args: Any, **kwargs: Any) -> An
     is_wanted = args and is_probe(args[0]) and "--keep-cubin" in str(kwargs.get("options"))
     if not is_wanted or not (current() or any(map(hooks.is_on, ("cute", "quack")))):
         return original(compiler, *args, **kwargs)
-    try:
-        key = Key("cutedsl HardwareInfo", toolchain.shortcut_parts(), toolchain.shown_variables())
-    except Exception:  # the toolchain is unknown
-        return original(compiler, *args, **kwargs)
-
-    def build() -> tuple[bytes, _cache.Record]:
-        cubin = original(compiler, *args, **kwargs).artifacts.CUBIN
-        return cubin, _cache.Record(_CUBIN, {_CUBIN: cubin})
-
-    with Lookup("cutlass.HardwareInfo", toolchain.NAME, str) as lookup:
-        lookup.request = (KIND, dict)
+    probe = _Probe(lambda: original(compiler, *args, **kwargs))
+    with Lookup("cutlass.HardwareInfo", toolchain.NAME, request=(KIND, dict)) as lookup:
         # The holder of this key's lock needs the DSL's lock, which our caller may hold.
-        may_wait = not toolchain.holds_lock()
-        cubin = _cache.fetch(
-            lookup, key, lambda entry: entry.payload(_CUBIN), build, may_wait=may_wait
-        )
-    return SimpleNamespace(artifacts=SimpleNamespace(CUBIN=cubin))
+        return serve(lookup, probe, may_wait=not toolchain.holds_lock())
+
+
+class _Probe(Compile[Any]):
+    family = "cutedsl HardwareInfo"
+
+    def __init__(self, run: Callable[[], Any]) -> None:
+        self._run = run
+
+    def key(self, inputs: Inputs) -> None:
+        inputs.values(toolchain.shortcut_parts())
+
+    def build(self, out: Output, inputs: Inputs) -> Any:
+        compiled = self._run()
+        out.add(_CUBIN, compiled.artifacts.CUBIN)
+        return compiled
+
+    def load(self, artifact: Artifact) -> Any:
+        return SimpleNamespace(artifacts=SimpleNamespace(CUBIN=artifact[_CUBIN]))

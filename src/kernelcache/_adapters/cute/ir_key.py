@@ -8,8 +8,10 @@ from typing import Any
 
 from kernelcache._adapters.cute import toolchain
 from kernelcache._adapters.cute.engine import renamed
-from kernelcache._core.key import Key, digest, to_json
-from kernelcache._sources import packages
+from kernelcache._base.key import digest, to_json
+from kernelcache.adapter import (
+    Inputs,
+)
 
 _DUMP_OPTIONS = (
     "KeepPTX",
@@ -51,40 +53,29 @@ def why_real_compile(dsl: Any, no_jit_engine: bool) -> str:
     return ""
 
 
-def key_of(
-    dsl: Any, family: str, module: Any, name: str, pipeline: str, checks: object, doubts: list[str]
-) -> Key:
-    """`checks` are tvm-ffi's parameters. Appends to `doubts` what a shortcut would not see."""
-    options = _options(dsl)
-    is_located = (
-        any(options.get(option) for option in _LOCATED_OPTIONS)
-        or dsl.compile_options.debug_launch_check
-    )
+def add(inputs: Inputs, dsl: Any, module: Any, name: str, pipeline: str, checks: object) -> None:
+    """`checks` are tvm-ffi's parameters."""
+    options, checks_launches = _options(dsl), dsl.compile_options.debug_launch_check
+    is_located = bool(any(map(options.get, _LOCATED_OPTIONS)) or checks_launches)
     if is_located:
-        doubts.append("its code holds line numbers")
-    text = module.operation.get_asm(print_generic_op_form=True, enable_debug_info=bool(is_located))
-    parts = {
-        f"option {option}": value
-        for option, value in _OPTION.findall(pipeline)
-        if option != "cubin-chip"
-    }
+        inputs.no_shortcut.append("its code holds line numbers")
+    for option, value in _OPTION.findall(pipeline):
+        if option != "cubin-chip":
+            inputs.value(f"option {option}", value)
     for path in filter(None, (options.get("LinkLibraries") or "").split(",")):
-        doubts.append(f"it links {os.path.basename(path)}")
-        parts[f"file {path}"] = packages.file_digest(path)
-    parts |= {
-        **toolchain.variables(),
-        "traced IR": digest(renamed(text, name, "")),
-        "traced options": digest(f"{pipeline} {dsl.compile_options.debug_launch_check}"),
-        "convention": "classic" if checks is None else "tvm-ffi",
-        "target": options.get("GPUArch") or dsl.envar.arch,
-        "host": os.uname().machine,
-        "compiler cutlass": toolchain.compiler(),
-    }
+        inputs.file(path)
+    text = module.operation.get_asm(print_generic_op_form=True, enable_debug_info=is_located)
+    inputs.values(toolchain.variables())
+    inputs.value("traced IR", digest(renamed(text, name, "")))
+    inputs.value("traced options", digest(f"{pipeline} {checks_launches}"))
+    inputs.value("convention", "classic" if checks is None else "tvm-ffi")
+    inputs.value("target", options.get("GPUArch") or dsl.envar.arch)
+    inputs.value("host", os.uname().machine)
+    inputs.value("compiler cutlass", toolchain.compiler())
     if checks is not None:
         # The checks are added after tracing: shapes (n, n) and (n, m) trace alike.
-        parts["traced argument checks"] = digest(to_json(_described(checks, {})))
-        parts["compiler tvm_ffi"] = packages.identity("tvm_ffi")
-    return Key(f"{toolchain.NAME} {family}", parts, toolchain.shown_variables())
+        inputs.value("traced argument checks", digest(to_json(_described(checks, {}))))
+        inputs.package("tvm_ffi")
 
 
 def _described(value: Any, seen: dict[int, int]) -> object:

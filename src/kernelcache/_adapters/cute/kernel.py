@@ -6,38 +6,19 @@ import functools
 import sys
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kernelcache._adapters.cute import toolchain
 from kernelcache._adapters.cute.engine import Engine
-from kernelcache._core.decoding import decode, resolve
-from kernelcache._core.entry import Entry
-from kernelcache._core.errors import Unencodable
-from kernelcache._core.key import Address
-from kernelcache._sources.recipe import StandIn
+from kernelcache._adapters.cute.origin import STATE, Origin, wrapper_arguments
+from kernelcache._base.decoding import resolve
+from kernelcache.adapter import (
+    Artifact,
+    Output,
+    Uncacheable,
+)
 
-if TYPE_CHECKING:
-    from kernelcache._sources.walk import Walk
-
-STATE = "state"
 _ERROR = "CUDADialectError"
-
-
-class Origin(StandIn):
-    """Marks a compiled function with its entry. `wrapper` is how tvm-ffi takes keywords."""
-
-    __slots__ = ("address", "shortcut", "wrapper")
-
-    def __init__(
-        self, address: Address, wrapper: Any = None, shortcut: Entry | None = None
-    ) -> None:
-        self.address = address
-        self.wrapper = wrapper
-        self.shortcut = shortcut
-
-    def describe_to(self, walk: Walk, name: str) -> object:
-        walk.packages.add("cutlass")
-        return self.address.name
 
 
 class Kernel(functools.partial[Any]):
@@ -56,7 +37,7 @@ class Kernel(functools.partial[Any]):
         shortcut = self._kernelcache.shortcut
         if shortcut is None or "cutlass" not in sys.modules:
             return Kernel
-        return resolve(shortcut.header.meta["class"])  # type: ignore[no-any-return]
+        return resolve(shortcut.meta["class"])  # type: ignore[no-any-return]
 
     def to(self, device: object = None) -> Any:
         return self if self._function is not None else self._restored().to(device)
@@ -73,30 +54,25 @@ class Kernel(functools.partial[Any]):
         return f"<cached CuTe kernel {self._kernelcache.address.digest[-12:]}>"
 
 
-def shortcut_to(result: object) -> tuple[Address, dict[str, Any], dict[str, bytes]] | None:
+def shortcut_to(result: object, out: Output) -> bool:
     origin = getattr(result, "__dict__", {}).get("_kernelcache")
     if not isinstance(origin, Origin):
-        return None
+        return False
     from kernelcache._adapters.cute import state
 
-    if type(result) is Kernel:
-        if origin.shortcut is None or vars(result).keys() != {
-            "_kernelcache",
-            "_restored",
-            "_function",
-        }:
-            raise Unencodable("it sets attributes on a kernel from another cached function")
-        return (
-            origin.address,
-            dict(origin.shortcut.header.meta),
-            {STATE: origin.shortcut.payload(STATE)},
-        )
-    meta, saved = state.save(result, origin.wrapper)
-    return origin.address, meta, {STATE: saved}
+    if type(result) is not Kernel:
+        meta, saved = state.save(result, origin.wrapper)
+    elif origin.shortcut and vars(result).keys() == {"_kernelcache", "_restored", "_function"}:
+        meta, saved = origin.shortcut.meta, origin.shortcut[STATE]
+    else:
+        raise Uncacheable("it sets attributes on a kernel from another cached function")
+    out.meta = {**meta, "entry": origin.address.name}
+    out.add(STATE, saved)
+    return True
 
 
-def follow(shortcut: Entry, entry: Entry) -> Any:
-    meta = shortcut.header.meta
+def follow(shortcut: Artifact, entry: Artifact) -> Any:
+    meta = shortcut.meta
     call = meta["call"]
     engine = Engine.of(entry, toolchain.runtime_libraries(), meta["name"], tvm_ffi=call is not None)
     origin = Origin(entry.header.address, None, shortcut)
@@ -123,16 +99,6 @@ def follow(shortcut: Entry, entry: Entry) -> Any:
     kernel = Kernel(launch)
     vars(kernel).update(_kernelcache=origin, _restored=restored, _function=function)
     return kernel
-
-
-def wrapper_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "arg_names": call["names"],
-        "arg_defaults": decode(call["defaults"]),
-        "kwonly_names": call["keywords"],
-        "kwonly_defaults": decode(call["keyword_defaults"]),
-        "map_dataclass_to_tuple": call["dataclasses"],
-    }
 
 
 _templates: dict[str, tuple[types.FunctionType, str]] = {}

@@ -10,15 +10,15 @@ import sys
 import typing
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._core.decoding import decode
-from kernelcache._core.encoding import Encoder, fields_of, show
-from kernelcache._core.errors import Unencodable
-from kernelcache._core.key import digest
-from kernelcache._sources.ownership import is_native
-from kernelcache._sources.recipe import Text
+from kernelcache._base.decoding import decode
+from kernelcache._base.encoding import Encoder, fields_of, show
+from kernelcache._base.errors import Unencodable
+from kernelcache._base.key import digest
+from kernelcache._inputs.python.ownership import is_native
+from kernelcache._inputs.python.recipe import Text
 
 if TYPE_CHECKING:
-    from kernelcache._sources.walk import Walk
+    from kernelcache._inputs.python.scan import Scan
 
 _RUNTIME = "cutlass.cute.runtime"
 _HANDLES = ("CUstream", "CUevent", "cudaStream_t", "cudaEvent_t")
@@ -45,7 +45,7 @@ def annotation_of(parameter: inspect.Parameter, function: Any) -> Any:
 
 
 def without_data(value: Any, annotation: Any = None, *, is_adapted: bool = True) -> Any:
-    """Replaces what the kernel gets at launch. A constant is left whole for the walk.
+    """Replaces what the kernel gets at launch. A constant is left whole for the scan.
 
     The DSL turns an array into a tensor, except in a NamedTuple: there a trace can read it.
     """
@@ -88,7 +88,7 @@ def _field(record: type, name: str, value: Any, is_adapted: bool) -> Any:
 
 
 class _FakeTensor(Text):
-    """Its symbolic sizes may be shared with another's, which only the walk can tell."""
+    """Its symbolic sizes may be shared with another's, which only the scan can tell."""
 
     __slots__ = ("tensor",)
 
@@ -96,8 +96,8 @@ class _FakeTensor(Text):
         super().__init__(f"{tensor.element_type}{tensor.shape}:{tensor.stride}".replace(" ", ""))
         self.tensor = tensor
 
-    def text_for(self, walk: Walk) -> str:
-        return f"{self.text} #{digest(walk.values.describe(self.tensor))[:16]}"
+    def text_for(self, scan: Scan) -> str:
+        return f"{self.text} #{digest(scan.values.describe(self.tensor))[:16]}"
 
 
 def _type_of(value: Any) -> str | None:

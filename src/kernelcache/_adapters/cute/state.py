@@ -14,13 +14,15 @@ from typing import Any
 
 from kernelcache._adapters.cute import backend, toolchain
 from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
-from kernelcache._adapters.cute.kernel import STATE, Origin, wrapper_arguments
 from kernelcache._adapters.cute.operands import storable
-from kernelcache._core.decoding import decode, resolve
-from kernelcache._core.encoding import reference
-from kernelcache._core.entry import Entry
-from kernelcache._core.errors import Unencodable
-from kernelcache._core.key import to_json
+from kernelcache._adapters.cute.origin import STATE, Origin, wrapper_arguments
+from kernelcache._base.decoding import decode, resolve
+from kernelcache._base.encoding import reference
+from kernelcache._base.errors import Unencodable
+from kernelcache._base.key import to_json
+from kernelcache.adapter import (
+    Artifact,
+)
 
 # The constructors make these. Every other attribute must be plain data.
 _REBUILT = {
@@ -64,9 +66,7 @@ def save(function: Any, wrapper: Any) -> tuple[dict[str, Any], bytes]:
         for p in arguments.original_signature.parameters.values()
     ]
     call = (
-        origin.shortcut.header.meta["call"]
-        if origin.shortcut
-        else wrapper and _call(arguments, *wrapper)
+        origin.shortcut.meta["call"] if origin.shortcut else wrapper and _call(arguments, *wrapper)
     )
     saved = {
         "parameters": parameters,
@@ -122,12 +122,12 @@ def _restore_annotation(saved: Any) -> Any:
     return inspect.Parameter.empty
 
 
-def restore(shortcut: Entry, entry: Entry, engine: Engine, origin: Origin) -> Any:
+def restore(shortcut: Artifact, entry: Artifact, engine: Engine, origin: Origin) -> Any:
     import cutlass.cute
     from cutlass._mlir import ir
     from cutlass.base_dsl.jit_executor import JitFunctionArtifacts
 
-    saved, meta = json.loads(shortcut.payload(STATE)), shortcut.header.meta
+    saved, meta = json.loads(shortcut[STATE]), shortcut.meta
     cls, name, call = resolve(meta["class"]), meta["name"], meta["call"]
     signature = inspect.Signature(
         [
@@ -152,7 +152,7 @@ def restore(shortcut: Entry, entry: Entry, engine: Engine, origin: Origin) -> An
             extra["kwargs_wrapper_spec"] = types.SimpleNamespace(**spec)
     with ir.Context() as context:
         context.enable_multithreading(False)
-        module = lowered_module(entry.payload(MODULE), (entry.header.meta["name"], name))
+        module = lowered_module(entry[MODULE], (entry.meta["name"], name))
     function = cls(
         module,
         engine,

@@ -9,9 +9,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from kernelcache._core.redact import shown_variable
-from kernelcache._runtime import environment, target
-from kernelcache._sources import packages
+from kernelcache._base import environment, target
+from kernelcache._inputs import packages
 
 NAME = "cutedsl"
 RUNTIME = "libcute_dsl_runtime.so"
@@ -53,7 +52,7 @@ def _flavour() -> str:
     names = [loaded] if loaded else os.listdir(f"{_folder()}/_mlir/_mlir_libs")
     found = sorted({int(match[1]) for match in map(_FLAVOUR.search, names) if match})
     if len(found) > 1:
-        from kernelcache._runtime.device import driver_major
+        from kernelcache._base.device import driver_major
 
         newest = driver_major()
         found = [major for major in found if newest is None or major <= newest]
@@ -111,12 +110,6 @@ def _from_environment() -> tuple[dict[str, str], dict[str, object]]:
 
 def variables() -> dict[str, str]:
     return _from_environment()[0]
-
-
-def shown_variables() -> dict[str, str]:
-    return {
-        part: shown_variable(part.partition(" ")[2], value) for part, value in variables().items()
-    }
 
 
 def holds_lock() -> bool:

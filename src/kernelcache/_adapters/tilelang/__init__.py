@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
 
-from kernelcache._adapters import hooks
-
-if TYPE_CHECKING:
-    from kernelcache._adapters.tilelang.request import Request
+from kernelcache._base.errors import Unsupported
+from kernelcache._engine import hooks
 
 _CACHE = "KernelCache."
 # Module -> the names that we need there, with the parameters that we pass by keyword.
@@ -25,7 +21,6 @@ _NEEDED: dict[str, dict[str, tuple[str, ...]]] = {
         _CACHE + "_memory_cache": (),
         _CACHE + "_save_so_cubin_to_disk": (),
         _CACHE + "_save_wrapper_kernel_code_to_disk": (),
-        _CACHE + "_get_required_files": (),
         _CACHE + "_tag_kernel_cache_entry": (),
     },
     "tilelang.cache.cuda_binary_cache": {"CUDABinaryCache.load": (), "CUDABinaryCache.save": ()},
@@ -55,18 +50,18 @@ _NEEDED: dict[str, dict[str, tuple[str, ...]]] = {
 
 
 def check(tilelang: ModuleType) -> None:
-    """Raises Misfit unless TileLang has every private name that we need."""
+    """Raises Unsupported unless TileLang has every private name that we need."""
     if tilelang.env.is_light_import():
         return
     for name, needed in _NEEDED.items():
         try:
             module = importlib.import_module(name)
         except ImportError:
-            raise hooks.Misfit(f"it has no {name}") from None
+            raise Unsupported(f"it has no {name}") from None
         for path, parameters in needed.items():
             hooks.require(module, path, parameters)
     if not hasattr(vars(type(tilelang.env)).get("TILELANG_CACHE_DIR"), "_forced_value"):
-        raise hooks.Misfit("its TILELANG_CACHE_DIR has changed")
+        raise Unsupported("its TILELANG_CACHE_DIR has changed")
 
 
 @functools.cache
@@ -81,17 +76,3 @@ def install(tilelang: ModuleType) -> None:
     parallel.install()
     tuning.install()
     modes.install()
-
-
-def describe(request: Request) -> dict[str, Any]:
-    """JSON data for a request of `kernels.kernel_for`. Raises Unencodable."""
-    from kernelcache._adapters.tilelang import recording
-
-    return recording.describe(request)
-
-
-def replay(data: Mapping[str, Any]) -> Any:
-    """Asks for the described kernel again. The adapter must be on."""
-    from kernelcache._adapters.tilelang import recording
-
-    return recording.replay(data)

@@ -10,95 +10,95 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import tvm_ffi
 
-from kernelcache._adapters import hooks
 from kernelcache._adapters.tilelang import registry
-from kernelcache._adapters.tilelang.reads import Read, watched
-from kernelcache._cache import Miss
-from kernelcache._core.errors import Unencodable
-from kernelcache._core.key import digest, to_json
-from kernelcache._core.redact import shown_variable
-from kernelcache._runtime import environment
-from kernelcache._sources import files
+from kernelcache._base.errors import Unencodable
+from kernelcache._base.key import digest, to_json
+from kernelcache._engine import hooks
+from kernelcache._inputs.manifest import FILE, STATES, Input, Manifest
+from kernelcache.adapter import (
+    Inputs,
+    Uncacheable,
+)
 
 if TYPE_CHECKING:
-    from kernelcache._adapters.tilelang.reach import Reach
     from kernelcache._adapters.tilelang.request import Request
+    from kernelcache._inputs.python.reachable import PythonInputs
 
 _PREFIX = "tilelang_callback_"
 _COMPILE = "cuda_compile"
 _NAMES = ("cuda_postproc", "cutedsl_postproc", "c_host_postproc", _COMPILE)
 
-# A callback with names of both kinds may write a file once, for its user to edit and it to read.
 _LOOKS = {"exists", "isfile", "is_file", "FileNotFoundError", "OSError"}
 _READS = {"read", "readlines", "read_text", "read_bytes"}
-
-# What the callbacks of the running compile have opened.
-reading: ContextVar[Read | None] = ContextVar("reading", default=None)
 
 _lock = threading.RLock()
 # TVM's handle for a function -> that function, kept so that the handle stays its own, and ours.
 _known: dict[int, tuple[Any, _Callback | None]] = {}
-# (fact, value that a call left) -> the value before any call. None stands for absent.
+# (input, value that a call left) -> the value before any call. None stands for absent.
 _earlier: dict[tuple[str, str | None], str | None] = {}
 
 
 class _Callback:
-    """Stands in TVM's registry for `call`. `root` is what to walk, None if that is unknown."""
+    """Stands in TVM's registry for `call`. `root` is what to scan, None if that is unknown."""
 
     def __init__(self, name: str, call: Callable[..., Any], root: object) -> None:
         self.name, self.call, self.root = name, call, root
-        self._read: Read = {}
-        self._kept: set[str] = set()  # strings that it has put aside, such as the code it saw
+        # What it has read in any call, since it may have kept that.
+        self._read = Manifest()
 
-    def reach(self) -> Reach:
-        from kernelcache._adapters.tilelang.reach import Reach
+    def scan(self) -> tuple[PythonInputs, dict[str, str]]:
+        """What it reaches now, and that without the changes that its own calls have made."""
+        from kernelcache._inputs.python.reachable import PythonInputs
 
         if self.root is None:
-            raise Unencodable(f"the callback {self.name} is not Python code")
+            raise Uncacheable(f"the callback {self.name} is not Python code")
         with _lock:
-            found = Reach(f"callback {self.name}", self.root)
-            names = {*found.facts, *(name for name, value in _earlier if value is None)}
-            now = {name: found.facts.get(name) for name in names}
+            found = PythonInputs({f"callback {self.name}": self.root}, by_file=False, by_field=True)
+            names = {*found.inputs, *(name for name, value in _earlier if value is None)}
+            now = {name: found.inputs.get(name) for name in names}
             first = {name: _earlier.get((name, value), value) for name, value in now.items()}
-        found.raw, found.facts = found.facts, {n: v for n, v in first.items() if v is not None}
-        found.strings = [text for text in found.strings if text not in self._kept]
-        return found
+        return found, {name: value for name, value in first.items() if value is not None}
 
     def __call__(self, *args: Any) -> Any:
-        if not hooks.is_on("tilelang"):
+        from kernelcache._inputs import observer
+
+        if not hooks.is_on("tilelang") or self.root is None:
             return self.call(*args)
         # No key may be made halfway through a call. A compile is too long to hold others up.
         with contextlib.nullcontext() if self.name == _COMPILE else _lock:
+            (before, first), read = self.scan(), Manifest()
+            # It may write a file once, for its user to edit and for it to read.
+            self._rereads = all(map(before.scan.names.intersection, (_LOOKS, _READS)))
             try:
-                before = self.reach()
-            except Exception:  # then nothing is stored anyway
-                return self.call(*args)
-            opened: Read = {}
-            try:
-                return watched(None if self.name == _COMPILE else opened, self.call, *args)
+                with observer.observe(read, before.scan, with_compilers=True):
+                    return self.call(*args)
             finally:
-                rereads = before.names & _LOOKS and before.names & _READS
-                for path in [path for path, found in opened.items() if found is True]:
-                    opened[path] = files.content_digest(path) if rereads else False
-                self._read |= opened  # with those of earlier calls, which it may have kept
-                if (read := reading.get()) is not None:
-                    read |= self._read
-                with contextlib.suppress(Exception):
-                    self._discount(before, self.reach())
+                self._note(read)
+                after = self.scan()[0].inputs
+                with _lock:
+                    for name in {*before.inputs, *after}:
+                        if before.inputs.get(name) != after.get(name):
+                            _earlier[name, after.get(name)] = first.get(name)
 
-    def _discount(self, before: Reach, after: Reach) -> None:
-        with _lock:
-            self._kept |= {*after.strings} - {*before.strings}
-            for name in {*before.raw, *after.raw}:
-                if before.raw.get(name) != after.raw.get(name):
-                    _earlier[name, after.raw.get(name)] = before.facts.get(name)
+    def _note(self, read: Manifest) -> None:
+        from kernelcache._inputs import observer
+
+        for name, one in read.inputs.items():
+            if one.kind == FILE and self.name != _COMPILE:
+                read.inputs[name] = one._replace(label=f"{one.label}, which a callback reads,")
+        for path in filter(os.path.isfile, read.made if self._rereads else ()):
+            label = f"file {os.path.basename(path)}, which a callback reads,"
+            read.inputs[FILE, path] = Input(FILE, path, STATES[FILE](path), label)
+        read.made.clear()
+        read.include(self._read)
+        self._read = read
+        observer.report(read)
 
 
 def _register(original: Any, name: str, function: Any, override: bool) -> Any:
@@ -145,48 +145,17 @@ def _names(request: Request) -> tuple[str, ...]:
     return ("cutedsl_postproc" if request.backend == "cutedsl" else "cuda_postproc",)
 
 
-class Registered:
-    """The callbacks that a request would meet now, as parts of its key."""
-
-    def __init__(self, request: Request) -> None:
-        self.parts: dict[str, str] = {}
-        self.shown: dict[str, str] = {}
-        self.strings: list[str] = []
-        self._home = ""
-        for callback in filter(None, map(_current, _names(request))):
-            found = callback.reach()
-            self.parts[f"callback {callback.name}"] = digest(to_json(found.facts))[:32]
-            self.parts |= found.ambient
-            self.strings += found.strings
-            self._home = self._home or found.home
-        for name, value in self.parts.items():
-            if name.startswith("variable "):
-                self.shown[name] = shown_variable(name.partition(" ")[2], value)
-
-    def discovered(self, read: Read) -> dict[str, Any]:
-        rows = [
-            [
-                path,
-                os.path.relpath(path, self._home) if self._home and path[:1] == "/" else "",
-                found,
-            ]
-            for path, found in sorted(read.items())
-            if found is not False
-        ]
-        return {"read": rows} if rows else {}
-
-    def verify(self, late: Mapping[str, Any]) -> None:
-        """A path may have moved with the callback's module, so both places must agree."""
-        for path, relative, found in late.get("read", ()):
-            places = [path, f"{self._home}/{relative}"] if relative else [path]
-            if set(map(files.content_digest, places)) - {None} != {found} - {None}:
-                name = environment.redactor().text(os.path.basename(path))
-                raise Miss(f"{name}, which a callback reads, changed")
+def add(inputs: Inputs, request: Request) -> None:
+    """The callbacks that the request would meet now."""
+    for callback in filter(None, map(_current, _names(request))):
+        found, first = callback.scan()
+        inputs.value(f"callback {callback.name}", digest(to_json(first))[:32])
+        inputs.values(found.parts(of_host=False))
 
 
 def references(request: Request) -> dict[str, str | None]:
     """Raises Unencodable for a callback that cannot be imported by its name."""
-    from kernelcache._core.encoding import reference
+    from kernelcache._base.encoding import reference
 
     found: dict[str, str | None] = {}
     for name in _names(request):
@@ -201,7 +170,7 @@ def references(request: Request) -> dict[str, str | None]:
 @contextlib.contextmanager
 def registered(name: str, reference: str | None) -> Iterator[None]:
     """For a block, the callback is the named function, or TileLang's default."""
-    from kernelcache._core.decoding import resolve
+    from kernelcache._base.decoding import resolve
 
     def put(function: Any) -> None:
         if function is not None:

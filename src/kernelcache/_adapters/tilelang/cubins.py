@@ -10,31 +10,38 @@ import contextlib
 import functools
 import inspect
 import re
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 from tilelang.cache.cuda_binary_cache import CUDABinaryCache
 
-from kernelcache import _cache
-from kernelcache._adapters import hooks
-from kernelcache._adapters.tilelang import switches
-from kernelcache._adapters.tilelang.surroundings import Surroundings
-from kernelcache._config import setting
-from kernelcache._core.entry import Entry
-from kernelcache._core.key import Key, digest, to_json
-from kernelcache._runtime import imports
-from kernelcache._runtime.messages import cause
+from kernelcache._adapters.tilelang import switches, toolchain
+from kernelcache._base import imports
+from kernelcache._base.config import setting
+from kernelcache._base.key import digest
+from kernelcache._engine import hooks
+from kernelcache.adapter import (
+    Artifact,
+    Compile,
+    Inputs,
+    Output,
+)
 
-_CODEC, _BINARY = "tilelang-cubin", "binary"
+_BINARY = "binary"
 _KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\([^)]*\) )?(\w+)")
 
-_is_bypassed: ContextVar[bool] = ContextVar("is_bypassed", default=False)
+# The inputs of the kernel that is being compiled.
+_around: ContextVar[Inputs | None] = ContextVar("around", default=None)
 # TileLang asked its cache, so the next call of a compiler is the one that it would have stored.
 _was_asked: ContextVar[bool] = ContextVar("was_asked", default=False)
 
 
-def bypassed() -> contextlib.AbstractContextManager[None]:
-    return setting(_is_bypassed, True)
+@contextlib.contextmanager
+def observed(inputs: Inputs) -> Iterator[None]:
+    """The compilers that run in this block count as inputs, with their headers."""
+    with setting(_around, inputs), inputs.observe(only_programs=True):
+        yield
 
 
 def install() -> None:
@@ -51,7 +58,7 @@ def _hook_compiler(name: str, module: Any) -> None:
 def _load(original: Any, *args: Any, **kwargs: Any) -> Any:
     if not hooks.is_on("tilelang"):
         return original(*args, **kwargs)
-    _was_asked.set(not _is_bypassed.get())
+    _was_asked.set(_around.get() is None)
     return None
 
 
@@ -61,41 +68,38 @@ def _save(original: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _compile(compiler: str, original: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _was_asked.get():
-        return original(*args, **kwargs)
-    _was_asked.set(False)
     given = inspect.signature(original).bind(*args, **kwargs).arguments
-    code, options = str(given["code"]), list(map(str, given.get("options") or ()))
-    name = next(iter(_KERNEL.findall(code)), "kernel")
-    arch = " ".join(given["arch"]) if isinstance(given["arch"], list) else str(given["arch"])
+    cubin = _Cubin(compiler, given, lambda: original(*args, **kwargs))
+    if not _was_asked.get():
+        return cubin.run(_around.get())
+    _was_asked.set(False)
+    return switches.cached(cubin, lambda: cubin.arch)
 
-    def surroundings() -> tuple[Surroundings, Key]:
-        around = Surroundings({compiler}, options, [code])
-        parts = {"traced code": digest(code)[:32], "target": arch}
-        parts["format"] = to_json(given.get("target_format"))
-        return around, Key(f"tilelang cubin {name}", parts | around.parts, around.shown)
 
-    def load(entry: Entry) -> bytearray:
-        around.verify(entry.header.meta)
-        return bytearray(entry.payload(_BINARY))
+class _Cubin(Compile[Any]):
+    def __init__(self, compiler: str, given: dict[str, Any], run: Callable[[], Any]) -> None:
+        self._compiler, self._format, self._run = compiler, given.get("target_format"), run
+        self._code, options, arch = str(given["code"]), given.get("options"), given.get("arch")
+        self._options = [options] if isinstance(options, str) else list(map(str, options or ()))
+        self.arch = " ".join(arch) if isinstance(arch, list) else str(arch)
+        name = next(iter(_KERNEL.findall(self._code)), "kernel")
+        self.op, self.family = f"cubin of {name}", f"tilelang cubin {name}"
 
-    def build() -> tuple[Any, _cache.Record | None]:
-        binary = original(*args, **kwargs)
-        try:
-            late = around.discovered(code)
-            if surroundings()[1].address == key.address:
-                return binary, _cache.Record(_CODEC, {_BINARY: bytes(binary)}, late)
-        except _cache.Miss:
-            pass
-        except Exception as error:
-            _cache.cannot_store(lookup, cause(error))
-            return binary, None
-        lookup.uncacheable = "not stored: one of its inputs changed during the compile"
-        return binary, None
+    def run(self, inputs: Inputs | None) -> Any:
+        if inputs is not None and self._compiler == "nvrtc":  # it is no program to observe
+            inputs.source(self._code, self._options)
+        return self._run()
 
-    with switches.looking_up(f"cubin of {name}", lambda: arch) as lookup:
-        if found := switches.unless_uncached(lookup, surroundings):
-            around, key = found
-            return _cache.fetch(lookup, key, load, build)
-        with lookup.compiling():
-            return original(*args, **kwargs)
+    def key(self, inputs: Inputs) -> None:
+        switches.refuse_if_off()
+        inputs.values({"traced code": digest(self._code)[:32], "target": self.arch})
+        inputs.value("format", self._format)
+        toolchain.add(inputs, {self._compiler}, self._options)
+
+    def build(self, out: Output, inputs: Inputs) -> Any:
+        with inputs.observe(only_programs=True):
+            out.add(_BINARY, binary := self.run(inputs))
+        return binary
+
+    def load(self, artifact: Artifact) -> Any:
+        return bytearray(artifact[_BINARY])

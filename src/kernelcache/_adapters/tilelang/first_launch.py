@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import inspect
-import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from kernelcache import _cache
-from kernelcache._adapters import hooks
 from kernelcache._adapters.tilelang import switches, toolchain
-from kernelcache._core.entry import Entry
-from kernelcache._core.key import Key, digest
-from kernelcache._lookup import Lookup
+from kernelcache._base.key import digest
+from kernelcache._engine import hooks
+from kernelcache._engine.lookup import uncounted
+from kernelcache._store import extract
+from kernelcache.adapter import (
+    Artifact,
+    Compile,
+    Inputs,
+    Output,
+    Uncacheable,
+)
 
-_CODEC, _CUBIN = "tilelang-cubin", "binary"
+_CUBIN = "binary"
 # Names in the Python module that TileLang generates for each kernel.
 _GENERATE, _IS_NEEDED, _PATH = "_generate_cubin_if_needed", "_cubin_needs_generation", "_cubin_path"
 
@@ -27,56 +33,40 @@ def attach(kernel: Any, op: str, text: Callable[[], str]) -> None:
     original, source = module[_GENERATE], kernel.adapter.get_generated_module_source()
 
     def generate(*args: Any) -> None:
-        if not hooks.is_on("tilelang"):
+        if hooks.is_on("tilelang"):
+            switches.cached(_Cubin(op, module, source, lambda: original(*args)), text)
+        else:
             original(*args)
-            return
-        with switches.looking_up(f"cubin of {op}", text) as lookup:
-            _fetch(lookup, module, source, lambda: _unobserved(original, args))
 
     vars(generate)["__signature__"] = inspect.signature(original)
     module[_GENERATE] = generate
 
 
-def _unobserved(generate: Callable[..., None], args: tuple[Any, ...]) -> None:
-    """The CuTe adapter leaves a compile alone if its caller counts it and stores nothing."""
-    with Lookup("", "", str) as inner:
-        inner.is_silent = inner.is_compiling = True
-        inner.uncacheable = "the caller keeps the cubin"
-        generate(*args)
+class _Cubin(Compile[None]):
+    def __init__(self, op: str, module: dict[str, Any], source: str, run: Any) -> None:
+        self.op, self._module, self._source, self._run = f"cubin of {op}", module, source, run
+        self.family = f"tilelang {' '.join(module.get('_dynamic_smem_bytes', ()))}"
+        self._path = Path(module[_PATH])
 
+    def key(self, inputs: Inputs) -> None:
+        from kernelcache._adapters.cute import toolchain as cute
 
-def _key(source: str, name: str) -> Key:
-    from kernelcache._adapters.cute import toolchain as cute
+        switches.refuse_if_off()
+        if not self._module[_IS_NEEDED] or _wants_cutlass_launcher(self._module):
+            why = "TILELANG_CUTEDSL_HOST_LAUNCHER asks for more than a cubin"
+            raise Uncacheable(why, quiet=True)
+        inputs.values(cute.shortcut_parts() | {"target": "as in its source"})
+        inputs.value("traced code", digest(self._source)[:32])
+        inputs.value("compiler tilelang", toolchain.compiler())
 
-    parts = cute.shortcut_parts()
-    del parts["target"]  # the source names its own
-    parts |= {"traced code": digest(source)[:32], "compiler tilelang": toolchain.compiler()}
-    return Key(f"tilelang {name}", parts)
+    def build(self, out: Output, inputs: Inputs) -> None:
+        with uncounted():
+            self._run()
+        if out.is_wanted:
+            out.add(_CUBIN, self._path.read_bytes())
 
-
-def _fetch(lookup: Lookup, module: dict[str, Any], source: str, run: Callable[[], None]) -> None:
-    path = os.fspath(module[_PATH])
-
-    def load(entry: Entry) -> None:
-        # Another thread may be launching from it already.
-        temporary = f"{path}.{os.urandom(8).hex()}"
-        with open(temporary, "xb") as file:
-            file.write(entry.payload(_CUBIN))
-        os.replace(temporary, path)
-
-    def build() -> tuple[None, _cache.Record]:
-        run()
-        with open(path, "rb") as file:
-            return None, _cache.Record(_CODEC, {_CUBIN: file.read()})
-
-    name = " ".join(module.get("_dynamic_smem_bytes", ()))
-    if not module[_IS_NEEDED] or _wants_cutlass_launcher(module):
-        lookup.uncacheable = "TILELANG_CUTEDSL_HOST_LAUNCHER asks for more than a cubin"
-    elif key := switches.unless_uncached(lookup, lambda: _key(source, name)):
-        _cache.fetch(lookup, key, load, build)
-        return
-    with lookup.compiling():
-        run()
+    def load(self, artifact: Artifact) -> None:
+        extract.write(str(self._path.parent), self._path.name, artifact[_CUBIN])
 
 
 def _wants_cutlass_launcher(module: dict[str, Any]) -> bool:

@@ -8,21 +8,19 @@ from tilelang import tvm
 from tilelang.cache.kernel_cache import KernelCache
 from tilelang.transform.pass_config import normalize_pass_configs
 
-from kernelcache import _cache
-from kernelcache._adapters import hooks
-from kernelcache._adapters import tilelang as tilelang_adapter
-from kernelcache._adapters.tilelang import callbacks, cubins, first_launch, packing, switches
-from kernelcache._adapters.tilelang.inputs import Inputs
-from kernelcache._adapters.tilelang.reads import Read
+from kernelcache._adapters.tilelang import cubins, first_launch, key, packing, switches, toolchain
+from kernelcache._adapters.tilelang.description import describe
 from kernelcache._adapters.tilelang.request import Request, is_supported, resolve
-from kernelcache._config import setting
-from kernelcache._core.entry import Entry
-from kernelcache._lookup import Lookup
-from kernelcache._modes import is_compile_only
-from kernelcache._runtime.messages import cause
-
-# On a kernel: the inputs that showed only in its compile.
-_LATE = "_kernelcache_late"
+from kernelcache._base import explain
+from kernelcache._base.messages import cause
+from kernelcache._base.modes import is_compile_only
+from kernelcache._engine import hooks
+from kernelcache.adapter import (
+    Artifact,
+    Compile,
+    Inputs,
+    Output,
+)
 
 
 def install() -> None:
@@ -43,57 +41,42 @@ def _cached(
 
 def kernel_for(request: Request) -> Any:
     """Every kernel comes through here."""
-    with switches.looking_up(request.op, request.text) as lookup:
-        lookup.request = ("tilelang", lambda: tilelang_adapter.describe(request))
-        kernel = _through_memory(lookup, request)
+    recorded = ("tilelang", lambda: describe(request))
+    kernel = switches.cached(Kernel(request), request.text, request=recorded)
     if request.backend == "cutedsl" and is_compile_only():
         first_launch.rehearse(kernel)
     return kernel
 
 
-def _through_memory(lookup: Lookup, request: Request) -> Any:
-    inputs = switches.unless_uncached(lookup, lambda: Inputs(request))
-    if inputs is None:
-        with lookup.compiling(), cubins.bypassed():
-            return request.compile()
-    # TileLang's own dictionary, since programs clear it.
-    memory = request.cache._memory_cache
-    name = (inputs.key.address.digest, switches.assigned_folder(), lookup.settings.recompile)
-    if (kernel := memory.get(name)) is not None:
-        try:
-            inputs.verify(vars(kernel)[_LATE])
-        except _cache.Miss:
-            memory.pop(name, None)
-        else:
-            return kernel
-    kernel = _fetch(lookup, request, inputs)
-    if request.backend == "cutedsl":
-        first_launch.attach(kernel, lookup.op, request.text)
-    return memory.setdefault(name, kernel) if _LATE in vars(kernel) else kernel
+class Kernel(Compile[Any]):
+    def __init__(self, request: Request) -> None:
+        self._request, self.op, self.family = request, request.op, key.family_of(request)
+        self.memory = request.cache._memory_cache  # TileLang's own, since programs clear it
 
+    def key(self, inputs: Inputs) -> None:
+        switches.refuse_if_off()
+        key.add(inputs, self._request)
+        self._before = inputs
 
-def _fetch(lookup: Lookup, request: Request, inputs: Inputs) -> Any:
-    def load(entry: Entry) -> Any:
-        inputs.verify(entry.header.meta)
-        kernel = packing.unpack(request, entry)
-        vars(kernel)[_LATE] = entry.header.meta
+    def load(self, artifact: Artifact) -> Any:
+        return self._ready(packing.unpack(self._request, artifact))
+
+    def build(self, out: Output, inputs: Inputs) -> Any:
+        with cubins.observed(inputs):
+            kernel = self._request.compile()
+            try:
+                if out.is_wanted:
+                    packing.pack(self._request, kernel, out)  # which links it
+                    toolchain.on_disk()
+                    # A callback's constants may have changed meanwhile.
+                    before, now = self._before.as_key(self.family), key.key_of(self._request)
+                    if changes := explain.explain(before.readable(), now.readable()):
+                        out.discard(f"during the compile, {changes}")
+            except Exception as error:
+                out.discard(cause(error))
+        return self._ready(kernel)
+
+    def _ready(self, kernel: Any) -> Any:
+        if self._request.backend == "cutedsl":
+            first_launch.attach(kernel, self.op, self._request.text)
         return kernel
-
-    def build() -> tuple[Any, _cache.Record | None]:
-        read: Read = {}
-        with setting(callbacks.reading, read), cubins.bypassed():
-            kernel = request.compile()
-        try:
-            source = f"{kernel.get_kernel_source(kernel_only=True)}\n{kernel.get_host_source()}"
-            payloads = None if lookup.store is None else packing.pack(request, kernel)
-            late = vars(kernel)[_LATE] = inputs.discovered(source, read)
-        except _cache.Miss as change:
-            lookup.uncacheable = f"not stored: during the compile, {change}"
-        except Exception as error:
-            _cache.cannot_store(lookup, cause(error))
-        else:
-            if payloads is not None:
-                return kernel, _cache.Record(packing.CODEC, payloads, late)
-        return kernel, None
-
-    return _cache.fetch(lookup, inputs.key, load, build)

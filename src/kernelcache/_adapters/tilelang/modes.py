@@ -10,9 +10,9 @@ import torch
 from tilelang import tvm
 from tilelang.jit.adapter.libgen import LibraryGenerator
 
-from kernelcache._adapters import hooks
-from kernelcache._config import settings
-from kernelcache._modes import _compile_only
+from kernelcache._base.config import settings
+from kernelcache._base.modes import compile_only
+from kernelcache._engine import hooks
 
 
 def _chosen() -> str:
@@ -36,7 +36,7 @@ def _detect_arch(original: Any) -> Any:
 def _load_library(original: Any, *args: Any, **kwargs: Any) -> Any:
     """The cython back end sets a library up on the GPU at once, which fails without one."""
     library = original(*args, **kwargs)
-    if _compile_only.get() and hooks.is_on("tilelang") and not torch.cuda.is_available():
+    if compile_only.get() and hooks.is_on("tilelang") and not torch.cuda.is_available():
         library.init = lambda: 0
     return library
 
@@ -64,12 +64,12 @@ def install() -> None:
     hooks.wrap(sys.modules["tilelang.backend.target"], "auto_detect_target", _detect_target)
     hooks.wrap(sys.modules["tilelang.cuda.target"], "_detect_torch_cuda_arch", _detect_arch)
     hooks.wrap(LibraryGenerator, "load_lib", _load_library)
-    compile_only, original = _compile_only.get, tilelang.JITKernel.__call__
+    is_compile_only, original = compile_only.get, tilelang.JITKernel.__call__
     # In place of TileLang's one line where it is that, since a wrapper would slow every launch.
     is_one_line = original.__code__.co_names == ("torch_function",)
 
     def launch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if compile_only() and hooks.is_on("tilelang"):
+        if is_compile_only() and hooks.is_on("tilelang"):
             return _unwritten_outputs(self, args)
         if is_one_line:
             return self.torch_function(*args, **kwargs)

@@ -15,14 +15,14 @@ from typing import Any
 
 import tilelang
 
-from kernelcache import _cache, _config
-from kernelcache._adapters import hooks
-from kernelcache._adapters.tilelang import kernels, switches
-from kernelcache._adapters.tilelang.inputs import Inputs
+from kernelcache._adapters.tilelang import kernels, key, switches
 from kernelcache._adapters.tilelang.request import Request, is_supported, resolve
-from kernelcache._lookup import Lookup
-from kernelcache._runtime import libraries
-from kernelcache._runtime.messages import cause
+from kernelcache._base import config
+from kernelcache._base.errors import Miss
+from kernelcache._base.messages import cause
+from kernelcache._engine import fetch, hooks
+from kernelcache._engine.lookup import Lookup
+from kernelcache._engine.workers import with_settings
 
 
 class _Threads(concurrent.futures.ThreadPoolExecutor):
@@ -66,7 +66,7 @@ def _in_processes(original: Any, *args: Any, **kwargs: Any) -> Any:
     missing = _missing(funcs, given)
     failed = _fill(missing, funcs, given) if missing else set()
     wanted = [index for index in range(len(funcs)) if index not in failed]
-    with _config.override(recompile=False if missing else None):
+    with config.override(recompile=False if missing else None):
         found = tilelang.par_compile([funcs[index] for index in wanted], **given)
     by_index = dict(zip(wanted, found, strict=True))
     return [by_index.get(index) for index in range(len(funcs))]
@@ -74,41 +74,36 @@ def _in_processes(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _missing(funcs: list[Any], given: dict[str, Any]) -> dict[str, list[int]]:
     """For each entry that a worker could add, which functions want it."""
-    lookup = switches.new_lookup("", "", str)
+    lookup = switches.new_lookup("")
     missing: dict[str, list[int]] = {}
     if lookup.store is None or lookup.settings.on_compile == "error":
         return missing
     for index, func in enumerate(funcs):
         with contextlib.suppress(Exception):  # the usual path will meet the same error
-            if key := _missing_key(lookup, Request.of(func, given)):
-                missing.setdefault(key, []).append(index)
+            if name := _missing_key(lookup, Request.of(func, given)):
+                missing.setdefault(name, []).append(index)
     return missing
 
 
 def _missing_key(lookup: Lookup, request: Request) -> str | None:
-    inputs, lookup.op = Inputs(request), request.op
-    try:
-        _cache.find(lookup, inputs.key, lambda entry: inputs.verify(entry.header.meta))
-    except _cache.Miss:
-        return inputs.key.address.digest
-    return None
+    wanted = key.key_of(request)
+    with contextlib.suppress(Miss):
+        return fetch.find(lookup, wanted, lambda artifact: None)
+    return wanted.address.digest
 
 
 def _fill(missing: dict[str, list[int]], funcs: list[Any], given: dict[str, Any]) -> set[int]:
     """Returns the functions that failed, if errors are to be ignored."""
-    now, defaults = _config.settings(), _config.Settings()
-    changed = {name: v for name, v in now._asdict().items() if v != getattr(defaults, name)}
     failed: set[int] = set()
     pool = concurrent.futures.ProcessPoolExecutor(
         min(len(missing), given["num_workers"] or len(os.sched_getaffinity(0))),
         mp_context=multiprocessing.get_context("spawn"),
-        initializer=_start_worker,
-        initargs=(changed, switches.assigned_folder()),
     )
+    work, folder = with_settings(_work), switches.assigned_folder()
     try:
         tasks = {
-            pool.submit(_work, funcs[indices[0]], given, key): indices
-            for key, indices in missing.items()
+            pool.submit(work, funcs[indices[0]], given, name, folder): indices
+            for name, indices in missing.items()
         }
         for task in concurrent.futures.as_completed(tasks):
             try:
@@ -123,17 +118,11 @@ def _fill(missing: dict[str, list[int]], funcs: list[Any], given: dict[str, Any]
     return failed
 
 
-def _start_worker(settings: dict[str, Any], folder: str | None) -> None:
-    libraries.enabled = True
-    _config.configure(**settings)
+def _work(func: Any, given: dict[str, Any], name: str, folder: str | None) -> None:
     tilelang.env.TILELANG_CACHE_DIR = folder
-    sys.modules[__name__.rpartition(".")[0]].install(tilelang)
-
-
-def _work(func: Any, given: dict[str, Any], key: str) -> None:
     try:
         request = Request.of(func, given)
-        if Inputs(request).key.address.digest == key:
+        if key.key_of(request).address.digest == name:
             kernels.kernel_for(request)
     except Exception as error:  # TVM's exceptions cannot be sent to another process
         raise RuntimeError(f"{cause(error)}\n{traceback.format_exc()}") from None

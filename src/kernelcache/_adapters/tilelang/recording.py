@@ -1,63 +1,24 @@
-"""A request as plain data, from which another process can ask for the same kernel."""
+"""Asks for a recorded kernel again."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from tilelang import tvm
 
-from kernelcache._adapters.tilelang import callbacks, flags, kernels
-from kernelcache._adapters.tilelang.request import DEVICE_FLAGS, Request, listed, plain, resolve
-from kernelcache._core.errors import Unencodable
-from kernelcache._modes import compile_only_mode
-
-_ABSOLUTE = re.compile(r"""(?:^|[\s"'<=,@])/[\w.-]+/""")
-_ABSOLUTE_INCLUDE = re.compile(r"""#\s*include\s*["<]/""")
+from kernelcache._adapters.tilelang import callbacks, kernels
+from kernelcache._adapters.tilelang.request import Request, resolve
+from kernelcache._base.config import settings
+from kernelcache._base.modes import compile_only_mode
 
 
-def describe(request: Request) -> dict[str, Any]:
-    """JSON data from which `replay` asks for the same kernel. Raises Unencodable.
-
-    Paths in flags count from the working folder. Callbacks are named, and must be importable.
-    """
-    if request.pass_configs.get("tl.emit_line_directives"):
-        raise Unencodable("its code holds the paths of its source")
-    graph = json.loads(tvm.ir.save_json(request.func))
-    for node in graph["nodes"]:
-        if node["type"] == "ir.SourceName":
-            node["data"] = os.path.basename(node["data"])
-        elif isinstance(node.get("data"), str) and _ABSOLUTE_INCLUDE.search(node["data"]):
-            raise Unencodable("it includes a header by an absolute path")
-    configs, compile_flags = plain(request.pass_configs), _movable(request.compile_flags)
-    if DEVICE_FLAGS in configs:
-        configs[DEVICE_FLAGS] = _movable(configs[DEVICE_FLAGS])
-    if _ABSOLUTE.search(json.dumps([configs, compile_flags])):
-        raise Unencodable("an option holds an absolute path")
-    return {
-        "function": graph,
-        "target": plain(request.context.target.export()),
-        "target_host": plain(request.context.target_host.export()),
-        "execution_backend": request.backend,
-        "out_idx": plain(request.out_idx),
-        "pass_configs": configs,
-        "compile_flags": compile_flags,
-        "callbacks": callbacks.references(request),
-    }
-
-
-def _movable(compile_flags: Any) -> list[str]:
-    # As one text, since a path may be the item after its option.
-    text = flags.with_paths("\n".join(listed(compile_flags)), lambda _, path: os.path.relpath(path))
-    return text.split("\n") if text else []
-
-
-def replay(data: Mapping[str, Any]) -> Any:
+def replay(data: Mapping[str, Any], is_retargeted: bool = False) -> Any:
     """The kernel that `data` describes, through the cache. Only nvrtc needs a GPU."""
+    if is_retargeted and "arch" in data["target"]:
+        data = {**data, "target": {**data["target"], "arch": settings().target}}
     cache, context, _ = resolve(data)
     func = tvm.ir.load_json(json.dumps(data["function"]))
     options = data["out_idx"], dict(data["pass_configs"]), data["compile_flags"] or None

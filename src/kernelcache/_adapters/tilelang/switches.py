@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tilelang
 
-from kernelcache import _cache
 from kernelcache._adapters.tilelang import toolchain
-from kernelcache._core.errors import CompileForbidden, Unencodable
-from kernelcache._lookup import Lookup
-from kernelcache._runtime.messages import cause
-from kernelcache._sources.packages import ChangedWhileLoaded
+from kernelcache._base.config import settings
+from kernelcache._base.errors import CompileForbidden
+from kernelcache._engine.compiles import serve
+from kernelcache._engine.lookup import Lookup
+from kernelcache.adapter import Compile, Uncacheable
 
 _T = TypeVar("_T")
 
-_OFF = "TileLang's cache is switched off"
 # Where a caller that swallows its compiles' errors, as the autotuner does, hears of these.
 forbidden: ContextVar[list[CompileForbidden] | None] = ContextVar("forbidden", default=None)
 
@@ -28,18 +26,9 @@ def is_off() -> bool:
     return not tilelang.env.is_cache_enabled()
 
 
-def unless_uncached(lookup: Lookup, make_key: Callable[[], _T]) -> _T | None:
-    """None if the cache is off or there is no key. The lookup then knows why."""
+def refuse_if_off() -> None:
     if is_off():
-        lookup.reason = _OFF
-        return None
-    try:
-        with lookup.timing("trace"):
-            return make_key()
-    except Exception as error:
-        is_ours = isinstance(error, (Unencodable, ChangedWhileLoaded))
-        _cache.cannot_store(lookup, str(error) if is_ours else cause(error))
-        return None
+        raise Uncacheable("TileLang's cache is switched off", quiet=True)
 
 
 def assigned_folder() -> str | None:
@@ -51,23 +40,19 @@ def assigned_folder() -> str | None:
     return None if assigned == os.environ.get(variable.key, variable._get_default()) else assigned
 
 
-def new_lookup(op: str, dsl: str, key: Callable[[], str]) -> Lookup:
+def new_lookup(op: str, text: Callable[[], str] | None = None, **options: Any) -> Lookup:
     """An assigned folder holds a cache of its own, which shares nothing with any other."""
-    lookup = Lookup(op, dsl, key)
+    now = settings()
     if assigned := assigned_folder():
-        first, *rest = (
-            f"{os.path.abspath(root)}/kernelcache" for root in assigned.split(os.pathsep)
-        )
-        layers = tuple(filter(os.path.isdir, rest))
-        lookup.settings = lookup.settings._replace(dir=first, read_only=layers, remote=None)
-    return lookup
+        first, *rest = (f"{os.path.abspath(root)}/kernelcache" for root in assigned.split(":"))
+        now = now._replace(dir=first, read_only=tuple(filter(os.path.isdir, rest)), remote=None)
+    return Lookup(op, toolchain.NAME, text, settings=now, **options)
 
 
-@contextlib.contextmanager
-def looking_up(op: str, key: Callable[[], str]) -> Iterator[Lookup]:
+def cached(compile: Compile[_T], text: Callable[[], str], **options: Any) -> _T:
     try:
-        with new_lookup(op, toolchain.NAME, key) as lookup:
-            yield lookup
+        with new_lookup(compile.op, text, **options) as lookup:
+            return serve(lookup, compile)
     except CompileForbidden as error:
         if (heard := forbidden.get()) is not None:
             heard.append(error)

@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import tilelang
 from tilelang.autotuner.param import AutotuneResult
 
-from kernelcache import _cache, _tuning
-from kernelcache._adapters import hooks
 from kernelcache._adapters.tilelang import switches, toolchain
-from kernelcache._adapters.tilelang.inputs import Inputs, traced
+from kernelcache._adapters.tilelang.key import key_of, traced
 from kernelcache._adapters.tilelang.request import Request, plain
-from kernelcache._config import setting, settings
-from kernelcache._core.encoding import module_name
-from kernelcache._core.errors import CompileForbidden, Unencodable
-from kernelcache._core.key import Key, digest, to_json
-from kernelcache._core.lazy import lazy
-from kernelcache._modes import is_compile_only
+from kernelcache._base.config import setting
+from kernelcache._base.encoding import module_name
+from kernelcache._base.errors import CompileForbidden, Unencodable
+from kernelcache._base.key import Key, digest, to_json
+from kernelcache._base.lazy import lazy
+from kernelcache._base.modes import is_compile_only
+from kernelcache._engine import hooks
+from kernelcache._engine.compiles import serve
+from kernelcache._engine.tuning import Tuning
+from kernelcache._inputs.python.reachable import PythonInputs
+from kernelcache.adapter import (
+    Artifact,
+    Compile,
+    Inputs,
+    Miss,
+    Output,
+)
 
 _tuner = sys.modules["tilelang.autotuner.tuner"]
 # How the candidates are measured, apart from `ProfileArgs`.
@@ -66,7 +76,7 @@ def _run(original: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
         tuner.configs = tuner.configs(*positional, **dict(named))
     if not _will_tune(tuner):
         return original(tuner, *args, **kwargs)
-    return _Tuning(tuner, bound.arguments, lambda: original(tuner, *args, **kwargs)).result()
+    return _Tuning(tuner, bound.arguments, lambda: original(tuner, *args, **kwargs)).winner()
 
 
 def _will_tune(tuner: Any) -> bool:
@@ -82,45 +92,24 @@ def _will_tune(tuner: Any) -> bool:
     ) and (given.isdisjoint(tuner.configs[0]))
 
 
-class _Tuning:
+class _Tuning(Tuning[Any]):
     def __init__(self, tuner: Any, given: dict[str, Any], run: Any) -> None:
         self._tuner, self._given, self._run = tuner, given, run
         self._compile, self._trace = tuner._ensure_jit_functions()
         self._function = function = getattr(tuner.fn, "orig_func", tuner.fn)
-        self._name = f"{module_name(function.__module__)}.{function.__name__}"
-        self._configs = tuner.configs
+        super().__init__(f"{module_name(function.__module__)}.{function.__name__}", toolchain.NAME)
+        self._configs, self.memory, self._has_tuned = tuner.configs, tuner._memory_cache, False
 
-    def result(self) -> Any:
+    def winner(self) -> Any:
         if switches.is_off() or tilelang.env.is_autotune_cache_disabled():
-            return self._untuned() if is_compile_only() else self._tune()[0]
-        memory, name = self._tuner._memory_cache, self._name_in_memory()
-        if (result := memory.get(name)) is None:
-            result = _tuning.tuned(
-                self._name,
-                toolchain.NAME,
-                lambda: self._parts,
-                tune=self._tune,
-                restore=self._checked,
-                untuned=self._untuned,
-                new_lookup=switches.new_lookup,
-            )
-            if not isinstance(result, dict):
-                if name and result.latency is not None:
-                    memory[name] = result
-                return result
+            return self.untuned() if is_compile_only() else self.tune()[0]
+        result = self.result(switches.new_lookup(self.op))
+        if isinstance(result, dict):
             # Only now, since what a compile raises must not pass for a damaged entry.
             result = self._rebuilt(result["index"], result["latency"], result["ref_latency"])
-            if name:
-                memory[name] = result
-        _tuner.TrialReporter(self._given["on_trial"], _tuner.logger).emit("cache_hit")
+        if not self._has_tuned and result.latency is not None:
+            _tuner.TrialReporter(self._given["on_trial"], _tuner.logger).emit("cache_hit")
         return result
-
-    def _name_in_memory(self) -> object:
-        try:
-            parts = to_json([self._name, self._parts, _tuning.gpu_model()])
-        except Exception:  # `tuned` says why
-            return None
-        return digest(parts), switches.assigned_folder(), settings().recompile
 
     def _keywords(self, index: int) -> dict[str, Any]:
         config = dict(self._configs[index])
@@ -130,66 +119,50 @@ class _Tuning:
     def _key_of(self, index: int) -> Key:
         configs = self._configs[index].get("pass_configs")
         options = self._tuner._merge_pass_configs_into_compile_args(configs)
-        return Inputs(Request.of(self._trace(**self._keywords(index)), vars(options))).key
+        return key_of(Request.of(self._trace(**self._keywords(index)), vars(options)))
 
     @lazy
     def _first(self) -> Key:
         return self._key_of(0)
 
-    @lazy
-    def _parts(self) -> dict[str, str]:
-        """The first candidate brings the target, the toolchain and the headers for all."""
+    def key(self, inputs: Inputs) -> None:
+        """The first candidate brings the target and the toolchain for all."""
         first, profile = self._first, dict(vars(self._tuner.profile_args))
-        parts = first.readable() | {"traced kernel": first.address.digest}
+        inputs.values(first.readable() | {"traced kernel": first.address.digest})
         for name in _PROGRAMS:
+            # Inputs to measure with are often random, and the winner is a right kernel for any.
             if (program := profile.pop(name, None)) is not None:
-                parts[f"program {name}"] = _program(name, program)
+                inputs.python(f"program {name}", program, tensors_by_type=True)
         measuring = {name: self._given.get(name) for name in _MEASURING}
-        parts["way of measuring"] = digest(str([profile, measuring]))[:32]
-        parts["list of configurations"] = digest(to_json(list(map(_shown, self._configs))))[:32]
-        parts["traced candidates"] = self._candidates(parts)
-        return parts
+        configs = digest(to_json(list(map(_shown, self._configs))))[:32]
+        inputs.value("way of measuring", digest(str([profile, measuring]))[:32])
+        inputs.value("list of configurations", configs)
+        inputs.value("traced candidates", self._candidates([first.address.digest, configs]))
 
     def _trace_all(self) -> str:
         found = []
         for index in range(len(self._configs)):
             try:
-                found.append(traced(self._trace(**self._keywords(index)))[1])
+                found.append(traced(self._trace(**self._keywords(index))))
             except Exception:  # the tuner passes over such a candidate
                 found.append("")
         return digest(to_json(found))[:32]
 
-    def _candidates(self, parts: dict[str, str]) -> str:
+    def _candidates(self, known: list[str]) -> str:
         """Hundreds of traces take seconds, so what the function reaches is a shortcut to them."""
-        from kernelcache._sources.dependencies import Dependencies, Unknown
-
-        lookup = switches.new_lookup(f"candidates of {self._name}", toolchain.NAME, str)
-        if len(self._configs) < 4 or lookup.settings.verify or not _tuning.is_shared(self._name):
+        lookup = switches.new_lookup(f"candidates of {self.name}")
+        if len(self._configs) < 4 or lookup.settings.verify:
             return self._trace_all()
-        walked = Dependencies([self._function, str(self._tuner._kernel_parameters)])
-        try:
-            reached = digest(to_json(walked.parts(())))
-        except Unknown:
+        roots = {"kernel": self._function, "call": [str(self._tuner._kernel_parameters), known]}
+        found = PythonInputs(roots)
+        if found.scan.uncacheable:
             return self._trace_all()
+        candidates = _Candidates(lookup.op, found, self._trace_all)
+        return serve(lookup, candidates, compiles=False, may_wait=False)
 
-        def build() -> tuple[str, _cache.Record | None]:
-            with walked.watching() as doubts:
-                found = self._trace_all()
-            record = _cache.Record("tilelang-candidates", {"digest": found.encode()})
-            return found, None if doubts else record
-
-        key = Key(f"tilelang candidates {self._name}", parts | {"sources": reached})
-        return _cache.fetch(
-            lookup,
-            key,
-            lambda entry: entry.payload("digest").decode(),
-            build,
-            compiles=False,
-            may_wait=False,
-        )
-
-    def _tune(self) -> tuple[Any, Any]:
+    def tune(self) -> tuple[Any, Any]:
         refused: list[CompileForbidden] = []
+        self._has_tuned = True
         try:
             with setting(switches.forbidden, refused):
                 result = self._run()
@@ -210,10 +183,10 @@ class _Tuning:
         except Exception:
             return result, None
 
-    def _checked(self, data: dict[str, Any]) -> dict[str, Any]:
+    def restore(self, data: dict[str, Any]) -> dict[str, Any]:
         key = self._key_of(data["index"]) if data["index"] else self._first
         if key.address.digest != data["kernel"]:
-            raise _cache.Miss("the kernel that won has changed")
+            raise Miss("the kernel that won has changed")
         return data
 
     def _rebuilt(self, index: int, latency: float | None, ref_latency: float | None) -> Any:
@@ -229,7 +202,7 @@ class _Tuning:
             kernel=kernel,
         )
 
-    def _untuned(self) -> Any:
+    def untuned(self) -> Any:
         """Any candidate may win later, so all are compiled. The first that does stands in."""
         with _tuner.concurrent.futures.ThreadPoolExecutor(
             self._tuner._resolve_num_compile_workers()
@@ -253,9 +226,18 @@ def _shown(config: dict[str, Any]) -> dict[str, Any]:
     return shown
 
 
-def _program(name: str, program: Any) -> str:
-    from kernelcache._adapters.tilelang.reach import Reach
+class _Candidates(Compile[str]):
+    def __init__(self, name: str, found: PythonInputs, trace_all: Callable[[], str]) -> None:
+        self.family, self._found, self._trace_all = f"tilelang {name}", found, trace_all
 
-    # Inputs to measure with are often random, and the winner is a right kernel for any.
-    found = Reach(f"program {name}", program, tensors_by_type=True)
-    return digest(to_json([found.facts, found.ambient]))[:32]
+    def key(self, inputs: Inputs) -> None:
+        inputs.values(self._found.parts())
+
+    def build(self, out: Output, inputs: Inputs) -> str:
+        found = self._found.run(self._trace_all, inputs.manifest)
+        if not inputs.manifest.untracked:
+            out.add("digest", found.encode())
+        return found
+
+    def load(self, artifact: Artifact) -> str:
+        return artifact["digest"].decode()

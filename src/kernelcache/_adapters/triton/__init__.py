@@ -7,21 +7,22 @@ import inspect
 from types import ModuleType
 from typing import Any
 
-from kernelcache._adapters import hooks
+from kernelcache._base.errors import Unsupported
+from kernelcache._engine import hooks
 
 _COMPILE_USES = {"get_cache_key", "get_cache_manager", "get_group", "put_group", "CompiledKernel"}
 
 
 def check(triton: ModuleType) -> None:
-    """Raises Misfit unless Triton has every private name that we need."""
-    from kernelcache._adapters import tuners
+    """Raises Unsupported unless Triton has every private name that we need."""
+    from kernelcache._engine import tuners
 
     compiler = hooks.require(triton, "compiler.compiler")
     for function, used in (("compile", _COMPILE_USES), ("CompiledKernel.__init__", {"Path"})):
         code = inspect.unwrap(hooks.require(compiler, function)).__code__
         codes = [code, *filter(inspect.iscode, code.co_consts)]
         if not used <= {name for code in codes for name in code.co_names}:
-            raise hooks.Misfit(f"its {function} has changed")
+            raise Unsupported(f"its {function} has changed")
     for path in (
         *("compiler.compiler.get_cache_key", "compiler.compiler.get_cache_manager"),
         *("compiler.compiler.make_backend", "runtime.cache.triton_key"),
@@ -36,14 +37,14 @@ def check(triton: ModuleType) -> None:
         (triton.knobs.runtime, "add_stages_inspection_hook"),
     ):
         if not hasattr(owner, name):
-            raise hooks.Misfit(f"it has no {name}")
+            raise Unsupported(f"it has no {name}")
     tuners.check(hooks.require(triton, "runtime.Autotuner"), "run")
 
 
 @functools.cache
 def install(triton: ModuleType) -> None:
-    from kernelcache._adapters import tuners
     from kernelcache._adapters.triton import autotune, driver, inductor, kernels, launches, stubs
+    from kernelcache._engine import tuners
 
     kernels.install()
     stubs.install()

@@ -7,10 +7,14 @@ from typing import Any
 import triton
 from triton.runtime import jit
 
-from kernelcache._adapters import tuners
-from kernelcache._adapters.triton import key, toolchain
-from kernelcache._adapters.triton.reach import LINE, Reach, name_of
-from kernelcache._core.key import ARGUMENT, digest, to_json
+from kernelcache._adapters.triton import toolchain
+from kernelcache._adapters.triton.key import add_reached
+from kernelcache._adapters.triton.scan import LINE, KernelScan, name_of
+from kernelcache._base.key import digest, to_json
+from kernelcache._engine import tuners
+from kernelcache.adapter import (
+    Inputs,
+)
 
 
 def innermost(kernel: Any) -> Any:
@@ -35,30 +39,25 @@ class Triton:
     def is_forced(self) -> bool:
         return False
 
-    def parts(self, call: tuners.Call) -> dict[str, str]:
-        tuner, reach, parts = call.tuner, Reach(), {}
+    def key(self, call: tuners.Call, inputs: Inputs) -> None:
+        tuner, scan, given = call.tuner, KernelScan(), call.named
         function = self.function(tuner)
-        reach.describe("the kernel", function)
-        given = call.named
+        scan.describe("the kernel", function)
         for parameter in function.params:
             name, value = parameter.name, given.get(parameter.name)
             # The winner for other constexprs might not even fit on the GPU.
             if name in given and (name in tuner.keys or parameter.is_constexpr or value is None):
-                parts[ARGUMENT + name] = reach.describe(name, value)
+                inputs.argument(name, scan.describe(name, value))
             elif value is not None and hasattr(value, "dtype"):
-                parts[ARGUMENT + name] = str(value.dtype).removeprefix("torch.")
+                inputs.argument(name, str(value.dtype).removeprefix("torch."))
         configs = [
-            reach.describe(f"configuration {index}", sorted(config.all_kwargs().items()))
+            scan.describe(f"configuration {index}", sorted(config.all_kwargs().items()))
             for index, config in enumerate(call.configs)
         ]
-        parts["list of configurations"] = digest(to_json(configs))[:32]
-        facts = {name: v for name, v in reach.finish().items() if not name.startswith(LINE)}
-        facts = key.bounded(facts)
+        inputs.value("list of configurations", digest(to_json(configs))[:32])
+        add_reached(inputs, {n: v for n, v in scan.finish().items() if not n.startswith(LINE)})
         target = triton.runtime.driver.active.get_current_target()
-        settings = toolchain.variables(target)
-        # Tuning keys have no parts that are only shown, and a masked value is still exact.
-        parts |= toolchain.parts(target, settings, of_tuning=True)
-        return facts | key.shown_constants(facts) | parts
+        toolchain.add(inputs, target, toolchain.variables(target), of_tuning=True)
 
     def compile(self, call: tuners.Call, config: Any) -> None:
         given = {**call.kwargs, **config.all_kwargs()}

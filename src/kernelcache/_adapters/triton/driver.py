@@ -9,10 +9,9 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kernelcache import _config
-from kernelcache._adapters import hooks
-from kernelcache._modes import _compile_only
-from kernelcache._runtime import target
+from kernelcache._base import config, target
+from kernelcache._base.modes import compile_only
+from kernelcache._engine import hooks
 
 
 class _TargetDriver:
@@ -33,7 +32,7 @@ class _TargetDriver:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if self._has_gpu and not (name in self._answers and _compile_only.get()):
+        if self._has_gpu and not (name in self._answers and compile_only.get()):
             return getattr(self.displaced or triton.runtime.driver.default, name)
         if name not in self._answers:
             raise AttributeError(
@@ -60,7 +59,7 @@ def _present() -> set[str]:
 
 def _follow_target() -> None:
     drivers = triton.runtime.driver
-    arch = _config.settings().target if hooks.is_on("triton") else None
+    arch = config.settings().target if hooks.is_on("triton") else None
     active = drivers._active
     if isinstance(active, _TargetDriver):
         if active.arch == arch:
@@ -71,5 +70,5 @@ def _follow_target() -> None:
 
 
 def install() -> None:
-    _config.on_change.append(_follow_target)
+    config.on_change.append(_follow_target)
     _follow_target()

@@ -14,13 +14,15 @@ from typing import Any
 
 from triton import knobs
 
-from kernelcache import _cache
 from kernelcache._adapters.triton import packing, toolchain
-from kernelcache._config import settings
-from kernelcache._core.entry import Entry
-from kernelcache._core.errors import BadEntry
-from kernelcache._runtime.messages import cause, warn_once
+from kernelcache._base.config import settings
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.messages import cause, warn_once
 from kernelcache._store import extract
+from kernelcache.adapter import (
+    Artifact,
+    Output,
+)
 
 # What a launch needs. The other files are the stages that `kernel.asm` shows.
 LAUNCHED = (".cubin", ".hsaco", ".json")
@@ -52,10 +54,10 @@ class Files:
         self._root = self._folder = ""
 
     @classmethod
-    def of(cls, entry: Entry) -> Files:
+    def of(cls, artifact: Artifact) -> Files:
         """Raises BadEntry."""
-        names, sizes = zip(*entry.header.meta["files"], strict=True)
-        data = packing.inflate(entry.payload(_PAYLOAD), sum(sizes))
+        names, sizes = zip(*artifact.meta["files"], strict=True)
+        data = packing.inflate(artifact[_PAYLOAD], sum(sizes))
         if len(data) != sum(sizes) or not any(name.endswith(".json") for name in names):
             raise BadEntry("it does not hold a kernel's files")
         ends = itertools.accumulate(sizes)
@@ -63,11 +65,11 @@ class Files:
             {n: data[end - size : end] for n, size, end in zip(names, sizes, ends, strict=True)}
         )
 
-    def record(self) -> _cache.Record:
+    def store_in(self, out: Output) -> None:
         # One stream, since each stage repeats much of the one before.
-        data = packing.deflate(b"".join(self.held.values()))
-        table = [[name, len(content)] for name, content in self.held.items()]
-        return _cache.Record(toolchain.NAME, {_PAYLOAD: data}, {"files": table})
+        out.add(_PAYLOAD, packing.deflate(b"".join(self.held.values())))
+        out.meta["files"] = [[name, len(content)] for name, content in self.held.items()]
+        out.codec = toolchain.NAME
 
     def opened(self, kernel_hash: str) -> Files:
         """Inductor works out the folder from the kernel's hash, so we name it as Triton would."""

@@ -17,24 +17,27 @@ from typing import Any, NamedTuple
 import triton
 from triton.compiler import compiler
 
-from kernelcache import _cache
-from kernelcache._adapters import callers, hooks
 from kernelcache._adapters.triton import key, toolchain
 from kernelcache._adapters.triton.files import LAUNCHED, Files, Group, HeldPath
-from kernelcache._adapters.triton.reach import Reach, name_of
+from kernelcache._adapters.triton.scan import KernelScan, name_of
 from kernelcache._adapters.triton.specialisation import Specialisation
-from kernelcache._config import setting
-from kernelcache._core.errors import Unencodable
-from kernelcache._core.event import Outcome
-from kernelcache._core.key import Key
-from kernelcache._lookup import Lookup
-from kernelcache._runtime.messages import cause
+from kernelcache._base.config import setting
+from kernelcache._engine import hooks
+from kernelcache._engine.compiles import serve
+from kernelcache._engine.instrumented import lookup_for
+from kernelcache._engine.lookup import Lookup, launch
+from kernelcache.adapter import (
+    Artifact,
+    Compile,
+    Inputs,
+    Output,
+)
 
 # Helion tunes in a folder with this prefix, and deletes it afterwards.
 _THROW_AWAY = "helion_autotune_"
 
 
-class _Job(NamedTuple):
+class _Hooked(NamedTuple):
     """From the outer hook to the inner ones. Without a key, Triton's own is used."""
 
     src: Any
@@ -42,7 +45,7 @@ class _Job(NamedTuple):
     manager: Callable[[Callable[[str], Any], str], Any]
 
 
-_job: ContextVar[_Job | None] = ContextVar("triton_job", default=None)
+_hooked: ContextVar[_Hooked | None] = ContextVar("triton_compile", default=None)
 
 
 @functools.cache
@@ -69,38 +72,35 @@ def install() -> None:
 
 
 def _get_cache_key(original: Any, *args: Any, **kwargs: Any) -> Any:
-    job = _job.get()
+    job = _hooked.get()
     return job.key if job and job.key else original(*args, **kwargs)
 
 
 def _get_cache_manager(original: Any, kernel_hash: str) -> Any:
-    job = _job.get()
+    job = _hooked.get()
     return job.manager(original, kernel_hash) if job else original(kernel_hash)
 
 
 def _compile(
     wants_files: bool, original: Any, src: Any, target: Any = None, options: Any = None, **more: Any
 ) -> Any:
-    job = _job.get()
+    job = _hooked.get()
     if job and job.src is src:  # someone's wrapper leads from one of our hooks to another
         return original(src, target, options, **more)
     is_on = hooks.is_on("triton")
     function = getattr(src, "fn", None)
     is_known = function is not None or isinstance(src, str)
-    if not is_known or not (is_on or callers.current_call()) or _is_throw_away(function):
-        with setting(_job, None):
+    if not is_known or not (is_on or launch.get()) or _is_throw_away(function):
+        with setting(_hooked, None):
             return original(src, target, options, **more)
-    name = os.path.basename(src) if function is None else name_of(function)
-    one = _Compile(src, lambda: original(src, target, options, **more))
-    with callers.lookup_for(function, name, toolchain.NAME, one.readable_key) as lookup:
-        target = target or triton.runtime.driver.active.get_current_target()
-        if function is not None:
-            one.given = Specialisation.of(src, target, options)
-            lookup.request = ("triton", functools.partial(_described, one.given))
+    target = target or triton.runtime.driver.active.get_current_target()
+    one = _Kernel(src, target, options, lambda: original(src, target, options, **more))
+    request = one.given and ("triton", functools.partial(_described, one.given))
+    with lookup_for(function, one.op, one.dsl, lambda: one.text(lookup), request=request) as lookup:
         why = _why_left_to_triton(lookup, src, target) if is_on else "kernelcache is not enabled"
         if why:
             return one.by_triton(lookup, why, may_hit=True)
-        return one.by_us(lookup, target, options, more.get("_env_vars"), wants_files)
+        return one.by_us(lookup, more.get("_env_vars"), wants_files)
 
 
 def _described(given: Specialisation) -> dict[str, Any]:
@@ -117,7 +117,7 @@ def _is_throw_away(function: Any) -> bool:
 
 def _why_left_to_triton(lookup: Lookup, src: Any, target: Any) -> str:
     if lookup.store is None:
-        return _cache.DISABLED if lookup.settings.disable else "the cache folder is not trusted"
+        return lookup.why_no_store
     if getattr(target, "backend", None) not in toolchain.BACKENDS:
         return "its back end is not supported"
     if not isinstance(src, str) and not type(src).__module__.startswith("triton."):
@@ -127,26 +127,31 @@ def _why_left_to_triton(lookup: Lookup, src: Any, target: Any) -> str:
     return toolchain.why_left_to_triton()
 
 
-def _names_values(function: Any, reach: Reach) -> bool:
+def _names_values(function: Any, scan: KernelScan) -> bool:
     try:
-        reach.describe("the kernel", function)
-        reach.settle()
+        scan.describe("the kernel", function)
+        scan.settle()
     except Exception:
         return True
-    return reach.names_values
+    return scan.names_values
 
 
-class _Compile:
-    def __init__(self, src: Any, run: Callable[[], Any]) -> None:
-        self._src, self._run = src, run
-        self.given: Specialisation | None = None
-        self._key: Key | None = None
+class _Kernel(Compile[tuple[Any, Files]]):
+    """Its result is Triton's kernel, or None on a hit, and the kernel's files."""
 
-    def readable_key(self) -> str:
-        parts = self._key.readable() if self._key else {}
+    dsl = toolchain.NAME
+
+    def __init__(self, src: Any, target: Any, options: Any, run: Callable[[], Any]) -> None:
+        self._src, self._target, self._options, self._run = src, target, options, run
+        self.given = None if isinstance(src, str) else Specialisation.of(src, target, options)
+        self.op = name_of(src.fn) if self.given else os.path.basename(src)
+        self._scan = KernelScan()
+
+    def text(self, lookup: Lookup) -> str:
+        parts = lookup.key.readable() if lookup.key else {}
         if not parts and self.given:
             with contextlib.suppress(Exception):
-                exact, shown = key.describe_arguments(self.given, Reach())
+                exact, shown = key.describe_arguments(self.given, KernelScan())
                 parts = exact | shown
         return key.in_brief(parts)
 
@@ -155,93 +160,73 @@ class _Compile:
         with contextlib.ExitStack() as stack:
 
             def missed() -> None:
-                lookup.uncacheable = why
+                lookup.cannot_store(why, quiet=True)
                 stack.enter_context(lookup.compiling())
 
-            job = _Job(self._src, None, lambda real, name: _Watched(real(name), may_hit, missed))
-            with setting(_job, job):
+            job = _Hooked(self._src, None, lambda real, name: _Watched(real(name), may_hit, missed))
+            with setting(_hooked, job):
                 kernel = self._run()
-        lookup.reached(Outcome.DISK_HIT)
         if not lookup.compiled:
-            lookup.reason = "from Triton's own cache"
+            lookup.hit_elsewhere("from Triton's own cache")
         return kernel
 
-    def by_us(
-        self,
-        lookup: Lookup,
-        target: Any,
-        options: Any,
-        variables: Mapping[str, str] | None,
-        wants_files: bool,
-    ) -> Any:
-        backend = compiler.make_backend(target)
-        parsed = backend.parse_options(dict(options or {}))
-        settings = toolchain.variables(target, variables)
-        why = toolchain.why_real_compile(settings)
-        if why or getattr(parsed, "ir_override", None):
+    def by_us(self, lookup: Lookup, variables: Mapping[str, str] | None, wants_files: bool) -> Any:
+        self._lookup, self._backend = lookup, compiler.make_backend(self._target)
+        self._parsed = self._backend.parse_options(dict(self._options or {}))
+        self._settings = toolchain.variables(self._target, variables)
+        why = toolchain.why_real_compile(self._settings)
+        if why or getattr(self._parsed, "ir_override", None):
             return self.by_triton(lookup, why or "it has an ir_override", may_hit=False)
-        reach = Reach()
         # Triton's own key is half of a hit, which needs it only for its check of changed globals.
-        if self.given and _names_values(self.given.function, reach):
+        if self.given and _names_values(self.given.function, self._scan):
             self._let_triton_look()
-        try:
-            self._key = (
-                key.kernel_key(self.given, backend, parsed, settings, reach)
-                if self.given
-                else key.file_key(self._src, target, backend, parsed, settings)
-            )
-        except Unencodable as error:
-            why = str(error)
-        except Exception as error:
-            why = f"it has no key ({cause(error)})"
-        kernel, files = (
-            self._fetched(lookup, self._key, reach) if self._key else self._unkeyed(lookup, why)
-        )
+        kernel, files = serve(lookup, self)
+        # Not in `load`, where an error in the user's listener would pass for a damaged entry.
+        with lookup.timing("load"):
+            kernel = kernel or self._through(files)
         kernel.metadata_group = Group(files)
         if wants_files:
             files.unpack(name for name in files.held if name.endswith(LAUNCHED))
         return kernel
 
-    def _through(self, files: Files, name: str) -> Any:
-        """Triton compiles if `files` is empty. The kernel's hash follows from `name`."""
-        with setting(_job, _Job(self._src, name, lambda _, kernel_hash: files.opened(kernel_hash))):
-            return self._run()
+    def key(self, inputs: Inputs) -> None:
+        if self.given:
+            key.add_kernel(inputs, self.given, self._scan)
+        else:
+            inputs.file(self._src)
+        key.add_options(inputs, self._backend, self._parsed)
+        toolchain.add(inputs, self._target, self._settings)
 
-    def _fetched(self, lookup: Lookup, known: Key, reach: Reach) -> tuple[Any, Files]:
-        def build() -> tuple[tuple[Any, Files], _cache.Record | None]:
-            files = Files()
-            self._let_triton_look()
-            with reach.watching() as doubts:
-                kernel = self._through(files, known.address.name)
-            if doubts or self._changed_since(reach):
-                _cache.cannot_store(lookup, (*doubts, "a constant changed during the compile")[0])
-                return (kernel, files), None
-            return (kernel, files), files.record()
+    def load(self, artifact: Artifact) -> tuple[Any, Files]:
+        return None, Files.of(artifact)
 
-        kernel, files = _cache.fetch(lookup, known, lambda entry: (None, Files.of(entry)), build)
-        # Not in `fetch`, where an error in the user's listener would pass for a damaged entry.
-        with lookup.timing("load"):
-            return kernel or self._through(files, known.address.name), files
-
-    def _unkeyed(self, lookup: Lookup, why: str) -> tuple[Any, Files]:
-        files, lookup.uncacheable = Files(), f"not stored: {why}"
+    def build(self, out: Output, inputs: Inputs) -> tuple[Any, Files]:
+        files = Files()
         self._let_triton_look()
-        with lookup.compiling():
-            kernel = self._through(files, os.urandom(16).hex())
-        _cache.cannot_store(lookup, why)
+        kernel = self._scan.run(lambda: self._through(files), inputs)
+        if out.is_wanted:
+            files.store_in(out)
+            if self._has_changed():
+                out.discard("a constant changed during the compile")
         return kernel, files
+
+    def _through(self, files: Files) -> Any:
+        """Triton compiles if `files` is empty. The kernel's hash follows from our key."""
+        name = self._lookup.key.address.name if self._lookup.key else os.urandom(16).hex()
+        with setting(_hooked, _Hooked(self._src, name, lambda _, hashed: files.opened(hashed))):
+            return self._run()
 
     def _let_triton_look(self) -> None:
         """It refuses some source here, and notes the globals that each launch is to check."""
         if self.given:
             self.given.function.cache_key  # noqa: B018
 
-    def _changed_since(self, before: Reach) -> bool:
+    def _has_changed(self) -> bool:
         if self.given is None:
             return False
-        now = Reach()
+        now = KernelScan()
         key.describe_arguments(self.given, now)
-        return not now.settle().items() <= before.facts.items()
+        return not now.settle().items() <= self._scan.inputs.items()
 
 
 class _Watched:

@@ -3,39 +3,36 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from triton.compiler import make_backend
 
-from kernelcache._adapters.triton import toolchain
-from kernelcache._adapters.triton.reach import Reach, name_of
+from kernelcache._adapters.triton.scan import KernelScan
 from kernelcache._adapters.triton.specialisation import Specialisation
-from kernelcache._core.key import ARGUMENT, Key, digest, to_json
-from kernelcache._runtime import environment
-from kernelcache._sources import files
+from kernelcache._base import environment
+from kernelcache._base.key import ARGUMENT, digest, to_json
+from kernelcache._inputs import files
+from kernelcache.adapter import (
+    Inputs,
+)
 
 _ALWAYS_NAMED = ("num_warps", "num_stages", "num_ctas")
 _DIVISORS = ("alignment", "divisibility")
-_DIGESTS = ("code", "source of ", "library ", "compiler ptxas")
-# Facts past this number count by one digest, so that a header stays small.
-_MAX_FACTS = 200
+# Inputs past this number count by one digest, so that a header stays small.
+_MAX_INPUTS = 200
 
 
-def kernel_key(
-    given: Specialisation, backend: Any, options: Any, settings: Mapping[str, str], reach: Reach
-) -> Key:
-    """Raises Unencodable. `reach` is filled in on the way."""
+def add_kernel(inputs: Inputs, given: Specialisation, scan: KernelScan) -> None:
+    """`scan` is filled in on the way."""
     function = given.function
-    arguments, shown = describe_arguments(given, reach)
-    facts = bounded(reach.finish())
+    arguments, shown = describe_arguments(given, scan)
+    found = scan.finish()
     constants = {function.arg_names[p[0]]: v for p, v in given.constexprs.items() if len(p) == 1}
     symbol = function.repr(SimpleNamespace(constants=constants, signature=given.signature))
-    named, exact = _options(backend, options)
-    # The parts above are for people. This one leaves nothing out.
-    exact += [
+    # The other inputs are for people. This one leaves nothing out.
+    exact = [
         str(symbol).rpartition(".")[2],
         given.source_class.__name__,
         repr(given.target),
@@ -45,35 +42,33 @@ def kernel_key(
         ),
         repr(sorted(given.constexprs)),
     ]
-    parts = {**facts, **arguments, **named, **toolchain.parts(given.target, settings)}
-    parts["code"] = digest(to_json(exact))
-    shown |= {name: text[:12] for name, text in parts.items() if name.startswith(_DIGESTS)}
-    return Key(f"triton {name_of(function)}", parts, shown_constants(facts) | shown)
+    add_reached(inputs, found)
+    for name, text in arguments.items():
+        inputs.value(name, text, shown=shown.get(name))
+    inputs.value("code", digest(to_json(exact))[:32])
 
 
-def file_key(
-    path: str, target: Any, backend: Any, options: Any, settings: Mapping[str, str]
-) -> Key:
-    """For a compile of a file of IR."""
-    named, exact = _options(backend, options)
-    parts = {"source": files.hash_file(path), "code": digest(to_json([*exact, repr(target)]))}
-    return Key(
-        f"triton {os.path.basename(path)}", parts | named | toolchain.parts(target, settings)
-    )
+def add_reached(inputs: Inputs, found: Mapping[str, str]) -> None:
+    items, redact = list(found.items()), environment.redactor().constant
+    for name, text in items[:_MAX_INPUTS]:
+        is_value = name.startswith(("constant ", "value of "))
+        inputs.value(name, text, shown=redact(_unwrapped(text)) if is_value else text[:32])
+    if items[_MAX_INPUTS:]:
+        inputs.value("sources", digest(to_json(dict(items[_MAX_INPUTS:]))))
 
 
 def describe_arguments(
-    given: Specialisation, reach: Reach
+    given: Specialisation, scan: KernelScan
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The parts, and how to show those that are objects."""
-    reach.describe("the kernel", given.function)
-    reach.settle()
+    scan.describe("the kernel", given.function)
+    scan.settle()
     parts, shown, seen = {}, {}, set()
     for name, path, kind in given.parameters():
         seen.add(path)
         if path in given.constexprs:
             value = given.constexprs[path]
-            parts[ARGUMENT + name] = text = reach.describe(name, value)
+            parts[ARGUMENT + name] = text = scan.describe(name, value)
             if text.startswith("a "):
                 shown[ARGUMENT + name] = shown_object(value)
         else:
@@ -81,7 +76,7 @@ def describe_arguments(
     # A source that was put together by hand may have constants where its signature has no type.
     for path in sorted(given.constexprs.keys() - seen):
         name = ".".join(map(str, path))
-        parts[ARGUMENT + name] = reach.describe(name, given.constexprs[path])
+        parts[ARGUMENT + name] = scan.describe(name, given.constexprs[path])
     return parts, shown
 
 
@@ -113,35 +108,17 @@ def in_brief(parts: Mapping[str, str]) -> str:
     return ", ".join(f"{name}={text}" for name, text in said.items())
 
 
-def bounded(facts: Mapping[str, str]) -> dict[str, str]:
-    items = list(facts.items())
-    if len(items) <= _MAX_FACTS:
-        return dict(items)
-    return {**dict(items[:_MAX_FACTS]), "sources": digest(to_json(dict(items[_MAX_FACTS:])))}
-
-
-def shown_constants(facts: Mapping[str, str]) -> dict[str, str]:
-    redactor = environment.redactor()
-    return {
-        name: redactor.constant(_unwrapped(text))
-        for name, text in facts.items()
-        if name.startswith(("constant ", "value of "))
-    }
-
-
 def _unwrapped(text: str) -> str:
     return text[len("constexpr(") : -1] if text.startswith("constexpr(") else text
 
 
-def _options(backend: Any, options: Any) -> tuple[dict[str, str], list[str]]:
-    """Those worth naming, and all of them."""
+def add_options(inputs: Inputs, backend: Any, options: Any) -> None:
+    """Names those that a reason may have to show, and counts all."""
     values, usual = _values(options), _defaults(backend.target)
-    named = {
-        name: text
-        for name, text in values.items()
-        if name in _ALWAYS_NAMED or text != usual.get(name)
-    }
-    return named, [f"{name}={text}" for name, text in sorted(values.items())]
+    for name, text in values.items():
+        if name in _ALWAYS_NAMED or text != usual.get(name):
+            inputs.value(name, text)
+    inputs.value("code of the options", digest(to_json([values, repr(backend.target)]))[:32])
 
 
 @functools.cache

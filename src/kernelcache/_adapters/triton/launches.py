@@ -8,13 +8,13 @@ from typing import Any
 
 import triton
 
-from kernelcache._adapters import hooks
-from kernelcache._modes import _compile_only
+from kernelcache._base.modes import compile_only
+from kernelcache._engine import hooks
 
 
 def _is_idle() -> bool:
     """Whether launches only compile."""
-    return _compile_only.get() and hooks.is_on("triton")
+    return compile_only.get() and hooks.is_on("triton")
 
 
 def is_one_line(getitem: Any) -> bool:
@@ -27,12 +27,12 @@ def is_one_line(getitem: Any) -> bool:
 
 
 def install() -> None:
-    compile_only = _compile_only.get
+    is_compile_only = compile_only.get
 
     # In place of Triton's one line, not around it: a wrapper would slow every launch.
     def launcher(self: Any, grid: Any) -> Callable[..., Any]:
         return lambda *args, **kwargs: self.run(
-            *args, grid=grid, warmup=compile_only() and _is_idle(), **kwargs
+            *args, grid=grid, warmup=is_compile_only() and _is_idle(), **kwargs
         )
 
     def wrapper(original: Any, self: Any, grid: Any) -> Any:

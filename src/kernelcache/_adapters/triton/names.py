@@ -7,7 +7,7 @@ import functools
 import re
 from typing import Any, NamedTuple
 
-from kernelcache._core.key import digest
+from kernelcache._base.key import digest
 
 # A name, and the attributes read from it.
 Chain = tuple[str, ...]

@@ -10,11 +10,11 @@ from triton import language
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
-from kernelcache import _places
 from kernelcache._adapters.triton.specialisation import Specialisation
-from kernelcache._core.decoding import decode, resolve
-from kernelcache._core.encoding import Encoder, reference
-from kernelcache._core.errors import Unencodable
+from kernelcache._base.decoding import decode, resolve
+from kernelcache._base.encoding import Encoder, reference
+from kernelcache._base.errors import Unencodable
+from kernelcache._inputs import places
 
 # These follow from the target, or hold the paths of this installation.
 _DERIVED = ("extern_libs", "arch")
@@ -32,14 +32,14 @@ def _layers(thing: Any) -> Iterator[Any]:
 def _place(function: Any) -> dict[str, Any]:
     if function.__module__.startswith("torch._inductor.runtime.compile_tasks"):
         raise Unencodable("its source is generated while the program runs")
-    return _places.place_of(
+    return places.place_of(
         function, lambda found: any(layer is function for layer in _layers(found))
     )
 
 
 def _function(place: Mapping[str, Any]) -> Any:
     try:
-        *_, function = _layers(_places.find(place))
+        *_, function = _layers(places.find(place))
     except AttributeError as error:
         raise Unencodable(f"{place['function']} is not a Triton kernel ({error})") from None
     return function

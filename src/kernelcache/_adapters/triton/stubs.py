@@ -7,84 +7,59 @@ import importlib.machinery
 import importlib.util
 import inspect
 import os
-import sys
 import sysconfig
 import tempfile
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import triton
 from triton.runtime import build as builder
 
-from kernelcache import _cache
-from kernelcache._adapters import hooks
 from kernelcache._adapters.triton import toolchain
-from kernelcache._config import settings
-from kernelcache._core.key import Key, digest
-from kernelcache._lookup import Lookup
-from kernelcache._runtime.memory_file import memory_file, path_for_loader
-from kernelcache._runtime.messages import cause
-from kernelcache._store.tiers import open_store
+from kernelcache._base.key import digest
+from kernelcache._base.memory_file import memory_file, path_for_loader
+from kernelcache._base.messages import cause
+from kernelcache._engine import hooks
+from kernelcache._engine.compiles import serve
+from kernelcache._engine.lookup import Lookup
+from kernelcache.adapter import (
+    Artifact,
+    Compile,
+    Inputs,
+    Output,
+)
 
 _BUILDERS = ("compile_module_from_src", "compile_module_from_file")
 _LIBRARY = "library"
 
-_loaded: dict[str, ModuleType] = {}
+_loaded: dict[Any, Any] = {}
 # Triton 3.6 asks for a launcher with each kernel, and these two would be most of what that costs.
 _real_path = functools.cache(os.path.realpath)
 _signature = functools.cache(inspect.signature)
 
 
 def install() -> None:
-    users = [module for name, module in list(sys.modules.items()) if name.startswith("triton.")]
     for name in filter(vars(builder).__contains__, _BUILDERS):
         original = getattr(builder, name)
         hooks.wrap(builder, name, _compile_module)
-        for module in users:  # the drivers have imported it by name
-            if getattr(module, "__dict__", {}).get(name) is original:
-                setattr(module, name, getattr(builder, name))
+        hooks.rebind(original, getattr(builder, name), "triton.")
 
 
 def _compile_module(original: Any, *args: Any, **kwargs: Any) -> Any:
-    key = None
-    if hooks.is_on("triton") and open_store(settings()) and not toolchain.why_left_to_triton():
+    if hooks.is_on("triton") and not toolchain.why_left_to_triton():
         given = _signature(original).bind(*args, **kwargs).arguments
-        key = _key(given)
-    if key is None:
-        return original(*args, **kwargs)
-    if key.address.digest in _loaded:
-        return _loaded[key.address.digest]
-    name = given["name"]
-
-    def build() -> tuple[ModuleType, _cache.Record | None]:
-        library = _built(given)
-        try:
-            module = _load(name, library)
-        except (ImportError, OSError) as error:
-            _cache.cannot_store(lookup, f"it does not load from memory ({cause(error)})")
-            return original(*args, **kwargs), None
-        return module, _cache.Record("triton stub", {_LIBRARY: library}, deflate=[_LIBRARY])
-
-    op = f"triton.{name.removeprefix('__triton_')}"
-    with _Apart(op, toolchain.NAME, str) as lookup:
-        module = _cache.fetch(
-            lookup, key, lambda entry: _load(name, entry.payload(_LIBRARY)), build
+        # A stub links against the GPU's driver, so no warm-up without a GPU can cover it.
+        lookup = Lookup(
+            f"triton.{given['name'].removeprefix('__triton_')}", "triton", str, apart=True
         )
-    return _loaded.setdefault(key.address.digest, module)
+        if (source := _own_source(given)) and lookup.store:
+            with lookup:
+                return serve(lookup, _Stub(given, source, lambda: original(*args, **kwargs)))
+    return original(*args, **kwargs)
 
 
-class _Apart(Lookup):
-    """Has its own event: a new stub does not mean that the kernel around it was compiled."""
-
-    def __init__(self, op: str, *args: Any) -> None:
-        super().__init__(op, *args)
-        self.op, self._observer = op, None
-
-    def check_policy(self) -> None:
-        """A stub links against the GPU's driver, so no warm-up without a GPU can cover it."""
-
-
-def _key(given: dict[str, Any]) -> Key | None:
+def _own_source(given: dict[str, Any]) -> str | None:
     """None for what is not one of Triton's own stubs, and may have headers of its own."""
     home = _real_path(os.path.dirname(triton.__file__)) + os.sep
     paths = [*(given.get("include_dirs") or ()), *filter(None, [given.get("src_path")])]
@@ -92,18 +67,34 @@ def _key(given: dict[str, Any]) -> Key | None:
     is_c = given.get("language", "c") == "c" and given.get("src_path", ".c").endswith(".c")
     if not (paths and is_tritons and is_c) or triton.knobs.build.impl:
         return None
-    try:
-        source = given.get("src") or _real_path(given["src_path"]).removeprefix(home)
-        parts = {
-            "argument source": digest(source),
-            "compiler triton": toolchain.compiler(),
-            "python": sysconfig.get_config_var("EXT_SUFFIX"),
-            "libc": os.confstr("CS_GNU_LIBC_VERSION") or "",
-            "flags": repr([given.get("libraries") or [], given.get("ccflags") or []]),
-        }
-    except Exception:  # its kernels have the same trouble, and say so
-        return None
-    return Key(f"triton stub {given['name']}", parts)
+    return str(given.get("src") or _real_path(given.get("src_path", "")).removeprefix(home))
+
+
+class _Stub(Compile[ModuleType]):
+    memory = _loaded
+
+    def __init__(self, given: dict[str, Any], source: str, run: Callable[[], ModuleType]) -> None:
+        self._given, self._source, self._run = given, source, run
+        self.family = f"triton stub {given['name']}"
+
+    def key(self, inputs: Inputs) -> None:
+        inputs.argument("source", digest(self._source))
+        inputs.value("compiler triton", toolchain.compiler())
+        inputs.value("python", sysconfig.get_config_var("EXT_SUFFIX"))
+        inputs.value("libc", os.confstr("CS_GNU_LIBC_VERSION") or "")
+        inputs.value("flags", [self._given.get(name) or [] for name in ("libraries", "ccflags")])
+
+    def build(self, out: Output, inputs: Inputs) -> ModuleType:
+        out.add(_LIBRARY, library := _built(self._given), compress=True)
+        out.codec = "triton stub"
+        try:
+            return _load(self._given["name"], library)
+        except (ImportError, OSError) as error:
+            out.discard(f"it does not load from memory ({cause(error)})")
+            return self._run()
+
+    def load(self, artifact: Artifact) -> ModuleType:
+        return _load(self._given["name"], artifact[_LIBRARY])
 
 
 def _built(given: dict[str, Any]) -> bytes:
@@ -120,9 +111,7 @@ def _built(given: dict[str, Any]) -> bytes:
 
 def _load(name: str, library: bytes) -> ModuleType:
     """From anonymous memory, which neither trimming nor a `noexec` mount can take away."""
-    with open(memory_file(), "wb") as file:
-        file.write(library)
-        file.flush()
+    with open(memory_file(library), "rb") as file:
         path = path_for_loader(file.fileno())
         loader = importlib.machinery.ExtensionFileLoader(name, path)
         spec = importlib.machinery.ModuleSpec(name, loader, origin=path)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import shutil
-import subprocess
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,13 +12,17 @@ import triton
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
 
-from kernelcache import _cache
-from kernelcache._core import entry as entries
-from kernelcache._core.key import Key, digest
-from kernelcache._core.redact import shown_variable
-from kernelcache._lookup import Lookup
-from kernelcache._runtime import environment
-from kernelcache._sources import packages
+from kernelcache._base import config, environment
+from kernelcache._base.entry import SOURCES
+from kernelcache._engine.compiles import serve
+from kernelcache._engine.lookup import Lookup
+from kernelcache._inputs import packages, programs
+from kernelcache.adapter import (
+    Artifact,
+    Compile,
+    Inputs,
+    Output,
+)
 
 NAME = "triton"
 BACKENDS = {"cuda": "nvidia", "hip": "amd"}
@@ -91,11 +94,13 @@ def why_left_to_triton() -> str:
     return next((f"{name} is set" for name in _PLUGINS if now.get(name)), "")
 
 
-def parts(target: Any, settings: Mapping[str, str], *, of_tuning: bool = False) -> dict[str, str]:
-    found = {"target": architecture(target), "compiler triton": compiler()}
+def add(
+    inputs: Inputs, target: Any, settings: Mapping[str, str], *, of_tuning: bool = False
+) -> None:
+    inputs.values({f"variable {name}": value for name, value in settings.items()})
+    inputs.values({"target": architecture(target), "compiler triton": compiler()})
     if target.backend == "cuda":
-        found["compiler ptxas"] = _ptxas(target, of_tuning)
-    return found | {f"variable {name}": shown_variable(name, v) for name, v in settings.items()}
+        inputs.value("compiler ptxas", programs.identify(_ptxas(target, of_tuning)).digest)
 
 
 def _ptxas(target: Any, of_tuning: bool) -> str:
@@ -107,37 +112,32 @@ def _ptxas(target: Any, of_tuning: bool) -> str:
     # hits. A winner is no code, so a restart need not tune again for that.
     if of_tuning and chosen and chosen == f"{packages.location('torch')}/bin/ptxas":
         chosen = None
-    path = (chosen and shutil.which(chosen)) or knob.default_path
-    content = packages.file_digest(path)
-    return (content if path == knob.default_path else _with_version(path, content))[:32]
+    return str((chosen and shutil.which(chosen)) or knob.default_path)
 
 
-@functools.cache
-def _with_version(path: str, content: str) -> str:
-    """A wrapper script stays the same when the program behind it is swapped."""
-    with open(path, "rb") as file:
-        if file.read(2) != b"#!":
-            return content
-    version = subprocess.run([path, "--version"], capture_output=True, check=False).stdout
-    return digest(content.encode() + version)
+class _OwnKey(Compile[str]):
+    family = "triton_key"
+
+    def __init__(self, compute: Callable[[], str]) -> None:
+        self._compute = compute
+
+    def key(self, inputs: Inputs) -> None:
+        inputs.value("compiler triton", compiler())
+
+    def build(self, out: Output, inputs: Inputs) -> str:
+        out.add("key", (found := self._compute()).encode())
+        out.kind = SOURCES
+        return found
+
+    def load(self, artifact: Artifact) -> str:
+        return artifact["key"].decode()
 
 
 @functools.cache
 def tritons_own_key(compute: Callable[[], str]) -> str:
     """What `triton_key()` takes 0.4 s to find. Inductor's graph caches still depend on it."""
-    try:
-        key = Key("triton_key", {"compiler triton": compiler()})
-    except (OSError, packages.ChangedWhileLoaded):
-        return compute()
-
-    def build() -> tuple[str, _cache.Record]:
-        found = compute()
-        return found, _cache.Record(NAME, {"key": found.encode()}, kind=entries.SOURCES)
-
-    # No kernel is compiled, so this lookup is never entered and has no event.
-    lookup = Lookup("triton_key", NAME, str)
     # Inductor asks just before it forks its workers, and a connection would not survive that.
-    lookup.settings = lookup.settings._replace(remote=None)
-    return _cache.fetch(
-        lookup, key, lambda entry: entry.payload("key").decode(), build, compiles=False
-    )
+    local = config.settings()._replace(remote=None)
+    # No kernel is compiled, so this lookup is never entered and has no event.
+    lookup = Lookup("triton_key", NAME, settings=local, apart=True)
+    return serve(lookup, _OwnKey(compute), compiles=False)

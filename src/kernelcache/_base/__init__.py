@@ -1,0 +1,1 @@
+"""Keys, entries, events, settings and the state of this process. It knows no compiler."""

@@ -1,0 +1,215 @@
+"""Which settings are in force.
+
+A block's `override` beats `configure`, which beats the variable, which beats the default.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from kernelcache._base import environment, forks, target  # noqa: F401 (forks is for its hook)
+from kernelcache._base.adapters import table
+from kernelcache._base.messages import warn_once
+from kernelcache._base.settings import PARSERS, joined
+from kernelcache._base.settings import Settings as Settings
+
+PREFIX = "KERNELCACHE_"
+# Private: where `run --summary` wants a copy of each event.
+RUN_EVENTS = "_KERNELCACHE_RUN_EVENTS"
+
+# A bad value of these may still hold a credential.
+_NEVER_QUOTED = {"remote", "signing_key", "trusted_keys"}
+# For these, a typing error must not grant what the default does.
+_IF_BAD: dict[str, tuple[Any, str]] = {
+    "remote_mode": ("read", "Only reading."),
+    "trusted_keys": (("",), "No key is trusted, so no entry from elsewhere is used."),
+}
+# These decide what a memory hit does, so the memory tier's fast path must hear of them.
+_SEEN_BY_MEMORY = {"recompile", "target", "log", "adapters"}
+
+_configured: dict[str, Any] = {}
+_block_targets: list[list[str | None]] = []
+_overridden: ContextVar[Mapping[str, Any] | None] = ContextVar("overridden", default=None)
+_process: tuple[Mapping[str, str], Settings] | None = None
+
+# True where a memory hit needs more than the fast path gives it.
+careful: ContextVar[bool] = ContextVar("careful", default=False)
+# Called when the fast path's answers may no longer hold in any thread.
+on_change: list[Callable[[], None]] = []
+
+
+def settings() -> Settings:
+    """The settings in force here. Variables are read again whenever one has changed."""
+    process = _process
+    if process is None or process[0] is not environment.snapshot():
+        process = _reload()
+    overridden = _overridden.get()
+    if not overridden:
+        return process[1]
+    return process[1]._replace(**_over({"read_only": process[1].read_only}, overridden))
+
+
+def origins() -> dict[str, str]:
+    """Where each setting in force came from."""
+    found = dict.fromkeys(Settings._fields, "default")
+    found |= {name: PREFIX + name.upper() for name in _from_variables()}
+    found |= dict.fromkeys(_configured, "configure()")
+    return found | dict.fromkeys(_overridden.get() or (), "override()")
+
+
+def bad_variables() -> dict[str, str]:
+    """What is wrong with each variable that is being ignored."""
+    problems: dict[str, str] = {}
+    _from_variables(problems)
+    return problems
+
+
+def _from_variables(problems: dict[str, str] | None = None) -> dict[str, Any]:
+    variables, values = environment.snapshot(), {}
+    if "native_dsl_compile" in re.split(r"[,+\s]", variables.get("TORCH_LOGS", "")):
+        values["log"] = "on"
+    for name, parse in PARSERS.items():
+        variable = PREFIX + name.upper()
+        text = variables.get(variable, "").strip()
+        try:
+            if text:
+                values[name] = parse(text)
+        except (ValueError, OSError) as error:
+            instead = "Using the default."
+            if name in _IF_BAD:
+                values[name], instead = _IF_BAD[name]
+            message = f"ignoring {variable}{_quoted(name, text)}: {error}. {instead}"
+            if problems is None:
+                warn_once((variable, text), message)
+            else:
+                problems[variable] = message
+    return values
+
+
+def _quoted(name: str, value: object) -> str:
+    return "" if name in _NEVER_QUOTED else f"={value!r}"
+
+
+def _over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """Layers add up, so that a library can ship one without hiding the user's."""
+    values = {**below, **above}
+    if below.get("read_only") and above.get("read_only"):
+        values["read_only"] = joined(below["read_only"], above["read_only"])
+    return values
+
+
+def _reload() -> tuple[Mapping[str, str], Settings]:
+    global _process
+    values = _over(_from_variables(), _configured)
+    if _block_targets:
+        values["target"] = _block_targets[-1][0]
+    earlier, now = _process, Settings(**{"adapters": frozenset(table()), **values})
+    target.choose(now.target)
+    process = _process = (environment.snapshot(), now)
+    if earlier and any(getattr(earlier[1], name) != getattr(now, name) for name in _SEEN_BY_MEMORY):
+        changed()
+    return process
+
+
+def changed() -> None:
+    for callback in on_change:
+        callback()
+
+
+def as_variables(*, leave_out: Iterable[str] = ()) -> dict[str, str]:
+    """The settings in force, `configure` and `override` included, for another process."""
+    spelled = {}
+    for name, value in settings()._asdict().items():
+        if name == "adapters":
+            value = ",".join(sorted(value)) or "none"
+        elif isinstance(value, tuple):  # an empty item stands for a bad key, and must stay bad
+            value = (":" if name == "read_only" else ",").join(item or "," for item in value)
+        if name not in leave_out:
+            text = "" if value is None else str(getattr(value, "text", value))
+            spelled[PREFIX + name.upper()] = f"{value:f}" if type(value) is float else text
+    return spelled
+
+
+def adopt(variables: Mapping[str, str]) -> None:
+    """In a worker: takes `as_variables` in place of the settings that it inherited."""
+    _configured.clear()
+    _overridden.set(None)
+    os.environ.update(variables)
+    _reload()
+
+
+def _parsed(given: Mapping[str, object]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in given.items():
+        if name not in PARSERS:
+            raise TypeError(f"kernelcache has no setting {name!r}; it has {', '.join(PARSERS)}")
+        try:
+            values[name] = None if value is None or value == "" else PARSERS[name](value)
+        except ValueError as error:
+            given_as = name + _quoted(name, value)
+            raise ValueError(f"bad {given_as} ({PREFIX}{name.upper()}): {error}") from None
+    return values
+
+
+def configure(**settings: object) -> None:
+    """Changes settings for the whole process. Each is named like its variable, in lower case.
+
+    None goes back to the variable or the default. A bad value raises, and changes nothing.
+    `read_only` adds to the layers that are already set.
+    """
+    for name, value in _parsed(settings).items():
+        if value is None:
+            _configured.pop(name, None)
+        else:
+            _configured.update(_over(_configured, {name: value}))
+    _reload()
+
+
+@contextlib.contextmanager
+def override(**settings: object) -> Iterator[None]:
+    """Changes settings for a block, in this thread or task.
+
+    `target` is the exception: libraries keep theirs for the whole process, so it holds there.
+    """
+    values = {name: value for name, value in _parsed(settings).items() if value is not None}
+    block_target = [values.pop("target", None)]
+    with (
+        setting(_overridden, _over(_overridden.get() or {}, values)),
+        setting(careful, careful.get() or bool(values.keys() & _SEEN_BY_MEMORY)),
+    ):
+        try:
+            if block_target[0]:
+                _block_targets.append(block_target)
+                _reload()
+            yield
+        finally:
+            if block_target[0]:
+                _block_targets[:] = [other for other in _block_targets if other is not block_target]
+                _reload()
+
+
+@contextlib.contextmanager
+def unconfigured(names: Iterable[str]) -> Iterator[None]:
+    """For a block, these settings come from their variables whatever `configure` has said."""
+    earlier = {name: _configured.pop(name, None) for name in names}
+    try:
+        _reload()
+        yield
+    finally:
+        configure(**dict.fromkeys(earlier))
+        _configured.update({name: value for name, value in earlier.items() if value is not None})
+        _reload()
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

@@ -1,0 +1,80 @@
+"""What happened in one lookup."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from typing import Any
+
+
+class Outcome(str, enum.Enum):
+    """How a lookup ended. Members compare equal to their strings."""
+
+    MEMORY_HIT = "memory_hit"
+    DISK_HIT = "disk_hit"
+    REMOTE_HIT = "remote_hit"
+    WAITED = "waited"  # another process or thread compiled it meanwhile
+    COMPILED = "compiled"
+    LOCK_TIMEOUT = "lock_timeout"  # compiled after waiting in vain
+    UNCACHEABLE = "uncacheable"  # compiled, and nothing could be stored
+    ERROR = "error"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclasses.dataclass(frozen=True)
+class CompileEvent:
+    """One lookup. Times are in milliseconds, and `time` in seconds since the epoch.
+
+    `key` is readable text and `entry` the digest. `hits` and `misses` are the running
+    totals of this function in this process, this lookup included.
+    """
+
+    op: str
+    dsl: str
+    outcome: str
+    compiled: bool
+    wall_ms: float
+    key: str
+    hits: int
+    misses: int
+    reason: str = ""
+    entry: str = ""
+    trace_ms: float = 0.0
+    compile_ms: float = 0.0
+    wait_ms: float = 0.0
+    load_ms: float = 0.0
+    saved_ms: float = 0.0
+    time: float = 0.0
+    host: str = ""
+    pid: int = 0
+    rank: int | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def __str__(self) -> str:
+        verb = _VERBS.get(self.outcome, self.outcome.replace("_", " "))
+        took = f"{self.wall_ms:.0f}" if self.wall_ms >= 10 else f"{self.wall_ms:.2g}"
+        line = f"{self.op} [{self.dsl}] {verb} in {took} ms"
+        if not self.reason:
+            return line
+        is_hit = not self.compiled and self.outcome != Outcome.ERROR
+        return f"{line} ({self.reason})" if is_hit else f"{line}: {self.reason}"
+
+
+_VERBS = {
+    Outcome.WAITED.value: "waited for another compile, hit",
+    Outcome.LOCK_TIMEOUT.value: "compiled after a lock timeout",
+    Outcome.UNCACHEABLE.value: "compiled uncached",
+    Outcome.ERROR.value: "failed",
+}
+
+
+@dataclasses.dataclass
+class Totals:
+    """The running counts of one function in this process. A miss is a real compile."""
+
+    hits: int = 0
+    misses: int = 0

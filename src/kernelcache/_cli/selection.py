@@ -1,0 +1,85 @@
+"""Which entries a command that moves them is to take."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import click
+
+from kernelcache._base import adapters
+from kernelcache._base.entry import SOURCES
+from kernelcache._base.key import Address
+from kernelcache._base.settings import parse_target
+from kernelcache._cli import folder, options, output
+from kernelcache._store.transfer import Transfer, with_companions
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def _dsl(name: str) -> str:
+    return adapters.named(name) or name.lower()
+
+
+def _architecture(target: str) -> str:
+    """Each DSL has its own spelling, and sm_90a runs where sm_90 does."""
+    try:
+        target = parse_target(target)
+    except ValueError:
+        return target
+    return target.rstrip("af") if target.startswith("sm_") else target
+
+
+class Selection(NamedTuple):
+    """An entry must meet each option that is given, by any of its values."""
+
+    names: tuple[str, ...]
+    dsls: tuple[str, ...]
+    targets: tuple[str, ...]
+    used_within: float | None
+
+    def addresses(self, transfer: Transfer) -> list[Address]:
+        files = folder.entry_files(transfer.directory)
+        matchers = list(map(options.matcher, self.names))
+        dsls, targets = set(map(_dsl, self.dsls)), set(map(_architecture, self.targets))
+        is_everything = self == ((), (), (), None)
+        headers, chosen = {}, []
+        for file, header in folder.headers(transfer.directory, files):
+            address = folder.address_of(file)
+            if header is None:
+                if is_everything:
+                    transfer.problems[address] = "it is damaged: its header cannot be read"
+                continue
+            headers[address] = header
+            target = header.inputs.get("target")
+            if (
+                # A list of sources has no DSL, and goes where its entries go.
+                (header.kind != SOURCES or header.dsl)
+                and (not matchers or any(matches(header.op) for matches in matchers))
+                and (not dsls or _dsl(header.dsl) in dsls)
+                # A tuning result may name only the GPU's model.
+                and (not targets or target is None or _architecture(target) in targets)
+                and (self.used_within is None or time.time() - file.used <= self.used_within)
+            ):
+                chosen.append(address)
+        if not chosen and not is_everything:
+            present = {header.dsl for header in headers.values()}
+            present |= {header.parts.get("target", "") for header in headers.values()}
+            raise output.Failure(
+                f"no entry in {transfer.directory.path} matches. `kernelcache ls` lists them. "
+                f"Their DSLs and targets: {', '.join(sorted(filter(None, present))) or 'none'}."
+            )
+        return with_companions(chosen, headers)
+
+
+def selection_options(command: _F) -> _F:
+    """Adds the fields of Selection as parameters."""
+    for add in (
+        click.option("--used-within", type=options.AGE, help="Only what was used lately, as 7d."),
+        click.option("--target", "targets", multiple=True, help="Only for this GPU, as sm_90a."),
+        click.option("--dsl", "dsls", multiple=True, help="Only of this DSL, as triton."),
+        click.argument("names", nargs=-1, metavar="[NAME]..."),
+    ):
+        command = add(command)
+    return command

@@ -1,0 +1,61 @@
+"""How the commands that move entries start and end."""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from kernelcache._base import config
+from kernelcache._cli import folder, output
+from kernelcache._cli.output import counted
+from kernelcache._store import signing
+from kernelcache._store.transfer import Transfer
+
+_MAX_PROBLEMS_SHOWN = 10
+
+
+def checked_keys() -> signing.Keys:
+    """Fails where a job would only warn: a command has nothing else to do."""
+    settings = config.settings()
+    if problem := config.bad_variables().get("KERNELCACHE_TRUSTED_KEYS"):
+        raise output.Failure(problem)
+    try:
+        if settings.trusted_keys:
+            signing.verifiers(settings.trusted_keys)
+    except signing.KeyProblem as error:
+        raise output.Failure(f"{error}.") from None
+    return signing.Keys(settings)
+
+
+def start() -> Transfer:
+    checked_keys()
+    directory = folder.current()
+    if distrust := directory.distrust():
+        raise output.Failure(f"not using {directory.path}: {distrust}. Set KERNELCACHE_DIR.")
+    return Transfer(config.settings())
+
+
+def finish(transfer: Transfer, said: str, figures: dict[str, int], as_json: bool) -> None:
+    """The status is 1 if an entry was left out."""
+    problems = {address.digest: why for address, why in sorted(transfer.problems.items())}
+    if as_json:
+        left_out = [{"entry": entry, "problem": why} for entry, why in problems.items()]
+        output.print_json({**figures, "left_out": left_out})
+    else:
+        output.line(said)
+        if problems:
+            output.line((f"Left out {counted(len(problems), 'entry')}:", "red"))
+            output.table((), list(problems.items())[:_MAX_PROBLEMS_SHOWN])
+    if problems:
+        sys.exit(1)
+
+
+def warn_if_too_much(size: int, count: int) -> None:
+    settings = config.settings()
+    if size > settings.max_size or count > settings.max_files:
+        click.echo(
+            f"kernelcache: {counted(count, 'entry')} ({output.size(size)}) exceed the cache's "
+            "limits, so some are trimmed. Raise KERNELCACHE_MAX_SIZE or KERNELCACHE_MAX_FILES.",
+            err=True,
+        )

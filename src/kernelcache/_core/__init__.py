@@ -1,1 +1,0 @@
-"""Keys, encodings, the entry format, events and explanations. No I/O."""

@@ -1,0 +1,1 @@
+"""From a call to its event. Read `compiles`, then `fetch`, then `lookup`."""

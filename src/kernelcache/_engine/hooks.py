@@ -1,0 +1,76 @@
+"""Wrapping a DSL's private names, or stepping aside if they are not there."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from kernelcache._base import adapters
+from kernelcache._base.config import settings
+from kernelcache._base.errors import Unsupported
+from kernelcache._base.messages import cause, warn_once
+
+installed: list[Callable[..., Any]] = []
+
+
+def require(owner: Any, path: str, parameters: Iterable[str] = ()) -> Any:
+    """The attribute at a dotted path, which must take the named parameters."""
+    found = owner
+    for name in path.split("."):
+        found = getattr(found, name, None)
+        if found is None:
+            raise Unsupported(
+                f"it has no {getattr(owner, '__name__', type(owner).__name__)}.{path}"
+            )
+    if parameters:
+        taken = inspect.signature(found).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in taken.values())
+        for name in parameters:
+            if name not in taken and not takes_any:
+                raise Unsupported(f"its {path} takes no {name}")
+    return found
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces a function by `wrapper(original, *args, **kwargs)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    vars(hooked)["_kernelcache_hook"] = original
+    setattr(owner, name, hooked)
+    installed.append(hooked)
+
+
+def is_on(adapter: str) -> bool:
+    """Whether `kernelcache run` or `enable()` wants this adapter now."""
+    return adapters.enabled and adapter in settings().adapters
+
+
+def step_aside(adapter: str, why: object) -> None:
+    warn_once(
+        ("unsupported", adapter),
+        f"the {adapter} adapter does not fit the installed version ({why}), so those kernels "
+        "are not cached. Try a newer kernelcache.",
+    )
+
+
+def guarded(adapter: str, hook: Callable[[Any], None], module: Any) -> None:
+    """Calls `hook(module)`. The library's import must succeed whatever we do."""
+    try:
+        hook(module)
+    except Exception as error:
+        step_aside(adapter, error if isinstance(error, Unsupported) else cause(error))
+
+
+def rebind(original: object, new: object, package: str = "") -> None:
+    """Replaces a function in the modules of `package`, or all, that have imported it by name."""
+    for name, module in list(sys.modules.items()):
+        names = getattr(module, "__dict__", {}) if name.startswith(package) else {}
+        if names.get(attribute := getattr(original, "__name__", "")) is original:
+            names[attribute] = new

@@ -1,0 +1,88 @@
+"""Why a key has no entry."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+
+from kernelcache._base import entry as entries
+from kernelcache._base import environment, explain
+from kernelcache._base.entry import sources_address
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.key import ARGUMENTS_LENGTH, Address, to_json
+from kernelcache._store import evicted, neighbours
+from kernelcache._store.directory import Directory
+from kernelcache._store.tiers import Store
+
+_LIST = "list"
+
+
+def _readable(sources: Mapping[str, str]) -> dict[str, str]:
+    redactor = environment.redactor()
+    return {
+        name: redactor.constant(value)
+        if name.startswith("constant ")
+        else value[:16]
+        if len(value) == 64
+        else redactor.constant(value)
+        for name, value in sources.items()
+    }
+
+
+def keep_sources(store: Store, digest: str, sources: Mapping[str, str], op: str) -> None:
+    address = sources_address(digest)
+    try:
+        # Only the cache folder is asked: the list is as quickly written as fetched.
+        entries.Entry(store.directory.get(address) or b"", address)
+        return
+    except (BadEntry, OSError):
+        pass
+    header = entries.Header(address, kind=entries.SOURCES, op=op)
+    store.put(address, entries.pack(header, {_LIST: to_json(_readable(sources)).encode()}, [_LIST]))
+
+
+def stored_sources(directory: Directory, digest: str) -> dict[str, str] | None:
+    return _sources_from(directory.get, digest)
+
+
+def _sources_from(get: Callable[[Address], bytes | None], digest: str) -> dict[str, str] | None:
+    address = sources_address(digest)
+    try:
+        found = json.loads(entries.Entry(get(address) or b"", address).payload(_LIST))
+        return {str(name): str(value) for name, value in found.items()}
+    except (OSError, BadEntry, ValueError, AttributeError, RecursionError):
+        return None
+
+
+def _nearest(store: Store, address: Address, inputs: Mapping[str, str]) -> entries.Header | None:
+    """On a new host, the entry that explains a miss is in a layer or in the remote."""
+
+    def distance(header: entries.Header) -> tuple[bool, int]:
+        is_alike = header.address.digest.startswith(address.digest[:ARGUMENTS_LENGTH])
+        return not is_alike, len(explain.differences(header.inputs, inputs))
+
+    here = neighbours.nearest(store.directory, address, inputs)
+    others = store.neighbours(address, ask_remote=here is None or distance(here)[0])
+    return min(filter(None, (here, *others)), key=distance, default=None)
+
+
+def why_missing(
+    store: Store, address: Address, inputs: Mapping[str, str], sources: Mapping[str, str]
+) -> str:
+    """`inputs` are the readable parts and notes, and `sources` the list behind one of them."""
+    if evicted.has(store.directory, address):
+        return explain.EVICTED
+    nearest = _nearest(store, address, inputs)
+    if nearest is None:
+        return explain.FIRST
+    old, new = nearest.inputs, dict(inputs)
+    if "sources" not in new:  # a direct call knows nothing of a shortcut's parts
+        old = {name: value for name, value in old.items() if name in new or name in nearest.parts}
+    if sources and old.get("sources") not in (None, new.get("sources")):
+        earlier = _sources_from(lambda a: (f := store.get(a)) and f.entry.data, old["sources"])
+        if earlier is not None:
+            old |= earlier
+            new |= _readable(sources)
+            if len(explain.differences(old, new)) > 1:
+                del old["sources"], new["sources"]
+    return explain.explain(old, new) or explain.FIRST

@@ -1,0 +1,248 @@
+"""A call of a Python function that compiles. A scan makes its key, so a hit does not run it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, MutableMapping
+from contextvars import ContextVar
+from typing import Any
+
+from kernelcache._base import environment, explain, modes
+from kernelcache._base.config import careful, setting
+from kernelcache._base.errors import CompileForbidden, Miss, Uncacheable
+from kernelcache._base.key import Key
+from kernelcache._base.messages import warn_once
+from kernelcache._engine import fetch, memory, results, tracers
+from kernelcache._engine.artifact import Artifact, Output
+from kernelcache._engine.compiles import Compile
+from kernelcache._engine.lookup import Lookup
+from kernelcache._inputs.arguments import Arguments
+from kernelcache._inputs.inputs import Inputs
+from kernelcache._inputs.python.ownership import opaque_package_of
+from kernelcache._inputs.python.reachable import PythonInputs, scanned
+from kernelcache._inputs.python.recipe import Recipe, StandIn
+from kernelcache._inputs.python.scan import Scan
+
+# Off for a mere look at the cache: then a call that has no shortcut raises CompileForbidden.
+may_trace: ContextVar[bool] = ContextVar("may_trace", default=True)
+
+
+class _Packages(StandIn):
+    """The opaque packages that arguments came from. A new dtype then needs no new scan."""
+
+    __slots__ = ("names",)
+
+    def __init__(self, names: frozenset[str]) -> None:
+        self.names = names
+
+    def describe_to(self, scan: Scan, name: str) -> object:
+        scan.packages |= self.names
+        return None
+
+
+class Call(Compile[Any]):
+    """`identity` stands for the recipe's function, so that a scan from it can be kept."""
+
+    # Whether the function was written for another cache. Its user then gets no advice, and an
+    # argument that has no encoding costs only the shortcut.
+    is_foreign = False
+
+    def __init__(
+        self,
+        lookup: Lookup,
+        family: str,
+        recipe: Recipe,
+        identity: object,
+        arguments: Arguments,
+        run: Callable[[], Any],
+    ) -> None:
+        self.lookup, self.recipe, self.arguments = lookup, recipe, arguments
+        self.family, self.run = family, run
+        owners = [opaque_package_of(root) for root in arguments.roots]
+        own = [root for root, owner in zip(arguments.roots, owners, strict=True) if owner is None]
+        packages = frozenset(filter(None, owners))
+        self._roots = (recipe, _Packages(packages), *own)
+        self._identity = identity and (identity, tuple(recipe.sources), packages, *map(id, own))
+        self._found: PythonInputs | None = None
+        self._key: Key | None = None
+        # Why there is no key, and why there is to be no shortcut in any case.
+        self._no_key, self._forgone = "", "" if recipe.shortcut else "shortcut=False"
+        self._is_blind = False
+
+    def forgo_shortcut(self, why: str) -> None:
+        self._forgone = why
+
+    def missed(self) -> None:
+        """For subclasses: no shortcut was found, and the function is about to run."""
+
+    @property
+    def found(self) -> PythonInputs:
+        return self._found or self._scan(fresh=False)
+
+    def shortcut_key(self) -> Key | None:
+        """None if what the call depends on cannot be told."""
+        return self._key if self.found else None
+
+    def _scan(self, *, fresh: bool) -> PythonInputs:
+        def scan() -> PythonInputs:
+            roots = {f"root {index}": root for index, root in enumerate(self._roots)}
+            return PythonInputs(roots, tracers.among)
+
+        found = self._found = scanned(self._identity, scan, fresh=fresh)
+        stored_as = results.CODEC if self.recipe.codec else results.BYTES
+        self.lookup.dsl = found.dsls[0].NAME if found.dsls else stored_as
+        try:
+            self._key = self._key_with(found.parts())
+        except Uncacheable as error:
+            self._key, self._no_key = None, str(error)
+        return found
+
+    def _key_with(self, parts: dict[str, str]) -> Key:
+        inputs, redact = Inputs(), environment.redactor().constant
+        inputs.values(parts)
+        for name, value in self.found.arguments.items():
+            inputs.value(name, value, shown=redact(value))
+        for name, shown in self.arguments.shown().items():
+            inputs.value(name, self.arguments.parts[name], shown=shown)
+        return inputs.as_key(self.family)
+
+    def state(self) -> str | None:
+        """Changes with anything that the call reaches. None if a result may be stale anyway."""
+        key = None if self._is_blind else self.shortcut_key()
+        return key.address.digest if key else None
+
+    def through(self, table: MutableMapping[Any, Any]) -> Any:
+        """`result`, kept in memory by its key."""
+        state = None if self.arguments.problem else self.state()
+        if state is None:
+            return self.result()
+        return memory.through(self.lookup, table, state, self.result, state=self.state)
+
+    def result(self) -> Any:
+        lookup = self.lookup
+        if self.arguments.problem and not self.is_foreign:
+            return self._uncached()
+        self._forgone = self.arguments.problem or self._forgone
+        key, earlier = self.shortcut_key(), None
+        if key is not None and not self._forgone:
+            with contextlib.suppress(Miss):
+                if not lookup.settings.verify:
+                    return fetch.find(lookup, key, self.load)
+                earlier = key.address, fetch.find(lookup, key, lambda artifact: artifact)
+            self.missed()
+        if not may_trace.get():
+            raise CompileForbidden(lookup.op, "it has no shortcut")
+        # A cached scan is enough for a lookup. Scan again before storing, because a wrong entry
+        # would outlive this process.
+        if self.found.is_reused:
+            self._scan(fresh=True)
+        key, traces = self._prepare(), self.found.traces
+        if earlier is not None and key is not None and earlier[0] == key.address:
+            return self._verify(earlier[1])
+        if key is None:
+            with lookup.timing("trace") if traces else lookup.compiling():
+                result = self.build(Output(is_wanted=False), Inputs())
+        else:
+            may_wait = tracers.may_wait()
+            result = fetch.fetch(lookup, key, self, compiles=not traces, may_wait=may_wait)
+        if lookup.reason == explain.FIRST and not lookup.compiled:
+            lookup.reason = "" if lookup.untracked else "traced: first call with this key"
+        elif lookup.reason and not lookup.compiled:
+            lookup.reason = f"traced again: {lookup.reason}"
+        return result
+
+    def _prepare(self) -> Key | None:
+        """Before the function runs. Returns the key to store under, if any."""
+        lookup, key, found = self.lookup, self._key, self.found
+        for tracer in {*found.dsls, *tracers.imported()}:
+            tracer.activate()
+        lookup.notes = fetch.readable(key or self._key_with({})) | {"sources": found.digest}
+        lookup.sources = found.inputs
+        if name := self.arguments.with_address():
+            warn_once(
+                ("address", lookup.op, name),
+                f"{name} of {lookup.op} holds a memory address, so every run will miss. "
+                "Pass a value that says what the object is.",
+            )
+        if key is None or self._forgone:
+            lookup.forgo_shortcut(self._forgone or self._no_key)
+            return None
+        return key
+
+    def _uncached(self) -> Any:
+        lookup, problem = self.lookup, self.arguments.problem
+        lookup.cannot_store(problem, quiet=True)
+        warn_once(
+            ("argument", lookup.op, problem.partition(":")[0]),
+            f"{lookup.op} compiles on every call, since {problem}. Pass plain "
+            "values, such as a shape and a dtype, or give the object a __kernelcache_key__.",
+        )
+        self._scan(fresh=False)  # for the name of its DSL
+        with lookup.compiling(), setting(careful, True):
+            return modes.real(self.run())
+
+    def build(self, out: Output, inputs: Inputs) -> Any:
+        lookup, manifest = self.lookup, inputs.manifest
+        # A cached function that this one calls must not answer from a stale memory.
+        with setting(careful, True):
+            result = self.found.run(self.run, manifest) if lookup.store else self.run()
+        result = modes.real(result)
+        if changes := manifest.changes():
+            manifest.untracked.append(f"during the call, {changes}")
+        self._is_blind = bool(manifest.untracked)
+        lookup.manifest.include(manifest)
+        if self.found.traces and lookup.outcome is None and self.always_compiles():
+            # Its DSL's back end never came into it.
+            lookup.check_policy()  # late, but it could not be told before
+            lookup.did_compile()
+        if lookup.store is not None and not lookup.uncacheable:
+            try:
+                self.pack(result, out)
+            except Uncacheable as error:
+                out.discard()
+                self._unstorable(str(error), error.quiet)
+        return result
+
+    def always_compiles(self) -> bool:
+        """Whether running the function is a compile, if no back end that we hook says so."""
+        return True
+
+    def pack(self, result: Any, out: Output) -> None:
+        """Raises Uncacheable."""
+        tracer, untracked = results.pack(result, self.recipe.codec, out), self.lookup.untracked
+        if tracer is not None and tracer not in self.found.dsls:
+            untracked.append(f"it uses {tracer.NAME} in a way that we cannot follow")
+        if untracked:  # a kernel has its own entry, so only its trace is lost
+            raise Uncacheable(untracked[0], quiet=tracer is not None)
+
+    def _unstorable(self, why: str, quiet: bool) -> None:
+        lookup = self.lookup
+        if not (quiet or self.is_foreign):
+            if not (lookup.entry and self.found.traces):
+                lookup.cannot_store(why)
+                return
+            warn_once(("unstorable", lookup.op), f"{lookup.op} is traced in every process: {why}.")
+        lookup.forgo_shortcut(why)
+
+    def load(self, artifact: Artifact) -> Any:
+        return results.load(artifact, self.recipe.codec, self.lookup)
+
+    def _verify(self, earlier: Artifact) -> Any:
+        lookup, address, out = self.lookup, earlier.header.address, Output(is_wanted=True)
+        lookup.outcome, lookup.found_ms, lookup.entry = None, 0.0, ""
+        with lookup.timing("trace" if self.found.traces else "compile"):
+            result = self.build(out, Inputs())
+        if not self.found.traces:
+            lookup.did_compile()
+        agrees = results.are_same(out, earlier)
+        lookup.entry = lookup.entry or address.digest
+        lookup.reason = "verified" if agrees else "KERNELCACHE_VERIFY found a stale shortcut"
+        if not agrees and lookup.store is not None:
+            lookup.store.remove(address)
+            warn_once(
+                address,
+                f"KERNELCACHE_VERIFY found a mismatch: the shortcut of {lookup.op}"
+                f"({self.arguments.text()}) was stale, and is dropped. The function depends on "
+                "something that a shortcut cannot see. List it in sources=, or use shortcut=False.",
+            )
+        return result

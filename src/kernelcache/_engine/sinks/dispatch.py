@@ -1,0 +1,62 @@
+"""Hands an event to every sink. No sink can harm the caller."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from kernelcache._base import environment
+from kernelcache._base.config import RUN_EVENTS, Settings, setting
+from kernelcache._base.event import CompileEvent, Outcome
+from kernelcache._base.messages import cause, warn_once
+from kernelcache._engine.sinks import event_file, log, tlparse
+from kernelcache._engine.sinks.subscribers import subscribed
+from kernelcache._store.tiers import Store
+
+if TYPE_CHECKING:
+    from kernelcache._engine.sinks.recorder import Request
+
+_in_subscriber: ContextVar[bool] = ContextVar("in_subscriber", default=False)
+
+
+def wants_memory_hits(settings: Settings) -> bool:
+    return bool(subscribed) or settings.log == "all"
+
+
+def emit(event: CompileEvent, settings: Settings, store: Store | None) -> None:
+    is_memory_hit = event.outcome == Outcome.MEMORY_HIT
+    if store is not None and not is_memory_hit:
+        _guarded(event_file.append, event, store, settings.max_size)
+    if not is_memory_hit and (paths := environment.snapshot().get(RUN_EVENTS)):
+        for path in paths.split(os.pathsep):
+            _guarded(event_file.copy, event, path)
+    if not is_memory_hit or settings.log == "all":
+        if settings.log != "off" or "logging" in sys.modules:
+            _guarded(log.write, event, settings.log != "off")
+        if settings.log != "off":
+            _guarded(tlparse.write, event)
+    # A subscriber that uses a cached kernel would otherwise call itself for ever.
+    if subscribed and not _in_subscriber.get():
+        with setting(_in_subscriber, True):
+            for subscriber in list(subscribed.values()):
+                _guarded(subscriber, event)
+
+
+def record(op: str, request: Request | None, cost_ms: float, is_nested: bool) -> None:
+    """A lookup with no request is listed too, unless replaying its caller will make it."""
+    path = environment.snapshot().get(environment.RECORD)
+    if path and (request or not is_nested):
+        from kernelcache._engine.sinks import recorder
+
+        _guarded(recorder.record, path, op, request, cost_ms)
+
+
+def _guarded(sink: Callable[..., object], *args: object) -> None:
+    try:
+        sink(*args)
+    except Exception as error:
+        name = getattr(sink, "__qualname__", type(sink).__name__)
+        warn_once(("sink", name), f"the event sink {name} raised {cause(error)}. Going on.")

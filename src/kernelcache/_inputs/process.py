@@ -1,0 +1,112 @@
+"""Inputs outside the program's own objects: variables, the GPU and global modes."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from kernelcache._base import environment, target
+from kernelcache._base.key import digest
+from kernelcache._inputs import programs
+
+LOG_LEVEL_QUERIES = ("isEnabledFor", "getEffectiveLevel")
+DEVICE_QUERIES = {
+    *("get_device_capability", "get_device_properties", "get_device_name", "HardwareInfo"),
+    *("is_bf16_supported", "mem_get_info", "get_compute_capability_major_minor"),
+    *("detect_gpu_arch", "get_device_info", "get_device_attribute", "get_current_target"),
+    *("cuDeviceGetAttribute", "cuDeviceGetName", "cudaDeviceGetAttribute"),
+    *("cudaGetDeviceProperties", "getDeviceProperties", "compute_capability", "device_kind"),
+    *("nvmlDeviceGetName", "nvmlDeviceGetCudaComputeCapability", "nvidia-smi", "-arch=native"),
+}
+
+# Process-wide modes: the name that code reads one by, its module, the path to it there, and
+# its value in a process that has not imported that module.
+_MODES: dict[str, tuple[str, str, object]] = {
+    **dict.fromkeys(("argv", "parse_args", "parse_known_args"), ("sys", "argv", None)),
+    "is_compile_only": ("kernelcache", "is_compile_only", False),
+    "get_default_dtype": ("torch", "get_default_dtype", "torch.float32"),
+    "is_grad_enabled": ("torch", "is_grad_enabled", True),
+    "is_autocast_enabled": ("torch", "is_autocast_enabled", False),
+    "are_deterministic_algorithms_enabled": (
+        "torch",
+        "are_deterministic_algorithms_enabled",
+        False,
+    ),
+    "get_float32_matmul_precision": ("torch", "get_float32_matmul_precision", "highest"),
+    "allow_tf32": ("torch", "backends.cuda.matmul.allow_tf32", False),
+    "deterministic": ("torch", "backends.cudnn.deterministic", False),
+    "device_count": ("torch", "cuda.device_count", None),
+    "get_rank": ("torch.distributed", "get_rank", None),
+    "get_world_size": ("torch.distributed", "get_world_size", None),
+}
+
+
+class ProcessInputs:
+    """Decides once, from a scan's names and strings, what to look at in each lookup."""
+
+    def __init__(self, names: Collection[str], strings: set[str]) -> None:
+        # The shell sets "_" to the command's path, and code is full of that string.
+        self._strings = strings - {"_"}
+        self._modes = [name for name in _MODES if name in names]
+        self._queries_gpu = not (
+            DEVICE_QUERIES.isdisjoint(names) and DEVICE_QUERIES.isdisjoint(strings)
+        )
+        self._asks_log_level = any(name in names for name in LOG_LEVEL_QUERIES)
+        self._uses_nvrtc = "nvrtcCompileProgram" in names or "Program" in names
+        self._variables: tuple[Mapping[str, str], dict[str, str]] | None = None
+
+    def inputs(self) -> dict[str, str]:
+        """Variables come with their raw values, which the caller must mask."""
+        variables = environment.snapshot()
+        if self._variables is None or self._variables[0] is not variables:
+            self._variables = (variables, self._read_variables(variables))
+        found = dict(self._variables[1])
+        for name in self._modes:
+            found[f"mode {name}"] = _mode(*_MODES[name])
+        if self._asks_log_level:
+            found["log levels"] = _log_levels()
+        if self._queries_gpu:
+            found["GPU model"] = target.gpu_model()
+        if self._uses_nvrtc:
+            found["compiler nvrtc"] = programs.nvrtc()
+        return found
+
+    def _read_variables(self, variables: Mapping[str, str]) -> dict[str, str]:
+        found = {name: variables[name] for name in variables.keys() & self._strings}
+        found |= {name: target.resolved(name) for name in target.VARIABLES.keys() & self._strings}
+        return {
+            f"variable {name}": value
+            for name, value in found.items()
+            if not name.startswith("KERNELCACHE_")
+        }
+
+
+def _mode(module: str, path: str, default: object) -> str:
+    value: Any = sys.modules.get(module)
+    try:
+        value = functools.reduce(getattr, path.split("."), value)
+        value = value() if callable(value) else value
+    except Exception:
+        value = default
+    # The command line may hold secrets, and starts with a path.
+    return digest(repr(value[1:])) if path == "argv" else str(value)
+
+
+def _log_levels() -> str:
+    """Debug output is often compiled in by a logger's level."""
+    root = getattr(sys.modules.get("logging"), "root", None)
+    loggers = {"": root, **root.manager.loggerDict} if root else {}
+    verbose = {
+        name: logger.level
+        for name, logger in loggers.items()
+        if 0 < getattr(logger, "level", 0) < 30
+    }
+    return str(sorted(verbose.items()))
+
+
+@functools.cache
+def cpu_features() -> str:
+    with open("/proc/cpuinfo") as file:
+        return digest(next((line for line in file if line.startswith(("flags", "Features"))), ""))

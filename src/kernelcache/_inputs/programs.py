@@ -1,0 +1,108 @@
+"""A compiler's identity: its content, and that of the programs and files that it runs or loads."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import glob
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kernelcache._base import environment
+from kernelcache._base.key import digest
+from kernelcache._inputs import digests, files
+
+C_COMPILER = re.compile(r"(?:^|[/-])(g\+\+|gcc|c\+\+|cc|clang(?:\+\+)?|nvcc|hipcc)(?:-[\d.]+)?$")
+# These run the next program of the name by which they were called.
+LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
+FOR_THIS_HOST = re.compile(r"=native\b|-xHost")
+# What a compiler runs or loads by itself, as patterns below the folder above its own.
+_OF_GCC = ("lib*/gcc/*/{}/cc1", "lib*/gcc/*/{}/cc1plus")
+_OF_CLANG = ("lib*/libclang-cpp.so*", "lib*/libLLVM*.so*")
+_HELPERS = {
+    "nvcc": (
+        *("bin/nvcc.profile", "bin/ptxas", "bin/cudafe++", "bin/fatbinary", "bin/nvlink"),
+        *("nvvm/bin/cicc", "nvvm/libdevice/libdevice*.bc", "include/cuda_runtime_api.h"),
+    ),
+    "hipcc": ("llvm/bin/clang", "llvm/bin/lld", "amdgcn/bitcode/*.bc"),
+    "clang": _OF_CLANG,
+    "clang++": _OF_CLANG,
+}
+_WORD = re.compile(r"[\w./+-]{2,}")
+# Wrappers are a few lines long.
+_MAX_SCRIPT = 1 << 16
+
+
+class Program(NamedTuple):
+    """`digest` is empty if there is no such program."""
+
+    digest: str
+    compilers: list[str]  # the C and CUDA compilers that it is, or that it wraps
+    scripts: str  # the text of any wrappers, which may add flags
+
+
+def identify(*names: str, search: str | None = None) -> Program:
+    """Each name is a path, or is looked up on `search`, which is PATH by default."""
+    folders = search or environment.snapshot().get("PATH", os.defpath)
+
+    def ask() -> tuple[Program, list[str]]:
+        scripts: dict[str, str] = {}
+        paths = list(dict.fromkeys(p for name in names for p in _run_by(name, folders, scripts)))
+        content = digests.of_listing(digests.listing_of(paths))[:32] if paths else ""
+        compilers = [path for path in paths if C_COMPILER.search(path) and path not in scripts]
+        # Also where it looked, so that a new program or a changed link there is noticed.
+        places = [os.path.join(f, name) for name in names for f in ("", *folders.split(":"))]
+        return Program(content, compilers, "\n".join(scripts.values())), [*paths, *set(places)]
+
+    return files.while_unchanged((names, folders), ask)
+
+
+def _run_by(name: str, folders: str, scripts: dict[str, str]) -> Iterator[str]:
+    found = shutil.which(
+        f"{name}/gcc" if "/" in name and os.path.isdir(name) else name, path=folders
+    )
+    if found is None or (path := os.path.realpath(found)) in scripts:
+        return
+    yield path
+    if os.path.basename(path) in LAUNCHERS and os.path.basename(found) not in LAUNCHERS:
+        others = [f for f in folders.split(":") if os.path.realpath(f"{f}/{name}") != path]
+        yield from _run_by(os.path.basename(found), ":".join(others), scripts)
+    elif script := script_of(path):
+        scripts[path] = script
+        for word in _WORD.findall(script.partition("\n")[2]):
+            if C_COMPILER.search(word) or (word[0] == "/" and os.path.isfile(word)):
+                yield from _run_by(word, folders, scripts)
+    if compiler := C_COMPILER.search(path):
+        home = glob.escape(os.path.dirname(os.path.dirname(path)))
+        version = path.rpartition("-")[2] if path[-1].isdigit() else "*"
+        for helper in _HELPERS.get(compiler[1], _OF_GCC):
+            yield from sorted(glob.glob(f"{home}/{helper.format(version)}"))
+
+
+def script_of(path: str) -> str:
+    """Empty unless the file starts with #!."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if file.read(2) == b"#!":
+            return file.read(_MAX_SCRIPT).decode(errors="replace")
+    return ""
+
+
+@functools.cache
+def nvrtc() -> str:
+    """Of every NVRTC that could be loaded: asking the library itself would cost a hit 50 ms."""
+    variables = environment.snapshot()
+    folders = variables.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    folders += [f"{site}/nvidia/{name}/lib" for site in sys.path for name in ("cuda_nvrtc", "cu13")]
+    folders += [f"{variables[home]}/lib" for home in ("CONDA_PREFIX",) if home in variables]
+    homes = [variables.get("CUDA_HOME"), variables.get("CUDA_PATH"), "/usr/local/cuda"]
+    paths = {
+        os.path.realpath(f"{folder}/{name}")
+        for folder in filter(None, (*folders, *(f"{home}/lib64" for home in homes if home)))
+        for name in files.names_in(folder)
+        if name.startswith("libnvrtc.so")
+    }
+    return digest("".join(sorted(set(map(digests.of_file, paths))))) if paths else ""

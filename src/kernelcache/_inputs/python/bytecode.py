@@ -1,0 +1,289 @@
+"""What a code object names: globals, attribute chains, imports and strings."""
+
+from __future__ import annotations
+import __future__
+
+import contextlib
+import functools
+import hashlib
+import marshal
+import opcode
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+from kernelcache._inputs import files
+
+Chain = tuple[str, ...]
+# Ends a chain that is only ever added to, as in `count += 1`.
+INCREMENT = "+="
+
+_OP = opcode.opmap
+
+
+def _ops(*names: str) -> bytes:
+    """Those that this Python has. Larger numbers stand for nothing in finished code."""
+    return bytes(_OP[name] for name in names if _OP.get(name, 256) < 256)
+
+
+def _any(ops: bytes) -> bytes:
+    return b"[" + re.escape(ops) + b"]"
+
+
+_GLOBAL = _ops("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_FREE = _ops("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_ATTRIBUTE = _ops("LOAD_ATTR", "LOAD_METHOD")
+_CONSTANT = _ops("LOAD_CONST", "LOAD_SMALL_INT")
+_EXTENDED = _OP["EXTENDED_ARG"]
+_FILLER = _any(_ops("CACHE", "EXTENDED_ARG")) + b"*"
+# `dis` takes 5 µs for an instruction, and a GEMM reaches 100,000. So we match on opcodes.
+_USE = re.compile(
+    _any(_GLOBAL + _FREE)
+    + b"(?:((?:%b%b)+)|%b%b%b%b(%b))?"
+    % (
+        *(_FILLER, _any(_ATTRIBUTE)),
+        _FILLER + _any(_CONSTANT),
+        _FILLER,
+        _any(_ops("INPLACE_ADD", "BINARY_OP")),
+        _FILLER,
+        _any(_ops("STORE_GLOBAL", "STORE_DEREF")),
+    )
+)
+_IMPORT = re.compile(
+    b"(%b)%b(%b)%b%b" % (*(_any(_CONSTANT), _FILLER) * 2, _any(_ops("IMPORT_NAME")))
+)
+# These keep a flag in the lowest bit of their argument.
+_SHIFTED = _ops(
+    *(["LOAD_GLOBAL"] if sys.version_info >= (3, 11) else []),
+    *(["LOAD_ATTR"] if sys.version_info >= (3, 12) else []),
+)
+_DOTTED = re.compile(r"[A-Za-z_]\w*(?:\.\w+)*")
+_ANNOTATION = re.compile(r"[\w.]+(?:[\[\],|'\"]+ ?[\w.]*| \| [\w.]+)*")
+
+
+class Import(NamedTuple):
+    module: str
+    level: int
+    names: tuple[str, ...]
+
+
+class Parsed:
+    """Of one code object and those nested in it. `digest` leaves out files and lines."""
+
+    __slots__ = (
+        "code",
+        "digest",
+        "free",
+        "globals",
+        "imports",
+        "names",
+        "stored",
+        "strings",
+        "vouched",
+    )
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+        # Dicts, for a set's order would differ between processes.
+        self.globals: dict[Chain, None] = {}
+        self.free: dict[Chain, None] = {}
+        self.stored: dict[Chain, None] = {}
+        self.imports: dict[Import, None] = {}
+        self.names: set[str] = set()
+        self.strings: set[str] = set()
+        # The state of its file when we last knew that the two agreed.
+        self.vouched: object = None
+        self.digest = self._read(code).hex()
+
+    def _read(self, code: CodeType) -> bytes:
+        raw, names = code.co_code, code.co_names
+        ops, args = raw[::2], raw[1::2]
+
+        def argument(index: int) -> int:
+            value, shift = args[index], 8
+            while ops[index - shift // 8] == _EXTENDED:
+                value |= args[index - shift // 8] << shift
+                shift += 8
+            return value >> 1 if ops[index] in _SHIFTED else value
+
+        def constant(index: int) -> Any:
+            value = argument(index)
+            return code.co_consts[value] if ops[index] == _OP["LOAD_CONST"] else value
+
+        seen = set()
+        for use in _USE.finditer(ops):
+            start, end = use.span()
+            if ops[start - 1] != _EXTENDED:
+                text = raw[2 * start : 2 * end]
+                if text in seen:
+                    continue
+                seen.add(text)
+            is_free = ops[start] in _FREE
+            chain = [_variable(code, argument(start)) if is_free else names[argument(start)]]
+            if use[1]:
+                chain += [names[argument(at)] for at in range(start, end) if ops[at] in _ATTRIBUTE]
+            elif use[2]:
+                stored = (ops[end - 1] == _OP["STORE_DEREF"], argument(end - 1))
+                chain += [INCREMENT] if stored == (is_free, argument(start)) else []
+            (self.free if is_free else self.globals)[tuple(chain)] = None
+        if _OP["IMPORT_NAME"] in ops:
+            for found in _IMPORT.finditer(ops):
+                level, wanted = constant(found.start(1)), constant(found.start(2))
+                self.imports[Import(names[argument(found.end() - 1)], level, wanted or ())] = None
+        if _OP["STORE_GLOBAL"] in ops:
+            places = (at for at, op in enumerate(ops) if op == _OP["STORE_GLOBAL"])
+            self.stored.update(dict.fromkeys((names[argument(at)],) for at in places))
+        self.names.update(names)
+        constants = [self._constant(value) for value in code.co_consts]
+        if code.co_flags & __future__.annotations.compiler_flag:
+            self._quoted_annotations(code)
+        described = (
+            *(raw, constants, names, code.co_varnames, code.co_freevars, code.co_cellvars),
+            *(code.co_name, code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount),
+            *(code.co_flags, getattr(code, "co_exceptiontable", b"")),
+        )
+        # Version 2 does not record which objects are shared or interned.
+        return hashlib.sha256(marshal.dumps(described, 2)).digest()
+
+    def _constant(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is str:
+            self.strings.add(value)
+        elif kind is CodeType:
+            return [self._read(value)]
+        elif kind is tuple:
+            return tuple(map(self._constant, value))
+        elif kind is frozenset:
+            return ["set", *sorted(marshal.dumps(self._constant(item), 2) for item in value)]
+        elif kind is slice:
+            return ["slice", value.start, value.stop, value.step]
+        return value
+
+    def _quoted_annotations(self, code: CodeType) -> None:
+        """A DSL evaluates the annotations of a nested function, which are strings here."""
+        if any(type(value) is CodeType for value in code.co_consts):
+            for value in code.co_consts:
+                for text in value if type(value) is tuple else (value,):
+                    if type(text) is str and len(text) < 200 and _ANNOTATION.fullmatch(text):
+                        self.globals.update(dict.fromkeys(chains_in(text)))
+
+
+def chains_in(annotation: str) -> list[Chain]:
+    return [tuple(name.split(".")) for name in _DOTTED.findall(annotation)]
+
+
+def _variable(code: CodeType, index: int) -> str:
+    if sys.version_info >= (3, 11):
+        return str(code._varname_from_oparg(index))  # type: ignore[attr-defined]
+    return (code.co_cellvars + code.co_freevars)[index]
+
+
+# Far more than a program has, unless it makes code in a loop.
+_MAX_PARSED = 50_000
+_parsed: dict[int, Parsed] = {}
+
+
+def parse(code: CodeType) -> Parsed:
+    found = _parsed.get(id(code))
+    if found is None:
+        if len(_parsed) > _MAX_PARSED:
+            _parsed.clear()
+        found = _parsed[id(code)] = Parsed(code)
+    return found
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for value in code.co_consts:
+        if type(value) is CodeType:
+            yield from nested(value)
+
+
+def assigns(code: CodeType, name: str) -> bool:
+    """Whether the code may assign a global or an attribute of this name."""
+    import dis
+
+    return any(
+        step.opname in ("STORE_GLOBAL", "STORE_ATTR") and step.argval == name
+        for inner in nested(code)
+        if name in inner.co_names
+        for step in dis.get_instructions(inner)
+    )
+
+
+_import_uses: dict[CodeType, dict[Import, list[Chain]]] = {}
+
+
+def import_uses(code: CodeType) -> dict[Import, list[Chain]]:
+    """For each import statement, the attribute chains taken from the module that it yields."""
+    if code not in _import_uses:
+        _import_uses[code] = _find_import_uses(code)
+    return _import_uses[code]
+
+
+def _find_import_uses(code: CodeType) -> dict[Import, list[Chain]]:
+    import dis
+
+    bound: list[tuple[Import, Chain, str | None]] = []
+    uses: dict[str, dict[Chain, None]] = {}
+    for inner in nested(code):
+        steps = [step for step in dis.get_instructions(inner) if step.opcode != _EXTENDED]
+        statement = None
+        path: list[str] = []
+        for index, step in enumerate(steps):
+            variables = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+            if step.opname == "IMPORT_NAME":
+                level, wanted = steps[index - 2].argval, steps[index - 1].argval
+                statement, path = Import(step.argval, level, wanted or ()), []
+            elif step.opname == "IMPORT_FROM":
+                path.append(step.argval)
+            elif statement and step.opname.startswith("STORE_") and (path or not statement.names):
+                is_local = step.opname.startswith(("STORE_FAST", "STORE_DEREF"))
+                bound.append((statement, tuple(path), variables[0] if is_local else None))
+                statement, path = statement if statement.names else None, []
+            if "LOAD_FAST" in step.opname or step.opcode in _FREE:
+                if step.opname.count("LOAD_FAST") == 2:
+                    uses.setdefault(variables[0], {})[()] = None
+                chain = []
+                for later in range(index + 1, len(steps)):
+                    if steps[later].opcode not in _ATTRIBUTE:
+                        break
+                    chain.append(steps[later].argval)
+                # Closures are built with LOAD_FAST from 3.13 on, which makes this too careful.
+                uses.setdefault(variables[-1], {})[tuple(chain)] = None
+    found: dict[Import, list[Chain]] = {}
+    is_hidden = not parse(code).names.isdisjoint(("eval", "exec", "locals", "vars"))
+    for statement, start, variable in bound:
+        chains = uses.get(variable, {}) if variable and not is_hidden else {(): None}
+        found.setdefault(statement, []).extend(start + chain for chain in chains)
+    return found
+
+
+def still_matches(parsed: Parsed, now: files.Signature, was_read: bool) -> bool:
+    """Whether loaded code is what its file says now.
+
+    A DSL reads the file again when it first traces a function, so the two must agree.
+    `was_read` says that it has done so already, at a time that we do not know.
+    """
+    if parsed.vouched != now:
+        code = parsed.code
+        is_untouched = parsed.vouched is None and now.ctime < files.STARTED
+        if not is_untouched and (
+            was_read or (parsed.digest, code.co_firstlineno) not in _compiled(code.co_filename, now)
+        ):
+            return False
+        parsed.vouched = now
+    return True
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(path: str, _state: files.Signature) -> set[tuple[str, int]]:
+    with contextlib.suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with open(path, "rb") as file:
+            module = compile(file.read(), path, "exec", dont_inherit=True)
+        return {(Parsed(code).digest, code.co_firstlineno) for code in nested(module)}
+    return set()

@@ -1,0 +1,130 @@
+"""Follows `name.attribute.attribute`, so that of a module or an object only the rest counts."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from kernelcache._base.encoding import MISSING
+from kernelcache._inputs import packages
+from kernelcache._inputs.python.bytecode import INCREMENT, Chain
+from kernelcache._inputs.python.ownership import class_dict, opaque_package_of
+
+if TYPE_CHECKING:
+    from kernelcache._inputs.python.scan import Scan
+
+_DATA = {
+    *(type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis)),
+    *(tuple, list, dict, set, frozenset),
+}
+_MODULE_INTERNALS = {
+    *("__file__", "__name__", "__spec__", "__path__", "__package__", "__loader__", "__cached__"),
+    *("__builtins__", "__warningregistry__"),
+}
+
+
+def from_globals(scan: Scan, namespace: dict[str, Any], chain: Chain) -> None:
+    if not scan.first_time(id(namespace), chain):
+        return
+    name, label = chain[0], scan.namespace(namespace)
+    # The label says as much, without the path. "@" starts the helpers of pytest's asserts.
+    if name in _MODULE_INTERNALS or name.startswith("@"):
+        return
+    value = scan.guards.item(namespace, name)
+    if value is MISSING:
+        if scan.guards.item(namespace, "__getattr__") is not MISSING:
+            from_globals(scan, namespace, ("__getattr__",))
+        fallback = namespace.get("__builtins__", builtins)
+        value = scan.guards.item(fallback if type(fallback) is dict else vars(fallback), name)
+    from_value(scan, namespace, f"{label}.{name}", value, chain[1:])
+
+
+def from_value(scan: Scan, holder: object, name: str, value: Any, rest: Chain) -> None:
+    """Goes on through modules and plain attributes. What it stops at counts as a whole.
+
+    `holder` tells apart the bindings that have one name, as a module and an object may.
+    """
+    kind = type(value)
+    if not scan.notes_writes and (kind, *rest) in ((int, INCREMENT), (list, "append")):
+        return  # only written here: a counter or a log
+    if rest and rest[0] not in (INCREMENT, "__dict__", "__class__"):
+        if issubclass(kind, ModuleType):
+            label = from_module(scan, value, rest)
+            if scan.first_time(name, id(holder), "module"):
+                scan.note(f"code {name}", label)
+            return
+        own = _own_attributes(scan, value, rest[0])
+        if own is not None:
+            from_value(scan, own, f"{name}.{rest[0]}", scan.guards.field(own, rest[0]), rest[1:])
+            return
+    if scan.first_time(name, id(holder)):
+        scan.bind(name, value)
+
+
+def from_module(scan: Scan, module: ModuleType, chain: Chain) -> str:
+    """Returns the module's label."""
+    namespace = vars(module)
+    dotted = str(namespace.get("__name__"))
+    package = packages.opaque(dotted)
+    if package is not None:
+        scan.packages.add(package)
+        scan.names.add(dotted)
+        if scan.first_time(id(namespace), chain):
+            _from_opaque(scan, module, f"{dotted}.{chain[0]}", chain)
+        return dotted
+    if scan.first_time(id(module), "class") and (
+        scan.guards.attribute(module, "__class__") is not ModuleType
+    ):
+        scan.module(module)
+    from_globals(scan, namespace, chain)
+    return scan.namespace(namespace)
+
+
+def _from_opaque(scan: Scan, module: ModuleType, name: str, chain: Chain) -> None:
+    value: Any = scan.guards.item(vars(module), chain[0])
+    if value is MISSING and type(module).__name__.endswith(
+        ("ConfigModule", "ConfigModuleInstance")
+    ):
+        value = scan.guards.attribute(module, chain[0])
+    if value is sys.modules:
+        scan.give_up(f"it reaches {name}, and so any module")
+    elif isinstance(value, ModuleType) and chain[1:]:
+        # Which submodules are loaded differs between processes, so it is not an input.
+        label = from_module(scan, value, chain[1:])
+        if packages.opaque(label) is None:
+            scan.note(f"code {name}", label)
+    elif may_be_monkeypatch(value):
+        from_value(scan, vars(module), name, value, chain[1:])
+    elif isinstance(value, (type, FunctionType, BuiltinFunctionType)) and (
+        value.__name__ != chain[0] and scan.first_time(name)
+    ):
+        scan.note(f"code {name}", f"{value.__module__}.{value.__qualname__}")
+
+
+def may_be_monkeypatch(value: Any) -> bool:
+    """Of an opaque module's attributes, these are the ones that a program may have set."""
+    if type(value) in _DATA:
+        return value is not sys.path
+    if isinstance(value, (type, FunctionType)):
+        return opaque_package_of(value) is None
+    return value is not MISSING and packages.opaque(str(type(value).__module__)) is None
+
+
+def _own_attributes(scan: Scan, value: object, name: str) -> dict[str, Any] | None:
+    """The instance's dict, if reading `name` does nothing but look there."""
+    kind, guards = type(value), scan.guards
+    if kind in _DATA or not kind.__dictoffset__ or callable(value):
+        return None
+    if kind is not SimpleNamespace and kind.__getattribute__ is not object.__getattribute__:
+        return None
+    own = guards.attribute(value, "__dict__")
+    if type(own) is not dict or name not in own:
+        return None
+    guards.attribute(value, "__class__")
+    for base in kind.__mro__[:-1]:
+        descriptor = type(guards.item(class_dict(base), name))
+        if hasattr(descriptor, "__set__") or hasattr(descriptor, "__delete__"):
+            return None
+    return own

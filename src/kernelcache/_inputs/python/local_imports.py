@@ -1,0 +1,328 @@
+"""Import statements inside functions.
+
+A module that is not imported yet counts by its file and by those that it would import. So a
+hit imports nothing, and we never run a module before the program does. Once a miss has
+imported it, it goes on counting that way for as long as it stays as the import left it.
+Otherwise the later calls of a cold process would have other keys than in a warm one.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from kernelcache._base import environment, imports
+from kernelcache._inputs import files, observer, packages
+from kernelcache._inputs.manifest import Manifest
+from kernelcache._inputs.python import bytecode, chains
+from kernelcache._inputs.python.library_objects import memo_items
+from kernelcache._inputs.python.reflection import UNFOLLOWABLE
+from kernelcache._inputs.python.scan import Scan
+
+# Each costs a millisecond or so in every warm process.
+MAX_UNIMPORTED = 100
+
+# Every process has these, so monkeypatches in them count alike in a cold and a warm one.
+_ALWAYS_LOADED = ("builtins", "os", "sys")
+_FRESH = {
+    "__name__",
+    "__doc__",
+    "__package__",
+    "__loader__",
+    "__spec__",
+    "__path__",
+    "__file__",
+    "__cached__",
+}
+
+
+class _Import(NamedTuple):
+    """One that we saw run: a digest of its files before, and of its modules' values after."""
+
+    name: str
+    modules: frozenset[str]
+    before: str
+    after: str
+    memos: tuple[Any, ...]
+
+
+_pristine: dict[str, _Import] = {}
+# The state of an import's memos after it, or after the last call that counted it by its files.
+_filled: dict[_Import, str | None] = {}
+# What a module did on import that its source does not tell.
+_impure: dict[str, str] = {}
+_inside = threading.local()
+
+
+class Follower:
+    """Follows the imports of one scan. `assumed` are modules already known to be pristine."""
+
+    def __init__(self, assumed: frozenset[str] = frozenset()) -> None:
+        self._assumed = assumed
+        self._verdicts: dict[_Import, bool] = {}
+
+    def __call__(self, scan: Scan, parsed: bytecode.Parsed, namespace: dict[str, Any]) -> None:
+        package = namespace.get("__package__") or ""
+        for statement in parsed.imports:
+            name = _absolute(statement, package)
+            if name in _ALWAYS_LOADED:
+                for chain in bytecode.import_uses(parsed.code).get(statement, [()]):
+                    if chain:
+                        chains.from_module(scan, sys.modules[name], chain)
+                    else:
+                        scan.values.at(name, sys.modules[name])
+            elif name is not None and not _is_opaque(scan, name, statement):
+                self._statement(scan, name, statement.names)
+                start = name if statement.names else name.partition(".")[0]
+                for chain in bytecode.import_uses(parsed.code).get(statement, [()]):
+                    _use(scan, start, chain)
+
+    def _statement(self, scan: Scan, name: str, members: tuple[str, ...]) -> None:
+        parts = name.split(".")
+        for end in range(1, len(parts) + 1):
+            self.module(scan, ".".join(parts[:end]))
+        for member in members:
+            inner = f"{name}.{member}"
+            is_value = member in getattr(sys.modules.get(name), "__dict__", ())
+            if inner in sys.modules or (not is_value and _spec(inner)):
+                self.module(scan, inner)
+
+    def module(self, scan: Scan, name: str) -> None:
+        if name in scan.unimported or (name in sys.modules and not self._is_pristine(scan, name)):
+            return
+        if name not in self._assumed:
+            scan.guards.item(sys.modules, name)
+        # Unless we can follow it, the inputs hold only for a call that does not import it.
+        scan.unimported[name] = None
+        scan.inputs[f"code import {name}"] = "not followed"
+        if len(scan.unimported) > MAX_UNIMPORTED:
+            return
+        if scan.first_time("sys.path"):
+            scan.guards.probe(lambda: list(sys.path))
+        spec = _spec(name)
+        if spec is None:
+            scan.guards.probe(lambda: _spec(name) is None)
+            return
+        state = scan.file(spec.origin, name) if spec.origin else None
+        parsed = _parse(name, spec.origin, state) if state else None
+        if parsed is None and spec.origin and not (state and spec.origin.endswith(".so")):
+            return
+        if parsed and _is_unfollowable(parsed):
+            return
+        scan.unimported[name] = spec.origin or ""
+        scan.modules.add(name)
+        imports.around_import(name, _record)
+        # An edit within one second can leave stale bytecode, and that is what would run.
+        scan.inputs[f"code import {name}"] = parsed.digest if parsed else "by file"
+        if parsed:
+            self._unimported(scan, parsed, spec.parent or "")
+
+    def _unimported(self, scan: Scan, parsed: bytecode.Parsed, package: str) -> None:
+        """What the module does with a name is not known, so each counts whole."""
+        scan.names |= parsed.names
+        scan.strings |= parsed.strings
+        for used in sorted(vars(builtins).keys() & {chain[0] for chain in parsed.globals}):
+            if not used.startswith("_") and chains.may_be_monkeypatch(vars(builtins)[used]):
+                chains.from_module(scan, builtins, (used,))
+        for statement in parsed.imports:
+            name = _absolute(statement, package)
+            if name is not None and not _is_opaque(scan, name, statement):
+                self._statement(scan, name, statement.names)
+                for member in statement.names or ("*",):
+                    _use(scan, name, () if member == "*" else (member,))
+                # `import a.b` yields `a`, and so all else that is in there.
+                while not statement.names and (name := name.rpartition(".")[0]):
+                    held = getattr(sys.modules.get(name), "__dict__", {})
+                    for member in sorted(parsed.names & held.keys()):
+                        _use(scan, name, (member,))
+
+    def _is_pristine(self, scan: Scan, name: str) -> bool:
+        seen = _pristine.get(name)
+        if name in self._assumed or seen is None:
+            return name in self._assumed
+        if seen not in self._verdicts:
+            assumed = self._assumed | seen.modules
+            scans = _by_file(seen.name, assumed), _by_value(seen.modules, assumed), _by_memos(seen)
+            states = (seen.before, seen.after, _filled[seen] or "")
+            self._verdicts[seen] = tuple(map(_state, scans)) == states
+            for other in scans:
+                scan.guards.include(other.guards)
+                scan.is_weak |= other.is_weak
+            scan.guards.probe(environment.snapshot)
+        return self._verdicts[seen]
+
+
+def unexpected(scan: Scan) -> str | None:
+    """After a call: an import that was not as the scan expected."""
+    for name, origin in scan.unimported.items():
+        module = sys.modules.get(name)
+        if module is not None and origin != (getattr(module, "__dict__", {}).get("__file__") or ""):
+            return f"it imports {name}, which cannot be followed until then; import it beforehand"
+        if module is not None and name in _impure:
+            return f"{name} {_impure[name]} when it is imported; import it beforehand"
+    return None
+
+
+def hidden(scan: Scan, seen: observer.Observation) -> str | None:
+    """After a call: code that it reached by a name in a pickle or in a string."""
+    for module, name in seen.unpickled:
+        found: object = sys.modules.get(module)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if not (packages.opaque(module) or scan.unimported.get(module) or scan.reaches(found)):
+            return f"unpickles {module}.{name}"
+    for parsed in map(bytecode.Parsed, seen.evaluated):
+        if _is_unfollowable(parsed) or not all(
+            packages.opaque(each.module) for each in parsed.imports
+        ):
+            return "evaluates a string that imports"
+    return None
+
+
+def settle(scan: Scan) -> None:
+    """After a call with no untracked: what it put into those modules' memos follows from them."""
+    for seen in {_pristine[name] for name in scan.unimported.keys() & _pristine.keys()}:
+        _filled[seen] = _state(_by_memos(seen))
+
+
+def _is_unfollowable(parsed: bytecode.Parsed) -> bool:
+    return not parsed.names.isdisjoint((*UNFOLLOWABLE, "modules"))
+
+
+def _use(scan: Scan, name: str, chain: bytecode.Chain) -> None:
+    while chain and (f"{name}.{chain[0]}" in scan.unimported or name in scan.unimported):
+        name, chain = f"{name}.{chain[0]}", chain[1:]
+        if name not in scan.unimported and name not in sys.modules:
+            return
+    module = sys.modules.get(name)
+    if isinstance(module, ModuleType) and name not in scan.unimported:
+        if chain:
+            chains.from_module(scan, module, chain)
+        else:
+            scan.module(module)
+
+
+def _by_file(name: str, assumed: frozenset[str]) -> Scan:
+    follower = Follower(assumed)
+    scan = Scan(follower)
+    follower.module(scan, name)
+    return _finished(scan)
+
+
+def _by_value(names: frozenset[str], assumed: frozenset[str]) -> Scan:
+    scan = Scan(Follower(assumed))
+    for name in sorted(names & sys.modules.keys()):
+        scan.module(sys.modules[name], submodules=False)
+    return _finished(scan)
+
+
+def _by_memos(seen: _Import) -> Scan:
+    scan = Scan(Follower(seen.modules))
+    scan.bind("memos", list(map(memo_items, seen.memos)))
+    return _finished(scan)
+
+
+def _finished(scan: Scan) -> Scan:
+    scan.run()
+    scan.close()
+    return scan
+
+
+def _state(scan: Scan) -> str | None:
+    variables = environment.snapshot()
+    named = sorted(scan.strings - {"_"} & variables.keys())
+    return (
+        None
+        if scan.uncacheable
+        else scan.digest() + repr([(name, variables[name]) for name in named])
+    )
+
+
+def _record(module: ModuleType, execute: Callable[[], None]) -> None:
+    """Around the outermost import, on behalf of all that it brings."""
+    name, scan = module.__name__, None
+    if vars(module).keys() - _FRESH:  # a reload
+        _pristine.pop(name, None)
+    elif name not in getattr(_inside, "modules", ()):
+        with contextlib.suppress(Exception):
+            scan = _by_file(name, frozenset([name]))
+    if scan is None:
+        execute()
+        return
+    before, absent = _state(scan), {name, *(scan.unimported.keys() - sys.modules.keys())}
+    outer, _inside.modules = getattr(_inside, "modules", ()), absent
+    try:
+        with observer.observe(Manifest(), scan) as seen:
+            execute()
+    finally:
+        _inside.modules = outer
+    modules = frozenset(absent & sys.modules.keys())
+    read = [f"reads {one.label.partition(' ')[2]}" for one in seen.manifest.inputs.values()]
+    if did := next(iter([*read, *seen.manifest.untracked]), hidden(scan, seen)):
+        _impure.update(dict.fromkeys(modules, did))
+        return
+    for each in modules:
+        _impure.pop(each, None)
+    with contextlib.suppress(Exception):
+        if (
+            before
+            and not unexpected(scan)
+            and (after := _state(values := _by_value(modules, modules)))
+        ):
+            done = _Import(name, modules, before, after, tuple(memo for _, memo in values.memos))
+            _filled[done] = _state(_by_memos(done))
+            _pristine.update(dict.fromkeys(modules, done))
+
+
+def _absolute(statement: bytecode.Import, package: str) -> str | None:
+    if not statement.level:
+        return statement.module
+    parts = package.split(".") if package else []
+    if statement.level > len(parts):
+        return None
+    return ".".join(filter(None, [*parts[: len(parts) - statement.level + 1], statement.module]))
+
+
+def _is_opaque(scan: Scan, name: str, statement: bytecode.Import) -> bool:
+    package = packages.opaque(name)
+    if package is None or not all(
+        packages.opaque(f"{name}.{member}") for member in statement.names
+    ):
+        return False
+    scan.packages.add(package)
+    return True
+
+
+def _spec(name: str) -> ModuleSpec | None:
+    parent = name.rpartition(".")[0]
+    if not parent:
+        return imports.find_spec(name)
+    if parent in sys.modules:
+        path = getattr(sys.modules[parent], "__dict__", {}).get("__path__")
+    else:
+        above = _spec(parent)
+        path = above.submodule_search_locations if above else None
+    try:
+        return imports.find_spec(name, path) if path else None
+    except KeyError:  # a namespace package, whose path asks for its unimported parent
+        spec = ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = [
+            f"{folder}/{name.rpartition('.')[2]}" for folder in path or ()
+        ]
+        return spec
+
+
+@functools.lru_cache(maxsize=512)
+def _parse(name: str, path: str, _state: files.Signature) -> bytecode.Parsed | None:
+    try:
+        code = SourceFileLoader(name, path).get_code(name) if path.endswith(".py") else None
+    except Exception:
+        return None
+    return bytecode.Parsed(code) if code else None

@@ -1,0 +1,57 @@
+"""How our own objects appear in a scan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kernelcache._base.codec import Codec
+    from kernelcache._inputs.python.scan import Scan
+
+
+class StandIn:
+    """Says what an object of ours depends on, so that a scan does not enter our caches."""
+
+    __slots__ = ()
+
+    def describe_to(self, scan: Scan, name: str) -> object:
+        """Returns what to describe in its place."""
+        raise NotImplementedError
+
+
+class Text(StandIn):
+    """A description that is ready."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def text_for(self, scan: Scan) -> str:
+        return self.text
+
+
+class Recipe(StandIn):
+    """What the user said about a cached function."""
+
+    __slots__ = ("callers", "codec", "forget", "function", "shortcut", "sources")
+
+    def __init__(
+        self, function: Any, sources: Sequence[str], shortcut: bool, codec: Codec | None
+    ) -> None:
+        self.function = function
+        self.sources = sources
+        self.shortcut = shortcut
+        self.codec = codec
+        # The running calls that may call this one, from any thread, and how to tell its memory.
+        self.callers: list[object] = []
+        self.forget: Callable[[], None] = lambda: None
+
+    def describe_to(self, scan: Scan, name: str) -> object:
+        scan.sources(name, self.sources)
+        if not name.startswith("root 0#"):
+            scan.recipes.append(self)
+            if not self.shortcut:
+                scan.give_up(f"it calls {name.partition('#')[0]}, which has shortcut=False")
+        return self.function, self.codec

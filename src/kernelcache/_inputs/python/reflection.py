@@ -1,0 +1,122 @@
+"""What only reflection can read. It counts if some reached code names a way to read it."""
+
+from __future__ import annotations
+
+import copyreg
+import dataclasses
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from kernelcache._base.encoding import MISSING
+from kernelcache._inputs.python import chains
+
+if TYPE_CHECKING:
+    from kernelcache._inputs.python.scan import Scan
+
+# Code that uses one of these names can reach what no scan finds.
+UNFOLLOWABLE = {
+    **dict.fromkeys(
+        (
+            *("import_module", "__import__", "spec_from_file_location", "run_path", "run_module"),
+            *("resolve_name", "entry_points"),
+        ),
+        "imports a module by a computed name",
+    ),
+    **dict.fromkeys(("f_globals", "f_locals", "getmodule"), "looks into frames or modules"),
+}
+# Common strings, and attributes of `sys` that hold paths.
+_PATHS = {"argv", "executable", "prefix"}
+
+
+def _annotations(scan: Scan, label: str, function: FunctionType) -> None:
+    if "_decorator_location" not in vars(function):  # a DSL's function has had its turn
+        annotations = scan.guards.attribute(function, "__annotations__")
+        scan.annotations(label, annotations, function.__globals__)
+
+
+def _signature(scan: Scan, label: str, function: FunctionType) -> None:
+    # A DSL states the signatures of its own functions when it traces them.
+    if "__signature__" in vars(function) and "_decorator_location" not in vars(function):
+        scan.bind(f"{label}.__signature__", vars(function)["__signature__"], "code")
+
+
+def _function_doc(scan: Scan, label: str, function: FunctionType) -> None:
+    scan.bind(f"{label}.__doc__", scan.guards.attribute(function, "__doc__"), "code")
+
+
+def _globals(scan: Scan, label: str, function: FunctionType) -> None:
+    scan.whole(function.__globals__)
+
+
+def _class_doc(scan: Scan, label: str, cls: type) -> None:
+    if not dataclasses.is_dataclass(cls):  # whose generated text may hold addresses
+        scan.bind(f"{label}.__doc__", vars(cls).get("__doc__"), "code")
+
+
+def _bases(scan: Scan, label: str, cls: type) -> None:
+    scan.bind(f"{label}.__orig_bases__", vars(cls).get("__orig_bases__"), "code")
+
+
+def _subclasses(scan: Scan, label: str, cls: type) -> None:
+    found: list[type] = scan.guards.probe(lambda: type.__subclasses__(cls))
+    scan.bind(f"{label}.__subclasses__", found, "code")
+
+
+def _reducer(scan: Scan, label: str, cls: Any) -> None:
+    table: Any = copyreg.dispatch_table
+    if (reducer := scan.guards.item(table, cls)) is not MISSING:
+        scan.bind(f"{label}.__reduce__", reducer, "code")
+
+
+_DOC = ("__doc__", "getdoc")
+# What it applies to, the names by which code reads it, and how to count it.
+_ASPECTS: tuple[tuple[type, tuple[str, ...], Callable[[Scan, str, Any], None]], ...] = (
+    (
+        FunctionType,
+        ("__annotations__", "get_type_hints", "get_annotations", "annotation", "return_annotation"),
+        _annotations,
+    ),
+    (FunctionType, ("signature", "__signature__"), _signature),
+    (FunctionType, _DOC, _function_doc),
+    (FunctionType, ("__globals__",), _globals),
+    (type, _DOC, _class_doc),
+    (type, ("__orig_bases__", "get_original_bases"), _bases),
+    (type, ("__subclasses__",), _subclasses),
+    (type, ("copy", "deepcopy", "dumps"), _reducer),
+)
+
+
+class Reflection:
+    def __init__(self) -> None:
+        # The standard modules that are handed around as values.
+        self.modules: list[ModuleType] = []
+        # For each aspect, how many of the scan's labelled things have been looked at.
+        self._counted = [0] * len(_ASPECTS)
+        self._waiting: list[tuple[tuple[str, ...], str, Callable[[], object]]] = []
+
+    def if_named(self, readers: tuple[str, ...], name: str, read: Callable[[], object]) -> None:
+        """Counts a state of some object if code uses one of the names in `readers`."""
+        self._waiting.append((readers, name, read))
+
+    def add_to(self, scan: Scan) -> bool:
+        """Returns whether there was anything new to look at."""
+        labelled, added = scan.labelled(), False
+        for index, (kind, readers, count) in enumerate(_ASPECTS):
+            if not scan.names.isdisjoint(readers):
+                new, self._counted[index] = labelled[self._counted[index] :], len(labelled)
+                for label, thing in new:
+                    if issubclass(type(thing), kind):
+                        count(scan, label, thing)
+                        added = True
+        for readers, name, read in list(self._waiting):
+            if not scan.names.isdisjoint(readers) and scan.first_time(name, readers):
+                scan.bind(name, scan.guards.probe(read))
+        for module in list(self.modules):  # as in getattr(sys, "flag", None)
+            if scan.first_time(id(module), "size"):
+                scan.guards.probe(vars(module).__len__)
+            for name in sorted((scan.strings & vars(module).keys()) - _PATHS):
+                if not name.startswith("__") and scan.first_time(id(module), name, "getattr"):
+                    chains.from_module(scan, module, (name,))
+                    added = True
+        return added

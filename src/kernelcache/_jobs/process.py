@@ -1,0 +1,132 @@
+"""One worker process, as its owner sees it. A crash or a hang costs the task in hand only."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+
+import kernelcache
+from kernelcache._base.config import RUN_EVENTS
+from kernelcache._base.environment import RECORD, WORKER
+from kernelcache._base.messages import warn_once
+from kernelcache._jobs.task import FAILED, WARNING, Precompiled, Task
+
+# A worker may still be uploading to a remote when it is told to end.
+_GRACE = 30
+_START = f"import sys; sys.path.append(sys.argv[1]); import {__package__}.worker as w; w.main()"
+_WARNINGS = re.compile(f"{WARNING}kernelcache: (.*)")
+_HOME = os.path.dirname(os.path.dirname(kernelcache.__file__))
+
+
+class Process:
+    """Started by its first task, and again when the target changes: modules read it on import."""
+
+    def __init__(self, variables: Mapping[str, str], path: Sequence[str]) -> None:
+        self._variables, self._path = variables, path
+        self._process: subprocess.Popen[bytes] | None = None
+        self._target: str | None = None
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def _start(self, target: str | None) -> subprocess.Popen[bytes]:
+        environment = {**os.environ, **self._variables}
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+        environment[WORKER] = "1"
+        for name in (RECORD, RUN_EVENTS, "KERNELCACHE_DISABLE"):
+            environment.pop(name, None)
+        if target:
+            environment["KERNELCACHE_TARGET"] = target
+        # Its own session, so that a kill takes its compilers along and Ctrl-C reaches only us.
+        process = subprocess.Popen(
+            [sys.executable, "-c", _START, _HOME],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._output,
+            env=environment,
+            bufsize=0,
+            start_new_session=True,
+        )
+        self._process, self._target = process, target
+        self._send(list(self._path))
+        return process
+
+    def _send(self, message: object) -> None:
+        assert self._process and self._process.stdin
+        data = f"{json.dumps(message)}\n".encode()
+        with contextlib.suppress(BrokenPipeError):  # the missing answer tells
+            while data:
+                data = data[self._process.stdin.write(data) :]
+
+    def perform(self, task: Task, allowed: str, timeout: float) -> Precompiled:
+        if self._process and (self._target != task.target or self._process.poll() is not None):
+            self.stop()
+        started = time.monotonic()
+        process = self._process or self._start(task.target)
+        assert process.stdout
+        self._output.truncate(0)
+        self._output.seek(0)
+        self._send([task, allowed])
+        answer, waiting = b"", select.poll()
+        waiting.register(process.stdout, select.POLLIN)
+        while not answer.endswith(b"\n") and time.monotonic() - started < timeout:
+            # Its children may keep the pipe open after it has died.
+            if waiting.poll(200):
+                more = process.stdout.read(1 << 16)
+                answer += more
+                if not more:
+                    process.wait()
+                    break
+            elif process.poll() is not None:
+                break
+        if answer.endswith(b"\n"):
+            self._repeat_warnings()
+            return Precompiled(*json.loads(answer))
+        status = process.poll()
+        self.stop(at_once=True)
+        reason = f"it took more than {timeout:g} s" if status is None else self._crash(status)
+        seconds = time.monotonic() - started
+        return Precompiled(task.op, task.raw_key, task.target, FAILED, reason, seconds)
+
+    def _repeat_warnings(self) -> None:
+        """Nobody else sees its output, and it may have failed to store or to upload."""
+        descriptor = self._output.fileno()
+        output = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+        for text in _WARNINGS.findall(output.decode(errors="replace")):
+            warn_once(text, text)
+
+    def _crash(self, status: int) -> str:
+        how = (signal.strsignal(-status) or "").lower() if status < 0 else f"exit status {status}"
+        self._output.seek(max(self._output.seek(0, os.SEEK_END) - 300, 0))
+        last = self._output.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return f"its worker crashed ({how})" + (f": {last}" if last else "")
+
+    def kill(self) -> None:
+        """From any thread."""
+        process = self._process
+        if process and process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+    def stop(self, *, at_once: bool = False) -> None:
+        if self._process:
+            with self._process as process:
+                if not at_once and process.stdin:
+                    self._send(None)  # a forked child of ours may hold the pipe open
+                    process.stdin.close()
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        process.wait(_GRACE)
+                self.kill()
+            self._process = None
+            self._repeat_warnings()
+
+    def close(self) -> None:
+        self.stop()
+        self._output.close()

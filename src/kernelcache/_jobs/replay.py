@@ -1,0 +1,72 @@
+"""From recordings, or from a function and its arguments, to tasks."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+from kernelcache._base import target
+from kernelcache._base.config import settings
+from kernelcache._base.errors import Unencodable
+from kernelcache._base.key import to_json
+from kernelcache._base.recording import Recorded
+from kernelcache._jobs import schedule
+from kernelcache._jobs.task import SKIPPED, Precompiled, Task
+
+
+def plan(
+    recorded: Iterable[Recorded], targets: Sequence[str]
+) -> tuple[list[Task], list[Precompiled]]:
+    """The tasks, for each target or else the recorded one, and what cannot be replayed."""
+    tasks: dict[str, Task] = {}
+    skipped = {}
+    for one in recorded:
+        if one.problem:
+            skipped[one.op, one.problem] = Precompiled(one.op, "", one.target, SKIPPED, one.problem)
+            continue
+        wanted: str | None
+        for wanted in targets or (one.target,):
+            is_other = (wanted or "").rstrip("af") != (one.target or "").rstrip("af")
+            task = Task(one.op, one.kind, one.request, wanted, is_other, one.cost_ms)
+            name = to_json([one.kind, one.request, wanted])
+            if name not in tasks or not is_other:
+                tasks[name] = task
+    return list(tasks.values()), list(skipped.values())
+
+
+def precompile(
+    fn: Any, list_of_args: Iterable[Any], executor: Executor | None = None
+) -> list[Precompiled]:
+    """Fills the cache with `fn`'s result for each item, in parallel and with no GPU.
+
+    An item is a tuple of arguments, a dict of keywords, or a single argument. `fn` is a cached
+    function that a worker can import. Returns how each ended, in order; a failure does not raise.
+    """
+    cached, _ = getattr(fn, "_kernelcache_cached", (None, None))
+    if cached is None:
+        raise TypeError(f"precompile() takes a function with jit_cache, not {fn!r}")
+    if executor is not None and not hasattr(executor, "submit"):
+        raise TypeError(f"executor= takes a concurrent.futures.Executor, not {executor!r}")
+    arch = settings().target or os.environ.get("CUTE_DSL_ARCH") or target.present_arch()
+    results: dict[int, Precompiled] = {}
+    tasks: dict[int, Task] = {}
+    for index, item in enumerate(list_of_args):
+        is_keywords = isinstance(item, Mapping)
+        args = () if is_keywords else tuple(item) if type(item) in (tuple, list) else (item,)
+        op = cached.function.op
+        try:
+            tasks[index] = Task(
+                op,
+                "jit_cache",
+                cached.function.request(args, dict(item) if is_keywords else {}),
+                arch,
+            )
+        except Unencodable as error:
+            results[index] = Precompiled(op, "", arch, SKIPPED, str(error))
+    path, places = list(map(os.path.abspath, sys.path)), list(tasks)
+    for place, result in schedule.run(list(tasks.values()), executor=executor, path=path):
+        results[places[place]] = result
+    return [results[index] for index in sorted(results)]

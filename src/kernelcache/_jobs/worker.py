@@ -1,0 +1,88 @@
+"""The worker process: reads a task on each line, and answers with how it ended."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import json
+import logging
+import os
+import resource
+import sys
+import time
+
+from kernelcache._base import adapters
+from kernelcache._base.config import override, setting
+from kernelcache._base.decoding import resolve
+from kernelcache._base.errors import CompileForbidden, Unencodable
+from kernelcache._base.messages import cause
+from kernelcache._base.modes import compile_only_mode
+from kernelcache._engine import activation, shortcut
+from kernelcache._engine.sinks.subscribers import capture
+from kernelcache._jobs import task as tasks
+from kernelcache._jobs.task import Precompiled, Task
+
+# New objects between collections. Python's default makes importing a DSL a fifth slower.
+_COLLECT_AFTER = 100_000
+
+
+def _replay(task: Task) -> None:
+    kinds = {"jit_cache": "kernelcache._engine.function:replay"}
+    for adapter in adapters.table(search=True).values():
+        kinds |= adapter.replays
+    if task.kind not in kinds:
+        raise Unencodable(f"this release cannot replay a request of the kind {task.kind!r}")
+    resolve(kinds[task.kind])(task.request, task.is_retargeted)
+
+
+def perform(task: Task, allowed: str) -> Precompiled:
+    started, status, reason = time.perf_counter(), tasks.CACHED, ""
+    with (
+        capture() as events,
+        compile_only_mode(),
+        override(on_compile="allow" if allowed == tasks.COMPILE else "error"),
+        setting(shortcut.may_trace, allowed != tasks.LOOK),
+    ):
+        try:
+            _replay(task)
+        except CompileForbidden as forbidden:
+            status, reason = tasks.MISSING, forbidden.reason
+        except Unencodable as error:
+            status, reason = tasks.SKIPPED, str(error)
+        except (Exception, SystemExit) as error:
+            status, reason = tasks.FAILED, cause(error)
+    compiled = [event for event in events if event.compiled]
+    if status == tasks.CACHED and compiled:
+        is_lost = compiled[-1].outcome == "uncacheable" or not compiled[-1].entry
+        status, reason = tasks.FAILED if is_lost else tasks.COMPILED, compiled[-1].reason
+    return Precompiled(
+        task.op,
+        events[-1].key if events else "",
+        task.target,
+        status,
+        reason,
+        time.perf_counter() - started,
+        sorted({event.entry for event in events if event.entry}),
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+    )
+
+
+def main() -> None:
+    gc.set_threshold(_COLLECT_AFTER)
+    # The streams that we were given carry the tasks, so the code that we run gets others.
+    with open(os.dup(0)) as asked, open(os.dup(1), "w") as answers, open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+        handler = logging.StreamHandler()
+        handler.setLevel(logging.WARNING)
+        handler.setFormatter(logging.Formatter(f"{tasks.WARNING}%(message)s"))
+        logging.getLogger("kernelcache").addHandler(handler)
+        sys.path[:0] = json.loads(asked.readline())
+        activation.enable()
+        for task, allowed in itertools.takewhile(bool, map(json.loads, asked)):
+            print(json.dumps(perform(Task(*task), allowed)), file=answers, flush=True)
+    gc.freeze()  # or the exit would search all of torch for garbage
+
+
+if __name__ == "__main__":
+    main()

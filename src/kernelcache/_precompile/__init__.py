@@ -1,1 +1,0 @@
-"""Compiles recorded requests on workers that see no GPU."""

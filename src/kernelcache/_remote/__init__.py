@@ -1,1 +1,0 @@
-"""Remotes. A job imports only `client`; all else runs in its courier or in a command."""

@@ -1,1 +1,0 @@
-"""The state of this process: its environment, GPU, imports and warnings."""

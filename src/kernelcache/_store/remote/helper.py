@@ -1,0 +1,183 @@
+"""The process that talks to the remote for a job. `client` says why there is one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from typing import NoReturn
+
+from kernelcache._base.key import Address
+from kernelcache._base.settings import Settings, parse_remote
+from kernelcache._store.remote import wire
+from kernelcache._store.remote.ahead import Ahead
+from kernelcache._store.remote.backend import Unavailable, in_background
+from kernelcache._store.remote.lease import RENEW_EVERY, Lease
+from kernelcache._store.remote.link import READ, WRITE, Link
+from kernelcache._store.remote.reader import Reader
+from kernelcache._store.remote.uploads import Uploads
+
+# How long it goes on uploading for a job that has ended.
+MAX_AFTERLIFE = 60.0
+
+
+class Helper:
+    def __init__(self, settings: Settings, control: socket.socket) -> None:
+        self._control = control
+        self._link = Link(settings)
+        self._reader = Reader(self._link, settings)
+        self._ahead = Ahead(self._reader, settings, self._announce)
+        self._uploads = Uploads(self._link)
+        self._held: set[Lease] = set()
+        self._ending: set[Lease] = set()
+
+    def serve(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):  # the job has ended
+            request, data = wire.receive(connection)
+            if request["op"] == "flush":
+                self._reply(connection, {"left": not self._flush(request["timeout"])})
+                return
+            address = Address(*request["address"].split("-"))
+            if request["op"] == "lease":
+                self._lease(connection, address, request["timeout"])
+                return
+            try:
+                answer = self._answer(request, address, data)
+            except Unavailable:
+                answer = {}, b""
+            self._reply(connection, *answer)
+
+    def _announce(self, addresses: list[Address]) -> None:
+        """The job will find these in its folder, and should count them as remote hits."""
+        if addresses:
+            with contextlib.suppress(OSError):
+                names = " ".join(address.name for address in addresses).encode()
+                self._control.send(names, socket.MSG_DONTWAIT)
+
+    def _reply(self, connection: socket.socket, reply: wire.Message, data: bytes = b"") -> None:
+        state = {"warning": self._link.warning, "trouble": self._link.trouble}
+        wire.send(connection, reply | state, data)
+
+    def _answer(
+        self, request: wire.Message, address: Address, data: bytes
+    ) -> tuple[wire.Message, bytes]:
+        reader, link, entry = self._reader, self._link, None
+        reply: wire.Message = {}
+        match request["op"]:
+            case "get":
+                answer = reader.fetch(address)
+                reply, entry = {"damage": answer.damage}, answer.entry
+                if entry and answer.is_usable and answer.was_downloaded:
+                    self._ahead.note_hit(entry)
+            case "neighbour":
+                entry = self._ahead.neighbour(address)
+            case "family":
+                page = link.call(READ, lambda: next(link.backend.pages(address.family), []))
+                page.sort(key=lambda item: -item.written)
+                return reply, " ".join(item.address.name for item in page).encode()
+            case "put":
+                reader.forget(address)
+                repairs = address in reader.downloaded  # and yet the job compiled it
+                self._uploads.add(address, data, replace=request["replace"] or repairs)
+            case "remove":
+                reader.forget(address)
+                link.call(WRITE, lambda: link.backend.remove(address))
+        return reply, entry.data if entry else b""
+
+    def _lease(self, connection: socket.socket, address: Address, timeout: float | None) -> None:
+        """Held until the job says so or dies, and until what it stored is uploaded."""
+        lease = Lease(self._reader, address)
+        lease.acquire(timeout)
+        if lease.has_arrived:
+            self._announce([address])
+        reply = {"held": lease.is_held, "waited": lease.waited and lease.waited.name}
+        if not lease.is_held:
+            self._reply(connection, reply)
+            return
+        self._held.add(lease)
+        try:
+            with contextlib.suppress(OSError):
+                self._reply(connection, reply)
+                connection.settimeout(RENEW_EVERY)
+                while not _has_spoken(connection):
+                    lease.renew()
+                self._ending.add(lease)
+                wire.send(connection, {})
+            stored = self._uploads.added
+            while not self._uploads.wait(stored, RENEW_EVERY):
+                lease.renew()
+            lease.release()
+        finally:
+            self._held.discard(lease)
+            self._ending.discard(lease)
+
+    def _flush(self, timeout: float) -> bool:
+        """Gives up early on a remote that makes no progress."""
+        uploads, patience = self._uploads, self._link.timeout + 0.25
+        end, stored = time.monotonic() + timeout, uploads.added
+        while uploads.done < stored and self._link.allows(WRITE):
+            if not uploads.wait(uploads.done + 1, min(patience, end - time.monotonic())):
+                return False
+        end = min(end, time.monotonic() + patience)
+        while self._ending and self._link.allows(WRITE) and time.monotonic() < end:
+            time.sleep(0.002)
+        return True
+
+    def finish(self) -> None:
+        self._uploads.wait(self._uploads.added, MAX_AFTERLIFE)
+        self._uploads.last_try()
+        while self._held:
+            time.sleep(0.01)
+
+
+def _has_spoken(connection: socket.socket) -> bool:
+    try:
+        connection.recv(64)
+    except TimeoutError:
+        return False
+    return True
+
+
+def _accept(control: socket.socket) -> socket.socket | None:
+    """None once the job and all its forks have ended."""
+    while True:
+        try:
+            message, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+        except ConnectionResetError:  # it left an announcement unread
+            continue
+        if not message:
+            return None
+        if descriptors:  # there is none if we have too many open
+            connection = socket.socket(fileno=descriptors[0])
+            connection.setblocking(True)
+            return connection
+
+
+def _start(connection: socket.socket, control: socket.socket) -> Helper | None:
+    given, _ = wire.receive(connection)
+    given |= {"remote": parse_remote(given["remote"]), "trusted_keys": tuple(given["trusted_keys"])}
+    try:
+        helper, problem = Helper(Settings(**given), control), ""
+    except Unavailable as error:
+        helper, problem = None, str(error)
+    wire.send(connection, {"problem": problem})
+    connection.close()
+    return helper
+
+
+def main() -> NoReturn:
+    try:
+        control = socket.socket(fileno=0)
+        control.setblocking(True)
+        first = _accept(control)
+        helper = _start(first, control) if first else None
+        if helper is not None:
+            while connection := _accept(control):
+                in_background(helper.serve, connection)
+            finishing = threading.Thread(target=helper.finish, daemon=True)
+            finishing.start()
+            finishing.join(MAX_AFTERLIFE)
+    finally:
+        os._exit(0)  # requests that hang must not keep it alive

@@ -1,0 +1,78 @@
+"""A folder on a shared mount. It is laid out like a cache folder, so `gc` and `ls` work on it.
+
+Leases are files, since a network file system's locks may hold on one host only.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import urllib.parse
+from collections.abc import Iterator
+
+from kernelcache._base.key import Address
+from kernelcache._store import listing
+from kernelcache._store.directory import ENTRIES, Directory
+from kernelcache._store.remote.backend import LEASES, Held, Listed, Unavailable, get_each
+
+
+class Mount:
+    def __init__(self, url: str, *, writes: bool, checks_signatures: bool) -> None:
+        self._folder = Directory(urllib.parse.unquote(url.removeprefix("file://")))
+        self._writes, self._checks_signatures = writes, checks_signatures
+
+    @property
+    def _directory(self) -> Directory:
+        distrust = None if self._checks_signatures else self._folder.distrust()
+        if distrust:
+            raise Unavailable(f"{distrust}, so its code could be anyone's")
+        return self._folder
+
+    def get(self, address: Address) -> bytes | None:
+        return self._directory.read(Directory.relative(address), touch=self._writes)
+
+    def get_many(self, addresses: list[Address]) -> list[bytes | None]:
+        return get_each(self, addresses)
+
+    def has(self, address: Address) -> bool:
+        return self._directory.has(address)
+
+    def put(self, address: Address, data: bytes) -> None:
+        self._directory.put(address, data)
+
+    def remove(self, address: Address) -> None:
+        self._directory.remove(address)
+
+    def pages(self, family: str | None = None) -> Iterator[list[Listed]]:
+        directory = self._directory
+        for folder in [f"{ENTRIES}/{family[:2]}"] if family else listing.folders(directory):
+            yield [
+                Listed(address, file.size, file.used)
+                for file in listing.files_in(directory, [folder])
+                if file.name.startswith(family or "") and (address := Address.parse(file.name))
+            ]
+
+    def lease(self, name: str) -> Held | None:
+        try:
+            with open(f"{self._directory.path}/{LEASES}/{name}", encoding="latin-1") as file:
+                return Held(file.read(1024), os.fstat(file.fileno()).st_mtime)
+        except FileNotFoundError:
+            return None
+
+    def claim(self, name: str, text: str, expired: Held | None) -> bool:
+        if expired is not None and self.lease(name) == expired:
+            self.release(name)  # two hosts may both get past this, and both compile
+        try:
+            descriptor = self._directory.open(f"{LEASES}/{name}", os.O_WRONLY | os.O_EXCL)
+        except FileExistsError:
+            return False
+        with open(descriptor, "w") as file:
+            file.write(text)
+        return True
+
+    def renew(self, name: str, text: str) -> None:
+        self._directory.write(f"{LEASES}/{name}", text.encode())
+
+    def release(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{self._directory.path}/{LEASES}/{name}")

@@ -1,0 +1,115 @@
+"""S3, Google Cloud Storage and Azure, through obstore.
+
+    <path>/entries-v1/<family>/<key>
+    <path>/leases-v1/<family>-<key>
+
+Once obstore has made a request, it hangs in a forked child. So no job may import this.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import obstore
+from obstore.exceptions import AlreadyExistsError, PreconditionError
+
+from kernelcache._base.entry import MAX_ENTRY_SIZE
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.key import Address
+from kernelcache._store.directory import ENTRIES
+from kernelcache._store.remote.backend import LAST_RESORT, LEASES, Held, Listed, get_each
+
+_CLOUDS = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}
+_MAX_LEASE_SIZE = 1024
+
+
+def _path(address: Address) -> str:
+    return f"{ENTRIES}/{address.family}/{address.digest}"
+
+
+class ObjectStore:
+    def __init__(self, url: str) -> None:
+        # As variables, since `client_options` would cancel the user's own, such as a proxy.
+        cloud = _CLOUDS[url.partition("://")[0]]
+        os.environ.setdefault(f"{cloud}_TIMEOUT", f"{LAST_RESORT}s")
+        endpoints = (v for k, v in os.environ.items() if re.match(rf"{cloud}_\w*ENDPOINT", k))
+        # As in the clouds' own tools, naming such an endpoint is consent enough.
+        if any(endpoint.startswith("http://") for endpoint in endpoints):
+            os.environ.setdefault(f"{cloud}_ALLOW_HTTP", "true")
+        # Enough for a dropped connection or a "slow down", and within the first deadline.
+        backoff: Any = {"init_backoff": timedelta(milliseconds=50), "base": 2}
+        retries: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=5), "backoff": backoff}
+        self._store = obstore.store.from_url(url, retry_config=retries)
+
+    def get(self, address: Address) -> bytes | None:
+        try:
+            response = obstore.get(self._store, _path(address))
+        except FileNotFoundError as error:
+            if re.search("NoSuchBucket|ContainerNotFound", str(error)):
+                raise  # or a typing error in the URL would look like an empty remote
+            return None
+        if response.meta["size"] > MAX_ENTRY_SIZE:
+            raise BadEntry(f"it is larger than {MAX_ENTRY_SIZE} bytes")
+        return bytes(response.bytes())
+
+    def get_many(self, addresses: list[Address]) -> list[bytes | None]:
+        return get_each(self, addresses)
+
+    def has(self, address: Address) -> bool:
+        try:
+            obstore.head(self._store, _path(address))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def put(self, address: Address, data: bytes) -> None:
+        obstore.put(self._store, _path(address), data, use_multipart=False)
+
+    def remove(self, address: Address) -> None:
+        self._delete(_path(address))
+
+    def pages(self, family: str | None = None) -> Iterator[list[Listed]]:
+        prefix = f"{ENTRIES}/{family}" if family else ENTRIES
+        for page in obstore.list(self._store, prefix, chunk_size=1000):
+            named = ((Address.parse("-".join(o["path"].split("/")[1:])), o) for o in page)
+            yield [Listed(a, o["size"], o["last_modified"].timestamp()) for a, o in named if a]
+
+    def lease(self, name: str) -> Held | None:
+        try:
+            response = obstore.get(self._store, f"{LEASES}/{name}")
+        except FileNotFoundError:
+            return None
+        meta = response.meta
+        text = bytes(response.bytes()).decode("latin-1") if meta["size"] < _MAX_LEASE_SIZE else ""
+        version = f"{meta['e_tag'] or ''} {meta['version'] or ''}"
+        return Held(text, meta["last_modified"].timestamp(), version)
+
+    def claim(self, name: str, text: str, expired: Held | None) -> bool:
+        mode: Any = "create"
+        if expired is not None:  # S3 and Azure compare the first, Google the second
+            e_tag, _, version = (expired.version or "").rpartition(" ")
+            mode = {"e_tag": e_tag or None, "version": version or None}
+        try:
+            obstore.put(self._store, f"{LEASES}/{name}", text.encode(), mode=mode)
+        except (AlreadyExistsError, PreconditionError):
+            return False
+        except FileNotFoundError:
+            if expired is None:  # there is no such bucket
+                raise
+            return False
+        return True
+
+    def renew(self, name: str, text: str) -> None:
+        obstore.put(self._store, f"{LEASES}/{name}", text.encode())
+
+    def release(self, name: str) -> None:
+        self._delete(f"{LEASES}/{name}")
+
+    def _delete(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            obstore.delete(self._store, path)

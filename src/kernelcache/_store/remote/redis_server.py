@@ -1,0 +1,131 @@
+"""Redis and Valkey. Every key expires.
+
+<prefix>:entries-v1:<family>-<key>   the entry
+<prefix>:families-v1:<family>        its entries' keys by time, since SCAN reads everything
+<prefix>:leases-v1:<family>-<key>
+"""
+
+from __future__ import annotations
+
+import re
+import time
+import urllib.parse
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from kernelcache._base.key import Address
+from kernelcache._base.settings import parse_duration
+from kernelcache._store.directory import ENTRIES
+from kernelcache._store.remote.backend import LAST_RESORT, LEASE_EXPIRY, LEASES, Held, Listed
+
+DEFAULT_EXPIRY = "30d"
+_PAGE = 1000
+
+
+def _checked(results: list[Any]) -> list[Any]:
+    """redis-py would raise with the whole command in its message, an entry included."""
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return results
+
+
+class RedisServer:
+    def __init__(self, url: str, *, writes: bool) -> None:
+        base, _, query = url.partition("?")
+        options = dict(urllib.parse.parse_qsl(query))
+        try:
+            self._expiry_ms = int(parse_duration(options.pop("expiry", DEFAULT_EXPIRY)) * 1000)
+        except ValueError as error:
+            raise ValueError(f"bad expiry in the URL: {error}") from None
+        if self._expiry_ms < 1:
+            raise ValueError("bad expiry in the URL: expected a time above 0")
+        self._prefix = options.pop("prefix", "kernelcache")
+        if not re.fullmatch(r"[\w.:/-]+", self._prefix):
+            raise ValueError("bad prefix in the URL: expected letters, digits and . : / - _")
+        if not re.fullmatch(r"/?\d*", urllib.parse.urlsplit(base).path):
+            raise ValueError("the URL's path must be a database number; use ?prefix= for a name")
+        self._writes = writes
+        self._client: Any = redis.Redis.from_url(
+            f"{base}?{urllib.parse.urlencode(options)}",
+            socket_timeout=LAST_RESORT,
+            socket_connect_timeout=LAST_RESORT,
+            retry=Retry(NoBackoff(), 1),  # for a connection that the server has dropped
+        )
+
+    def _entry(self, address: Address) -> str:
+        return f"{self._prefix}:{ENTRIES}:{address.name}"
+
+    def _family(self, family: str) -> str:
+        return f"{self._prefix}:families-v1:{family}"
+
+    def _lease(self, name: str) -> str:
+        return f"{self._prefix}:{LEASES}:{name}"
+
+    def get(self, address: Address) -> bytes | None:
+        return self.get_many([address])[0]
+
+    def get_many(self, addresses: list[Address]) -> list[bytes | None]:
+        batch = self._client.pipeline(transaction=False)
+        for address in addresses:
+            batch.get(self._entry(address))
+        if self._writes:  # what is in use stays
+            for address in addresses:
+                batch.pexpire(self._entry(address), self._expiry_ms)
+            for family in {address.family for address in addresses}:
+                used = {a.digest: time.time() for a in addresses if a.family == family}
+                batch.zadd(self._family(family), used, xx=True)
+                batch.pexpire(self._family(family), self._expiry_ms)
+        # A replica answers the reads, and refuses the rest.
+        return _checked(batch.execute(raise_on_error=False)[: len(addresses)])
+
+    def has(self, address: Address) -> bool:
+        return bool(self._client.exists(self._entry(address)))
+
+    def put(self, address: Address, data: bytes) -> None:
+        family, now = self._family(address.family), time.time()
+        batch = self._client.pipeline(transaction=False)
+        batch.set(self._entry(address), data, px=self._expiry_ms)
+        batch.zadd(family, {address.digest: now})
+        batch.zremrangebyscore(family, 0, now - self._expiry_ms / 1000)
+        batch.pexpire(family, self._expiry_ms)
+        _checked(batch.execute(raise_on_error=False))
+
+    def remove(self, address: Address) -> None:
+        self._client.delete(self._entry(address))
+        self._client.zrem(self._family(address.family), address.digest)
+
+    def pages(self, family: str | None = None) -> Iterator[list[Listed]]:
+        if family:
+            newest = self._client.zrevrange(self._family(family), 0, _PAGE - 1, withscores=True)
+            yield self._sized((f"{family}-{key.decode('latin-1')}", at) for key, at in newest)
+            return
+        cursor = None
+        while cursor != 0:
+            cursor, keys = self._client.scan(cursor or 0, f"{self._prefix}:{ENTRIES}:*", _PAGE)
+            yield self._sized((key.decode("latin-1").rpartition(":")[2], 0.0) for key in keys)
+
+    def _sized(self, names: Iterable[tuple[str, float]]) -> list[Listed]:
+        found = [(address, at) for name, at in names if (address := Address.parse(name))]
+        batch = self._client.pipeline(transaction=False)
+        for address, _ in found:
+            batch.strlen(self._entry(address))
+        sizes = batch.execute()
+        return [Listed(a, size, at) for (a, at), size in zip(found, sizes, strict=True) if size]
+
+    def lease(self, name: str) -> Held | None:
+        text = self._client.get(self._lease(name))
+        return None if text is None else Held(text.decode("latin-1"), time.time())
+
+    def claim(self, name: str, text: str, expired: Held | None) -> bool:
+        return bool(self._client.set(self._lease(name), text, nx=True, px=int(LEASE_EXPIRY * 1000)))
+
+    def renew(self, name: str, text: str) -> None:
+        self._client.set(self._lease(name), text, px=int(LEASE_EXPIRY * 1000))
+
+    def release(self, name: str) -> None:
+        self._client.delete(self._lease(name))

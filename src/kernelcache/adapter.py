@@ -1,0 +1,25 @@
+"""The interface for caching another compiler. See docs/adapters.md."""
+
+from kernelcache._base.adapters import Adapter
+from kernelcache._base.errors import Miss, Uncacheable, Unsupported
+from kernelcache._engine.artifact import Artifact, Output
+from kernelcache._engine.compiles import Compile, cached, get, put
+from kernelcache._engine.hooks import is_on, require, wrap
+from kernelcache._inputs.inputs import Inputs
+
+__all__ = [
+    "Adapter",
+    "Artifact",
+    "Compile",
+    "Inputs",
+    "Miss",
+    "Output",
+    "Uncacheable",
+    "Unsupported",
+    "cached",
+    "get",
+    "is_on",
+    "put",
+    "require",
+    "wrap",
+]

@@ -1,0 +1,192 @@
+"""Bare CuTe DSL in unchanged programs, under `kernelcache run`."""
+
+import socket
+
+import pytest
+from cute_programs import cute_project, traced
+from harness import TESTS, needs
+
+pytestmark = [pytest.mark.dsl, needs("cutlass", "tvm_ffi")]
+PROGRAMS = TESTS / "programs"
+
+
+BARE = """
+        import random
+        from cutlass.base_dsl.compiler import OptLevel
+        from scale import *
+
+        class Scaler:
+            def __init__(self, k):
+                self.k, self.stages = k, None
+
+            @cute.jit
+            def __call__(self, x: cute.Tensor, a: cutlass.Float32):
+                self.stages = (self.k, cutlass.Float16)
+                x[0] = x[0] * a * self.k * factor()
+
+        class Keeper(Scaler):
+            @cute.jit
+            def __call__(self, x: cute.Tensor, a: cutlass.Float32):
+                self.layout = x.layout
+                x[0] = x[0] + a
+
+        def note(rank):
+            global seen
+            seen = rank
+
+        @cute.jit
+        def noting(x: cute.Tensor):
+            note(cute.rank(x))
+
+        @cute.jit
+        def direct(x: cute.Tensor, a: cutlass.Float32):
+            x[0] = x[0] * a * factor()
+
+        def result(kernel, *args, wrap=lambda x: x):
+            x = numpy.ones(2, numpy.float32)
+            kernel(wrap(x), *args)
+            return float(x[0])
+
+        example, scaler, keeper = random.random(), Scaler(5), Keeper(0)
+        sample = dynamic(numpy.ones(random.randint(2, 99), numpy.float32))
+        probing = object.__new__(cutlass.utils.HardwareInfo)._host_function
+        cubin = cute.compile(probing, options="--dump-dir=. --keep-cubin").artifacts.CUBIN
+        cute.compile(noting, vector())
+        probe.report([
+            result(cute.compile(keeper, vector(), example, options=FFI), 1.0),
+            hasattr(keeper, "layout") and seen,
+            round(result(direct, example, wrap=dynamic) / example),
+            result(direct, 3.0, wrap=lambda x: cute.runtime.from_dlpack(x)),
+            result(cute.compile(scale, sample, 1), wrap=dynamic),
+            result(cute.compile(scale, vector(), k=2, options=FFI)),
+            result(cute.compile[cute.EnableTVMFFI](scale, vector(), 3)),
+            result(cute.compile[cute.EnableTVMFFI, OptLevel(1)](scale, vector(), 3)),
+            result(cute.compile(scaler, vector(), example, options=FFI), 3.0),
+            scaler.stages == (5, cutlass.Float16) and cubin.startswith(b"\\x7fELF"),
+        ])
+"""
+
+
+def test_bare_compiles_and_direct_calls_compile_once_ever(project):
+    cute_project(project, BARE)
+    expected = [2, 1, 2, 6, 2, 4, 6, 6, 30, True]
+    cold = project.run_cached()
+    assert (cold.result, cold.compiles, cold.warnings) == (expected, 10, [])
+    warm = project.run_cached(env={"KERNELCACHE_ON_COMPILE": "error"})
+    assert (warm.result, warm.compiles, warm.warnings) == (expected, 0, [])
+    assert traced(project, 5) == [False] * 5
+    reasons = [event["reason"] for event in project.events()[-9:-7]]
+    assert "the trace changes main.seen" in reasons[0]
+    assert "the trace sets self.layout" in reasons[1]
+    project.edit("mathlib/__init__.py", "2", "3")
+    project.edit("main.py", "Scaler(5)", "Scaler(6)")
+    assert project.run_cached().result == [2, 1, 3, 9, 3, 6, 9, 9, 54, False]
+    assert project.reason().startswith("argument self.k was 5, now 6")
+
+
+SWITCHING = """
+        from scale import *
+        exec(sys.argv[1])
+        for k in map(int, sys.argv[2:]):
+            (kernelcache.enable if k > 0 else kernelcache.disable)()
+            x = numpy.ones(1, numpy.float32)
+            cute.compile(scale, vector(), abs(k), options=FFI)(x)
+            probe.report(float(x[0]))
+"""
+
+
+def test_enable_and_disable_after_the_import(project):
+    cute_project(project, SWITCHING)
+    run = project.run("main.py", "", 1, 1, -1, 1)
+    assert (run.results, run.compiles) == ([2] * 4, 2)
+    assert project.run("main.py", "", 1, env={"KERNELCACHE_ADAPTERS": "triton"}).compiles == 1
+
+
+def test_a_dsl_with_a_hook_missing_runs_uncached_with_one_warning(project):
+    cute_project(project, SWITCHING)
+    renamed = (
+        "base = cutlass.base_dsl.dsl.BaseDSL; old = base.compile_and_jit;"
+        "base.compile_and_jit = lambda self, m, p, libs, function_name: old(self, m, p, libs)"
+    )
+    run = project.run("main.py", renamed, 1, 1)
+    assert (run.results, run.compiles, len(run.warnings), project.entries()) == ([2, 2], 2, 1, [])
+
+
+def test_torchrun_ranks_and_xdist_workers_share_one_compile(project):
+    cute_project(project, "\n        from scale import *\n        cute.compile(scale, vector(), 1)")
+    ranks = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        "--master-port",
+        free_port(),
+        "main.py",
+    ]
+    assert project.run_cached(*ranks).compiles == 1
+    assert sorted(event["rank"] for event in project.events()) == [0, 1]
+    project.write("test_it.py", "def test_it():\n    import main")
+    project.run_cached("-m", "pytest", "--dist=each", "--tx=2*popen", "-p", "no:cacheprovider")
+    assert [event["outcome"] for event in project.events()[2:]] == ["disk_hit"] * 2
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+ON_DEVICE = """
+import os, probe, torch, cutlass, cutlass.cute as cute
+
+@cute.kernel
+def double(x: cute.Tensor):
+    i, _, _ = cute.arch.thread_idx()
+    x[i] = x[i] * 2
+
+@cute.jit
+def launch(x: cute.Tensor, threads: cutlass.Int32):
+    double(x).launch(grid=[1, 1, 1], block=[threads, 1, 1])
+
+x = torch.ones(32, device="cuda")
+tensor = cute.runtime.from_dlpack(x, enable_tvm_ffi=True)
+launch(tensor, 32)
+cute.compile(launch, tensor, 32)(tensor, 32)
+ffi = cute.compile(launch, tensor, 32, options="--enable-tvm-ffi")
+ffi(x, threads=32)
+try:
+    ffi(x, 4096)
+except Exception as error:
+    probe.report([x.sum().item(), type(error).__name__])
+"""
+
+
+@pytest.mark.gpu
+def test_both_conventions_launch_and_fail_as_fresh_kernels_do(project):
+    project.write("main.py", ON_DEVICE)
+    fresh, cold, warm = project.run(), project.run_cached(), project.run_cached()
+    assert fresh.result[0] == 256
+    assert (cold.result, warm.result, warm.compiles) == (fresh.result, fresh.result, 0)
+    assert warm.stderr == fresh.stderr.replace("@compile\n", "")
+
+
+@pytest.mark.gpu
+def test_finding_the_target_leaves_cuda_to_forked_children(project):
+    main = """
+        import ctypes, os, kernelcache, probe
+        from kernelcache._base import device
+        kernelcache.jit_cache(lambda: b"")()
+        if os.fork() == 0:
+            cuda = ctypes.CDLL("libcuda.so.1")
+            probe.report([cuda.cuInit(0), device._ask_driver(cuda)[0], device._ask_nvml(None)[0]])
+            os._exit(0)
+        os.wait()
+        probe.report(device._ask_helper()[0])
+    """
+    project.write("main.py", main)
+    (status, by_driver, by_nvml), by_helper = project.run().results
+    assert (status, by_nvml, by_helper) == (0, by_driver, by_driver)
+    assert (
+        f'"target":"sm_{by_driver[1]}{by_driver[2]}'.encode()
+        in project.entries("result")[0].read_bytes()
+    )

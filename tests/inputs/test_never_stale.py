@@ -1,0 +1,531 @@
+"""The ways in which a value can reach a kernel while its arguments stay the same.
+
+Each case's `value()` gives 2. After the change it gives 3, and so must the cache.
+"""
+
+import shutil
+import textwrap
+
+import pytest
+
+MAIN = """
+import kernelcache, probe
+from kernel import value
+
+@kernelcache.jit_cache
+def build(n):
+    probe.compiled()
+    return str(value()).encode()
+
+probe.report([build(1), build(2)])
+"""
+KNOB = "import os\nKNOB = int(os.environb[bytes.fromhex('4b4e4f42')])\n"
+
+# No file changes in these. KNOB comes from a variable that no reached string names, so only
+# the value that it ends up in can tell.
+BY_VALUE = {
+    "global": "def value(): return KNOB",
+    "module attribute": "import knob\ndef value(): return knob.KNOB",
+    "getattr on a module": "import knob\ndef value(): return getattr(knob, 'knob'.upper())",
+    "module passed on": "import knob\ndef get(m): return m.KNOB\ndef value(): return get(knob)",
+    "globals()": "def value(): return globals()['knob'.upper()]",
+    "eval": "def value(): return eval('knob'.upper())",
+    "local import": "def value():\n  from knob import KNOB as k\n  return k",
+    "local import of a module": "def value():\n  import knob as k\n  return k.KNOB",
+    "local import, then closure": "def value():\n  import knob\n  return (lambda: knob.KNOB)()",
+    "default": "def value(k=KNOB): return k",
+    "keyword default": "def value(*, k=KNOB): return k",
+    "closure": "def make(k): return lambda: k\nvalue = make(KNOB)",
+    "function attribute": "def value(): return value.k\nvalue.k = KNOB",
+    "class attribute": "class C: k = KNOB\ndef value(): return C().k",
+    "inherited": "class B: k = KNOB\nclass C(B): pass\ndef value(): return C.k",
+    "metaclass": "class M(type): k = KNOB\nclass C(metaclass=M): pass\ndef value(): return C.k",
+    "class body": "def value():\n  class C: k = KNOB\n  return C.k",
+    "comprehension": "def value(): return [KNOB for _ in 'x'][0]",
+    "instance": "class C: pass\nc = C(); c.k = KNOB\ndef value(): return c.k",
+    "slots": "class C: __slots__ = ('k',)\nc = C(); c.k = KNOB\ndef value(): return c.k",
+    "property": "class C: k = property(lambda s: KNOB)\nc = C()\ndef value(): return c.k",
+    "bound method": "class C:\n  def get(s): return s.k\nc = C(); c.k = KNOB; value = c.get",
+    "bound builtin": "get = {'k': KNOB}.get\ndef value(): return get('k')",
+    "partial": "import functools\nvalue = functools.partial(max, KNOB, 0)",
+    "containers": "T = {'a': [({KNOB},)]}\ndef value(): return min(T['a'][0][0])",
+    "dict order": "T = dict.fromkeys([KNOB, 5 - KNOB])\ndef value(): return next(iter(T))",
+    "sentinel": "A, B = object(), object()\nM = A if KNOB == 2 else B\n"
+    "def value(): return 2 if M is A else 3",
+    "choice of function": "def a(): return 2\ndef b(): return 3\nf = [a, b][KNOB - 2]\n"
+    "def value(): return f()",
+    "choice of module": "import math, cmath\nm = [math, cmath][KNOB - 2]\n"
+    "def value(): return 2 + isinstance(m.sqrt(1), complex)",
+    "enum": "import enum\nE = enum.Enum('E', {'K': KNOB})\ndef value(): return E.K.value",
+    "namedtuple": "import collections\nP = collections.namedtuple('P', 'k', defaults=[KNOB])\n"
+    "def value(): return P().k",
+    "dataclass": "import dataclasses\n@dataclasses.dataclass\nclass C: k: int = KNOB\n"
+    "def value(): return C().k",
+    "namespace": "import argparse\nA = argparse.Namespace(k=KNOB)\ndef value(): return A.k",
+    "lru_cache, filled before": "import functools\nS = [KNOB]\n@functools.lru_cache\n"
+    "def value(): return S[0]\nvalue(); S[0] = 0",
+    "cache, filled before": "import functools\nS = [KNOB]\n@functools.cache\n"
+    "def value(): return S[0]\nvalue(); S[0] = 0",
+    "lru_cache, empty": "import functools\n@functools.cache\ndef value(): return KNOB",
+    "singledispatch": "import functools\nf = functools.singledispatch(lambda x: 0)\n"
+    "f.register(int, lambda x: KNOB)\ndef value(): return f(1)",
+    "contextmanager": "import contextlib\n@contextlib.contextmanager\ndef c(): yield KNOB\n"
+    "def value():\n  with c() as k: return k",
+    "ContextVar": "import contextvars\nV = contextvars.ContextVar('v'); V.set(KNOB)\n"
+    "def value(): return V.get()",
+    "thread-local": "import threading\nL = threading.local(); L.k = KNOB\ndef value(): return L.k",
+    "builtins": "import builtins\nbuiltins.K = KNOB\ndef value(): return K",
+    "set on a standard module": "import math\nmath.k = KNOB\ndef value(): return math.k",
+    "patched standard function": "import math\nmath.floor = lambda x: KNOB\n"
+    "def value(): return math.floor(0)",
+    "command line": "import sys\nsys.argv.append(KNOB)\ndef value(): return sys.argv[-1]",
+    "log level": "import logging\nlog = logging.getLogger('k'); log.setLevel(70 - 20 * KNOB)\n"
+    "def value(): return 2 + log.isEnabledFor(10)",
+    "annotation": "def f(x: KNOB): pass\ndef value(): return f.__annotations__['x']",
+    "docstring": "class C: __doc__ = str(KNOB)\ndef value(): return C.__doc__",
+    "subclasses": "class B: pass\nclass C(B): k = KNOB\n"
+    "def value(): return B.__subclasses__()[0].k",
+    "code object": "C = compile(str(KNOB), '', 'eval')\ndef value(): return eval(C, {})",
+    "native value": "import decimal\nD = decimal.Decimal(KNOB)\ndef value(): return int(D)",
+    "pattern": "import re\nR = re.compile('a' * KNOB)\ndef value(): return len(R.pattern)",
+    "array": "import numpy\nA = numpy.full(4, KNOB)\ndef value(): return A[3]",
+    "exec": "ns = {'K': KNOB}\nexec('def value(): return K', ns)\nvalue = ns['value']",
+    "module __getattr__": "import types\nm = types.ModuleType('m')\n"
+    "m.__getattr__ = lambda name: KNOB\ndef value(): return m.k",
+    "counter that is read": "n = KNOB\ndef bump():\n  global n\n  n += 1\n"
+    "def value(): return (bump and n)",
+    "inner cached function": "import kernelcache\n@kernelcache.jit_cache\n"
+    "def inner(): return bytes(KNOB)\ndef value(): return len(inner())",
+    "variable": "import os\ndef value(): return os.environ['KNOB']",
+    "variable named by a global": "from os import getenv\nN = 'KNOB'\n"
+    "def value(): return getenv(N)",
+    "computed variable": "import os\ndef value(): return os.environ['knob'.upper()]",
+    "computed variable in a thread": "import os\n"
+    "from concurrent.futures import ThreadPoolExecutor as T\n"
+    "def value(): return T().submit(lambda: os.environ['knob'.upper()]).result()",
+    "computed variable in generated code": "import os\n"
+    "value = eval('lambda: os.environ[\"knob\".upper()]', {'os': os})",
+    "swapped methods": "class C:\n  def a(s): return 2\n  def b(s): return 3\n"
+    "if KNOB == 3: C.a, C.b = C.b, C.a\ndef value(): return C().a()",
+    "instance named like its class": "class C: k = 0\nKind, C = C, C(); C.k = KNOB\n"
+    "def value(): return Kind and C.k",
+    "descriptor": "class D:\n  def __get__(s, o, t): return o and s.k\n"
+    "  def __set__(s, o, v): pass\n"
+    "d = D(); d.k = KNOB\nclass C: k = d\nc = C(); vars(c)['k'] = 0\ndef value(): return c.k",
+    "attribute of a partial": "import functools\nf = functools.partial(int); f.k = KNOB\n"
+    "def value(): return f.k",
+    "attribute of a memo": "import functools\nf = functools.cache(lambda: 0); f.k = KNOB\n"
+    "def value(): return f.k",
+    "attribute of a cached function": "import kernelcache\nf = kernelcache.jit_cache(lambda: b'')\n"
+    "f.k = KNOB\ndef value(): return f.k",
+    "attribute of a native subclass": "import array\nclass C(array.array): __reduce_ex__ = "
+    "lambda s, p: (C, ())\nc = C('i'); c.k = KNOB\ndef value(): return vars(c)['k']",
+    "aliased list": "A = []; B = A if KNOB == 2 else []\ndef value(): return 3 - (A is B)",
+    "attribute order": "import types\no = types.SimpleNamespace(**{f'k{k}': k for k in "
+    "(KNOB, 5 - KNOB)})\ndef value(): return [*vars(o).values()][0]",
+    "set order": "S = set([8 * KNOB, 40 - 8 * KNOB])\ndef value(): return [*S][0] // 8",
+    "order of a dict's subclass": "import collections\nclass C(collections.OrderedDict): pass\n"
+    "T = C.fromkeys([2, 3]); T.move_to_end(KNOB)\ndef value(): return [*T][1]",
+    "deque's limit": "import collections\nT = collections.deque((), KNOB)\n"
+    "def value(): return T.maxlen",
+    "array's layout": "import numpy\nA = numpy.zeros((2, 2), order='CF'[KNOB - 2])\n"
+    "def value(): return 2 + A.flags.f_contiguous",
+    "class name": "class C: pass\nC.__name__ = str(KNOB)\ndef value(): return C.__name__",
+    "type variable": "import typing\nT = typing.TypeVar('T', bound=[int, str][KNOB - 2])\n"
+    "def value(): return 2 + (getattr(T, '__bound__') is str)",
+    "virtual subclass": "import abc\nclass B(abc.ABC): pass\nif KNOB == 3: B.register(int)\n"
+    "def value(): return 2 + isinstance(1, B)",
+    "registered reducer": "import copy, copyreg\nclass C: pass\n"
+    "copyreg.pickle(C, lambda c: (int, (KNOB,)))\ndef value(): return copy.copy(C())",
+    "__globals__": "def value(): return value.__globals__['knob'.upper()]",
+    "stated signature": "import inspect\ndef value(): return inspect.signature(value)."
+    "return_annotation\nvalue.__signature__ = inspect.Signature(return_annotation=KNOB)",
+    "own builtins": "value = eval('lambda: K', {'__builtins__': {'K': KNOB}})",
+    "local import, then eval": "del KNOB\ndef value():\n  import knob\n  return eval('knob.KNOB')",
+    "getattr on sys": "import sys\nsys.k = KNOB\ndef value(): return getattr(sys, 'k', 0)",
+    "local import of sys": "__import__('sys').k = KNOB\ndef value():\n  import sys\n  return sys.k",
+    "standard function under another name": "import math\nmath.f = [min, max][KNOB - 2]\n"
+    "def value(): return math.f(2, 3)",
+    "event": "import threading\nE = threading.Event()\nif KNOB == 3: E.set()\n"
+    "def value(): return 2 + E.is_set()",
+    "quiet log level": "import logging\nlog = logging.Logger('k', 60 - 10 * KNOB)\n"
+    "def value(): return 2 + log.isEnabledFor(30)",
+}
+# Nothing may be stored for these, and the reason says why.
+UNCACHEABLE = {
+    "whole environment": (
+        "import os\ndef value(): return [v for k, v in os.environ.items() if k[:3] == 'KNO'][0]",
+        "whole environment",
+    ),
+    "computed import": (
+        "import importlib\ndef value(): return importlib.import_module('knob').KNOB",
+        "computed name",
+    ),
+    "sys.modules": ("import sys\ndef value(): return sys.modules['knob'].KNOB", "any module"),
+    "local sys.modules": (
+        "def value():\n  import sys\n  return sys.modules['knob'].KNOB",
+        "any module",
+    ),
+    "frame": ("import sys\ndef value(): return sys._getframe().f_globals['KNOB']", "frames"),
+    "resolve_name": (
+        "import pkgutil\ndef value(): return pkgutil.resolve_name('knob:KNOB')",
+        "computed name",
+    ),
+    "import in a string": (
+        "def value(): return eval('__import__(\"knob\").KNOB', {})",
+        "evaluates a string that imports",
+    ),
+    "class in a pickle": (
+        "import pickle\nclass C: k = KNOB\nB = pickle.dumps(C())\n"
+        "def value(): return pickle.loads(B).k",
+        "unpickles kernel.C",
+    ),
+    "ufunc": (
+        "import numpy\nvalue = (lambda f: lambda: f(0))(numpy.frompyfunc(lambda x: KNOB, 1, 1))",
+        "a ufunc",
+    ),
+    "hidden state": (
+        "class C: pass\nc = C(); c.all = [(KNOB for _ in 'xy')]\n"
+        "def value(): return next(c.all[0])",
+        "kernel.c.all, a builtins.generator",
+    ),
+}
+
+
+def knob_project(project, source):
+    project.write("knob.py", KNOB)
+    project.write("kernel.py", f"from knob import KNOB\n{source}\n")
+    project.write("main.py", MAIN)
+    project.env["KNOB"] = "2"
+
+
+@pytest.mark.parametrize("case", BY_VALUE)
+def test_a_changed_value_is_seen_and_an_unchanged_one_hits(case, project):
+    knob_project(project, BY_VALUE[case])
+    assert project.run(env={"PYTHONHASHSEED": 1}).result == ["2", "2"]
+    again = project.run(env={"PYTHONHASHSEED": 2})
+    assert (again.result, again.compiles, again.warnings) == (["2", "2"], 0, [])
+    assert project.run(env={"KNOB": 3}).result == ["3", "3"]
+
+
+@pytest.mark.parametrize("case", UNCACHEABLE)
+def test_what_cannot_be_followed_is_not_stored(case, project):
+    source, reason = UNCACHEABLE[case]
+    knob_project(project, source)
+    first = project.run()
+    assert (first.result, len(first.warnings), project.entries("result")) == (["2", "2"], 1, [])
+    assert reason in project.reason()
+    assert project.run(env={"KNOB": 3}).result == ["3", "3"]
+
+
+LAZY = "def value():\n  from lazy import get\n  return get()"
+# The first file's 2 becomes 3.
+BY_EDIT = {
+    "helper in another package": {
+        "mathlib/scale.py": "def scale(): return 2",
+        "mathlib/__init__.py": "from .scale import scale",
+        "kernel.py": "import mathlib\ndef value(): return mathlib.scale()",
+    },
+    "decorator": {
+        "wraps.py": "import functools\ndef double(f):\n"
+        "  return functools.wraps(f)(lambda: f() * 2)",
+        "kernel.py": "from wraps import double\n@double\ndef value(): return 1",
+    },
+    "module named like a standard one": {
+        "colorsys.py": "def get(): return 2",
+        "kernel.py": "import colorsys\ndef value(): return colorsys.get()",
+    },
+    "not yet imported": {"lazy.py": "def get(): return 2", "kernel.py": LAZY},
+    "imported by one not yet imported": {
+        "pkg/deep.py": "N = 2",
+        "pkg/__init__.py": "",
+        "pkg/near.py": "from . import deep",
+        "lazy.py": "import pkg.near\ndef get(): return pkg.near.deep.N",
+        "kernel.py": LAZY,
+    },
+    "in a namespace package not yet imported": {
+        "space/inner/deep.py": "N = 2",
+        "lazy.py": "from space.inner.deep import N\ndef get(): return N",
+        "kernel.py": LAZY,
+    },
+    "already imported, and used by one that is not": {
+        "config.txt": "2",
+        "config.py": "N = int(open('config.txt').read())",
+        "lazy.py": "import config\ndef get(): return config.N",
+        "kernel.py": f"import config\n{LAZY}",
+    },
+    "beside a submodule that one not yet imported names": {
+        "config.txt": "2",
+        "pkg/__init__.py": "N = int(open('config.txt').read())",
+        "pkg/sub.py": "",
+        "lazy.py": "import pkg.sub\ndef get(): return pkg.N",
+        "kernel.py": f"import pkg.sub\n{LAZY}",
+    },
+    "one that starts programs, not yet imported": {
+        "lazy.py": "import subprocess\ndef get(): return int(subprocess.getoutput('echo 2'))",
+        "kernel.py": LAZY,
+    },
+    "listed pattern": {
+        "data/k.cu": "2",
+        "kernel.py": "import kernelcache\n@kernelcache.jit_cache(sources='data/*.cu')\n"
+        "def inner(): return open('data/k.cu', 'rb').read()\ndef value(): return int(inner())",
+    },
+    "listed file": {
+        "data/k.cu": "2",
+        "kernel.py": "import kernelcache\n@kernelcache.jit_cache(sources=['data/k.cu'])\n"
+        "def inner(): return open('data/k.cu', 'rb').read()\ndef value(): return int(inner())",
+    },
+    "file in a listed folder": {
+        "data/deep/k.cu": "2",
+        "kernel.py": "import kernelcache\n@kernelcache.jit_cache(sources='data')\n"
+        "def inner(): return open('data/deep/k.cu', 'rb').read()\ndef value(): return int(inner())",
+    },
+    "a hash sign in a string": {"kernel.py": "def value(): return int('''\n# 2'''[3:])"},
+}
+
+
+def edit_project(project, files):
+    for name, text in (files | {"main.py": MAIN}).items():
+        project.write(name, text + "\n")
+
+
+@pytest.mark.parametrize("case", BY_EDIT)
+def test_an_edit_is_seen_and_a_move_is_not(case, project):
+    edit_project(project, BY_EDIT[case])
+    assert project.run().result == ["2", "2"]
+    project.root = shutil.move(project.root, project.base / "moved")
+    project.env["KERNELCACHE_DIR"] = shutil.move(project.cache, project.base / "moved cache")
+    again = project.run(env={"HOME": "/nonexistent", "USER": "other"})
+    assert (again.result, again.compiles, again.warnings) == (["2", "2"], 0, [])
+    project.edit(next(iter(BY_EDIT[case])), "2", "3")
+    assert project.run().result == ["3", "3"]
+
+
+def test_comments_moves_and_other_files_cost_no_compile(project):
+    edit_project(project, BY_EDIT["helper in another package"] | {"mathlib/other.py": "N = 1"})
+    project.edit("mathlib/__init__.py", "from", "from . import other\nfrom")
+    project.run()
+    project.edit(
+        "mathlib/scale.py", "def scale(): return 2", "\n" * 10 + "# it's\ndef scale(): return 2 # 3"
+    )
+    project.edit("mathlib/other.py", "1", "2")
+    assert project.run().compiles == 0
+
+
+def test_a_branch_that_does_not_run_imports_nothing(project):
+    kernel = "def value(rare=False):\n  if rare:\n    import loud\n  return 2"
+    edit_project(project, {"kernel.py": kernel, "loud.py": "raise SystemExit(9)"})
+    assert [project.run().compiles for _ in range(2)] == [2, 0]
+
+
+def test_closures_and_modules_with_one_name_are_separate(project):
+    for name, value in (("a", 1), ("b", 2)):
+        source = f"import kernelcache\n@kernelcache.jit_cache\ndef _compile(): return b'{value}'"
+        project.write(f"{name}.py", source)
+    main = """
+        import a, b, kernelcache, probe
+        def make(k):
+            return kernelcache.jit_cache(lambda: probe.compiled() or str(k).encode())
+        probe.report([a._compile(), b._compile(), make(3)(), make(4)(), make(3)()])
+    """
+    project.write("main.py", main)
+    for compiles in (2, 0):
+        run = project.run()
+        assert (run.result, run.compiles) == (["1", "2", "3", "4", "3"], compiles)
+
+
+def test_a_redefinition_without_a_file_runs(project):
+    cell = "@kernelcache.jit_cache\ndef build():\n  probe.compiled()\n  return b'%d'\n"
+    cell += "probe.report(build())\n"
+    first = project.run("-c", "import kernelcache, probe\n" + cell % 1 + cell % 2)
+    second = project.run("-c", "import kernelcache, probe\n" + cell % 2 + cell % 3)
+    assert (first.results, second.results, second.compiles) == (["1", "2"], ["2", "3"], 1)
+
+
+CHANGES = {
+    "global": "kernel.N = 3",
+    "item": "kernel.T['k'][0] = 1",
+    "attribute": "kernel.c.k = 1",
+    "class attribute": "kernel.C.j = 1",
+    "shadowing attribute": "kernel.c.j = 1",
+    "function": "kernel.helper = lambda: 1",
+    "code": "kernel.helper.__code__ = (lambda x=0: 1).__code__",
+    "default": "kernel.helper.__defaults__ = (1,)",
+    "cell": "kernel.closure.__closure__[0].cell_contents = 1",
+    "variable": "import os; os.environ['EXTRA'] = '1'",
+    "builtin": "kernel.abs = lambda x: 3",
+    "memo": "kernel.S[0] = 1; kernel.memo.cache_clear(); kernel.memo(); kernel.S[0] = 0",
+    "lazily imported module": "import lazy; lazy.N = 1",
+    "memo filled again": "kernel.S[0] = 1; kernel.full.cache_clear(); kernel.full();"
+    "kernel.S[0] = 0",
+    "memo in a lazily imported module": "import lazy; lazy.S[0] = 1; lazy.memo.cache_clear();"
+    "lazy.memo(); lazy.S[0] = 0",
+    "instance's dict": "kernel.d.__dict__ = {'k': 1}",
+    "new property": "kernel.D.k = property(lambda d: 1)",
+    "empty slot": "kernel.slots.k = 1",
+    "default factory": "kernel.F.default_factory = lambda: 1",
+    "enum attribute": "kernel.E.A.k = 1",
+    "annotation": "kernel.helper.__annotations__ = {'x': 1}",
+    "module's class": "kernel.m.__class__ = type('M', (type(sys),), {'k': property(lambda m: 1)})",
+}
+CHANGING = """
+import collections, enum, functools, os, types
+N, T, S = 2, {'k': [0]}, [0]
+class C: j = 0
+c = C(); c.k = 0
+def helper(x: 0 = 0): return x
+closure = (lambda k: lambda: k)(0)
+memo = functools.lru_cache(lambda: S[0])
+full = functools.cache(lambda: S[0]); full()
+class D: pass
+class Slots: __slots__ = ('k',)
+class E(enum.Enum): A = 1
+d, slots, m, F = D(), Slots(), types.ModuleType('m'), collections.defaultdict(int)
+d.k = m.k = E.A.k = 0
+def value():
+    import lazy
+    extra = int(os.environ.get('EXTRA', 0))
+    extra += full() + lazy.memo() + d.k + getattr(slots, 'k', 0) + F.copy()[0] + E.A.k + m.k
+    extra += helper.__annotations__.get('x', 0)
+    return abs(N + T['k'][0] + c.k + c.j + helper() + closure() + memo() + extra + lazy.N)
+"""
+
+
+@pytest.mark.parametrize("case", CHANGES)
+def test_a_change_between_two_calls_neither_reads_nor_leaves_a_stale_entry(case, project):
+    lazy = "import functools\nN, S = 0, [0]\nmemo = functools.cache(lambda: S[0])"
+    edit_project(project, {"kernel.py": CHANGING, "lazy.py": lazy})
+    project.edit(
+        "main.py",
+        "probe.report([build(1), build(2)])",
+        textwrap.dedent("""
+        import kernel, sys
+        first = build(1)
+        exec(sys.argv[1])
+        probe.report([first, build(2)])
+    """),
+    )
+    for change, second in [(CHANGES[case], "3"), ("", "2"), (CHANGES[case], "3")]:
+        run = project.run("main.py", change)
+        assert run.result == ["2", second]
+
+
+def test_an_answer_from_memory_passes_on_that_it_read_a_computed_variable(project):
+    kernel = """import kernelcache, os
+@kernelcache.jit_cache
+def inner(): return os.environ['knob'.upper()].encode()
+def value(): return int(inner())"""
+    knob_project(project, kernel)
+    project.edit("main.py", "[build(1), build(2)]", "[*map(build, __import__('sys').argv[1:])]")
+    assert project.run("main.py", 1, 2).result == ["2", "2"]
+    assert project.run("main.py", 2, env={"KNOB": 3}).result == ["3"]
+
+
+def test_one_key_runs_again_only_when_a_computed_variable_may_have_changed(project):
+    main = """
+        import kernelcache, os, probe
+        def build():
+            probe.compiled()
+            return os.environ['knob'.upper()].encode()
+        for os.environ["KNOB"] in "223":
+            probe.report(kernelcache.compile_and_cache(0, build))
+    """
+    project.write("main.py", main)
+    run = project.run()
+    assert (run.results, run.compiles) == (["2", "2", "3"], 2)
+
+
+def test_a_weakly_held_object_is_not_kept_alive(project):
+    kernel = "import weakref\nclass C: pass\nc = C(); R = weakref.ref(c)\n"
+    edit_project(project, {"kernel.py": kernel + "def value(): return 2 + (R() is None)"})
+    project.edit("main.py", "build(2)", "exec('import kernel; del kernel.c') or build(2)")
+    assert project.run().result == ["2", "3"]
+
+
+def test_a_change_by_another_thread_during_the_call_is_not_stored(project):
+    project.write("config.py", "N = 2")
+    main = """
+        import config, kernelcache, probe, sys, threading
+        started, changed = threading.Event(), threading.Event()
+        @kernelcache.jit_cache
+        def build():
+            started.set()
+            changed.wait()
+            return str(config.N).encode()
+        def change(n):
+            started.wait()
+            config.N = n
+            changed.set()
+        threading.Thread(target=change, args=[int(sys.argv[1])]).start()
+        probe.report(build())
+    """
+    project.write("main.py", main)
+    assert [project.run("main.py", n).result for n in (3, 2)] == ["3", "2"]
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_file_edited_after_its_import_leaves_no_entry(when, project):
+    edit_project(project, {"kernel.py": "def value(): return 2"})
+    edit = "open('kernel.py', 'w').write('def value(): return 3')"
+    place = "probe.report(" if when == "before" else "probe.compiled()"
+    project.edit("main.py", place, f"{edit}; {place}")
+    assert project.run().result == ["2", "2"]
+    assert "kernel.py changed after it was imported" in project.reason()
+    assert project.entries("result") == []
+    assert project.run().result == ["3", "3"]
+
+
+def test_a_swapped_compiler_or_flag_is_a_miss_that_names_it(project):
+    kernel = (
+        "import subprocess\ndef value(): return int(subprocess.check_output(['nvcc', '-cubin']))"
+    )
+    nvcc = '#!/bin/sh\necho $(( $("${0%/*}/ptxas") + ${NVCC_APPEND_FLAGS:-0} ))'
+    edit_project(project, {"kernel.py": kernel, "bin/nvcc": nvcc, "bin/ptxas": "#!/bin/sh\necho 2"})
+    for tool in (project.root / "bin").iterdir():
+        tool.chmod(0o755)
+    project.env["PATH"] = f"{project.root}/bin:{project.env['PATH']}"
+    assert [project.run().compiles for _ in range(2)] == [2, 0]
+    project.edit("bin/ptxas", "2", "3")
+    assert (project.run().result, project.reason()) == (["3", "3"], "compiler nvcc changed")
+    assert project.run(env={"NVCC_APPEND_FLAGS": 1}).result == ["4", "4"]
+    assert project.reason() == "variable NVCC_APPEND_FLAGS was unset, now 1"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "lazy", "reason"),
+    [
+        (
+            LAZY,
+            "N = int(open('n').read())\ndef get(): return N",
+            "lazy reads n when it is imported",
+        ),
+        (
+            "import sys\ndef value():\n  sys.path.append('sub')\n  import late\n  return late.N",
+            "",
+            "it imports late",
+        ),
+    ],
+)
+def test_an_import_that_is_not_as_expected_stores_nothing(kernel, lazy, reason, project):
+    edit_project(project, {"kernel.py": kernel, "lazy.py": lazy, "n": "2", "sub/late.py": "N = 2"})
+    assert project.run().result == ["2", "2"]
+    assert reason in project.events()[0]["reason"]
+    project.write("n", "3"), project.write("sub/late.py", "N = 3")
+    assert project.run().result == ["3", "3"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["'cd . && nvcc', shell=True", "['timeout', '60', 'nvcc']", "[f'{os.getcwd()}/bin/nvcc']"],
+)
+def test_a_compiler_is_seen_however_it_is_started(command, project):
+    kernel = f"import os, subprocess as sp\ndef value(): return int(sp.check_output({command}))"
+    real = project.write("real/nvcc", "#!/bin/sh\necho 2")
+    edit_project(project, {"kernel.py": kernel, "bin/nvcc": f"#!/bin/sh\nexec {real}"})
+    for tool in (real, project.root / "bin/nvcc"):
+        tool.chmod(0o755)
+    project.env["PATH"] = f"{project.root}/bin:{project.env['PATH']}"
+    assert [project.run().compiles for _ in range(2)] == [2, 0]
+    project.edit("real/nvcc", "2", "3")
+    assert project.run().result == ["3", "3"]
+    assert "compiler nvcc" in project.reason()
