@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from harness import HAS_GPU, Project
@@ -9,6 +10,11 @@ from kernelcache._base import messages
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the tests marked slow too")
+
+
+def pytest_configure(config):
+    # A shell starts a background command with SIGINT ignored, and our programs would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -55,6 +55,38 @@ def test_a_bad_variable_is_named_once_and_the_job_goes_on(name, text, monkeypatc
     assert f"KERNELCACHE_{name}" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("dir", "s3://b", "a URL goes in KERNELCACHE_REMOTE"),
+        ("dir", "file:///mnt/kernels", "a URL goes in"),
+        ("dir", '"cache"', "quotes"),
+        ("dir", "'/mnt/kernels'", "quotes"),
+        ("dir", "$HOME/cache", "no shell has expanded"),
+        ("dir", "/scratch/${USER}/cache", "no shell has expanded"),
+        ("dir", "cache # the fast disk", "comment"),
+        ("read_only", "/opt/kernels:gs://b", "a URL goes in"),
+        ("remote", "file:///scratch/$USER", "no shell has expanded"),
+    ],
+)
+def test_a_path_from_an_env_file_is_refused(name, text, said, monkeypatch, caplog, project):
+    monkeypatch.chdir(project.root)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(project.base))
+    with pytest.raises(ValueError, match=said):
+        configure(**{name: text})
+    monkeypatch.setenv(f"KERNELCACHE_{name.upper()}", text)
+    assert jit_cache(lambda: b"x")() == b"x"
+    (warning,) = caplog.messages
+    assert said in warning and f"KERNELCACHE_{name.upper()}" in warning
+    assert not list(project.root.iterdir())
+
+
+def test_a_folder_that_exists_may_have_any_name(tmp_path):
+    (tmp_path / "$team's").mkdir()
+    configure(dir=f"{tmp_path}/$team's/cache")
+    assert settings().dir == f"{tmp_path}/$team's/cache"
+
+
 def test_a_bad_argument_raises_and_changes_nothing():
     with pytest.raises(ValueError, match="KERNELCACHE_VERIFY"):
         configure(disable=True, verify="perhaps")

@@ -254,12 +254,63 @@ def test_gc_by_age_count_and_size(filled):
         (("gc", "--max-size", "lots"), "a size such as 10G"),
         (("gc", "--max-files", "-1"), "a number such as"),
         (("gc", "--older-than", "soon"), "a time such as"),
+        (("gc", "--older-than", "30"), "in s, min, h, d or w"),
+        (("gc", "--older-than", "1M"), "minutes or months"),
+        (("gc", "--older-than", "3 months"), "in s, min, h, d or w"),
+        (("gc", "--max-size", "20"), "no entry fits"),
+        (("gc", "--max-files", "1"), "an entry needs"),
         (("stats", "--since", "then"), "an age such as"),
     ],
 )
 def test_a_bad_value_is_named(args, said):
     text = cli(*args, status=2)
     assert said in text and args[1] in text and args[2] in text
+
+
+def test_gc_takes_seconds_where_they_are_plainly_meant_and_zero_as_no_limit(filled, monkeypatch):
+    os.utime(path_of(filled, "n=1536"), (time.time() - 90_000,) * 2)
+    assert data("gc", "--max-size", "0", "--max-files", "0")["removed_files"] == 0
+    assert "too large for a limit" in cli("gc", "--max-size", "2k", status=1)
+    assert data("gc", "--older-than", "86400")["removed_files"] == 1
+    assert data("gc", "--older-than", "0")["files"] == 0
+    monkeypatch.setenv("KERNELCACHE_MAX_SIZE", "0")
+    assert data("stats")["max_size"] == 0 and "with no limit" in cli("stats")
+
+
+@pytest.mark.parametrize(
+    ("variable", "text", "commands"),
+    [
+        ("KERNELCACHE_DIR", "$HOME/other", ["gc", "clear", "rm *", "verify --repair"]),
+        ("KERNELCACHE_DIRR", "/other", ["clear"]),
+        ("KERNELCACHE_MAX_SIZE", "20", ["gc"]),
+        ("KERNELCACHE_MAXFILES", "1m", ["gc"]),
+    ],
+)
+def test_a_mistyped_variable_stops_a_command_that_deletes(
+    filled, monkeypatch, variable, text, commands
+):
+    default = filled.cache.rename(filled.base / "kernelcache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(filled.base))
+    monkeypatch.delenv("KERNELCACHE_DIR")
+    monkeypatch.setenv(variable, text)
+    for command in commands:
+        assert f"bad {variable}" in cli(*command.split(), status=1)
+    assert len(list(default.glob("entries-v1/*/*"))) == 6
+
+
+@pytest.mark.parametrize("command", ["gc --max-files 5", "rm softmax", "clear"])
+def test_a_dry_run_changes_nothing_and_says_what_the_real_one_does(filled, command):
+    def state():
+        files = filter(os.path.isfile, filled.cache.rglob("*"))
+        return {str(path): (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+    before, words = state(), command.split()
+    text, dry = cli(*words, "--dry-run"), data(*words, "--dry-run")
+    assert state() == before
+    assert f"Would remove {dry['removed_files']} files" in text and "main.softmax " in text
+    real = data(*words)
+    assert dry == real | {"dry_run": True, "paths": dry["paths"]}
+    assert {*dry["paths"]} == before.keys() - state().keys() != set()
 
 
 @pytest.mark.parametrize("is_cache", [True, False])
@@ -282,7 +333,7 @@ def test_only_our_own_files_are_deleted(filled, is_cache):
     link.symlink_to(outside)
     cli("verify", "--repair"), cli("stats", "--zero")
     cli("rm", "*", status=0 if is_cache else 1)
-    cli("gc", "--older-than", "0"), cli("gc", "--max-size", "0"), cli("clear")
+    cli("gc", "--older-than", "0"), cli("gc", "--max-size", "1k"), cli("clear")
     assert [path.read_text() for path in paths] == ["mine"] * len(paths)
     assert data("stats")["bytes"] == 0
 

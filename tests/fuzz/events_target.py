@@ -21,4 +21,4 @@ def check(data):
         run(command, "--json")
     assert "<script" not in run("report", "-o", "-")
     summarise(data.splitlines())
-    run("gc", "--max-size=1")
+    run("gc", "--max-size=1K")

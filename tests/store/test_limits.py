@@ -56,19 +56,18 @@ def test_the_size_limit_holds_and_the_newest_stay(project, job):
     assert project.reason() == "the entry was evicted"
 
 
-@pytest.mark.parametrize("max_files", [1, 2, 3, 5, 6, 20])
+@pytest.mark.parametrize("max_files", [3, 5, 6, 20])
 def test_the_file_limit_holds_however_tiny(project, job, max_files):
     assert job(range(25), max_files=max_files).finish().warnings == []
     assert used(project).files <= max_files
-    if max_files >= 3:
-        assert job([24], max_files=max_files).finish().compiles == 0
+    assert job([24], max_files=max_files).finish().compiles == 0
 
 
-@pytest.mark.parametrize(("max_size", "fits"), [(100, False), (5_000, False), (11_500, True)])
+@pytest.mark.parametrize(("max_size", "fits"), [(1024, False), (5_000, False), (11_500, True)])
 def test_the_size_limit_holds_however_tiny(project, job, max_size, fits):
-    job(range(5), max_size=max_size).finish()
+    job(range(5), max_size=f"{max_size}B").finish()
     assert used(project).bytes <= max_size
-    assert job([4], max_size=max_size).finish().compiles == (not fits)
+    assert job([4], max_size=f"{max_size}B").finish().compiles == (not fits)
 
 
 @pytest.mark.parametrize("age", [0, 86400])
@@ -169,3 +168,33 @@ def test_a_large_trim_works_with_and_without_threads(project, monkeypatch, has_t
     removal, left = trim.trim(Directory(str(project.cache)), 10**9, 52)
     assert (removal.removed.files, left.files) == (250, 50)
     assert project.entries() == paths[:50]
+
+
+@pytest.mark.parametrize(
+    ("variable", "said"),
+    [
+        ("MAX_SIZE=0", None),
+        ("MAX_FILES=0", None),
+        ("MAX_SIZE=20", "no entry fits in 20 bytes"),
+        ("MAX_SIZE=0.5", "no entry fits"),
+        ("MAX_SIZE=4096", "with no unit it would mean bytes"),
+        ("MAX_SIZE=8k", "too large for a limit of 8,192 bytes"),
+        ("MAX_FILES=1", "an entry needs 3 files"),
+        ("MAX_FILES=4.000", "a dot does not separate thousands"),
+    ],
+)
+def test_a_limit_of_zero_or_a_mistyped_one_deletes_nothing(project, job, variable, said):
+    job(range(5)).finish()
+    before, (name, value) = project.entries(), variable.lower().split("=")
+    run = job([0, 5], **{name: value}).finish()
+    assert run.compiles == 1 and {*before} <= {*project.entries()}
+    assert any(said in warning for warning in run.warnings) if said else not run.warnings
+
+
+@pytest.mark.parametrize("limit", [{"max_size": "100 gigs"}, {"maxsize": "100G"}])
+def test_the_default_limit_does_not_replace_a_mistyped_larger_one(project, job, limit):
+    large = plant(project, f"entries-v1/00/{0:016x}-{0:064x}", 0, 60)
+    os.truncate(large, 11 << 30)  # sparse
+    (warning,) = job([0], **limit).finish().warnings
+    assert large.exists() and "KERNELCACHE_MAX_SIZE" in warning
+    assert job([1]).finish().compiles == 1 and not large.exists()

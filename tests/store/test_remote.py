@@ -249,8 +249,9 @@ def test_redis_keys_expire_and_a_hit_renews_them(project):
     assert lives()[0] > 3000 and lives()[-1] <= 3600
     fleet.run("b", 1, remote=url)
     assert lives()[-1] > 29 * 86400
-    (warning,) = fleet.run("c", 1, remote=f"{url}&expiry=soon").warnings
-    assert "bad expiry" in warning and servers.PASSWORD not in warning
+    for slip in ("soon", "30"):
+        (warning,) = fleet.run(slip, 1, remote=f"{url}&expiry={slip}").warnings
+        assert "bad expiry" in warning and servers.PASSWORD not in warning
 
 
 def test_redis_over_tls(project, tmp_path):
@@ -285,6 +286,8 @@ def test_push_and_pull_show_progress_on_a_terminal(fleet):
 @each_store
 def test_rm_withdraws_from_the_remote(fleet, server):
     key = fleet.run("a", 1, 2, 3).result["events"][0]["entry"]
+    dry = fleet.cli("a", "rm", "--remote", "kernel", "--dry-run").stdout
+    assert "Would withdraw 4 entries" in dry and server.count("entries") == 4
     done = fleet.cli("a", "rm", "--remote", key[:20], "--json").json()
     assert (done["withdrawn"], done["removed_files"]) == (1, 1)
     assert outcomes(fleet.run("b", 1, 2, remote_mode="read")) == {"compiled": 1, "remote_hit": 1}

@@ -10,11 +10,12 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelcache._base import environment, forks, target  # noqa: F401 (forks is for its hook)
 from kernelcache._base.adapters import table
 from kernelcache._base.messages import warn_once
+from kernelcache._base.quantities import NO_LIMIT
 from kernelcache._base.settings import PARSERS, joined
 from kernelcache._base.settings import Settings as Settings
 
@@ -24,10 +25,19 @@ RUN_EVENTS = "_KERNELCACHE_RUN_EVENTS"
 
 # A bad value of these may still hold a credential.
 _NEVER_QUOTED = {"remote", "signing_key", "trusted_keys"}
-# For these, a typing error must not grant what the default does.
-_IF_BAD: dict[str, tuple[Any, str]] = {
-    "remote_mode": ("read", "Only reading."),
-    "trusted_keys": (("",), "No key is trusted, so no entry from elsewhere is used."),
+# What holds after a typing error, where the default would grant too much or delete entries.
+_IF_BAD: dict[str, tuple[dict[str, Any], str]] = {
+    "remote_mode": ({"remote_mode": "read"}, "Only reading."),
+    "trusted_keys": (
+        {"trusted_keys": ("",)},
+        "No key is trusted, so no entry from elsewhere is used.",
+    ),
+    "max_size": ({"max_size": NO_LIMIT}, "The size has no limit until that is corrected."),
+    "max_files": ({"max_files": NO_LIMIT}, "The files have no limit until that is corrected."),
+    "dir": (
+        {"max_size": NO_LIMIT, "max_files": NO_LIMIT},
+        "Using the default folder, with no limits.",
+    ),
 }
 # These decide what a memory hit does, so the memory tier's fast path must hear of them.
 _SEEN_BY_MEMORY = {"recompile", "target", "log", "adapters"}
@@ -62,15 +72,45 @@ def origins() -> dict[str, str]:
     return found | dict.fromkeys(_overridden.get() or (), "override()")
 
 
-def bad_variables() -> dict[str, str]:
-    """What is wrong with each variable that is being ignored."""
-    problems: dict[str, str] = {}
-    _from_variables(problems)
-    return problems
+class BadVariable(NamedTuple):
+    setting: str
+    variable: str
+    problem: str
+
+    @property
+    def message(self) -> str:
+        instead = _IF_BAD[self.setting][1] if self.setting in _IF_BAD else "Using the default."
+        return f"ignoring {self.problem}. {instead}"
 
 
-def _from_variables(problems: dict[str, str] | None = None) -> dict[str, Any]:
-    variables, values = environment.snapshot(), {}
+def bad_variables() -> list[BadVariable]:
+    """The variables that are being ignored."""
+    return _read_variables()[1]
+
+
+def unknown_variables(likeness: float = 0.6) -> dict[str, str | None]:
+    """Those with our prefix that are no setting, and the setting that each resembles."""
+    found: dict[str, str | None] = {}
+    for variable in environment.snapshot():
+        name = variable.removeprefix(PREFIX)
+        if name != variable and (name.lower() not in PARSERS or not name.isupper()):
+            import difflib
+
+            close = difflib.get_close_matches(name.lower(), PARSERS, 1, likeness)
+            found[variable] = close[0] if close else None
+    return found
+
+
+def _from_variables() -> dict[str, Any]:
+    values, problems = _read_variables()
+    for bad in problems:
+        warn_once(bad, bad.message)
+        values |= _IF_BAD.get(bad.setting, ({}, ""))[0]
+    return values
+
+
+def _read_variables() -> tuple[dict[str, Any], list[BadVariable]]:
+    variables, values, problems = environment.snapshot(), {}, []
     if "native_dsl_compile" in re.split(r"[,+\s]", variables.get("TORCH_LOGS", "")):
         values["log"] = "on"
     for name, parse in PARSERS.items():
@@ -80,15 +120,15 @@ def _from_variables(problems: dict[str, str] | None = None) -> dict[str, Any]:
             if text:
                 values[name] = parse(text)
         except (ValueError, OSError) as error:
-            instead = "Using the default."
-            if name in _IF_BAD:
-                values[name], instead = _IF_BAD[name]
-            message = f"ignoring {variable}{_quoted(name, text)}: {error}. {instead}"
-            if problems is None:
-                warn_once((variable, text), message)
-            else:
-                problems[variable] = message
-    return values
+            problems.append(
+                BadVariable(name, variable, f"{variable}{_quoted(name, text)}: {error}")
+            )
+    # Only a near miss counts, since a job's own variables may have our prefix too.
+    for variable, meant in unknown_variables(likeness=0.75).items():
+        if meant in ("dir", "max_size", "max_files") and meant not in values:
+            problem = f"{variable}: there is no such setting, but there is {PREFIX}{meant.upper()}"
+            problems.append(BadVariable(meant, variable, problem))
+    return values, problems
 
 
 def _quoted(name: str, value: object) -> str:
@@ -127,6 +167,8 @@ def as_variables(*, leave_out: Iterable[str] = ()) -> dict[str, str]:
     for name, value in settings()._asdict().items():
         if name == "adapters":
             value = ",".join(sorted(value)) or "none"
+        elif name == "max_size":
+            value = f"{value}B"
         elif isinstance(value, tuple):  # an empty item stands for a bad key, and must stay bad
             value = (":" if name == "read_only" else ",").join(item or "," for item in value)
         if name not in leave_out:

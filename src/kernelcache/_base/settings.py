@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kernelcache._base.adapters import named, table
+from kernelcache._base.quantities import parse_duration, parse_max_files, parse_max_size
 
 # How the text of a key begins.
 PUBLIC_KEY, SECRET_KEY = "kernelcache-public-", "kernelcache-secret-"
@@ -54,27 +55,17 @@ class Settings(NamedTuple):
 
 _TRUE = ("1", "true", "yes", "y", "on")
 _FALSE = ("0", "false", "no", "n", "off")
-_QUANTITY = re.compile(r"(\d+\.?\d*|\.\d+)(e\+?\d{1,2})?\s*([a-z]*)")
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
-_SECONDS |= {"sec": 1, "second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
-# As in ccache, GB is a power of ten, and G and GiB are powers of two.
-_BYTES: dict[str, float] = {"": 1, "b": 1}
-for _power, _letter in enumerate("kmgt", 1):
-    _BYTES |= {_letter: 1024**_power, f"{_letter}i": 1024**_power, f"{_letter}ib": 1024**_power}
-    _BYTES[f"{_letter}b"] = 1000**_power
+_URL = re.compile(r"\w\w+://|(s3|gs|az|rediss?|file):/")
+# What a shell would have dealt with. An env file, a unit file or a pod's spec leaves it in.
+_SHELL_SYNTAX = {
+    r"""(^|/)["'`]|["'`]$""": "its quotes would be part of the name; leave them out",
+    r"\$[A-Za-z_{(]": "no shell has expanded its $; write the path in full",
+    r"\s#": "its comment would be part of the name; put that on a line of its own",
+}
 
 
 def _word(value: object) -> str:
     return str(value).strip().lower()
-
-
-def _quantity(value: object, units: Mapping[str, float], expected: str) -> float:
-    text = re.sub(r"(?<=\d)[_,](?=\d{3})", "", _word(value))
-    match = _QUANTITY.fullmatch(text)
-    unit = match and (units.get(match[3]) or (match[3][1:] and units.get(match[3].rstrip("s"))))
-    if not match or not unit:
-        raise ValueError(f"expected {expected}")
-    return float(match[1] + (match[2] or "")) * unit
 
 
 def parse_switch(value: object) -> bool:
@@ -83,25 +74,30 @@ def parse_switch(value: object) -> bool:
     return _word(value) in _TRUE
 
 
-def parse_duration(value: object) -> float:
-    return _quantity(value, _SECONDS, "a time such as 300, 90s, 5m, 12h or 30d")
-
-
-def parse_size(value: object) -> int:
-    return int(_quantity(value, _BYTES, "a size such as 10G, 10 GiB or 1.5gb"))
-
-
-def parse_count(value: object) -> int:
-    return int(_quantity(value, {"": 1, "k": 1e3, "m": 1e6}, "a number such as 200000 or 200k"))
-
-
 def parse_path(value: object) -> str:
     if not isinstance(value, (str, bytes, os.PathLike)) or "\0" in os.fsdecode(value):
         raise ValueError("expected a path")
+    if isinstance(value, str):
+        _refuse_url(value)
+        _refuse_shell_syntax(value.strip())
     path = os.path.expanduser(os.fsdecode(value).strip())
     if path.startswith("~"):
         raise ValueError("there is no home folder for ~ to stand for")
     return os.path.abspath(path)
+
+
+def _refuse_url(text: str) -> None:
+    if _URL.match(text.strip().lower()):
+        raise ValueError("expected a path; a URL goes in KERNELCACHE_REMOTE")
+
+
+def _refuse_shell_syntax(path: str) -> None:
+    """A folder that exists under such a name, in an absolute path, is taken as meant."""
+    for pattern, problem in _SHELL_SYNTAX.items():
+        for match in re.finditer(pattern, path):
+            upto = path[: match.end()] + path[match.end() :].partition("/")[0]
+            if not (os.path.isabs(upto) and os.path.exists(upto)):
+                raise ValueError(problem)
 
 
 def parse_target(value: object) -> str:
@@ -154,6 +150,8 @@ def _items(value: object, separators: str) -> list[Any]:
 
 
 def _parse_paths(value: object) -> tuple[str, ...]:
+    for word in _items(value, ":(?!//)"):
+        _refuse_url(str(word))
     return joined((), tuple(map(parse_path, _items(value, ":"))))
 
 
@@ -170,6 +168,7 @@ def parse_remote(value: object) -> Secret:
     if scheme == "file":
         if not rest.startswith("/"):
             raise ValueError("expected an absolute path, as in file:///mnt/kernels")
+        _refuse_shell_syntax(rest)
         return Secret(f"file://{rest}", f"file://{rest}")
     user, _, place = rest.rpartition("@")
     # Parsers would take the start of such a password for the host, and print it.
@@ -223,8 +222,8 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "verify": parse_switch,
     "log": _parse_log,
     "on_compile": _parse_on_compile,
-    "max_size": parse_size,
-    "max_files": parse_count,
+    "max_size": parse_max_size,
+    "max_files": parse_max_files,
     "adapters": _parse_adapters,
     "share_tuning": _parse_patterns,
     "read_only": _parse_paths,

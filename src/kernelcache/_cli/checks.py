@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import mmap
 import os
 import re
@@ -68,15 +67,13 @@ def _trial_file() -> Iterator[str]:
 
 
 def variables() -> Iterator[Finding]:
-    for variable, problem in config.bad_variables().items():
-        yield Finding("settings", FAULT, problem, f"Correct {variable}, or unset it.")
-    known = [name.upper() for name in config.Settings._fields]
-    for variable in sorted(environment.snapshot()):
-        name = variable.removeprefix(config.PREFIX)
-        if name != variable and name not in known:
-            close = difflib.get_close_matches(name.upper(), known, 1)
-            remedy = f"Did you mean {config.PREFIX}{close[0]}?" if close else "Unset it."
-            yield Finding("settings", WARNING, f"{variable} is not a setting", remedy)
+    unknown = config.unknown_variables()
+    for bad in config.bad_variables():
+        if bad.variable not in unknown:
+            yield Finding("settings", FAULT, bad.message, f"Correct {bad.variable}, or unset it.")
+    for variable, meant in sorted(unknown.items()):
+        remedy = f"Did you mean {config.PREFIX}{meant.upper()}?" if meant else "Unset it."
+        yield Finding("settings", WARNING, f"{variable} is not a setting", remedy)
     settings = config.settings()
     for name in ("disable", "recompile"):
         if getattr(settings, name):

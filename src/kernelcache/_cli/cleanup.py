@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import os
 import re
@@ -18,7 +19,7 @@ from kernelcache._base.messages import cause
 from kernelcache._cli import bundles, folder, options, output, remote, transfers
 from kernelcache._cli.output import counted
 from kernelcache._store import evicted, listing, trim
-from kernelcache._store.directory import Directory
+from kernelcache._store.directory import ENTRIES, Directory
 
 # A shorter word, such as "add", is a mistyped name sooner than a key.
 _MIN_KEY = 4
@@ -26,6 +27,9 @@ _MIN_KEY = 4
 _KEY = re.compile("[0-9a-f-]{13,}")
 
 _deleting: trim.Progress = functools.partial(output.progress, label="Deleting")
+_dry_run_option = click.option(
+    "-n", "--dry-run", is_flag=True, help="Say what would be deleted, and delete nothing."
+)
 
 
 def _amount(usage: listing.Usage) -> str:
@@ -36,17 +40,34 @@ def _report(
     directory: Directory,
     removal: trim.Removal,
     as_json: bool,
+    dry_run: bool,
     left: listing.Usage | None = None,
     more: dict[str, int] | None = None,
 ) -> None:
     if as_json:
-        removed = {"removed_files": removal.removed.files, "removed_bytes": removal.removed.bytes}
-        output.print_json(removed | (left._asdict() if left else {}) | (more or {}))
+        figures: dict[str, object] = {
+            "removed_files": removal.removed.files,
+            "removed_bytes": removal.removed.bytes,
+        }
+        if dry_run:
+            paths = [folder.path_of(directory, file) for file in removal.files]
+            figures |= {"dry_run": True, "paths": paths}
+        output.print_json(figures | (left._asdict() if left else {}) | (more or {}))
     else:
+        if dry_run:
+            _print_functions(directory, removal.files)
         output.line(
-            f"Removed {_amount(removal.removed)}.", f" {_amount(left)} left." if left else ""
+            f"{'Would remove' if dry_run else 'Removed'} {_amount(removal.removed)}.",
+            f" {_amount(left)} {'would be ' if dry_run else ''}left." if left else "",
         )
     _require_deleted(directory, removal)
+
+
+def _print_functions(directory: Directory, files: list[listing.File]) -> None:
+    by_op = collections.defaultdict(list)
+    for file, header in folder.headers(directory, [f for f in files if f.kind == ENTRIES]):
+        by_op[header.op if header else "(damaged)"].append(file)
+    output.table((), [(op, _amount(listing.usage(by_op[op]))) for op in sorted(by_op)])
 
 
 def _require_deleted(directory: Directory, removal: trim.Removal) -> None:
@@ -56,36 +77,50 @@ def _require_deleted(directory: Directory, removal: trim.Removal) -> None:
         )
 
 
-def _remove(directory: Directory, files: list[listing.File]) -> trim.Removal:
-    return trim.remove(directory, files, _deleting, room=evicted.room(settings().max_size))
+def _remove(directory: Directory, files: list[listing.File], dry_run: bool = False) -> trim.Removal:
+    room = evicted.room(settings().max_size)
+    return trim.remove(directory, files, _deleting, room=room, dry_run=dry_run)
 
 
 @click.command()
 @click.option("--max-size", type=options.SIZE, help="Such as 5G. Default: KERNELCACHE_MAX_SIZE.")
 @click.option("--max-files", type=options.COUNT, help="Default: KERNELCACHE_MAX_FILES.")
 @click.option("--older-than", type=options.AGE, help="Also delete what is unused so long, as 30d.")
+@_dry_run_option
 @output.json_option
 def gc(
-    max_size: int | None, max_files: int | None, older_than: float | None, as_json: bool
+    max_size: int | None,
+    max_files: int | None,
+    older_than: float | None,
+    dry_run: bool,
+    as_json: bool,
 ) -> None:
     """Trim the cache to its limits, least recently used first."""
+    options.refuse_bad_variables("max_size", "max_files")
     directory = folder.current()
-    removal, left = trim.trim(
-        directory,
-        settings().max_size if max_size is None else max_size,
-        settings().max_files if max_files is None else max_files,
-        older_than=older_than,
-        files=folder.files(directory),
-        progress=_deleting,
-    )
-    _report(directory, removal, as_json, left)
+    try:
+        removal, left = trim.trim(
+            directory,
+            max_size or settings().max_size,
+            max_files or settings().max_files,
+            older_than=older_than,
+            files=folder.files(directory),
+            progress=_deleting,
+            dry_run=dry_run,
+        )
+    except trim.TooSmall as error:
+        raise output.Failure(
+            f"{error}. Nothing was deleted. Give a size such as 10G, or use `kernelcache clear`."
+        ) from None
+    _report(directory, removal, as_json, dry_run, left)
 
 
 @click.command()
 @click.argument("names", nargs=-1, required=True, metavar="NAME|KEY...")
 @click.option("--remote", "withdraws", is_flag=True, help="Delete them from the remote too.")
+@_dry_run_option
 @output.json_option
-def rm(names: tuple[str, ...], withdraws: bool, as_json: bool) -> None:
+def rm(names: tuple[str, ...], withdraws: bool, dry_run: bool, as_json: bool) -> None:
     """Delete a function's entries, or one entry.
 
     NAME is a function's name, whole words of it, or a pattern.
@@ -94,11 +129,10 @@ def rm(names: tuple[str, ...], withdraws: bool, as_json: bool) -> None:
     files = folder.entry_files(directory)
     headers = [header for _, header in folder.headers(directory, files) if header]
     if not withdraws:
-        _report(
-            directory, _remove(directory, _select(directory.path, files, headers, names)), as_json
-        )
+        chosen = _select(directory.path, files, headers, names)
+        _report(directory, _remove(directory, chosen, dry_run), as_json, dry_run)
         return
-    with remote.connected(to_write=True) as link:
+    with remote.connected(to_write=not dry_run) as link:
         listed = {item.address.name: item for item in remote.everything(link)}
         here = {file.name for file in files}
         only_there = [item for name, item in listed.items() if name not in here]
@@ -109,13 +143,15 @@ def rm(names: tuple[str, ...], withdraws: bool, as_json: bool) -> None:
         files += [listing.File(0, item.size, "", item.address.name) for item in only_there]
         chosen = _select(f"{directory.path} or {link.name}", files, headers, names)
         there = [listed[file.name].address for file in chosen if file.name in listed]
-        remote.in_parallel(
-            lambda a: link.once(lambda: link.backend.remove(a)), there, "Withdrawing"
-        )
+        if not dry_run:
+            remote.in_parallel(
+                lambda a: link.once(lambda: link.backend.remove(a)), there, "Withdrawing"
+            )
     if not as_json:
-        output.line(f"Withdrew {counted(len(there), 'entry')} from {link.name}.")
-    removal = _remove(directory, [file for file in chosen if file.name in here])
-    _report(directory, removal, as_json, more={"withdrawn": len(there)})
+        verb = "Would withdraw" if dry_run else "Withdrew"
+        output.line(f"{verb} {counted(len(there), 'entry')} from {link.name}.")
+    removal = _remove(directory, [file for file in chosen if file.name in here], dry_run)
+    _report(directory, removal, as_json, dry_run, more={"withdrawn": len(there)})
 
 
 def _select(
@@ -148,17 +184,19 @@ def _select(
 
 @click.command()
 @click.option("-y", "--yes", is_flag=True, help="Do not ask. Without a terminal it never does.")
+@_dry_run_option
 @output.json_option
-def clear(yes: bool, as_json: bool) -> None:
+def clear(yes: bool, dry_run: bool, as_json: bool) -> None:
     """Delete every entry and event."""
     directory = folder.current()
-    if not yes and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+    if not (yes or dry_run) and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
         found = listing.usage(list(folder.files(directory)))
         if found.files:
             question = f"Delete {_amount(found)} in {output.printable(directory.path)}?"
             click.confirm(question, abort=True, err=True)
-    removal, _ = trim.trim(directory, 0, 0, files=folder.files(directory), progress=_deleting)
-    _report(directory, removal, as_json)
+    files = folder.files(directory)
+    removal, _ = trim.trim(directory, 0, 0, files=files, progress=_deleting, dry_run=dry_run)
+    _report(directory, removal, as_json, dry_run)
 
 
 def damage(read: Callable[[], bytes | None], address: Address) -> str | None:

@@ -10,6 +10,7 @@ import click
 
 from kernelcache._base import config, environment
 from kernelcache._base.messages import cause
+from kernelcache._base.quantities import as_typed
 from kernelcache._cli import checks, fit, output, sharing_checks
 from kernelcache._cli.checks import FAULT, OK, WARNING, Finding
 from kernelcache._store.tiers import directory_of
@@ -55,7 +56,7 @@ def _settings() -> dict[str, dict[str, Any]]:
 def _plain(value: object) -> object:
     """Fit for JSON, and for pasting into a bug report."""
     if value is None or isinstance(value, (int, float)):
-        return value
+        return as_typed(value) if isinstance(value, int) else value
     if isinstance(value, (frozenset, tuple)):
         return list(map(_plain, sorted(value) if isinstance(value, frozenset) else value))
     return environment.redactor().text(str(value))
@@ -74,6 +75,8 @@ def _findings() -> list[Finding]:
 
 
 def _shown(name: str, value: Any) -> str:
+    if name in ("max_size", "max_files") and not value:
+        return "no limit"
     if name == "max_size":
         return output.size(value)
     if isinstance(value, bool):

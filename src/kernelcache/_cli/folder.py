@@ -12,7 +12,7 @@ from kernelcache._base.entry import RESULT, Header
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import ARGUMENTS_LENGTH, FAMILY_LENGTH, Address
 from kernelcache._base.messages import cause
-from kernelcache._cli import output
+from kernelcache._cli import options, output
 from kernelcache._store import listing
 from kernelcache._store.directory import ENTRIES, Directory
 from kernelcache._store.tiers import directory_of
@@ -30,6 +30,7 @@ _READ = os.O_RDONLY | os.O_NONBLOCK
 
 def current() -> Directory:
     """A missing folder is an empty one."""
+    options.refuse_bad_variables("dir")
     directory = directory_of(settings())
     try:
         os.scandir(directory.path).close()

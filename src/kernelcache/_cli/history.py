@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -10,6 +11,7 @@ import click
 from kernelcache._base.config import settings
 from kernelcache._base.event import CompileEvent, Outcome
 from kernelcache._base.messages import cause
+from kernelcache._base.quantities import as_typed
 from kernelcache._cli import events, folder, options, output
 from kernelcache._cli.output import counted, duration
 from kernelcache._cli.summary import Summary
@@ -17,6 +19,10 @@ from kernelcache._store import listing, tally
 from kernelcache._store.directory import ENTRIES, Directory
 
 _TOP = 10
+
+
+def _of(used: int, limit: int, spell: Callable[[int], str]) -> str:
+    return f"{spell(used)} of {spell(limit)}" if limit else f"{spell(used)}, with no limit"
 
 
 @click.command()
@@ -53,8 +59,8 @@ def _contents(directory: Directory) -> dict[str, Any]:
         "dir": directory.path,
         "entries": folder.count_results(directory, [f for f in files if f.kind == ENTRIES]),
         **listing.usage(files)._asdict(),
-        "max_size": settings().max_size,
-        "max_files": settings().max_files,
+        "max_size": as_typed(settings().max_size),
+        "max_files": as_typed(settings().max_files),
     }
 
 
@@ -73,8 +79,8 @@ def _print_totals(figures: dict[str, Any]) -> None:
         *((t, (f"{figures[name]:,}", "yellow")) for t, name in troubles.items() if figures[name]),
         ("Time saved", (duration(figures["saved_ms"]), "green")),
         ("Entries", f"{figures['entries']:,}"),
-        ("Size", f"{output.size(figures['bytes'])} of {output.size(figures['max_size'])}"),
-        ("Files", f"{figures['files']:,} of {figures['max_files']:,}"),
+        ("Size", _of(figures["bytes"], figures["max_size"], output.size)),
+        ("Files", _of(figures["files"], figures["max_files"], "{:,}".format)),
     ]
     output.table((), rows)
 

@@ -1,4 +1,4 @@
-"""What commands take: sizes, times and names."""
+"""What commands take: sizes, times, names and variables."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from collections.abc import Callable
 
 import click
 
-from kernelcache._base import settings
+from kernelcache._base import config, environment, quantities
+from kernelcache._cli import output
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -29,7 +30,7 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
 def _parse_moment(value: object) -> float:
     try:
-        return time.time() - settings.parse_duration(value)
+        return time.time() - quantities.parse_duration(value)
     except ValueError:
         pass
     try:
@@ -40,15 +41,23 @@ def _parse_moment(value: object) -> float:
         ) from None
 
 
-SIZE = _Parsed("size", settings.parse_size)
-COUNT = _Parsed("count", settings.parse_count)
-AGE = _Parsed("age", settings.parse_duration)
+SIZE = _Parsed("size", quantities.parse_max_size)
+COUNT = _Parsed("count", quantities.parse_max_files)
+AGE = _Parsed("age", quantities.parse_age)
+DURATION = _Parsed("age", quantities.parse_duration)
 
 since_option = click.option(
     "--since",
     type=_Parsed("when", _parse_moment),
     help="Only events since then: an age (90m, 7d) or a date (2026-03-01T14:00).",
 )
+
+
+def refuse_bad_variables(*settings: str) -> None:
+    """A job goes on without such a variable. A command would act on what was not meant."""
+    for bad in config.bad_variables():
+        if bad.setting in settings:
+            raise output.Failure(environment.redactor().text(f"bad {bad.problem}."))
 
 
 def matcher(name: str | None, *, strict: bool = False) -> Callable[[str], bool]:

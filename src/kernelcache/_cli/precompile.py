@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import click
 
-from kernelcache._base import config, recording, settings
+from kernelcache._base import config, quantities, recording, settings
 from kernelcache._base.key import Address
 from kernelcache._base.messages import cause
 from kernelcache._cli import output
@@ -56,7 +56,7 @@ def _warn(text: str) -> None:
 )
 @click.option(
     "--timeout",
-    type=settings.parse_duration,
+    type=quantities.parse_duration,
     default=schedule.TIMEOUT,
     metavar="TIME",
     help="For one kernel, imports included. 10m by default.",

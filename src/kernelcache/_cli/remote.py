@@ -15,7 +15,7 @@ from kernelcache._base.entry import Entry, Header
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import Address
 from kernelcache._base.messages import cause
-from kernelcache._cli import output, transfers
+from kernelcache._cli import options, output, transfers
 from kernelcache._cli.output import counted
 from kernelcache._cli.selection import Selection, selection_options
 from kernelcache._store import signing
@@ -36,9 +36,7 @@ _jobs_option = click.option(
 @contextlib.contextmanager
 def connected(*, to_write: bool) -> Iterator[Link]:
     """Any failure of the remote ends the command."""
-    for variable, problem in config.bad_variables().items():
-        if variable.startswith("KERNELCACHE_REMOTE"):
-            raise output.Failure(problem)
+    options.refuse_bad_variables("remote", "remote_mode", "remote_timeout")
     settings = config.settings()
     if settings.remote is None:
         raise output.Failure("there is no remote. Set KERNELCACHE_REMOTE, as to s3://bucket/path.")

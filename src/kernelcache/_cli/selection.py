@@ -76,7 +76,9 @@ class Selection(NamedTuple):
 def selection_options(command: _F) -> _F:
     """Adds the fields of Selection as parameters."""
     for add in (
-        click.option("--used-within", type=options.AGE, help="Only what was used lately, as 7d."),
+        click.option(
+            "--used-within", type=options.DURATION, help="Only what was used lately, as 7d."
+        ),
         click.option("--target", "targets", multiple=True, help="Only for this GPU, as sm_90a."),
         click.option("--dsl", "dsls", multiple=True, help="Only of this DSL, as triton."),
         click.argument("names", nargs=-1, metavar="[NAME]..."),

@@ -7,7 +7,7 @@ import sys
 import click
 
 from kernelcache._base import config
-from kernelcache._cli import folder, output
+from kernelcache._cli import folder, options, output
 from kernelcache._cli.output import counted
 from kernelcache._store import signing
 from kernelcache._store.transfer import Transfer
@@ -18,8 +18,7 @@ _MAX_PROBLEMS_SHOWN = 10
 def checked_keys() -> signing.Keys:
     """Fails where a job would only warn: a command has nothing else to do."""
     settings = config.settings()
-    if problem := config.bad_variables().get("KERNELCACHE_TRUSTED_KEYS"):
-        raise output.Failure(problem)
+    options.refuse_bad_variables("trusted_keys")
     try:
         if settings.trusted_keys:
             signing.verifiers(settings.trusted_keys)

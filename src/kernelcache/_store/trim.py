@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from kernelcache._base.messages import warn_once
+from kernelcache._base.quantities import NO_LIMIT
 from kernelcache._store import evicted, tally
 from kernelcache._store.directory import (
     ENTRIES,
@@ -34,6 +36,8 @@ WRITTEN_WITHIN = 60
 EVENTS_KEPT_FOR = 30 * 86400
 # Event files are always recent, and would otherwise push kernels out of a full cache.
 EVENTS_SHARE = 0.25
+# Below this, a size limit that the entries exceed one by one has the wrong unit.
+_DOUBTFUL_SIZE = 1 << 20
 
 # A call's result, shortcut and source list. Headroom is not made at their cost.
 _NEWEST = 3
@@ -43,6 +47,13 @@ _MAX_ROUNDS = 16
 _DELETERS, _BATCH = 16, 64
 _HIT = re.compile(rb'"compiled":false,.*"entry":"([0-9a-f]{64})".*"time":(\d+\.\d+)')
 
+# The folders and size limits that this process has refused.
+_refused: set[tuple[str, int]] = set()
+
+
+class TooSmall(ValueError):
+    """The size limit would empty the folder."""
+
 
 class Removal(NamedTuple):
     """`error` is the first reason why a file could not be deleted."""
@@ -50,6 +61,7 @@ class Removal(NamedTuple):
     removed: Usage
     stuck: Usage
     error: OSError | None
+    files: list[File]
 
 
 Progress = Callable[[list[File]], Iterable[File]]
@@ -64,10 +76,12 @@ def trim(
     share: float = 1.0,
     files: Iterable[File] | None = None,
     progress: Progress = iter,
+    dry_run: bool = False,
 ) -> tuple[Removal, Usage]:
     """Deletes until the folder is within the limits. Returns what went and what is left.
 
     With `share`, it goes on to that part of them. `files` is a listing that has not yet begun.
+    Raises TooSmall, before it has deleted anything.
     """
     now, before = time.time(), tally.read(directory)
     unused = float("inf") if older_than is None else older_than
@@ -76,6 +90,7 @@ def trim(
     doomed: list[File] = []
     for file in files_in(directory) if files is None else files:
         (doomed if now - file.used > ages.get(file.kind, unused) else kept).append(file)
+    _check_fit(kept, max_size)
     # The lock and the list of evicted keys count too. A tiny cache does without the list.
     room = evicted.room(max_size) if max_files > 2 + _NEWEST else 0
     own, left = _own_usage(directory), usage(kept)
@@ -85,16 +100,24 @@ def trim(
         limit = Usage(max_size - tally.SIZE - room, max_files - 1 - bool(room))
         kept, surplus = _choose(_newest_first(directory, kept), limit, share)
         doomed = surplus + doomed
-    removal = remove(directory, doomed, progress, room=room)
+    removal = remove(directory, doomed, progress, room=room, dry_run=dry_run)
     left = usage(kept)
     left = Usage(left.bytes + removal.stuck.bytes, left.files + removal.stuck.files)
-    if before is not None:
+    if before is not None and not dry_run:
         own = _own_usage(directory)
         with contextlib.suppress(OSError):
             tally.correct(
                 directory, Usage(own.bytes + left.bytes, own.files + left.files), before, now
             )
     return removal, left
+
+
+def _check_fit(files: list[File], max_size: int) -> None:
+    if 0 < max_size < _DOUBTFUL_SIZE:
+        # By bytes, since a kernel's shortcut and source list are small enough for any limit.
+        sizes = [file.size for file in files if file.kind == ENTRIES]
+        if 2 * sum(size for size in sizes if size > max_size) > sum(sizes):
+            raise TooSmall(f"the entries are too large for a limit of {max_size:,} bytes")
 
 
 def _own_usage(directory: Directory) -> Usage:
@@ -164,8 +187,11 @@ def remove(
     progress: Progress = iter,
     *,
     room: int,
+    dry_run: bool = False,
 ) -> Removal:
     """Notes the entries as evicted, in a list that is cut to `room` bytes."""
+    if dry_run:
+        return Removal(usage(files), Usage(0, 0), None, files)
     removed, stuck, error = [], [], None
     for file, refusal in zip(progress(files), _unlink_all(directory, files), strict=True):
         if refusal is None:
@@ -175,7 +201,7 @@ def remove(
             error = error or refusal
     if ENTRIES in top_folders(directory):
         evicted.add(directory, [file.name for file in removed if file.kind == ENTRIES], room)
-    return Removal(usage(removed), usage(stuck), error)
+    return Removal(usage(removed), usage(stuck), error, removed)
 
 
 def _unlink_all(directory: Directory, files: list[File]) -> Iterator[OSError | None]:
@@ -211,6 +237,8 @@ def account(
     for _ in range(_MAX_ROUNDS):
         if total is None:
             return
+        if (directory.path, max_size) in _refused:
+            max_size = NO_LIMIT
         is_full = total.bytes > max_size or total.files > max_files
         # The total misses what killed writers left and what was deleted by hand. A second
         # for each file keeps listings rare in a large folder, and a hit never pays for one.
@@ -221,8 +249,17 @@ def account(
             # Far past a limit, whoever holds the lock may have stopped.
             if got is Got.NOTHING and total.bytes <= 2 * max_size and total.files <= 2 * max_files:
                 return
-            # A total that was only too high must still make room, or each write would listing.
-            trim(directory, max_size, max_files, share=HEADROOM if is_full else 1.0)
+            # A total that was only too high must still make room, or each write would list it.
+            try:
+                trim(directory, max_size, max_files, share=HEADROOM if is_full else 1.0)
+            except TooSmall as error:
+                _refused.add((directory.path, max_size))
+                warn_once(
+                    "limit",
+                    f"not trimming {directory.path} by size: {error}. "
+                    "Set KERNELCACHE_MAX_SIZE to a size such as 10G.",
+                )
+                continue
         # Those who wrote meanwhile found the lock taken, and have left their trimming to us.
         written, total = total.bytes_written, tally.read(directory)
         if total is not None and total.bytes_written == written:

@@ -18,7 +18,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from kernelcache._base.key import Address
-from kernelcache._base.settings import parse_duration
+from kernelcache._base.quantities import parse_age
 from kernelcache._store.directory import ENTRIES
 from kernelcache._store.remote.backend import LAST_RESORT, LEASE_EXPIRY, LEASES, Held, Listed
 
@@ -39,7 +39,7 @@ class RedisServer:
         base, _, query = url.partition("?")
         options = dict(urllib.parse.parse_qsl(query))
         try:
-            self._expiry_ms = int(parse_duration(options.pop("expiry", DEFAULT_EXPIRY)) * 1000)
+            self._expiry_ms = int(parse_age(options.pop("expiry", DEFAULT_EXPIRY)) * 1000)
         except ValueError as error:
             raise ValueError(f"bad expiry in the URL: {error}") from None
         if self._expiry_ms < 1:
