@@ -85,6 +85,14 @@ def wait_until(condition, timeout=120):
         time.sleep(0.01)
 
 
+def lock_waiters(cache):
+    """As the kernel sees them."""
+    inode = f":{(cache / 'lock').stat().st_ino} "
+    return sum(
+        "->" in line and inode in line for line in Path("/proc/locks").read_text().splitlines()
+    )
+
+
 class Project:
     """A folder of source files, and a cache folder beside it."""
 

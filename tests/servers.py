@@ -262,6 +262,10 @@ class Relay(Listener):
         self.sent, self.received, self.clients = [], [], []
         super().__init__(self._relay)
 
+    def lead_to(self, port):
+        """For new connections."""
+        self._target = ("127.0.0.1", port)
+
     def _relay(self, client):
         self.clients.append(client)
         with socket.create_connection(self._target) as server:

@@ -62,9 +62,14 @@ if not TYPE_CHECKING:
             return __import__(f"{__name__}.{name}", fromlist=["*"])
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(
-            __import__(f"{__name__}.{_HOMES[name]}", fromlist=[name]), name
-        )
+        try:
+            home = __import__(f"{__name__}.{_HOMES[name]}", fromlist=[name])
+        except (OSError, ImportError) as error:
+            # This name is first used in the middle of a job, which may have no free descriptor.
+            if name == "compile_and_cache" and "Too many open files" in str(error):
+                return lambda key, compile_fn, **_: compile_fn()
+            raise
+        value = globals()[name] = getattr(home, name)
         return value
 
     def __dir__() -> list[str]:

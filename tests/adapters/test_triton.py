@@ -352,3 +352,21 @@ def test_stubs_are_built_once_and_each_runs_its_own_code(project):
     warm = project.run(env={"PATH": "/nowhere"})
     assert [run.result for run in (*cold, warm)] == [[1, 2, 1]] * 3
     assert not project.tritons.exists()
+
+
+def test_settings_of_a_block_hold_in_the_threads_of_async_compiles(project):
+    main = """
+        from concurrent.futures import ThreadPoolExecutor
+        pool = ThreadPoolExecutor(1)
+        with kernelcache.override(dir="other"), triton.AsyncCompileMode(pool):
+            build()
+        try:
+            with kernelcache.no_compile(), triton.AsyncCompileMode(pool):
+                build(BLOCK=128)
+        except kernelcache.CompileForbidden:
+            report("forbidden")
+    """
+    project.program(FILL, main)
+    run = project.run()
+    assert (run.result, run.compiles, project.entries("result")) == ("forbidden", 1, [])
+    assert list(project.root.glob("other/entries-v1/*/*"))

@@ -99,6 +99,18 @@ def test_a_replay_of_todays_source_yields_the_entries_that_the_job_wants(job):
     assert "0 compiled, 6 cached, 0 failed, 3 skipped" in table
 
 
+def test_a_slip_inside_a_request_is_a_bad_line(job):
+    record(job, "main.py", "build((1, 0.5))")
+    line = (job.root / "kernels.jsonl").read_text()
+    slips = [('"tuple"', '"Tuple"'), ('"0.5"', '"half"'), ('"jit_cache"', '"jit-cache"')]
+    lines = [line, *(line.replace(*slip) for slip in slips), line.replace("jit_cache", "other")]
+    job.write("kernels.jsonl", "".join(lines))
+    run, report = precompile(job, "-j", 1)
+    assert (run.status, counts(report), report["bad_lines"]) == (1, [1, 0, 0, 1], 3)
+    assert [warning.split()[3] for warning in run.warnings] == ["2", "3", "4"]
+    assert "'Tuple' is no kind of value" in run.warnings[0]
+
+
 def test_a_script_without_a_guard_is_not_run(job):
     job.edit("main.py", 'if __name__ == "__main__":', "if True:")
     record(job, "main.py", "local(1)")

@@ -7,10 +7,9 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from harness import wait_until
+from harness import lock_waiters, wait_until
 
 MAIN = """
 import os, sys, time
@@ -38,19 +37,11 @@ def main(project):
     project.write("main.py", MAIN)
 
 
-def waiters(project):
-    """As the kernel sees them."""
-    inode = f":{(project.cache / 'lock').stat().st_ino} "
-    return sum(
-        "->" in line and inode in line for line in Path("/proc/locks").read_text().splitlines()
-    )
-
-
 def test_sixteen_processes_and_their_threads_compile_once(project):
     threads = "import concurrent.futures as f; list(f.ThreadPoolExecutor(4).map(build, [1] * 4))"
     hold = project.write("hold", "")
     started = [project.start("main.py", threads) for _ in range(16)]
-    wait_until(lambda: (project.cache / "lock").exists() and waiters(project) == 15)
+    wait_until(lambda: (project.cache / "lock").exists() and lock_waiters(project.cache) == 15)
     hold.unlink()
     runs = [each.finish() for each in started]
     assert [(run.result, run.warnings) for run in runs] == [(RIGHT, [])] * 16
@@ -72,7 +63,7 @@ def test_a_waiter_takes_over_at_once_from_a_killed_holder(with_child, project):
     fork = project.write("fork" if with_child else "unused", "")
     try:
         holder, waiter = holder_and_waiter(project)
-        wait_until(lambda: waiters(project))
+        wait_until(lambda: lock_waiters(project.cache))
         holder.stop()
         run = waiter.finish(timeout=100)
     finally:
@@ -105,7 +96,7 @@ def test_a_lock_that_is_granted_after_the_timeout_is_released(project):
 
 def test_an_interrupted_waiter_raises_and_harms_no_one(project):
     holder, waiter = holder_and_waiter(project)
-    wait_until(lambda: waiters(project))
+    wait_until(lambda: lock_waiters(project.cache))
     waiter.process.send_signal(signal.SIGINT)
     assert "KeyboardInterrupt" in waiter.finish(check=False).stderr
     (project.root / f"hold-{holder.process.pid}").unlink()
@@ -190,3 +181,43 @@ def test_a_stale_file_handle_costs_a_compile_at_most(call, project):
     run = project.run("main.py", FAULT.format(error="ESTALE", patch=patch))
     assert run.result == RIGHT
     assert len(run.warnings) <= 1
+
+
+NO_DESCRIPTORS = """
+    import contextlib, os, resource, sys
+    import kernelcache, probe
+
+    @kernelcache.jit_cache
+    def build(n):
+        if n == 2:
+            os.close(os.open(os.devnull, os.O_RDONLY))
+        return b"%d" % n
+
+    exec(sys.argv[2])
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    held = []
+    with contextlib.suppress(OSError):
+        while True:
+            held.append(os.open(os.devnull, os.O_RDONLY))
+    for _ in range(free := int(sys.argv[1])):
+        os.close(held.pop())
+    probe.report([build(1), free and build(2), kernelcache.compile_and_cache(3, lambda: b"3")])
+    os.closerange(held[0], 64)
+    probe.report(build(4))
+"""
+
+
+@pytest.mark.parametrize("free", [0, 1, 2])
+@pytest.mark.parametrize("before", ["", "build(0)"])
+def test_a_process_with_no_free_descriptor_gets_its_results(project, free, before):
+    project.write("main.py", NO_DESCRIPTORS)
+    run = project.run("main.py", free, before)
+    assert run.results == [["1", free and "2", "3"], "4"]
+    assert "Traceback" not in run.stderr and all("too many open" in w for w in run.warnings)
+    assert project.events()[-1]["outcome"] == "compiled"
+
+
+def test_the_first_use_of_the_package_needs_no_descriptor(project):
+    limit = "import kernelcache, resource as r; r.setrlimit(r.RLIMIT_NOFILE, (3, 3))"
+    call = "print(kernelcache.compile_and_cache(1, lambda: 'result'))"
+    assert project.run("-c", f"{limit}; {call}").stdout == "result\n"

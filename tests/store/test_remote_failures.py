@@ -90,14 +90,49 @@ def test_the_lease_of_a_dead_host_expires_and_a_live_one_is_renewed(project):
     # Those that wait for a live holder start first, and so have waited longer than the others.
     order = sorted(cases, key=lambda host: host.endswith("dies"))
     waiters = {host: fleet.start(f"{host}-waiter", 1, **cases[host][1]) for host in order}
+    # Of two that wait for a dead host, one must take its lease over, and the other wait again.
+    dead = order[len(servers.KINDS) :]
+    rivals = {host: fleet.start(f"{host}-rival", 1, **cases[host][1]) for host in dead}
     for host in reversed(order):
-        if host.endswith("dies"):
-            assert outcomes(checked(waiters[host], 1)) == {"compiled": 1}
+        if host in dead:
+            runs = [checked(started[host], 1) for started in (waiters, rivals)]
+            assert outcomes(*runs)["compiled"] == sum(run.compiles for run in runs) == 1, host
+            assert [run.warnings for run in runs] == [[], []]
         else:
             cases[host][0].process.send_signal(signal.SIGCONT)
     for host in order[: len(servers.KINDS)]:
         assert checked(cases[host][0], 1).compiles == 1
         assert outcomes(checked(waiters[host], 1)) == {"waited": 1}
+
+
+def test_writes_go_to_the_new_primary_after_a_failover(project, tmp_path_factory):
+    """As with a managed Redis, the address leads elsewhere and old connections stay open."""
+    with contextlib.ExitStack() as stack:
+        old, new = (
+            stack.enter_context(servers.running("valkey", tmp_path_factory.mktemp(name)))
+            for name in ("old", "new")
+        )
+        new.path = old.path
+        address = stack.enter_context(servers.Relay(old.port))
+        fleet = Fleet(project, old.variables(address.port) | PATIENT)
+        project.write(
+            "later.py",
+            """
+            import os, time, kernels
+            kernels.kernel(1)
+            while not os.path.exists("failed-over"):
+                time.sleep(0.01)
+            kernels.main([2, 3])
+            """,
+        )
+        job = fleet.start("a", script="later.py")
+        wait_until(lambda: (old.count("entries"), old.count("leases")) == (2, 0))
+        old.client.config_set("masterauth", servers.PASSWORD)
+        old.client.replicaof("127.0.0.1", new.port)
+        address.lead_to(new.port)
+        project.write("failed-over", "")
+        assert checked(job, 2, 3).warnings == []
+        assert outcomes(fleet.run("b", 2, 3)) == {"remote_hit": 2}
 
 
 def test_the_wait_for_a_lease_is_bounded(fleet):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from kernelcache._base import environment, forks, target  # noqa: F401 (forks is for its hook)
+from kernelcache._base import children, environment, forks, target  # noqa: F401 (forks is for its hook)
 from kernelcache._base.adapters import table
 from kernelcache._base.messages import warn_once
 from kernelcache._base.quantities import NO_LIMIT
@@ -209,6 +209,7 @@ def configure(**settings: object) -> None:
             _configured.pop(name, None)
         else:
             _configured.update(_over(_configured, {name: value}))
+            children.arrange()
     _reload()
 
 
@@ -219,6 +220,7 @@ def override(**settings: object) -> Iterator[None]:
     `target` is the exception: libraries keep theirs for the whole process, so it holds there.
     """
     values = {name: value for name, value in _parsed(settings).items() if value is not None}
+    children.arrange()
     block_target = [values.pop("target", None)]
     with (
         setting(_overridden, _over(_overridden.get() or {}, values)),

@@ -11,7 +11,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kernelcache._base.encoding import module_name
-from kernelcache._base.errors import Unencodable
+from kernelcache._base.errors import Malformed, Unencodable
+from kernelcache._base.messages import cause
 
 Tags = Mapping[str, Callable[..., Any]]
 
@@ -27,6 +28,7 @@ def resolve(reference: str) -> Any:
 
 def decode(encoded: Any, more: Tags | None = None) -> Any:
     """Raises Unencodable for what has no way back: lambdas, local classes, stated keys.
+    Raises Malformed for data that is no encoding at all.
 
     `more` are an adapter's own tags, each with a function of the data that follows it.
     """
@@ -34,6 +36,8 @@ def decode(encoded: Any, more: Tags | None = None) -> Any:
         return _Decoder(more or {}).value(encoded)
     except Unencodable:
         raise
+    except (ValueError, TypeError, IndexError, RecursionError) as error:
+        raise Malformed(f"a value is not well formed ({cause(error)})") from error
     except Exception as error:
         raise Unencodable(f"it cannot be rebuilt ({type(error).__name__}: {error})") from error
 
@@ -58,7 +62,9 @@ class _Decoder:
             return _FROM_VALUES[tag](*map(self.value, rest))
         build = self._more.get(tag) or _FROM_DATA.get(tag) or getattr(self, f"_from_{tag}", None)
         if build is None:
-            raise Unencodable(f"a value of the kind {tag!r} cannot be rebuilt")
+            if tag == "keyed":
+                raise Unencodable("a value that is known only by its own key cannot be rebuilt")
+            raise Malformed(f"{tag!r:.40} is no kind of value")
         return build(*rest)
 
     def _filled(self, instance: Any, fields: tuple[Any, ...]) -> Any:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from kernelcache._base.redact import Redactor
 
 # Private variables, by which `kernelcache run` and the pytest plugin reach child processes.
+RUN = "_KERNELCACHE_RUN"  # read by _jobs/site/kernelcache.pth
 RECORD = "_KERNELCACHE_RECORD"
 RECORD_BASE = "_KERNELCACHE_RECORD_BASE"  # recorded paths count from this folder
 COMPILE_ONLY = "_KERNELCACHE_COMPILE_ONLY"

@@ -24,6 +24,10 @@ class Unencodable(Uncacheable):
     """A value has no canonical encoding, so it cannot be part of a key or a recording."""
 
 
+class Malformed(Unencodable):
+    """Data that no encoder wrote, as after a slip in an edited recording."""
+
+
 class Unsupported(Exception):
     """The installed version of a library lacks something that its adapter needs."""
 

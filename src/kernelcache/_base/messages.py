@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 
 _warned: dict[object, object] = {}
 
@@ -11,11 +12,15 @@ def warn_once(topic: object, message: str) -> None:
     """Warns unless this process has already warned about `topic`."""
     claim = object()
     if _warned.setdefault(topic, claim) is claim:
-        import logging
-
         from kernelcache._base.environment import redactor
 
-        logging.getLogger("kernelcache").warning("kernelcache: %s", redactor().text(message))
+        text = redactor().text(message)
+        try:
+            import logging
+        except (OSError, ImportError):  # no descriptor is free
+            print(f"kernelcache: {text}", file=sys.stderr)
+        else:
+            logging.getLogger("kernelcache").warning("kernelcache: %s", text)
 
 
 def cause(error: BaseException) -> str:

@@ -29,6 +29,7 @@ class Recorded(NamedTuple):
     cost_ms: float
     request: dict[str, Any]
     problem: str = ""
+    number: int = 0  # of its line, once it is read from a file
 
     def identity(self) -> str:
         return to_json(
@@ -37,7 +38,7 @@ class Recorded(NamedTuple):
 
     def line(self) -> bytes:
         fields = {"version": VERSION, **self._asdict()}
-        del fields["request" if self.problem else "problem"]
+        del fields["request" if self.problem else "problem"], fields["number"]
         return f"{json.dumps(fields, separators=(',', ':'))}\n".encode()
 
 
@@ -86,7 +87,7 @@ def parse(data: bytes) -> tuple[list[Recorded], dict[int, str]]:
         line = line.removeprefix(_BOM).strip()
         if line:
             try:
-                recorded = parse_line(line)
+                recorded = parse_line(line)._replace(number=number)
                 found.setdefault(recorded.identity(), recorded)
             except (ValueError, RecursionError) as error:
                 bad[number] = str(error)

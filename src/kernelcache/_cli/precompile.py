@@ -13,7 +13,7 @@ from typing import BinaryIO
 import click
 
 from kernelcache._base import config, quantities, recording, settings
-from kernelcache._base.key import Address
+from kernelcache._base.key import Address, to_json
 from kernelcache._base.messages import cause
 from kernelcache._cli import output
 from kernelcache._cli.run import target_warning
@@ -79,6 +79,7 @@ def precompile(
     The status is 1 if a kernel failed or a line was bad.
     """
     started, recorded, bad_lines = time.monotonic(), [], 0
+    lines: dict[str, str] = {}
     for file in recordings:
         data = file.read()
         found, bad = recording.parse(data)
@@ -90,6 +91,7 @@ def precompile(
         if not bad and not found:
             _warn(f"{file.name} is empty: its job asked for no kernel.")
         recorded += found
+        lines |= {_request_of(one): f"line {one.number} of {file.name}" for one in found}
         bad_lines += len(bad)
         for number, why in bad.items():
             _warn(f"skipping line {number} of {file.name}: {why}.")
@@ -112,9 +114,19 @@ def precompile(
                 schedule.run(planned, jobs=jobs, timeout=timeout, executor=executor)
             ) as ending,
         ):
-            results += [next(ending)[1] for _ in output.progress(planned, "Compiling")]
+            ended = dict(next(ending) for _ in output.progress(planned, "Compiling"))
     except schedule.NoCache as error:
         raise output.Failure(f"{error}.") from None
+    # Only a worker can tell these, since an adapter has kinds of value of its own.
+    malformed = {
+        lines[_request_of(planned[index])]: ended.pop(index).reason
+        for index in sorted(ended)
+        if ended[index].status == tasks.MALFORMED
+    }
+    for line, why in malformed.items():
+        _warn(f"skipping {line}: {why}.")
+    results += ended.values()
+    bad_lines += len(malformed)
     counts = {status: sum(result.status == status for result in results) for status in _STATUSES}
     if as_json:
         output.print_json(
@@ -127,6 +139,10 @@ def precompile(
     if bundle:
         _pack(bundle, results)
     sys.exit(1 if counts[tasks.FAILED] or bad_lines else 0)
+
+
+def _request_of(one: recording.Recorded | tasks.Task) -> str:
+    return to_json([one.kind, one.request])
 
 
 def _remedies(results: Sequence[Precompiled], targets: Sequence[str]) -> list[str]:

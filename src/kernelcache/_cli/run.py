@@ -7,8 +7,6 @@ import json
 import os
 import re
 import shlex
-import signal
-import sys
 import tempfile
 from typing import NoReturn
 
@@ -16,18 +14,12 @@ import click
 
 from kernelcache._base import adapters, recording
 from kernelcache._base.config import RUN_EVENTS, settings
-from kernelcache._base.environment import COMPILE_ONLY, RECORD, RECORD_BASE
+from kernelcache._base.environment import COMPILE_ONLY, RECORD, RECORD_BASE, RUN
 from kernelcache._base.settings import parse_path, parse_target
 from kernelcache._base.target import current as current_target
 from kernelcache._engine.activation import SITE
 from kernelcache._engine.sinks.summary import summarise
-
-# Python ignores these, and an ignored signal stays so across exec.
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
-_FORWARDED = {
-    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
-    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH),
-}
+from kernelcache._jobs import launch
 
 
 def variables() -> dict[str, str]:
@@ -74,7 +66,11 @@ def run(
     \b
         kernelcache run -- python train.py
     """
-    environment = _inherited() | variables()
+    environment, ours = launch.inherited(), variables()
+    # Setting it would change what `${PYTHONPATH:-src}` comes to. Our .pth file has to do.
+    if not environment.get("PYTHONPATH") and launch.reads_pythonpath(command):
+        del ours["PYTHONPATH"]
+    environment |= ours | {RUN: "1"}
     with contextlib.suppress(KeyError, ValueError):  # so that it holds wherever a child moves to
         if environment["KERNELCACHE_DIR"].strip():
             environment["KERNELCACHE_DIR"] = parse_path(environment["KERNELCACHE_DIR"])
@@ -86,19 +82,25 @@ def run(
         if warning := target_warning(target or settings().target or current_target()):
             click.echo(f"kernelcache: {warning}", err=True)
     environment |= {"KERNELCACHE_TARGET": target} if target else {}
-    if not summary:
+    launch.restore_signals()
+    (_run_with_summary if summary else _become)(command, environment)
+
+
+def _run_with_summary(command: tuple[str, ...], environment: dict[str, str]) -> NoReturn:
+    from kernelcache._jobs import supervisor
+
+    try:
+        events = tempfile.NamedTemporaryFile("rb", prefix="kernelcache-run-")  # noqa: SIM115
+    except OSError as error:
+        click.echo(f"kernelcache: there will be no summary ({error}).", err=True)
         _become(command, environment)
-    with tempfile.NamedTemporaryFile("rb", prefix="kernelcache-run-") as events:
+    with events:
         copies = os.pathsep.join(filter(None, [environment.get(RUN_EVENTS), events.name]))
-        status = _supervise(command, environment | {RUN_EVENTS: copies})
+        environment |= {RUN_EVENTS: copies}
+        status = supervisor.supervise(command, lambda: _become(command, environment))
         with contextlib.suppress(OSError):
             click.echo(summarise(events), err=True)
-    if status < 0:  # end as the command did
-        with contextlib.suppress(OSError):
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-        os.kill(os.getpid(), -status)
-    sys.exit(status)
+    supervisor.end_with(status)
 
 
 def target_warning(target: str | None) -> str:
@@ -130,20 +132,9 @@ def _prepare_recording(path: str) -> None:
         raise click.FileError(path, error.strerror) from None
 
 
-def _inherited() -> dict[str, str]:
-    """The environment as we got it: in the C locale, Python adds LC_CTYPE."""
-    environment = dict(os.environ)
-    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
-        if not any(item.startswith(b"LC_CTYPE=") for item in file.read().split(b"\0")):
-            environment.pop("LC_CTYPE", None)
-    return environment
-
-
 def _become(command: tuple[str, ...], environment: dict[str, str]) -> NoReturn:
-    for number in _IGNORED_BY_PYTHON:
-        signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], command, environment)
+        launch.become(command, environment)
     except (OSError, ValueError) as error:
         why = getattr(error, "strerror", error)
         click.echo(f"kernelcache: cannot run {command[0]!r}: {why}.{_remedy(command)}", err=True)
@@ -160,22 +151,3 @@ def _remedy(command: tuple[str, ...]) -> str:
         interpreter = "python" if first.endswith(".py") else "bash"
         return f" Name its interpreter: kernelcache run -- {interpreter} {shlex.quote(first)}"
     return ""
-
-
-def _supervise(command: tuple[str, ...], environment: dict[str, str]) -> int:
-    """Returns the exit status, or minus the signal that ended the command."""
-    watched = {*_FORWARDED, signal.SIGCHLD}
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
-    child = os.fork()
-    if child == 0:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        _become(command, environment)
-    while True:
-        received = signal.sigwaitinfo(watched)
-        if received.si_signo == signal.SIGCHLD:
-            ended, status = os.waitpid(child, os.WNOHANG)
-            if ended:
-                return os.waitstatus_to_exitcode(status)
-        elif received.si_code <= 0:  # from a process: the terminal's reach the command too
-            os.kill(child, received.si_signo)

@@ -23,6 +23,7 @@ def enable() -> None:
     """Caches the kernels of every supported library, whether it is imported now or later."""
     adapters.table(search=not adapters.enabled)
     start()
+    _tell_children()
 
 
 def start() -> None:
@@ -42,6 +43,13 @@ def disable() -> None:
     """Undoes `enable()`. Loaded kernels keep working, and so does `jit_cache`."""
     adapters.enabled = False
     _changed()
+    _tell_children()
+
+
+def _tell_children() -> None:
+    from kernelcache._base import children
+
+    children.arrange()
 
 
 def _changed() -> None:

@@ -13,7 +13,8 @@ from kernelcache._base.config import careful
 from kernelcache._base.encoding import MISSING
 from kernelcache._base.event import Totals
 from kernelcache._base.lazy import lazy
-from kernelcache._engine.function import Function, call_keyed
+from kernelcache._engine import descriptors
+from kernelcache._engine.function import Function, call_keyed, family_of, op_of
 from kernelcache._engine.memory import Memory
 from kernelcache._engine.shortcut import Call
 from kernelcache._inputs.python.recipe import Recipe
@@ -98,7 +99,12 @@ def compile_and_cache(
             f"compile_and_cache() takes a key and then a function, not {compile_fn!r}. "
             "Write compile_and_cache(key, lambda: cute.compile(...))"
         )
-    return cast("_R", call_keyed(key, _recipe(compile_fn, sources, shortcut, codec), op))
+    try:
+        return cast("_R", call_keyed(key, _recipe(compile_fn, sources, shortcut, codec), op))
+    except Exception as error:
+        if not descriptors.ran_out(error):
+            raise
+    return cast("_R", descriptors.without_cache(op or op_of(family_of(compile_fn)), compile_fn))
 
 
 def _recipe(fn: Any, sources: Sources, shortcut: bool, codec: Codec | None) -> Recipe:
@@ -130,7 +136,13 @@ class Cached:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
         """The result, and whether the fast path may repeat it."""
-        return self.function.call(args, kwargs)
+        try:
+            return self.function.call(args, kwargs)
+        except Exception as error:
+            if not descriptors.ran_out(error):
+                raise
+        run = functools.partial(self.recipe.function, *args, **kwargs)
+        return descriptors.without_cache(self.function.op, run), False
 
     def cache_info(self) -> CacheInfo:
         """Hits from any tier, real compiles, no size limit, and the results in memory."""

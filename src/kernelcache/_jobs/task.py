@@ -11,6 +11,8 @@ from kernelcache._base.redact import shortened
 COMPILED, CACHED, FAILED, SKIPPED = "compiled", "cached", "failed", "skipped"
 # Only from a look at the cache: the kernel is not there.
 MISSING = "missing"
+# The request is not one that any job records.
+MALFORMED = "malformed"
 
 # What a worker may do for a task.
 LOOK, TRACE, COMPILE = "look", "trace", "compile"

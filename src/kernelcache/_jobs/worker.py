@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import gc
 import itertools
 import json
@@ -14,7 +15,7 @@ import time
 from kernelcache._base import adapters
 from kernelcache._base.config import override, setting
 from kernelcache._base.decoding import resolve
-from kernelcache._base.errors import CompileForbidden, Unencodable
+from kernelcache._base.errors import CompileForbidden, Malformed, Unencodable
 from kernelcache._base.messages import cause
 from kernelcache._base.modes import compile_only_mode
 from kernelcache._engine import activation, shortcut
@@ -24,6 +25,8 @@ from kernelcache._jobs.task import Precompiled, Task
 
 # New objects between collections. Python's default makes importing a DSL a fifth slower.
 _COLLECT_AFTER = 100_000
+# A kind that is less like ours than this may be that of an adapter which is not installed.
+_SLIP = 0.85
 
 
 def _replay(task: Task) -> None:
@@ -31,6 +34,8 @@ def _replay(task: Task) -> None:
     for adapter in adapters.table(search=True).values():
         kinds |= adapter.replays
     if task.kind not in kinds:
+        if close := difflib.get_close_matches(task.kind.lower(), kinds, 1, _SLIP):
+            raise Malformed(f"{task.kind!r} is no kind of request, but {close[0]!r} is")
         raise Unencodable(f"this release cannot replay a request of the kind {task.kind!r}")
     resolve(kinds[task.kind])(task.request, task.is_retargeted)
 
@@ -47,6 +52,8 @@ def perform(task: Task, allowed: str) -> Precompiled:
             _replay(task)
         except CompileForbidden as forbidden:
             status, reason = tasks.MISSING, forbidden.reason
+        except Malformed as error:
+            status, reason = tasks.MALFORMED, str(error)
         except Unencodable as error:
             status, reason = tasks.SKIPPED, str(error)
         except (Exception, SystemExit) as error:

@@ -14,6 +14,7 @@ raise OSError; the caller decides what a failure costs.
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import os
 import stat
@@ -61,6 +62,28 @@ def _default_path(cache_home: str | None, _home: str | None, temporary: str | No
     return path
 
 
+def open_afresh(path: str, flags: int = os.O_RDONLY) -> int:
+    """`os.open`, also for a file that another host has just made.
+
+    NFS remembers "no such file" until it next asks the server about the folder, which may take a
+    minute. Opening the folder makes it ask now.
+    """
+    try:
+        return os.open(path, flags)
+    except FileNotFoundError:
+        parent, name = os.path.split(path)
+        if not (parent and name):
+            raise
+        try:
+            folder = open_afresh(parent, os.O_RDONLY | os.O_DIRECTORY)
+        except PermissionError:  # a folder may let us in, and not let us list it
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path) from None
+    try:
+        return os.open(name, flags, dir_fd=folder)
+    finally:
+        os.close(folder)
+
+
 class Directory:
     def __init__(self, path: str) -> None:
         self.path = path
@@ -88,7 +111,11 @@ class Directory:
         return self.read(self.relative(address))
 
     def has(self, address: Address) -> bool:
-        return os.path.exists(f"{self.path}/{self.relative(address)}")
+        try:
+            os.close(open_afresh(f"{self.path}/{self.relative(address)}", os.O_PATH))
+        except OSError:
+            return False
+        return True
 
     def put(self, address: Address, data: bytes) -> None:
         self.write(self.relative(address), data)
@@ -100,7 +127,9 @@ class Directory:
     def family(self, family: str) -> list[str]:
         """The file names of one family's entries."""
         try:
-            names = os.listdir(f"{self.path}/{ENTRIES}/{family[:2]}")
+            folder = f"{self.path}/{ENTRIES}/{family[:2]}"
+            os.close(open_afresh(folder, os.O_PATH))
+            names = os.listdir(folder)
         except OSError:
             return []
         return [name for name in names if name.startswith(family)]
@@ -120,7 +149,7 @@ class Directory:
     def read(self, relative: str, *, touch: bool = True) -> bytes | None:
         try:
             # Without O_NONBLOCK, a pipe in a file's place would hang the job.
-            descriptor = os.open(f"{self.path}/{relative}", os.O_RDONLY | os.O_NONBLOCK)
+            descriptor = open_afresh(f"{self.path}/{relative}", os.O_RDONLY | os.O_NONBLOCK)
         except (FileNotFoundError, NotADirectoryError):
             return None
         try:
@@ -181,7 +210,7 @@ class Directory:
         except FileExistsError:
             if flags & os.O_EXCL:
                 raise
-            return os.open(path, flags)
+            return open_afresh(path, flags)
         _widen(descriptor, mode & 0o666)
         return descriptor
 

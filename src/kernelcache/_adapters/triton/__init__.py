@@ -29,7 +29,7 @@ def check(triton: ModuleType) -> None:
         *("runtime.jit.JITCallable.get_capture_scope", "JITFunction._do_compile"),
         *("runtime.build._build", "runtime.build.compile_module_from_src"),
         *("runtime.driver.set_active", "knobs.compilation.knob_descriptors"),
-        "_C.libtriton.get_cache_invalidating_env_vars",
+        *("_C.libtriton.get_cache_invalidating_env_vars", "AsyncCompileMode.submit"),
     ):
         hooks.require(triton, path)
     for owner, name in (

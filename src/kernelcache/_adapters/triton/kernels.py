@@ -10,7 +10,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,6 +69,12 @@ def install() -> None:
         return inner(function, *args, **kwargs)
 
     hooks.wrap(triton.JITFunction, "_do_compile", do_compile)
+    hooks.wrap(triton.AsyncCompileMode, "submit", _submit)
+
+
+def _submit(original: Any, mode: Any, key: Any, compile_fn: Any, *args: Any, **kwargs: Any) -> Any:
+    """The caller's `override` and `no_compile` hold in the thread that compiles."""
+    return original(mode, key, functools.partial(copy_context().run, compile_fn), *args, **kwargs)
 
 
 def _get_cache_key(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from kernelcache._base.key import Address
 from kernelcache._store import listing
-from kernelcache._store.directory import ENTRIES, Directory
+from kernelcache._store.directory import ENTRIES, Directory, open_afresh
 from kernelcache._store.remote.backend import LEASES, Held, Listed, Unavailable, get_each
 
 
@@ -54,7 +54,9 @@ class Mount:
 
     def lease(self, name: str) -> Held | None:
         try:
-            with open(f"{self._directory.path}/{LEASES}/{name}", encoding="latin-1") as file:
+            with open(
+                open_afresh(f"{self._directory.path}/{LEASES}/{name}"), encoding="latin-1"
+            ) as file:
                 return Held(file.read(1024), os.fstat(file.fileno()).st_mtime)
         except FileNotFoundError:
             return None

@@ -93,7 +93,8 @@ class ObjectStore:
         mode: Any = "create"
         if expired is not None:  # S3 and Azure compare the first, Google the second
             e_tag, _, version = (expired.version or "").rpartition(" ")
-            mode = {"e_tag": e_tag or None, "version": version or None}
+            # obstore raises on None, whatever its types say, and most buckets have no versions.
+            mode = {k: v for k, v in {"e_tag": e_tag, "version": version}.items() if v}
         try:
             obstore.put(self._store, f"{LEASES}/{name}", text.encode(), mode=mode)
         except (AlreadyExistsError, PreconditionError):

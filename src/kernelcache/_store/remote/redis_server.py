@@ -7,14 +7,16 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import time
 import urllib.parse
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import redis
 from redis.backoff import NoBackoff
+from redis.exceptions import MasterDownError, ReadOnlyError
 from redis.retry import Retry
 
 from kernelcache._base.key import Address
@@ -25,6 +27,9 @@ from kernelcache._store.remote.backend import LAST_RESORT, LEASE_EXPIRY, LEASES,
 DEFAULT_EXPIRY = "30d"
 _PAGE = 1000
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
 
 def _checked(results: list[Any]) -> list[Any]:
     """redis-py would raise with the whole command in its message, an entry included."""
@@ -32,6 +37,23 @@ def _checked(results: list[Any]) -> list[Any]:
         if isinstance(result, Exception):
             raise result
     return results
+
+
+def _following_failover(
+    request: Callable[Concatenate[RedisServer, _P], _T],
+) -> Callable[Concatenate[RedisServer, _P], _T]:
+    """After a failover, open connections lead to a replica, and new ones to the primary."""
+
+    @functools.wraps(request)
+    def following(server: RedisServer, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        try:
+            return request(server, *args, **kwargs)
+        except (ReadOnlyError, MasterDownError):
+            # A whole new pool, since other threads will put old connections back in this one.
+            server._client = server._connect()
+            return request(server, *args, **kwargs)
+
+    return following
 
 
 class RedisServer:
@@ -50,8 +72,12 @@ class RedisServer:
         if not re.fullmatch(r"/?\d*", urllib.parse.urlsplit(base).path):
             raise ValueError("the URL's path must be a database number; use ?prefix= for a name")
         self._writes = writes
-        self._client: Any = redis.Redis.from_url(
-            f"{base}?{urllib.parse.urlencode(options)}",
+        self._url = f"{base}?{urllib.parse.urlencode(options)}"
+        self._client = self._connect()
+
+    def _connect(self) -> Any:
+        return redis.Redis.from_url(
+            self._url,
             socket_timeout=LAST_RESORT,
             socket_connect_timeout=LAST_RESORT,
             retry=Retry(NoBackoff(), 1),  # for a connection that the server has dropped
@@ -69,6 +95,7 @@ class RedisServer:
     def get(self, address: Address) -> bytes | None:
         return self.get_many([address])[0]
 
+    @_following_failover
     def get_many(self, addresses: list[Address]) -> list[bytes | None]:
         batch = self._client.pipeline(transaction=False)
         for address in addresses:
@@ -83,9 +110,11 @@ class RedisServer:
         # A replica answers the reads, and refuses the rest.
         return _checked(batch.execute(raise_on_error=False)[: len(addresses)])
 
+    @_following_failover
     def has(self, address: Address) -> bool:
         return bool(self._client.exists(self._entry(address)))
 
+    @_following_failover
     def put(self, address: Address, data: bytes) -> None:
         family, now = self._family(address.family), time.time()
         batch = self._client.pipeline(transaction=False)
@@ -95,6 +124,7 @@ class RedisServer:
         batch.pexpire(family, self._expiry_ms)
         _checked(batch.execute(raise_on_error=False))
 
+    @_following_failover
     def remove(self, address: Address) -> None:
         self._client.delete(self._entry(address))
         self._client.zrem(self._family(address.family), address.digest)
@@ -117,15 +147,19 @@ class RedisServer:
         sizes = batch.execute()
         return [Listed(a, size, at) for (a, at), size in zip(found, sizes, strict=True) if size]
 
+    @_following_failover
     def lease(self, name: str) -> Held | None:
         text = self._client.get(self._lease(name))
         return None if text is None else Held(text.decode("latin-1"), time.time())
 
+    @_following_failover
     def claim(self, name: str, text: str, expired: Held | None) -> bool:
         return bool(self._client.set(self._lease(name), text, nx=True, px=int(LEASE_EXPIRY * 1000)))
 
+    @_following_failover
     def renew(self, name: str, text: str) -> None:
         self._client.set(self._lease(name), text, px=int(LEASE_EXPIRY * 1000))
 
+    @_following_failover
     def release(self, name: str) -> None:
         self._client.delete(self._lease(name))
