@@ -3,8 +3,9 @@
 from kernelcache._base.adapters import Adapter
 from kernelcache._base.errors import Miss, Uncacheable, Unsupported
 from kernelcache._engine.artifact import Artifact, Output
-from kernelcache._engine.compiles import Compile, cached, get, put
+from kernelcache._engine.compiles import Compile, cached
 from kernelcache._engine.hooks import is_on, require, wrap
+from kernelcache._engine.split import SplitLookup, get, put
 from kernelcache._inputs.inputs import Inputs
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Inputs",
     "Miss",
     "Output",
+    "SplitLookup",
     "Uncacheable",
     "Unsupported",
     "cached",

@@ -11,6 +11,7 @@ class Outcome(str, enum.Enum):
     """How a lookup ended. Members compare equal to their strings."""
 
     MEMORY_HIT = "memory_hit"
+    TRACED = "traced"  # work that no cache spares, such as Dynamo's: neither a hit nor a compile
     DISK_HIT = "disk_hit"
     REMOTE_HIT = "remote_hit"
     WAITED = "waited"  # another process or thread compiled it meanwhile
@@ -28,7 +29,8 @@ class CompileEvent:
     """One lookup. Times are in milliseconds, and `time` in seconds since the epoch.
 
     `key` is readable text and `entry` the digest. `hits` and `misses` are the running
-    totals of this function in this process, this lookup included.
+    totals of this function in this process, this lookup included. `own_ms` is the part of
+    `wall_ms` that no other event counts, so it adds up to the time of a job.
     """
 
     op: str
@@ -50,9 +52,13 @@ class CompileEvent:
     host: str = ""
     pid: int = 0
     rank: int | None = None
+    own_ms: float | None = None  # in the events of older releases
 
     def as_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+        fields = dict(vars(self))
+        if self.own_ms is None:
+            del fields["own_ms"]
+        return fields
 
     def __str__(self) -> str:
         verb = _VERBS.get(self.outcome, self.outcome.replace("_", " "))
@@ -60,7 +66,7 @@ class CompileEvent:
         line = f"{self.op} [{self.dsl}] {verb} in {took} ms"
         if not self.reason:
             return line
-        is_hit = not self.compiled and self.outcome != Outcome.ERROR
+        is_hit = not self.compiled and self.outcome not in (Outcome.ERROR, Outcome.TRACED)
         return f"{line} ({self.reason})" if is_hit else f"{line}: {self.reason}"
 
 

@@ -31,6 +31,9 @@ class Brief(NamedTuple):
     compile_ms: float
     wait_ms: float
     saved_ms: float
+    trace_ms: float
+    load_ms: float
+    own_ms: float
     line: str
 
 
@@ -38,15 +41,18 @@ class Brief(NamedTuple):
 _USUAL = re.compile(
     r'\{"op":"<text>","dsl":"<text>","outcome":"<text>","compiled":(true|false),'
     r'"wall_ms":<number>,"key":"[^"]*","hits":[^"]*"misses":[^"]*"reason":"<text>",'
-    r'"entry":"[^"]*","trace_ms":[^"]*"compile_ms":<number>,"wait_ms":<number>,'
-    r'"load_ms":[^"]*"saved_ms":<number>,"time":<number>,"host":"[^"]*","pid":[^"]*'
-    r'"rank":\w+\}$'.replace("<text>", r'([^"\\]*)').replace("<number>", r"([0-9]{1,11}\.[0-9]+)")
+    r'"entry":"[^"]*","trace_ms":<number>,"compile_ms":<number>,"wait_ms":<number>,'
+    r'"load_ms":<number>,"saved_ms":<number>,"time":<number>,"host":"[^"]*","pid":[^"]*'
+    r'"rank":\w+(?:,"own_ms":<number>)?\}$'.replace("<text>", r'([^"\\]*)').replace(
+        "<number>", r"([0-9]{1,11}\.[0-9]+)"
+    )
 )
 _TYPES: dict[str, tuple[type, ...]] = {
     "str": (str,),
     "bool": (bool,),
     "int": (int,),
     "float": (float, int),
+    "float | None": (float, int),
     "int | None": (int, type(None)),
 }
 _FIELDS = {field.name: _TYPES[str(field.type)] for field in dataclasses.fields(CompileEvent)}
@@ -74,13 +80,16 @@ def _briefs(directory: Directory, file: listing.File, since: float) -> Iterator[
     with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as lines:
         for line in lines:
             if usual := match(line):
-                op, dsl, outcome, compiled, wall, reason, spent, wait, saved, when = usual.groups()
+                (op, dsl, outcome, compiled, wall, reason, trace, spent, wait, load, saved, when,
+                 own) = usual.groups()  # fmt: skip
                 fields = (float(when), op, dsl, outcome, compiled == "true", reason, float(wall),
-                          float(spent), float(wait), float(saved), line)  # fmt: skip
+                          float(spent), float(wait), float(saved), float(trace), float(load),
+                          float(own or wall), line)  # fmt: skip
             elif event := parse(line):
+                own_ms = event.wall_ms if event.own_ms is None else event.own_ms
                 fields = (event.time, event.op, event.dsl, event.outcome, event.compiled,
                           event.reason, event.wall_ms, event.compile_ms, event.wait_ms,
-                          event.saved_ms, line)  # fmt: skip
+                          event.saved_ms, event.trace_ms, event.load_ms, own_ms, line)  # fmt: skip
             else:
                 continue
             if fields[0] >= since:

@@ -77,6 +77,7 @@ def _print_totals(figures: dict[str, Any]) -> None:
         ("Hits", hits),
         ("Compiles", compiles),
         *((t, (f"{figures[name]:,}", "yellow")) for t, name in troubles.items() if figures[name]),
+        ("Time spent", duration(figures["wall_ms"])),
         ("Time saved", (duration(figures["saved_ms"]), "green")),
         ("Entries", f"{figures['entries']:,}"),
         ("Size", _of(figures["bytes"], figures["max_size"], output.size)),
@@ -87,9 +88,12 @@ def _print_totals(figures: dict[str, Any]) -> None:
 
 def _print_functions(summary: Summary) -> None:
     if costliest := summary.costliest()[:_TOP]:
+        output.heading("Where the time went")
+        titles, by_compiler = summary.time_table()
+        output.table(titles, by_compiler, right=range(1, len(titles)))
         output.heading("Costliest functions")
         rows = [
-            (f.op, f"{f.compiled:,}", f"{f.hits:,}", duration(f.wall_ms), duration(f.saved_ms))
+            (f.op, f"{f.compiled:,}", f"{f.hits:,}", duration(f.spent.total), duration(f.saved_ms))
             for f in costliest
         ]
         output.table(("function", "compiles", "hits", "spent", "saved"), rows, right=range(1, 5))

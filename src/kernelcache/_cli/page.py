@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from kernelcache._base.event import CompileEvent, Outcome
+from kernelcache._base.spent import PHASES
 from kernelcache._cli.output import counted, duration, moment, printable
 from kernelcache._cli.summary import Summary
 
@@ -17,7 +18,7 @@ _MAX_TIMELINES = 20
 _MAX_FUNCTIONS = 50
 _MAX_REASONS = 500
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_LEGEND = ("compile", "trace", "wait", "load", "other", "error")
+_LEGEND = (*PHASES, "error")
 
 
 class _Html(str):
@@ -49,8 +50,9 @@ def render(folder: str, summary: Summary, count: int, events: list[CompileEvent]
         _tag("p.note", f"{counted(count, 'event')} in {folder}"),
     ]
     if count:
-        body += [_totals(summary), *_timelines(events, count), *_functions(summary)]
-        body += _reasons(events)
+        body += [_totals(summary), _tag("h2", "Where the time went")]
+        body += [_table(*summary.time_table(), "compilers"), *_timelines(events, count)]
+        body += [*_functions(summary), *_reasons(events)]
     else:
         body.append(_tag("p", "No events are recorded. Run a program that uses the cache first."))
     style = importlib.resources.files(__package__).joinpath("page.css").read_text()
@@ -69,6 +71,7 @@ def _totals(summary: Summary) -> _Html:
     figures = {
         "hit rate": "none" if totals["hit_rate"] is None else f"{totals['hit_rate']:.0%}",
         "compiles": f"{totals['compiled']:,}",
+        "spent": duration(totals["wall_ms"]),
         "compiling": duration(totals["compile_ms"]),
         "waiting": duration(totals["wait_ms"]),
         "saved": duration(totals["saved_ms"]),
@@ -159,10 +162,8 @@ def _functions(summary: Summary) -> Iterator[_Html]:
     blamed = {function.op: function.blamed() for function in summary.recompiling()}
     rows = []
     for f in functions[:_MAX_FUNCTIONS]:
-        times = {"wait": f.wait_ms, "compile": f.compile_ms}
-        times["other"] = f.wall_ms - sum(times.values())
-        meter = _tag("div.meter", *_parts(times, functions[0].wall_ms))
-        figures = (duration(f.wall_ms), duration(f.saved_ms), f"{f.compiled:,}", f"{f.hits:,}")
+        meter = _tag("div.meter", *_parts(f.spent.phases(), functions[0].spent.total))
+        figures = (duration(f.spent.total), duration(f.saved_ms), f"{f.compiled:,}", f"{f.hits:,}")
         rows.append((f.op, meter, *figures, blamed.get(f.op, "")))
     yield _tag("h2", "Time by function")
     titles = ("function", "", "spent", "saved", "compiles", "hits", "keeps recompiling for")

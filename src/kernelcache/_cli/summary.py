@@ -5,12 +5,15 @@ from __future__ import annotations
 import collections
 import functools
 import re
+from collections.abc import Collection
 from typing import Any
 
 from kernelcache._base import explain
 from kernelcache._base.event import Outcome
 from kernelcache._base.key import ARGUMENT
+from kernelcache._base.spent import PHASES, TUNING, Spent
 from kernelcache._cli.events import Brief
+from kernelcache._cli.output import duration
 
 # A second compile is a second shape. A third starts to look like a habit.
 MIN_RECOMPILES = 2
@@ -43,7 +46,7 @@ class Function:
         self.outcomes: dict[str, int] = collections.defaultdict(int)
         self.causes: dict[str, int] = collections.defaultdict(int)
         self.compiled = self.recompiled = 0
-        self.wall_ms = self.compile_ms = self.wait_ms = self.saved_ms = 0.0
+        self.spent, self.saved_ms = Spent(), 0.0
 
     @property
     def hits(self) -> int:
@@ -56,13 +59,18 @@ class Function:
         return {
             "op": self.op,
             "dsl": self.dsl,
-            "compiled": self.compiled,
-            "hits": self.hits,
-            **{name: round(getattr(self, name), 3) for name in _TIMES},
+            **_sums([self]),
         }
 
 
-_TIMES = ("wall_ms", "compile_ms", "wait_ms", "saved_ms")
+def _sums(functions: Collection[Function]) -> dict[str, Any]:
+    spent = Spent(function.spent for function in functions)
+    times = {"wall": spent.total, **spent.phases(), "saved": sum(f.saved_ms for f in functions)}
+    return {
+        "compiled": sum(function.compiled for function in functions),
+        "hits": sum(function.hits for function in functions),
+        **{f"{name}_ms": round(ms, 3) for name, ms in times.items()},
+    }
 
 
 class Summary:
@@ -70,15 +78,15 @@ class Summary:
         self._functions: dict[str, Function] = {}
 
     def add(self, event: Brief) -> None:
-        _, op, dsl, outcome, compiled, reason, wall_ms, compile_ms, wait_ms, saved_ms, _ = event
+        _, op, dsl, outcome, compiled, reason, _, compile, wait, saved, trace, load, own, _ = event
         function = self._functions.get(op)
         if function is None:
             function = self._functions[op] = Function(op, dsl)
         function.outcomes[outcome] += 1
-        function.wall_ms += wall_ms
-        function.compile_ms += compile_ms
-        function.wait_ms += wait_ms
-        function.saved_ms += saved_ms
+        function.spent.add(
+            own, trace, compile, wait, load, tuned=compiled and op.startswith(TUNING)
+        )
+        function.saved_ms += saved
         if compiled:
             function.dsl = dsl
             function.compiled += 1
@@ -89,7 +97,15 @@ class Summary:
                         function.causes[cause] += 1
 
     def costliest(self) -> list[Function]:
-        return sorted(self._functions.values(), key=lambda function: -function.wall_ms)
+        return sorted(self._functions.values(), key=lambda function: -function.spent.total)
+
+    def compilers(self) -> list[dict[str, Any]]:
+        """The sums for each `dsl`, the costliest first."""
+        groups: dict[str, list[Function]] = {}
+        for function in self._functions.values():
+            groups.setdefault(function.dsl, []).append(function)
+        found = [{"dsl": dsl, **_sums(functions)} for dsl, functions in groups.items()]
+        return sorted(found, key=lambda sums: -sums["wall_ms"])
 
     def recompiling(self) -> list[Function]:
         found = [function for function in self.costliest() if function.recompiled >= MIN_RECOMPILES]
@@ -101,8 +117,8 @@ class Summary:
         def count(outcome: Outcome) -> int:
             return sum(function.outcomes.get(outcome.value, 0) for function in functions)
 
-        compiled = sum(function.compiled for function in functions)
-        hits = sum(function.hits for function in functions)
+        sums = _sums(functions)
+        compiled, hits = sums.pop("compiled"), sums.pop("hits")
         return {
             "compiled": compiled,
             "disk_hits": count(Outcome.DISK_HIT),
@@ -112,12 +128,27 @@ class Summary:
             "uncacheable": count(Outcome.UNCACHEABLE),
             "errors": count(Outcome.ERROR),
             "hit_rate": round(hits / (hits + compiled), 4) if hits + compiled else None,
-            **{name: round(sum(getattr(f, name) for f in functions), 3) for name in _TIMES},
+            **sums,
         }
+
+    def time_table(self) -> tuple[list[str], list[list[str]]]:
+        """Titles, and a row for each compiler and for the total. Empty phases are left out."""
+        total = {"dsl": "total", **_sums(self._functions.values())}
+        phases = [phase for phase in PHASES if total[f"{phase}_ms"]]
+        rows = [
+            [
+                sums["dsl"],
+                *(f"{sums[name]:,}" for name in ("compiled", "hits")),
+                *(duration(ms) if (ms := sums[f"{p}_ms"]) else "" for p in (*phases, "wall")),
+            ]
+            for sums in (*self.compilers(), total)
+        ]
+        return ["compiler", "compiles", "hits", *phases, "spent"], rows
 
     def as_dict(self) -> dict[str, Any]:
         return {
             **self.totals(),
+            "compilers": self.compilers(),
             "functions": [function.as_dict() for function in self.costliest()],
             "recompiling": [_recompiling(function) for function in self.recompiling()],
         }

@@ -6,11 +6,10 @@ call -> key -> memory -> fetch.py (tiers, lock, compile, store) -> lookup.py (on
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, Generic, TypeVar
 
-from kernelcache._base.errors import Miss, Uncacheable
+from kernelcache._base.errors import Uncacheable
 from kernelcache._base.key import Key
 from kernelcache._base.messages import cause
 from kernelcache._engine import fetch, memory
@@ -43,6 +42,10 @@ class Compile(Generic[_T]):
     def load(self, artifact: Artifact) -> _T:
         """Makes the result that `build` returned. If it raises, the entry is not used."""
         raise NotImplementedError
+
+    def describe(self) -> Mapping[str, str]:
+        """Readable inputs behind a digest in the key. `get` asks on a miss, for the reason."""
+        return {}
 
 
 def cached(compile: Compile[_T]) -> _T:
@@ -87,34 +90,3 @@ def key_of(lookup: Lookup, compile: Compile[Any]) -> Key | None:
     lookup.manifest.include(inputs.manifest)
     lookup.untracked += inputs.no_shortcut
     return lookup.key
-
-
-# The lookups that `get` has begun and `put` is to end.
-_missed: weakref.WeakKeyDictionary[Compile[Any], Lookup] = weakref.WeakKeyDictionary()
-
-
-def get(compile: Compile[_T]) -> _T:
-    """For a library that compiles by itself. Raises Miss, and then `put` is due. Takes no lock."""
-    with Lookup(compile.op, compile.dsl) as lookup:
-        if key := key_of(lookup, compile):
-            try:
-                return fetch.find(lookup, key, compile.load)
-            except Miss as miss:
-                fetch.explain(lookup, key, str(miss))
-        lookup.check_policy()
-        lookup.put_off()
-    _missed[compile] = lookup
-    raise Miss(lookup.reason or lookup.uncacheable)
-
-
-def put(compile: Compile[Any]) -> None:
-    """Stores what `compile.build` hands over. The time since its `get` counts as the compile."""
-    missed = _missed.pop(compile, None)
-    with missed or Lookup(compile.op, compile.dsl) as lookup:
-        key = lookup.key if missed else key_of(lookup, compile)
-        cost_ms = lookup.ms["compile"] = lookup.elapsed_ms()
-        lookup.did_compile()
-        if key is not None and lookup.store is not None:
-            out, inputs = Output(is_wanted=True), Inputs()
-            compile.build(out, inputs)
-            fetch.keep(lookup, key, out, inputs, cost_ms)

@@ -46,34 +46,44 @@ def fetch(
     Without `compiles`, building only traces, and a `fetch` inside it decides on the compile.
     Without `may_wait`, a held lock is ignored, since waiting for it could deadlock.
     """
-    with contextlib.suppress(Miss):
-        return find(lookup, key, compile.load)
-    store = lookup.store
     with contextlib.ExitStack() as held:
-        got = _lock(held, lookup, key, may_wait)
-        if got is Got.AFTER_WAITING and store is not None and store.directory.has(key.address):
-            held.close()  # or the waiters would load one after another
-            with contextlib.suppress(Miss):
-                result = find(lookup, key, compile.load)
-                lookup.reached(Outcome.WAITED)
-                return result
-            got = _lock(held, lookup, key, may_wait)
         try:
-            result = find(lookup, key, compile.load)
+            return find_or_lock(held, lookup, key, compile.load, may_wait=may_wait)
         except Miss as miss:
             explain(lookup, key, str(miss), with_trouble=compiles)
-        else:
-            if got is Got.AFTER_WAITING:
-                lookup.reached(Outcome.WAITED)
-            return result
 
         started, waited, found = time.perf_counter(), lookup.ms["wait"], lookup.found_ms
-        out, inputs = Output(is_wanted=store is not None), Inputs()
+        out, inputs = Output(is_wanted=lookup.store is not None), Inputs()
         with lookup.compiling() if compiles else lookup.timing("trace"):
             result = compile.build(out, inputs)
         cost_ms = (time.perf_counter() - started) * 1e3 - (lookup.ms["wait"] - waited)
         keep(lookup, key, out, inputs, cost_ms + lookup.found_ms - found)
         return result
+
+
+def find_or_lock(
+    held: contextlib.ExitStack,
+    lookup: Lookup,
+    key: Key,
+    load: Callable[[Artifact], _T],
+    *,
+    may_wait: bool = True,
+) -> _T:
+    """Raises Miss, and `held` then has the key's lock."""
+    with contextlib.suppress(Miss):
+        return find(lookup, key, load)
+    store, got = lookup.store, _lock(held, lookup, key, may_wait)
+    if got is Got.AFTER_WAITING and store is not None and store.directory.has(key.address):
+        held.close()  # or the waiters would load one after another
+        with contextlib.suppress(Miss):
+            result = find(lookup, key, load)
+            lookup.reached(Outcome.WAITED)
+            return result
+        got = _lock(held, lookup, key, may_wait)
+    result = find(lookup, key, load)
+    if got is Got.AFTER_WAITING:
+        lookup.reached(Outcome.WAITED)
+    return result
 
 
 def find(lookup: Lookup, key: Key, load: Callable[[Artifact], _T]) -> _T:

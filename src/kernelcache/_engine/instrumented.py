@@ -52,7 +52,7 @@ class InstrumentedCall(Lookup):
             self.totals.misses = counts[1] - self.compiled
 
     def __enter__(self) -> InstrumentedCall:
-        self._tokens = (listener.set(self),)
+        self._tokens = (listener.set(self), self.clock.start())
         return self
 
     def _pass_on(self, outcome: Outcome, error: BaseException | None) -> None:

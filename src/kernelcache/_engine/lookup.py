@@ -18,6 +18,7 @@ from kernelcache._base.key import ARGUMENT, Key, arguments_in
 from kernelcache._base.lazy import lazy
 from kernelcache._base.messages import cause, warn_once
 from kernelcache._base.redact import shortened
+from kernelcache._engine.clock import Clock
 from kernelcache._engine.sinks import dispatch
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._store.lock import Got
@@ -68,7 +69,7 @@ class Lookup:
         settings: Settings | None = None,
         apart: bool = False,
     ) -> None:
-        self._started = time.perf_counter()
+        self._started, self.clock = time.perf_counter(), Clock()
         self.totals = totals or _totals.setdefault(op, Totals())
         self.settings = settings or config.settings()
         self._listener = None if apart else listener.get()
@@ -147,19 +148,23 @@ class Lookup:
     def elapsed_ms(self) -> float:
         return (time.perf_counter() - self._started) * 1e3
 
+    def restart(self, elapsed_ms: float) -> None:
+        """As if it had begun that long ago."""
+        self._started = time.perf_counter() - elapsed_ms / 1e3
+
     def reached(self, outcome: Outcome) -> None:
         if self.outcome is None or COST[outcome] > COST[self.outcome]:
             self.outcome = outcome
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        """Time that an inner block books is not counted twice."""
-        started, booked = time.perf_counter(), sum(self.ms.values())
+        """Time that an inner block or an inner lookup books is not counted twice."""
+        started, booked = self.clock.read(), sum(self.ms.values())
         try:
             yield
         finally:
             inner = sum(self.ms.values()) - booked
-            self.ms[phase] += max((time.perf_counter() - started) * 1e3 - inner, 0)
+            self.ms[phase] += max(self.clock.read() - started - inner, 0)
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
@@ -191,6 +196,7 @@ class Lookup:
             _current.set(self),
             listener.set(None),
             launch.set(None),
+            self.clock.start(),
         )
         self._is_silent = False
         return self
@@ -198,7 +204,10 @@ class Lookup:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         for token in self._tokens:
             token.var.reset(token)
-        if not self._is_silent:
+        self.clock.stop()
+        if self._is_silent:
+            self.clock.hand_back()
+        else:
             self._finish(error)
 
     def _finish(self, error: BaseException | None) -> None:
@@ -209,10 +218,13 @@ class Lookup:
             outcome, reason = Outcome.ERROR, cause(error)
         elif self.compiled:
             self.totals.misses += 1
-        else:
+        elif outcome is not Outcome.TRACED:
             self.totals.hits += 1
-        self._pass_on(outcome, error)
+        if self.outcome is not Outcome.TRACED:
+            self._pass_on(outcome, error)
         is_memory_hit = outcome is Outcome.MEMORY_HIT
+        if is_memory_hit or self._listener is not None:
+            self.clock.hand_back()
         if self._listener is not None:
             self._listener.absorb(self, outcome, reason)
         elif not is_memory_hit or self.is_heard:
@@ -237,11 +249,17 @@ class Lookup:
             said.append(f"no shortcut: {self.untracked[0]}")
         return "; ".join(dict.fromkeys(filter(None, said)))
 
+    def _saved_ms(self, wall_ms: float) -> float:
+        """Less what the events of the lookups in it have said that they saved."""
+        return self.found_ms - wall_ms + self.ms["trace"] - self.clock.inner_saved
+
     def _event(self, outcome: Outcome, reason: str) -> CompileEvent:
         wall_ms, ms = self.elapsed_ms(), self.ms
         variables = environment.snapshot()
         rank = next((variables[name] for name in _RANK_VARIABLES if name in variables), "")
         compiled = self.compiled and outcome is not Outcome.ERROR
+        saved_ms = 0.0 if compiled or outcome is Outcome.TRACED else max(self._saved_ms(wall_ms), 0)
+        self.clock.report(saved_ms)
         return CompileEvent(
             op=self.op,
             dsl=self.dsl,
@@ -257,11 +275,12 @@ class Lookup:
             compile_ms=round(ms["compile"], 3),
             wait_ms=round(ms["wait"], 3),
             load_ms=round(ms["load"], 3),
-            saved_ms=0.0 if compiled else round(max(self.found_ms - wall_ms + ms["trace"], 0.0), 3),
+            saved_ms=round(float(saved_ms), 3),
             time=round(time.time(), 6),
             host=os.uname().nodename,
             pid=os.getpid(),
             rank=int(rank) if rank.isdecimal() and len(rank) < 10 else None,
+            own_ms=0.0 if self.clock.is_in_worker else round(min(self.clock.own, wall_ms), 3),
         )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelcache._adapters.triton import inductor_bundles
 from kernelcache._base import config, imports
-from kernelcache._engine import activation, hooks
+from kernelcache._engine import activation, clock, hooks
 from kernelcache._engine.workers import with_settings
 
 _has_enabled_workers = False
@@ -71,5 +71,11 @@ class _WorkerFunction:
         _has_enabled_workers |= hooks.is_on("triton")
         # Inductor names its own target, and a worker tunes nothing.
         if _has_enabled_workers:
-            return functools.partial, (with_settings(self._function, "target", "share_tuning"),)
+            job = functools.partial(_for_a_graph, self._function)
+            return functools.partial, (with_settings(job, "target", "share_tuning"),)
         return functools.partial, (self._function,)
+
+
+def _for_a_graph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with clock.in_worker():
+        return function(*args, **kwargs)
