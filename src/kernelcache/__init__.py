@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from kernelcache._base.event import CompileEvent
     from kernelcache._base.modes import compile_only_mode, is_compile_only, no_compile
     from kernelcache._engine.activation import disable, enable
+    from kernelcache._engine.declared import depends_on
     from kernelcache._engine.decorator import compile_and_cache, jit_cache
     from kernelcache._engine.sinks.subscribers import capture, subscribe
     from kernelcache._jobs.replay import precompile
@@ -28,6 +29,7 @@ _HOMES = {
     "compile_and_cache": "_engine.decorator",
     "compile_only_mode": "_base.modes",
     "configure": "_base.config",
+    "depends_on": "_engine.declared",
     "disable": "_engine.activation",
     "enable": "_engine.activation",
     "is_compile_only": "_base.modes",
@@ -45,6 +47,7 @@ __all__ = [
     "compile_and_cache",
     "compile_only_mode",
     "configure",
+    "depends_on",
     "disable",
     "enable",
     "is_compile_only",

@@ -1,10 +1,11 @@
 """Bare CuTe DSL in unchanged programs, under `kernelcache run`."""
 
+import importlib.metadata
 import socket
 
 import pytest
 from cute_programs import cute_project, traced
-from harness import TESTS, needs
+from harness import HAS_GPU, TESTS, needs
 
 pytestmark = [pytest.mark.dsl, needs("cutlass", "tvm_ffi")]
 PROGRAMS = TESTS / "programs"
@@ -190,3 +191,66 @@ def test_finding_the_target_leaves_cuda_to_forked_children(project):
         f'"target":"sm_{by_driver[1]}{by_driver[2]}'.encode()
         in project.entries("result")[0].read_bytes()
     )
+
+
+def test_the_dsls_own_switch_turns_the_cache_off(project):
+    cute_project(project, SWITCHING)
+    run = project.run("main.py", "", 1, 1, env={"CUTE_DSL_NO_CACHE": 1})
+    assert (run.compiles, project.entries(), run.warnings) == (2, [], [])
+    assert project.reason().endswith("CuTe DSL's cache is switched off")
+
+
+LAUNCHING = """
+import sys
+sys.modules.update(jax=None)
+import kernelcache, probe, cutlass, cutlass.cute as cute
+exec(sys.argv[1])
+BLOCKS = int(sys.argv[2])
+
+@cute.kernel
+def idle(): pass
+
+@cute.jit
+def launch():
+    idle().launch(grid=(1, 1, 1), block=(32, 1, 1), min_blocks_per_mp=BLOCKS)
+
+kernel = cute.compile(launch)
+exec(sys.argv[3])
+"""
+
+
+@pytest.mark.skipif(HAS_GPU, reason="compiles with no GPU")
+def test_a_trace_that_asks_for_the_gpu_gives_no_shortcut_to_a_host_that_has_one(project):
+    if importlib.metadata.version("nvidia-cutlass-dsl") < "4.9":
+        pytest.skip("this version does not trace such a kernel with no GPU")
+    project.write("main.py", LAUNCHING)
+    with_gpu = (
+        "from kernelcache._base import device;"
+        "device.visible_gpus = lambda visible: (device.Gpu('H100', 9, 0),)"
+    )
+    for before in ("sys.modules['torch'] = None", "sys.modules['torch'] = None", with_gpu):
+        project.run_cached("main.py", before, 2, "")
+    assert traced(project, 3) == [True, False, True]
+    assert "GPU model was none, now H100" in project.reason()
+
+
+@needs("quack")
+def test_a_ptxas_of_the_users_hits_and_counts(project):
+    """quack assembles the dumped PTX when the kernel is loaded. Loading it needs a GPU."""
+    project.write("main.py", LAUNCHING)
+    project.write("ptxas", '#!/bin/sh\necho run >>runs\ncp "$5" "$4"\n').chmod(0o755)
+    assemble = (
+        "text, path = theirs._get_ptx(kernel); probe.report(len(theirs._compile_ptx(path, text)));"
+        "path.unlink()"
+    )
+
+    def run():
+        start = "import quack.dsl.cute_dsl_ptxas as theirs"
+        env = {"CUTE_DSL_PTXAS_PATH": project.root / "ptxas"}
+        done = project.run_cached("main.py", start, 1, assemble, env=env)
+        assert done.result > 0 and done.warnings == []
+        return done.compiles, (project.root / "runs").read_text().count("run")
+
+    assert [run(), run()] == [(1, 1), (0, 1)]
+    project.edit("ptxas", "echo", "\necho")
+    assert (run(), project.reason()) == ((1, 2), "compiler ptxas changed")

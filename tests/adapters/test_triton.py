@@ -370,3 +370,20 @@ def test_settings_of_a_block_hold_in_the_threads_of_async_compiles(project):
     run = project.run()
     assert (run.result, run.compiles, project.entries("result")) == ("forbidden", 1, [])
     assert list(project.root.glob("other/entries-v1/*/*"))
+
+
+def test_torchs_switch_for_all_caches_turns_ours_off(project):
+    project.program(
+        """
+        no_gpu()
+
+        @triton.jit
+        def fill(out):
+            tl.store(out, 1.0)
+
+        fill.warmup(Pointer(), grid=(1,))
+        """
+    )
+    for folder in "ab":  # Inductor gives Triton a new folder each time
+        env = {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": 1, "TRITON_CACHE_DIR": folder}
+        assert (project.run(env=env).compiles, project.entries("result")) == (1, [])

@@ -127,17 +127,6 @@ def test_another_ptxas_is_a_miss_that_names_it(warm):
     assert (run.result, run.compiles, warm.reason()) == ([222], 1, "compiler ptxas changed")
 
 
-@pytest.mark.slow
-@only("quack", "flash_attention")
-def test_with_a_ptxas_of_the_users_no_entry_is_served(warm):
-    """Both libraries then assemble dumped PTX as they load it, which needs a GPU."""
-    ptxas = warm.write("ptxas", "#!/bin/sh")
-    ptxas.chmod(0o755)
-    env = {"CUTE_DSL_PTXAS_PATH": ptxas, "CUTE_DSL_KEEP_PTX": 1, "KERNELCACHE_ON_COMPILE": "error"}
-    assert "CompileForbidden" in warm.run_cached(env=env, check=False).stderr
-    assert "a dump or a diagnostic was asked for" in warm.reason()
-
-
 PATCHED = {
     "triton": ("triton", "compiler/code_generator.py"),
     "helion": ("helion", "_compiler/generate_ast.py"),

@@ -93,8 +93,7 @@ def main():
     counts = collections.Counter(dict.fromkeys(failures, 0))
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
-        # The DSL's own file cache would answer for direct calls.
-        env = Project(work).env | {"CUTE_DSL_DISABLE_FILE_CACHING": "1"}
+        env = Project(work).env
         os.environ.clear()
         os.environ.update(env)
         forks.warm_up(work)

@@ -61,6 +61,8 @@ def _serve(pipe, other_end, cached):
     other_end.close()
     if cached:
         _load_cache()
+    else:  # the DSL's own file cache would answer for direct calls
+        sys.modules["cutlass"].cutlass_dsl.CuTeDSL._get_dsl().envar.no_cache = True
     gc.freeze()
     while True:
         try:

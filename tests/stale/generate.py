@@ -53,6 +53,7 @@ class Strand:
         self.is_namespace = dealer.random() < 0.2
         is_hidden = dealer.random() < 0.025
         tables = [routes.HIDDEN] if is_hidden else [routes.HOLDERS, routes.ENCODERS]
+        tables = [routes.OBSERVED] if not is_hidden and dealer.random() < 0.3 else tables
         self.layers = [dealer.deal(*tables)]
         self.layers += [dealer.deal(routes.HOLDERS) for _ in range(dealer.choice((0, 0, 1, 1, 2)))]
         # One for each layer but the first, and one for the module that the kernel imports.

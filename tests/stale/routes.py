@@ -273,17 +273,54 @@ ENCODERS = _routes({
         )),
 })  # fmt: skip
 
+_WRITE = "open('~.txt', 'w').write(str($))"
+_C = ("k.c", '#include "../~.txt"')
+
+
+def _observed(read, setup="", *files):
+    return setup, f"int({read})", _WRITE, files
+
+
+# These read the number during the call, most of them from the strand's file.
+OBSERVED = _routes({
+    "computed variable": (_ENV, "int(os.environ['k_'.upper() + '~'])", _ENV),
+    "expanded variable": (_ENV, "int(os.path.expandvars(chr(36) + 'K_' + '~'[:]))", _ENV),
+    "variable in generated code": (
+        _ENV + "\nf = eval('lambda: os.environ[\"k_\".upper() + \"~\"]', {'os': os})", "int(f())",
+        _ENV),
+    "open": _observed("open('~.txt').read()"),
+    "path beside a module": _observed(
+        "(P.parent.parent / '~.txt').read_bytes()", "P = pathlib.Path(__file__)"),
+    "json": _observed("json.load(open(os.path.abspath('~.txt')))"),
+    "eval of a file": _observed("eval(open('~.txt').read(), {})"),
+    "memoised read": _observed("f()", "f = functools.cache(lambda: open('~.txt').read())"),
+    "read on a pool": _observed(
+        "pool.submit(pathlib.Path('~.txt').read_text).result()",
+        "import concurrent.futures as futures\npool = futures.ThreadPoolExecutor(1)"),
+    "copied file": _observed("open(shutil.copy('~.txt', '~.copy')).read()"),
+    "file that may exist": (
+        "pathlib.Path('~.flag').touch() if $ == 3 else pathlib.Path('~.flag').unlink(True)",
+        "2 + os.path.exists('~.flag')", "pathlib.Path('~.flag').touch()"),
+    "listing": (
+        "shutil.rmtree('~.d', True); os.mkdir('~.d')\n"
+        "for n in range($): os.mkdir(f'~.d/{n}')", "len(os.listdir('~.d'))", "os.mkdir('~.d/x')"),
+    "named file": _observed("subprocess.check_output(['cat', '~.txt'])"),
+    "shell": _observed("subprocess.check_output('cd ~ && head -c1 ../~.txt', shell=True)"),
+    "script": _observed(
+        "subprocess.check_output(['sh', '~/tool'], env={**os.environ})", "",
+        ("tool", "cat <~.txt")),
+    "header": _observed("subprocess.check_output(['gcc', '-E', '-P', '~/k.c'])", "", _C),
+    "Python child": _observed(
+        "subprocess.check_output([sys.executable, '~/gen.py'])", "",
+        ("gen.py", "print(open('~.txt').read())")),
+})  # fmt: skip
+
 # With these there can be no shortcut, which hides every other route. So they are dealt seldom.
 HIDDEN = _routes({
     "frame": ("N = $", "sys._getframe().f_globals['N']", "N = $"),
     "getmodule": ("N = $\nclass C: pass", "inspect.getmodule(C).N", "N = $"),
     "ufunc": ("f = numpy.frompyfunc((lambda k: lambda x: k)($), 1, 1)", "f(0)"),
     "pickled class": (_CLASS + "B = pickle.dumps(C())", "pickle.loads(B).k[0]", "C.k = [$]"),
-    "computed variable": (_ENV, "int(os.environ['k_'.upper() + '~'])", _ENV),
-    "expanded variable": (_ENV, "int(os.path.expandvars(chr(36) + 'K_' + '~'[:]))", _ENV),
-    "variable in generated code": (
-        _ENV + "\nf = eval('lambda: os.environ[\"k_\".upper() + \"~\"]', {'os': os})", "int(f())",
-        _ENV),
 })  # fmt: skip
 
 _LOCAL = "def below():\n  {}\n  return {}".format

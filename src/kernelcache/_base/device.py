@@ -6,6 +6,7 @@ only if the program has initialised it, and otherwise NVML or a helper process.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import sys
@@ -52,6 +53,22 @@ def visible_gpus(visible: str | None) -> tuple[Gpu, ...]:
     if gpus is None:
         gpus = _ask_nvml(visible)
     return _ask_helper() if gpus is None else gpus
+
+
+@functools.cache
+def amd_gpus() -> tuple[str, ...]:
+    """As in "gfx942 with 304 compute units", from the kernel's driver."""
+    import glob
+
+    found = []
+    for path in sorted(glob.glob("/sys/class/kfd/kfd/topology/nodes/*/properties")):
+        with contextlib.suppress(OSError), open(path) as file:  # a container may see only some
+            fields = {name: int(value) for name, value in map(str.split, file)}
+            if version := fields.get("gfx_target_version"):
+                arch = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
+                units = fields.get("simd_count", 0) // (fields.get("simd_per_cu") or 1)
+                found.append(f"{arch} with {units} compute units")
+    return tuple(found)
 
 
 def _ask_driver(cuda: ctypes.CDLL) -> tuple[Gpu, ...] | None:

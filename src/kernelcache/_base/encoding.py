@@ -2,7 +2,7 @@
 
 A value becomes JSON data: None, booleans, strings and small integers stand for themselves,
 and everything else is a list that starts with a tag. Two values encode alike exactly when
-they have the same types and contents, whatever the order of their sets and dicts.
+they have the same types and contents, whatever the order of their sets.
 
 Functions and classes are encoded by name, which does not tell what they do. So they are
 also collected as *roots*, in the order of the encoding, for the caller to look into.
@@ -159,7 +159,7 @@ class Encoder:
             return [_SETS[kind], *(item for (item,) in self._unordered(zip(value), depth))]
         if kind is dict:
             self.fixed = False
-            return ["dict", *self._unordered(value.items(), depth)]
+            return ["dict", *(self._each(item, depth) for item in value.items())]
         if kind is OrderedDict:
             self.fixed = False
             return ["ordered", *(self._each(item, depth) for item in value.items())]

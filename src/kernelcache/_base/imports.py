@@ -51,6 +51,28 @@ def find_spec(name: str, path: Sequence[str] | None = None) -> ModuleSpec | None
     return None
 
 
+def find_dotted(name: str) -> ModuleSpec | None:
+    """`find_spec` for a submodule too."""
+    from importlib.machinery import ModuleSpec
+
+    parent = name.rpartition(".")[0]
+    if not parent:
+        return find_spec(name)
+    if parent in sys.modules:
+        path = getattr(sys.modules[parent], "__dict__", {}).get("__path__")
+    else:
+        above = find_dotted(parent)
+        path = above.submodule_search_locations if above else None
+    try:
+        return find_spec(name, path) if path else None
+    except KeyError:  # a namespace package, whose path asks for its unimported parent
+        spec = ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = [
+            f"{folder}/{name.rpartition('.')[2]}" for folder in path or ()
+        ]
+        return spec
+
+
 class _Loader:
     """Stands in for a module's loader until the module runs."""
 

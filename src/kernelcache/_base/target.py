@@ -6,6 +6,7 @@ The libraries read process-wide variables, so the target is process-wide too.
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -79,8 +80,20 @@ def present_arch() -> str | None:
     return found[0].arch if found else None
 
 
+def _amd_gpus() -> tuple[str, ...]:
+    from kernelcache._base.device import amd_gpus
+
+    torch: Any = sys.modules.get("torch")
+    if amd_gpus() or not getattr(getattr(torch, "version", None), "hip", None):
+        return amd_gpus()
+    try:  # the driver's files are hidden, as under WSL
+        return (str(torch.cuda.get_device_properties(0).gcnArchName),)
+    except Exception:
+        return ()
+
+
 def gpu_model() -> str:
-    models = {gpu.model for gpu in gpus()}
+    models = {gpu.model for gpu in gpus()} or set(_amd_gpus())
     if len(models) > 1:
         raise Uncacheable("it asks about the GPU, and this host has several kinds")
     return models.pop() if models else "none"
@@ -88,7 +101,8 @@ def gpu_model() -> str:
 
 def current() -> str | None:
     """For code whose DSL, if any, has no say in it."""
-    return chosen or present_arch() or environment.snapshot().get("CUTE_DSL_ARCH")
+    amd = (re.split("[ :]", model)[0] for model in _amd_gpus())
+    return chosen or present_arch() or next(amd, environment.snapshot().get("CUTE_DSL_ARCH"))
 
 
 def resolved(variable: str) -> str:

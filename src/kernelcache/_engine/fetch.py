@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 from kernelcache._base import entry as entries
 from kernelcache._base import environment
 from kernelcache._base.config import settings
-from kernelcache._base.errors import BadEntry, Miss
+from kernelcache._base.errors import BadEntry, Miss, Uncacheable
 from kernelcache._base.event import Outcome
 from kernelcache._base.explain import EVICTED, FIRST
 from kernelcache._base.key import Address, Key
@@ -23,7 +23,7 @@ from kernelcache._base.redact import shortened
 from kernelcache._engine import reasons
 from kernelcache._engine.artifact import MANIFEST, Artifact, Output
 from kernelcache._engine.lookup import Lookup
-from kernelcache._inputs import digests
+from kernelcache._inputs import digests, packages
 from kernelcache._inputs.inputs import Inputs
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._store import evicted, neighbours
@@ -192,6 +192,7 @@ def keep(lookup: Lookup, key: Key, out: Output, inputs: Inputs, cost_ms: float) 
             return
         if manifest.untracked:
             raise BadEntry(manifest.untracked[0])
+        packages.check_counted()
         if changes := lookup.manifest.changes():
             lookup.cannot_store(f"not stored: during the compile, {changes}", quiet=True)
             return
@@ -208,7 +209,9 @@ def keep(lookup: Lookup, key: Key, out: Output, inputs: Inputs, cost_ms: float) 
         if lookup.sources:
             reasons.keep_sources(store, lookup.notes["sources"], lookup.sources, lookup.op)
     except Exception as error:
-        lookup.cannot_store(str(error) if isinstance(error, BadEntry) else cause(error))
+        lookup.cannot_store(
+            str(error) if isinstance(error, BadEntry | Uncacheable) else cause(error)
+        )
         return
     if out.kind == entries.RESULT:
         lookup.entry = address.digest

@@ -66,8 +66,10 @@ class Function:
             elif kind is _Parameter.VAR_KEYWORD:
                 values |= {
                     f"{name}[{key}]" if key in values or not key.isidentifier() else key: value[key]
-                    for key in sorted(value)
+                    for key in value
                 }
+                if list(value) != sorted(value):  # the function can see their order
+                    values[f"order of **{name}"] = tuple(value)
             else:
                 values[name] = value
         return Arguments(values, self._defaults)

@@ -1,20 +1,22 @@
-"""How the result of a cached function is stored: as bytes, by a codec, or as a shortcut."""
+"""How the result of a cached function is stored: as plain data, by a codec, or as a shortcut."""
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from kernelcache._base import entry as entries
 from kernelcache._base.codec import Codec
 from kernelcache._base.errors import BadEntry, Miss, Uncacheable
 from kernelcache._base.explain import EVICTED
+from kernelcache._base.key import to_json
 from kernelcache._base.messages import cause
 from kernelcache._engine import tracers
 from kernelcache._engine.artifact import Artifact, Output
 from kernelcache._engine.lookup import Lookup
 
 BYTES, CODEC = "bytes", "codec"
-_DATA = "data"
+_DATA, _VALUE = "data", "value"
 
 
 def pack(result: Any, codec: Codec | None, out: Output) -> tracers.Tracer | None:
@@ -28,6 +30,9 @@ def pack(result: Any, codec: Codec | None, out: Output) -> tracers.Tracer | None
     elif type(result) is bytes:
         out.add(_DATA, result)
         out.codec = BYTES
+    elif type(result) in (str, tuple) and _is_plain(result):
+        out.add(_DATA, to_json(_without_data(result, out)).encode())
+        out.codec = _VALUE
     else:
         for tracer in tracers.imported():
             if tracer.shortcut_to(result, out):
@@ -39,6 +44,8 @@ def pack(result: Any, codec: Codec | None, out: Output) -> tracers.Tracer | None
 
 def load(artifact: Artifact, codec: Codec | None, lookup: Lookup) -> Any:
     header = artifact.header
+    if header.codec == _VALUE:
+        return _with_data(json.loads(artifact[_DATA]), artifact)
     if header.kind == entries.RESULT:
         return codec.decode(artifact[_DATA]) if codec else artifact[_DATA]
     if header.points_to is None or lookup.store is None:
@@ -52,8 +59,28 @@ def load(artifact: Artifact, codec: Codec | None, lookup: Lookup) -> Any:
     return result
 
 
+def _is_plain(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_plain, value))
+    return type(value) in (str, bytes, int, float, bool, type(None))
+
+
+def _without_data(value: Any, out: Output) -> Any:
+    """JSON data, in which each `bytes` is the name of a payload."""
+    if type(value) is bytes:
+        out.add(name := f"{_DATA} {len(out.payloads())}", value)
+        return {_DATA: name}
+    return [_without_data(item, out) for item in value] if type(value) is tuple else value
+
+
+def _with_data(value: Any, artifact: Artifact) -> Any:
+    if type(value) is list:
+        return tuple(_with_data(item, artifact) for item in value)
+    return artifact[value[_DATA]] if type(value) is dict else value
+
+
 def are_same(out: Output, earlier: Artifact) -> bool:
     payloads = out.payloads()
     is_same_link = all(out.meta.get(name) == earlier.meta.get(name) for name in ("entry", "call"))
-    is_same_data = _DATA not in earlier or payloads.get(_DATA) == earlier[_DATA]
+    is_same_data = _DATA not in earlier or payloads == {n: earlier[n] for n in earlier.names()}
     return bool(payloads) and is_same_link and is_same_data

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, MutableMapping
 from contextvars import ContextVar
 from typing import Any
@@ -16,12 +17,15 @@ from kernelcache._engine import fetch, memory, results, tracers
 from kernelcache._engine.artifact import Artifact, Output
 from kernelcache._engine.compiles import Compile
 from kernelcache._engine.lookup import Lookup
+from kernelcache._inputs import roots
 from kernelcache._inputs.arguments import Arguments
 from kernelcache._inputs.inputs import Inputs
+from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.python.ownership import opaque_package_of
 from kernelcache._inputs.python.reachable import PythonInputs, scanned
 from kernelcache._inputs.python.recipe import Recipe, StandIn
 from kernelcache._inputs.python.scan import Scan
+from kernelcache._inputs.states import PATHS, PLACE
 
 # Off for a mere look at the cache: then a call that has no shortcut raises CompileForbidden.
 may_trace: ContextVar[bool] = ContextVar("may_trace", default=True)
@@ -68,6 +72,9 @@ class Call(Compile[Any]):
         # Why there is no key, and why there is to be no shortcut in any case.
         self._no_key, self._forgone = "", "" if recipe.shortcut else "shortcut=False"
         self._is_blind = False
+        self._module = str(getattr(recipe.function, "__module__", "__main__"))
+        # The paths in its arguments that the key counts from a root, each with that root.
+        self._paths: dict[str, str] = {}
 
     def forgo_shortcut(self, why: str) -> None:
         self._forgone = why
@@ -102,8 +109,9 @@ class Call(Compile[Any]):
         inputs.values(parts)
         for name, value in self.found.arguments.items():
             inputs.value(name, value, shown=redact(value))
+        exact, self._paths = self.arguments.portable(self._module)
         for name, shown in self.arguments.shown().items():
-            inputs.value(name, self.arguments.parts[name], shown=shown)
+            inputs.value(name, exact[name], shown=shown)
         return inputs.as_key(self.family)
 
     def state(self) -> str | None:
@@ -185,7 +193,8 @@ class Call(Compile[Any]):
         lookup, manifest = self.lookup, inputs.manifest
         # A cached function that this one calls must not answer from a stale memory.
         with setting(careful, True):
-            result = self.found.run(self.run, manifest) if lookup.store else self.run()
+            words = self.arguments.strings()
+            result = self.found.run(self.run, manifest, words) if lookup.store else self.run()
         result = modes.real(result)
         if changes := manifest.changes():
             manifest.untracked.append(f"during the call, {changes}")
@@ -198,10 +207,30 @@ class Call(Compile[Any]):
         if lookup.store is not None and not lookup.uncacheable:
             try:
                 self.pack(result, out)
+                self._tie_to_roots(out, manifest)
             except Uncacheable as error:
                 out.discard()
                 self._unstorable(str(error), error.quiet)
         return result
+
+    def _tie_to_roots(self, out: Output, manifest: Manifest) -> None:
+        """The key lets a path move. That is right only if it was read, and not used as text."""
+        read = [
+            os.path.abspath(one.subject) for one in manifest.inputs.values() if one.kind in PATHS
+        ]
+        tied = {
+            root
+            for path, root in self._paths.items()
+            if not manifest.has_made(path)
+            and not any(roots.holds(path.rstrip("/"), r) for r in read)
+        }
+        folders = {*map(roots.locate, self._paths.values()), *self.found.scan.values.folders}
+        data = out.payloads().values()
+        if named := [f for f in folders if any(os.fsencode(f) in part for part in data)]:
+            project = roots.of_project([self._module, *manifest.modules])
+            tied.update(name for folder in named for name in roots.holding(folder, project)[:1])
+        for root in tied:
+            manifest.add(PLACE, root, "the place of the project")
 
     def always_compiles(self) -> bool:
         """Whether running the function is a compile, if no back end that we hook says so."""
@@ -243,6 +272,7 @@ class Call(Compile[Any]):
                 address,
                 f"KERNELCACHE_VERIFY found a mismatch: the shortcut of {lookup.op}"
                 f"({self.arguments.text()}) was stale, and is dropped. The function depends on "
-                "something that a shortcut cannot see. List it in sources=, or use shortcut=False.",
+                "something that a shortcut cannot see. Name it with depends_on(), or use "
+                "shortcut=False.",
             )
         return result

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kernelcache._base.encoding import Encoder, show
 from kernelcache._base.errors import Unencodable
 from kernelcache._base.key import ARGUMENT, to_json
+from kernelcache._inputs import roots
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]{8,}")
 
@@ -37,6 +38,27 @@ class Arguments:
         self.parts = {ARGUMENT + name: to_json(value) for name, value in self.encoded.items()}
         self._shown: dict[str, str] | None = None
 
+    def strings(self) -> list[str]:
+        found: list[str] = []
+        _with_strings(list(self.encoded.values()), lambda text: found.append(text) or text)  # type: ignore[func-returns-value]
+        return found
+
+    def portable(self, module: str) -> tuple[dict[str, str], dict[str, str]]:
+        """The parts with each path counted from a root, and those paths with their roots."""
+        if not any("/" in text for text in self.parts.values()):
+            return self.parts, {}
+        project, paths = roots.of_project([module]), {}
+
+        def change(text: str) -> str:
+            found = roots.PATH_IN_ARGUMENT.fullmatch(text)
+            if not (found and (names := roots.holding(found[2], project))):
+                return text
+            paths[found[2]] = names[0]
+            return found[1] + roots.portable(found[2], project)
+
+        named = self.encoded.items()
+        return {ARGUMENT + name: to_json(_with_strings(v, change)) for name, v in named}, paths
+
     def identity(self) -> tuple[object, ...]:
         """Equal for equal arguments, while `roots` is kept alive."""
         return (tuple(self.parts.items()), *map(id, self.roots))
@@ -53,3 +75,9 @@ class Arguments:
     def with_address(self) -> str | None:
         """An argument that holds the `repr` of some object, and so differs in every run."""
         return next((name for name, text in self.parts.items() if _ADDRESS.search(text)), None)
+
+
+def _with_strings(encoded: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(encoded, list):
+        return [_with_strings(item, change) for item in encoded]
+    return change(encoded) if isinstance(encoded, str) else encoded

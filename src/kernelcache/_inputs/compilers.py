@@ -7,7 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from kernelcache._inputs import flags, headers, programs
-from kernelcache._inputs.manifest import FILE, HOST, PROGRAM, VARIABLE, Manifest
+from kernelcache._inputs.manifest import Manifest
+from kernelcache._inputs.states import FILE, HOST, PROGRAM, VARIABLE
 
 _HEADER_FOLDERS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 _OF_ALL = (
@@ -45,7 +46,8 @@ def add_run(
         manifest.add(VARIABLE, name)
     quoted = [f'"{word}"' if " " in word and os.path.exists(word) else word for word in arguments]
     text = "\n".join([*quoted, *(variables.get(name, "") for name in with_flags)])
-    manifest.made |= {os.path.abspath(os.path.join(cwd, path)) for path in _OUTPUT.findall(text)}
+    for path in _OUTPUT.findall(text):
+        manifest.note_made(os.path.join(cwd, path))
 
     def listed(*names: str) -> list[str]:
         values = filter(None, map(variables.get, names))

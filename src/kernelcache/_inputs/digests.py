@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
@@ -16,6 +16,8 @@ from kernelcache._inputs import files
 Listing = list[tuple[str, str, files.Signature]]
 # Less than this is quicker to hash than to look up.
 _LARGE, _MANY = 1 << 20, 32
+_PIECE, _MAX_THREADS = 8 << 20, 16
+_Y2K = 946_684_800 * 10**9
 
 
 class Memos(Protocol):
@@ -42,15 +44,20 @@ def of_listing(listing: Listing) -> str:
     memo = digest(
         "\n".join(f"{path} {a} {b} {c} {d} {name}" for name, path, (a, b, c, d) in listing)
     )
+    if any(state.size > _PIECE for _, _, state in listing):
+        memo = digest(f"{memo} in pieces")  # release 0.1.0 hashed such files whole
     if memo in _known:
         return _known[memo]
     is_large = len(listing) > _MANY or sum(state.size for _, _, state in listing) > _LARGE
-    memos = open_memos() if is_large else None
+    # Some images zero all times, and then a patched file can have the very state of the original.
+    is_dated = not any(state.ctime == state.mtime < _Y2K for _, _, state in listing)
+    memos = open_memos() if is_large and is_dated else None
     kept = memos.read_memo(memo).decode("latin-1") if memos else ""
     if kept[64:] == digest(memo + kept[:64]):
         return _known.setdefault(memo, kept[:64])
     is_racy = any(state.is_racy for _, _, state in listing)
-    found = digest("\n".join(f"{name} {_content(path, state)}" for name, path, state in listing))
+    contents = zip(listing, _contents(listing), strict=True)
+    found = digest("\n".join(f"{name} {content}" for (name, _, _), content in contents))
     if not is_racy:
         _known[memo] = found
         if memos:
@@ -58,23 +65,37 @@ def of_listing(listing: Listing) -> str:
     return found
 
 
-def _content(path: str, state: files.Signature) -> str:
-    """A wheel's RECORD vouches for a large file of the right size that is no newer than it."""
-    site = site_of(path) if state.size > _LARGE else None
-    if site:
-        relative = os.path.relpath(path, site)
-        hint = relative.partition("/")[0][:3]
-        for info in sorted(dist_infos(site), key=lambda name: hint not in name.lower()):
-            with contextlib.suppress(OSError, ValueError):
-                record = f"{site}/{info}/RECORD"
-                with open(record, encoding="utf-8") as file:
-                    _, found, rest = f"\n{file.read()}".partition(f"\n{relative},sha256=")
-                if found:
-                    hashed, size = rest.partition("\n")[0].split(",")
-                    if int(size) == state.size and state.mtime <= os.stat(record).st_mtime_ns:
-                        return base64.urlsafe_b64decode(hashed + "=").hex()
-                    break
-    return files.content_digest(path) or ""
+def _contents(listing: Listing) -> list[str]:
+    """Large files are hashed in pieces on all cores, since a new host waits for this."""
+    pieces = [
+        (path, start)
+        for _, path, at in listing
+        if at.size > _PIECE
+        for start in range(0, at.size, _PIECE)
+    ]
+    hashed: dict[tuple[str, int], str] = {}
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while piece := pending.pop():
+                hashed[piece] = files.hash_file(*piece, _PIECE)
+
+    pending = list(pieces)
+    count = min(len(os.sched_getaffinity(0)), _MAX_THREADS, len(pieces)) - 1
+    threads = [threading.Thread(target=work) for _ in range(count)]
+    with contextlib.suppress(RuntimeError):  # no more threads may be had
+        for thread in threads:
+            thread.start()
+    small = {path: files.content_digest(path) or "" for _, path, at in listing if at.size <= _PIECE}
+    work()
+    for thread in filter(threading.Thread.is_alive, threads):
+        thread.join()
+    return [
+        small[path]
+        if path in small
+        else digest("".join(hashed[path, i] for i in range(0, at.size, _PIECE)))
+        for _, path, at in listing
+    ]
 
 
 @functools.cache

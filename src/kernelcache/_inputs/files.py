@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import os
+import posix
 import re
 import stat
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
@@ -14,6 +16,8 @@ from kernelcache._base.key import digest
 
 # Timestamps are coarse, so a file this young can change again and keep them.
 RACY_NS = 2_000_000_000
+# Not `os.stat`, which is slower while a compile is observed.
+_stat = posix.stat
 
 
 class Signature(NamedTuple):
@@ -34,7 +38,7 @@ class Signature(NamedTuple):
 def signature(path: str) -> Signature | None:
     """None unless `path` is a regular file."""
     try:
-        status = os.stat(path)
+        status = _stat(path)
     except (OSError, ValueError):
         return None
     return Signature.of(status) if stat.S_ISREG(status.st_mode) else None
@@ -47,6 +51,7 @@ def _process_start() -> int:
     try:
         with open("/proc/self/stat", "rb") as file:
             ticks = int(file.read().rpartition(b")")[2].split()[19])
+        ticks += 1  # they are rounded down, and Python needs longer than one to start
         age = time.clock_gettime_ns(_CLOCK_BOOTTIME) - ticks * 10**9 // os.sysconf("SC_CLK_TCK")
     except (OSError, ValueError, IndexError):
         return 0
@@ -75,7 +80,7 @@ def while_unchanged(question: object, ask: Callable[[], tuple[_T, list[str]]]) -
 
 def _state(path: str) -> tuple[int, ...]:
     try:
-        status = os.stat(path)
+        status = _stat(path)
     except (OSError, ValueError):
         return (0,)
     return status.st_ctime_ns, status.st_ino, status.st_size, status.st_mtime_ns
@@ -88,11 +93,13 @@ def computed(path: str, compute: Callable[[str], _T]) -> _T | None:
     )
 
 
-def hash_file(path: str) -> str:
+def hash_file(path: str, start: int = 0, size: int = sys.maxsize) -> str:
     hashed = hashlib.sha256()
     with open(path, "rb") as file:
-        while block := file.read(1 << 20):
+        file.seek(start)
+        while size > 0 and (block := file.read(min(size, 1 << 20))):
             hashed.update(block)
+            size -= len(block)
     return hashed.hexdigest()
 
 
@@ -156,3 +163,24 @@ def names_in(folder: str) -> list[str]:
         return sorted(os.listdir(folder or "."))
     except (OSError, ValueError):
         return []
+
+
+def mapped() -> set[str]:
+    """The files that this process has loaded. One that is gone ends with " (deleted)"."""
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        return {line[line.find("/") : -1] for line in maps if "/" in line}
+
+
+def loaded_with(name: str) -> list[str]:
+    """The loaded libraries of that name, and those that they name, but for installed ones."""
+    others = {path for path in mapped() if not path.startswith("/memfd:")}
+    found = sorted(path for path in others if f"/{name}" in path)
+    others = {p for p in others if "-packages/" not in p and not p.startswith(("/usr/", "/lib"))}
+    for path in found:  # grows on the way
+        if path in others and (state := signature(path)) and state.size < 64 << 20:
+            with open(path, "rb") as file:
+                data = file.read()
+            for other in sorted(others - {*found}):
+                stem, suffix, _ = os.path.basename(other).partition(".so")
+                found += [other] if suffix and os.fsencode(f"\0{stem}.so") in data else []
+    return found

@@ -13,7 +13,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from kernelcache._inputs import files
-from kernelcache._inputs.manifest import FILE, FOLDER, Manifest
+from kernelcache._inputs.manifest import Manifest
+from kernelcache._inputs.states import FILE, FOLDER
 
 _INCLUDE = re.compile(
     r"""(?:#\s*(?:include(?:_next)?|embed)|__has_include\s*\(|\.incbin)\s*\\?(["<])([^"<>\\\n]+)"""

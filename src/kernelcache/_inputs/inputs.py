@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from kernelcache._base.errors import Uncacheable
 from kernelcache._base.key import ARGUMENT, Key, digest, to_json
 from kernelcache._base.redact import shown_variable
-from kernelcache._inputs import manifest, packages
+from kernelcache._inputs import packages, states
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.programs import FOR_THIS_HOST, identify
 
@@ -47,7 +47,7 @@ class Inputs:
 
     def file(self, path: StrPath) -> None:
         """By its content, or by its absence."""
-        self.manifest.add(manifest.FILE, os.fspath(path))
+        self.manifest.add(states.FILE, os.fspath(path))
 
     def depfile(self, path: StrPath) -> None:
         """Each file that a makefile rule names, as `gcc -MD` writes it."""
@@ -64,14 +64,14 @@ class Inputs:
         compilers.add_run(self.manifest, (), flags, "", {}).add_text(text, "")
 
     def variable(self, name: str) -> None:
-        self.manifest.add(manifest.VARIABLE, name)
+        self.manifest.add(states.VARIABLE, name)
 
     def program(self, *programs: StrPath, name: str = "") -> None:
         """Paths, or names on PATH. Wrappers and a compiler's own tools count with each."""
         for program in map(str, programs):
-            self.manifest.add(manifest.PROGRAM, program, name and f"compiler {name}")
+            self.manifest.add(states.PROGRAM, program, name and f"compiler {name}")
             if FOR_THIS_HOST.search(identify(program).scripts):
-                self.manifest.add(manifest.HOST, "CPU", "CPU features")
+                self.manifest.add(states.HOST, "CPU", "CPU features")
 
     def package(self, name: str) -> None:
         """An importable top-level package or module, by the content of its files."""
@@ -104,5 +104,5 @@ class Inputs:
     def as_manifest(self) -> Manifest:
         """A value that was found during the compile only tells its entry from the key's others."""
         for name, text in self._parts.items():
-            self.manifest.add(manifest.VALUE, digest(name + text)[:32], name)
+            self.manifest.add(states.VALUE, digest(name + text)[:32], name)
         return self.manifest

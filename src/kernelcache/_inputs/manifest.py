@@ -11,47 +11,16 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from kernelcache._base import environment, explain, target
+from kernelcache._base import explain
 from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import digest, to_json
-from kernelcache._base.redact import shown_variable
-from kernelcache._inputs import digests, files, process, programs, roots
+from kernelcache._base.key import to_json
+from kernelcache._inputs import digests, files, roots, states
+from kernelcache._inputs.states import DEFAULT, EXISTS, FILE, PATHS, PROGRAM
 
-FILE, FOLDER, PROGRAM, VARIABLE, HOST, VALUE = (
-    "file",
-    "folder",
-    "program",
-    "variable",
-    "host",
-    "value",
-)
-_PATHS = (FILE, FOLDER, PROGRAM)
-
-
-def _variable(name: str) -> str:
-    value = environment.snapshot().get(name)
-    if name in target.VARIABLES:
-        return target.resolved(name)
-    return "" if value is None else shown_variable(name, value)
-
-
-def _folder(path: str) -> str:
-    names = [name for name in files.names_in(path) if name != "__pycache__"]
-    return digest("/".join(names))[:32] if os.path.isdir(path or ".") else ""
-
-
-# For each kind, the present state of a subject. The empty state means that it is absent.
-STATES: dict[str, Callable[[str], str]] = {
-    FILE: lambda path: digests.of_file(path)[:32].replace("missing", ""),
-    FOLDER: _folder,
-    PROGRAM: lambda name: programs.identify(name).digest,
-    VARIABLE: _variable,
-    HOST: lambda part: process.cpu_features() if part == "CPU" else target.gpu_model(),
-    VALUE: str,
-}
+_WORDS = {PROGRAM: "compiler", EXISTS: "file"}
 
 
 class Input(NamedTuple):
@@ -71,29 +40,54 @@ class Manifest:
         self.made: set[str] = set()
         # The modules whose code ran. Their folders are roots.
         self.modules: set[str] = set()
+        # Programs whose own reads cannot be seen, and whether the user has declared those.
+        self.unknown_programs: list[str] = []
+        self.is_declared = False
         self._files = ""
         self._earlier_places: list[Input] = []
 
     def add(self, kind: str, subject: str, label: str = "") -> None:
         """Notes the state that the subject has now, unless it was read before."""
-        if (kind, subject) not in self.inputs and not (kind in _PATHS and self.has_made(subject)):
-            word = "compiler" if kind == PROGRAM else kind
+        if kind in PATHS and "/" in subject and self.has_made(os.path.dirname(subject)):
+            subject = os.path.realpath(subject)  # a link in its own folder may lead out of it
+        if (kind, subject) not in self.inputs and not (kind in PATHS and self.has_made(subject)):
+            word = _WORDS.get(kind, kind)
             label = label or f"{word} {os.path.basename(subject.rstrip('/')) or '.'}"
-            self.inputs[kind, subject] = Input(kind, subject, STATES[kind](subject), label)
+            self.inputs[kind, subject] = Input(kind, subject, states.OF[kind](subject), label)
+
+    def note_made(self, path: str) -> None:
+        self.made.add(os.path.realpath(path))
 
     def has_made(self, path: str) -> bool:
-        path = os.path.abspath(path) if self.made else ""
+        path = os.path.realpath(path) if self.made else ""
         while path and path not in self.made:
             path = path.rpartition("/")[0]
         return bool(path)
 
     def include(self, other: Manifest) -> None:
         for name, found in list(other.inputs.items()):
-            if not (found.kind in _PATHS and self.has_made(found.subject)):
+            if not (found.kind in PATHS and self.has_made(found.subject)):
                 self.inputs.setdefault(name, found)
         self.made |= other.made
         self.modules |= other.modules
-        self.untracked += other.untracked
+        self.untracked += [why for why in other.untracked if why not in self.untracked]
+
+    def settle(self) -> None:
+        """After the compile. What it looked for in vain and then made is not an input.
+
+        If it left such a file behind, the next compile would find it, so an edit to it counts.
+        """
+        for name, one in list(self.inputs.items()):
+            if one.kind in (FILE, EXISTS) and not one.state and self.has_made(one.subject):
+                del self.inputs[name]
+                if state := states.OF[FILE](one.subject):
+                    self.inputs[DEFAULT, one.subject] = one._replace(kind=DEFAULT, state=state)
+        if self.unknown_programs and not self.is_declared:
+            self.untracked.append(
+                f"it starts {self.unknown_programs[0]}, whose own reads cannot be seen "
+                "(name them with kernelcache.depends_on)"
+            )
+        self.unknown_programs = []
 
     def changes(self) -> str:
         """Which inputs are no longer as they were, in the words of a reason."""
@@ -105,14 +99,14 @@ class Manifest:
         old: dict[str, str] = {}
         new: dict[str, str] = {}
         for one in (*listed, *earlier):
-            now = STATES[one.kind](one.subject)
-            if now != one.state and one.label not in old:
+            now = states.OF[one.kind](one.subject)
+            if now != one.state and (now or one.kind != DEFAULT) and one.label not in old:
                 old[one.label], new[one.label] = one.state, now
         return explain.explain(*({n: s for n, s in side.items() if s} for side in (old, new)))
 
     def encode(self) -> bytes:
         listed = sorted(self.inputs.values())
-        named = roots.of_paths((one.subject for one in listed if one.kind in _PATHS), self.modules)
+        named = roots.of_paths((one.subject for one in listed if one.kind in PATHS), self.modules)
         return to_json({"roots": named, "files": _files_digest(listed), "inputs": listed}).encode()
 
     @classmethod
@@ -126,7 +120,7 @@ class Manifest:
             for one in map(Input._make, fields["inputs"]):
                 if (
                     now != then
-                    and one.kind in _PATHS
+                    and one.kind in PATHS
                     and (names := roots.holding(one.subject, then))
                 ):
                     first, *others = (now[n] + one.subject[len(then[n]) :] for n in names)
@@ -134,7 +128,7 @@ class Manifest:
                     manifest._earlier_places += [one._replace(subject=path) for path in others]
                     one = one._replace(subject=first)
                 manifest.inputs[one.kind, one.subject] = one
-            if not {kind for kind, _ in manifest.inputs} <= STATES.keys():
+            if not {kind for kind, _ in manifest.inputs} <= states.OF.keys():
                 raise BadEntry("its manifest is of a later release")
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise BadEntry("its manifest does not parse") from None

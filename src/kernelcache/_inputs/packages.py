@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from kernelcache._base import imports
 from kernelcache._base.adapters import table
@@ -22,10 +22,18 @@ BY_VERSION = {
     "jax": "jax",
     "jaxlib": "jaxlib",
     "cuda": "cuda_bindings",
+    "jinja2": "jinja2",
+    "markupsafe": "markupsafe",
 }
 # Kernels that live inside an opaque package, and are scanned like a user's.
 _KERNELS_INSIDE = ("torch._vendor.quack", "torch._native")
 _STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# A look at every counted package takes milliseconds, so compiles in quick succession share one.
+_LOOK_EVERY = 1.0
+# For each package that a key has counted: how its digest was found, and that digest.
+_counted: dict[str, tuple[Callable[[], str], str]] = {}
+_looked = 0.0
 
 
 @functools.cache
@@ -34,6 +42,8 @@ def opaque(module: str) -> str | None:
     top = module.partition(".")[0]
     if top in ("kernelcache", "pytest", "_pytest", "pluggy"):
         return STANDARD
+    if top == "cuda" and module.partition(".")[2].partition(".")[0] not in ("", "bindings"):
+        return ".".join(module.split(".")[:2])  # several projects share this namespace
     if top in COMPILERS or top in BY_VERSION:
         is_package = not (_origin(top) or "").endswith(f"{os.sep}{top}.py")
         return top if is_package and not module.startswith(_KERNELS_INSIDE) else None
@@ -45,6 +55,12 @@ def opaque(module: str) -> str | None:
     return None
 
 
+def is_standard(path: str) -> bool:
+    """Whether a file is the standard library's, or ours."""
+    is_library = f"{path}/".startswith(_STANDARD_FOLDER) and "-packages" not in path
+    return is_library or path.startswith(_OURS)
+
+
 def _origin(top: str) -> str | None:
     if top in sys.modules:
         return getattr(sys.modules[top], "__dict__", {}).get("__file__")
@@ -54,12 +70,15 @@ def _origin(top: str) -> str | None:
 
 def location(package: str) -> str | None:
     """The folder of a top-level package, found without importing it."""
-    spec = getattr(sys.modules.get(package), "__spec__", None) or imports.find_spec(package)
+    spec = getattr(sys.modules.get(package), "__spec__", None) or imports.find_dotted(package)
     return next(iter(spec.submodule_search_locations or ()), None) if spec else None
 
 
 def version(package: str, folder: str) -> str:
-    site, wanted = digests.site_of(folder), (COMPILERS | BY_VERSION).get(package, package)
+    site, wanted = (
+        digests.site_of(folder),
+        (COMPILERS | BY_VERSION).get(package, package.replace(".", "_")),
+    )
     for name in digests.dist_infos(site) if site else ():
         project, _, number = name.removesuffix(".dist-info").partition("-")
         if project.lower() == wanted:
@@ -78,19 +97,63 @@ def identity(package: str) -> str:
         unused = {"3rdparty", "include", "src", "share"} if package == "tvm_ffi" else ()
         content = installed_digest(package, folder, unused.__contains__)
         return f"{version(package, folder)} #{content[:16]}"
+    _check_unchanged(package, folder, digests.listing_of([f"{folder}/__init__.py"]))
     # A build from source keeps its number, and names its commit in this file.
     build = files.content_digest(os.path.join(folder, "version.py"))
     return version(package, folder) + (f" #{build[:12]}" if build else "")
 
 
 def installed_digest(
-    package: str, folder: str, skip: Callable[[str], bool], extra: Iterable[str] = ()
+    package: str, folder: str, skip: Callable[[str], bool], extra: Sequence[str] = ()
 ) -> str:
     """Of the content of a package's folder, and of `extra` files elsewhere."""
-    listing = [(name, f"{folder}/{name}", state) for name, state in files.below(folder, skip)]
-    listing += [(os.path.basename(path), path, at) for _, path, at in digests.listing_of(extra)]
-    if package in sys.modules and files.STARTED:
-        now = time.time_ns()
-        if any(files.STARTED < state.mtime <= now for _, _, state in listing):
-            raise Uncacheable(f"{package} was changed on disk after this process started")
-    return digests.of_listing(listing)
+
+    def look() -> str:
+        listing = [(name, f"{folder}/{name}", state) for name, state in files.below(folder, skip)]
+        listing += [(os.path.basename(path), path, at) for _, path, at in digests.listing_of(extra)]
+        _check_unchanged(package, folder, listing)
+        return digests.of_listing(listing)
+
+    found = look()
+    _counted.setdefault(package, (look, found))
+    return found
+
+
+def check_counted() -> None:
+    """Before storing: a package may have been replaced between its digest and its import."""
+    global _looked
+    if abs(time.monotonic() - _looked) > _LOOK_EVERY:
+        for package, (look, found) in list(_counted.items()):
+            if look() != found:
+                raise _changed(package)
+        _looked = time.monotonic()
+
+
+def _changed(package: str) -> Uncacheable:
+    return Uncacheable(f"{package} was changed on disk after this process started")
+
+
+def _check_unchanged(package: str, folder: str, listing: digests.Listing) -> None:
+    """Raises Uncacheable unless these files are the ones that this process has loaded.
+
+    Installers keep or fake a file's mtime, so this goes by its ctime, which nobody can set.
+    """
+    if package not in sys.modules or not files.STARTED:
+        return
+    now = time.time_ns()
+    for _, path, state in listing:
+        if files.STARTED < state.mtime <= now:
+            raise _changed(package)
+        if files.STARTED < state.ctime <= now:
+            # A new hard link in another environment changes it too, but leaves its folder alone.
+            beside = os.stat(os.path.dirname(path)).st_ctime_ns
+            if os.stat(path).st_nlink == 1 or beside > files.STARTED:
+                raise _changed(package)
+    # Where a whole folder or a link to it was swapped, its files are old.
+    above = (folder.rsplit("/", count)[0] for count in range(min(folder.count("/"), 6)))
+    if any(os.lstat(path).st_ctime_ns > files.STARTED for path in above):
+        libraries = {os.path.basename(path): path for _, path, _ in listing if ".so" in path}
+        for loaded in files.mapped():
+            listed = libraries.get(os.path.basename(loaded).removesuffix(" (deleted)"))
+            if listed and os.path.realpath(listed) != loaded and f"/{package}" in loaded:
+                raise _changed(package)

@@ -18,7 +18,14 @@ DEVICE_QUERIES = {
     *("detect_gpu_arch", "get_device_info", "get_device_attribute", "get_current_target"),
     *("cuDeviceGetAttribute", "cuDeviceGetName", "cudaDeviceGetAttribute"),
     *("cudaGetDeviceProperties", "getDeviceProperties", "compute_capability", "device_kind"),
-    *("nvmlDeviceGetName", "nvmlDeviceGetCudaComputeCapability", "nvidia-smi", "-arch=native"),
+    *(
+        "nvmlDeviceGetName",
+        "nvmlDeviceGetCudaComputeCapability",
+        "nvidia-smi",
+        "-arch=native",
+        "gcnArchName",
+        "rocminfo",
+    ),
 }
 
 # Process-wide modes: the name that code reads one by, its module, the path to it there, and
@@ -26,20 +33,6 @@ DEVICE_QUERIES = {
 _MODES: dict[str, tuple[str, str, object]] = {
     **dict.fromkeys(("argv", "parse_args", "parse_known_args"), ("sys", "argv", None)),
     "is_compile_only": ("kernelcache", "is_compile_only", False),
-    "get_default_dtype": ("torch", "get_default_dtype", "torch.float32"),
-    "is_grad_enabled": ("torch", "is_grad_enabled", True),
-    "is_autocast_enabled": ("torch", "is_autocast_enabled", False),
-    "are_deterministic_algorithms_enabled": (
-        "torch",
-        "are_deterministic_algorithms_enabled",
-        False,
-    ),
-    "get_float32_matmul_precision": ("torch", "get_float32_matmul_precision", "highest"),
-    "allow_tf32": ("torch", "backends.cuda.matmul.allow_tf32", False),
-    "deterministic": ("torch", "backends.cudnn.deterministic", False),
-    "device_count": ("torch", "cuda.device_count", None),
-    "get_rank": ("torch.distributed", "get_rank", None),
-    "get_world_size": ("torch.distributed", "get_world_size", None),
 }
 
 

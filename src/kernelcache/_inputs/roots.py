@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterable, Mapping
 
 from kernelcache._base import environment, imports
 
+# An absolute path, alone or after an option.
+PATH_IN_ARGUMENT = re.compile(r"(-[IL]|-isystem|--?[a-z-]+=|@|)(/[^\n]*)")
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
 
 

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import inspect
+import io
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kernelcache._adapters.cute import hardware, ir_key, toolchain
+from kernelcache._adapters.cute import hardware, ir_key, ptxas, toolchain
 from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
 from kernelcache._adapters.cute.export import export
 from kernelcache._adapters.cute.origin import Origin
@@ -29,6 +30,9 @@ from kernelcache._base.messages import cause
 from kernelcache._engine import hooks
 from kernelcache._engine.compiles import serve
 from kernelcache._engine.lookup import Lookup, current
+from kernelcache._inputs.manifest import Manifest
+from kernelcache._inputs.states import HOST
+from kernelcache._store import extract
 from kernelcache.adapter import (
     Artifact,
     Compile,
@@ -107,6 +111,15 @@ def _install(cutlass: ModuleType) -> None:
     if "cutlass.base_dsl.dsl_lock" not in sys.modules:
         hooks.wrap(cutlass.base_dsl.compiler.CompileCallable, "_compile", _alone)
     hooks.wrap(cutlass.base_dsl.compiler.CompileCallable, "_compile", hardware.compile_probe)
+    hooks.wrap(cutlass.base_dsl.runtime.cuda, "get_compute_capability_major_minor", _asks_gpu)
+
+
+def _asks_gpu(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """With `min_blocks_per_mp`, a trace depends on whether the target's GPU is present."""
+    if observer := sys.modules.get("kernelcache._inputs.observer"):
+        (asked := Manifest()).add(HOST, "GPU", "GPU model")
+        observer.report(asked)
+    return original(*args, **kwargs)
 
 
 def _alone(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -132,7 +145,7 @@ def _compile_and_cache(original: Any, dsl: Any, *args: Any, **kwargs: Any) -> An
 
 def _cached(original: Any, dsl: Any, bound: inspect.BoundArguments, lookup: Lookup) -> Any:
     given = bound.arguments
-    why = ir_key.why_real_compile(dsl, given.get("no_jit_engine", False))
+    why = ir_key.why_real_compile(dsl, given.get("no_jit_engine", False), not given["no_cache"])
     if not why and dsl.compile_options.enable_tvm_ffi:
         why = hook_tvm_ffi(dsl)
     if why:
@@ -222,10 +235,13 @@ def _compile_and_jit(
         return original(
             dsl, module, pipeline, shared_libs, function_name, return_module=return_module
         )
-    lower = functools.partial(
-        original, dsl, module, pipeline, shared_libs, function_name, return_module=True
+
+    def lower(module: Any) -> Any:
+        return original(dsl, module, pipeline, shared_libs, function_name, return_module=True)
+
+    compile = (_BackEndWithPtx if ptxas.chosen() else _BackEnd)(
+        job, dsl, module, pipeline, shared_libs, function_name, lower
     )
-    compile = _BackEnd(job, dsl, module, pipeline, shared_libs, function_name, lower)
     engine, lowered = serve(job.lookup, compile)
     if isinstance(engine, Engine) and job.lookup.key:
         job.address = job.lookup.key.address
@@ -242,7 +258,7 @@ class _BackEnd(Compile[tuple[Any, Any]]):
     pipeline: str
     libraries: Sequence[str]
     name: str
-    lower: Callable[[], tuple[Any, Any]]
+    lower: Callable[[Any], tuple[Any, Any]]
 
     def key(self, inputs: Inputs) -> None:
         job, self.family = self.job, f"{toolchain.NAME} {self.job.family}"
@@ -269,11 +285,29 @@ class _BackEnd(Compile[tuple[Any, Any]]):
                 return jit(lowered, *args, **kwargs)
 
         if not out.is_wanted:
-            return self.lower()
+            return self.lower(self.module)
         with _replaced(provider, "jit", export_instead):
-            built = self.lower()
+            built = self.lower(self.module)
         if not isinstance(built[0], Engine):
             out.discard(failure)
+        return built
+
+
+class _BackEndWithPtx(_BackEnd):
+    def load(self, artifact: Artifact) -> tuple[Any, Any]:
+        path = self.instance.compile_options.full_ptx_path
+        extract.write(os.path.dirname(path) or ".", os.path.basename(path), artifact[ptxas.PTX])
+        lowered = lowered_module(artifact[MODULE], (artifact.meta["name"], self.name))
+        with _replaced(self.instance.compiler_provider, "compile", lambda module, *_, **__: module):
+            return self.lower(lowered)
+
+    def build(self, out: Output, inputs: Inputs) -> tuple[Any, Any]:
+        built, bytecode = self.lower(self.module), io.BytesIO()
+        with contextlib.suppress(FileNotFoundError):  # it has no kernel, and is quick to compile
+            out.add(ptxas.PTX, Path(self.instance.compile_options.full_ptx_path).read_bytes())
+            built[1].operation.write_bytecode(bytecode)
+            out.add(MODULE, bytecode.getvalue(), compress=True)
+            out.meta["name"] = self.name
         return built
 
 

@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any
 
-from kernelcache._adapters.cute import toolchain
+from kernelcache._adapters.cute import ptxas, toolchain
 from kernelcache._adapters.cute.engine import renamed
 from kernelcache._base.key import digest, to_json
 from kernelcache.adapter import (
@@ -34,9 +34,13 @@ def _options(dsl: Any) -> dict[str, Any]:
     return {kind.__name__: option.value for kind, option in dsl.compile_options.options.items()}
 
 
-def why_real_compile(dsl: Any, no_jit_engine: bool) -> str:
+def why_real_compile(dsl: Any, no_jit_engine: bool, is_direct: bool) -> str:
     """Why no entry can stand in for this compile, if so."""
     options, settings = _options(dsl), dsl.envar
+    # The DSL's own file cache serves only direct calls, so its switch says nothing of others.
+    if settings.no_cache or (is_direct and settings.disable_file_caching):
+        return "CuTe DSL's cache is switched off"
+    options["KeepPTX"] = options.get("KeepPTX") and not ptxas.chosen()
     if (
         any(options.get(name) for name in _DUMP_OPTIONS)
         or any(getattr(settings, name, None) for name in _DUMP_SETTINGS)
@@ -59,6 +63,10 @@ def add(inputs: Inputs, dsl: Any, module: Any, name: str, pipeline: str, checks:
     is_located = bool(any(map(options.get, _LOCATED_OPTIONS)) or checks_launches)
     if is_located:
         inputs.no_shortcut.append("its code holds line numbers")
+    if program := ptxas.chosen():
+        inputs.program(program, name="ptxas")
+        inputs.no_shortcut.append("a ptxas of the user's assembles its PTX")
+        pipeline = re.sub(r"dump-[\w-]+=('[^']*'|\S+)", "", pipeline)
     for option, value in _OPTION.findall(pipeline):
         if option != "cubin-chip":
             inputs.value(f"option {option}", value)

@@ -18,7 +18,7 @@ RUNTIME = "libcute_dsl_runtime.so"
 _PREFIXES = ("CUTE_DSL_", "CUTE_EXPERIMENTAL_DSL_")
 # These do not change the code. Any other variable with a prefix counts, known to us or not.
 _HARMLESS = {
-    *("ARCH", "LIBS", "CACHE_DIR", "DUMP_DIR", "NO_CACHE", "DISABLE_FILE_CACHING"),
+    *("ARCH", "LIBS", "PTXAS_PATH", "CACHE_DIR", "DUMP_DIR", "DISABLE_FILE_CACHING"),
     *("JIT_CACHE_MAX_ELEMS", "LOG_LEVEL", "LOG_TO_CONSOLE", "LOG_TO_FILE", "LOG_AUTOTUNE"),
     *("SHOW_STACKTRACE", "FILTER_STACKTRACE", "WARNINGS_IGNORE", "JIT_TIME_PROFILING"),
 }
@@ -27,7 +27,7 @@ _SETTINGS: dict[str, object] = {
     **dict.fromkeys(("debug", "lineinfo", "enable_assertions", "enable_tvm_ffi"), False),
     **dict.fromkeys(("enable_pyir", "auto_m2s", "mangle_scalar_by_type", "dryrun"), False),
     **dict.fromkeys(("keep_ptx", "keep_cubin", "keep_sass", "keep_ir", "keep_ir_clean"), False),
-    **dict.fromkeys(("print_ir", "warnings_as_errors"), False),
+    **dict.fromkeys(("print_ir", "warnings_as_errors", "no_cache"), False),
     **dict.fromkeys(("tolerate_m2m", "use_extension_compiler"), True),
     "compiler_opt": "",
     "compiler_backend": "legacy",

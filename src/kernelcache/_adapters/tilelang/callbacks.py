@@ -20,7 +20,8 @@ from kernelcache._adapters.tilelang import registry
 from kernelcache._base.errors import Unencodable
 from kernelcache._base.key import digest, to_json
 from kernelcache._engine import hooks
-from kernelcache._inputs.manifest import FILE, STATES, Input, Manifest
+from kernelcache._inputs.manifest import Manifest
+from kernelcache._inputs.states import DEFAULT, FILE
 from kernelcache.adapter import (
     Inputs,
     Uncacheable,
@@ -33,9 +34,6 @@ if TYPE_CHECKING:
 _PREFIX = "tilelang_callback_"
 _COMPILE = "cuda_compile"
 _NAMES = ("cuda_postproc", "cutedsl_postproc", "c_host_postproc", _COMPILE)
-
-_LOOKS = {"exists", "isfile", "is_file", "FileNotFoundError", "OSError"}
-_READS = {"read", "readlines", "read_text", "read_bytes"}
 
 _lock = threading.RLock()
 # TVM's handle for a function -> that function, kept so that the handle stays its own, and ours.
@@ -73,8 +71,6 @@ class _Callback:
         # No key may be made halfway through a call. A compile is too long to hold others up.
         with contextlib.nullcontext() if self.name == _COMPILE else _lock:
             (before, first), read = self.scan(), Manifest()
-            # It may write a file once, for its user to edit and for it to read.
-            self._rereads = all(map(before.scan.names.intersection, (_LOOKS, _READS)))
             try:
                 with observer.observe(read, before.scan, with_compilers=True):
                     return self.call(*args)
@@ -90,12 +86,8 @@ class _Callback:
         from kernelcache._inputs import observer
 
         for name, one in read.inputs.items():
-            if one.kind == FILE and self.name != _COMPILE:
+            if one.kind in (FILE, DEFAULT) and self.name != _COMPILE:
                 read.inputs[name] = one._replace(label=f"{one.label}, which a callback reads,")
-        for path in filter(os.path.isfile, read.made if self._rereads else ()):
-            label = f"file {os.path.basename(path)}, which a callback reads,"
-            read.inputs[FILE, path] = Input(FILE, path, STATES[FILE](path), label)
-        read.made.clear()
         read.include(self._read)
         self._read = read
         observer.report(read)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import shutil
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -38,6 +39,7 @@ _HARMLESS = {
 _SIDE_EFFECTS = ("DUMP", "TIMING", "DIAGNOSTICS", "REPRODUCER", "LLVM_DEBUG", "SWAP_MIR")
 _SWITCHES = ("TRITON_ALWAYS_COMPILE", "TRITON_KERNEL_OVERRIDE", "USE_IR_LOC")
 _PLUGINS = ("TRITON_PLUGIN_PATHS", "TRITON_PASS_PLUGIN_PATH", "LLVM_PASS_PLUGIN_PATH")
+_TORCH_SWITCHES = ("TORCHINDUCTOR_FORCE_DISABLE_CACHES", "TORCH_COMPILE_FORCE_DISABLE_CACHES")
 _OFF = ("", "0", "false", "off", "none")
 
 
@@ -91,6 +93,10 @@ def why_left_to_triton() -> str:
     if knobs.runtime.add_stages_inspection_hook is not None:
         return "a hook changes Triton's pipeline"
     now = environment.snapshot()
+    # Inductor's workers have only the variables.
+    torch = getattr(sys.modules.get("torch._inductor.config"), "force_disable_caches", False)
+    if torch or "1" in map(now.get, _TORCH_SWITCHES):
+        return "torch's caches are switched off"
     return next((f"{name} is set" for name in _PLUGINS if now.get(name)), "")
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelcache._base import target
 from kernelcache._inputs import packages
+from kernelcache._inputs.python import settings
 from kernelcache._inputs.python.library_objects import Undescribable, memo_items, memo_table
 from kernelcache._inputs.python.ownership import is_bookkeeping, is_native, known_by_name
 
@@ -32,6 +33,8 @@ def named(scan: Scan, thing: Any) -> str | None:
         return None
     scan.packages.add(package)
     scan.names.update((thing.__name__, thing.__module__))
+    if package in settings.PACKAGES:
+        scan.settings.add_function(scan, f"{thing.__module__}.{thing.__name__}", thing)
     return f"{thing.__module__}.{thing.__qualname__}"
 
 

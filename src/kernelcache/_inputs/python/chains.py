@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelcache._base.encoding import MISSING
 from kernelcache._inputs import packages
+from kernelcache._inputs.python import settings
 from kernelcache._inputs.python.bytecode import INCREMENT, Chain
 from kernelcache._inputs.python.ownership import class_dict, opaque_package_of
 
@@ -88,6 +89,8 @@ def _from_opaque(scan: Scan, module: ModuleType, name: str, chain: Chain) -> Non
         ("ConfigModule", "ConfigModuleInstance")
     ):
         value = scan.guards.attribute(module, chain[0])
+    elif name.partition(".")[0] in settings.PACKAGES:
+        scan.settings.add_chain(scan, name.rpartition(".")[0], module, chain)
     if value is sys.modules:
         scan.give_up(f"it reaches {name}, and so any module")
     elif isinstance(value, ModuleType) and chain[1:]:

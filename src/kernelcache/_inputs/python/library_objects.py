@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelcache._base.encoding import MISSING
 from kernelcache._base.key import digest
+from kernelcache._inputs import files
 from kernelcache._inputs.process import LOG_LEVEL_QUERIES
 from kernelcache._inputs.python import bytecode
 from kernelcache._inputs.python.ownership import opaque_package_of
@@ -54,7 +55,7 @@ _INERT = {
     "concurrent.futures.thread.ThreadPoolExecutor",
     *("collections._tuplegetter", "_collections._tuplegetter", "_abc._abc_data"),
     *("kernelcache._engine.memory.Memory", "kernelcache._engine.decorator.Cached"),
-    "kernelcache._inputs.observer._Environ",
+    "kernelcache._inputs.watchers._Environ",
 }
 _LOGGERS = ("Logger", "RootLogger", "LoggerAdapter")
 _OF_LOGGER = (
@@ -77,6 +78,14 @@ def describe(values: Values, value: Any, place: str) -> str | None:
     if kind in _HOLDERS:
         held = f"{name}({values.join(getattr(value, field) for field in _HOLDERS[kind])})"
         return held + values.extras(value) if kind in _EXTENSIBLE else held
+    values.scan.has_pool |= package in ("concurrent", "multiprocessing", "asyncio")
+    values.scan.has_queue |= package in ("queue", "_queue")
+    if name == "_Looking" and package == "kernelcache":  # `os.stat`, while a compile is observed
+        return values.describe(value.__wrapped__)
+    if package == "jinja2" and name == "Environment":
+        return _template_environment(values, value)
+    if package in ("torch", "jax") and name.endswith(("Module", "Config")) and not callable(value):
+        values.scan.settings.add_holder(f"{kind.__module__}.{name}", value)
     if f"{kind.__module__}.{name}" in _INERT:
         return "inert"
     if issubclass(kind, _DESCRIPTORS):
@@ -134,6 +143,16 @@ def _standard(values: Values, value: Any, package: str) -> str | None:
     return None
 
 
+def _template_environment(values: Values, value: Any) -> str:
+    """With `auto_reload`, Jinja looks at a template's file each time, and that is observed."""
+    values.scan.packages.add("jinja2")
+    loaders = ("FileSystemLoader", "PackageLoader", "DictLoader", "NoneType")
+    reloads = value.auto_reload and type(value.loader).__name__ in loaders
+    fields = values.guards.mapping(vars(value))
+    counted = [(name, item) for name, item in fields if not (reloads and name == "cache")]
+    return f"Environment({values.pairs(counted, '.{}')})"
+
+
 def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
     try:
         return variable.get()
@@ -142,9 +161,8 @@ def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
 
 
 def _shared_library(values: Values, name: str) -> str:
-    with open("/proc/self/maps") as maps:
-        paths = {line[line.find("/") :].strip() for line in maps if f"/{name}" in line}
-    if not paths or not all(values.scan.file(path, None) for path in sorted(paths)):
+    paths = files.loaded_with(name)
+    if not paths or not all(values.scan.file(path, None) for path in paths):
         raise Undescribable(f", the library {name}, whose file is unknown")
     return f"library {name}"
 

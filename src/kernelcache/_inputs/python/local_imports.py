@@ -14,17 +14,21 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import SourceFileLoader
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelcache._base import environment, imports
-from kernelcache._inputs import files, observer, packages
+from kernelcache._base.encoding import MISSING
+from kernelcache._inputs import files, packages
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.python import bytecode, chains
+from kernelcache._inputs.python import bytecode, chains, settings
 from kernelcache._inputs.python.library_objects import memo_items
 from kernelcache._inputs.python.reflection import UNFOLLOWABLE
 from kernelcache._inputs.python.scan import Scan
+
+if TYPE_CHECKING:
+    from kernelcache._inputs.observations import Observation
 
 # Each costs a millisecond or so in every warm process.
 MAX_UNIMPORTED = 100
@@ -78,6 +82,16 @@ class Follower:
                         chains.from_module(scan, sys.modules[name], chain)
                     else:
                         scan.values.at(name, sys.modules[name])
+            elif (
+                name
+                and name.partition(".")[0] in settings.PACKAGES
+                and _is_opaque(scan, name, statement)
+            ):
+                # One that is not imported yet has its default settings.
+                start = name if statement.names else name.partition(".")[0]
+                if (module := scan.guards.item(sys.modules, start)) not in (MISSING, None):
+                    for chain in filter(None, bytecode.import_uses(parsed.code).get(statement, ())):
+                        scan.settings.add_chain(scan, start, module, chain)
             elif name is not None and not _is_opaque(scan, name, statement):
                 self._statement(scan, name, statement.names)
                 start = name if statement.names else name.partition(".")[0]
@@ -91,7 +105,7 @@ class Follower:
         for member in members:
             inner = f"{name}.{member}"
             is_value = member in getattr(sys.modules.get(name), "__dict__", ())
-            if inner in sys.modules or (not is_value and _spec(inner)):
+            if inner in sys.modules or (not is_value and imports.find_dotted(inner)):
                 self.module(scan, inner)
 
     def module(self, scan: Scan, name: str) -> None:
@@ -106,9 +120,9 @@ class Follower:
             return
         if scan.first_time("sys.path"):
             scan.guards.probe(lambda: list(sys.path))
-        spec = _spec(name)
+        spec = imports.find_dotted(name)
         if spec is None:
-            scan.guards.probe(lambda: _spec(name) is None)
+            scan.guards.probe(lambda: imports.find_dotted(name) is None)
             return
         state = scan.file(spec.origin, name) if spec.origin else None
         parsed = _parse(name, spec.origin, state) if state else None
@@ -170,7 +184,7 @@ def unexpected(scan: Scan) -> str | None:
     return None
 
 
-def hidden(scan: Scan, seen: observer.Observation) -> str | None:
+def hidden(scan: Scan, seen: Observation) -> str | None:
     """After a call: code that it reached by a name in a pickle or in a string."""
     for module, name in seen.unpickled:
         found: object = sys.modules.get(module)
@@ -184,6 +198,13 @@ def hidden(scan: Scan, seen: observer.Observation) -> str | None:
         ):
             return "evaluates a string that imports"
     return None
+
+
+def memos_of(scan: Scan) -> list[Any]:
+    """The memos in the modules that count by their files."""
+    return [
+        memo for name in scan.unimported.keys() & _pristine.keys() for memo in _pristine[name].memos
+    ]
 
 
 def settle(scan: Scan) -> None:
@@ -256,6 +277,8 @@ def _record(module: ModuleType, execute: Callable[[], None]) -> None:
     if scan is None:
         execute()
         return
+    from kernelcache._inputs import observer
+
     before, absent = _state(scan), {name, *(scan.unimported.keys() - sys.modules.keys())}
     outer, _inside.modules = getattr(_inside, "modules", ()), absent
     try:
@@ -298,25 +321,6 @@ def _is_opaque(scan: Scan, name: str, statement: bytecode.Import) -> bool:
         return False
     scan.packages.add(package)
     return True
-
-
-def _spec(name: str) -> ModuleSpec | None:
-    parent = name.rpartition(".")[0]
-    if not parent:
-        return imports.find_spec(name)
-    if parent in sys.modules:
-        path = getattr(sys.modules[parent], "__dict__", {}).get("__path__")
-    else:
-        above = _spec(parent)
-        path = above.submodule_search_locations if above else None
-    try:
-        return imports.find_spec(name, path) if path else None
-    except KeyError:  # a namespace package, whose path asks for its unimported parent
-        spec = ModuleSpec(name, None, is_package=True)
-        spec.submodule_search_locations = [
-            f"{folder}/{name.rpartition('.')[2]}" for folder in path or ()
-        ]
-        return spec
 
 
 @functools.lru_cache(maxsize=512)

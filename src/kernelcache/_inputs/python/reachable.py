@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import inspect
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -84,7 +85,7 @@ class PythonInputs:
         self.dsls = find_dsls(scan.packages)
         # A dtype among its arguments does not make a function trace.
         is_named = scan.uncacheable or not scan.names.isdisjoint(("compile", "jit", "kernel"))
-        self.traces = bool(self.dsls and (is_named or scan.has_dsl_code))
+        self.traces = bool(self.dsls and (is_named or scan.dsl_modules))
         for dsl in self.dsls:
             dsl.add_roots(scan)
         scan.run()
@@ -129,19 +130,28 @@ class PythonInputs:
         except Exception as error:
             raise Uncacheable(f"its toolchain is unknown ({cause(error)})") from None
 
-    def run(self, function: Callable[[], _T], manifest: Manifest) -> _T:
+    def run(
+        self, function: Callable[[], _T], manifest: Manifest, words: Collection[str] = ()
+    ) -> _T:
         """Calls the scanned code. The manifest gets what it reads, and why that may not be all."""
-        from kernelcache._inputs import observer
+        from kernelcache._inputs import observations, observer
 
         scan, generation, untracked = self.scan, target.generation, manifest.untracked
         states = {memo: _state_of(memo) for memo in self._held}
+        codes = set()
+        for memo in (*self._held, *local_imports.memos_of(scan)):
+            codes.add(code := getattr(inspect.unwrap(memo), "__code__", None))
+            if code and not memo.cache_info().currsize:
+                observations.memo_reads.pop(code, None)
+        manifest.is_declared = scan.lists_sources
         with contextlib.ExitStack() as stack:
-            seen = stack.enter_context(observer.observe(manifest, scan))
+            observing = observer.observe(manifest, scan, words=words, memos=codes)
+            seen = stack.enter_context(observing)
             for recipe in scan.recipes:  # the cached functions that it calls check their memory
                 recipe.callers.append(self)
                 stack.callback(recipe.callers.remove, self)
                 recipe.forget()
-            result = observer.call(function)
+            result = observations.call(function)
         if hidden := local_imports.hidden(scan, seen):
             untracked.append(f"it {hidden}")
         untracked += filter(None, [local_imports.unexpected(scan)])
@@ -155,6 +165,11 @@ class PythonInputs:
         if not untracked:
             with contextlib.suppress(Exception):
                 local_imports.settle(scan)
+                # A module that this call imported may have filled a memo of its own.
+                for memo in local_imports.memos_of(scan):
+                    code = getattr(inspect.unwrap(memo), "__code__", None)
+                    if code and code not in codes and memo.cache_info().currsize:
+                        observations.memo_reads[code] = manifest
                 if memos.sizes(scan) != self._memo_sizes:
                     memos.learn(self._held, states, _state_of)
         return result

@@ -31,7 +31,7 @@ _PATHS = {"argv", "executable", "prefix"}
 
 def _annotations(scan: Scan, label: str, function: FunctionType) -> None:
     if "_decorator_location" not in vars(function):  # a DSL's function has had its turn
-        annotations = scan.guards.attribute(function, "__annotations__")
+        annotations = scan.annotations_of(function)
         scan.annotations(label, annotations, function.__globals__)
 
 

@@ -11,6 +11,7 @@ need no care, and a difference between two scans has a name.
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import os
 import sys
@@ -28,6 +29,7 @@ from kernelcache._inputs.python.library_objects import Undescribable
 from kernelcache._inputs.python.ownership import class_dict, is_bookkeeping
 from kernelcache._inputs.python.recipe import Recipe
 from kernelcache._inputs.python.reflection import UNFOLLOWABLE, Reflection
+from kernelcache._inputs.python.settings import Settings
 from kernelcache._inputs.python.values import Values
 
 # Code that uses these can read any of its module's names.
@@ -74,7 +76,12 @@ class Scan:
         # Modules that count by their files, though they may be imported by now: each with its
         # path, or with None if it was not followed.
         self.unimported: dict[str, str | None] = {}
-        self.has_dsl_code = False
+        # The modules of functions that a DSL rewrites before it runs them.
+        self.dsl_modules: set[str] = set()
+        # Whether it can hand work to threads that are already running.
+        self.has_pool = self.has_queue = False
+        self.settings = Settings()
+        self.lists_sources = False
         self.recipes: list[Recipe] = []
         # Whether the caller must know of names that are only written to.
         self.notes_writes = False
@@ -98,6 +105,7 @@ class Scan:
                 return
             if self._queue:
                 self._queue.popleft()()
+        self.settings.add_to(self)
 
     def close(self) -> None:
         """Breaks its cycles, so that what it holds is freed with it."""
@@ -137,7 +145,8 @@ class Scan:
         code = frame.f_code
         outer = (one for one in (*self.codes, *evaluated) if one.co_filename == code.co_filename)
         is_found = any(code is inner for one in outer for inner in bytecode.nested(one))
-        return is_found or frame.f_globals.get("__name__") in self.unimported
+        module = frame.f_globals.get("__name__")
+        return is_found or module in self.unimported or module in self.dsl_modules
 
     def note(self, name: str, text: str) -> None:
         """Adds an input. Two may have one name, as a method and its place in its class do."""
@@ -214,8 +223,8 @@ class Scan:
             if not is_bookkeeping(name):
                 self.bind(f"{label}.{name}", value)
         if "_decorator_location" in attributes:  # a DSL reads its annotations
-            self.has_dsl_code = True
-            self.annotations(label, guards.attribute(function, "__annotations__"), namespace)
+            self.dsl_modules.add(str(namespace.get("__name__")))
+            self.annotations(label, self.annotations_of(function), namespace)
         for chain in (*parsed.globals, *(parsed.stored if self.notes_writes else ())):
             chains.from_globals(self, namespace, chain)
         is_reflective = any(
@@ -266,6 +275,11 @@ class Scan:
                 self.inputs[f"file {label}"] = found or "missing"
         return self._files[path]
 
+    def annotations_of(self, function: FunctionType) -> Any:
+        with contextlib.suppress(NameError):
+            return self.guards.attribute(function, "__annotations__")
+        return _annotations_of(function)
+
     def annotations(
         self, label: str, annotations: dict[str, Any], namespace: dict[str, Any]
     ) -> None:
@@ -294,9 +308,7 @@ class Scan:
         if isinstance(cls, abc.ABCMeta):
             self._registered(cls, label)
         namespace = getattr(sys.modules.get(cls.__module__), "__dict__", {})
-        annotations = (
-            cls.__annotations__ if sys.version_info >= (3, 14) else vars(cls).get("__annotations__")
-        )
+        annotations = _annotations_of(cls)
         if isinstance(annotations, dict):
             self.annotations(label, annotations, namespace)
 
@@ -310,11 +322,23 @@ class Scan:
     def sources(self, name: str, paths: Iterable[str]) -> None:
         """The files and folders that a user listed in `sources=`."""
         for index, path in enumerate(paths):
+            self.lists_sources = True
             found = self.file_guards.probe(functools.partial(listed.contents, path))
             # Not by its path, which may move.
             base, _ = self.label((name, index), os.path.basename(path))
             for relative, content in found.items():
                 self.inputs[f"file {base}{relative}"] = content
+
+
+def _annotations_of(owner: Any) -> Any:
+    """From Python 3.14 on they are evaluated when asked for, and may name what is not imported."""
+    if sys.version_info < (3, 14):
+        return vars(owner).get("__annotations__")
+    annotationlib = __import__("annotationlib")
+
+    with contextlib.suppress(Exception):
+        return annotationlib.get_annotations(owner)
+    return annotationlib.get_annotations(owner, format=annotationlib.Format.STRING)
 
 
 def _file_label(path: str, module: str | None) -> str:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from kernelcache._base.encoding import MISSING, fields_of, stated_key
 from kernelcache._base.key import digest
-from kernelcache._inputs import packages
-from kernelcache._inputs.python import callables, library_objects
+from kernelcache._inputs import packages, roots
+from kernelcache._inputs.python import callables, library_objects, settings
 from kernelcache._inputs.python.library_objects import Undescribable
 from kernelcache._inputs.python.ownership import is_bookkeeping, is_native
 from kernelcache._inputs.python.recipe import StandIn, Text
@@ -36,6 +36,8 @@ class Values:
         self.guards = scan.guards
         self._seen: dict[int, tuple[str, object]] = {}
         self._roots: list[str] = []
+        # The folders whose place was left out of a path.
+        self.folders: set[str] = set()
         self._name = ""
         self._count = 0
         self._budget = MAX_VALUES
@@ -96,10 +98,12 @@ class Values:
 
     def text(self, text: str) -> str:
         self.scan.strings.add(text)
-        if text.startswith("/"):
-            for index, root in enumerate(self._roots):
-                if text == root or text.startswith(f"{root}/"):
-                    return _short(f"<{index}>{text[len(root) :]!r}")
+        if "/" in text and (found := roots.PATH_IN_ARGUMENT.fullmatch(text)):
+            known = {str(index): folder for index, folder in enumerate(self._roots)}
+            if not roots.holding(found[2], known):
+                known = roots.of_project(self.scan.modules)
+            self.folders.update(known[name] for name in roots.holding(found[2], known)[:1])
+            text = found[1] + roots.portable(found[2], known)
         return _short(repr(text))
 
     def join(self, values: Iterable[Any]) -> str:
@@ -151,6 +155,8 @@ class Values:
             self.scan.names.add(name)
             if package == packages.STANDARD and not name.startswith("kernelcache"):
                 self.scan.reflection.modules.append(value)
+            elif package in settings.PACKAGES:
+                self.scan.settings.add_holder(name, value)
             return f"module {name if package else self.scan.module(value)}"
         key = self._stated(value)
         if key is not MISSING:

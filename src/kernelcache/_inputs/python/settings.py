@@ -1,0 +1,149 @@
+"""The global state of torch and JAX that scanned code can read.
+
+No list of their settings stays complete, so this goes by form. An attribute that holds plain
+data counts by its value. A function that is named like a question is asked, and counts by its
+answer. One that cannot be asked makes the compile uncacheable.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from kernelcache._base.encoding import MISSING
+from kernelcache._inputs.process import DEVICE_QUERIES
+
+if TYPE_CHECKING:
+    from kernelcache._inputs.python.scan import Scan
+
+PACKAGES = ("torch", "jax")
+_QUESTION = re.compile(
+    r"_?(get|is|are|has|can|current|default|initial)_\w+|\w+_(enabled|count|\w*library)"
+)
+# The answer follows from the arguments, or tells where code runs and not what it is.
+_HARMLESS = re.compile(
+    r"is_(tensor|storage|floating_point|complex|conj|neg|nonzero|same_size|signed|fake|inference)"
+    r"|is_(available|initialized|built|\w*compiling|current_stream_capturing)|_is_(compiled|cow_tensor)"
+    r"|(current|default)_(stream|device|blas_handle)|can_cast|get_device|_cuda_getCurrentRawStream"
+)
+# These fill in the default type and device.
+_FACTORIES = (
+    "empty",
+    "zeros",
+    "ones",
+    "full",
+    "tensor",
+    "arange",
+    "finfo",
+    "randn",
+    "empty_strided",
+)
+_DEVICES = ("torch.cuda.", "torch.accelerator.", "torch.xpu.", "jax.")
+_PLAIN = (bool, int, float, str, type(None))
+_MAX_DEPTH = 6
+
+
+class Settings:
+    def __init__(self) -> None:
+        # Modules and objects of which any attribute that the code names may be read.
+        self._holders: list[tuple[str, Any]] = []
+
+    def add_holder(self, name: str, holder: Any) -> None:
+        if not any(holder is known for _, known in self._holders):
+            self._holders.append((name, holder))
+
+    def add_chain(self, scan: Scan, name: str, owner: Any, chain: tuple[str, ...]) -> None:
+        """For `owner.a.b`, where `owner` is one of their modules or objects."""
+        value, name = _attribute(owner, chain[0]), f"{name}.{chain[0]}"
+        if value is MISSING or not scan.first_time("setting", name, chain[1:]):
+            return
+        if _is_plain(value):
+            if (
+                not chain[0].startswith("__")
+                and name.count(".") > 1
+                and _is_setting(owner, chain[0])
+            ):
+                read = functools.partial(_attribute, owner, chain[0])
+                scan.note(f"mode {name}", scan.guards.probe(lambda: repr(read())))
+        elif callable(value):
+            self.add_function(scan, name, value)
+        elif str(getattr(value, "__name__", type(value).__module__)).startswith(PACKAGES):
+            if chain[1:]:
+                self.add_chain(scan, name, value, chain[1:])
+            elif name.count(".") < _MAX_DEPTH:
+                self.add_holder(name, value)
+
+    def add_function(self, scan: Scan, name: str, function: Callable[..., Any]) -> None:
+        short = name.rpartition(".")[2]
+        if isinstance(function, type) or not scan.first_time("question", name):
+            return
+        if name.startswith("torch.") and short in _FACTORIES:
+            self.add_chain(scan, "torch", sys.modules["torch"], ("get_default_dtype",))
+        elif (
+            short in DEVICE_QUERIES or _HARMLESS.fullmatch(short) or not _QUESTION.fullmatch(short)
+        ):
+            return
+        elif name.startswith(_DEVICES) and short != "device_count":  # asking would start CUDA
+            scan.names.add("get_device_properties")
+        elif (answers := scan.guards.probe(lambda: _answers(function))) is None:
+            scan.give_up(f"it calls {name}, whose answer depends on state that we cannot see")
+        else:
+            scan.note(f"mode {name}", answers)
+
+    def add_to(self, scan: Scan) -> None:
+        for name, holder in self._holders:  # grows on the way
+            is_module = type(holder) is ModuleType
+            for word in sorted(
+                (scan.names | scan.strings)
+                & (vars(holder).keys() if is_module else scan.names | scan.strings)
+            ):
+                if (
+                    word.isidentifier()
+                    and not word.startswith("__")
+                    and (word in scan.names or not is_module or _QUESTION.fullmatch(word))
+                ):
+                    self.add_chain(scan, name, holder, (word,))
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, _PLAIN) or type(value).__name__ == "dtype"
+
+
+def _is_setting(owner: object, name: str) -> bool:
+    """A plain module's own data is counted with the monkeypatches."""
+    return type(owner) is not ModuleType or name not in vars(owner)
+
+
+def _attribute(owner: object, name: str) -> Any:
+    if type(owner) is ModuleType:  # its __getattr__ may import
+        return vars(owner).get(name, MISSING)
+    with contextlib.suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return getattr(owner, name)
+    return MISSING
+
+
+def _answers(function: Callable[..., Any]) -> str | None:
+    """None if it needs other arguments than a kind of device, or answers with an object."""
+    answers = []
+    for arguments in ((), ("cuda",), ("cpu",)):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                answers.append(repr(function(*arguments)))
+        except TypeError:
+            continue
+        except Exception as error:  # such as a rank before there is a process group
+            answers.append(type(error).__name__)
+        with contextlib.suppress(TypeError, ValueError):
+            if not any("device" in name for name in inspect.signature(function).parameters):
+                return answers[0] if not arguments and " at 0x" not in answers[0] else None
+    text = ", ".join(dict.fromkeys(answers)) if len(set(answers)) == 1 else ", ".join(answers)
+    return text if text and " at 0x" not in text else None

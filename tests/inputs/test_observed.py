@@ -1,0 +1,435 @@
+"""What a cached function reads while it runs counts, with no declaration.
+
+Each case's `value()` gives 2. After the first file's 2 becomes 3, so must the cache.
+"""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from forks import Server, new_folder
+from harness import Project, needs
+
+import kernelcache
+
+MAIN = """
+import kernelcache, probe, sys
+from kernel import value
+
+@kernelcache.jit_cache
+def build(n):
+    probe.compiled()
+    return str(int(value())).encode()
+
+probe.report([build(int(n)) for n in sys.argv[1:] or "12"])
+"""
+START = """\
+import asyncio, ctypes, functools, glob, importlib.resources, json, multiprocessing, os, pkgutil
+import queue, shutil, subprocess, sys, tempfile, threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from subprocess import check_output as out
+HERE = Path(__file__).parent
+"""
+CC = {"tools/bin/mycc": "#!/bin/sh\necho 2"}
+N = {"n.txt": "2"}
+HEADER = {"include/n.h": "#define N 2", "k.c": '#include "n.h"\nN'}
+GENERATOR = {"gen.py": "import sizes\nprint(sizes.N)"}
+
+
+def reads(files, expression, setup=""):
+    return files | {"kernel.py": f"{START}{setup}\ndef value(): return {expression}"}
+
+
+CASES = {
+    "json": reads({"t.json": '{"k": 2}'}, "json.load(open('t.json'))['k']"),
+    "path": reads(N, "(HERE / 'n.txt').read_bytes()"),
+    "resource": reads(
+        {"pkg/n": "2", "pkg/__init__.py": ""},
+        "importlib.resources.files('pkg').joinpath('n').read_text()",
+    ),
+    "package data": reads({"pkg/n": "2", "pkg/__init__.py": ""}, "pkgutil.get_data('pkg', 'n')"),
+    "exec": reads({"cfg": "N = 2"}, "exec(open('cfg').read(), ns := {}) or ns['N']"),
+    "descriptor": reads(N, "os.read(os.open('n.txt', os.O_RDONLY), 1)"),
+    "copy": reads(N, "open(shutil.copy('n.txt', tempfile.mkdtemp())).read()"),
+    "link": reads(
+        N, "os.symlink(HERE / 'n.txt', n := tempfile.mkdtemp() + '/n') or open(n).read()"
+    ),
+    "another folder": reads({"d/n": "2"}, "[os.chdir('d'), open('n').read(), os.chdir('..')][1]"),
+    "lru_cache": reads(N, "read()", "read = functools.cache(lambda: open('n.txt').read())"),
+    "lru_cache, imported late": {
+        **N,
+        "lazy.py": "import functools\n@functools.cache\ndef read(): return open('n.txt').read()",
+        "kernel.py": "def value():\n  import lazy\n  return lazy.read()",
+    },
+    "inner cached function": reads(
+        N,
+        "inner()",
+        "import kernelcache\ninner = kernelcache.jit_cache(lambda: open('n.txt').read())",
+    ),
+    "new pool": reads(N, "ThreadPoolExecutor().submit(Path('n.txt').read_text).result()"),
+    "running pool": reads(
+        N,
+        "pool.submit(Path('n.txt').read_text).result()",
+        "pool = ThreadPoolExecutor(1); pool.submit(int).result()",
+    ),
+    "forked pool": reads(
+        N, "multiprocessing.get_context('fork').Pool(1).apply(Path('n.txt').read_text)"
+    ),
+    "template": reads(
+        {"k.j2": "{{ 2 }}"},
+        "env.get_template('k.j2').render()",
+        "import jinja2\nenv = jinja2.Environment(loader=jinja2.FileSystemLoader(HERE))",
+    ),
+    "template from text": reads(
+        N, "jinja2.Template(open('n.txt').read()).render()", "import jinja2"
+    ),
+    "declared": reads(
+        N,
+        "kernelcache.depends_on('n.txt') or out(['perl', '-e', 'open F, q(n.txt); print <F>'])",
+        "import kernelcache",
+    ),
+    "variable in a shell": reads(CC, "out('$TOOLS/bin/mycc', shell=True)"),
+    "cwd": reads(CC, "out(['./mycc'], cwd='tools/bin')"),
+    "cd": reads(CC, "out('cd tools && bin/mycc | head -1', shell=True)"),
+    "PATH": reads(CC, "out(['mycc'], env={'PATH': f'{HERE}/tools/bin'})"),
+    "env": reads(CC, "out(['env', 'PATH=tools/bin', 'mycc'])"),
+    "copied variables": reads(CC, "out(['tools/bin/mycc'], env={**os.environ, 'LC_ALL': 'C'})"),
+    "asyncio": reads(
+        CC,
+        "asyncio.run(start())",
+        "async def start():\n  child = await asyncio.create_subprocess_exec('tools/bin/mycc', "
+        "stdout=-1)\n  return (await child.communicate())[0]",
+    ),
+    "program on a pool": reads(CC, "ThreadPoolExecutor().submit(out, 'tools/bin/mycc').result()"),
+    "wrapper": reads(
+        CC
+        | {"cc": '#!/bin/bash\nD="$(cd "$(dirname "$0")" && pwd)"\nexec "$D/tools/bin/mycc" "$@"'},
+        "out(['./cc'])",
+    ),
+    "branch": reads(
+        CC | {"cc": '#!/bin/sh\nC=false\nif [ -z "$X" ]; then C=tools/bin/mycc; fi\n$C'},
+        "out('./cc')",
+    ),
+    "system": reads(CC, "os.system('tools/bin/mycc >made') or open('made').read()"),
+    "file of a script": reads(N | {"cc": "#!/bin/sh\nread n <n.txt\necho $n"}, "out('./cc')"),
+    "named file": reads(N, "out(['cat', 'n.txt'])"),
+    "header": reads(HEADER, "out(['gcc', '-E', '-P', f'-I{HERE}/include', 'k.c'])"),
+    "header, by a global flag": reads(
+        HEADER, "out(['gcc', '-E', '-P', *FLAGS, 'k.c'])", "FLAGS = [f'-I{HERE}/include']"
+    ),
+    "header of piped source": reads(
+        HEADER, "out('gcc -E -P -Iinclude -'.split(), input=b'#include <n.h>\\nN')"
+    ),
+    "header of written source": reads(
+        HEADER,
+        "(k := Path(tempfile.mkdtemp(), 'k.c')).write_text('#include <n.h>\\nN') "
+        "and out(['gcc', '-E', '-P', '-Iinclude', k])",
+    ),
+    "Python's module": reads({"sizes.py": "N = 2"} | GENERATOR, "out([sys.executable, 'gen.py'])"),
+    "Python's file, in a shell": reads(
+        N | GENERATOR | {"sizes.py": "N = open('n.txt').read()"},
+        "out(f'{sys.executable} gen.py', shell=True, env={'LC_ALL': 'C'})",
+    ),
+    "Python by system": reads(
+        {"sizes.py": "N = 2"} | GENERATOR,
+        "os.system(f'{sys.executable} gen.py >made') or open('made').read()",
+    ),
+    "version": reads(
+        {"fast-1.dist-info/METADATA": "Name: fast\nVersion: 2"},
+        "version('fast')",
+        "from importlib.metadata import version",
+    ),
+}
+
+
+@functools.cache
+def _server(config):
+    first = Project(new_folder(config))
+    first.write("main.py", START + "import kernelcache\nkernelcache.jit_cache(lambda: b'')()")
+    config.add_cleanup((server := Server(first, "main.py")).stop)
+    return server
+
+
+@pytest.fixture
+def run(project, pytestconfig):
+    def run(*args, **env):
+        return project.run("main.py", *args, env=env, popen=_server(pytestconfig).popen)
+
+    project.env |= {"TOOLS": "tools", "TMPDIR": project.base}
+    project.write("main.py", MAIN)
+    return run
+
+
+def write(project, files):
+    for name, text in files.items():
+        project.write(name, text + "\n" * ("." in name)).chmod(0o755)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_edit_is_seen_and_a_move_is_not(case, project, run):
+    if "template" in case:
+        pytest.importorskip("jinja2")
+    write(project, CASES[case])
+    assert (first := run()).result == ["2", "2"]
+    project.root = shutil.move(project.root, project.base / "moved")
+    again = run(HOME="/nonexistent", USER="other")
+    assert (again.result, again.compiles, first.warnings) == (["2", "2"], 0, []), project.reason()
+    project.edit(next(iter(CASES[case])), "2", "3")
+    assert run(2).result == ["3"]  # in the first run, a memo answered for this one
+
+
+APPEARS = {
+    "exists": ("2 + os.path.exists('new')", "new"),
+    "is_file": ("2 + (HERE / 'new').is_file()", "new"),
+    "listing": ("1 + len(os.listdir('d'))", "d/new"),
+    "glob": ("1 + len(glob.glob('d/*'))", "d/new"),
+    "which": ("2 + bool(shutil.which('new-compiler'))", "bin/new-compiler"),
+    "module": ("2 + bool(importlib.util.find_spec('fastpath'))", "fastpath.py"),
+    "failed open": ("2 + (subprocess.call(['cat', 'new.txt'], stderr=-3) == 0)", "new.txt"),
+}
+
+
+@pytest.mark.parametrize("case", APPEARS)
+def test_what_was_looked_for_in_vain_counts(case, project, run):
+    expression, name = APPEARS[case]
+    write(project, reads({"d/old": ""}, expression, "import importlib.util"))
+    project.env["PATH"] += f":{project.root}/bin"
+    assert [run().compiles for _ in range(2)] == [2, 0]
+    write(project, {name: ""})
+    assert run().result == ["3", "3"]
+    os.remove(project.root / name)
+    assert ((again := run()).result, again.compiles) == (["2", "2"], 0)
+
+
+BLIND = {
+    "unknown program": ("out(['perl', '-e', 'open F, q(n.txt); print <F>'])", "starts perl"),
+    "isolated Python": (
+        "out([sys.executable, '-I', '-c', 'print(open(\"n.txt\").read())'])",
+        "python",
+    ),
+    "computed command": ("out('$(echo cat) n.txt', shell=True)", "computes a command"),
+    "source in a pipe": ("out('cat k.c | gcc -E -P -', shell=True)", "in a pipe"),
+    "spawned pool": (
+        "multiprocessing.get_context('spawn').Pool(1).apply(Path('n.txt').read_text)",
+        "by spawn",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", BLIND)
+def test_where_reads_cannot_be_seen_nothing_is_stored_and_the_reason_says_so(case, project):
+    expression, reason = BLIND[case]
+    write(project, reads(N | {"k.c": '#include "n.txt"'}, expression))
+    project.write("main.py", MAIN.replace("probe.report", "__name__ != '__main__' or probe.report"))
+    first = project.run("main.py", 1)
+    assert (first.result, len(first.warnings), project.entries("result")) == (["2"], 1, [])
+    assert reason in project.reason() and "depends_on" in project.reason()
+
+
+def test_a_prefix_that_is_looked_up_in_copied_variables_counts(project, run):
+    setup = "def total(env): return sum(int(v) for k, v in env.items() if k.startswith('TILE_'))"
+    write(
+        project, reads({}, "subprocess.call('true', env=(e := dict(os.environ))) + total(e)", setup)
+    )
+    assert [run(TILE_M=2, JOB=job).compiles for job in "ab"] == [2, 0]
+    assert run(TILE_M=2, TILE_N=1).result == ["3", "3"]
+
+
+def test_compilers_that_take_turns_each_compile_once(project, run):
+    write(project, reads({}, "out(os.environ['cc'.upper()])"))
+    write(project, {"a": "#!/bin/sh\necho 2", "b": "#!/bin/sh\necho 3"})
+    runs = [run(1, CC=f"./{name}") for name in "abab"]
+    assert [(r.result, r.compiles) for r in runs] == [
+        (["2"], 1),
+        (["3"], 1),
+        (["2"], 0),
+        (["3"], 0),
+    ]
+
+
+def test_a_loaded_library_counts_with_those_that_it_needs(project, run):
+    def build(number):
+        for command in (
+            f"echo 'int inner() {{ return {number}; }}' | gcc -shared -xc - -o libinner.so",
+            "echo 'int inner(); int n() { return inner(); }' | gcc -shared -fPIC -xc - "
+            "-o libn.so -L. -linner -Wl,-rpath,'$ORIGIN'",
+        ):
+            subprocess.run(command, shell=True, check=True, cwd=project.root)
+
+    write(project, reads({}, "ctypes.CDLL(f'{HERE}/libn.so').n()"))
+    build(2)
+    assert [run().compiles for _ in range(2)] == [2, 0]
+    build(3)
+    assert (run(2).result, project.reason()) == (["3"], "libinner.so changed")
+
+
+def test_a_copy_of_a_checkout_sees_a_file_that_it_names_in_the_original(project, run):
+    write(project, reads(N, f"open('{project.root}/n.txt').read()"))
+    run()
+    original, project.root = project.root, shutil.copytree(project.root, project.base / "copy")
+    (original / "n.txt").write_text("3")
+    assert run().result == ["3", "3"]
+
+
+def test_a_path_argument_may_move_unless_it_is_used_as_text(project, run):
+    main = """
+        import kernelcache, probe, subprocess
+        from pathlib import Path
+        @kernelcache.jit_cache
+        def build(source, flag):
+            probe.compiled()
+            return subprocess.check_output(["gcc", "-E", "-P", flag, source], text=True).strip()
+        @kernelcache.jit_cache
+        def measure(path): return str(len(path))
+        here = Path(__file__).absolute().parent
+        probe.report([build(here / "k.c", f"-I{here}/include"), measure(f"{here}/k.c")])
+    """
+    write(project, HEADER | {"main.py": main})
+    length = int(run().result[1])
+    project.root = shutil.move(project.root, project.base / "project2")
+    assert ((moved := run()).result, moved.compiles) == (["2", str(length + 1)], 0)
+    project.edit("include/n.h", "2", "3")
+    assert run().result[0] == "3"
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_nvcc_counts_with_its_source_headers_and_variables(project, run):
+    write(project, {"n.h": "#define N 2", "k.cu": '#include "n.h"\n__device__ int n = N;'})
+    write(
+        project, reads({}, "subprocess.call('nvcc -ptx k.cu'.split()) + len(open('k.ptx').read())")
+    )
+    assert [run(1).compiles for _ in range(2)] == [1, 0]
+    project.edit("n.h", "2", "3")
+    assert (run(1).compiles, project.reason()) == (1, "n.h changed")
+    assert run(1, PTXAS_FLAGS="-O1").compiles == 1
+    assert project.reason() == "variable PTXAS_FLAGS was unset, now -O1"
+
+
+def test_a_swapped_libdevice_is_named(project, run):
+    write(
+        project, {"cuda/bin/nvcc": "#!/bin/sh\necho 2", "cuda/nvvm/libdevice/libdevice.10.bc": "1"}
+    )
+    write(project, reads({}, "out('cuda/bin/nvcc')"))
+    run(1)
+    project.edit("cuda/nvvm/libdevice/libdevice.10.bc", "1", "2")
+    assert run(1).compiles == 1 and "libdevice.10.bc changed" in project.reason()
+
+
+def test_the_order_of_a_dict_or_of_keywords_counts():
+    by_dict = kernelcache.jit_cache(lambda table: ", ".join(table))
+    by_keywords = kernelcache.jit_cache(lambda **table: ", ".join(table))
+    for _ in range(2):
+        assert [by_dict({"x": 1, "n": 2}), by_dict({"n": 2, "x": 1})] == ["x, n", "n, x"]
+        assert [by_keywords(x=1, n=2), by_keywords(n=2, x=1)] == ["x, n", "n, x"]
+        by_dict.cache_clear(), by_keywords.cache_clear()
+
+
+@pytest.mark.parametrize("result", ["text \udc80", (b"\0", "name", (1, 2.0, None, b""))])
+def test_text_and_tuples_are_stored(result):
+    build = kernelcache.jit_cache(lambda: result)
+    build(), build.cache_clear()
+    assert (repr(build()), build.cache_info().misses) == (repr(result), 0)
+
+
+TORCH = """
+import torch, kernelcache, probe
+from torch import get_autocast_dtype
+from torch.backends import cudnn
+from torch.backends.cuda import matmul
+
+def late():
+    import torch
+    return torch.get_num_threads()
+
+CASES = {
+    (lambda: torch.backends.cuda.matmul.fp32_precision): "matmul.fp32_precision = 'tf32'",
+    (lambda: matmul.allow_fp16_accumulation): "matmul.allow_fp16_accumulation = True",
+    (lambda: cudnn.allow_tf32): "cudnn.allow_tf32 = False",
+    (lambda: getattr(cudnn, "benchmark")): "cudnn.benchmark = True",
+    (lambda: get_autocast_dtype("cpu")): "torch.set_autocast_dtype('cpu', torch.half)",
+    (lambda: torch.is_autocast_enabled("cpu")): "torch.set_autocast_enabled('cpu', True)",
+    (lambda: torch.backends.cuda.math_sdp_enabled()): "torch.backends.cuda.enable_math_sdp(False)",
+    (lambda: torch.empty(1).dtype): "torch.set_default_dtype(torch.double)",
+    (lambda: torch._C._get_fp32_precision_getter("cuda", "conv")):
+        "cudnn.conv.fp32_precision = 'ieee'",
+    late: "torch.set_num_threads(7)",
+}
+for number, (read, change) in enumerate(CASES.items()):
+    build = kernelcache.jit_cache(lambda: str(read()))
+    first = build(); build.cache_clear(); build()
+    hits = build.cache_info().hits
+    exec(change); build.cache_clear()
+    probe.report([hits, build() != first])
+"""
+
+
+@needs("torch")
+def test_torchs_settings_count_without_a_list_of_them(project):
+    project.write("main.py", TORCH)
+    assert project.run().results == [[1, True]] * 8 + [[0, True], [1, True]]
+
+
+def test_a_project_in_the_cuda_namespace_counts_by_itself(project):
+    write(project, {"site/cuda/newdsl/__init__.py": "N = (lambda: 2)"})
+    write(
+        project,
+        {"kernel.py": "from cuda.newdsl import N\ndef value(): return N()", "main.py": MAIN},
+    )
+    project.env["PYTHONPATH"] += f":{project.root}/site"
+    assert [project.run().compiles for _ in range(2)] == [2, 0]
+    project.edit("site/cuda/newdsl/__init__.py", "2", "3")
+    assert project.run().result == ["3", "3"]
+
+
+def test_amd_gpus_get_separate_entries(project):
+    if subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode:
+        pytest.skip("needs mounts")
+    write(project, {"kernel.py": "def value(gpu=None): return gpu.gcnArchName if gpu else 2"})
+    project.write("main.py", MAIN)
+    mounted = ("unshare", "-m", "sh", "-c", 'mount --bind class /sys/class && exec "$0" main.py 1')
+    compiles = []
+    for version in (90402, 90500, 90402):
+        project.write("class/kfd/kfd/topology/nodes/1/properties", f"gfx_target_version {version}")
+        env = {"CUDA_VISIBLE_DEVICES": ""}
+        compiles.append(project.spawn(*mounted, sys.executable, env=env).finish().compiles)
+    assert compiles == [1, 1, 0]
+    assert "target was gfx942, now gfx950" in project.events()[1]["reason"]
+
+
+UPGRADES = {
+    "hard link": "os.remove(old); os.link('new.py', old)",
+    "same size and time": "open(old, 'w').write(open('new.py').read()); os.utime(old, (1, 1))",
+}
+
+
+@pytest.mark.parametrize("how", UPGRADES)
+def test_a_compiler_replaced_under_a_process_poisons_nothing(how, project):
+    write(project, {"helion/__init__.py": "def n(): return 2", "new.py": "def n(): return 3"})
+    write(project, {"kernel.py": "import helion\ndef value(): return helion.n()"})
+    for name in ("helion/__init__.py", "new.py"):
+        os.utime(project.root / name, (1, 1))
+    upgrade = f"import os; old = 'helion/__init__.py'; {UPGRADES[how]}\nprobe.report"
+    project.write("main.py", MAIN.replace("probe.report", upgrade))
+    assert project.run().result == ["2", "2"]
+    project.write("main.py", MAIN)
+    assert project.run().result == ["3", "3"]
+
+
+def test_a_wheels_record_does_not_vouch_for_a_patched_binary(project, run):
+    script = "#!/bin/sh\necho 2\nexit\n" + "#" * (2 << 20)
+    write(project, reads({"site/cc": script}, "out('site/cc')"))
+    project.write("site/cc-1.dist-info/RECORD", f"cc,sha256={'A' * 43},{len(script)}\n")
+    for number in "23":
+        project.write("site/cc", script.replace("2", number))
+        os.utime(project.root / "site/cc", (1, 1))
+        assert run(1).result == [number]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from Python 3.14 on")
+def test_an_annotation_may_name_what_is_not_imported(project, run):
+    write(project, {"kernel.py": "class C:\n  n: Missing = 2\ndef value(): return C.n"})
+    assert [run().compiles for _ in range(2)] == [2, 0]
