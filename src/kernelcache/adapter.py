@@ -5,6 +5,7 @@ from kernelcache._base.errors import Miss, Uncacheable, Unsupported
 from kernelcache._engine.artifact import Artifact, Output
 from kernelcache._engine.compiles import Compile, cached
 from kernelcache._engine.hooks import is_on, require, wrap
+from kernelcache._engine.prefetching import prefetch
 from kernelcache._engine.split import SplitLookup, get, put
 from kernelcache._inputs.inputs import Inputs
 
@@ -21,6 +22,7 @@ __all__ = [
     "cached",
     "get",
     "is_on",
+    "prefetch",
     "put",
     "require",
     "wrap",

@@ -15,6 +15,7 @@ RECORD = "_KERNELCACHE_RECORD"
 RECORD_BASE = "_KERNELCACHE_RECORD_BASE"  # recorded paths count from this folder
 COMPILE_ONLY = "_KERNELCACHE_COMPILE_ONLY"
 WORKER = "_KERNELCACHE_WORKER"  # a process that replays recordings, with the GPU hidden
+AHEAD = "_KERNELCACHE_AHEAD"  # the private folder of `run --ahead`
 
 _seen: tuple[Any, Mapping[str, str]] = (None, {})
 _redactor: tuple[Mapping[str, str], Redactor] | None = None

@@ -9,6 +9,10 @@ class Miss(Exception):
     """No entry serves this compile. The text says why, if that is already known."""
 
 
+class Busy(BaseException):
+    """Someone else is compiling this, and the caller has other work. No adapter is to catch it."""
+
+
 class Uncacheable(Exception):
     """The compile runs, but is not stored. The text says why.
 

@@ -45,6 +45,8 @@ class Settings(NamedTuple):
     max_files: int = 200_000
     adapters: frozenset[str] = frozenset()  # `config` puts in all that are known
     share_tuning: tuple[str, ...] = ()
+    jobs: int = 0  # 0: as many as the host has room for
+    full_tuning: bool = False
     read_only: tuple[str, ...] = ()
     remote: Secret | None = None
     remote_mode: str = "readwrite"
@@ -107,6 +109,12 @@ def parse_target(value: object) -> str:
     if re.fullmatch(r"gfx[0-9a-f]{3,4}", _word(value)):
         return _word(value)
     raise ValueError("expected a GPU architecture such as sm_90a")
+
+
+def _parse_jobs(value: object) -> int:
+    if not re.fullmatch(r"auto|\+?[0-9]{1,4}", _word(value)):
+        raise ValueError("expected a number of workers such as 8, 1 for none, or auto")
+    return int(_word(value).replace("auto", "0"))
 
 
 def _parse_log(value: object) -> str:
@@ -226,6 +234,8 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "max_files": parse_max_files,
     "adapters": _parse_adapters,
     "share_tuning": _parse_patterns,
+    "jobs": _parse_jobs,
+    "full_tuning": parse_switch,
     "read_only": _parse_paths,
     "remote": parse_remote,
     "remote_mode": _parse_remote_mode,

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from kernelcache._base.errors import Uncacheable
 from kernelcache._base.key import Key
 from kernelcache._base.messages import cause
-from kernelcache._engine import fetch, memory
+from kernelcache._engine import fetch, memory, progress
 from kernelcache._engine.artifact import Artifact, Output
 from kernelcache._engine.lookup import Lookup
 from kernelcache._inputs.inputs import Inputs
@@ -60,7 +60,8 @@ def serve(
     """`cached`, as part of a lookup that the caller has begun. The options are `fetch`'s."""
     key = key_of(lookup, compile)
     if key is None:
-        with lookup.compiling() if compiles else lookup.timing("trace"):
+        phase = lookup.compiling() if compiles else lookup.timing("trace")
+        with progress.shown(f"waiting for {lookup.op}"), phase:
             return compile.build(Output(is_wanted=False), Inputs())
 
     from_store = functools.partial(fetch.fetch, may_wait=may_wait, compiles=compiles)

@@ -20,7 +20,7 @@ from kernelcache._base.explain import EVICTED, FIRST
 from kernelcache._base.key import Address, Key
 from kernelcache._base.messages import cause
 from kernelcache._base.redact import shortened
-from kernelcache._engine import reasons
+from kernelcache._engine import progress, reasons, waiting
 from kernelcache._engine.artifact import MANIFEST, Artifact, Output
 from kernelcache._engine.lookup import Lookup
 from kernelcache._inputs import digests, packages
@@ -148,12 +148,14 @@ def _matching(store: Store, address: Address, whys: list[str]) -> Iterator[tuple
 
 
 def _lock(held: contextlib.ExitStack, lookup: Lookup, key: Key, may_wait: bool) -> Got:
+    held.enter_context(progress.shown(f"waiting for {lookup.op}"))
     if lookup.store is None:
         return Got.NOTHING
     timeout = lookup.settings.lock_timeout if may_wait else None
     with lookup.timing("wait"):
         # One timeout for the whole call, however many locks a stopped process holds.
-        got = held.enter_context(lookup.store.lock(key.address, 0 if lookup.timed_out else timeout))
+        timeout = 0 if lookup.timed_out else timeout
+        got = held.enter_context(waiting.lock(lookup.store, key.address, timeout))
     lookup.note_wait(got)
     return got
 

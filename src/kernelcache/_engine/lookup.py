@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from kernelcache._base import config, environment
 from kernelcache._base.config import Settings
-from kernelcache._base.errors import CompileForbidden
+from kernelcache._base.errors import Busy, CompileForbidden
 from kernelcache._base.event import CompileEvent, Outcome, Totals
 from kernelcache._base.key import ARGUMENT, Key, arguments_in
 from kernelcache._base.lazy import lazy
@@ -80,6 +80,8 @@ class Lookup:
         self.key: Key | None = None
         self.outcome: Outcome | None = None
         self.compiled = self.is_compiling = self.timed_out = False
+        # Whether its error is stored like a result, so that a recording is to ask for it too.
+        self.has_known_failure = False
         self.reason = self.entry = ""
         self.ms = {"trace": 0.0, "compile": 0.0, "wait": 0.0, "load": 0.0}
         # What the entries that it found had cost to compile.
@@ -205,7 +207,7 @@ class Lookup:
         for token in self._tokens:
             token.var.reset(token)
         self.clock.stop()
-        if self._is_silent:
+        if self._is_silent or isinstance(error, Busy):
             self.clock.hand_back()
         else:
             self._finish(error)
@@ -239,7 +241,8 @@ class Lookup:
             self.parent.reached(outcome)
             self.parent.compiled |= self.compiled
             self.parent.found_ms += self.found_ms
-        if outcome is not Outcome.MEMORY_HIT and isinstance(error, CompileForbidden | None):
+        is_wanted = self.has_known_failure or isinstance(error, CompileForbidden | None)
+        if outcome is not Outcome.MEMORY_HIT and is_wanted:
             cost_ms = self.found_ms or self.elapsed_ms()
             dispatch.record(self.op, self._request, cost_ms, self.parent is not None)
 

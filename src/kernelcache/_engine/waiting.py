@@ -1,0 +1,87 @@
+"""Who waits for whose compile.
+
+A worker with other compiles to do passes over one whose lock is held. So ranks that want the same
+candidates divide them, with no knowledge of each other.
+
+The workers of `run --ahead` get only idle cores, so the job cannot rely on them. Each leaves a
+note beside its lock of how long the compile took last time, and the job waits no longer than that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from kernelcache._base import environment
+from kernelcache._base.config import setting
+from kernelcache._base.errors import Busy
+from kernelcache._base.key import Address
+from kernelcache._store.lock import Got
+from kernelcache._store.tiers import Store
+
+# In the folder that `run --ahead` names. Its workers stand still while anyone is connected.
+PAUSE_SOCKET = "pause"
+# Stopping them takes a millisecond, unless their owner is itself stuck.
+_PAUSE_TIMEOUT = 1.0
+
+passes_over_busy: ContextVar[bool] = ContextVar("passes_over_busy", default=False)
+# Set in a worker of `run --ahead`: how many seconds the job may wait for its present compile.
+ahead_seconds: ContextVar[float | None] = ContextVar("ahead_seconds", default=None)
+
+
+@contextlib.contextmanager
+def lock(store: Store, address: Address, timeout: float | None) -> Iterator[Got]:
+    """`Store.lock`, by the rules above. Raises Busy."""
+    folder, may_pass = environment.snapshot().get(environment.AHEAD), passes_over_busy.get()
+    note = f"{folder}/{address.digest}" if folder else ""
+    # A compile that has begun is finished, so those inside it wait.
+    with setting(passes_over_busy, False) if may_pass else contextlib.nullcontext(), _noted(note):
+        if timeout and (may_pass or note):
+            with store.lock(address, 0) as got:
+                if got is not Got.TIMED_OUT:
+                    yield got
+                    return
+            if may_pass:
+                raise Busy
+        allowed = _allowed(note) if timeout and note else None
+        with store.lock(address, timeout if allowed is None else min(allowed, timeout or 0)) as got:
+            yield Got.NOTHING if allowed is not None and got is Got.TIMED_OUT else got
+
+
+@contextlib.contextmanager
+def _noted(path: str) -> Iterator[None]:
+    with contextlib.ExitStack() as cleanup:
+        if path and (seconds := ahead_seconds.get()) is not None:
+            with contextlib.suppress(OSError):
+                os.symlink(str(seconds), path)  # it appears with its text, or not at all
+                cleanup.callback(_remove, path)
+        yield
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.remove(path)
+
+
+def _allowed(path: str) -> float | None:
+    try:
+        return float(os.readlink(path))
+    except (OSError, ValueError):
+        return None
+
+
+@contextlib.contextmanager
+def ahead_paused() -> Iterator[None]:
+    """The workers of `run --ahead` go on when the block ends, or this process does."""
+    with contextlib.ExitStack() as cleanup:
+        if folder := environment.snapshot().get(environment.AHEAD):
+            import socket
+
+            with contextlib.suppress(OSError):  # they have finished
+                connection = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+                connection.settimeout(_PAUSE_TIMEOUT)
+                connection.connect(f"{folder}/{PAUSE_SOCKET}")
+                connection.recv(1)
+        yield
