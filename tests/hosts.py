@@ -13,13 +13,16 @@ PROGRAM = """
     import contextlib, os, sys, time
     import kernelcache, probe
 
-    @kernelcache.jit_cache
-    def kernel(n):
-        probe.compiled()
+    @probe.during_compile
+    def hold():
         with contextlib.suppress(FileNotFoundError):
             os.rename("hold", "holding")
             while os.path.exists("holding"):
                 time.sleep(0.01)
+
+    @kernelcache.jit_cache
+    def kernel(n):
+        probe.compiled()
         return b"kernel %d" % n
 
     def main(numbers):
@@ -90,21 +93,24 @@ class Fleet:
         (self.project.root / "holding").unlink()
 
     def helpers(self, host):
-        """The processes that this host's programs started, known by a variable of theirs."""
-        found = []
-        for process in Path("/proc").glob("[0-9]*"):
-            try:
-                is_helper = b"\0kernelcache-courier\0" in (process / "cmdline").read_bytes()
-                mark = f"FLEET_HOST={self.folder(host)}\0".encode()
-                if is_helper and mark in (process / "environ").read_bytes():
-                    found.append(int(process.name))
-            except OSError:
-                continue
-        return found
+        return helpers_of(self.folder(host))
 
     def kill_helpers(self, host):
         (helper,) = self.helpers(host)
         os.kill(helper, signal.SIGKILL)
+
+
+def helpers_of(folder):
+    """The remote helpers that a host's programs started, known by a variable of theirs."""
+    found, mark = [], f"FLEET_HOST={folder}\0".encode()
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            is_helper = b"\0kernelcache-courier\0" in (process / "cmdline").read_bytes()
+            if is_helper and mark in (process / "environ").read_bytes():
+                found.append(int(process.name))
+        except OSError:
+            continue
+    return found
 
 
 def checked(started, *numbers):

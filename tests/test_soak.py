@@ -4,7 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import TESTS
+import servers
+from harness import TESTS, needs
 
 import kernelcache
 
@@ -16,6 +17,14 @@ def test_a_short_soak(project):
     assert {"disk_hit", "compiled", "error"} <= report["outcomes"].keys()
     assert report["of them"]["forked"]
     assert all(report["faults"][kind] for kind in ("flip", "kill", "stop", "fill", "gc", "clear"))
+
+
+@needs("obstore", "redis")
+def test_a_short_soak_with_remotes(project):
+    servers.program("minio"), servers.program("valkey-server", "redis-server")
+    report = project.run(TESTS / "soak", "--seed=1", "--operations=1800", "--remotes").json()
+    assert report["of them"]["from minio"] and report["of them"]["from valkey"]
+    assert all(report["faults"][kind] for kind in ("kill_host", "kill_server", "stop_server"))
 
 
 def test_the_soak_fails_without_the_checksum(project):
@@ -82,3 +91,28 @@ def test_a_process_stopped_while_it_counts_costs_others_no_threads_or_descriptor
     first, *later = project.run().results
     assert later == [first] * 2
     assert len(project.entries("result")) == 4
+
+
+def test_a_hit_while_another_thread_imports_what_its_first_miss_needs(project):
+    project.write(
+        "main.py",
+        """
+        import sys, threading
+        import kernelcache, probe
+
+        build = kernelcache.jit_cache(lambda n: b"%d" % n)
+
+        def pause(frame, event, argument):
+            if frame.f_globals.get("__name__") == "kernelcache._inputs.observer":
+                importing.set()
+                done.wait()
+
+        importing, done = threading.Event(), threading.Event()
+        if sys.argv[1:]:
+            threading.settrace(pause)
+            threading.Thread(target=build, args=[2], daemon=True).start()
+            assert importing.wait(100)
+        probe.report(build(1))
+        """,
+    )
+    assert project.run().result == project.run("main.py", "race").result == "1"

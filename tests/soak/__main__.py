@@ -1,15 +1,15 @@
 """The soak test: python tests/soak --seed 1 --operations 100000
 
 Processes and their threads get, compile and fork. Meanwhile some are killed or stopped, and `gc`,
-`clear`, flipped bits and a full disk hit their folder. The first wrong result, exception, hang or
-leak ends it with status 1. The seed fixes each thread's calls and the order of the faults, though
-not how they interleave.
+`clear`, flipped bits and a full disk hit their folder. With --remotes, four hosts share MinIO and
+Valkey, and whole hosts and servers are killed too. The first wrong result, exception, hang or leak
+ends it with status 1. The seed fixes each thread's calls and the order of the faults, though not
+how they interleave.
 """
 
 import argparse
 import collections
 import json
-import os
 import random
 import subprocess
 import sys
@@ -18,59 +18,45 @@ import time
 from pathlib import Path
 
 import checks
+import fleet
 from crew import Crew, Failed
 from faults import Faults
 from worker import THREADS
 
 ROUNDS = 5
 OPERATIONS_PER_FAULT = 40
-# Less than all the kernels need, so that writers trim too.
-MAX_SIZE, MAX_FILES = 3 << 20, 200
-# Growth shows only in workers that are never killed.
-SURVIVORS, MORTAL = ["a", "b"], ["c", "d", "e"]
 
 
-def environment(base, cache):
-    kept = {name: value for name, value in os.environ.items() if "KERNELCACHE_" not in name}
-    return kept | {
-        "KERNELCACHE_DIR": str(cache),
-        "KERNELCACHE_MAX_SIZE": str(MAX_SIZE),
-        "KERNELCACHE_MAX_FILES": str(MAX_FILES),
-        "KERNELCACHE_LOCK_TIMEOUT": "0.25",
-        "PYTHONDONTWRITEBYTECODE": "1",  # a limit on file sizes would cut it short
-        "CUTE_DSL_ARCH": "sm_90a",
-        "CUTE_DSL_CACHE_DIR": str(base / "cute"),
-        **dict.fromkeys(["HOME", "TMPDIR", "XDG_CACHE_HOME"], str(base / "home")),
-    }
-
-
-def soak(options, base, disk):
-    started, cache = time.monotonic(), (disk or base) / "cache"
-    env = environment(base, cache)
-    kinds = dict.fromkeys(SURVIVORS + MORTAL, ())
+def soak(options, base, disk, hosts, servers):
+    started = time.monotonic()
+    mortal = [name for host in hosts for name in host.workers if name not in fleet.SURVIVORS]
     if options.cute:  # it takes a second to start, so it would die before its first kernel
-        kinds |= dict.fromkeys(["cute1", "cute2"], ("cute",))
-    crew = Crew(kinds, options.seed, env, options.hang_limit)
-    faults = Faults(crew, MORTAL, random.Random(options.seed), env, cache, disk)
+        hosts[0].workers.extend(["cute1", "cute2"])
+    crew = Crew(hosts, options.seed, options.hang_limit)
+    faults = Faults(crew, mortal, random.Random(options.seed), servers, disk)
     first, growth, with_cute, temporaries = None, collections.Counter(), None, 0
+    helpers = collections.Counter()
     try:
         for number in range(ROUNDS):
             crew.go()
-            kills, start = faults.counts["kill"], crew.operations
+            kills, start = crew.kills, crew.operations
             for count in range(0, options.operations // ROUNDS + 1, OPERATIONS_PER_FAULT):
                 crew.listen(lambda goal=start + count: crew.operations > goal)
                 faults.strike()
             faults.calm()
             figures = crew.rest()
-            checks.no_lock_is_held(cache)
-            temporaries += checks.age_temporaries(cache, (faults.counts["kill"] - kills) * THREADS)
-            faults.collect()
-            checks.no_stray_files(cache, base / "home", MAX_SIZE, MAX_FILES)
+            for host in hosts:
+                most = (crew.kills - kills) * (THREADS + checks.HELPER_WRITERS * bool(servers))
+                temporaries += checks.at_rest(host, base / "home", most, faults.collect)
+                helpers |= checks.helper_figures(host)
             first = first or figures
-            for name in SURVIVORS:
+            for name in fleet.SURVIVORS:
                 growth |= checks.growth(first[name], figures[name])
             if options.cute:  # the DSL's own memory grows with each trace
                 with_cute = checks.growth(first["cute1"], figures["cute1"], ["descriptors"])
+            if number == ROUNDS - 2:
+                for server in servers.values():
+                    server.damage()
             print(
                 f"round {number + 1}: {crew.operations} operations, {figures['a']}", file=sys.stderr
             )
@@ -87,13 +73,14 @@ def soak(options, base, disk):
         "full disk": "tmpfs" if disk else "RLIMIT_FSIZE",
         "growth": {name: growth[name] for name in checks.MAX_GROWTH},
         "growth with CuTe": with_cute,
+        "largest remote helper": helpers,
         "temporary files of killed writers": temporaries,
     }
 
 
 def in_mount_namespace(base):
     """Runs this again with a small disk of its own, if that is allowed. Returns its status."""
-    script = 'mount -t tmpfs -o size=8m tmpfs "$0" && exec "$@"'
+    script = 'mount -t tmpfs -o size=16m tmpfs "$0" && exec "$@"'
     for flags in ("-m", "-rm"):
         command = ["unshare", flags, "sh", "-c", script, base / "disk"]
         try:
@@ -106,7 +93,8 @@ def in_mount_namespace(base):
 
 def report(options, base, disk):
     try:
-        print(json.dumps(soak(options, base, disk), indent=1))
+        with fleet.running(base, disk or base, options.remotes) as (hosts, servers):
+            print(json.dumps(soak(options, base, disk, hosts, servers), indent=1))
     except Failed as failure:
         print(f"FAILED with seed {options.seed}: {failure}", file=sys.stderr)
         return 1
@@ -118,6 +106,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--operations", type=int, default=100_000, help="at least so many calls")
     parser.add_argument("--cute", action="store_true", help="add workers with real CuTe kernels")
+    parser.add_argument("--remotes", action="store_true", help="share through S3 and Redis")
     parser.add_argument("--no-mount", action="store_true", help="limit file sizes, with no tmpfs")
     parser.add_argument("--hang-limit", type=float, default=120, metavar="SECONDS")
     parser.add_argument("--mounted", type=Path, help=argparse.SUPPRESS)

@@ -1,15 +1,24 @@
 """What must hold whenever the workers rest."""
 
+import collections
+import contextlib
 import fcntl
 import os
 import re
 import time
+from pathlib import Path
 
 from crew import Failed
+from fleet import MAX_FILES, MAX_SIZE
 
 # From the first rest to any later one. A worker that leaks one object a call gains 20,000 blocks
 # in the long form. A module that is imported late takes 1,500, and full memos 5 MiB.
 MAX_GROWTH = {"descriptors": 0, "threads": 0, "blocks": 3000, "KiB": 12288}
+# A remote helper has a thread and a connection for each request, and keeps some connections.
+MAX_HELPER = {"descriptors": 100, "threads": 50, "KiB": 200 << 10}
+HELPER_WRITERS = 16
+# It may still be fetching ahead, or waiting for a server, when the workers rest.
+HELPER_SETTLES_IN = 45
 _OURS = re.compile(
     r"lock|evicted-v1|hashes-v1/[0-9a-f]{64}|events-v1/[\w.-]+\.jsonl"
     r"|entries-v1/([0-9a-f]{2})/\1[0-9a-f]{14}-[0-9a-f]{64}"
@@ -25,7 +34,40 @@ def growth(first, now, limited=MAX_GROWTH):
     return grown
 
 
+def helper_figures(host):
+    largest = collections.Counter()
+    for pid in host.helpers():
+        with contextlib.suppress(OSError, IndexError):
+            status = Path(f"/proc/{pid}/status").read_text()
+            largest |= {
+                "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
+                "threads": len(os.listdir(f"/proc/{pid}/task")),
+                "KiB": int(status.partition("VmRSS:")[2].split()[0]),
+            }
+    if any(largest[name] > most for name, most in MAX_HELPER.items()):
+        raise Failed(f"growth: a remote helper has {dict(largest)}")
+    return largest
+
+
+def at_rest(host, home, killed_threads, collect):
+    """Checks a host's folder before and after `collect`. Returns the count of temporary files."""
+    deadline = time.monotonic() + HELPER_SETTLES_IN * bool(host.remote)
+    while True:
+        try:
+            no_lock_is_held(host.cache)
+            count = age_temporaries(host.cache, killed_threads)
+            collect(host)
+            no_stray_files(host.cache, home, MAX_SIZE, MAX_FILES)
+            return count
+        except (Failed, FileNotFoundError):
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.2)
+
+
 def no_lock_is_held(cache):
+    if not (cache / "lock").exists():  # a new host that has made no call yet
+        return
     with open(cache / "lock", "r+b") as file:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

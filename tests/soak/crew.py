@@ -6,6 +6,7 @@ import fcntl
 import json
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,28 +21,27 @@ class Failed(Exception):
 
 
 class Crew:
-    """`kinds` has each worker's name, and its further arguments."""
-
-    def __init__(self, kinds, seed, env, hang_limit):
-        self._kinds, self._seed, self._env, self.hang_limit = kinds, seed, env, hang_limit
+    def __init__(self, hosts, seed, hang_limit):
+        self.hosts, self._seed, self.hang_limit = hosts, seed, hang_limit
+        self._host_of = {name: host for host in hosts for name in host.workers}
         self._reading, self._writing = os.pipe()
         # A small pipe keeps the workers from running far ahead of the faults.
         fcntl.fcntl(self._writing, fcntl.F_SETPIPE_SZ, 4096)
         self._unread, self._heard, self._killed = b"", {}, []
         self.workers, self.figures, self.operations = {}, {}, 0
         self.outcomes, self.tags = collections.Counter(), collections.Counter()
-        for name in kinds:
+        for name in self._host_of:
             self._start(name)
 
     def _start(self, name):
         script, seed = Path(__file__).with_name("worker.py"), [self._seed, name, len(self._killed)]
         self.workers[name] = subprocess.Popen(
-            [sys.executable, script, name, str(seed), *self._kinds[name]],
+            [sys.executable, script, name, str(seed), *["cute"] * ("cute" in name)],
             stdin=subprocess.PIPE,
             stdout=self._writing,
             stderr=self._writing,
             bufsize=0,
-            env=self._env,
+            env=self._host_of[name].env,
             start_new_session=True,
         )
 
@@ -60,14 +60,33 @@ class Crew:
 
     def kill(self, name):
         """Its forked children live on."""
-        worker = self.workers[name]
         self._check(name)
-        worker.kill()
+        self.workers[name].kill()
+        self._replace(name)
+
+    def kill_host(self, host):
+        """All its processes die, and leave their leases behind. A new host starts cold."""
+        for name in host.workers:
+            self._check(name)
+            os.killpg(self.workers[name].pid, signal.SIGSTOP)  # or they would start new helpers
+        _kill_all(host.helpers())
+        for name in host.workers:
+            os.killpg(self.workers[name].pid, signal.SIGKILL)
+        shutil.rmtree(host.cache, ignore_errors=True)
+        for name in host.workers:
+            self._replace(name)
+
+    def _replace(self, name):
+        worker = self.workers[name]
         worker.wait()
         worker.stdin.close()
         self._killed.append(worker.pid)
         self._start(name)
         self.go(name)
+
+    @property
+    def kills(self):
+        return len(self._killed)
 
     def _orphans(self):
         found = []
@@ -107,6 +126,8 @@ class Crew:
         self.operations += 1
         self.outcomes[outcome] += 1
         self.tags.update(tags)
+        if outcome == "remote_hit":
+            self.tags[f"from {self._host_of[name.partition('.')[0]].remote}"] += 1
 
     def _check(self, name):
         if (status := self.workers[name].poll()) is not None:
@@ -129,6 +150,11 @@ class Crew:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(worker.pid, signal.SIGKILL)
             worker.wait()
-        for pid in self._orphans():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        _kill_all(self._orphans())
+        _kill_all(pid for host in self.hosts for pid in host.helpers())
+
+
+def _kill_all(pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import errno
+import os
 import resource
 import signal
 import subprocess
@@ -13,15 +14,17 @@ from crew import Failed
 # Dealt again and again in a seeded order, so that even a short run has each.
 DECK = {"flip": 22, "flip_other": 3, "cut": 3, "kill": 4, "stop": 3, "fill": 1}
 DECK |= {"gc": 2, "clear": 1, "inspect": 1}
+REMOTE_DECK = {"kill_host": 2, "kill_helper": 1, "kill_server": 1, "stop_server": 1}
 _INSPECTIONS = (["verify", "--repair"], ["stats"], ["why"], ["ls", "-a"], ["report", "-o", "-"])
 
 
 class Faults:
-    """`disk` is a small file system that holds `cache`. Without one, a limit on files stands in."""
+    """`disk` is a small file system that holds the caches. Without one, a limit stands in."""
 
-    def __init__(self, crew, mortal, rng, env, cache, disk):
-        self._crew, self._mortal, self._rng, self._env = crew, mortal, rng, env
-        self._cache, self._disk = cache, disk
+    def __init__(self, crew, mortal, rng, servers, disk):
+        self._crew, self._mortal, self._rng = crew, mortal, rng
+        self._servers, self._disk = servers, disk
+        self._host = crew.hosts[0]  # the one that the current fault hits
         self._deck, self._commands = [], []
         # What is to be undone, and after how many more faults.
         self._lasting = {}
@@ -35,9 +38,11 @@ class Faults:
         if "fill" in self._lasting:  # trimming makes room
             self._fill_up()
         if not self._deck:
-            self._deck = list(collections.Counter(DECK).elements())
+            self._deck = list(
+                collections.Counter(DECK | (REMOTE_DECK if self._servers else {})).elements()
+            )
             self._rng.shuffle(self._deck)
-        kind = self._deck.pop()
+        kind, self._host = self._deck.pop(), self._rng.choice(self._crew.hosts)
         # Drawn here, so that the sequence of faults does not depend on what each one finds.
         self.counts[kind] += getattr(self, f"_{kind}")(self._rng.random()) is not False
 
@@ -59,6 +64,26 @@ class Faults:
         worker = _pick(list(self._crew.workers.values()), draw)
         self._last("stop", 6, lambda: worker.send_signal(signal.SIGCONT))
         worker.send_signal(signal.SIGSTOP)
+
+    def _kill_host(self, draw):
+        hosts = [host for host in self._crew.hosts if {*host.workers} <= {*self._mortal}]
+        self._crew.kill_host(_pick(hosts, draw))
+
+    def _kill_helper(self, draw):
+        with contextlib.suppress(IndexError, ProcessLookupError):
+            os.kill(_pick(self._host.helpers(), draw), signal.SIGKILL)
+            return True
+        return False
+
+    def _kill_server(self, _):
+        server = self._servers[self._host.remote]
+        self._last("server", 3, server.start)
+        server.stop()
+
+    def _stop_server(self, _):
+        server = self._servers[self._host.remote]
+        self._last("server", 3, lambda: server.process.send_signal(signal.SIGCONT))
+        server.process.send_signal(signal.SIGSTOP)
 
     def _fill(self, _):
         self._last("fill", 4, self._make_room)
@@ -88,15 +113,17 @@ class Faults:
             resource.prlimit(worker.pid, resource.RLIMIT_FSIZE, (size, hard))
 
     def _flip(self, draw):
-        return _damage(self._cache.glob("entries-v1/*/[0-9a-f]*"), draw, _flip_bit)
+        return _damage(self._host.cache.glob("entries-v1/*/[0-9a-f]*"), draw, _flip_bit)
 
     def _flip_other(self, draw):
         """The lock's tally, the evicted list, events and memos."""
         patterns = ("lock", "evicted-v1", "events-v1/*", "hashes-v1/*")
-        return _damage([path for p in patterns for path in self._cache.glob(p)], draw, _flip_bit)
+        return _damage(
+            [path for p in patterns for path in self._host.cache.glob(p)], draw, _flip_bit
+        )
 
     def _cut(self, draw):
-        entries = self._cache.glob("entries-v1/*/[0-9a-f]*")
+        entries = self._host.cache.glob("entries-v1/*/[0-9a-f]*")
         return _damage(entries, draw, lambda file, bit: file.truncate(bit // 8))
 
     def _gc(self, draw):
@@ -114,7 +141,9 @@ class Faults:
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
         command = [sys.executable, "-m", "kernelcache", *args]
         self._commands.append(
-            subprocess.Popen(command, env=self._env, stderr=subprocess.PIPE, text=True, **streams)
+            subprocess.Popen(
+                command, env=self._host.env, stderr=subprocess.PIPE, text=True, **streams
+            )
         )
 
     def _finish_command(self):
@@ -127,8 +156,9 @@ class Faults:
         if command.returncode or said not in ("", "No entries.\n"):
             raise Failed(f"{command.args[2:]} ended with status {command.returncode}: {said}")
 
-    def collect(self):
+    def collect(self, host):
         """A plain `gc`, to its end."""
+        self._host = host
         self._run("gc")
         self.calm()
 

@@ -31,9 +31,10 @@ THREADS = 3
 HOT, COLD = 4, 100
 # These are equal, or nearly, and must all be told apart.
 SPELLINGS = (int, float, str, lambda n: (n, n == 1), lambda n: (n, int(n == 1)))
-TAGS = ("damaged", "evicted")
+TAGS = ("damaged", "evicted", "could not be read")
 # The warnings that the faults explain.
 EXPECTED = ("is damaged", "no space left", "file too large", "gave up waiting")
+EXPECTED += ("from the remote", "to the remote", "on the remote", "its helper process failed")
 
 
 def say(text):
@@ -66,7 +67,7 @@ def operate(name, rng, module, *tags):
     except Exception:
         say(f"exception: {call.__name__}({argument!r})\n{traceback.format_exc()}")
     event = Listener.last.event
-    tags += tuple(tag for tag in TAGS if event and tag in event.reason)
+    tags += tuple(tag.replace(" ", "-") for tag in TAGS if event and tag in event.reason)
     say(f"@op {name} {event.outcome if event else 'memory_hit'} {' '.join(tags)}")
 
 

@@ -214,7 +214,10 @@ def test_a_process_with_no_free_descriptor_gets_its_results(project, free, befor
     run = project.run("main.py", free, before)
     assert run.results == [["1", free and "2", "3"], "4"]
     assert "Traceback" not in run.stderr and all("too many open" in w for w in run.warnings)
+    # What it stored afterwards has the key that a healthy process computes.
     assert project.events()[-1]["outcome"] == "compiled"
+    project.run("main.py", 30, before)
+    assert project.events()[-1]["outcome"] == "disk_hit"
 
 
 def test_the_first_use_of_the_package_needs_no_descriptor(project):

@@ -126,7 +126,7 @@ def test_writes_go_to_the_new_primary_after_a_failover(project, tmp_path_factory
             """,
         )
         job = fleet.start("a", script="later.py")
-        wait_until(lambda: (old.count("entries"), old.count("leases")) == (2, 0))
+        wait_until(lambda: old.count("entries") and not old.count("leases"))
         old.client.config_set("masterauth", servers.PASSWORD)
         old.client.replicaof("127.0.0.1", new.port)
         address.lead_to(new.port)

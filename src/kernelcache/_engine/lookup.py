@@ -235,8 +235,9 @@ class Lookup:
 
     def _pass_on(self, outcome: Outcome, error: BaseException | None) -> None:
         """To the compile around this one, and to a recording."""
-        if observer := sys.modules.get("kernelcache._inputs.observer"):  # or nothing is observed
-            observer.report(self.manifest)
+        # Nothing is observed before that module has run, which another thread may be doing now.
+        if report := getattr(sys.modules.get("kernelcache._inputs.observer"), "report", None):
+            report(self.manifest)
         if self.parent is not None and error is None:
             self.parent.reached(outcome)
             self.parent.compiled |= self.compiled

@@ -37,7 +37,8 @@ class _Witness:
     def __init__(self, command: Sequence[str]) -> None:
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_WITNESS_TIMEOUT)
-        with theirs:
+        self._process = None
+        with theirs, contextlib.suppress(OSError):  # without it, every signal is passed on
             # With the command's words, so that a `pkill -f` which finds the command finds it too.
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-c", _WITNESS, *command],
@@ -55,8 +56,9 @@ class _Witness:
             return False
 
     def stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
 
 
 def supervise(command: Sequence[str], become: Callable[[], NoReturn]) -> int:
