@@ -26,9 +26,20 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.fixture(scope="session")
+def memos(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "hashes"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
 @pytest.fixture
-def project(tmp_path):
+def project(tmp_path, memos, request):
+    """Tests of compilers share their digests. `project.memos = None` gives a test its own."""
     made = Project(tmp_path)
+    if request.path.parent.name in ("adapters", "inputs") or request.node.get_closest_marker("dsl"):
+        made.memos = memos
     yield made
     for started in made.started:
         started.stop()

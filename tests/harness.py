@@ -1,5 +1,6 @@
 """Runs small programs in real processes, on a cache folder of their own."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -102,6 +103,8 @@ class Project:
         self.cache = base / "cache"
         self.root.mkdir()
         self.started = []
+        # A folder of file digests that other tests use too, so that compilers are hashed once.
+        self.memos = None
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(_OURS)}
         inherited = [path for path in os.environ.get("PYTHONPATH", "").split(":") if path]
         self.env |= {
@@ -130,6 +133,10 @@ class Project:
         """A value of None in `env` unsets the variable."""
         merged = {k: str(v) for k, v in (self.env | (env or {})).items() if v is not None}
         options.setdefault("cwd", self.root)
+        if self.memos and (cache := merged.get("KERNELCACHE_DIR", "")).startswith(str(self.base)):
+            with contextlib.suppress(OSError):  # it has digests already, or the test broke it
+                os.makedirs(cache, exist_ok=True)
+                os.symlink(self.memos, f"{cache}/hashes-v1")
         self.started.append(Started(list(map(str, command)), env=merged, **options))
         return self.started[-1]
 
