@@ -39,7 +39,7 @@ def run(project):
     def run(*flags, **options):
         env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
         ended = project.run("-m", "pytest", "-q", *plugins, *flags, env=env, **options)
-        return [line for line in ended.stdout.splitlines() if line.startswith("kernelcache")]
+        return [line for line in ended.stdout.splitlines() if line.startswith("kernelcache:")]
 
     return run
 

@@ -143,6 +143,8 @@ def test_read_mode_reads_and_writes_nothing(fleet, server):
 
 
 def test_a_host_with_no_writable_folder_still_shares(fleet):
+    fleet.project.write("input", "")  # so that the entry has a manifest
+    fleet.project.edit("kernels.py", "probe.compiled()", "probe.compiled(), open('input').close()")
     fleet.folder("full").write_text("a file in the folder's place")
     assert fleet.run("full", 1).compiles == 1
     assert outcomes(fleet.run("full", 1)) == {"remote_hit": 1}

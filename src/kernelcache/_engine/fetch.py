@@ -217,5 +217,7 @@ def keep(lookup: Lookup, key: Key, out: Output, inputs: Inputs, cost_ms: float) 
         return
     if out.kind == entries.RESULT:
         lookup.entry = address.digest
-    if all(store.put(*item) for item in packed.items()):
+    # Each is tried, since the remote takes what the folder cannot.
+    stored = [store.put(*item) for item in packed.items()]
+    if all(stored):
         neighbours.last_used[key.address.family] = key.address.digest
