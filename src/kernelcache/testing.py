@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kernelcache._base import config
 from kernelcache._base.event import CompileEvent
-from kernelcache._engine import memory
+from kernelcache._engine import memory_table
 from kernelcache._engine.sinks.subscribers import capture
 
 __all__ = ["assert_compiles", "isolated_cache"]
@@ -32,13 +32,13 @@ def isolated_cache() -> Iterator[Path]:
     ):
         try:
             os.environ.update(dict.fromkeys(names, "") | {f"{config.PREFIX}DIR": folder})
-            memory.clear_all()
+            memory_table.clear_all()
             yield Path(folder)
         finally:
             for name in names:
                 os.environ.pop(name, None)
             os.environ.update(variables)
-            memory.clear_all()
+            memory_table.clear_all()
 
 
 @contextlib.contextmanager

@@ -254,3 +254,32 @@ def test_a_ptxas_of_the_users_hits_and_counts(project):
     assert [run(), run()] == [(1, 1), (0, 1)]
     project.edit("ptxas", "echo", "\necho")
     assert (run(), project.reason()) == ((1, 2), "compiler ptxas changed")
+
+
+PATCHED = """
+import os, sys
+sys.modules.update(torch=None, jax=None)
+
+def double(cute):
+    original = cute.size
+    cute.size = lambda *args, **kwargs: 2 * original(*args, **kwargs)
+
+import cutlass.cute as cute, numpy, probe
+from cutlass.cute.runtime import make_fake_compact_tensor
+if sys.argv[1] == "after the import":
+    double(cute)
+
+@cute.jit
+def fill(x: cute.Tensor):
+    x[0] = float(cute.size(x))
+
+x = numpy.zeros(4, "float32")
+cute.compile(fill, make_fake_compact_tensor(cute.Float32, (4,)), options="--enable-tvm-ffi")(x)
+probe.report(int(x[0]))
+"""
+
+
+def test_a_new_monkeypatch_misses_though_the_last_scan_has_a_memo(project):
+    project.write("main.py", PATCHED)
+    ways = ("none", "after the import", "none")
+    assert [project.run_cached("main.py", way).result for way in ways] == [4, 8, 4]

@@ -189,3 +189,21 @@ def test_the_whole_process_can_warn_or_raise_after_warm_up(caplog):
     configure(on_compile="error")
     with ThreadPoolExecutor() as pool:
         assert isinstance(pool.submit(build, 3).exception(), CompileForbidden)
+
+
+def test_a_miss_among_thousands_of_entries_still_finds_the_same_arguments(project):
+    main = """
+        import kernelcache, sys
+        SCALE = int(sys.argv[1])
+        build = kernelcache.jit_cache(lambda n: bytes(SCALE))
+        build(int(sys.argv[2]))
+    """
+    project.write("main.py", main)
+    project.run("main.py", 1, 1)
+    (entry,) = project.entries("result")
+    for number in range(2500):
+        os.link(entry, entry.with_name(f"{entry.name[:17]}{number:012x}{'0' * 52}"))
+    for scale, n, reason in ((2, 1, "SCALE was 1"), (2, 7, "argument n"), (3, 7, "SCALE was 2")):
+        project.run("main.py", scale, n)
+        assert reason in project.reason()
+    assert max(path.stat().st_size for path in project.cache.glob("hashes-v1/*")) > 100_000

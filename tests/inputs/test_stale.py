@@ -23,6 +23,7 @@ def test_generated_programs_give_the_same_results_with_the_cache(project):
     run, counts = search(project, 3)
     assert run.status == 0, run.stdout
     assert counts["runs with a shortcut hit"] >= 5
+    assert counts["runs served by a memo"] >= 3
     assert counts["edits that changed the result"] >= 15
 
 

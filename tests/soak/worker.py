@@ -23,8 +23,8 @@ import warnings
 
 import kernels
 
-from kernelcache._engine import memory
-from kernelcache._inputs.python import reachable
+from kernelcache._engine import memory_table
+from kernelcache._inputs.python import kept
 
 THREADS = 3
 # Most calls want a few kernels, so they race. The rest overflow the cache.
@@ -104,9 +104,9 @@ def figures():
     while any(thread.name == "kernelcache-lock" for thread in threading.enumerate()):
         time.sleep(0.01)
     # These two fill slowly up to their bounds, which would hide a small leak.
-    memory.clear_all()
-    assert len(reachable._kept) <= reachable._MAX_KEPT + THREADS
-    reachable._kept.clear()
+    memory_table.clear_all()
+    assert len(kept.kept) <= kept.MAX_KEPT + THREADS
+    kept.kept.clear()
     assert gc.isenabled()
     gc.collect()
     with open("/proc/self/statm") as file:

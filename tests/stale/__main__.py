@@ -17,6 +17,7 @@ from pathlib import Path
 sys.path.insert(1, str(Path(__file__).absolute().parents[1]))
 
 import forks
+import oracle
 from generate import Dealer, Program
 from harness import Project
 
@@ -65,6 +66,7 @@ class Trial:
                     "runs": 1,
                     "fresh processes": self.is_fresh,
                     "runs with a shortcut hit": has_hit,
+                    "runs served by a memo": oracle.RECALLED in cached.stderr,
                     "edits that changed the result": numbers != before,
                     "harmless edits": step.is_harmless,
                     "harmless edits with a shortcut hit": step.is_harmless and has_hit,

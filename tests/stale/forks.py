@@ -10,6 +10,7 @@ import tempfile
 import time
 import traceback
 
+import oracle
 from cute_programs import HOST
 from harness import Run
 
@@ -39,6 +40,7 @@ def _load_cache():
     from kernelcache._adapters.cute import bare, key_parts, monkeypatches, state  # noqa: F401
     from kernelcache._engine import decorator  # noqa: F401
 
+    oracle.install()
     key_parts()
     monkeypatches.found()
 

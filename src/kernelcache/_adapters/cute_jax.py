@@ -55,7 +55,7 @@ class _Codec(StandIn):
 
     def describe_to(self, scan: Scan, name: str) -> object:
         # The DSL exports the module's host code for this very CPU.
-        scan.bind("of this host", Text(cpu_features()[:16]), "CPU features")
+        scan.bind("of this host", scan.guards.once(cpu_features)[:16], "CPU features")
         return None
 
     def encode(self, result: Any) -> bytes:

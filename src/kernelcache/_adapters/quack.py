@@ -98,7 +98,7 @@ class _QuackCached(Cached):
         if _IS_WORKER and "quack.cache.async_compile" in sys.modules:
             _stand_in_for_the_gpu()
         state = self._module._state
-        self.recipe.sources = [str(folder) for folder in state.EXTRA_SOURCE_DIRS]
+        self.recipe.sources = tuple(map(str, state.EXTRA_SOURCE_DIRS))
         block = getattr(state, "_CACHE_DIR_OVERRIDE", None)
         folder = (block and block.get()) or (None if settings().dir else state.CACHE_DIR)
         with override(dir=folder, disable=None if state.CACHE_ENABLED else True):

@@ -8,12 +8,14 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from kernelcache._base import children, environment, forks, target  # noqa: F401 (forks is for its hook)
 from kernelcache._base.adapters import table
+from kernelcache._base.fast_path import careful as careful
+from kernelcache._base.fast_path import on_change as on_change
 from kernelcache._base.messages import warn_once
 from kernelcache._base.quantities import NO_LIMIT
 from kernelcache._base.settings import PARSERS, joined
@@ -46,11 +48,6 @@ _configured: dict[str, Any] = {}
 _block_targets: list[list[str | None]] = []
 _overridden: ContextVar[Mapping[str, Any] | None] = ContextVar("overridden", default=None)
 _process: tuple[Mapping[str, str], Settings] | None = None
-
-# True where a memory hit needs more than the fast path gives it.
-careful: ContextVar[bool] = ContextVar("careful", default=False)
-# Called when the fast path's answers may no longer hold in any thread.
-on_change: list[Callable[[], None]] = []
 
 
 def settings() -> Settings:

@@ -50,10 +50,10 @@ def reference(thing: Any) -> str:
     return f"{module_name(getattr(thing, '__module__', None))}:{thing.__qualname__}"
 
 
-def stated_key(value: object) -> Any:
-    """The identity that `value` states for itself, or MISSING."""
+def states_key(value: object) -> str | None:
+    """The attribute by which `value` states its own identity, if any."""
     if isinstance(value, type):
-        return MISSING
+        return None
     try:
         # Not getattr: a proxy or a mock claims to have every attribute.
         own = object.__getattribute__(value, "__dict__")
@@ -61,12 +61,19 @@ def stated_key(value: object) -> Any:
         own = ()
     for name in KEY_ATTRIBUTES:
         if name in own or hasattr(type(value), name):
-            key = getattr(value, name)
-            is_method = isinstance(key, types.MethodType) or (
-                isinstance(key, types.FunctionType) and key.__code__.co_argcount == 0
-            )
-            return key() if is_method else key
-    return MISSING
+            return name
+    return None
+
+
+def stated_key(value: object) -> Any:
+    """The identity that `value` states for itself, or MISSING."""
+    if (name := states_key(value)) is None:
+        return MISSING
+    key = getattr(value, name)
+    is_method = isinstance(key, types.MethodType) or (
+        isinstance(key, types.FunctionType) and key.__code__.co_argcount == 0
+    )
+    return key() if is_method else key
 
 
 def fields_of(value: object) -> dict[str, Any]:

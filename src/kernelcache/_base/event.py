@@ -76,11 +76,3 @@ _VERBS = {
     Outcome.UNCACHEABLE.value: "compiled uncached",
     Outcome.ERROR.value: "failed",
 }
-
-
-@dataclasses.dataclass
-class Totals:
-    """The running counts of one function in this process. A miss is a real compile."""
-
-    hits: int = 0
-    misses: int = 0

@@ -6,18 +6,20 @@ import functools
 import os
 from collections.abc import Callable, Iterable, MutableMapping
 from types import FunctionType
-from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast, overload
 
 from kernelcache._base.codec import Codec
-from kernelcache._base.config import careful
 from kernelcache._base.encoding import MISSING
-from kernelcache._base.event import Totals
+from kernelcache._base.fast_path import Totals, careful
 from kernelcache._base.lazy import lazy
 from kernelcache._engine import descriptors
-from kernelcache._engine.function import Function, call_keyed, family_of, op_of
-from kernelcache._engine.memory import Memory
-from kernelcache._engine.shortcut import Call
+from kernelcache._engine.memory_table import Memory
 from kernelcache._inputs.python.recipe import Recipe
+
+# The engine is imported by the first call, so a program that makes none does not wait for it.
+if TYPE_CHECKING:
+    from kernelcache._engine.function import Function
+    from kernelcache._engine.shortcut import Call
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -100,11 +102,13 @@ def compile_and_cache(
             "Write compile_and_cache(key, lambda: cute.compile(...))"
         )
     try:
+        from kernelcache._engine.function import call_keyed
+
         return cast("_R", call_keyed(key, _recipe(compile_fn, sources, shortcut, codec), op))
     except Exception as error:
         if not descriptors.ran_out(error):
             raise
-    return cast("_R", descriptors.without_cache(op or op_of(family_of(compile_fn)), compile_fn))
+    return cast("_R", descriptors.without_cache(op, compile_fn, compile_fn))
 
 
 def _recipe(fn: Any, sources: Sources, shortcut: bool, codec: Codec | None) -> Recipe:
@@ -121,7 +125,7 @@ def _recipe(fn: Any, sources: Sources, shortcut: bool, codec: Codec | None) -> R
 class Cached:
     """The state of one cached function. Several wrappers may share it."""
 
-    def __init__(self, recipe: Recipe, op: str | None, call_type: type[Call] = Call) -> None:
+    def __init__(self, recipe: Recipe, op: str | None, call_type: type[Call] | None = None) -> None:
         self.recipe = recipe
         self.is_careful: Callable[[], object] = careful.get
         self._call_type = call_type
@@ -132,6 +136,8 @@ class Cached:
 
     @lazy
     def function(self) -> Function:
+        from kernelcache._engine.function import Function
+
         return Function(self.recipe, self._op, self.memory, self.totals, self._call_type)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
@@ -142,7 +148,7 @@ class Cached:
             if not descriptors.ran_out(error):
                 raise
         run = functools.partial(self.recipe.function, *args, **kwargs)
-        return descriptors.without_cache(self.function.op, run), False
+        return descriptors.without_cache(self._op, self.recipe.function, run), False
 
     def cache_info(self) -> CacheInfo:
         """Hits from any tier, real compiles, no size limit, and the results in memory."""

@@ -11,10 +11,10 @@ from typing import Any
 from kernelcache._base import modes, target
 from kernelcache._base.encoding import Encoder, reference
 from kernelcache._base.errors import Unencodable
-from kernelcache._base.event import Totals
+from kernelcache._base.fast_path import Totals
 from kernelcache._engine import memory
 from kernelcache._engine.lookup import Lookup
-from kernelcache._engine.memory import Memory
+from kernelcache._engine.memory_table import Memory
 from kernelcache._engine.shortcut import Call
 from kernelcache._inputs.arguments import Arguments
 from kernelcache._inputs.python.recipe import Recipe
@@ -36,9 +36,14 @@ def op_of(family: str) -> str:
 
 class Function:
     def __init__(
-        self, recipe: Recipe, op: str | None, results: Memory, totals: Totals, call_type: type[Call]
+        self,
+        recipe: Recipe,
+        op: str | None,
+        results: Memory,
+        totals: Totals,
+        call_type: type[Call] | None,
     ) -> None:
-        self._call_type = call_type
+        self._call_type = call_type or Call
         self._recipe, self._memory, self._totals = recipe, results, totals
         self._function: Any = recipe.function
         self._family = family_of(self._function)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from kernelcache._base.event import Outcome, Totals
+from kernelcache._base.event import Outcome
+from kernelcache._base.fast_path import Totals
 from kernelcache._engine.lookup import COST, Lookup, launch, listener
 
 

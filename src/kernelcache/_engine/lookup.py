@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from kernelcache._base import config, environment
 from kernelcache._base.config import Settings
 from kernelcache._base.errors import Busy, CompileForbidden
-from kernelcache._base.event import CompileEvent, Outcome, Totals
+from kernelcache._base.event import CompileEvent, Outcome
+from kernelcache._base.fast_path import Totals
 from kernelcache._base.key import ARGUMENT, Key, arguments_in
 from kernelcache._base.lazy import lazy
 from kernelcache._base.messages import cause, warn_once

@@ -2,32 +2,17 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Iterator, MutableMapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, MutableMapping
+from typing import Any, TypeVar
 
-from kernelcache._base import config, target
+from kernelcache._base import target
 from kernelcache._base.event import Outcome
 from kernelcache._engine import tracers
 from kernelcache._engine.lookup import Lookup
-from kernelcache._engine.repeats import Repeats
-from kernelcache._inputs.manifest import Manifest
+from kernelcache._engine.memory_table import Kept
 from kernelcache._store.lock import Got, thread_lock
 
 _T = TypeVar("_T")
-
-
-class Kept(NamedTuple):
-    result: Any
-    # The call's arguments, and whatever keeps alive the objects whose ids are in its identity.
-    held: tuple[tuple[Any, ...], object]
-    dsl: str = ""
-    entry: str = ""
-    # These tell whether it has gone stale. With no state, that cannot be told.
-    state: object = None
-    manifest: Manifest = Manifest()
-    # The settings under which it was compiled again, if it was.
-    recompiled: object = None
 
 
 def through(
@@ -69,72 +54,3 @@ def through(
             known = (lookup.dsl, lookup.entry, state(), lookup.manifest, recompiling)
             table[identity] = Kept(result, held, *known)
         return result
-
-
-class Memory(MutableMapping[tuple[Any, ...], Any]):
-    """A function's `.cache`: its results, by the tuple of all its arguments."""
-
-    __hash__ = object.__hash__
-
-    def __init__(self, identify: Callable[[tuple[Any, ...]], object]) -> None:
-        self.kept: dict[object, Kept] = {}
-        self.repeats = Repeats()
-        self._identify = identify
-        _all[id(self)] = self
-
-    def __getitem__(self, arguments: tuple[Any, ...]) -> Any:
-        kept = self.kept.get(self._identify(arguments))
-        if kept is None:
-            raise KeyError(arguments)
-        return kept.result
-
-    def __setitem__(self, arguments: tuple[Any, ...], result: Any) -> None:
-        identity = self._identify(arguments)
-        if identity is None:
-            raise KeyError(arguments)
-        self.kept[identity] = Kept(result, (arguments, None))
-        self.repeats.clear()
-
-    def __delitem__(self, arguments: tuple[Any, ...]) -> None:
-        if self.kept.pop(self._identify(arguments), None) is None:
-            raise KeyError(arguments)
-        self.repeats.clear()
-
-    def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        return iter([kept.held[0] for kept in self.kept.values()])
-
-    def __len__(self) -> int:
-        return len(self.kept)
-
-    def values(self) -> Any:
-        return [kept.result for kept in self.kept.values()]
-
-    def items(self) -> Any:
-        return [(kept.held[0], kept.result) for kept in self.kept.values()]
-
-    def clear(self) -> None:
-        self.kept.clear()
-        self.repeats.clear()
-
-    def __repr__(self) -> str:
-        return f"<kernelcache memory of {len(self)} results>"
-
-
-_all: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
-
-
-def _memories() -> list[Memory]:
-    return [memory for reference in _all.valuerefs() if (memory := reference()) is not None]
-
-
-def clear_all() -> None:
-    for memory in _memories():
-        memory.clear()
-
-
-def _forget_repeats() -> None:
-    for memory in _memories():
-        memory.repeats.clear()
-
-
-config.on_change.append(_forget_repeats)

@@ -53,18 +53,16 @@ class Repeats:
             return
         wanted: list[Any] = []
         terms = [
-            term
-            for place, value in enumerate(values)
-            for term in _terms(f"a[{place}]", value, wanted)
+            t for place, value in enumerate(values) for t in _terms(f"a{place}", value, wanted)
         ]
         if args and not kwargs and args not in self.first:
             place = next((place for place, value in enumerate(args) if not _is_unique(value)), 0)
-            more = _test(terms[1:], wanted) if terms[1:] else None
+            more = _test(len(values), terms[1:], wanted) if terms[1:] else None
             self.first[args] = (place, type(args[place]), more, result)
             return
         variants = self._others.setdefault((values, *kwargs), [])
         if len(variants) < _MAX_VARIANTS:
-            variants.append((_test(terms, wanted), result))
+            variants.append((_test(len(values), terms, wanted), result))
 
 
 def _is_unique(value: object) -> bool:
@@ -82,28 +80,43 @@ def _terms(path: str, value: Any, wanted: list[Any]) -> Iterator[str]:
     if _is_unique(value):
         return
     kind = type(value)
-    yield f"type({path}) is {name(kind)}"
-    if kind is float:
+    is_typed = f"type({path}) is {name(kind)}"
+    if kind is bool:
+        yield f"{path} is {value}"
+    elif kind in (
+        int,
+        str,
+        bytes,
+    ):  # most often it is the very same object, which is quicker to see
+        yield f"({path} is {name(value)} or {is_typed})"
+    elif kind is float:
+        yield is_typed
         if not value:
             yield f"copysign(1, {path}) == {name(math.copysign(1, value))}"
     elif issubclass(kind, tuple) and kind.__eq__ is tuple.__eq__:
+        yield is_typed
         for place, item in enumerate(value):
             yield from _terms(f"{path}[{place}]", item, wanted)
-    elif kind not in (bool, int, str, bytes):
+    else:
+        yield is_typed
         known = name(value)
         yield f"({path} is {known} or same({path}, {known}))"
 
 
 @functools.lru_cache(maxsize=256)
-def _maker(terms: tuple[str, ...], count: int) -> Any:
+def _maker(size: int, terms: tuple[str, ...], count: int) -> Any:
     """One expression is five times faster than a loop. It holds no text of the user's."""
-    names = ", ".join(f"w{index}" for index in range(count))
-    source = f"lambda {names}: lambda a: {' and '.join(terms) or True}"
-    return eval(source, {"copysign": math.copysign, "same": _same})
+    wanted, values = (
+        ", ".join(f"{v}{i}" for i in range(n)) for v, n in (("w", count), ("a", size))
+    )
+    body = f"[{values}] = values; return {' and '.join(terms) or True}"
+    scope: dict[str, Any] = {"copysign": math.copysign, "same": _same}
+    exec(f"def make({wanted}):\n def test(values): {body}\n return test", scope)
+    return scope["make"]
 
 
-def _test(terms: list[str], wanted: list[Any]) -> Test:
-    return _maker(tuple(terms), len(wanted))(*wanted)  # type: ignore[no-any-return]
+def _test(size: int, terms: list[str], wanted: list[Any]) -> Test:
+    return _maker(size, tuple(terms), len(wanted))(*wanted)  # type: ignore[no-any-return]
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, MutableMapping
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernelcache._base import environment, explain, modes
 from kernelcache._base.config import careful, setting
@@ -21,11 +21,15 @@ from kernelcache._inputs import roots
 from kernelcache._inputs.arguments import Arguments
 from kernelcache._inputs.inputs import Inputs
 from kernelcache._inputs.manifest import Manifest
+from kernelcache._inputs.python.found import Found
+from kernelcache._inputs.python.kept import Scans
 from kernelcache._inputs.python.ownership import opaque_package_of
-from kernelcache._inputs.python.reachable import PythonInputs, scanned
-from kernelcache._inputs.python.recipe import Recipe, StandIn
-from kernelcache._inputs.python.scan import Scan
+from kernelcache._inputs.python.recipe import Recipe, StandIn, outline
 from kernelcache._inputs.states import PATHS, PLACE
+
+if TYPE_CHECKING:
+    from kernelcache._inputs.python.reachable import PythonInputs
+    from kernelcache._inputs.python.scan import Scan
 
 # Off for a mere look at the cache: then a call that has no shortcut raises CompileForbidden.
 may_trace: ContextVar[bool] = ContextVar("may_trace", default=True)
@@ -35,12 +39,13 @@ class _Packages(StandIn):
     """The opaque packages that arguments came from. A new dtype then needs no new scan."""
 
     __slots__ = ("names",)
+    COUNTED = __slots__
 
-    def __init__(self, names: frozenset[str]) -> None:
+    def __init__(self, names: tuple[str, ...]) -> None:
         self.names = names
 
     def describe_to(self, scan: Scan, name: str) -> object:
-        scan.packages |= self.names
+        scan.packages.update(self.names)
         return None
 
 
@@ -64,10 +69,14 @@ class Call(Compile[Any]):
         self.family, self.run = family, run
         owners = [opaque_package_of(root) for root in arguments.roots]
         own = [root for root, owner in zip(arguments.roots, owners, strict=True) if owner is None]
-        packages = frozenset(filter(None, owners))
-        self._roots = (recipe, _Packages(packages), *own)
-        self._identity = identity and (identity, tuple(recipe.sources), packages, *map(id, own))
-        self._found: PythonInputs | None = None
+        packages = tuple(sorted(set(filter(None, owners))))
+        self._scans = Scans(
+            (recipe, _Packages(packages), *own),
+            identity and (identity, recipe.sources, packages, *map(id, own)),
+            None if lookup.settings.verify else lambda: self.subject(packages, *own),
+            tracers.among,
+        )
+        self._found: Found | None = None
         self._key: Key | None = None
         # Why there is no key, and why there is to be no shortcut in any case.
         self._no_key, self._forgone = "", "" if recipe.shortcut else "shortcut=False"
@@ -82,20 +91,27 @@ class Call(Compile[Any]):
     def missed(self) -> None:
         """For subclasses: no shortcut was found, and the function is about to run."""
 
+    def subject(self, *roots: object) -> str:
+        """Tells its scan's memo from those of other calls."""
+        return f"{self.family} {outline(roots)}"
+
     @property
-    def found(self) -> PythonInputs:
-        return self._found or self._scan(fresh=False)
+    def found(self) -> Found:
+        return self._found or self._take(self._scans.quickest())
+
+    @property
+    def scanned(self) -> PythonInputs:
+        """A kept scan is enough for a lookup, but running the function takes a new one."""
+        if (fresh := self._scans.fresh()) is not self._found:
+            self._take(fresh)
+        return fresh
 
     def shortcut_key(self) -> Key | None:
         """None if what the call depends on cannot be told."""
         return self._key if self.found else None
 
-    def _scan(self, *, fresh: bool) -> PythonInputs:
-        def scan() -> PythonInputs:
-            roots = {f"root {index}": root for index, root in enumerate(self._roots)}
-            return PythonInputs(roots, tracers.among)
-
-        found = self._found = scanned(self._identity, scan, fresh=fresh)
+    def _take(self, found: Found) -> Found:
+        self._found = found
         stored_as = results.CODEC if self.recipe.codec else results.BYTES
         self.lookup.dsl = found.dsls[0].NAME if found.dsls else stored_as
         try:
@@ -140,10 +156,6 @@ class Call(Compile[Any]):
             self.missed()
         if not may_trace.get():
             raise CompileForbidden(lookup.op, "it has no shortcut")
-        # A cached scan is enough for a lookup. Scan again before storing, because a wrong entry
-        # would outlive this process.
-        if self.found.is_reused:
-            self._scan(fresh=True)
         key, traces = self._prepare(), self.found.traces
         if earlier is not None and key is not None and earlier[0] == key.address:
             return self._verify(earlier[1])
@@ -161,7 +173,8 @@ class Call(Compile[Any]):
 
     def _prepare(self) -> Key | None:
         """Before the function runs. Returns the key to store under, if any."""
-        lookup, key, found = self.lookup, self._key, self.found
+        found = self.scanned
+        lookup, key = self.lookup, self._key
         for tracer in {*found.dsls, *tracers.imported()}:
             tracer.activate()
         lookup.notes = fetch.readable(key or self._key_with({})) | {"sources": found.digest}
@@ -185,7 +198,7 @@ class Call(Compile[Any]):
             f"{lookup.op} compiles on every call, since {problem}. Pass plain "
             "values, such as a shape and a dtype, or give the object a __kernelcache_key__.",
         )
-        self._scan(fresh=False)  # for the name of its DSL
+        self.shortcut_key()  # for the name of its DSL
         with lookup.compiling(), setting(careful, True):
             return modes.real(self.run())
 
@@ -194,7 +207,7 @@ class Call(Compile[Any]):
         # A cached function that this one calls must not answer from a stale memory.
         with setting(careful, True):
             words = self.arguments.strings()
-            result = self.found.run(self.run, manifest, words) if lookup.store else self.run()
+            result = self.scanned.run(self.run, manifest, words) if lookup.store else self.run()
         result = modes.real(result)
         if changes := manifest.changes():
             manifest.untracked.append(f"during the call, {changes}")
@@ -224,7 +237,7 @@ class Call(Compile[Any]):
             if not manifest.has_made(path)
             and not any(roots.holds(path.rstrip("/"), r) for r in read)
         }
-        folders = {*map(roots.locate, self._paths.values()), *self.found.scan.values.folders}
+        folders = {*map(roots.locate, self._paths.values()), *self.scanned.scan.values.folders}
         data = out.payloads().values()
         if named := [f for f in folders if any(os.fsencode(f) in part for part in data)]:
             project = roots.of_project([self._module, *manifest.modules])

@@ -27,6 +27,7 @@ class Given(StandIn):
     """Code, and arguments that are scanned since they need not have an encoding."""
 
     __slots__ = ("arguments", "code")
+    COUNTED = __slots__
 
     def __init__(self, code: object, arguments: Mapping[str, object]) -> None:
         self.code = code
@@ -34,7 +35,7 @@ class Given(StandIn):
 
     def describe_to(self, scan: Scan, name: str) -> object:
         scan.notes_writes = True
-        for argument, value in self.arguments.items():
+        for argument, value in scan.guards.mapping(self.arguments):
             scan.bind(argument, value, ARGUMENT.strip())
         return self.code
 
@@ -50,11 +51,15 @@ class UnchangedCall(Call):
         run: Callable[[], Any],
         codec: Codec | None = None,
     ) -> None:
+        self._given = given
         super().__init__(lookup, family, Recipe(given, (), True, codec), None, Arguments({}), run)
         redact, arguments = environment.redactor().constant, self.found.arguments
         lookup.text = lambda: arguments_in({name: redact(v) for name, v in arguments.items()})
 
+    def subject(self, *roots: object) -> str:
+        return super().subject(*self._given.arguments.values())
+
     def pack(self, result: Any, out: Output) -> None:
-        if not self.lookup.untracked and (changed := self.found.changed()):
+        if not self.lookup.untracked and (changed := self.scanned.changed()):
             raise Uncacheable(f"the trace changes {changed}")
         super().pack(result, out)

@@ -40,6 +40,13 @@ def of_file(path: str) -> str:
     return of_listing(listing) if listing else "missing"
 
 
+def of_module(path: str) -> str:
+    """Of a module's source without its comments, or of its native or compiled file."""
+    return (
+        of_file(path) if path.endswith((".so", ".pyc")) else files.source_digest(path) or "missing"
+    )
+
+
 def of_listing(listing: Listing) -> str:
     memo = digest(
         "\n".join(f"{path} {a} {b} {c} {d} {name}" for name, path, (a, b, c, d) in listing)

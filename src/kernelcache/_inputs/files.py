@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import operator
 import os
 import posix
 import re
@@ -18,6 +19,7 @@ from kernelcache._base.key import digest
 RACY_NS = 2_000_000_000
 # Not `os.stat`, which is slower while a compile is observed.
 _stat = posix.stat
+_state_in = operator.attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 
 
 class Signature(NamedTuple):
@@ -28,7 +30,7 @@ class Signature(NamedTuple):
 
     @classmethod
     def of(cls, status: os.stat_result) -> Signature:
-        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return tuple.__new__(cls, _state_in(status))
 
     @property
     def is_racy(self) -> bool:
@@ -132,6 +134,9 @@ def source_digest(path: str) -> str | None:
     return computed(path, _hash_source)
 
 
+_name_of = operator.attrgetter("name")
+
+
 def below(
     root: str, skip: Callable[[str], bool] = lambda name: False
 ) -> Iterator[tuple[str, Signature]]:
@@ -141,7 +146,7 @@ def below(
     while pending:
         folder = pending.pop()
         with os.scandir(os.path.join(root, folder)) as listing:
-            items = sorted(listing, key=lambda item: item.name)
+            items = sorted(listing, key=_name_of)
         for item in items:
             if item.name in ("__pycache__", ".git") or skip(item.name):
                 continue

@@ -34,6 +34,8 @@ _LOOK_EVERY = 1.0
 # For each package that a key has counted: how its digest was found, and that digest.
 _counted: dict[str, tuple[Callable[[], str], str]] = {}
 _looked = 0.0
+# The names of opaque packages that have come up, and whether each is a file of the user's instead.
+asked: dict[str, bool] = {}
 
 
 @functools.cache
@@ -45,14 +47,25 @@ def opaque(module: str) -> str | None:
     if top == "cuda" and module.partition(".")[2].partition(".")[0] not in ("", "bindings"):
         return ".".join(module.split(".")[:2])  # several projects share this namespace
     if top in COMPILERS or top in BY_VERSION:
-        is_package = not (_origin(top) or "").endswith(f"{os.sep}{top}.py")
-        return top if is_package and not module.startswith(_KERNELS_INSIDE) else None
+        return None if _is_users(top) or module.startswith(_KERNELS_INSIDE) else top
     if top in sys.stdlib_module_names and top != "__main__":
-        origin = _origin(top) or ""
-        # A user's own file may be called like a standard module.
-        is_own = origin.endswith(".py") and not origin.startswith(_STANDARD_FOLDER)
-        return None if is_own else STANDARD
+        return None if _is_users(top) else STANDARD
     return None
+
+
+def _is_users(top: str) -> bool:
+    """A user's own file may be called like a package or a standard module."""
+    if top not in asked:
+        origin = _origin(top) or ""
+        if top in sys.stdlib_module_names:
+            asked[top] = origin.endswith(".py") and not origin.startswith(_STANDARD_FOLDER)
+        else:
+            asked[top] = origin.endswith(f"{os.sep}{top}.py")
+    return asked[top]
+
+
+def users_among(tops: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(filter(_is_users, tops))
 
 
 def is_standard(path: str) -> bool:

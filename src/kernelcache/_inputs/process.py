@@ -12,6 +12,7 @@ from kernelcache._base.key import digest
 from kernelcache._inputs import programs
 
 LOG_LEVEL_QUERIES = ("isEnabledFor", "getEffectiveLevel")
+_NVRTC = ("nvrtcCompileProgram", "Program")
 DEVICE_QUERIES = {
     *("get_device_capability", "get_device_properties", "get_device_name", "HardwareInfo"),
     *("is_bf16_supported", "mem_get_info", "get_compute_capability_major_minor"),
@@ -47,8 +48,13 @@ class ProcessInputs:
             DEVICE_QUERIES.isdisjoint(names) and DEVICE_QUERIES.isdisjoint(strings)
         )
         self._asks_log_level = any(name in names for name in LOG_LEVEL_QUERIES)
-        self._uses_nvrtc = "nvrtcCompileProgram" in names or "Program" in names
+        self._uses_nvrtc = any(name in names for name in _NVRTC)
         self._variables: tuple[Mapping[str, str], dict[str, str]] | None = None
+
+    @staticmethod
+    def telling(names: set[str]) -> set[str]:
+        """Those of a scan's names that make a difference here."""
+        return names & {*_MODES, *DEVICE_QUERIES, *LOG_LEVEL_QUERIES, *_NVRTC}
 
     def inputs(self) -> dict[str, str]:
         """Variables come with their raw values, which the caller must mask."""

@@ -2,7 +2,7 @@
 
     entries-v1/<ff>/<family>-<key>     entries; ff is the start of the family
     events-v1/<day>-<host>-<uid>.jsonl
-    hashes-v1/<digest>                 memos of large files' hashes
+    hashes-v1/<digest>                 memos of large files' hashes, of scans and of large folders
     evicted-v1                         the keys that were trimmed last
     lock                               the locks, and a running total of the folder's size
 

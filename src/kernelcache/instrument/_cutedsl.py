@@ -7,7 +7,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from kernelcache._base.event import Outcome, Totals
+from kernelcache._base.event import Outcome
+from kernelcache._base.fast_path import Totals
 from kernelcache._engine.decorator import CachedFunction, jit_cache
 from kernelcache._engine.instrumented import InstrumentedCall
 from kernelcache.instrument._keys import KeyFn, custom_key, default_key

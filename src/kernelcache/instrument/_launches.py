@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from kernelcache._adapters import triton
 from kernelcache._base import config
 from kernelcache._base.errors import Unsupported
-from kernelcache._base.event import Totals
+from kernelcache._base.fast_path import Totals
 from kernelcache._engine import hooks
 from kernelcache._engine.instrumented import InstrumentedCall
 from kernelcache._engine.sinks import dispatch

@@ -43,10 +43,11 @@ _installed = False
 
 def install(cutlass: ModuleType) -> None:
     global _installed
+    if not _installed:
+        monkeypatches.note_import(cutlass)
     backend.activate()
     if backend.is_installed() and not _installed:
         _installed = True
-        monkeypatches.found()  # while its objects are still in the CPU's caches
         backend.lookup_outside = _lookup_outside
         hooks.wrap(cutlass.base_dsl.compiler.CompileCallable, "_compile", _compile)
         base = cutlass.base_dsl.dsl.BaseDSL

@@ -6,18 +6,21 @@ names, so the search keeps its loops in C.
 
 from __future__ import annotations
 
+import bisect
+import builtins
 import functools
 import gc
 import sys
 import types
-from collections.abc import Iterable
-from itertools import compress
-from operator import attrgetter, methodcaller
+from collections.abc import Collection, Iterable
+from itertools import accumulate, chain, compress, count, repeat
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from kernelcache._base import target
 from kernelcache._engine import hooks
 from kernelcache._inputs import packages
+from kernelcache._inputs.python import versions
 from kernelcache._inputs.python.versions import Versions
 
 if TYPE_CHECKING:
@@ -50,6 +53,10 @@ _ITS_OWN: tuple[str, ...] = (
 # quack's compile workers add a stand-in for the GPU that they cannot see.
 _ITS_OWN += ("quack.cache.async_compile",)
 
+# Import hooks that only find files.
+_PLAIN_FINDERS = ("_distutils_hack", "_virtualenv", "__editable__", "six", "importlib_metadata")
+
+_imported_at = 0
 _module_of = attrgetter("__module__")
 
 
@@ -57,16 +64,6 @@ _module_of = attrgetter("__module__")
 def _is_users(module: object) -> bool:
     name = str(module)
     return packages.opaque(name) is None and not name.startswith(_ITS_OWN)
-
-
-def _of_type(values: list[Any], wanted: Iterable[type]) -> list[Any]:
-    return list(compress(values, map(set(wanted).__contains__, map(type, values))))
-
-
-def _from(things: list[Any], modules: Iterable[object]) -> list[Any]:
-    """Those of `things` whose module is a user's."""
-    modules = list(modules)
-    return list(compress(things, map(set(filter(_is_users, set(modules))).__contains__, modules)))
 
 
 def _patch_behind(value: Any) -> object | None:
@@ -84,82 +81,89 @@ def _patch_behind(value: Any) -> object | None:
     return None
 
 
-def _namespaces() -> dict[str, dict[Any, Any]]:
-    """The dicts of the DSL's modules, of its classes and of its registry."""
-    names = [name for name in list(sys.modules) if name.startswith("cutlass")]
-    found = {
-        name: vars(module)
-        for name in names
-        if name[7:8] in ("", ".")
-        and not name.endswith("_gen")
-        and (module := sys.modules.get(name))
-    }
-    written = {name: names for name, names in found.items() if not name.startswith(_GENERATED)}
-    values = _distinct(gc.get_referents(*written.values()))
-    metaclasses = [kind for kind in set(map(type, values)) if issubclass(kind, type)]
-    own = [cls for cls in _of_type(values, metaclasses) if cls.__module__ in written]
-    labels = [f"{cls.__module__}.{cls.__qualname__}" for cls in own]
-    # The dicts behind the read-only views.
-    found |= zip(labels, gc.get_referents(*map(vars, own)), strict=True)
-    registry = getattr(sys.modules.get(_REGISTRY[0]), _REGISTRY[1], object)
-    tables = _of_type(list(vars(registry).values()), [dict])
-    tables += _of_type(gc.get_referents(*tables), [dict])
-    return found | {f"adapters {index}": table for index, table in enumerate(tables)}
+def note_import(cutlass: types.ModuleType) -> None:
+    """Right after the DSL's import, no patch is in it, unless some import hook has put one there.
+
+    So a dict that has not changed since then needs no search, which saves three quarters of it.
+    """
+    global _imported_at
+    homes = [str(finder.__module__) for finder in sys.meta_path]
+    if (
+        getattr(cutlass.__spec__, "_initializing", False)
+        and type(builtins.__import__) is types.BuiltinFunctionType
+        and all(home.startswith(_PLAIN_FINDERS) or not _is_users(home) for home in homes)
+    ):
+        _imported_at = versions.now()
 
 
-def _distinct(values: list[Any]) -> list[Any]:
-    return list(dict(zip(map(id, values), values, strict=True)).values())
+def _classes_in(namespaces: Iterable[dict[Any, Any]]) -> Iterable[Any]:
+    values = gc.get_referents(*namespaces)
+    classes = list(compress(values, map(issubclass, map(type, values), repeat(type))))
+    return dict(zip(map(id, classes), classes, strict=True)).values()
 
 
-def _patches_in(namespaces: dict[str, dict[Any, Any]]) -> dict[str, object]:
-    values = _distinct(gc.get_referents(*namespaces.values()))
-    kinds = set(map(type, values))
-    functions = _of_type(values, [types.FunctionType])
-    classes = _of_type(values, [kind for kind in kinds if issubclass(kind, type)])
-    homes = map(methodcaller("get", "__name__"), map(attrgetter("__globals__"), functions))
-    suspects = _from(functions, homes) + _from(functions, map(_module_of, functions))
-    suspects += _of_type(values, _HOLDERS)
-    # Our own hooks may wrap a user's.
-    suspects += hooks.installed
+def _patches_in(namespaces: list[dict[Any, Any]]) -> dict[int, dict[Any, object]]:
+    """By the id of their dict, then by name."""
+    held = list(chain.from_iterable(map(dict.values, namespaces)))
+    ids = list(map(id, held))
+    values = list(dict(zip(ids, held, strict=True)).values())
+    kinds = list(map(type, values))
+
+    def of_type(wanted: Collection[type]) -> list[Any]:
+        return list(compress(values, map(wanted.__contains__, kinds)))
+
+    def of_users(things: list[Any], modules: Iterable[object]) -> Iterable[Any]:
+        modules = list(modules)
+        users = set(filter(_is_users, set(modules)))
+        return compress(things, map(users.__contains__, modules)) if users else ()
+
+    functions = of_type({types.FunctionType})
+    classes = of_type({kind for kind in set(kinds) if issubclass(kind, type)})
+    homes = map(dict.get, map(attrgetter("__globals__"), functions), repeat("__name__"))
+    suspects = chain(
+        of_users(functions, homes),
+        of_users(functions, map(_module_of, functions)),
+        of_type(_HOLDERS),
+        hooks.installed,  # which may wrap a user's
+    )
     patches = {id(value): found for value in suspects if (found := _patch_behind(value))}
-    patches |= {id(cls): cls for cls in _from(classes, map(_module_of, classes))}
+    patches |= {id(cls): cls for cls in of_users(classes, map(_module_of, classes))}
+    places = compress(count(), map(patches.__contains__, ids)) if patches else ()
+    ends = list(accumulate(map(len, namespaces)))
+    patched = {bisect.bisect(ends, place) for place in places}
     return {
-        f"{owner}.{getattr(name, '__qualname__', name)}": patches[id(value)]
-        for owner, namespace in (namespaces.items() if patches else ())
-        if not patches.keys().isdisjoint(map(id, namespace.values()))
-        for name, value in list(namespace.items())
-        if id(value) in patches
+        id(namespace): {
+            name: patches[id(v)] for name, v in [*namespace.items()] if id(v) in patches
+        }
+        for namespace in map(namespaces.__getitem__, patched)
     }
 
 
 class _Search:
-    """Remembers which namespaces were clean, so that the next look is at the others only."""
+    """Looks only at the dicts that are new or have changed since an `earlier` search."""
 
     def __init__(self, earlier: _Search | None) -> None:
         self._is_imported = "cutlass" in sys.modules
-        namespaces = _namespaces()
-        self._namespaces = list(namespaces.values())
+        owners = _namespaces()
+        self._namespaces = [namespace for _, namespace in owners]
         self._versions = Versions(self._namespaces)
-        versions = self._versions.read()
-        self._versions.accept(versions)
-        self._contents = None if versions is not None else gc.get_referents(*self._namespaces)
-        states = dict(
-            zip(
-                namespaces,
-                zip(map(id, self._namespaces), memoryview(versions or b"").cast("Q"), strict=False),
-                strict=False,
-            )
-        )
-        clean: set[object] = earlier.clean if earlier else set()
-        self.found = _patches_in(
-            {name: names for name, names in namespaces.items() if states.get(name) not in clean}
-        )
-        owners = {name.rpartition(".")[0] for name in self.found}
-        self.clean: set[object] = {
-            state
-            for name, state in states.items()
-            if name not in owners and not name.startswith("adapters")
+        self._versions.accept(now := self._versions.read())
+        self._contents = None if now is not None else gc.get_referents(*self._namespaces)
+        counters = memoryview(now).cast("Q") if now else repeat(sys.maxsize)
+        self._at = dict(zip(map(id, self._namespaces), counters, strict=False))
+        searched = earlier._at if earlier and now else {}
+        changed = {k for k, at in self._at.items() if at > _imported_at and searched.get(k) != at}
+        known = earlier._patches if earlier else {}
+        self._patches: dict[int, dict[Any, object]] = {
+            key: known[key] for key in known.keys() - changed
+        } | _patches_in([one for one in self._namespaces if id(one) in changed])
+        found = {
+            f"{_label(owner)}.{getattr(name, '__qualname__', name)}": patch
+            for owner, namespace in owners
+            if id(namespace) in self._patches
+            for name, patch in self._patches[id(namespace)].items()
         }
+        self.found = tuple((name, found[name]) for name in sorted(found))
 
     def holds(self) -> bool:
         if ("cutlass" in sys.modules) != self._is_imported:
@@ -172,10 +176,37 @@ class _Search:
             return False
 
 
+def _namespaces() -> list[tuple[Any, dict[Any, Any]]]:
+    """The dicts of the DSL's modules, classes and registry, each after its name or class."""
+    names = list(sys.modules)
+    modules = {
+        name: vars(module)
+        for name in compress(names, map(str.startswith, names, repeat("cutlass")))
+        if name[7:8] in ("", ".")
+        and not name.endswith("_gen")
+        and (module := sys.modules.get(name))
+    }
+    written = {name: one for name, one in modules.items() if not name.startswith(_GENERATED)}
+    own = [cls for cls in _classes_in(written.values()) if cls.__module__ in written]
+    registry = getattr(sys.modules.get(_REGISTRY[0]), _REGISTRY[1], object)
+    tables = [value for value in vars(registry).values() if type(value) is dict]
+    tables += [value for value in gc.get_referents(*tables) if type(value) is dict]
+    return [
+        *modules.items(),
+        # The dicts behind the read-only views.
+        *zip(own, gc.get_referents(*map(vars, own)), strict=True),
+        *((f"adapters {index}", table) for index, table in enumerate(tables)),
+    ]
+
+
+def _label(owner: Any) -> str:
+    return owner if type(owner) is str else f"{owner.__module__}.{owner.__qualname__}"
+
+
 _search: _Search | None = None
 
 
-def found() -> dict[str, object]:
+def found() -> tuple[tuple[str, object], ...]:
     global _search
     if _search is None or not _search.holds():
         _search = _Search(_search)
@@ -183,11 +214,11 @@ def found() -> dict[str, object]:
 
 
 def add_roots(scan: Scan) -> None:
-    for name, value in sorted(scan.guards.probe(found).items()):
+    for name, value in scan.guards.ask(found):
         # A module that counts by its file adds these only once a miss has imported it.
         if not scan.unimported.get(getattr(value, "__module__", "")):
             scan.bind(name, value, "code")
-    if scan.guards.probe(_has_trace_hooks):
+    if scan.guards.ask(_has_trace_hooks):
         scan.give_up("a trace hook is registered")
 
 

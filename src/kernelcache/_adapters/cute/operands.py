@@ -91,6 +91,7 @@ class _FakeTensor(Text):
     """Its symbolic sizes may be shared with another's, which only the scan can tell."""
 
     __slots__ = ("tensor",)
+    COUNTED = ("text", "tensor")
 
     def __init__(self, tensor: Any) -> None:
         super().__init__(f"{tensor.element_type}{tensor.shape}:{tensor.stride}".replace(" ", ""))

@@ -21,6 +21,7 @@ class Origin(StandIn):
     """Marks a compiled function with its entry. `wrapper` is how tvm-ffi takes keywords."""
 
     __slots__ = ("address", "shortcut", "wrapper")
+    COUNTED = ("address",)
 
     def __init__(
         self, address: Address, wrapper: Any = None, shortcut: Artifact | None = None

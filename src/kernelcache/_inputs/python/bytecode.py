@@ -195,6 +195,10 @@ def parse(code: CodeType) -> Parsed:
     return found
 
 
+def digest_of(code: CodeType) -> str:
+    return parse(code).digest
+
+
 def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for value in code.co_consts:

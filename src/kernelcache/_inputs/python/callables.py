@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import collections
 import functools
-import re
-import sys
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from kernelcache._base import target
 from kernelcache._inputs import packages
-from kernelcache._inputs.python import settings
-from kernelcache._inputs.python.library_objects import Undescribable, memo_items, memo_table
-from kernelcache._inputs.python.ownership import is_bookkeeping, is_native, known_by_name
+from kernelcache._inputs.python import internals, settings
+from kernelcache._inputs.python.library_objects import Undescribable
+from kernelcache._inputs.python.ownership import is_bookkeeping, known_by_name
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.scan import Scan
@@ -40,28 +38,14 @@ def named(scan: Scan, thing: Any) -> str | None:
 
 def native_code(scan: Scan, thing: Any) -> str | None:
     """A function or class from an extension module counts by that module's file."""
-    if isinstance(thing, type) and not is_native(thing, inherited=False):
+    if (found := scan.guards.once(internals.native_files, thing)) is None:
         return None
-    module = getattr(thing, "__module__", None) or getattr(
-        getattr(thing, "__self__", None), "__name__", None
-    )
-    own = getattr(sys.modules.get(str(module)), "__file__", None)
-    for path in [own] if isinstance(own, str) and own.endswith(".so") else _extensions(str(module)):
-        scan.file(path, module)
-    return f"{module}.{getattr(thing, '__qualname__', thing.__name__)}"
-
-
-def _extensions(module: str) -> list[str]:
-    top = module.partition(".")[0]
-    paths = sorted(
-        path
-        for name, loaded in list(sys.modules.items())
-        if name.partition(".")[0].lstrip("_") == top.lstrip("_")
-        and (path := str(getattr(loaded, "__dict__", {}).get("__file__"))).endswith(".so")
-    )
+    module, paths = found
     if not paths:
         raise Undescribable(f", native code whose file in {module} is unknown")
-    return paths
+    for path in paths:
+        scan.file(path, module)
+    return f"{module}.{scan.guards.fixed(thing, '__qualname__', thing.__name__)}"
 
 
 def _function(values: Values, function: types.FunctionType) -> str:
@@ -69,8 +53,8 @@ def _function(values: Values, function: types.FunctionType) -> str:
     package = packages.opaque(home)
     if package is None:
         # quack's cache is skipped like ours: its counters and kernels are no inputs.
-        if home.endswith("quack.cache.jit") and "cache_info" in function.__dict__:
-            return values.describe(vars(function)["__wrapped__"])
+        if home.endswith("quack.cache.jit") and scan.guards.fixed(function, "cache_info", None):
+            return values.describe(scan.guards.fixed(function, "__wrapped__"))
         return scan.function(function)
     if name := named(scan, function):
         return name
@@ -89,7 +73,7 @@ def _function(values: Values, function: types.FunctionType) -> str:
 
 
 def _builtin(values: Values, function: Any) -> str:
-    scan, owner = values.scan, function.__self__
+    scan, owner = values.scan, values.guards.fixed(function, "__self__")
     if (
         owner is not None
         and not isinstance(owner, types.ModuleType)
@@ -109,27 +93,23 @@ def _native(values: Values, function: Any) -> str:
 
 
 def _memo(values: Values, memo: Any) -> str:
-    scan = values.scan
+    scan, wrapped = values.scan, values.guards.fixed(memo, "__wrapped__")
     variable = target.RESOLVERS.get((memo.__module__.rpartition("_vendor.")[2], memo.__name__))
     if variable:
         return _resolver(scan, memo, variable)
     if name := named(scan, memo):
         return name
     scan.memos.append((values.name, memo))
-    scan.guards.mapping(memo_table(memo))
-    return f"lru_cache({values.describe(memo.__wrapped__)}){values.extras(memo, _OF_CACHE)}"
+    scan.guards.mapping(scan.guards.once(internals.memo_table, memo))
+    return f"lru_cache({values.describe(wrapped)}){values.extras(memo, _OF_CACHE)}"
 
 
 def _resolver(scan: Scan, memo: Any, variable: str) -> str:
     """It asks the GPU only where its variable is unset, so it counts as that variable."""
     scan.strings.add(variable)
-    scan.file(memo.__wrapped__.__code__.co_filename, memo.__module__, scan.loaded_file_guards)
-
-    def outdated() -> list[str]:
-        held = {re.sub(r"\D", "", str(value)) for _, value in memo_items(memo)}
-        return sorted(held - {re.sub(r"\D", "", target.resolved(variable))} if held else ())
-
-    return f"{memo.__name__}{scan.guards.probe(outdated)}"
+    code = scan.guards.fixed(memo.__wrapped__, "__code__")
+    scan.file(code.co_filename, memo.__module__, is_loaded=True)
+    return f"{memo.__name__}{scan.guards.ask(internals.other_targets, memo, variable)}"
 
 
 _BY_TYPE: dict[type, Callable[[Values, Any], str]] = {
@@ -143,6 +123,10 @@ _NATIVE = ("cython_function_or_method", "fused_cython_function", "nb_func", "nb_
 def describe(values: Values, value: Any) -> str | None:
     """None unless it is a function."""
     kind = type(value)
-    if kind in _BY_TYPE:
-        return _BY_TYPE[kind](values, value)
-    return _native(values, value) if kind.__name__ in _NATIVE else None
+    describer = _BY_TYPE.get(kind, _native if kind.__name__ in _NATIVE else None)
+    if describer is None:
+        return None
+    if kind is not types.FunctionType:  # whose names are always part of a plan
+        for name in ("__module__", "__qualname__", "__name__"):
+            values.guards.fixed(value, name)
+    return describer(values, value)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import builtins
 import sys
-from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from kernelcache._base.encoding import MISSING
 from kernelcache._inputs import packages
-from kernelcache._inputs.python import settings
+from kernelcache._inputs.python import internals, settings
 from kernelcache._inputs.python.bytecode import INCREMENT, Chain
 from kernelcache._inputs.python.ownership import class_dict, opaque_package_of
 
@@ -37,7 +36,9 @@ def from_globals(scan: Scan, namespace: dict[str, Any], chain: Chain) -> None:
     if value is MISSING:
         if scan.guards.item(namespace, "__getattr__") is not MISSING:
             from_globals(scan, namespace, ("__getattr__",))
-        fallback = namespace.get("__builtins__", builtins)
+        fallback = scan.guards.item(namespace, "__builtins__")
+        if fallback is MISSING:
+            fallback = scan.guards.once(internals.loaded, "builtins")
         value = scan.guards.item(fallback if type(fallback) is dict else vars(fallback), name)
     from_value(scan, namespace, f"{label}.{name}", value, chain[1:])
 
@@ -101,9 +102,10 @@ def _from_opaque(scan: Scan, module: ModuleType, name: str, chain: Chain) -> Non
     elif may_be_monkeypatch(value):
         from_value(scan, vars(module), name, value, chain[1:])
     elif isinstance(value, (type, FunctionType, BuiltinFunctionType)) and (
-        value.__name__ != chain[0] and scan.first_time(name)
+        scan.guards.fixed(value, "__name__") != chain[0] and scan.first_time(name)
     ):
-        scan.note(f"code {name}", f"{value.__module__}.{value.__qualname__}")
+        home, own = (scan.guards.fixed(value, part) for part in ("__module__", "__qualname__"))
+        scan.note(f"code {name}", f"{home}.{own}")
 
 
 def may_be_monkeypatch(value: Any) -> bool:
@@ -118,16 +120,14 @@ def may_be_monkeypatch(value: Any) -> bool:
 def _own_attributes(scan: Scan, value: object, name: str) -> dict[str, Any] | None:
     """The instance's dict, if reading `name` does nothing but look there."""
     kind, guards = type(value), scan.guards
-    if kind in _DATA or not kind.__dictoffset__ or callable(value):
-        return None
-    if kind is not SimpleNamespace and kind.__getattribute__ is not object.__getattribute__:
+    if kind in _DATA or not guards.once(internals.reads_own_dict, kind):
         return None
     own = guards.attribute(value, "__dict__")
-    if type(own) is not dict or name not in own:
+    if type(own) is not dict or guards.field(own, name) is MISSING:
         return None
     guards.attribute(value, "__class__")
-    for base in kind.__mro__[:-1]:
-        descriptor = type(guards.item(class_dict(base), name))
-        if hasattr(descriptor, "__set__") or hasattr(descriptor, "__delete__"):
+    for base in guards.fixed(kind, "__mro__")[:-1]:
+        member = guards.item(class_dict(base), name)
+        if member is not MISSING and guards.once(internals.is_data_descriptor, member):
             return None
     return own

@@ -22,8 +22,8 @@ from kernelcache._base import environment, imports
 from kernelcache._base.encoding import MISSING
 from kernelcache._inputs import files, packages
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.python import bytecode, chains, settings
-from kernelcache._inputs.python.library_objects import memo_items
+from kernelcache._inputs.python import bytecode, chains, internals, settings
+from kernelcache._inputs.python.internals import loaded, memo_items
 from kernelcache._inputs.python.reflection import UNFOLLOWABLE
 from kernelcache._inputs.python.scan import Scan
 
@@ -73,15 +73,16 @@ class Follower:
         self._verdicts: dict[_Import, bool] = {}
 
     def __call__(self, scan: Scan, parsed: bytecode.Parsed, namespace: dict[str, Any]) -> None:
-        package = namespace.get("__package__") or ""
+        package = scan.guards.item(namespace, "__package__")
+        package = package if isinstance(package, str) else ""
         for statement in parsed.imports:
             name = _absolute(statement, package)
             if name in _ALWAYS_LOADED:
                 for chain in bytecode.import_uses(parsed.code).get(statement, [()]):
                     if chain:
-                        chains.from_module(scan, sys.modules[name], chain)
+                        chains.from_module(scan, scan.guards.once(loaded, name), chain)
                     else:
-                        scan.values.at(name, sys.modules[name])
+                        scan.values.at(name, scan.guards.once(loaded, name))
             elif (
                 name
                 and name.partition(".")[0] in settings.PACKAGES
@@ -104,12 +105,17 @@ class Follower:
             self.module(scan, ".".join(parts[:end]))
         for member in members:
             inner = f"{name}.{member}"
-            is_value = member in getattr(sys.modules.get(name), "__dict__", ())
-            if inner in sys.modules or (not is_value and imports.find_dotted(inner)):
+            held = getattr(_loaded(scan, name), "__dict__", None)
+            is_value = type(held) is dict and scan.guards.item(held, member) is not MISSING
+            if _is_loaded(scan, inner) or (
+                not is_value and scan.guards.once(internals.exists, inner)
+            ):
                 self.module(scan, inner)
 
     def module(self, scan: Scan, name: str) -> None:
-        if name in scan.unimported or (name in sys.modules and not self._is_pristine(scan, name)):
+        if name in scan.unimported or (
+            _is_loaded(scan, name) and not self._is_pristine(scan, name)
+        ):
             return
         if name not in self._assumed:
             scan.guards.item(sys.modules, name)
@@ -119,20 +125,21 @@ class Follower:
         if len(scan.unimported) > MAX_UNIMPORTED:
             return
         if scan.first_time("sys.path"):
-            scan.guards.probe(lambda: list(sys.path))
+            scan.guards.ask(internals.search_path)
         spec = imports.find_dotted(name)
         if spec is None:
-            scan.guards.probe(lambda: imports.find_dotted(name) is None)
+            scan.guards.ask(internals.exists, name)
             return
         state = scan.file(spec.origin, name) if spec.origin else None
         parsed = _parse(name, spec.origin, state) if state else None
+        scan.guards.once(internals.files_of, name)
         if parsed is None and spec.origin and not (state and spec.origin.endswith(".so")):
             return
         if parsed and _is_unfollowable(parsed):
             return
         scan.unimported[name] = spec.origin or ""
         scan.modules.add(name)
-        imports.around_import(name, _record)
+        imports.around_import(name, record)
         # An edit within one second can leave stale bytecode, and that is what would run.
         scan.inputs[f"code import {name}"] = parsed.digest if parsed else "by file"
         if parsed:
@@ -142,8 +149,9 @@ class Follower:
         """What the module does with a name is not known, so each counts whole."""
         scan.names |= parsed.names
         scan.strings |= parsed.strings
-        for used in sorted(vars(builtins).keys() & {chain[0] for chain in parsed.globals}):
-            if not used.startswith("_") and chains.may_be_monkeypatch(vars(builtins)[used]):
+        known = vars(_loaded(scan, "builtins"))
+        for used in sorted({chain[0] for chain in parsed.globals if chain[0][0] != "_"}):
+            if chains.may_be_monkeypatch(scan.guards.item(known, used)):
                 chains.from_module(scan, builtins, (used,))
         for statement in parsed.imports:
             name = _absolute(statement, package)
@@ -153,8 +161,13 @@ class Follower:
                     _use(scan, name, () if member == "*" else (member,))
                 # `import a.b` yields `a`, and so all else that is in there.
                 while not statement.names and (name := name.rpartition(".")[0]):
-                    held = getattr(sys.modules.get(name), "__dict__", {})
-                    for member in sorted(parsed.names & held.keys()):
+                    module = _loaded(scan, name)
+                    held = (
+                        scan.guards.once(internals.names_in, module)
+                        if isinstance(module, ModuleType)
+                        else ()
+                    )
+                    for member in sorted(parsed.names.intersection(held)):
                         _use(scan, name, (member,))
 
     def _is_pristine(self, scan: Scan, name: str) -> bool:
@@ -217,12 +230,21 @@ def _is_unfollowable(parsed: bytecode.Parsed) -> bool:
     return not parsed.names.isdisjoint((*UNFOLLOWABLE, "modules"))
 
 
+def _loaded(scan: Scan, name: str) -> Any:
+    """MISSING unless it is imported. Importing it later is no change in this process."""
+    return scan.guards.once(loaded, name) if scan.first_time(name, loaded) else loaded(name)
+
+
+def _is_loaded(scan: Scan, name: str) -> bool:
+    return _loaded(scan, name) is not MISSING
+
+
 def _use(scan: Scan, name: str, chain: bytecode.Chain) -> None:
     while chain and (f"{name}.{chain[0]}" in scan.unimported or name in scan.unimported):
         name, chain = f"{name}.{chain[0]}", chain[1:]
-        if name not in scan.unimported and name not in sys.modules:
+        if name not in scan.unimported and not _is_loaded(scan, name):
             return
-    module = sys.modules.get(name)
+    module = _loaded(scan, name)
     if isinstance(module, ModuleType) and name not in scan.unimported:
         if chain:
             chains.from_module(scan, module, chain)
@@ -266,7 +288,7 @@ def _state(scan: Scan) -> str | None:
     )
 
 
-def _record(module: ModuleType, execute: Callable[[], None]) -> None:
+def record(module: ModuleType, execute: Callable[[], None]) -> None:
     """Around the outermost import, on behalf of all that it brings."""
     name, scan = module.__name__, None
     if vars(module).keys() - _FRESH:  # a reload

@@ -16,7 +16,7 @@ from kernelcache._base.encoding import Encoder
 from kernelcache._base.errors import Unencodable
 from kernelcache._base.key import to_json
 from kernelcache._inputs import packages
-from kernelcache._inputs.python.library_objects import memo_items
+from kernelcache._inputs.python.internals import memo_items
 from kernelcache._inputs.python.scan import Scan
 
 # The state of everything that a function reaches, or None if that is not known.
@@ -47,7 +47,7 @@ def count(scan: Scan, state_of: State) -> dict[Any, set[int]]:
     """Adds the memos that `scan` reached to its inputs. Returns what each holds now."""
     held = {}
     for name, memo in scan.memos:  # grows as their contents lead to more
-        items = memo_items(memo)
+        items = scan.guards.once(memo_items, memo)
         held[memo] = {id(key) for key, _ in items}
         state, explained = _explained.get(memo, (None, set()))
         if explained:
@@ -64,7 +64,7 @@ def count(scan: Scan, state_of: State) -> dict[Any, set[int]]:
         # A bounded memo keeps its items in the order of their use.
         counted.sort(key=lambda item: item[0])
         if counted:
-            scan.bind(f"{name}.cache", [item[1:] for item in counted])
+            scan.bind(f"{name}.cache", tuple(item[1:] for item in counted))
         scan.run()
     return held
 

@@ -8,6 +8,7 @@ import types
 import typing
 from typing import Any
 
+from kernelcache._base.encoding import module_name
 from kernelcache._inputs import packages
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -57,3 +58,8 @@ def is_native(cls: type, *, inherited: bool = True) -> bool:
         for base in (cls.__mro__ if inherited else (cls,))
         if not inherited or (base not in (object, types.SimpleNamespace, typing.Generic))
     )
+
+
+def name_of(cls: type) -> tuple[str | None, ...]:
+    """All that a scan takes from a class that it does not enter."""
+    return opaque_package_of(cls), module_name(str(cls.__module__)), cls.__qualname__, cls.__name__

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._base.encoding import MISSING
-from kernelcache._inputs.python import chains
+from kernelcache._inputs.python import chains, internals
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.scan import Scan
@@ -59,13 +58,14 @@ def _bases(scan: Scan, label: str, cls: type) -> None:
 
 
 def _subclasses(scan: Scan, label: str, cls: type) -> None:
-    found: list[type] = scan.guards.probe(lambda: type.__subclasses__(cls))
-    scan.bind(f"{label}.__subclasses__", found, "code")
+    scan.bind(f"{label}.__subclasses__", scan.guards.ask(internals.subclasses, cls), "code")
 
 
 def _reducer(scan: Scan, label: str, cls: Any) -> None:
-    table: Any = copyreg.dispatch_table
-    if (reducer := scan.guards.item(table, cls)) is not MISSING:
+    if scan.first_time(copyreg):
+        module = scan.guards.once(internals.loaded, "copyreg")
+        scan.guards.mapping(scan.guards.fixed(module, "dispatch_table"))
+    if reducer := copyreg.dispatch_table.get(cls):
         scan.bind(f"{label}.__reduce__", reducer, "code")
 
 
@@ -114,7 +114,8 @@ class Reflection:
                 scan.bind(name, scan.guards.probe(read))
         for module in list(self.modules):  # as in getattr(sys, "flag", None)
             if scan.first_time(id(module), "size"):
-                scan.guards.probe(vars(module).__len__)
+                scan.guards.ask(internals.size_of, module)
+                scan.guards.once(internals.names_in, module)
             for name in sorted((scan.strings & vars(module).keys()) - _PATHS):
                 if not name.startswith("__") and scan.first_time(id(module), name, "getattr"):
                     chains.from_module(scan, module, (name,))

@@ -23,7 +23,7 @@ from typing import Any
 from kernelcache._base.encoding import MISSING, module_name
 from kernelcache._base.key import digest
 from kernelcache._inputs import digests, files, listed
-from kernelcache._inputs.python import bytecode, chains
+from kernelcache._inputs.python import bytecode, chains, internals
 from kernelcache._inputs.python.guards import Guards
 from kernelcache._inputs.python.library_objects import Undescribable
 from kernelcache._inputs.python.ownership import class_dict, is_bookkeeping
@@ -95,7 +95,8 @@ class Scan:
         self._patience = 1000
         self._taken: dict[str, int] = {}
         self._done: set[object] = set()
-        self._files: dict[str, files.Signature | None] = {}
+        # For each file: its state, its digest, and whether it holds loaded code.
+        self.files: dict[str, tuple[files.Signature | None, str, bool]] = {}
 
     def run(self) -> None:
         while self._queue or self.reflection.add_to(self):
@@ -188,7 +189,9 @@ class Scan:
     def namespace(self, namespace: dict[str, Any]) -> str:
         label, is_new = self.label(namespace, module_name(namespace.get("__name__")))
         if is_new:
-            self.modules.add(str(namespace.get("__name__")))
+            self.modules.add(name := str(self.guards.item(namespace, "__name__")))
+            if name.endswith("main__"):  # a script goes by its file's name
+                self.guards.once(module_name, name)
             self.values.note_root(namespace)
         return label
 
@@ -254,31 +257,31 @@ class Scan:
         self, parsed: bytecode.Parsed, namespace: dict[str, Any], *, was_read: bool
     ) -> None:
         path = parsed.code.co_filename
-        state = self.file(path, namespace.get("__name__"), self.loaded_file_guards)
+        state = self.file(path, namespace.get("__name__"), is_loaded=True)
         if state is not None and not bytecode.still_matches(parsed, state, was_read):
             self.give_up(
                 f"{_file_label(path, namespace.get('__name__'))} changed after it was imported"
             )
 
     def file(
-        self, path: str, module: str | None, guards: Guards | None = None
+        self, path: str, module: str | None, *, is_loaded: bool = False
     ) -> files.Signature | None:
         """Counts a module's file. Code from a notebook cell or `python -c` has none."""
-        if path not in self._files:
-            state = None if path.startswith("<") else files.signature(path)
-            self._files[path] = state
+        if path.startswith("<"):
+            return None
+        if path not in self.files:
+            guards = self.loaded_file_guards if is_loaded else self.file_guards
+            state = guards.probe(functools.partial(files.signature, path))
+            found = digests.of_module(path) if state else ""
+            self.files[path] = (state, found, is_loaded)
             if state is not None:
-                (guards or self.file_guards).probe(functools.partial(files.signature, path))
-                label, _ = self.label(path, _file_label(path, module))
-                is_source = not path.endswith((".so", ".pyc"))
-                found = files.source_digest(path) if is_source else digests.of_file(path)
-                self.inputs[f"file {label}"] = found or "missing"
-        return self._files[path]
+                self.inputs[f"file {self.label(path, _file_label(path, module))[0]}"] = found
+        return self.files[path][0]
 
     def annotations_of(self, function: FunctionType) -> Any:
         with contextlib.suppress(NameError):
             return self.guards.attribute(function, "__annotations__")
-        return _annotations_of(function)
+        return self.guards.once(_annotations_of, function)
 
     def annotations(
         self, label: str, annotations: dict[str, Any], namespace: dict[str, Any]
@@ -298,32 +301,28 @@ class Scan:
                 type(cls),
                 self.guards.attribute(cls, "__name__"),
                 self.guards.attribute(cls, "__bases__"),
-                [name for name, _ in members if name not in _CLASS_INTERNALS],
+                tuple(name for name, _ in members if name not in _CLASS_INTERNALS),
             ),
             "code",
         )
         for name, value in members:
             if name not in _CLASS_INTERNALS:
                 self.bind(f"{label}.{name}", value, "code" if callable(value) else "constant")
-        if isinstance(cls, abc.ABCMeta):
-            self._registered(cls, label)
-        namespace = getattr(sys.modules.get(cls.__module__), "__dict__", {})
-        annotations = _annotations_of(cls)
+        if isinstance(cls, abc.ABCMeta) and (others := self.guards.ask(internals.registered, cls)):
+            self.bind(f"{label}.register", others, "code")
+        annotations = dict(members).get("__annotations__")
+        if sys.version_info >= (3, 14):
+            annotations = self.guards.once(_annotations_of, cls)
         if isinstance(annotations, dict):
-            self.annotations(label, annotations, namespace)
-
-    def _registered(self, cls: type, label: str) -> None:
-        """Its virtual subclasses, which `isinstance` goes by."""
-        if self.first_time(abc):
-            self.guards.probe(abc.get_cache_token)
-        if registry := abc._get_dump(cls)[0]:  # type: ignore[attr-defined]
-            self.bind(f"{label}.register", {reference() for reference in registry}, "code")
+            self.guards.mapping(annotations)
+            module = self.guards.once(internals.loaded, cls.__module__)
+            self.annotations(label, annotations, getattr(module, "__dict__", {}))
 
     def sources(self, name: str, paths: Iterable[str]) -> None:
         """The files and folders that a user listed in `sources=`."""
         for index, path in enumerate(paths):
             self.lists_sources = True
-            found = self.file_guards.probe(functools.partial(listed.contents, path))
+            found = self.file_guards.ask(listed.contents, path)
             # Not by its path, which may move.
             base, _ = self.label((name, index), os.path.basename(path))
             for relative, content in found.items():

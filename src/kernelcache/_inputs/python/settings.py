@@ -8,10 +8,8 @@ answer. One that cannot be asked makes the compile uncacheable.
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import re
-import sys
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -19,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelcache._base.encoding import MISSING
 from kernelcache._inputs.process import DEVICE_QUERIES
+from kernelcache._inputs.python import internals
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.scan import Scan
@@ -61,7 +60,7 @@ class Settings:
 
     def add_chain(self, scan: Scan, name: str, owner: Any, chain: tuple[str, ...]) -> None:
         """For `owner.a.b`, where `owner` is one of their modules or objects."""
-        value, name = _attribute(owner, chain[0]), f"{name}.{chain[0]}"
+        value, name = _logged(scan, owner, chain[0]), f"{name}.{chain[0]}"
         if value is MISSING or not scan.first_time("setting", name, chain[1:]):
             return
         if _is_plain(value):
@@ -70,8 +69,7 @@ class Settings:
                 and name.count(".") > 1
                 and _is_setting(owner, chain[0])
             ):
-                read = functools.partial(_attribute, owner, chain[0])
-                scan.note(f"mode {name}", scan.guards.probe(lambda: repr(read())))
+                scan.note(f"mode {name}", scan.guards.ask(_shown, owner, chain[0]))
         elif callable(value):
             self.add_function(scan, name, value)
         elif str(getattr(value, "__name__", type(value).__module__)).startswith(PACKAGES):
@@ -85,14 +83,16 @@ class Settings:
         if isinstance(function, type) or not scan.first_time("question", name):
             return
         if name.startswith("torch.") and short in _FACTORIES:
-            self.add_chain(scan, "torch", sys.modules["torch"], ("get_default_dtype",))
+            self.add_chain(
+                scan, "torch", scan.guards.once(internals.loaded, "torch"), ("get_default_dtype",)
+            )
         elif (
             short in DEVICE_QUERIES or _HARMLESS.fullmatch(short) or not _QUESTION.fullmatch(short)
         ):
             return
         elif name.startswith(_DEVICES) and short != "device_count":  # asking would start CUDA
             scan.names.add("get_device_properties")
-        elif (answers := scan.guards.probe(lambda: _answers(function))) is None:
+        elif (answers := scan.guards.ask(_answers, function)) is None:
             scan.give_up(f"it calls {name}, whose answer depends on state that we cannot see")
         else:
             scan.note(f"mode {name}", answers)
@@ -100,10 +100,10 @@ class Settings:
     def add_to(self, scan: Scan) -> None:
         for name, holder in self._holders:  # grows on the way
             is_module = type(holder) is ModuleType
-            for word in sorted(
-                (scan.names | scan.strings)
-                & (vars(holder).keys() if is_module else scan.names | scan.strings)
-            ):
+            words = scan.names | scan.strings
+            if is_module:
+                words.intersection_update(scan.guards.once(internals.names_in, holder))
+            for word in sorted(words):
                 if (
                     word.isidentifier()
                     and not word.startswith("__")
@@ -119,6 +119,16 @@ def _is_plain(value: object) -> bool:
 def _is_setting(owner: object, name: str) -> bool:
     """A plain module's own data is counted with the monkeypatches."""
     return type(owner) is not ModuleType or name not in vars(owner)
+
+
+def _logged(scan: Scan, owner: object, name: str) -> Any:
+    if type(owner) is ModuleType:
+        return scan.guards.item(vars(owner), name)
+    return scan.guards.once(_attribute, owner, name)
+
+
+def _shown(owner: object, name: str) -> str:
+    return repr(_attribute(owner, name))
 
 
 def _attribute(owner: object, name: str) -> Any:

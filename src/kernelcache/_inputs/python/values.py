@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import collections
-import functools
 import os
 import types
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._base.encoding import MISSING, fields_of, stated_key
+from kernelcache._base.encoding import MISSING, fields_of, stated_key, states_key
 from kernelcache._base.key import digest
 from kernelcache._inputs import packages, roots
-from kernelcache._inputs.python import callables, library_objects, settings
+from kernelcache._inputs.python import callables, internals, library_objects, settings
+from kernelcache._inputs.python.guards import SAME
 from kernelcache._inputs.python.library_objects import Undescribable
 from kernelcache._inputs.python.ownership import is_bookkeeping, is_native
 from kernelcache._inputs.python.recipe import StandIn, Text
@@ -38,13 +38,14 @@ class Values:
         self._roots: list[str] = []
         # The folders whose place was left out of a path.
         self.folders: set[str] = set()
+        self._projects: dict[tuple[str, ...], dict[str, str]] = {}
         self._name = ""
         self._count = 0
         self._budget = MAX_VALUES
 
     def note_root(self, namespace: dict[str, Any]) -> None:
         """Paths below a reached module's package count from there, since a checkout may move."""
-        path = namespace.get("__file__")
+        path = self.guards.item(namespace, "__file__")
         if isinstance(path, str) and os.path.isabs(path):
             depth = str(namespace.get("__name__")).count(".") + path.endswith("__init__.py")
             root = path.rsplit("/", max(depth, 1))[0]
@@ -78,7 +79,7 @@ class Values:
         if kind is int:
             return str(value) if value.bit_length() < 256 else digest(hex(value))
         if kind in _ATOMS:
-            return _short(repr(value))
+            return _short(self.guards.once(repr, value) if kind is range else repr(value))
         if value is MISSING:
             return "undefined"
         if kind is tuple:  # whether two equal tuples are one object is an accident
@@ -101,10 +102,18 @@ class Values:
         if "/" in text and (found := roots.PATH_IN_ARGUMENT.fullmatch(text)):
             known = {str(index): folder for index, folder in enumerate(self._roots)}
             if not roots.holding(found[2], known):
-                known = roots.of_project(self.scan.modules)
+                known = self._project(
+                    tuple(sorted({m.partition(".")[0] for m in self.scan.modules}))
+                )
             self.folders.update(known[name] for name in roots.holding(found[2], known)[:1])
             text = found[1] + roots.portable(found[2], known)
         return _short(repr(text))
+
+    def _project(self, tops: tuple[str, ...]) -> dict[str, str]:
+        if tops not in self._projects:
+            self._projects[tops] = self.guards.once(roots.of_project, tops)
+            self.guards.mapping(self._projects[tops])
+        return self._projects[tops]
 
     def join(self, values: Iterable[Any]) -> str:
         return ", ".join(map(self.describe, values))
@@ -128,7 +137,7 @@ class Values:
         """The attributes that a program has added to a wrapper or a library's object."""
         added = [
             (name, item)
-            for name, item in self.guards.mapping(vars(value))
+            for name, item in self.guards.fields(value)
             if not (name in usual or name.startswith("__") or is_bookkeeping(name))
         ]
         return f"({self.pairs(added, '.{}')})" if added else ""
@@ -144,6 +153,9 @@ class Values:
                 or callables.native_code(scan, value)
                 or scan.cls(value)
             )
+        if issubclass(kind, StandIn):
+            for name in value.COUNTED:
+                self.guards.fixed(value, name)
         if issubclass(kind, Text):
             return str(value.text_for(self.scan))
         if issubclass(kind, StandIn):
@@ -169,36 +181,28 @@ class Values:
 
     def _stated(self, value: object) -> Any:
         try:
-            key = stated_key(value)
+            if not states_key(value):
+                return MISSING
+            return self.guards.ask(stated_key, value, how=SAME)
         except Exception as error:
             raise Undescribable(f", whose own key raised {type(error).__name__}") from None
-        if key is not MISSING:
-            self.guards.probe(object)  # it may say something else next time, so ask again
-        return key
 
     def _container(self, value: Any, base: type) -> str:
         if base is dict:
-            # A subclass may compute its items, and is described by its code anyway.
-            own: Any = value if type(value) is dict else _AsDict(value)
-            return "{" + self.pairs(self.guards.mapping(own)) + "}"
+            return "{" + self.pairs(self.guards.mapping(value)) + "}"
         if base is tuple:
             return f"({self.join(tuple.__iter__(value))})"
         items = self.guards.contents(value)
         if base is collections.deque:
-            return f"deque([{self.join(items)}], {value.maxlen})"
-        if base in (set, frozenset):
-            if all(type(item) is int for item in items):  # their order is no accident of hashing
-                return "{" + self.join(items) + "}"
-            items.sort(key=_set_order)
-            return "{" + ", ".join(sorted(map(self.describe, items))) + "}"
-        return f"[{self.join(items)}]"
+            return f"deque([{self.join(items)}], {self.guards.fixed(value, 'maxlen')})"
+        return "{" + self.join(items) + "}" if base in (set, frozenset) else f"[{self.join(items)}]"
 
     def _instance(self, value: Any, place: str) -> str:
         kind = type(value)
         if "_kernelcache" in getattr(value, "__dict__", ()) and not isinstance(
             value, types.SimpleNamespace
         ):
-            marker = vars(value)["_kernelcache"]
+            marker = self.guards.fixed(value, "_kernelcache")
             if isinstance(marker, StandIn) and not hasattr(value, "__wrapped__"):
                 return self.describe(marker)
         text = self.describe(
@@ -212,7 +216,7 @@ class Values:
             if isinstance(value, collections.defaultdict):
                 text += self.describe(self.guards.attribute(value, "default_factory"))
         elif base is not None:
-            text += f"({self.describe(base.__getnewargs__(value)[0])})"
+            text += f"({self.describe(self.guards.once(internals.plain_value, value))})"
         elif is_native(kind):
             text += library_objects.reduced(self, value)
             if is_native(kind, inherited=False):
@@ -224,27 +228,11 @@ class Values:
         for name in fields.keys() - (own or ()):
             self.guards.attribute(value, name)
         if hasattr(kind, "__slots__") and any(vars(c).get("__slots__") for c in kind.__mro__):
-            self.guards.probe(lambda: len(fields_of(value)))  # an empty slot may be filled
+            self.guards.ask(internals.count_fields, value)  # an empty slot may be filled
         # An instance of a built-in's subclass is a value, as its base is.
         identity = "" if base else f" {digest(place)[:8]}"
         return f"{text}({self.pairs(fields.items(), '.{}')}){identity}"
 
 
-class _AsDict:
-    def __init__(self, mapping: dict[Any, Any]) -> None:
-        base: Any = (
-            collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
-        )
-        self.keys = functools.partial(base.keys, mapping)
-        self.values = functools.partial(base.values, mapping)
-
-
 def _short(text: str) -> str:
     return text if len(text) <= _MAX_TEXT else digest(text)
-
-
-def _set_order(value: object) -> str:
-    """Fixes the order in which a set's members get their labels."""
-    if type(value) in (str, int):
-        return ""
-    return str(getattr(value, "__qualname__", None) or getattr(value, "_name_", ""))

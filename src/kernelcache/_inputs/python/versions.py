@@ -33,12 +33,19 @@ def _counts_changes() -> bool:
 _WORKS = _counts_changes()
 
 
+def now() -> int:
+    """No dict has a higher version than this until it changes. 0 where there are no versions."""
+    new = {"name": 0}
+    return _counter(new).value if _WORKS else 0
+
+
 class Versions:
     """For the dicts of modules, classes and functions. `unchanged` may always say no."""
 
     def __init__(self, namespaces: Iterable[dict[Any, Any]]) -> None:
-        self._namespaces = list(namespaces) if _WORKS else []
-        self._counters = list(map(_counter, self._namespaces))
+        self._namespaces = list(namespaces)
+        places = map(_OFFSET.__add__, map(id, self._namespaces if _WORKS else ()))
+        self._counters = list(map(ctypes.c_uint64.from_address, places))
         self._seen: bytes | None = None
 
     def read(self) -> bytes | None:

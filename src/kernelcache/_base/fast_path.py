@@ -1,0 +1,18 @@
+"""What a memory hit needs. It imports little, so that defining a cached function is quick."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+
+# True where a memory hit needs more than the fast path gives it.
+careful: ContextVar[bool] = ContextVar("careful", default=False)
+# Called when the fast path's answers may no longer hold in any thread.
+on_change: list[Callable[[], None]] = []
+
+
+class Totals:
+    """The running counts of one function in this process. A miss is a real compile."""
+
+    def __init__(self) -> None:
+        self.hits = self.misses = 0

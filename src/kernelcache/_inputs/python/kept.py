@@ -1,0 +1,77 @@
+"""Where a call's inputs come from: this process's last scan, a memo, or a new scan."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+from kernelcache._inputs.python import scan_memo
+from kernelcache._inputs.python.found import Found, collector_paused
+
+if TYPE_CHECKING:
+    from kernelcache._inputs.python.reachable import PythonInputs
+
+# A scan is kept for each function and each set of functions and classes passed to it.
+MAX_KEPT = 256
+
+kept: dict[object, Found] = {}
+# The memos that this process has tried. If one has failed or served, it is no use again.
+_tried: set[str] = set()
+
+
+class Scans:
+    """The scans from one call's roots.
+
+    `identity` is equal for the same roots in this process. `subject` gives a text that is equal for
+    roots that are likely to be alike in another process, or is None if no memo is to be used.
+    """
+
+    def __init__(
+        self,
+        roots: Sequence[object],
+        identity: object,
+        subject: Callable[[], str] | None,
+        find_dsls: Callable[[Collection[str]], Sequence[Any]],
+    ) -> None:
+        self._roots, self._identity, self._subject = roots, identity, subject
+        self._find_dsls = find_dsls
+        self._fresh: PythonInputs | None = None
+
+    def quickest(self) -> Found:
+        """Enough for a lookup."""
+        known = kept.get(self._identity)
+        if known is not None and known.hold():
+            return known
+        name = self._subject and scan_memo.name_for(self._subject())
+        if not name or name in _tried:
+            return self.fresh()
+        _tried.add(name)
+        if recalled := scan_memo.recall(name, self._roots, self._find_dsls):
+            return self._keep(recalled)
+        from kernelcache._inputs.python import scan_plan
+
+        found = self.fresh()
+        with contextlib.suppress(Exception), collector_paused():
+            if memo := scan_plan.memo_of(found, self._roots):
+                scan_memo.write(name, memo)
+        return found
+
+    def fresh(self) -> PythonInputs:
+        """A scan made for this very call, since a wrong entry would outlive this process."""
+        from kernelcache._inputs.python.reachable import PythonInputs
+
+        if self._fresh is None:
+            named = {f"root {index}": root for index, root in enumerate(self._roots)}
+            self._fresh = found = PythonInputs(named, self._find_dsls)
+            kept.pop(self._identity, None)
+            if not found.scan.is_weak:
+                self._keep(found)
+        return self._fresh
+
+    def _keep(self, found: Found) -> Found:
+        if len(kept) >= MAX_KEPT:
+            kept.clear()
+        if self._identity is not None:
+            kept[self._identity] = found
+        return found

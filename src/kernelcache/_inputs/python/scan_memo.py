@@ -1,0 +1,156 @@
+"""The memo of a scan, with which a new process on this host skips that scan.
+
+It holds the scan's result and a plan: all the reads that the scan made, in rounds. A round reads
+from the objects that the round before it found, with its loops in C. The memo serves if each round
+gives the same values, code and types as it did, and the same objects are one object.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import hashlib
+import importlib
+import marshal
+import operator
+import os
+import sys
+import zlib
+from collections.abc import Callable, Collection, Sequence
+from itertools import compress
+from types import CodeType, ModuleType
+from typing import Any
+
+from kernelcache._base import imports
+from kernelcache._base.encoding import MISSING
+from kernelcache._base.key import RULES, digest
+from kernelcache._inputs import digests, files, packages
+from kernelcache._inputs.process import ProcessInputs
+from kernelcache._inputs.python.found import PYTHON, Found, collector_paused
+from kernelcache._inputs.python.guards import EQUAL, ONCE, SAME, Guards
+
+# These count by value. A tuple does too, if it holds nothing else.
+PLAIN = {type(None), bool, int, float, complex, str, bytes, type(Ellipsis), CodeType}
+# The objects that every plan starts with, before its roots.
+KNOWN = (MISSING, NotImplemented, sys.modules)
+TYPE = "type"
+# Ranks or runs may differ in a constant, so a memo holds its last few scans.
+_MAX_SCANS = 3
+_type_name = operator.attrgetter("__name__")
+
+
+def name_for(subject: str) -> str:
+    """The name of the memo for scans of this kind. Other code of ours may scan otherwise."""
+    if not _ours:
+        _ours.append(repr(list(files.below(os.path.dirname(__file__)))))
+    around = (RULES, PYTHON, sys.prefix, sorted(packages.COMPILERS))
+    return digest(f"scan {subject} {around} {_ours}")
+
+
+_ours: list[str] = []
+
+
+def fingerprint(values: list[Any], new: list[Any]) -> bytes:
+    """Of a round's plain values, and of the kinds of the objects that it found."""
+    kinds = list(map(_type_name, map(type, new)))
+    # Version 2 does not record which objects are shared or interned.
+    return hashlib.blake2b(marshal.dumps((values, kinds), 2), digest_size=20).digest()
+
+
+def _read(name: str) -> list[bytes]:
+    memos = digests.open_memos()
+    data = memos.read_memo(name) if memos else b""
+    is_whole = data[:4] == zlib.crc32(data[4:], int(name[:8], 16)).to_bytes(4, "big")
+    return marshal.loads(data[4:]) if data[4:] and is_whole else []
+
+
+def write(name: str, memo: dict[str, Any]) -> None:
+    if memos := digests.open_memos():
+        data = marshal.dumps([marshal.dumps(memo), *_read(name)][:_MAX_SCANS])
+        memos.write_memo(name, zlib.crc32(data, int(name[:8], 16)).to_bytes(4, "big") + data)
+
+
+def recall(
+    name: str, roots: Sequence[object], find_dsls: Callable[[Collection[str]], Sequence[Any]]
+) -> Found | None:
+    """What a scan from these roots would find, if the memo can tell."""
+    with collector_paused():
+        for data in _read(name):
+            with contextlib.suppress(Exception):  # another object may be in any place
+                return _Recalled(marshal.loads(data), roots, find_dsls)
+    return None
+
+
+class _Differs(Exception):
+    pass
+
+
+class _Recalled(Found):
+    def __init__(
+        self, memo: dict[str, Any], roots: Sequence[object], find_dsls: Callable[..., Any]
+    ) -> None:
+        super().__init__()
+        self.digest, self.arguments, self.traces = memo["digest"], memo["arguments"], memo["traces"]
+        self.packages, self.guards = memo["packages"], (guards := Guards(),)
+        self.dsls = find_dsls(self.packages)
+        if [dsl.__name__ for dsl in self.dsls] != memo["dsls"]:
+            raise _Differs
+        for row in memo["files"]:
+            _check_file(guards, *row)
+        # Kept alive, since guards and the memory tier go by their ids.
+        self._things = _follow(memo["plan"], roots, guards)
+        self.process = ProcessInputs(memo["names"], memo["strings"])
+        for module in memo["unimported"]:
+            imports.around_import(module, _record_import)
+
+
+def _record_import(module: ModuleType, execute: Callable[[], None]) -> None:
+    """Around the import of a module that a scan counted by its file."""
+    from kernelcache._inputs.python import local_imports
+
+    local_imports.record(module, execute)
+
+
+def _check_file(
+    guards: Guards, path: str, state: tuple[int, ...] | None, content: str, is_loaded: bool
+) -> None:
+    """`state` is None where it could not vouch for the content."""
+    now = files.signature(path) if is_loaded else guards.ask(files.signature, path)
+    if now is not None and is_loaded and now.ctime >= files.STARTED:
+        raise _Differs  # it may have changed since it was imported
+    if (state is None or now != state) and (digests.of_module(path) if now else "") != content:
+        raise _Differs
+
+
+def _follow(plan: list[Any], roots: Sequence[object], guards: Guards) -> list[Any]:
+    things: list[Any] = list(KNOWN)
+    pick, found = things.__getitem__, list(roots)
+    for steps, is_plain, is_new, is_old, places, expected in plan:
+        for how, owners, names in steps:
+            if how in (ONCE, EQUAL, SAME):
+                for owner, (module, function, args) in zip(owners, names, strict=True):
+                    first = () if owner is None else (pick(owner),)
+                    found.append(guards.ask(_function(module, function), *first, *args, how=how))
+            elif how == TYPE:
+                found += map(type, map(pick, owners))
+            else:
+                found += guards.read_all(how, list(map(pick, owners)), names)
+        values, new = list(compress(found, is_plain)), list(compress(found, is_new))
+        things += new
+        if not (
+            len(found) == len(is_plain)
+            and set(map(type, values)) <= {*PLAIN, tuple}
+            and all(map(operator.is_, compress(found, is_old), map(pick, places)))
+            and fingerprint(values, new) == expected
+        ):
+            raise _Differs
+        found = []
+    if len(set(map(id, things))) != len(things):
+        raise _Differs
+    return things
+
+
+def _function(module: str, name: str) -> Any:
+    if module.startswith("kernelcache."):
+        return getattr(sys.modules.get(module) or importlib.import_module(module), name)
+    return {"repr": builtins.repr, "str": str}[name]
