@@ -4,7 +4,6 @@ import argparse
 import gc
 import importlib.util
 import shutil
-import statistics
 import sys
 import tempfile
 import time
@@ -86,7 +85,6 @@ def hits():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kernels", type=int, default=100)
-    parser.add_argument("--repeat", type=int, default=5)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
@@ -109,17 +107,6 @@ def main():
             "s",
             "1.15x",
         )
-        runs = [both() for _ in range(options.repeat)]
-        for label, part, target in (
-            ("Warm start", "ready", "3x"),
-            ("Warm start, our import included", "with import", ""),
-        ):
-            row(
-                label,
-                *(statistics.median(run[side][part] for run in runs) for side in (0, 1)),
-                "ms",
-                target,
-            )
         found = measure(__file__, "hits", path=[work], **folders)
         row("Memory hit, flat arguments", *found["flat"], "µs", "1x")
         row("Memory hit, GEMM's arguments", *found["nested"], "µs", "0.33x")

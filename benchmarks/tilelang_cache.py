@@ -10,7 +10,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from common import HAS_GPU, heading, measure, row
+from common import HAS_GPU, heading, measure, row, start_hooks
 
 RACERS, ROUNDS = 3, 5
 
@@ -39,20 +39,6 @@ def child(backend, barrier):
     probe.report({"wall": wall, "cpu": cpu, "install": sum(installing)})
 
 
-def time_our_start():
-    """What hooking TileLang adds to its import."""
-    import kernelcache
-    from kernelcache._engine import activation
-
-    def timed(*args):
-        started = time.perf_counter()
-        install(*args)
-        installing.append(time.perf_counter() - started)
-
-    install, activation._install = activation._install, timed
-    kernelcache.enable()
-
-
 def compare(backend, folder):
     variables = {"KERNELCACHE_DIR": f"{folder}/ours", "TILELANG_CACHE_DIR": f"{folder}/theirs"}
     variables["TMPDIR"] = folder
@@ -76,10 +62,8 @@ def compare(backend, folder):
     print(f"{backend}: we add {added * 1e3:.0f} ms to `import tilelang`", flush=True)
 
 
-installing = []
 if sys.argv[1:2] == ["--child"]:
-    if sys.argv[3] == "ours":
-        time_our_start()
+    installing = start_hooks() if sys.argv[3] == "ours" else []
     child(sys.argv[2], sys.argv[4])
 else:
     heading("TileLang")

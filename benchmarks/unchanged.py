@@ -17,16 +17,6 @@ started = time.perf_counter()
 Softmax.compile.__wrapped__(cutlass.BFloat16, cutlass.BFloat16, 1024)
 probe.report({"seconds": time.perf_counter() - started})
 """
-GEMM = """
-import time, cutlass, probe
-from quack.gemm import RoundingMode, _compile_gemm
-half, started = cutlass.BFloat16, time.perf_counter()
-_compile_gemm(
-    half, half, half, None, "k", "k", "n", None, (128, 128), (1, 1, 1), False, True, False, None,
-    None, 0, 0, 0, False, (), False, False, False, False, False, (9, 0), RoundingMode.RN, 0, None,
-)
-probe.report({"seconds": time.perf_counter() - started})
-"""
 JAX = """
 import time, cutlass, cutlass.cute as cute, cutlass.jax as cjax, jax, jax.numpy as jnp, probe
 from quack.softmax import Softmax
@@ -111,21 +101,12 @@ def attention(repeat):
     if importlib.util.find_spec("flash_attn"):
         program = [PROGRAMS / "attention.py"]
         compare("FlashAttention forward", runs(program, repeat), "100x")
-        cached = runs(program, repeat, FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED=1)
-        compare("... beside its own disk cache", cached, "50 ms later")
 
 
 PARTS = {
     "bare": lambda repeat: compare("Bare cute.compile of softmax", runs(BARE, repeat), "5x"),
     "attention": attention,
     "jax": lambda repeat: compare("cutlass_call of softmax", runs(JAX, repeat), "5x"),
-    "quack": lambda repeat: compare(
-        "100 quack kernels",
-        runs([__file__.replace("unchanged", "cute"), "kernels", "theirs", 100], repeat),
-        "3x",
-        lambda result: result["ready"],
-    ),
-    "gemm": lambda repeat: compare("The first GEMM", runs(GEMM, repeat), ""),
     "operations": lambda repeat: HAS_GPU and operations(repeat, "tuned"),
     "start": lambda repeat: start_up(),
 }
