@@ -265,7 +265,6 @@ def double(cute):
     cute.size = lambda *args, **kwargs: 2 * original(*args, **kwargs)
 
 import cutlass.cute as cute, numpy, probe
-from cutlass.cute.runtime import make_fake_compact_tensor
 if sys.argv[1] == "after the import":
     double(cute)
 
@@ -274,7 +273,8 @@ def fill(x: cute.Tensor):
     x[0] = float(cute.size(x))
 
 x = numpy.zeros(4, "float32")
-cute.compile(fill, make_fake_compact_tensor(cute.Float32, (4,)), options="--enable-tvm-ffi")(x)
+tensor = cute.runtime.from_dlpack(x)
+cute.compile(fill, tensor)(tensor)
 probe.report(int(x[0]))
 """
 

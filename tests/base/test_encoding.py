@@ -141,10 +141,10 @@ def test_less_common_values_come_back(value):
     assert text(back) == text(value)
 
 
-def test_order_and_sharing_make_no_difference():
+def test_sharing_and_the_order_of_a_set_make_no_difference():
     word = "".join(["ab", "c"])
     assert text((word, word)) == text(("abc", "".join(["a", "bc"])))
-    assert text({"a": 1, "b": 2}) == text({"b": 2, "a": 1})
+    assert text({"a": 1, "b": 2}) != text({"b": 2, "a": 1})
     assert text({0, 8, 16}) == text({16, 8, 0})
     assert text(collections.OrderedDict(a=1, b=2)) != text(collections.OrderedDict(b=2, a=1))
 

@@ -72,8 +72,8 @@ def test_position_keyword_and_default_are_one_entry(project):
 
     for _ in range(2):
         assert len({build(1), build(1, 2), build(b=2, a=1), build(1, c=3)}) == 1
-    assert build(1, x=1, y=2) is build(1, y=2, x=1)
-    assert build.cache_info().misses == len(project.entries("result")) == 2
+    assert build(1, x=1, y=2) != build(1, y=2, x=1)  # the function can see their order
+    assert build.cache_info().misses == len(project.entries("result")) == 3
 
 
 def test_equal_values_of_different_types_are_separate_entries(project):

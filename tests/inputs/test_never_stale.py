@@ -366,7 +366,9 @@ CHANGES = {
     "default factory": "kernel.F.default_factory = lambda: 1",
     "enum attribute": "kernel.E.A.k = 1",
     "annotation": "kernel.helper.__annotations__ = {'x': 1}",
-    "module's class": "kernel.m.__class__ = type('M', (type(sys),), {'k': property(lambda m: 1)})",
+    # Without __getattr__, Python 3.14 itself overlooks the property in code that has run before.
+    "module's class": "kernel.m.__class__ = type('M', (type(sys),), "
+    "{'k': property(lambda m: 1), '__getattr__': lambda m, name: getattr(0, name)})",
 }
 CHANGING = """
 import collections, enum, functools, os, types

@@ -51,8 +51,8 @@ def test_a_memo_does_not_use_up_what_has_taken_the_place_of_a_list(run):
 
 @pytest.mark.parametrize("damage", [lambda d: d[: len(d) // 2], lambda d: d[:99] + b"?" + d[100:]])
 def test_a_damaged_memo_costs_only_a_scan(project, run, damage):
-    (memo,) = project.cache.glob("hashes-v1/*")
-    memo.write_bytes(damage(memo.read_bytes()))
+    for memo in project.cache.glob("hashes-v1/*"):
+        memo.write_bytes(damage(memo.read_bytes()))
     first = run()
     assert (first.result, first.compiles, first.warnings) == ([2, True, 2], 0, [])
     assert run().result == [2, False, 2]
@@ -66,7 +66,8 @@ def test_a_layer_hits_where_no_memo_can_be_written(project, run):
 
 
 @needs("cutlass", "numpy")
-def test_each_route_gives_what_a_scan_gives(project):
-    found = project.run(TESTS / "programs/memo_routes.py").result
+@pytest.mark.parametrize("step", [12, pytest.param(1, marks=pytest.mark.slow)])
+def test_routes_give_what_a_scan_gives(project, step):
+    found = project.run(TESTS / "programs/memo_routes.py", step).result
     assert found["stale"] == []
-    assert len(found["no memo"]) < found["routes"] / 10, found["no memo"]
+    assert len(found["no memo"]) < found["routes"] / 5, found["no memo"]

@@ -1,4 +1,4 @@
-"""Runs each route of `tests/stale` in several forks that share a cache, with no DSL."""
+"""Runs every Nth route of `tests/stale` in several forks that share a cache, with no DSL."""
 
 import importlib
 import os
@@ -55,7 +55,8 @@ def main():
         importlib.import_module(f"kernelcache.{name}")  # once, for all forks
     sys.path.insert(0, os.getcwd())
     sys.dont_write_bytecode, dealer = True, Dealer(1)
-    stale, no_memo, table = [], [], routes.HOLDERS | routes.ENCODERS
+    stale, no_memo = [], []
+    table = dict(list((routes.HOLDERS | routes.ENCODERS).items())[:: int(sys.argv[1])])
     for index, (name, route) in enumerate(table.items()):
         strand = Strand(f"strand{index}", dealer)
         strand.layers, strand.modules = [(name, route)], [f"{strand.name}.layer{n}" for n in (0, 1)]

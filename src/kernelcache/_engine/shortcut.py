@@ -70,10 +70,10 @@ class Call(Compile[Any]):
         owners = [opaque_package_of(root) for root in arguments.roots]
         own = [root for root, owner in zip(arguments.roots, owners, strict=True) if owner is None]
         packages = tuple(sorted(set(filter(None, owners))))
+        self._subject: tuple[object, ...] = (packages, *own)
         self._scans = Scans(
             (recipe, _Packages(packages), *own),
             identity and (identity, recipe.sources, packages, *map(id, own)),
-            None if lookup.settings.verify else lambda: self.subject(packages, *own),
             tracers.among,
         )
         self._found: Found | None = None
@@ -91,13 +91,14 @@ class Call(Compile[Any]):
     def missed(self) -> None:
         """For subclasses: no shortcut was found, and the function is about to run."""
 
-    def subject(self, *roots: object) -> str:
+    def subject(self) -> str:
         """Tells its scan's memo from those of other calls."""
-        return f"{self.family} {outline(roots)}"
+        return f"{self.family} {outline(self._subject)}"
 
     @property
     def found(self) -> Found:
-        return self._found or self._take(self._scans.quickest())
+        subject = None if self.lookup.settings.verify else self.subject
+        return self._found or self._take(self._scans.quickest(subject))
 
     @property
     def scanned(self) -> PythonInputs:

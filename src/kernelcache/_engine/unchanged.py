@@ -17,7 +17,7 @@ from kernelcache._engine.artifact import Output
 from kernelcache._engine.lookup import Lookup
 from kernelcache._engine.shortcut import Call
 from kernelcache._inputs.arguments import Arguments
-from kernelcache._inputs.python.recipe import Recipe, StandIn
+from kernelcache._inputs.python.recipe import Recipe, StandIn, outline
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.scan import Scan
@@ -56,8 +56,8 @@ class UnchangedCall(Call):
         redact, arguments = environment.redactor().constant, self.found.arguments
         lookup.text = lambda: arguments_in({name: redact(v) for name, v in arguments.items()})
 
-    def subject(self, *roots: object) -> str:
-        return super().subject(*self._given.arguments.values())
+    def subject(self) -> str:
+        return f"{self.family} {outline(tuple(self._given.arguments.values()))}"
 
     def pack(self, result: Any, out: Output) -> None:
         if not self.lookup.untracked and (changed := self.scanned.changed()):

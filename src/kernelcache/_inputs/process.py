@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 from kernelcache._base import environment, target
@@ -40,13 +40,10 @@ _MODES: dict[str, tuple[str, str, object]] = {
 class ProcessInputs:
     """Decides once, from a scan's names and strings, what to look at in each lookup."""
 
-    def __init__(self, names: Collection[str], strings: set[str]) -> None:
-        # The shell sets "_" to the command's path, and code is full of that string.
-        self._strings = strings - {"_"}
+    def __init__(self, names: Collection[str], strings: Container[str]) -> None:
+        self._strings = strings
         self._modes = [name for name in _MODES if name in names]
-        self._queries_gpu = not (
-            DEVICE_QUERIES.isdisjoint(names) and DEVICE_QUERIES.isdisjoint(strings)
-        )
+        self._queries_gpu = any(query in names or query in strings for query in DEVICE_QUERIES)
         self._asks_log_level = any(name in names for name in LOG_LEVEL_QUERIES)
         self._uses_nvrtc = any(name in names for name in _NVRTC)
         self._variables: tuple[Mapping[str, str], dict[str, str]] | None = None
@@ -73,8 +70,9 @@ class ProcessInputs:
         return found
 
     def _read_variables(self, variables: Mapping[str, str]) -> dict[str, str]:
-        found = {name: variables[name] for name in variables.keys() & self._strings}
-        found |= {name: target.resolved(name) for name in target.VARIABLES.keys() & self._strings}
+        found = {name: value for name, value in variables.items() if name in self._strings}
+        found |= {name: target.resolved(name) for name in target.VARIABLES if name in self._strings}
+        found.pop("_", None)  # the shell sets it to the command's path, and code is full of it
         return {
             f"variable {name}": value
             for name, value in found.items()

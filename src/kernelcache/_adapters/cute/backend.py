@@ -116,9 +116,9 @@ def _install(cutlass: ModuleType) -> None:
 
 def _asks_gpu(original: Any, *args: Any, **kwargs: Any) -> Any:
     """With `min_blocks_per_mp`, a trace depends on whether the target's GPU is present."""
-    if observer := sys.modules.get("kernelcache._inputs.observer"):
+    if report := getattr(sys.modules.get("kernelcache._inputs.observer"), "report", None):
         (asked := Manifest()).add(HOST, "GPU", "GPU model")
-        observer.report(asked)
+        report(asked)
     return original(*args, **kwargs)
 
 

@@ -21,29 +21,26 @@ _tried: set[str] = set()
 
 
 class Scans:
-    """The scans from one call's roots.
-
-    `identity` is equal for the same roots in this process. `subject` gives a text that is equal for
-    roots that are likely to be alike in another process, or is None if no memo is to be used.
-    """
+    """The scans from one call's roots. `identity` is equal for the same roots in this process."""
 
     def __init__(
         self,
         roots: Sequence[object],
         identity: object,
-        subject: Callable[[], str] | None,
         find_dsls: Callable[[Collection[str]], Sequence[Any]],
     ) -> None:
-        self._roots, self._identity, self._subject = roots, identity, subject
-        self._find_dsls = find_dsls
+        self._roots, self._identity, self._find_dsls = roots, identity, find_dsls
         self._fresh: PythonInputs | None = None
 
-    def quickest(self) -> Found:
-        """Enough for a lookup."""
+    def quickest(self, subject: Callable[[], str] | None) -> Found:
+        """Enough for a lookup. With no `subject`, no memo is used.
+
+        `subject` gives the same text for roots that are likely to be alike in another process.
+        """
         known = kept.get(self._identity)
         if known is not None and known.hold():
             return known
-        name = self._subject and scan_memo.name_for(self._subject())
+        name = subject and scan_memo.name_for(subject())
         if not name or name in _tried:
             return self.fresh()
         _tried.add(name)

@@ -81,6 +81,20 @@ def recall(
     return None
 
 
+class Strings:
+    """Those that a scan came upon, by their digests, since one may be a secret."""
+
+    def __init__(self, tokens: set[str]) -> None:
+        self._tokens = tokens
+
+    @staticmethod
+    def token(text: str) -> str:
+        return digest(text)[:12]
+
+    def __contains__(self, text: object) -> bool:
+        return self.token(str(text)) in self._tokens
+
+
 class _Differs(Exception):
     pass
 
@@ -99,7 +113,7 @@ class _Recalled(Found):
             _check_file(guards, *row)
         # Kept alive, since guards and the memory tier go by their ids.
         self._things = _follow(memo["plan"], roots, guards)
-        self.process = ProcessInputs(memo["names"], memo["strings"])
+        self.process = ProcessInputs(memo["names"], Strings(memo["strings"]))
         for module in memo["unimported"]:
             imports.around_import(module, _record_import)
 

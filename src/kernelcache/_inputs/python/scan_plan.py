@@ -8,13 +8,14 @@ from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from kernelcache._base import environment
 from kernelcache._base.encoding import MISSING
 from kernelcache._inputs import packages
 from kernelcache._inputs.process import ProcessInputs
 from kernelcache._inputs.python import bytecode, ownership
 from kernelcache._inputs.python.guards import EQUAL, ONCE, SAME, TUPLE, VIEWS, Guards, Read
 from kernelcache._inputs.python.reachable import PythonInputs
-from kernelcache._inputs.python.scan_memo import KNOWN, PLAIN, TYPE, fingerprint
+from kernelcache._inputs.python.scan_memo import KNOWN, PLAIN, TYPE, Strings, fingerprint
 
 _CALLS = (ONCE, EQUAL, SAME)
 _SCALARS = PLAIN - {bytes, CodeType}
@@ -24,6 +25,9 @@ def memo_of(found: PythonInputs, roots: Sequence[object]) -> dict[str, Any] | No
     """None if another process could not repeat all that the scan looked at."""
     scan = found.scan
     if scan.uncacheable or not scan.guards.is_complete:
+        return None
+    redact = environment.redactor().constant
+    if any(redact(text) != text for text in found.arguments.values()):  # a memo holds no secret
         return None
     scan.guards.once(packages.users_among, tuple(packages.asked))
     planner = _Planner([*scan.guards.reads(), *scan.file_guards.reads()])
@@ -37,7 +41,7 @@ def memo_of(found: PythonInputs, roots: Sequence[object]) -> dict[str, Any] | No
         "packages": scan.packages,
         "dsls": [dsl.__name__ for dsl in found.dsls],
         "names": ProcessInputs.telling(scan.names),
-        "strings": {text for text in scan.strings if "\n" not in text},
+        "strings": set(map(Strings.token, scan.strings)),
         "unimported": [name for name, path in scan.unimported.items() if path is not None],
         "files": [
             (path, None if state is None or state.is_racy else tuple(state), content, is_loaded)
