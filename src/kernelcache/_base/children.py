@@ -21,9 +21,10 @@ _is_arranged = False
 
 class Heritage:
     def __reduce__(self) -> tuple[object, ...]:
-        from kernelcache._base.config import as_variables
-
-        return eval, (_IN_CHILD, {"variables": as_variables(), "enabled": adapters.enabled})
+        # Until that is imported, the variables that a child gets anyway say all.
+        config = sys.modules.get("kernelcache._base.config")
+        variables = config.as_variables() if config else {}
+        return eval, (_IN_CHILD, {"variables": variables, "enabled": adapters.enabled})
 
 
 def arrange() -> None:
