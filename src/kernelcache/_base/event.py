@@ -53,11 +53,17 @@ class CompileEvent:
     pid: int = 0
     rank: int | None = None
     own_ms: float | None = None  # in the events of older releases
+    job: str = ""
+    in_layer: bool = False  # a disk hit that a read-only layer served
+    remote_failure: str = ""  # why it had to do without the remote
 
     def as_dict(self) -> dict[str, Any]:
         fields = dict(vars(self))
         if self.own_ms is None:
             del fields["own_ms"]
+        for name in ("job", "in_layer", "remote_failure"):
+            if not fields[name]:
+                del fields[name]
         return fields
 
     def __str__(self) -> str:

@@ -40,6 +40,7 @@ class Settings(NamedTuple):
     lock_timeout: float = 300.0
     verify: bool = False
     log: str = "off"
+    job: str | None = None
     on_compile: str = "allow"
     max_size: int = 10 << 30
     max_files: int = 200_000
@@ -57,6 +58,8 @@ class Settings(NamedTuple):
 
 _TRUE = ("1", "true", "yes", "y", "on")
 _FALSE = ("0", "false", "no", "n", "off")
+# Every event holds it.
+_MAX_JOB = 200
 _URL = re.compile(r"\w\w+://|(s3|gs|az|rediss?|file):/")
 # What a shell would have dealt with. An env file, a unit file or a pod's spec leaves it in.
 _SHELL_SYNTAX = {
@@ -115,6 +118,13 @@ def _parse_jobs(value: object) -> int:
     if not re.fullmatch(r"auto|\+?[0-9]{1,4}", _word(value)):
         raise ValueError("expected a number of workers such as 8, 1 for none, or auto")
     return int(_word(value).replace("auto", "0"))
+
+
+def parse_job(value: object) -> str:
+    text = str(value).strip()
+    if not (0 < len(text) <= _MAX_JOB and text.isprintable()):
+        raise ValueError(f"expected a name of up to {_MAX_JOB} printable characters")
+    return text
 
 
 def _parse_log(value: object) -> str:
@@ -229,6 +239,7 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "lock_timeout": parse_duration,
     "verify": parse_switch,
     "log": _parse_log,
+    "job": parse_job,
     "on_compile": _parse_on_compile,
     "max_size": parse_max_size,
     "max_files": parse_max_files,

@@ -13,7 +13,7 @@ _COMMANDS = {
     "run": "run",
     "env": "run",
     "precompile": "precompile",
-    "stats": "history",
+    "stats": "stats",
     "why": "history",
     "report": "report",
     "ls": "entries",

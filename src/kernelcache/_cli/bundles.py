@@ -4,35 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import click
 
-from kernelcache._base.entry import Entry, Header
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import Address
 from kernelcache._base.messages import cause
-from kernelcache._cli import output, transfers
+from kernelcache._cli import output, tiers, transfers
 from kernelcache._cli.output import counted
 from kernelcache._cli.selection import Selection, selection_options
-from kernelcache._store.bundle import BadBundle, Bundle, why_not
-
-
-def opened(path: str) -> Bundle:
-    try:
-        return Bundle(path)
-    except (BadBundle, OSError) as error:
-        raise output.Failure(f"cannot read the bundle {path}: {why_not(error)}.") from None
-
-
-def headers_in(source: Bundle) -> Iterator[tuple[Address, Header | None]]:
-    """None for an entry that is damaged."""
-    for address in output.progress(list(source), "Reading entries"):
-        try:
-            yield address, Entry(source.get(address) or b"", address).header
-        except (BadEntry, OSError):
-            yield address, None
+from kernelcache._store.bundle import BadBundle, why_not
 
 
 @click.command()
@@ -60,7 +40,7 @@ def bundle(file: str, as_json: bool, **selection: Any) -> None:
 @output.json_option
 def import_(file: str, as_json: bool) -> None:
     """Merge a bundle into the cache. The status is 1 if an entry is left out."""
-    transfer, source = transfers.start(), opened(file)
+    transfer, source = transfers.start(), tiers.open_bundle(file)
     transfers.warn_if_too_much(source.status.st_size, len(source))
     added = 0
     try:

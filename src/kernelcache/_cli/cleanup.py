@@ -16,7 +16,7 @@ from kernelcache._base.entry import Entry, Header
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import Address
 from kernelcache._base.messages import cause
-from kernelcache._cli import bundles, folder, options, output, remote, transfers
+from kernelcache._cli import folder, options, output, remote_tier, tiers, transfers
 from kernelcache._cli.output import counted
 from kernelcache._store import evicted, listing, trim
 from kernelcache._store.directory import ENTRIES, Directory
@@ -132,24 +132,21 @@ def rm(names: tuple[str, ...], withdraws: bool, dry_run: bool, as_json: bool) ->
         chosen = _select(directory.path, files, headers, names)
         _report(directory, _remove(directory, chosen, dry_run), as_json, dry_run)
         return
-    with remote.connected(to_write=not dry_run) as link:
-        listed = {item.address.name: item for item in remote.everything(link)}
+    with remote_tier.connected(to_write=not dry_run) as remote:
+        listed = {item.name: item for item in remote.listed()}
         here = {file.name for file in files}
         only_there = [item for name, item in listed.items() if name not in here]
         # A name is in the entries themselves, but a key is in the listing.
         if not all(_KEY.fullmatch(os.path.basename(name)) for name in names):
-            read = functools.partial(remote.header_of, link)
-            headers += filter(None, remote.in_parallel(read, only_there, "Reading the remote"))
+            headers += [header for _, header in remote.headers(only_there) if header]
         files += [listing.File(0, item.size, "", item.address.name) for item in only_there]
-        chosen = _select(f"{directory.path} or {link.name}", files, headers, names)
-        there = [listed[file.name].address for file in chosen if file.name in listed]
+        chosen = _select(f"{directory.path} or {remote.name}", files, headers, names)
+        there = [listed[file.name] for file in chosen if file.name in listed]
         if not dry_run:
-            remote.in_parallel(
-                lambda a: link.once(lambda: link.backend.remove(a)), there, "Withdrawing"
-            )
+            remote.remove(there)
     if not as_json:
         verb = "Would withdraw" if dry_run else "Withdrew"
-        output.line(f"{verb} {counted(len(there), 'entry')} from {link.name}.")
+        output.line(f"{verb} {counted(len(there), 'entry')} from {remote.name}.")
     removal = _remove(directory, [file for file in chosen if file.name in here], dry_run)
     _report(directory, removal, as_json, dry_run, more={"withdrawn": len(there)})
 
@@ -247,7 +244,7 @@ def verify(bundle: str | None, repair: bool, as_json: bool) -> None:
 
 def _verify_bundle(path: str, as_json: bool) -> None:
     """With trusted keys set, it checks signatures too."""
-    bundle, keys, problems = bundles.opened(path), transfers.checked_keys(), {}
+    bundle, keys, problems = tiers.open_bundle(path), transfers.checked_keys(), {}
     for address in output.progress(list(bundle), "Verifying"):
         try:
             data = bundle.get(address) or b""

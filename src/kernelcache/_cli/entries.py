@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import click
 
 from kernelcache._base import explain
+from kernelcache._base.config import settings
 from kernelcache._base.entry import RESULT, Entry, Header
 from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import Address, arguments_in
+from kernelcache._base.key import arguments_in
 from kernelcache._base.messages import cause
-from kernelcache._cli import bundles, folder, options, output
+from kernelcache._cli import folder, options, output, tiers
+from kernelcache._cli.tiers import Stored
 from kernelcache._engine import reasons
-from kernelcache._store import listing
-from kernelcache._store.directory import Directory
 
 # The kind of an entry whose header cannot be read.
 DAMAGED = "damaged"
@@ -34,46 +35,56 @@ class Row(NamedTuple):
     bytes: int
     cost_ms: float
     used: float
+    # The cache folder, a layer, a bundle or the remote.
+    tier: str
 
     @classmethod
-    def of(cls, address: Address, header: Header | None, size: int, used: float) -> Row:
-        header = header or Header(address, kind=DAMAGED)
+    def of(cls, stored: Stored, header: Header | None) -> Row:
+        header = header or Header(stored.address, kind=DAMAGED)
         key, target = arguments_in(header.inputs), header.inputs.get("target", "")
-        kind, cost_ms = header.kind, header.cost_ms
-        return cls(address.digest, kind, header.op, header.dsl, key, target, size, cost_ms, used)
-
-
-def _rows(directory: Directory) -> Iterator[Row]:
-    for file, header in folder.headers(directory, folder.entry_files(directory)):
-        yield Row.of(folder.address_of(file), header, file.size, file.used)
-
-
-def _rows_in(path: str) -> Iterator[Row]:
-    """A bundle holds no times, so the file's own stands for them."""
-    bundle = bundles.opened(path)
-    for address, header in bundles.headers_in(bundle):
-        yield Row.of(address, header, bundle.size(address), bundle.status.st_mtime)
+        about = (header.kind, header.op, header.dsl, key, target)
+        return cls(
+            stored.address.digest,
+            *about,
+            stored.size,
+            header.cost_ms,
+            stored.used,
+            stored.tier.name,
+        )
 
 
 @click.command()
 @click.argument("words", nargs=-1, metavar="[BUNDLE] [NAME]")
 @click.option("-a", "--all", "every_kind", is_flag=True, help="Also shortcuts and source lists.")
+@options.remote_option
+@options.full_option
 @output.json_option
-def ls(words: tuple[str, ...], every_kind: bool, as_json: bool) -> None:
-    """List the entries of the cache, the most recently used last, or those of a bundle.
+def ls(
+    words: tuple[str, ...], every_kind: bool, of_remote: bool, full: bool, as_json: bool
+) -> None:
+    """List the entries of the cache and its layers, the most recently used last.
 
     NAME is a part of a function's name, or a pattern.
     """
-    if len(words) > 2:
-        raise click.UsageError("expected one bundle and one name at most")
-    first = words[0] if words else ""
-    if len(words) == 2 or os.path.isfile(first) or "/" in first or first.endswith(".bundle"):
-        found, words = _rows_in(words[0]), words[1:]
-    else:
-        found = _rows(folder.current())
-    matches = options.matcher(words[0] if words else None)
-    rows = (row for row in found if matches(row.op))
+    rows = (Row.of(*one) for one in _chosen(words, of_remote=of_remote, full=full))
     print_rows(rows, every_kind=every_kind, as_json=as_json)
+
+
+def _chosen(words: tuple[str, ...], *, of_remote: bool, full: bool) -> Iterable[tiers.Described]:
+    if len(words) > 2 - of_remote:
+        raise click.UsageError(f"expected {'' if of_remote else 'one bundle and '}one name at most")
+    first = words[0] if words else None
+    if of_remote:
+        from kernelcache._cli.remote_tier import connected
+
+        with connected(to_write=False) as remote:
+            return remote.survey(options.matcher(first), full=full)
+    if first and (len(words) == 2 or os.path.isfile(first) or re.search(r"/|\.bundle$", first)):
+        found, words = tiers.BundleTier(tiers.open_bundle(first)).listed(), words[1:]
+    else:
+        found = tiers.listed(tiers.local())
+    matches = options.matcher(words[0] if words else None)
+    return (one for one in tiers.described(found) if matches(one[1].op if one[1] else ""))
 
 
 def print_rows(found: Iterable[Row], *, every_kind: bool, as_json: bool) -> None:
@@ -84,25 +95,28 @@ def print_rows(found: Iterable[Row], *, every_kind: bool, as_json: bool) -> None
         return
     if not rows:
         click.echo("No entries.", err=True)
+    layers = {row.tier for row in rows} & {*settings().read_only}
     cells = [
         (
             row.entry[: folder.SHORT_KEY],
             output.size(row.bytes),
-            output.moment(row.used)[:-3],
+            output.moment(row.used)[:-3] if row.used else "",
+            *([os.path.basename(row.tier) * (row.tier in layers)] if layers else []),
             row.op if row.kind == RESULT else f"{row.op} ({row.kind})".lstrip(),
             row.key,
         )
         for row in rows
     ]
-    output.table(("key", "size", "used", "function", "arguments"), cells, right=[1])
+    titles = ("key", "size", "used", *(["layer"] if layers else []), "function", "arguments")
+    output.table(titles, cells, right=[1])
 
 
-def _open(directory: Directory, key: str, among: list[listing.File]) -> tuple[listing.File, Entry]:
-    file = folder.with_key(key, among)
+def _open(key: str, among: list[Stored]) -> tuple[Stored, Entry]:
+    stored = folder.with_key(key, among)
     try:
-        data = file and directory.read(f"{file.folder}/{file.name}", touch=False)
-        if file is not None and data is not None:
-            return file, Entry(data, folder.address_of(file))
+        data = stored.tier.get(stored.address) if stored else None
+        if stored is not None and data is not None:
+            return stored, Entry(data, stored.address)
     except BadEntry as error:
         raise output.Failure(
             f"the entry {key} is damaged: {error}. `kernelcache verify --repair` removes it."
@@ -110,13 +124,13 @@ def _open(directory: Directory, key: str, among: list[listing.File]) -> tuple[li
     except OSError as error:
         raise output.Failure(f"cannot read the entry {key} ({cause(error)}).") from None
     raise output.Failure(
-        f"no entry in {directory.path} has the key {key!r}. `kernelcache ls` lists the keys."
+        f"no entry in {folder.current().path} has the key {key!r}. `kernelcache ls` lists the keys."
     )
 
 
-def _sources(directory: Directory, header: Header) -> dict[str, str] | None:
+def _sources(stored: Stored, header: Header) -> dict[str, str] | None:
     digest = header.inputs.get("sources")
-    return reasons.stored_sources(directory, digest) if digest else None
+    return reasons.stored_sources(stored.tier.get, digest) if digest else None
 
 
 @click.command()
@@ -127,17 +141,16 @@ def show(key: str, as_json: bool) -> None:
 
     KEY is a digest from `ls`, `why` or an event, an entry's file name, or the start of either.
     """
-    directory = folder.current()
-    file, entry = _open(directory, key, folder.entry_files(directory))
+    stored, entry = _open(key, tiers.listed(tiers.local()))
     header, target = entry.header, entry.header.points_to
-    row = Row.of(header.address, header, file.size, file.used)
+    row = Row.of(stored, header)
     details: dict[str, Any] = {
         "parts": header.parts,
         "notes": header.notes,
-        "sources": _sources(directory, header) or {},
+        "sources": _sources(stored, header) or {},
         "payloads": entry.sizes(),
     }
-    path, points_to = folder.path_of(directory, file), target.digest if target else None
+    path, points_to = stored.tier.path_of(stored.address), target.digest if target else None
     if as_json:
         output.print_json({**row._asdict(), "path": path, "points_to": points_to, **details})
         return
@@ -166,11 +179,11 @@ def show(key: str, as_json: bool) -> None:
 @output.json_option
 def diff(keys: tuple[str, str], as_json: bool) -> None:
     """Show how two entries differ, the likeliest cause first."""
-    directory = folder.current()
-    files = folder.entry_files(directory)
-    headers = [_open(directory, key, files)[1].header for key in keys]
+    among = tiers.listed(tiers.local())
+    opened = [_open(key, among) for key in keys]
+    headers = [entry.header for _, entry in opened]
     old, new = ({"function": header.op, **header.inputs} for header in headers)
-    earlier, later = (_sources(directory, header) for header in headers)
+    earlier, later = (_sources(stored, entry.header) for stored, entry in opened)
     if earlier is not None and later is not None:
         old, new = old | earlier, new | later
     # A reason leaves out what follows from its causes. Here that comes last.

@@ -34,6 +34,9 @@ class Brief(NamedTuple):
     trace_ms: float
     load_ms: float
     own_ms: float
+    job: str
+    in_layer: bool
+    remote_failed: bool
     line: str
 
 
@@ -43,9 +46,9 @@ _USUAL = re.compile(
     r'"wall_ms":<number>,"key":"[^"]*","hits":[^"]*"misses":[^"]*"reason":"<text>",'
     r'"entry":"[^"]*","trace_ms":<number>,"compile_ms":<number>,"wait_ms":<number>,'
     r'"load_ms":<number>,"saved_ms":<number>,"time":<number>,"host":"[^"]*","pid":[^"]*'
-    r'"rank":\w+(?:,"own_ms":<number>)?\}$'.replace("<text>", r'([^"\\]*)').replace(
-        "<number>", r"([0-9]{1,11}\.[0-9]+)"
-    )
+    r'"rank":\w+(?:,"own_ms":<number>)?(?:,"job":"<text>")?(,"in_layer":true)?\}$'.replace(
+        "<text>", r'([^"\\]*)'
+    ).replace("<number>", r"([0-9]{1,11}\.[0-9]+)")
 )
 _TYPES: dict[str, tuple[type, ...]] = {
     "str": (str,),
@@ -73,26 +76,26 @@ def parse(line: str) -> CompileEvent | None:
     return event if is_sound else None
 
 
-def _briefs(directory: Directory, file: listing.File, since: float) -> Iterator[Brief]:
+def in_file(path: str, since: float = 0.0, job: str | None = None) -> Iterator[Brief]:
     match, make = _USUAL.match, tuple.__new__
-    path = folder.path_of(directory, file)
     # Writers may rename or trim the file meanwhile.
     with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as lines:
         for line in lines:
             if usual := match(line):
                 (op, dsl, outcome, compiled, wall, reason, trace, spent, wait, load, saved, when,
-                 own) = usual.groups()  # fmt: skip
+                 own, label, in_layer) = usual.groups()  # fmt: skip
                 fields = (float(when), op, dsl, outcome, compiled == "true", reason, float(wall),
                           float(spent), float(wait), float(saved), float(trace), float(load),
-                          float(own or wall), line)  # fmt: skip
+                          float(own or wall), label or "", bool(in_layer), False, line)  # fmt: skip
             elif event := parse(line):
                 own_ms = event.wall_ms if event.own_ms is None else event.own_ms
                 fields = (event.time, event.op, event.dsl, event.outcome, event.compiled,
                           event.reason, event.wall_ms, event.compile_ms, event.wait_ms,
-                          event.saved_ms, event.trace_ms, event.load_ms, own_ms, line)  # fmt: skip
+                          event.saved_ms, event.trace_ms, event.load_ms, own_ms, event.job,
+                          event.in_layer, bool(event.remote_failure), line)  # fmt: skip
             else:
                 continue
-            if fields[0] >= since:
+            if fields[0] >= since and (job is None or fields[-4] == job):
                 yield make(Brief, fields)
 
 
@@ -113,10 +116,10 @@ def _files(directory: Directory, since: float) -> Iterator[listing.File]:
     return output.progress(sorted(wanted, key=_end, reverse=True), "Reading events")
 
 
-def read(directory: Directory, since: float = 0.0) -> Iterator[Brief]:
+def read(directory: Directory, since: float = 0.0, job: str | None = None) -> Iterator[Brief]:
     """In no order."""
     for file in _files(directory, since):
-        yield from _briefs(directory, file, since)
+        yield from in_file(folder.path_of(directory, file), since, job)
 
 
 class Latest:
@@ -141,11 +144,15 @@ class Latest:
 
 
 def latest(
-    directory: Directory, count: int, wanted: Callable[[Brief], bool], since: float = 0.0
+    directory: Directory,
+    count: int,
+    wanted: Callable[[Brief], bool],
+    since: float = 0.0,
+    job: str | None = None,
 ) -> list[CompileEvent]:
     kept = Latest(count)
     for file in _files(directory, since):
         if _end(file) >= kept.threshold:
-            for brief in filter(wanted, _briefs(directory, file, since)):
+            for brief in filter(wanted, in_file(folder.path_of(directory, file), since, job)):
                 kept.add(brief)
     return kept.events()

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator
+from typing import Protocol, TypeVar
 
 from kernelcache._base.config import settings
 from kernelcache._base.entry import RESULT, Header
@@ -26,6 +27,17 @@ _KIND_WITHIN = 512
 # So many reads are asked for at once, since a cold disk is slow to answer one by one.
 _BATCH = 64
 _READ = os.O_RDONLY | os.O_NONBLOCK
+
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def used(self) -> float: ...
+
+
+_N = TypeVar("_N", bound=_Named)
 
 
 def current() -> Directory:
@@ -93,7 +105,7 @@ def headers(
             yield file, None
 
 
-def with_key(key: str, among: Iterable[listing.File]) -> listing.File | None:
+def with_key(key: str, among: Iterable[_N]) -> _N | None:
     """KEY is a digest, a file's name or path, or the start of one. Raises if it is ambiguous."""
     start = os.path.basename(key.strip()).lower()
     found = [
@@ -104,6 +116,9 @@ def with_key(key: str, among: Iterable[listing.File]) -> listing.File | None:
     if len(found) > 1:
         raise output.Failure(
             f"the key {key} is ambiguous: {len(found):,} entries start so. Give more digits:",
-            *(f"  {address_of(file).digest}" for file in sorted(found)[-_MAX_CANDIDATES:]),
+            *(
+                f"  {file.name[FAMILY_LENGTH + 1 :]}"
+                for file in sorted(found, key=lambda file: file.used)[-_MAX_CANDIDATES:]
+            ),
         )
     return found[0] if found else None

@@ -1,106 +1,11 @@
-"""`stats` and `why`: what the events say."""
+"""`why`: the latest compiles and their reasons."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
-from typing import Any
-
 import click
 
-from kernelcache._base.config import settings
 from kernelcache._base.event import CompileEvent, Outcome
-from kernelcache._base.messages import cause
-from kernelcache._base.quantities import as_typed
 from kernelcache._cli import events, folder, options, output
-from kernelcache._cli.output import counted, duration
-from kernelcache._cli.summary import Summary
-from kernelcache._store import listing, tally
-from kernelcache._store.directory import ENTRIES, Directory
-
-_TOP = 10
-
-
-def _of(used: int, limit: int, spell: Callable[[int], str]) -> str:
-    return f"{spell(used)} of {spell(limit)}" if limit else f"{spell(used)}, with no limit"
-
-
-@click.command()
-@options.since_option
-@click.option("--zero", is_flag=True, help="Afterwards, start counting from zero again.")
-@output.json_option
-def stats(since: float | None, zero: bool, as_json: bool) -> None:
-    """Show hit rate, time saved, size and the costliest functions."""
-    directory, now = folder.current(), time.time()
-    since = max(since or 0.0, tally.zeroed(directory))
-    summary = Summary()
-    for event in events.read(directory, since):
-        summary.add(event)
-    figures = {"since": since or None, **_contents(directory), **summary.as_dict()}
-    if zero:
-        try:
-            tally.zero(directory, now)
-        except OSError as error:
-            raise output.Failure(
-                f"cannot zero the statistics of {directory.path} ({cause(error)})."
-            ) from None
-    if as_json:
-        output.print_json(figures)
-        return
-    _print_totals(figures)
-    _print_functions(summary)
-    if zero:
-        output.heading("The counts now start from zero.")
-
-
-def _contents(directory: Directory) -> dict[str, Any]:
-    files = list(folder.files(directory))
-    return {
-        "dir": directory.path,
-        "entries": folder.count_results(directory, [f for f in files if f.kind == ENTRIES]),
-        **listing.usage(files)._asdict(),
-        "max_size": as_typed(settings().max_size),
-        "max_files": as_typed(settings().max_files),
-    }
-
-
-def _print_totals(figures: dict[str, Any]) -> None:
-    rate = "no lookups yet" if figures["hit_rate"] is None else f"{figures['hit_rate']:.1%}"
-    hits = "{disk_hits:,} disk, {remote_hits:,} remote, {waited:,} after a wait".format(**figures)
-    compiles = f"{figures['compiled']:,} in {duration(figures['compile_ms'])}"
-    troubles = {"Uncacheable": "uncacheable", "Lock timeouts": "lock_timeouts", "Errors": "errors"}
-    rows: list[tuple[str, output.Cell]] = [("Folder", figures["dir"])]
-    if figures["since"]:
-        rows.append(("Since", output.moment(figures["since"])))
-    rows += [
-        ("Hit rate", (rate, "bold")),
-        ("Hits", hits),
-        ("Compiles", compiles),
-        *((t, (f"{figures[name]:,}", "yellow")) for t, name in troubles.items() if figures[name]),
-        ("Time spent", duration(figures["wall_ms"])),
-        ("Time saved", (duration(figures["saved_ms"]), "green")),
-        ("Entries", f"{figures['entries']:,}"),
-        ("Size", _of(figures["bytes"], figures["max_size"], output.size)),
-        ("Files", _of(figures["files"], figures["max_files"], "{:,}".format)),
-    ]
-    output.table((), rows)
-
-
-def _print_functions(summary: Summary) -> None:
-    if costliest := summary.costliest()[:_TOP]:
-        output.heading("Where the time went")
-        titles, by_compiler = summary.time_table()
-        output.table(titles, by_compiler, right=range(1, len(titles)))
-        output.heading("Costliest functions")
-        rows = [
-            (f.op, f"{f.compiled:,}", f"{f.hits:,}", duration(f.spent.total), duration(f.saved_ms))
-            for f in costliest
-        ]
-        output.table(("function", "compiles", "hits", "spent", "saved"), rows, right=range(1, 5))
-    if recompiling := summary.recompiling()[:_TOP]:
-        output.heading("Functions that keep recompiling")
-        blamed = [(f.op, counted(f.compiled, "compile"), f.blamed()) for f in recompiling]
-        output.table((), blamed, right=[1])
 
 
 @click.command()
@@ -109,8 +14,9 @@ def _print_functions(summary: Summary) -> None:
     "-n", "--limit", type=click.IntRange(1), default=20, show_default=True, help="How many to show."
 )
 @options.since_option
+@options.job_option
 @output.json_option
-def why(name: str | None, limit: int, since: float | None, as_json: bool) -> None:
+def why(name: str | None, limit: int, since: float | None, job: str | None, as_json: bool) -> None:
     """Show recent compiles and their reasons, the latest last.
 
     NAME is a part of a function's name, or a pattern. Errors and hits that had to trace
@@ -122,6 +28,7 @@ def why(name: str | None, limit: int, since: float | None, as_json: bool) -> Non
         limit,
         lambda event: bool(event.compiled or event.reason) and matches(event.op),
         since or 0.0,
+        job,
     )
     if as_json:
         output.print_json_list(event.as_dict() for event in found)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 import click
 
 from kernelcache._base import config, environment, quantities
+from kernelcache._base.settings import parse_job
 from kernelcache._cli import output
 
 
@@ -50,6 +51,15 @@ since_option = click.option(
     "--since",
     type=_Parsed("when", _parse_moment),
     help="Only events since then: an age (90m, 7d) or a date (2026-03-01T14:00).",
+)
+job_option = click.option(
+    "--job", type=parse_job, metavar="NAME", help="Only events with this KERNELCACHE_JOB."
+)
+remote_option = click.option(
+    "--remote", "of_remote", is_flag=True, help="Of the remote, not of the cache folder."
+)
+full_option = click.option(
+    "--full", is_flag=True, help="With --remote, read every header, however many there are."
 )
 
 

@@ -1,78 +1,26 @@
-"""`push`, `pull` and `keygen`. Commands never fork, so they need no helper."""
+"""`push`, `pull` and `keygen`."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from kernelcache._base import config
-from kernelcache._base.entry import Entry, Header
-from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import Address
 from kernelcache._base.messages import cause
-from kernelcache._cli import options, output, transfers
+from kernelcache._cli import output, transfers
 from kernelcache._cli.output import counted
+from kernelcache._cli.remote_tier import connected, in_parallel
 from kernelcache._cli.selection import Selection, selection_options
+from kernelcache._cli.tiers import Stored
 from kernelcache._store import signing
-from kernelcache._store.remote.backend import PARALLEL, Listed, Unavailable
-from kernelcache._store.remote.link import Link
-
-_T = TypeVar("_T")
-_R = TypeVar("_R")
-
-# No job waits for a command, so it gives a request this many times as long.
-_PATIENCE = 3
+from kernelcache._store.remote.backend import PARALLEL
 
 _jobs_option = click.option(
     "-j", "--jobs", type=click.IntRange(1, 256), default=PARALLEL, help="Requests at a time."
 )
-
-
-@contextlib.contextmanager
-def connected(*, to_write: bool) -> Iterator[Link]:
-    """Any failure of the remote ends the command."""
-    options.refuse_bad_variables("remote", "remote_mode", "remote_timeout")
-    settings = config.settings()
-    if settings.remote is None:
-        raise output.Failure("there is no remote. Set KERNELCACHE_REMOTE, as to s3://bucket/path.")
-    if to_write and settings.remote_mode == "read":
-        raise output.Failure(f"not writing to {settings.remote}: KERNELCACHE_REMOTE_MODE is read.")
-    try:
-        yield Link(settings._replace(remote_timeout=_PATIENCE * settings.remote_timeout))
-    except Unavailable as error:
-        raise output.Failure(f"cannot use the remote {settings.remote}: {error}.") from None
-
-
-def in_parallel(
-    work: Callable[[_T], _R], items: Sequence[_T], label: str, jobs: int = PARALLEL
-) -> list[_R]:
-    """The first error ends it."""
-    pool = ThreadPoolExecutor(jobs)
-    try:
-        futures = [pool.submit(work, item) for item in items]
-        return [future.result() for future in output.progress(futures, label)]
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def everything(link: Link) -> list[Listed]:
-    return list({item.address: item for item in link.listing()}.values())  # SCAN may repeat
-
-
-def _download(link: Link, item: Listed) -> bytes | None:
-    return link.once(lambda: link.backend.get(item.address), link.deadline_for(item.size))
-
-
-def header_of(link: Link, item: Listed) -> Header | None:
-    try:
-        return Entry(_download(link, item) or b"", item.address).header
-    except BadEntry:
-        return None
 
 
 @click.command()
@@ -85,10 +33,10 @@ def push(force: bool, jobs: int, as_json: bool, **selection: Any) -> None:
 
     NAME is a part of a function's name, or a pattern. Shortcuts go with their entries.
     """
-    with connected(to_write=True) as link:
-        transfer = transfers.start()
+    with connected(to_write=True) as remote:
+        transfer, link = transfers.start(), remote.link
         addresses = Selection(**selection).addresses(transfer)
-        there = set() if force else {item.address for item in everything(link)}
+        there = set() if force else {item.address for item in remote.listed()}
         unsigned = []
 
         def upload(address: Address) -> int:
@@ -119,13 +67,13 @@ def push(force: bool, jobs: int, as_json: bool, **selection: Any) -> None:
 @output.json_option
 def pull(jobs: int, as_json: bool) -> None:
     """Download the entries that the cache lacks. The status is 1 if one is left out."""
-    with connected(to_write=False) as link:
-        transfer, listed = transfers.start(), everything(link)
+    with connected(to_write=False) as remote:
+        transfer, listed = transfers.start(), remote.listed()
         transfers.warn_if_too_much(sum(item.size for item in listed), len(listed))
 
-        def download(item: Listed) -> int:
+        def download(item: Stored) -> int:
             is_added = not transfer.here(item.address) and transfer.merge(
-                item.address, lambda: _download(link, item), item.size
+                item.address, lambda: remote.get(item.address, item.size), item.size
             )
             return item.size if is_added else 0
 
@@ -136,7 +84,7 @@ def pull(jobs: int, as_json: bool) -> None:
             raise output.Failure(f"cannot write to {path} ({cause(error)}).") from None
     present = len(listed) - len(sizes) - len(transfer.problems)
     said = (
-        f"Pulled {counted(len(sizes), 'entry')} ({output.size(sum(sizes))}) from {link.name}; "
+        f"Pulled {counted(len(sizes), 'entry')} ({output.size(sum(sizes))}) from {remote.name}; "
         f"{present:,} already here."
     )
     figures = {"pulled": len(sizes), "bytes": sum(sizes), "present": present}

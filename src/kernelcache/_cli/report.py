@@ -24,8 +24,9 @@ _MAX_DRAWN = 2000
     help="Where to write the page, or - for stdout.",
 )
 @options.since_option
+@options.job_option
 @output.json_option
-def report(path: str, since: float | None, as_json: bool) -> None:
+def report(path: str, since: float | None, job: str | None, as_json: bool) -> None:
     """Write an offline page: timelines, time by function, and reasons."""
     if as_json and path == "-":
         raise click.UsageError("--json and the page cannot both go to stdout.")
@@ -33,7 +34,7 @@ def report(path: str, since: float | None, as_json: bool) -> None:
     # Kept apart, so that a flood of hits cannot push the compiles off the page.
     slow, quick = events.Latest(_MAX_DRAWN), events.Latest(_MAX_DRAWN)
     waited = Outcome.WAITED.value
-    for event in events.read(directory, since or 0.0):
+    for event in events.read(directory, since or 0.0, job):
         count += 1
         summary.add(event)
         (slow if event.compiled or event.reason or event.outcome == waited else quick).add(event)

@@ -21,6 +21,7 @@ MIN_RECOMPILES = 2
 _MAX_CAUSES = 100
 
 _HITS = (Outcome.DISK_HIT.value, Outcome.REMOTE_HIT.value, Outcome.WAITED.value)
+LAYER_HIT = "layer_hit"
 # Takes apart what `explain.describe` put together.
 _SUBJECT = re.compile(r"(?!the )(.+?) (?:was .*, now .*|changed|is (?:now )?\w+)")
 _NO_CAUSE = re.compile(r"and \d+ more|no shortcut: .*")
@@ -76,9 +77,13 @@ def _sums(functions: Collection[Function]) -> dict[str, Any]:
 class Summary:
     def __init__(self) -> None:
         self._functions: dict[str, Function] = {}
+        # By outcome or LAYER_HIT, and by whether the hit needed a trace.
+        self.hits: dict[tuple[str, bool], int] = collections.defaultdict(int)
+        self.remote_failures = 0
 
     def add(self, event: Brief) -> None:
-        _, op, dsl, outcome, compiled, reason, _, compile, wait, saved, trace, load, own, _ = event
+        (_, op, dsl, outcome, compiled, reason, _, compile, wait, saved, trace, load, own,
+         _, in_layer, remote_failed, _) = event  # fmt: skip
         function = self._functions.get(op)
         if function is None:
             function = self._functions[op] = Function(op, dsl)
@@ -87,6 +92,9 @@ class Summary:
             own, trace, compile, wait, load, tuned=compiled and op.startswith(TUNING)
         )
         function.saved_ms += saved
+        self.remote_failures += remote_failed
+        if outcome in _HITS:
+            self.hits[LAYER_HIT if in_layer else outcome, trace > 0] += 1
         if compiled:
             function.dsl = dsl
             function.compiled += 1
@@ -127,6 +135,10 @@ class Summary:
             "lock_timeouts": count(Outcome.LOCK_TIMEOUT),
             "uncacheable": count(Outcome.UNCACHEABLE),
             "errors": count(Outcome.ERROR),
+            "layer_hits": sum(n for (tier, _), n in self.hits.items() if tier == LAYER_HIT),
+            "shortcut_hits": sum(n for (_, traced), n in self.hits.items() if not traced),
+            "traced_hits": sum(n for (_, traced), n in self.hits.items() if traced),
+            "remote_failures": self.remote_failures,
             "hit_rate": round(hits / (hits + compiled), 4) if hits + compiled else None,
             **sums,
         }

@@ -107,6 +107,7 @@ def find(lookup: Lookup, key: Key, load: Callable[[Artifact], _T]) -> _T:
             lookup.ms["load"] += (time.perf_counter() - started) * 1e3
             lookup.found_ms += found.entry.header.cost_ms
             lookup.reached(found.outcome)
+            lookup.in_layer |= found.in_layer
             neighbours.last_used[key.address.family] = key.address.digest
             return result
     except Refused as refusal:

@@ -36,6 +36,7 @@ class InstrumentedCall(Lookup):
         if self.outcome is outcome:
             self.reason, self.entry = reason, lookup.entry
         self.compiled |= lookup.compiled
+        self.in_layer |= lookup.in_layer
         self.found_ms += lookup.found_ms
         for phase, ms in lookup.ms.items():
             self.ms[phase] += ms

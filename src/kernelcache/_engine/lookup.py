@@ -80,7 +80,7 @@ class Lookup:
         self.parent = current()
         self.key: Key | None = None
         self.outcome: Outcome | None = None
-        self.compiled = self.is_compiling = self.timed_out = False
+        self.compiled = self.is_compiling = self.timed_out = self.in_layer = False
         # Whether its error is stored like a result, so that a recording is to ask for it too.
         self.has_known_failure = False
         self.reason = self.entry = ""
@@ -242,6 +242,7 @@ class Lookup:
         if self.parent is not None and error is None:
             self.parent.reached(outcome)
             self.parent.compiled |= self.compiled
+            self.parent.in_layer |= self.in_layer
             self.parent.found_ms += self.found_ms
         is_wanted = self.has_known_failure or isinstance(error, CompileForbidden | None)
         if outcome is not Outcome.MEMORY_HIT and is_wanted:
@@ -265,6 +266,7 @@ class Lookup:
         compiled = self.compiled and outcome is not Outcome.ERROR
         saved_ms = 0.0 if compiled or outcome is Outcome.TRACED else max(self._saved_ms(wall_ms), 0)
         self.clock.report(saved_ms)
+        store = self.store if compiled or outcome is Outcome.ERROR else None
         return CompileEvent(
             op=self.op,
             dsl=self.dsl,
@@ -286,6 +288,9 @@ class Lookup:
             pid=os.getpid(),
             rank=int(rank) if rank.isdecimal() and len(rank) < 10 else None,
             own_ms=0.0 if self.clock.is_in_worker else round(min(self.clock.own, wall_ms), 3),
+            job=self.settings.job or "",
+            in_layer=self.in_layer and outcome is Outcome.DISK_HIT,
+            remote_failure=store.remote_failure() if store else "",
         )
 
 

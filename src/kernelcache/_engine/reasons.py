@@ -11,7 +11,6 @@ from kernelcache._base.entry import sources_address
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import ARGUMENTS_LENGTH, Address, to_json
 from kernelcache._store import evicted, neighbours
-from kernelcache._store.directory import Directory
 from kernelcache._store.tiers import Store
 
 _LIST = "list"
@@ -41,11 +40,7 @@ def keep_sources(store: Store, digest: str, sources: Mapping[str, str], op: str)
     store.put(address, entries.pack(header, {_LIST: to_json(_readable(sources)).encode()}, [_LIST]))
 
 
-def stored_sources(directory: Directory, digest: str) -> dict[str, str] | None:
-    return _sources_from(directory.get, digest)
-
-
-def _sources_from(get: Callable[[Address], bytes | None], digest: str) -> dict[str, str] | None:
+def stored_sources(get: Callable[[Address], bytes | None], digest: str) -> dict[str, str] | None:
     address = sources_address(digest)
     try:
         found = json.loads(entries.Entry(get(address) or b"", address).payload(_LIST))
@@ -79,7 +74,7 @@ def why_missing(
     if "sources" not in new:  # a direct call knows nothing of a shortcut's parts
         old = {name: value for name, value in old.items() if name in new or name in nearest.parts}
     if sources and old.get("sources") not in (None, new.get("sources")):
-        earlier = _sources_from(lambda a: (f := store.get(a)) and f.entry.data, old["sources"])
+        earlier = stored_sources(lambda a: (f := store.get(a)) and f.entry.data, old["sources"])
         if earlier is not None:
             old |= earlier
             new |= _readable(sources)

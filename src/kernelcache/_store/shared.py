@@ -98,7 +98,7 @@ class SharedStore(Store):
             warn(f"an entry in {layer.path} {fault}. It is not used.")
             raise Refused(f"the entry in {layer.path} {fault}") from None
         self._admit(entry, layer.path, warn)
-        return Found(entry, Outcome.DISK_HIT)
+        return Found(entry, Outcome.DISK_HIT, in_layer=True)
 
     def _from_remote(self, address: Address) -> Found | None:
         remote = self._remote
@@ -179,3 +179,6 @@ class SharedStore(Store):
 
     def trouble(self) -> str:
         return self._remote.trouble if self._remote else ""
+
+    def remote_failure(self) -> str:
+        return self._remote.failure if self._remote else ""

@@ -20,6 +20,7 @@ from kernelcache._store.lock import Got
 class Found(NamedTuple):
     entry: Entry
     outcome: Outcome
+    in_layer: bool = False
 
 
 class Refused(BadEntry):
@@ -81,6 +82,10 @@ class Store:
 
     def trouble(self) -> str:
         """Why a tier that might have had an entry could not be asked."""
+        return ""
+
+    def remote_failure(self) -> str:
+        """Why the remote cannot be read or written now."""
         return ""
 
     def account(self, size: int, files: int) -> None:

@@ -6,7 +6,7 @@ import _thread
 import re
 import urllib.parse
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from kernelcache._base import environment
 from kernelcache._base.key import Address
@@ -20,6 +20,9 @@ LEASE_EXPIRY = 10.0
 LAST_RESORT = 600
 # Requests at a time.
 PARALLEL = 16
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 
 
 class Unavailable(Exception):
@@ -45,6 +48,9 @@ class Backend(Protocol):
 
     def get_many(self, addresses: list[Address]) -> list[bytes | None]: ...
 
+    def get_starts(self, wanted: list[tuple[Address, int]]) -> list[bytes]:
+        """The first so many bytes of each entry, or none if it is absent. It is not a use."""
+
     def has(self, address: Address) -> bool: ...
 
     def put(self, address: Address, data: bytes) -> None: ...
@@ -69,12 +75,12 @@ def in_background(work: Callable[..., object], *args: object) -> None:
     _thread.start_new_thread(work, args)
 
 
-def get_each(backend: Backend, addresses: list[Address]) -> list[bytes | None]:
-    """`get_many` for a store that has no such request."""
+def each(request: Callable[[_T], _R], items: list[_T]) -> list[_R]:
+    """For a store that has no request for many entries."""
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(PARALLEL) as pool:
-        return list(pool.map(backend.get, addresses))
+        return list(pool.map(request, items))
 
 
 def described(error: BaseException, url: Secret) -> str:

@@ -139,7 +139,7 @@ class Remote:
 
     def __init__(self, settings: Settings) -> None:
         self.name = str(settings.remote)
-        self.trouble = ""
+        self.trouble = self.failure = ""
         self._settings = settings
         self._helper: _Helper | None = None
         self._start_after = self._quiet_until = 0.0
@@ -233,7 +233,7 @@ class Remote:
                     _connections.add(connection)
                     wire.send(connection, request, data)
                     reply, answer = wire.receive(connection)
-                    self.trouble = reply["trouble"]
+                    self.trouble, self.failure = reply["trouble"], reply["failure"]
                     self._quiet_until = time.monotonic() + QUIET_FOR if self.trouble else 0.0
             except OSError as error:
                 self._give_up(f"its helper process failed ({cause(error)})", RESTART_AFTER)
@@ -264,7 +264,7 @@ class Remote:
 
     def _give_up(self, why: str, pause: float) -> None:
         self._helper, self._start_after = None, time.monotonic() + pause
-        self.trouble = f"{self.name} was not asked"
+        self.trouble, self.failure = f"{self.name} was not asked", f"cannot use {self.name} ({why})"
         self.warn(f"not using the remote {self.name}: {why}. Kernels are compiled instead.")
 
 

@@ -57,7 +57,8 @@ class Helper:
                 self._control.send(names, socket.MSG_DONTWAIT)
 
     def _reply(self, connection: socket.socket, reply: wire.Message, data: bytes = b"") -> None:
-        state = {"warning": self._link.warning, "trouble": self._link.trouble}
+        link = self._link
+        state = {"warning": link.warning, "trouble": link.trouble, "failure": link.failure}
         wire.send(connection, reply | state, data)
 
     def _answer(

@@ -117,6 +117,12 @@ class Link:
         why = self._paused.get(READ)
         return f"{self.name} could not be read ({why})" if why else ""
 
+    @property
+    def failure(self) -> str:
+        """Unlike `trouble`, it covers writes and leases too."""
+        paused = self._paused.copy()
+        return next((f"cannot {use} {self.name} ({why})" for use, why in paused.items()), "")
+
     def probe(self, use: str) -> None:
         """A request of this kind that leaves nothing behind."""
         backend, name = self.backend, f"probe-{os.urandom(8).hex()}"

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from kernelcache._base.key import Address
 from kernelcache._store import listing
 from kernelcache._store.directory import ENTRIES, Directory, open_afresh
-from kernelcache._store.remote.backend import LEASES, Held, Listed, Unavailable, get_each
+from kernelcache._store.remote.backend import LEASES, Held, Listed, Unavailable, each
 
 
 class Mount:
@@ -32,7 +32,20 @@ class Mount:
         return self._directory.read(Directory.relative(address), touch=self._writes)
 
     def get_many(self, addresses: list[Address]) -> list[bytes | None]:
-        return get_each(self, addresses)
+        return each(self.get, addresses)
+
+    def get_starts(self, wanted: list[tuple[Address, int]]) -> list[bytes]:
+        folder = self._directory.path
+
+        def start(one: tuple[Address, int]) -> bytes:
+            path = f"{folder}/{Directory.relative(one[0])}"
+            try:
+                with open(open_afresh(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
+                    return file.read(one[1])
+            except FileNotFoundError:
+                return b""
+
+        return each(start, wanted)
 
     def has(self, address: Address) -> bool:
         return self._directory.has(address)

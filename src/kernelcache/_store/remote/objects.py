@@ -22,7 +22,7 @@ from kernelcache._base.entry import MAX_ENTRY_SIZE
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import Address
 from kernelcache._store.directory import ENTRIES
-from kernelcache._store.remote.backend import LAST_RESORT, LEASES, Held, Listed, get_each
+from kernelcache._store.remote.backend import LAST_RESORT, LEASES, Held, Listed, each
 
 _CLOUDS = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}
 _MAX_LEASE_SIZE = 1024
@@ -58,7 +58,17 @@ class ObjectStore:
         return bytes(response.bytes())
 
     def get_many(self, addresses: list[Address]) -> list[bytes | None]:
-        return get_each(self, addresses)
+        return each(self.get, addresses)
+
+    def get_starts(self, wanted: list[tuple[Address, int]]) -> list[bytes]:
+        def start(one: tuple[Address, int]) -> bytes:
+            address, size = one
+            with contextlib.suppress(FileNotFoundError):
+                if size:  # an empty range is an error
+                    return bytes(obstore.get_range(self._store, _path(address), start=0, end=size))
+            return b""
+
+        return each(start, wanted)
 
     def has(self, address: Address) -> bool:
         try:

@@ -111,6 +111,13 @@ class RedisServer:
         return _checked(batch.execute(raise_on_error=False)[: len(addresses)])
 
     @_following_failover
+    def get_starts(self, wanted: list[tuple[Address, int]]) -> list[bytes]:
+        batch = self._client.pipeline(transaction=False)
+        for address, size in wanted:
+            batch.getrange(self._entry(address), 0, size - 1)
+        return _checked(batch.execute(raise_on_error=False))
+
+    @_following_failover
     def has(self, address: Address) -> bool:
         return bool(self._client.exists(self._entry(address)))
 
@@ -131,21 +138,23 @@ class RedisServer:
 
     def pages(self, family: str | None = None) -> Iterator[list[Listed]]:
         if family:
-            newest = self._client.zrevrange(self._family(family), 0, _PAGE - 1, withscores=True)
-            yield self._sized((f"{family}-{key.decode('latin-1')}", at) for key, at in newest)
+            newest = self._client.zrevrange(self._family(family), 0, _PAGE - 1)
+            yield self._listed(f"{family}-{key.decode('latin-1')}" for key in newest)
             return
         cursor = None
         while cursor != 0:
             cursor, keys = self._client.scan(cursor or 0, f"{self._prefix}:{ENTRIES}:*", _PAGE)
-            yield self._sized((key.decode("latin-1").rpartition(":")[2], 0.0) for key in keys)
+            yield self._listed(key.decode("latin-1").rpartition(":")[2] for key in keys)
 
-    def _sized(self, names: Iterable[tuple[str, float]]) -> list[Listed]:
-        found = [(address, at) for name, at in names if (address := Address.parse(name))]
+    def _listed(self, names: Iterable[str]) -> list[Listed]:
+        found = list(filter(None, map(Address.parse, names)))
         batch = self._client.pipeline(transaction=False)
-        for address, _ in found:
+        for address in found:
             batch.strlen(self._entry(address))
-        sizes = batch.execute()
-        return [Listed(a, size, at) for (a, at), size in zip(found, sizes, strict=True) if size]
+            batch.zscore(self._family(address.family), address.digest)
+        answers = batch.execute()
+        rows = zip(found, answers[::2], answers[1::2], strict=True)
+        return [Listed(address, size, at or 0.0) for address, size, at in rows if size]
 
     @_following_failover
     def lease(self, name: str) -> Held | None:

@@ -1,0 +1,104 @@
+"""`stats`: the sums of the events, and what the cache holds."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from kernelcache._base.config import settings
+from kernelcache._base.messages import cause
+from kernelcache._base.quantities import as_typed
+from kernelcache._cli import events, folder, options, output
+from kernelcache._cli.output import counted, duration
+from kernelcache._cli.summary import Summary
+from kernelcache._store import listing, tally
+from kernelcache._store.directory import ENTRIES, Directory
+
+_TOP = 10
+
+
+def _of(used: int, limit: int, spell: Callable[[int], str]) -> str:
+    return f"{spell(used)} of {spell(limit)}" if limit else f"{spell(used)}, with no limit"
+
+
+@click.command()
+@options.since_option
+@options.job_option
+@click.option("--zero", is_flag=True, help="Afterwards, start counting from zero again.")
+@output.json_option
+def stats(since: float | None, job: str | None, zero: bool, as_json: bool) -> None:
+    """Show hit rate, time saved, size and the costliest functions."""
+    directory, now = folder.current(), time.time()
+    since = max(since or 0.0, tally.zeroed(directory))
+    summary = Summary()
+    for event in events.read(directory, since, job):
+        summary.add(event)
+    figures = {"since": since or None, **_contents(directory), **summary.as_dict()}
+    if zero:
+        try:
+            tally.zero(directory, now)
+        except OSError as error:
+            raise output.Failure(
+                f"cannot zero the statistics of {directory.path} ({cause(error)})."
+            ) from None
+    if as_json:
+        output.print_json(figures)
+        return
+    _print_totals(figures)
+    _print_functions(summary)
+    if zero:
+        output.heading("The counts now start from zero.")
+
+
+def _contents(directory: Directory) -> dict[str, Any]:
+    files = list(folder.files(directory))
+    return {
+        "dir": directory.path,
+        "entries": folder.count_results(directory, [f for f in files if f.kind == ENTRIES]),
+        **listing.usage(files)._asdict(),
+        "max_size": as_typed(settings().max_size),
+        "max_files": as_typed(settings().max_files),
+    }
+
+
+def _print_totals(figures: dict[str, Any]) -> None:
+    rate = "no lookups yet" if figures["hit_rate"] is None else f"{figures['hit_rate']:.1%}"
+    hits = "{disk_hits:,} disk, {remote_hits:,} remote, {waited:,} after a wait".format(**figures)
+    compiles = f"{figures['compiled']:,} in {duration(figures['compile_ms'])}"
+    troubles = {"Uncacheable": "uncacheable", "Lock timeouts": "lock_timeouts", "Errors": "errors"}
+    troubles["Remote failures"] = "remote_failures"
+    rows: list[tuple[str, output.Cell]] = [("Folder", figures["dir"])]
+    if figures["since"]:
+        rows.append(("Since", output.moment(figures["since"])))
+    rows += [
+        ("Hit rate", (rate, "bold")),
+        ("Hits", hits),
+        ("Compiles", compiles),
+        *((t, (f"{figures[name]:,}", "yellow")) for t, name in troubles.items() if figures[name]),
+        ("Time spent", duration(figures["wall_ms"])),
+        ("Time saved", (duration(figures["saved_ms"]), "green")),
+        ("Entries", f"{figures['entries']:,}"),
+        ("Size", _of(figures["bytes"], figures["max_size"], output.size)),
+        ("Files", _of(figures["files"], figures["max_files"], "{:,}".format)),
+    ]
+    output.table((), rows)
+
+
+def _print_functions(summary: Summary) -> None:
+    if costliest := summary.costliest()[:_TOP]:
+        output.heading("Where the time went")
+        titles, by_compiler = summary.time_table()
+        output.table(titles, by_compiler, right=range(1, len(titles)))
+        output.heading("Costliest functions")
+        rows = [
+            (f.op, f"{f.compiled:,}", f"{f.hits:,}", duration(f.spent.total), duration(f.saved_ms))
+            for f in costliest
+        ]
+        output.table(("function", "compiles", "hits", "spent", "saved"), rows, right=range(1, 5))
+    if recompiling := summary.recompiling()[:_TOP]:
+        output.heading("Functions that keep recompiling")
+        blamed = [(f.op, counted(f.compiled, "compile"), f.blamed()) for f in recompiling]
+        output.table((), blamed, right=[1])
