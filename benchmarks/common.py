@@ -20,7 +20,9 @@ _NO_GPU = {
 def environment(path=(), **variables):
     env = {name: value for name, value in os.environ.items() if not name.startswith("KERNELCACHE_")}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-    folders = [*map(str, path), str(PROGRAMS.parent), *filter(None, [env.get("PYTHONPATH")])]
+    # Our sitecustomize comes first, since that of the tests would tune the garbage collector.
+    folders = [*map(str, (*path, Path(__file__).parent / "site", PROGRAMS.parent))]
+    folders += [*filter(None, [env.get("PYTHONPATH")])]
     env |= ({} if HAS_GPU else _NO_GPU) | {"PYTHONPATH": os.pathsep.join(folders)}
     return env | {name: str(value) for name, value in variables.items()}
 
