@@ -9,6 +9,8 @@ import tilelang_harness
 from harness import needs
 from tilelang_harness import needs_nvcc, program
 
+from kernelcache._base.entry import Entry
+
 pytestmark = needs("tilelang")
 project = tilelang_harness.project
 
@@ -97,10 +99,13 @@ def test_the_compiler_and_code_for_this_cpu_count(project):
     """,
     )
     assert project.forked(env={"CXX": "./cxx"}).result == 2
-    assert b"CPU features" not in project.entries()[0].read_bytes()
     project.edit("cxx", "=2", "=3 -march=native")
     assert project.forked(env={"CXX": "./cxx"}).result == 3
-    assert project.reason() == "compiler for C++ changed; CPU features is new"
+    assert project.reason().startswith("compiler for C++ changed")
+    manifests = [
+        Entry(path.read_bytes()).payload(".manifest") for path in project.entries("result")
+    ]
+    assert sum(b"CPU features" in manifest for manifest in manifests) == 1
 
 
 def test_tilelangs_own_headers_and_library_count(project):

@@ -349,7 +349,9 @@ def test_stubs_are_built_once_and_each_runs_its_own_code(project):
     project.program(STUBS)
     cold = [racer.finish() for racer in (project.start(), project.start())]
     assert sum(run.compiles for run in cold) == len(project.entries("result")) == 2
-    warm = project.run(env={"PATH": "/nowhere"})
+    refused = project.run(env={"PATH": "/nowhere"}, check=False)
+    assert "compiler gcc is absent" in refused.warnings[0] and "C compiler" in refused.stderr
+    warm = project.run(env={"PATH": "/nowhere", "KERNELCACHE_TRUST_TOOLCHAIN": 1})
     assert [run.result for run in (*cold, warm)] == [[1, 2, 1]] * 3
     assert not project.tritons.exists()
 

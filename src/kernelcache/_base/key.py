@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 # Raise this with each fix of a stale hit, so that bad entries die with the bug.
@@ -49,9 +49,13 @@ class Address(NamedTuple):
 
 
 class Key:
-    """`family` names the function. `parts` are exact; `shown` replaces some for display."""
+    """`family` names the function. `parts` are exact; `shown` replaces some for display.
 
-    __slots__ = ("address", "parts", "shown")
+    `places` are the folders and programs that the compile names. They are not in the address: a
+    manifest finds its files below them, wherever they are now.
+    """
+
+    __slots__ = ("address", "parts", "places", "shown")
 
     def __init__(
         self,
@@ -60,7 +64,9 @@ class Key:
         shown: Mapping[str, str] | None = None,
         *,
         rules: str = "",
+        places: Sequence[str] = (),
     ) -> None:
+        self.places = tuple(places)
         self.parts = {**parts, "rules": rules or RULES}
         self.shown = shown or {}
         arguments = {name: value for name, value in parts.items() if name.startswith(ARGUMENT)}

@@ -72,7 +72,8 @@ def remembered(lookup: Lookup, key: Key, compile: Compile[_T], compute: Callable
     """Through the compile's memory, if it has one. What could not be stored may be stale."""
     if compile.memory is None:
         return compute()
-    identity, state = (key.address, lookup.settings.dir), lambda: not lookup.uncacheable or None
+    identity = (key.address, key.places, lookup.settings.dir)
+    state = lambda: not lookup.uncacheable or None  # noqa: E731
     return memory.through(lookup, compile.memory, identity, compute, state=state)
 
 

@@ -16,9 +16,9 @@ from kernelcache._base import environment
 from kernelcache._base.config import settings
 from kernelcache._base.errors import BadEntry, Miss, Uncacheable
 from kernelcache._base.event import Outcome
-from kernelcache._base.explain import EVICTED, FIRST
+from kernelcache._base.explain import ABSENT, EVICTED, FIRST
 from kernelcache._base.key import Address, Key
-from kernelcache._base.messages import cause
+from kernelcache._base.messages import cause, warn_once
 from kernelcache._base.redact import shortened
 from kernelcache._engine import progress, reasons, waiting
 from kernelcache._engine.artifact import MANIFEST, Artifact, Output
@@ -26,6 +26,7 @@ from kernelcache._engine.lookup import Lookup
 from kernelcache._inputs import digests, packages
 from kernelcache._inputs.inputs import Inputs
 from kernelcache._inputs.manifest import Manifest
+from kernelcache._inputs.states import HOST, PROGRAM
 from kernelcache._store import evicted, neighbours
 from kernelcache._store.lock import Got
 from kernelcache._store.opening import open_store
@@ -96,7 +97,7 @@ def find(lookup: Lookup, key: Key, load: Callable[[Artifact], _T]) -> _T:
     started, earlier = time.perf_counter(), lookup.entry
     whys: list[str] = []
     try:
-        for found, manifest in _matching(store, key.address, whys):
+        for found, manifest in _matching(store, key, whys):
             lookup.entry = found.entry.header.address.digest
             try:
                 result = load(Artifact(found.entry))
@@ -123,16 +124,16 @@ def find(lookup: Lookup, key: Key, load: Callable[[Artifact], _T]) -> _T:
     raise Miss(*whys[:1])
 
 
-def _matching(store: Store, address: Address, whys: list[str]) -> Iterator[tuple[Found, Manifest]]:
+def _matching(store: Store, key: Key, whys: list[str]) -> Iterator[tuple[Found, Manifest]]:
     """The key's entries whose manifests still hold. `whys` gets what is wrong with the others."""
-    first = store.get(address)
+    first = store.get(key.address)
     if first is None:
         return
     latest = first.entry.header.points_to
     if first.entry.header.kind != entries.MANIFEST or latest is None:
         yield first, Manifest()
         return
-    manifest, seen = Manifest.decode(first.entry.payload(MANIFEST)), {latest.name}
+    manifest, seen = Manifest.decode(first.entry.payload(MANIFEST), key.places), {latest.name}
     if changes := manifest.changes():
         whys.append(changes)
     elif found := store.get(latest):
@@ -143,7 +144,7 @@ def _matching(store: Store, address: Address, whys: list[str]) -> Iterator[tuple
         with contextlib.suppress(BadEntry):  # a compile with its inputs will replace it
             if name not in seen and (other := Address.parse(name)) and (found := store.get(other)):
                 seen.add(name)
-                manifest = Manifest.decode(found.entry.payload(MANIFEST))
+                manifest = Manifest.decode(found.entry.payload(MANIFEST), key.places)
                 if not manifest.changes():
                     yield found, manifest
 
@@ -177,6 +178,8 @@ def explain(lookup: Lookup, key: Key, known: str, *, with_trouble: bool = True) 
         lookup.reason = reasons.why_missing(store, key.address, inputs, lookup.sources)
     elif lookup.reason == FIRST and evicted.has(store.directory, key.address):
         lookup.reason = EVICTED
+    if ABSENT in lookup.reason:  # the library's own error may not say so
+        warn_once(ABSENT, f"{lookup.op} is not taken from the cache: {lookup.reason}.")
     if store is not None and with_trouble and store.trouble() not in lookup.reason:
         lookup.reason += f"; {store.trouble()}"
 
@@ -187,6 +190,9 @@ def keep(lookup: Lookup, key: Key, out: Output, inputs: Inputs, cost_ms: float) 
     notes = {name: value for name, value in lookup.notes.items() if name not in parts}
     about = entries.Header(key.address, op=lookup.op, dsl=lookup.dsl, parts=parts, notes=notes)
     lookup.manifest.include(manifest)
+    of_programs = [name for place in key.places for name in ((PROGRAM, place), (HOST, "CPU"))]
+    for name in lookup.manifest.inputs.keys() & of_programs:
+        manifest.inputs[name] = lookup.manifest.inputs[name]
     try:
         payloads = out.payloads()
         if out.why_discarded:
@@ -199,7 +205,7 @@ def keep(lookup: Lookup, key: Key, out: Output, inputs: Inputs, cost_ms: float) 
         if changes := lookup.manifest.changes():
             lookup.cannot_store(f"not stored: during the compile, {changes}", quiet=True)
             return
-        listed = {MANIFEST: manifest.encode()} if manifest.inputs else {}
+        listed = {MANIFEST: manifest.encode(key.places)} if manifest.inputs else {}
         address = key.address.variant(listed[MANIFEST]) if listed else key.address
         header = about._replace(address=address, kind=out.kind, codec=out.codec or lookup.dsl)
         header = header._replace(cost_ms=round(cost_ms, 1), meta=out.meta)

@@ -14,6 +14,7 @@ from kernelcache._base import config, environment
 from kernelcache._base.config import Settings
 from kernelcache._base.errors import Busy, CompileForbidden
 from kernelcache._base.event import CompileEvent, Outcome
+from kernelcache._base.explain import ABSENT
 from kernelcache._base.fast_path import Totals
 from kernelcache._base.key import ARGUMENT, Key, arguments_in
 from kernelcache._base.lazy import lazy
@@ -218,7 +219,8 @@ class Lookup:
         if isinstance(error, CompileForbidden):
             outcome, reason = Outcome.ERROR, f"the compile was forbidden: {error.reason}"
         elif error is not None:
-            outcome, reason = Outcome.ERROR, cause(error)
+            why = f"{self.reason}; " if ABSENT in self.reason else ""
+            outcome, reason = Outcome.ERROR, why + cause(error)
         elif self.compiled:
             self.totals.misses += 1
         elif outcome is not Outcome.TRACED:
@@ -236,9 +238,7 @@ class Lookup:
 
     def _pass_on(self, outcome: Outcome, error: BaseException | None) -> None:
         """To the compile around this one, and to a recording."""
-        # Nothing is observed before that module has run, which another thread may be doing now.
-        if report := getattr(sys.modules.get("kernelcache._inputs.observer"), "report", None):
-            report(self.manifest)
+        report(self.manifest)
         if self.parent is not None and error is None:
             self.parent.reached(outcome)
             self.parent.compiled |= self.compiled
@@ -292,6 +292,13 @@ class Lookup:
             in_layer=self.in_layer and outcome is Outcome.DISK_HIT,
             remote_failure=store.remote_failure() if store else "",
         )
+
+
+def report(manifest: Manifest) -> None:
+    """Makes these inputs count for any compile around this one."""
+    # Nothing is observed before that module has run, which another thread may be doing now.
+    if tell := getattr(sys.modules.get("kernelcache._inputs.observer"), "report", None):
+        tell(manifest)
 
 
 def _printable(text: str) -> str:

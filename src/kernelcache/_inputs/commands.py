@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from kernelcache._base import environment
 from kernelcache._inputs import compilers, files, headers, programs, shell
+from kernelcache._inputs.absent import TOOLCHAIN_FILE
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.states import EXISTS, FILE, FOLDER, HOST, PROGRAM, VARIABLE
 
@@ -199,7 +200,7 @@ class Command:
                 manifest.note_made(os.path.join(cwd, made))
         for home in {os.path.dirname(os.path.dirname(os.path.realpath(p))) for p in (*found, path)}:
             for name in files.names_in(f"{home}/nvvm/libdevice"):  # so that a reason can name it
-                manifest.add(FILE, f"{home}/nvvm/libdevice/{name}")
+                manifest.add(FILE, f"{home}/nvvm/libdevice/{name}", TOOLCHAIN_FILE + name)
 
     def _add_named(self, name: str, given: Sequence[str], cwd: str) -> None:
         words = [word.partition("=")[2] if word[:1] == "-" else word.lstrip("@") for word in given]

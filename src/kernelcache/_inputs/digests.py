@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 from kernelcache._base.key import digest
 from kernelcache._inputs import files
@@ -17,6 +18,8 @@ Listing = list[tuple[str, str, files.Signature]]
 # Less than this is quicker to hash than to look up.
 _LARGE, _MANY = 1 << 20, 32
 _PIECE, _MAX_THREADS = 8 << 20, 16
+# Threads hide the wait for a cold disk. More of them only fight over the GIL.
+_SMALL_THREADS = 4
 _Y2K = 946_684_800 * 10**9
 
 
@@ -74,33 +77,40 @@ def of_listing(listing: Listing) -> str:
 
 def _contents(listing: Listing) -> list[str]:
     """Large files are hashed in pieces on all cores, since a new host waits for this."""
-    pieces = [
-        (path, start)
+    if len(listing) == 1 and listing[0][2].size <= _PIECE:
+        return [files.hash_file(listing[0][1])]
+    small = [(path, 0, sys.maxsize) for _, path, at in listing if at.size <= _PIECE]
+    pending = [
+        [(path, start, _PIECE)]
         for _, path, at in listing
         if at.size > _PIECE
         for start in range(0, at.size, _PIECE)
     ]
-    hashed: dict[tuple[str, int], str] = {}
+    share = max(len(small) // _SMALL_THREADS + 1, 8 * _MANY)
+    pending += [small[start : start + share] for start in range(0, len(small), share)]
+    hashed: dict[tuple[Any, ...], str] = {}
 
     def work() -> None:
-        with contextlib.suppress(IndexError):
-            while piece := pending.pop():
-                hashed[piece] = files.hash_file(*piece, _PIECE)
+        with contextlib.suppress(IndexError, OSError):  # the caller's thread raises it below
+            while batch := pending.pop():
+                for piece in batch:
+                    hashed[piece] = files.hash_file(*piece)
 
-    pending = list(pieces)
-    count = min(len(os.sched_getaffinity(0)), _MAX_THREADS, len(pieces)) - 1
+    def of(*piece: Any) -> str:
+        return hashed.get(piece) or files.hash_file(*piece)
+
+    count = min(len(os.sched_getaffinity(0)), _MAX_THREADS, len(pending)) - 1
     threads = [threading.Thread(target=work) for _ in range(count)]
     with contextlib.suppress(RuntimeError):  # no more threads may be had
         for thread in threads:
             thread.start()
-    small = {path: files.content_digest(path) or "" for _, path, at in listing if at.size <= _PIECE}
     work()
     for thread in filter(threading.Thread.is_alive, threads):
         thread.join()
     return [
-        small[path]
-        if path in small
-        else digest("".join(hashed[path, i] for i in range(0, at.size, _PIECE)))
+        of(path, 0, sys.maxsize)
+        if at.size <= _PIECE
+        else digest("".join(of(path, i, _PIECE) for i in range(0, at.size, _PIECE)))
         for _, path, at in listing
     ]
 

@@ -96,12 +96,15 @@ def computed(path: str, compute: Callable[[str], _T]) -> _T | None:
 
 
 def hash_file(path: str, start: int = 0, size: int = sys.maxsize) -> str:
-    hashed = hashlib.sha256()
-    with open(path, "rb") as file:
-        file.seek(start)
-        while size > 0 and (block := file.read(min(size, 1 << 20))):
+    # A new host hashes thousands of headers, and a file object or a large buffer doubles that time.
+    hashed, end, most = hashlib.sha256(), start + size, 1 << (16 if size == sys.maxsize else 20)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        while start < end and (block := os.pread(descriptor, min(end - start, most), start)):
             hashed.update(block)
-            size -= len(block)
+            start += len(block)
+    finally:
+        os.close(descriptor)
     return hashed.hexdigest()
 
 

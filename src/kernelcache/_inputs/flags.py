@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 
 _FOLDER = ("-isystem", "-iquote", "-idirafter", "-I", "--include-path", "--system-include")
 _HEADER = ("-include", "-imacros", "--pre-include")
@@ -18,6 +18,11 @@ _PATH_OPTION = re.compile(
 _IN_DEFINITION = re.compile(r"""(?<![^\s,=])-D\s*\w+=[^\s"']*(?:["'][^"'\n]*)?\Z""")
 _LIBRARY = re.compile(r"(?<![^\s,=])-l\s*(:?)([\w.+-]+)")
 _INPUT = re.compile(r"""[^\s,="']+\.(?:a|o|so|c|cc|cpp|cu|ptx|cubin|bc)(?:\.\d+)*(?![^\s,"'])""")
+
+_WITH_PATH = re.compile(rf"({'|'.join((*_FOLDER, *_LIBRARY_FOLDER, *_HEADER))})(=?)(.*)", re.DOTALL)
+# The linker copies these. A shared library's path may end up in the output, so it cannot move.
+_COPIED = (".a", ".o", ".cubin")
+HOST_COMPILER = ("-ccbin", "--compiler-bindir")
 
 
 def _paths(match: re.Match[str]) -> list[str]:
@@ -37,22 +42,60 @@ def with_paths(text: str, change: Callable[[str], str]) -> str:
     return _PATH_OPTION.sub(changed, text)
 
 
-class Flags:
-    """`text` includes the flags in option files, and `files` are those and what gets linked."""
+def with_folders(
+    words: Sequence[str], spell: Callable[[str], str], files: Collection[str] = ()
+) -> list[str]:
+    """The arguments, with `spell` applied to the folder of each absolute path that is only read.
 
-    def __init__(self, text: str, cwd: str, library_folders: list[str]) -> None:
+    `files` are further words that name such a file.
+    """
+
+    def changed(option: str, path: str) -> str:
+        if not path.startswith("/"):
+            return path
+        if option in (*_FOLDER, *_LIBRARY_FOLDER):
+            is_list = ",/" in path and not os.path.exists(path)
+            return ",".join(map(spell, re.split(",(?=/)", path) if is_list else [path]))
+        if option in (*_HEADER, *HOST_COMPILER) or path in files or path.endswith(_COPIED):
+            return f"{spell(os.path.dirname(path))}/{os.path.basename(path)}"
+        return path
+
+    return [
+        found[1] + found[2] + changed(found[1], found[3])
+        if (found := _WITH_PATH.fullmatch(word))
+        else changed(before, word)
+        for before, word in zip(["", *words], words, strict=False)
+    ]
+
+
+def quoted(word: str) -> str:
+    """An argument as `Flags` reads it, which takes a space for the end of a path."""
+    if " " not in word:
+        return word
+    if (found := _WITH_PATH.fullmatch(word)) and os.path.exists(found[3]):
+        return f'{found[1]}{found[2]}"{found[3]}"'
+    return f'"{word}"' if os.path.exists(word) else word
+
+
+class Flags:
+    """`text` includes the flags in option files, and `files` are those and what gets linked.
+
+    `libraries` are the names of the files that -l may stand for.
+    """
+
+    def __init__(self, text: str, cwd: str) -> None:
         self.text, self._cwd = text, cwd
         self.folders: list[str] = []
         self.headers: list[str] = []
         self.files: list[str] = []
-        self._library_folders = library_folders
+        self.library_folders: list[str] = []
+        self.libraries: list[str] = []
         self._read(text)
         self.files += [os.path.join(cwd, path) for path in _INPUT.findall(self.text)]
         for is_exact, name in _LIBRARY.findall(self.text):
             names = [name] if is_exact else [f"lib{name}.so", f"lib{name}.a"]
-            paths = [f"{folder}/{name}" for folder in self._library_folders for name in names]
             # The driver's library differs on each host, and is only linked by name.
-            self.files += paths if name != "cuda" else ()
+            self.libraries += names if name != "cuda" else ()
 
     def _read(self, text: str) -> None:
         for match in _PATH_OPTION.finditer(text):
@@ -62,7 +105,7 @@ class Flags:
             elif option in _HEADER:
                 self.headers += _paths(match)
             elif option in _LIBRARY_FOLDER:
-                self._library_folders += paths
+                self.library_folders += paths
             for path in paths if option in _MORE_FLAGS else ():
                 if path not in self.files and os.path.isfile(path):
                     self.files.append(path)

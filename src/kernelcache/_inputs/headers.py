@@ -6,20 +6,25 @@ branch that is off costs a miss, and a new header that hides an old one is notic
 
 from __future__ import annotations
 
+import functools
 import glob
 import itertools
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 
-from kernelcache._inputs import files
+from kernelcache._inputs import digests, files
+from kernelcache._inputs.absent import TOOLCHAIN_FILE
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.states import FILE, FOLDER
+from kernelcache._inputs.states import EXISTS, FILE, FOLDER
 
-_INCLUDE = re.compile(
-    r"""(?:#\s*(?:include(?:_next)?|embed)|__has_include\s*\(|\.incbin)\s*\\?(["<])([^"<>\\\n]+)"""
-)
-_BY_MACRO = re.compile(r"^[ \t]*#[ \t]*include[ \t]+[A-Za-z_]", re.MULTILINE)
+# A pattern that starts with fixed text is ten times as fast, so each start has its own.
+_INCLUDES = [
+    re.compile(start + r"""\s*\\?(["<])([^"<>\\\n]+)""")
+    for start in (r"#\s*(?:include(?:_next)?|embed)", r"__has_include\s*\(", r"\.incbin")
+]
+_BY_MACRO = re.compile(r"#[ \t]*include[ \t]+[A-Za-z_]")
 _SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def", ".cu")
 _LIKE_A_HEADER = re.compile(rf"[\w./+-]+(?:{'|'.join(map(re.escape, _SUFFIXES))})\b")
 # Below the folder above a compiler's own.
@@ -28,23 +33,32 @@ _SYSTEM = (
     *("include/*-linux-gnu/c++/*", "lib*/gcc/*/*/include", "lib*/gcc/*/*/include/c++"),
     *("lib*/gcc/*/*/include/c++/*-linux-gnu", "lib*/clang/*/include", "*/sysroot/usr/include"),
 )
+# A folder with one of these, or a folder in that, is the CUDA toolkit's or Python's.
+_MARKS = ("cuda_runtime.h", "../cuda_runtime.h", "Python.h")
 # A folder with more is not a project's headers, and looking would cost as much as compiling.
 _MAX_FILES = 20_000
 
 # Each name with whether it is in quotes, and whether a macro spells another.
-_Includes = tuple[list[tuple[bool, str]], bool]
+Includes = tuple[list[tuple[bool, str]], bool]
 
 
-def _parse(text: str) -> _Includes:
-    has_macro = bool(_BY_MACRO.search(text))
-    names = [(mark == '"', name) for mark, name in _INCLUDE.findall(text)]
+def includes_in(text: str) -> Includes:
+    starts = (found.start() for found in _BY_MACRO.finditer(text))
+    has_macro = any(not text[text.rfind("\n", 0, at) + 1 : at].strip() for at in starts)
+    names = [(mark == '"', name) for one in _INCLUDES for mark, name in one.findall(text)]
     names += [(True, name) for name in _LIKE_A_HEADER.findall(text)] if has_macro else []
     return list(dict.fromkeys(names)), has_macro
 
 
-def _read(path: str) -> _Includes:
+def _read(path: str) -> Includes:
     with open(path, encoding="latin-1") as file:
-        return _parse(file.read())
+        return includes_in(file.read())
+
+
+def named_in_definitions(flags: str) -> list[str]:
+    """The headers that flags such as -DCONFIG="a.h" may have a macro include."""
+    values = re.findall(r"-D\s*\w+=(.*)", flags)
+    return [name for value in values for name in _LIKE_A_HEADER.findall(value)]
 
 
 def system_folders(homes: Iterable[str]) -> list[str]:
@@ -53,26 +67,41 @@ def system_folders(homes: Iterable[str]) -> list[str]:
     return [*dict.fromkeys(path for pattern in patterns for path in sorted(glob.glob(pattern)))]
 
 
-def _is_installed(path: str) -> bool:
-    return "-packages/" in path or path.startswith(("/usr/include", "/usr/lib", "/usr/local/cuda"))
+def is_installed(path: str) -> bool:
+    if "-packages/" in path or path.startswith(("/usr/include", "/usr/lib", "/usr/local/cuda")):
+        return True
+    # As `pip install --target` leaves a package.
+    site = _site_of(path.partition("/./")[0])
+    return site is not None and path[len(site) + 1 :].partition("/")[0] in sys.modules
+
+
+_site_of = functools.lru_cache(256)(digests.site_of)
 
 
 class Search:
     """Adds headers to a manifest. `folders` are those that flags and variables name."""
 
     def __init__(self, manifest: Manifest, folders: Sequence[str], system: Sequence[str]) -> None:
-        self._manifest, self._folders = manifest, list(dict.fromkeys((*folders, *system)))
-        self._own = [f for f in folders if f not in system and not _is_installed(f"{f}/")]
+        by_real_path = {os.path.realpath(f): f for f in reversed((*folders, *system))}
+        self._manifest, self._folders = manifest, list(by_real_path.values())[::-1]
+        real_system = set(map(os.path.realpath, system))
+        self._toolchain = tuple(
+            f"{folder}/"
+            for real, folder in by_real_path.items()
+            if real in real_system or any(os.path.isfile(f"{real}/{mark}") for mark in _MARKS)
+        )
+        self._named = [f for f in self._folders if f"{f}/" not in self._toolchain]
+        self._own = [f for f in self._named if not is_installed(f"{f}/")]
         self._seen: set[object] = set()
 
     def add_file(self, path: str) -> None:
         if includes := files.computed(path, _read):
-            self._follow(includes, os.path.dirname(path))
+            self.add_includes(includes, os.path.dirname(path))
 
     def add_text(self, text: str, folder: str) -> None:
-        self._follow(_parse(text), folder)
+        self.add_includes(includes_in(text), folder)
 
-    def _follow(self, first: _Includes, start: str) -> None:
+    def add_includes(self, first: Includes, start: str) -> None:
         pending = [(first, start, True)]
         while pending:
             (names, has_macro), beside, is_own = pending.pop()
@@ -87,11 +116,26 @@ class Search:
                     if not self._is_new((path,)):
                         continue
                     state = files.signature(path)
-                    if state or is_users:
-                        label = os.path.basename(name) if name[0] == "/" else name
-                        self._manifest.add(FILE, path, f"file {label}")
+                    if state or is_users or folder in self._named:
+                        is_toolchains = not is_users and self._is_toolchains(folder)
+                        self._add(folder, name, bool(state), is_toolchains)
                     if state and self._is_new(state) and (inner := files.computed(path, _read)):
                         pending.append((inner, os.path.dirname(path), is_users))
+
+    def _is_toolchains(self, folder: str) -> bool:
+        return folder not in self._named and f"{folder}/".startswith(self._toolchain)
+
+    def _add(self, folder: str, name: str, is_present: bool, is_toolchains: bool) -> None:
+        top, inner, _ = name.partition("/")
+        above = os.path.join(folder, top)
+        if not is_present and top and inner and not os.path.isdir(above):
+            # One input for all the names below it: torch's headers have thousands.
+            self._manifest.add(EXISTS, above, f"folder {top}")
+        else:
+            label = (TOOLCHAIN_FILE if is_toolchains else "file ") + (
+                name if top else os.path.basename(name)
+            )
+            self._manifest.add(FILE, os.path.join(folder, name), label)
 
     def _is_new(self, thing: object) -> bool:
         count = len(self._seen)

@@ -25,6 +25,7 @@ class Inputs:
         self.manifest = Manifest()
         # Why a cached function around this compile must be traced in every process.
         self.no_shortcut: list[str] = []
+        self.places: list[str] = []
         self._parts: dict[str, str] = {}
         self._shown: dict[str, str] = {}
 
@@ -49,6 +50,15 @@ class Inputs:
         """By its content, or by its absence."""
         self.manifest.add(states.FILE, os.fspath(path))
 
+    def folder(self, path: StrPath) -> str:
+        """For `key`: a folder that may lie elsewhere next time, such as one for headers.
+
+        Files that are named below the returned path count from where the folder then is.
+        """
+        names = os.path.join(os.getcwd(), path).split("/")
+        self.places.append("/".join(["", *(name for name in names if name not in ("", ".")), "."]))
+        return self.places[-1]
+
     def depfile(self, path: StrPath) -> None:
         """Each file that a makefile rule names, as `gcc -MD` writes it."""
         with open(path, encoding="utf-8", errors="surrogateescape") as file:
@@ -69,6 +79,7 @@ class Inputs:
     def program(self, *programs: StrPath, name: str = "") -> None:
         """Paths, or names on PATH. Wrappers and a compiler's own tools count with each."""
         for program in map(str, programs):
+            self.places.append(program)
             self.manifest.add(states.PROGRAM, program, name and f"compiler {name}")
             if FOR_THIS_HOST.search(identify(program).scripts):
                 self.manifest.add(states.HOST, "CPU", "CPU features")
@@ -95,11 +106,14 @@ class Inputs:
             raise Uncacheable(self.manifest.untracked[0])
         parts = dict(self._parts)
         for one in self.manifest.inputs.values():
+            # These go in the manifest, which can trust a compiler that is absent.
+            if one.kind in (states.PROGRAM, states.HOST):
+                continue
             if one.label in parts:  # two files may have one name
                 parts[one.label] = digest(f"{parts[one.label]} {one.state}")[:32]
             elif one.state:
                 parts[one.label] = one.state
-        return Key(family, parts, self._shown)
+        return Key(family, parts, self._shown, places=self.places)
 
     def as_manifest(self) -> Manifest:
         """A value that was found during the compile only tells its entry from the key's others."""

@@ -1,23 +1,25 @@
 """A manifest: the inputs that one compile was seen to read, each with the state that it had.
 
-    manifest = JSON {"roots": {name: folder}, "files": digest, "inputs": [input, ...]}
+    manifest = JSON {"roots": {name: folder}, "places": [...], "files": [...], "inputs": [...]}
     input    = [kind, subject, state, label]
 
 `roots` says where each named folder was, so that a path can be found again after a move.
-`files` is one digest of all the files, which a memo can answer without reading them.
+`places` are the key's. A path with `/./` in it counts from the one that ends there, and no root.
+`files` are digests of the toolchain's files and of the others, which memos answer without reading.
 """
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kernelcache._base import explain
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import to_json
-from kernelcache._inputs import digests, files, roots, states
+from kernelcache._inputs import absent, digests, files, roots, states
 from kernelcache._inputs.states import DEFAULT, EXISTS, FILE, PATHS, PROGRAM
 
 _WORDS = {PROGRAM: "compiler", EXISTS: "file"}
@@ -43,8 +45,10 @@ class Manifest:
         # Programs whose own reads cannot be seen, and whether the user has declared those.
         self.unknown_programs: list[str] = []
         self.is_declared = False
-        self._files = ""
+        self._files: list[str] = []
         self._earlier_places: list[Input] = []
+        # Where two places have become one, a subject can have a second state.
+        self._seconds: list[Input] = []
 
     def add(self, kind: str, subject: str, label: str = "") -> None:
         """Notes the state that the subject has now, unless it was read before."""
@@ -66,7 +70,7 @@ class Manifest:
 
     def include(self, other: Manifest) -> None:
         for name, found in list(other.inputs.items()):
-            if not (found.kind in PATHS and self.has_made(found.subject)):
+            if not (self.made and found.kind in PATHS and self.has_made(found.subject)):
                 self.inputs.setdefault(name, found)
         self.made |= other.made
         self.modules |= other.modules
@@ -92,32 +96,56 @@ class Manifest:
     def changes(self) -> str:
         """Which inputs are no longer as they were, in the words of a reason."""
         listed = list(self.inputs.values())
-        if self._files and self._files == _files_digest(listed):
-            listed = [one for one in listed if one.kind != FILE]
+        if self._files:
+            groups, listed = _files_in(listed), [one for one in listed if one.kind != FILE]
+            for group, known in zip(groups, self._files, strict=False):
+                listed += group if _digest_of(group) != known else ()
         # Code may name a path outright, and then reads the same place after a move.
         earlier = [one for one in self._earlier_places if os.access(one.subject, os.R_OK)]
+        changed = {
+            one: now
+            for one in (*listed, *earlier, *self._seconds)
+            if (now := states.OF[one.kind](one.subject)) != one.state
+            and (now or one.kind != DEFAULT)
+        }
+        toolchain = absent.of_toolchain([one for one, now in changed.items() if not now])
         old: dict[str, str] = {}
         new: dict[str, str] = {}
-        for one in (*listed, *earlier):
-            now = states.OF[one.kind](one.subject)
-            if now != one.state and (now or one.kind != DEFAULT) and one.label not in old:
+        for one in toolchain:
+            del changed[one]
+        for one, now in changed.items():
+            if one.label not in old:
                 old[one.label], new[one.label] = one.state, now
-        return explain.explain(*({n: s for n, s in side.items() if s} for side in (old, new)))
+        rest = explain.explain(*({n: s for n, s in side.items() if s} for side in (old, new)))
+        return "; ".join(filter(None, [absent.reason(toolchain), rest]))
 
-    def encode(self) -> bytes:
+    def encode(self, places: Sequence[str] = ()) -> bytes:
         listed = sorted(self.inputs.values())
-        named = roots.of_paths((one.subject for one in listed if one.kind in PATHS), self.modules)
-        return to_json({"roots": named, "files": _files_digest(listed), "inputs": listed}).encode()
+        placed = tuple({f"{place}/" for place in places if place.endswith("/.")})
+        paths = (o.subject for o in listed if o.kind in PATHS and not o.subject.startswith(placed))
+        named, known = roots.of_paths(paths, self.modules), [*map(_digest_of, _files_in(listed))]
+        return to_json(
+            {"roots": named, "places": places, "files": known, "inputs": listed}
+        ).encode()
 
     @classmethod
-    def decode(cls, data: bytes) -> Manifest:
+    def decode(cls, data: bytes, places: Sequence[str] = ()) -> Manifest:
         """With each path where it would be in this process. Raises BadEntry."""
         manifest = cls()
         try:
             fields = json.loads(data)
             then, manifest._files = fields["roots"], fields["files"]
             now = {name: roots.locate(name) or folder for name, folder in then.items()}
-            for one in map(Input._make, fields["inputs"]):
+            moved: dict[str, dict[str, None]] = {}
+            for earlier, place in zip(fields.get("places", ()), places, strict=True):
+                moved.setdefault(earlier, {})[place] = None
+            still = tuple(f"{a}/" for a, to in moved.items() if [*to] == [a] and a[-2:] == "/.")
+            for one in itertools.starmap(Input, fields["inputs"]):
+                if one.subject.startswith(still):
+                    manifest._put(one)
+                    continue
+                if moved and one.kind in PATHS and manifest._add_moved(one, moved):
+                    continue
                 if (
                     now != then
                     and one.kind in PATHS
@@ -127,15 +155,36 @@ class Manifest:
                     others = [*{*others, one.subject} - {first}]
                     manifest._earlier_places += [one._replace(subject=path) for path in others]
                     one = one._replace(subject=first)
-                manifest.inputs[one.kind, one.subject] = one
+                manifest._put(one)
             if not {kind for kind, _ in manifest.inputs} <= states.OF.keys():
                 raise BadEntry("its manifest is of a later release")
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise BadEntry("its manifest does not parse") from None
         return manifest
 
+    def _add_moved(self, one: Input, moved: dict[str, dict[str, None]]) -> bool:
+        """False if it lies in none of the key's places."""
+        folder, mark, _ = one.subject.partition("/./")
+        earlier = f"{folder}/." if mark and one.subject not in moved else one.subject
+        for place in moved.get(earlier, ()):
+            self._put(Input(one.kind, place + one.subject[len(earlier) :], one.state, one.label))
+        return earlier in moved
 
-def _files_digest(inputs: Iterable[Input]) -> str:
-    paths = enumerate(one.subject for one in inputs if one.kind == FILE)
+    def _put(self, one: Input) -> None:
+        if self.inputs.setdefault(one[:2], one).state != one.state:
+            self._seconds.append(one)
+
+
+def _files_in(inputs: Iterable[Input]) -> tuple[list[Input], list[Input]]:
+    """The toolchain's are apart, so that a host without them still has a digest of the others."""
+    groups: tuple[list[Input], list[Input]] = [], []
+    for one in inputs:
+        if one.kind == FILE:
+            groups[one.label.startswith(absent.TOOLCHAIN_FILE)].append(one)
+    return groups
+
+
+def _digest_of(inputs: list[Input]) -> str:
+    paths = enumerate(one.subject for one in inputs)
     found = [(str(index), path, at) for index, path in paths if (at := files.signature(path))]
     return digests.of_listing(found)

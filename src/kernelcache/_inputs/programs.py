@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
+import itertools
 import os
 import re
 import shutil
@@ -21,20 +22,29 @@ C_COMPILER = re.compile(r"(?:^|[/-])(g\+\+|gcc|c\+\+|cc|clang(?:\+\+)?|nvcc|hipc
 LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
 FOR_THIS_HOST = re.compile(r"=native\b|-xHost")
 # What a compiler runs or loads by itself, as patterns below the folder above its own.
-_OF_GCC = ("lib*/gcc/*/{}/cc1", "lib*/gcc/*/{}/cc1plus")
+_OF_GCC = (
+    *("lib*/gcc/*/{}/cc1", "lib*/gcc/*/{}/cc1plus", "lib*/gcc/*/{}/crt*.o"),
+    *("lib*/gcc/*/{}/libstdc++.so", "bin/as", "bin/ld"),
+)
 _OF_CLANG = ("lib*/libclang-cpp.so*", "lib*/libLLVM*.so*")
 _HELPERS = {
     "nvcc": (
         *("bin/nvcc.profile", "bin/ptxas", "bin/cudafe++", "bin/fatbinary", "bin/nvlink"),
         *("nvvm/bin/cicc", "nvvm/libdevice/libdevice*.bc", "include/cuda_runtime_api.h"),
+        "lib64/libcudart_static.a",
     ),
     "hipcc": ("llvm/bin/clang", "llvm/bin/lld", "amdgcn/bitcode/*.bc"),
+    "tileiras": ("bin/ptxas", "lib/libnvvm.so.*", "nvvm/lib64/libnvvm.so", "nvvm/libdevice/*.bc"),
     "clang": _OF_CLANG,
     "clang++": _OF_CLANG,
 }
+STAND_IN = "kernelcache-nvcc"
+# Private: the nvcc that the user gave DeepGEMM, before `kernelcache run` put ours in its place.
+CHOSEN_NVCC = "_KERNELCACHE_NVCC"
 _WORD = re.compile(r"[\w./+-]{2,}")
 # Wrappers are a few lines long.
 _MAX_SCRIPT = 1 << 16
+_LARGE = 8 << 20
 
 
 class Program(NamedTuple):
@@ -52,7 +62,10 @@ def identify(*names: str, search: str | None = None) -> Program:
     def ask() -> tuple[Program, list[str]]:
         scripts: dict[str, str] = {}
         paths = list(dict.fromkeys(p for name in names for p in _run_by(name, folders, scripts)))
-        content = digests.of_listing(digests.listing_of(paths))[:32] if paths else ""
+        # The large files have a digest of their own, since gcc and g++ share them.
+        listing = digests.listing_of(paths)
+        sizes = ([one for one in listing if (one[2].size > _LARGE) is big] for big in (False, True))
+        content = digest(" ".join(map(digests.of_listing, sizes)))[:32] if paths else ""
         compilers = [path for path in paths if C_COMPILER.search(path) and path not in scripts]
         # Also where it looked, so that a new program or a changed link there is noticed.
         places = [os.path.join(f, name) for name in names for f in ("", *folders.split(":"))]
@@ -67,6 +80,9 @@ def _run_by(name: str, folders: str, scripts: dict[str, str]) -> Iterator[str]:
     )
     if found is None or (path := os.path.realpath(found)) in scripts:
         return
+    if os.path.basename(path) == STAND_IN:
+        yield from _run_by(real_nvcc(), folders, scripts)
+        return
     yield path
     if os.path.basename(path) in LAUNCHERS and os.path.basename(found) not in LAUNCHERS:
         others = [f for f in folders.split(":") if os.path.realpath(f"{f}/{name}") != path]
@@ -76,11 +92,30 @@ def _run_by(name: str, folders: str, scripts: dict[str, str]) -> Iterator[str]:
         for word in _WORD.findall(script.partition("\n")[2]):
             if C_COMPILER.search(word) or (word[0] == "/" and os.path.isfile(word)):
                 yield from _run_by(word, folders, scripts)
-    if compiler := C_COMPILER.search(path):
+    if compiler := C_COMPILER.search(path) or re.search("/(tileiras)$", path):
         home = glob.escape(os.path.dirname(os.path.dirname(path)))
         version = path.rpartition("-")[2] if path[-1].isdigit() else "*"
         for helper in _HELPERS.get(compiler[1], _OF_GCC):
             yield from sorted(glob.glob(f"{home}/{helper.format(version)}"))
+
+
+def stand_in() -> str | None:
+    """The path of kernelcache-nvcc, which is installed beside the `kernelcache` command."""
+    beside = map(os.path.dirname, (sys.argv[0], sys.executable))
+    found = shutil.which(STAND_IN, path=":".join([*beside, os.environ.get("PATH", os.defpath)]))
+    return found and os.path.abspath(found)
+
+
+def real_nvcc() -> str:
+    """The one that kernelcache-nvcc runs, found as DeepGEMM finds it. It may be absent."""
+    now = environment.snapshot()
+    home = now.get("CUDA_HOME") or now.get("CUDA_PATH")
+    named = [now.get(CHOSEN_NVCC), home and f"{home}/bin/nvcc"]
+    on_path = (shutil.which("nvcc", path=f) for f in now.get("PATH", os.defpath).split(":"))
+    for path in filter(None, itertools.chain(named, on_path)):
+        if os.path.basename(os.path.realpath(path)) != STAND_IN:
+            return path
+    return "/usr/local/cuda/bin/nvcc"
 
 
 def script_of(path: str) -> str:

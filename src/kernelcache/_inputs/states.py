@@ -10,9 +10,11 @@ from collections.abc import Callable
 from kernelcache._base import environment, imports, target
 from kernelcache._base.key import digest, to_json
 from kernelcache._base.redact import shown_variable
-from kernelcache._inputs import digests, files, process, programs, roots
+from kernelcache._inputs import digests, files, linked, process, programs, roots
 
 FILE, FOLDER, PROGRAM, LIBRARY = "file", "folder", "program", "library"
+# A library, as a linker reads it.
+LINKED = "linked"
 # Whether a path is a file or a folder, and a file that the compile writes if it is absent.
 EXISTS, DEFAULT = "exists", "default"
 # One variable, and all whose names start or end with one of some words.
@@ -21,7 +23,7 @@ VARIABLE, VARIABLES = "variable", "variables"
 MODULE, PACKAGE = "module", "package"
 # The CPU or the GPU, where a root lies, and a value that only tells variants apart.
 HOST, PLACE, VALUE = "host", "place", "value"
-PATHS = (FILE, FOLDER, PROGRAM, EXISTS, DEFAULT)
+PATHS = (FILE, FOLDER, PROGRAM, EXISTS, DEFAULT, LINKED)
 
 _OURS = os.path.dirname(os.path.dirname(__file__))
 
@@ -82,6 +84,7 @@ def _package(name: str) -> str:
 OF: dict[str, Callable[[str], str]] = {
     FILE: _file,
     DEFAULT: _file,
+    LINKED: linked.content,
     FOLDER: _folder,
     EXISTS: _exists,
     PROGRAM: lambda name: programs.identify(name).digest,

@@ -79,8 +79,8 @@ def add(inputs: Inputs, compilers: Collection[str], given: Iterable[str]) -> Non
         inputs.program(f"{CUDA_HOME}/bin/nvcc")
     if compilers != {"nvrtc"}:
         # TileLang keeps its first choice, and TVM looks each time.
-        names = [cc.get_cplus_compiler(), now.get("CXX") or now.get("CC") or "g++"]
-        inputs.program(*filter(None, names), name="for C++")
+        names = [cc.get_cplus_compiler() or "g++", now.get("CXX") or now.get("CC") or "g++"]
+        inputs.program(*names, name="for C++")
         inputs.value("host", os.uname().machine)
 
 

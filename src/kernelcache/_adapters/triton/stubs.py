@@ -7,6 +7,7 @@ import importlib.machinery
 import importlib.util
 import inspect
 import os
+import shutil
 import sysconfig
 import tempfile
 from collections.abc import Callable
@@ -83,6 +84,10 @@ class _Stub(Compile[ModuleType]):
         inputs.value("python", sysconfig.get_config_var("EXT_SUFFIX"))
         inputs.value("libc", os.confstr("CS_GNU_LIBC_VERSION") or "")
         inputs.value("flags", [self._given.get(name) or [] for name in ("libraries", "ccflags")])
+        # The one that Triton would choose.
+        inputs.program(
+            os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or "gcc"
+        )
 
     def build(self, out: Output, inputs: Inputs) -> ModuleType:
         out.add(_LIBRARY, library := _built(self._given), compress=True)
