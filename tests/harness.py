@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,10 +18,29 @@ import pytest
 TESTS = Path(__file__).parent
 HAS_GPU = os.path.exists("/dev/nvidiactl")
 _OURS = ("KERNELCACHE_", "_KERNELCACHE_", "CUTE_DSL_", "QUACK_", "TORCH_LOGS", "PYTEST_")
+# Where tests/install puts the libraries that only the tests of native builds may see.
+_APART = [os.path.join(sys.prefix, name) for name in ("native", "slow")]
+# With this, libraries take the folder above nvcc's for the toolkit even if nvcc is a script.
+CUDA_HOME = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+
+
+def with_native_libraries(project):
+    project.env["PYTHONPATH"] += "".join(f":{folder}" for folder in _APART)
+    project.env["CUDA_HOME"] = CUDA_HOME
+    return project
+
+
+def is_installed(name):
+    """A module, here or among the native libraries, or a program."""
+    if name in ("nvcc", "ninja"):
+        return bool(shutil.which(name))
+    folders = [*_APART, *sys.path]
+    is_there = any(os.path.isdir(os.path.join(folder, *name.split("."))) for folder in folders)
+    return is_there or ("." not in name and importlib.util.find_spec(name) is not None)
 
 
 def needs(*modules):
-    missing = [name for name in modules if importlib.util.find_spec(name) is None]
+    missing = [name for name in modules if not is_installed(name)]
     return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
 
 

@@ -7,7 +7,6 @@ and TileLang kernels run on the CPU, and the others are read from their compiled
 """
 
 import functools
-import importlib.util
 import os
 import shutil
 import subprocess
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import pytest
 from forks import Server, new_folder
-from harness import Project
+from harness import Project, is_installed, with_native_libraries
 
 FIELD = Path(__file__).parent
 # Column -> the package that it needs, and the adapters that are on.
@@ -29,7 +28,22 @@ ADAPTERS = {
     "triton": ("triton", "triton"),
     "helion": ("helion", "helion,triton"),
     "tilelang": ("tilelang", "tilelang"),
+    "torch_extensions": ("torch", "torch_extensions"),
+    "tvm_ffi": ("tvm_ffi", "tvm_ffi"),
+    "flashinfer": ("flashinfer", "flashinfer"),
+    "nvcc": ("nvcc", "nvcc"),
+    "cupy": ("cupy", "cupy"),
+    "nvrtc": ("cuda.bindings", "nvrtc"),
+    "cuda_core": ("cuda.core", "cuda_core"),
+    "warp": ("warp", "warp"),
+    "cutile": ("cuda.tile", "cutile"),
 }
+ON_NINJA = ("torch_extensions", "tvm_ffi", "flashinfer")
+ON_NVRTC = ("cupy", "nvrtc", "cuda_core", "warp")
+NATIVE = (*ON_NINJA, *ON_NVRTC, "nvcc", "cutile")
+# Native builds take long. Without --slow, these run only the tests that are marked `for_all`.
+_FEW = tuple(name for name in NATIVE if name != "nvrtc")
+_ONLY_SLOW = ("flashinfer", "warp")
 ON_CUTE = ("jit_cache", "cute", "quack", "flash_attention")
 _CAN_MOUNT = subprocess.run("unshare -m true", shell=True, capture_output=True).returncode == 0
 as_root = pytest.mark.skipif(os.geteuid() or not _CAN_MOUNT, reason="needs root and mounts")
@@ -37,13 +51,15 @@ as_root = pytest.mark.skipif(os.geteuid() or not _CAN_MOUNT, reason="needs root 
 _OWN_FOLDERS = (
     *("CUTE_DSL_CACHE_DIR", "QUACK_HOME", "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", "TRITON_HOME"),
     *("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HELION_CACHE_DIR", "TILELANG_CACHE_DIR"),
+    *("BUILD_FOLDERS", "FLASHINFER_WORKSPACE_BASE", "CUPY_CACHE_DIR", "WARP_CACHE_PATH"),
+    "CUDA_TILE_CACHE_DIR",
 )
 _MAIN = """
 import os, sys
 # Libraries would import these on the off chance.
 if os.environ["KERNELCACHE_ADAPTERS"] != "cute_jax":
     sys.modules["jax"] = None
-if os.environ["KERNELCACHE_ADAPTERS"] in ("none", "cute"):
+if os.environ["KERNELCACHE_ADAPTERS"] in ("none", "cute", "tvm_ffi", "cutile"):
     sys.modules["torch"] = None
 import kernelcache, probe
 from situations import *
@@ -79,9 +95,19 @@ def adapters_of(test):
     return marks[0].args if marks else tuple(ADAPTERS)
 
 
+def for_all(test):
+    test.is_for_all = True
+    return test
+
+
 def pytest_generate_tests(metafunc):
+    slow = _ONLY_SLOW if hasattr(metafunc.function, "is_for_all") else (*_ONLY_SLOW, *_FEW)
+    columns = [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in slow))
+        for name in adapters_of(metafunc.function)
+    ]
     # In the session's scope, so that pytest runs one adapter's tests together.
-    metafunc.parametrize("adapter", adapters_of(metafunc.function), scope="session")
+    metafunc.parametrize("adapter", columns, scope="session")
 
 
 class Field(Project):
@@ -91,7 +117,7 @@ class Field(Project):
         # The compiles that one new kernel takes. Helion's search counts as one.
         self.once = 1 + (adapter == "helion")
         shutil.copy(FIELD / f"kernels/by_{adapter}.py", self.root / "kernel.py")
-        for name in ("cfg.py", "mathlib.py", "on_host.py"):
+        for name in ("cfg.py", "mathlib.py", "on_host.py", "in_c.py"):
             shutil.copy(FIELD / "kernels" / name, self.root)
         self.write("main.py", _MAIN)
         self.env |= {name: str(base / "own" / name) for name in _OWN_FOLDERS} | {
@@ -102,7 +128,10 @@ class Field(Project):
             "QUACK_ARCH": "90",
             "JAX_PLATFORMS": "cpu",
             "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1",
+            "FLASHINFER_CUDA_ARCH_LIST": "9.0a",
         }
+        if adapter in NATIVE:
+            with_native_libraries(self)
 
     def fork(self, code="ask(1)", *, before="", **env):
         """`before` runs ahead of the kernel's import. Keywords are variables."""
@@ -143,7 +172,7 @@ def _started(config, adapter):
 
 @pytest.fixture
 def cold(adapter, pytestconfig):
-    if importlib.util.find_spec(ADAPTERS[adapter][0]) is None:
+    if not is_installed(ADAPTERS[adapter][0]):
         pytest.skip(f"needs {ADAPTERS[adapter][0]}")
     field = Field(new_folder(pytestconfig), adapter, _started(pytestconfig, adapter)[0])
     yield field

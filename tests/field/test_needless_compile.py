@@ -3,7 +3,15 @@
 import shutil
 from pathlib import Path
 
-from field_harness import all_but, cold, only, pytest_generate_tests, warm  # noqa: F401
+from field_harness import (  # noqa: F401
+    NATIVE,
+    all_but,
+    cold,
+    for_all,
+    only,
+    pytest_generate_tests,
+    warm,
+)
 
 
 def test_a_later_run_compiles_nothing(warm):
@@ -30,6 +38,7 @@ def test_an_edit_to_another_kernel_in_the_same_file(warm):
     warm.check(warm.job(), [222], 0)
 
 
+@for_all
 def test_the_checkout_the_cache_and_the_home_move(warm):
     warm.root = Path(shutil.move(warm.root, warm.base / "another checkout"))
     cache = shutil.move(warm.cache, warm.base / "another cache")
@@ -73,6 +82,14 @@ except kernelcache.CompileForbidden as error:
 def test_a_shape_that_warm_up_missed_raises_or_warns_and_is_named(warm):
     argument = {"tilelang": "x was int32[1], now int32[2]", "cute_jax": "kwargs[k] was 1, now 2"}
     reason = "argument " + argument.get(warm.adapter, "k was 1, now 2")
+    if warm.adapter in NATIVE:  # these compile text, and know no arguments
+        texts = {"warp": "source changed", "cutile": "traced code changed"}
+        reason = texts.get(warm.adapter, "flag -DN was 222, now 444")
+        reason = (
+            reason.replace("-DN was 222, now 444", "--define-macro was N=222, now N=444")
+            if warm.adapter == "cuda_core"
+            else reason
+        )
     refused = warm.job(FORBIDDEN, KERNELCACHE_ON_COMPILE="error")
     assert (refused.results[0], refused.compiles) == ([222], 0)
     assert refused.results[1].startswith(reason)

@@ -7,11 +7,24 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from field_harness import ON_CUTE, all_but, as_root, cold, only, pytest_generate_tests, warm  # noqa: F401
+from field_harness import (  # noqa: F401
+    NATIVE,
+    ON_CUTE,
+    ON_NINJA,
+    ON_NVRTC,
+    all_but,
+    as_root,
+    cold,
+    for_all,
+    only,
+    pytest_generate_tests,
+    warm,
+)
 
 from kernelcache._base.entry import Entry
 
 
+@for_all
 def test_an_edited_helper(warm):
     warm.edit("mathlib.py", "2 *", "3 *")
     warm.check(warm.job(), [333], 1)
@@ -51,16 +64,17 @@ def test_arguments_that_compare_equal(warm):
     warm.check(warm.job(f"from box import Box; ask(*{ALIKE}[::-1])"), found[::-1], 0)
 
 
-@all_but("tilelang")
+@all_but("tilelang", *ON_NINJA)
 def test_another_gpu(warm):
-    variable = "ARCH" if warm.adapter in ("triton", "helion") else "KERNELCACHE_TARGET"
+    variable = "ARCH" if warm.adapter in ("triton", "helion", *NATIVE) else "KERNELCACHE_TARGET"
     run = warm.job(**{variable: 80})
     assert (run.result, run.compiles > 0) == ([222], True)
-    assert "target was sm_90a, now sm_80" in warm.reasons()
+    first = "sm_90" if warm.adapter in ("warp", "cutile") else "sm_90a"
+    assert f"target was {first}, now sm_80" in warm.reasons()
     warm.check(warm.job(), [222], 0)
 
 
-NATIVE = "probe.compiled() or subprocess.run(['true', '-march=native'])"
+FOR_THIS_CPU = "probe.compiled() or subprocess.run(['true', '-march=native'])"
 
 
 def with_avx(field):
@@ -80,10 +94,10 @@ def with_avx(field):
 
 @as_root
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="knows only x86's instructions")
-@all_but("triton", "helion")
+@all_but("triton", "helion", *NATIVE)
 def test_an_older_cpu_gets_no_code_that_was_made_for_this_one(warm):
     if warm.adapter == "bytes":
-        warm.edit("kernel.py", "probe.compiled()", NATIVE)
+        warm.edit("kernel.py", "probe.compiled()", FOR_THIS_CPU)
         warm.edit("kernel.py", "import cfg", "import cfg, subprocess")
         warm.job()
     unfit = warm.entries("result") if warm.adapter == "bytes" else with_avx(warm)
@@ -95,11 +109,12 @@ def test_an_older_cpu_gets_no_code_that_was_made_for_this_one(warm):
 FLAGS = {
     "triton": ("TRITON_DISABLE_LINE_INFO", 1),
     "helion": ("TRITON_DISABLE_LINE_INFO", 1),
-    "tilelang": ("LD_RUN_PATH", "/opt/lib"),
+    **dict.fromkeys(("tilelang", *ON_NINJA), ("LD_RUN_PATH", "/opt/lib")),
+    "nvcc": ("NVCC_APPEND_FLAGS", "-O1"),
 }
 
 
-@all_but("bytes")
+@all_but("bytes", "cutile", *ON_NVRTC)
 def test_a_flag_in_a_variable_is_a_miss_that_names_it(warm):
     name, value = FLAGS.get(warm.adapter, ("CUTE_DSL_COMPILER_OPT", "opt-level=1"))
     run = warm.job(**{name: value})
@@ -134,7 +149,7 @@ PATCHED = {
 
 
 @pytest.mark.slow
-@all_but("bytes", "tilelang")
+@all_but("bytes", "tilelang", *NATIVE)
 def test_a_library_that_moves_hits_and_one_that_is_patched_misses(warm):
     package, name = PATCHED.get(warm.adapter, ("cutlass", "cute/core.py"))
     folder = linked_copy(package, warm.base / "site")

@@ -49,3 +49,18 @@ TILELANG = Adapter(
     compilers={"tilelang": "tilelang"},
     replays={"tilelang": f"{__name__}.tilelang.recording:replay"},
 )
+TORCH_EXTENSIONS = Adapter(
+    "torch_extensions",
+    f"{__name__}.torch_extensions",
+    after="torch.utils.cpp_extension",
+    aliases=["cpp_extension", "torch_extension", "torch_utils_cpp_extension"],
+)
+FLASHINFER = Adapter("flashinfer", f"{__name__}.flashinfer", after="flashinfer.jit.core")
+TVM_FFI = Adapter("tvm_ffi", f"{__name__}.tvm_ffi", after="tvm_ffi.cpp.extension")
+CUPY = Adapter("cupy", f"{__name__}.cupy", after="cupy.cuda.compiler")
+WARP = Adapter("warp", f"{__name__}.warp", after="warp")
+NVRTC = Adapter("nvrtc", f"{__name__}.nvrtc_bindings", after="cuda.bindings.nvrtc")
+CUDA_CORE = Adapter("cuda_core", f"{__name__}.cuda_core", after="cuda.core")
+CUTILE = Adapter("cutile", f"{__name__}.cutile", after="cuda.tile._compile", aliases=["cuda_tile"])
+# A program, which no import starts.
+NVCC = Adapter("nvcc", f"{__name__}.native.nvcc", after=[], aliases=["deepgemm", "deep_gemm"])

@@ -11,6 +11,7 @@ import importlib.metadata
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from kernelcache._base.memory_file import memory_file
 from kernelcache._base.messages import cause
 from kernelcache._cli import output
 from kernelcache._cli.checks import FAULT, OK, Finding
+from kernelcache._inputs import programs
 
 # torch takes a minute to import from a cold network file system.
 _TIMEOUT = 300
@@ -48,12 +50,28 @@ def adapters() -> Iterator[Finding]:
     for name in known:
         nothing = "not installed" if name in wanted else "left out by KERNELCACHE_ADAPTERS"
         own = [finding for adapter, finding in found if adapter == name and finding]
+        own += [_stand_in()] if name == "nvcc" and name in wanted else []
         yield from own or [Finding(name, OK, nothing)]
 
 
+def _stand_in() -> Finding:
+    ours, real = programs.stand_in(), programs.real_nvcc()
+    if ours is None:
+        return Finding(
+            "nvcc", OK, f"{programs.STAND_IN} is not installed, so DeepGEMM is not cached"
+        )
+    absent = "" if shutil.which(real) else ", which is absent"
+    return Finding("nvcc", OK, f"{ours} stands in for {real}{absent}")
+
+
+def _package_of(module: str) -> str:
+    """Several of NVIDIA's projects share the namespace `cuda`."""
+    return ".".join(module.split(".")[: 2 if module.startswith("cuda.") else 1])
+
+
 def _examine(name: str, module: str) -> Finding | None:
-    package = module.partition(".")[0]
-    if not all(map(importlib.util.find_spec, (package, *table()[name].needs))):
+    package = _package_of(module)
+    if not all(map(importlib.util.find_spec, (module.partition(".")[0], *table()[name].needs))):
         return None
     verdict, version, why = _ask(name, module)
     library = f"{package} {version}".strip()
@@ -106,7 +124,7 @@ def _verdict(name: str, module: str) -> tuple[str, str, str]:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         is_absent = f"{module}.".startswith(f"{missing}.")
         return _ABSENT if is_absent else _BROKEN, "", cause(error)
-    version = _version(module.partition(".")[0])
+    version = _version(_package_of(module))
     try:
         getattr(table(search=True)[name].load(), "check", id)(imported)
     except Exception as error:

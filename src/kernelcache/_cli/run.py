@@ -15,11 +15,15 @@ import click
 from kernelcache._base import adapters, recording
 from kernelcache._base.config import RUN_EVENTS, settings
 from kernelcache._base.environment import COMPILE_ONLY, RECORD, RECORD_BASE, RUN
+from kernelcache._base.imports import find_spec
 from kernelcache._base.settings import parse_path, parse_target
 from kernelcache._base.target import current as current_target
 from kernelcache._engine.activation import SITE
 from kernelcache._engine.sinks.summary import summarise
+from kernelcache._inputs import programs
 from kernelcache._jobs import launch
+
+_DEEPGEMM_NVCC, _WITH_DEEPGEMM = "DG_JIT_NVCC_COMPILER", ("deep_gemm", "vllm", "sglang")
 
 
 def variables() -> dict[str, str]:
@@ -30,15 +34,28 @@ def variables() -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join([SITE, *others]), **found}
 
 
+def for_deepgemm() -> dict[str, str]:
+    """DeepGEMM starts nvcc from C++, so it gets ours. That runs any that the user has chosen."""
+    ours, chosen = programs.stand_in(), os.environ.get(_DEEPGEMM_NVCC, "")
+    # DeepGEMM puts the path in a shell command without quotes.
+    if not ours or ours != shlex.quote(ours) or "nvcc" not in settings().adapters:
+        return {}
+    is_users = chosen and os.path.basename(chosen) != programs.STAND_IN
+    theirs = {programs.CHOSEN_NVCC: os.path.abspath(chosen)} if is_users else {}
+    return {_DEEPGEMM_NVCC: ours, **theirs}
+
+
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object.")
 @click.option("--export", is_flag=True, help='Put "export" before each line, for a shell\'s eval.')
 def env(as_json: bool, export: bool) -> None:
     """Print the variables that do what `run` does, for a Dockerfile or a pod."""
+    # Most users get one line, which they may paste.
+    found = variables() | (for_deepgemm() if any(map(find_spec, _WITH_DEEPGEMM)) else {})
     if as_json:
-        click.echo(json.dumps(variables()))
+        click.echo(json.dumps(found))
         return
-    for name, value in variables().items():
+    for name, value in found.items():
         click.echo(f"{'export ' if export else ''}{name}={shlex.quote(value)}")
 
 
@@ -70,7 +87,7 @@ def run(
     # Setting it would change what `${PYTHONPATH:-src}` comes to. Our .pth file has to do.
     if not environment.get("PYTHONPATH") and launch.reads_pythonpath(command):
         del ours["PYTHONPATH"]
-    environment |= ours | {RUN: "1"}
+    environment |= ours | for_deepgemm() | {RUN: "1"}
     with contextlib.suppress(KeyError, ValueError):  # so that it holds wherever a child moves to
         if environment["KERNELCACHE_DIR"].strip():
             environment["KERNELCACHE_DIR"] = parse_path(environment["KERNELCACHE_DIR"])

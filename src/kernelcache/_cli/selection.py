@@ -59,7 +59,7 @@ class Selection(NamedTuple):
                 and (not matchers or any(matches(header.op) for matches in matchers))
                 and (not dsls or _dsl(header.dsl) in dsls)
                 # A tuning result may name only the GPU's model.
-                and (not targets or target is None or _architecture(target) in targets)
+                and (not targets or not target or targets & {*map(_architecture, target.split())})
                 and (self.used_within is None or time.time() - file.used <= self.used_within)
             ):
                 chosen.append(address)
