@@ -47,6 +47,11 @@ def sources_address(digest: str) -> Address:
     return Key(f"sources {digest}", {}, rules="1").address
 
 
+def stages_address(entry: Address) -> Address:
+    """Where the IR and PTX of an entry are kept, if a hit would have to read past them."""
+    return sources_address(f"stages of {entry.name}")
+
+
 class Header(NamedTuple):
     """What an entry says about itself.
 

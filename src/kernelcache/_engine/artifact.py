@@ -26,6 +26,8 @@ class Output:
         self.kind, self.codec = entries.RESULT, ""
         self.why_discarded = ""
         self.compressed: set[str] = set()
+        # Text for `kernelcache show`. It gets an entry of its own, which no hit reads.
+        self.stages: dict[str, bytes] = {}
         self._payloads: dict[str, bytes] = {}
         self._scratch: Scratch | None = None
 

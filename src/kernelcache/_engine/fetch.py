@@ -215,6 +215,9 @@ def keep(lookup: Lookup, key: Key, out: Output, inputs: Inputs, cost_ms: float) 
         if listed:
             link = about._replace(kind=entries.MANIFEST, meta={"entry": address.name})
             packed[key.address] = entries.pack(link, listed, [MANIFEST])
+        if out.stages:
+            beside = entries.Header(entries.stages_address(address), entries.SOURCES, lookup.op)
+            packed[beside.address] = entries.pack(beside, out.stages, out.stages)
         if lookup.sources:
             reasons.keep_sources(store, lookup.notes["sources"], lookup.sources, lookup.op)
     except Exception as error:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from kernelcache._base.config import Settings, settings
-from kernelcache._base.entry import SHORTCUT, Entry, Header, sources_address
+from kernelcache._base.entry import SHORTCUT, Entry, Header, sources_address, stages_address
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import Address
 from kernelcache._base.messages import cause
@@ -25,6 +25,7 @@ def with_companions(chosen: Iterable[Address], headers: Mapping[Address, Header]
     found -= {a for a, to in links.items() if to not in headers and headers[a].kind == SHORTCUT}
     for header in [headers[address] for address in found & headers.keys()]:
         found.add(sources_address(header.inputs.get("sources", "")))
+        found.add(stages_address(header.address))
     return sorted(found & headers.keys())
 
 

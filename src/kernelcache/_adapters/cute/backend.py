@@ -19,7 +19,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kernelcache._adapters.cute import hardware, ir_key, ptxas, toolchain
+from kernelcache._adapters.cute import hardware, ir_key, ptxas, stages, toolchain
 from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
 from kernelcache._adapters.cute.export import export
 from kernelcache._adapters.cute.origin import Origin
@@ -236,7 +236,7 @@ def _compile_and_jit(
             dsl, module, pipeline, shared_libs, function_name, return_module=return_module
         )
 
-    def lower(module: Any) -> Any:
+    def lower(module: Any, pipeline: str = pipeline) -> Any:
         return original(dsl, module, pipeline, shared_libs, function_name, return_module=True)
 
     compile = (_BackEndWithPtx if ptxas.chosen() else _BackEnd)(
@@ -258,12 +258,13 @@ class _BackEnd(Compile[tuple[Any, Any]]):
     pipeline: str
     libraries: Sequence[str]
     name: str
-    lower: Callable[[Any], tuple[Any, Any]]
+    lower: Callable[..., tuple[Any, Any]]
+    text: str = ""  # of the module, before it is lowered in place
 
     def key(self, inputs: Inputs) -> None:
         job, self.family = self.job, f"{toolchain.NAME} {self.job.family}"
         checks = [job.display_name, job.converted[0]] if job.converted else None
-        ir_key.add(inputs, self.instance, self.module, self.name, self.pipeline, checks)
+        self.text = ir_key.add(inputs, self.instance, self.module, self.name, self.pipeline, checks)
         usual = toolchain.runtime_libraries()
         if list(map(os.path.realpath, self.libraries)) != list(map(os.path.realpath, usual)):
             inputs.no_shortcut.append("it links host libraries of its own")
@@ -286,11 +287,22 @@ class _BackEnd(Compile[tuple[Any, Any]]):
 
         if not out.is_wanted:
             return self.lower(self.module)
-        with _replaced(provider, "jit", export_instead):
-            built = self.lower(self.module)
+        with (
+            _replaced(provider, "jit", export_instead),
+            stages.dumping_ptx(self.pipeline, ptx := bytearray()) as pipeline,
+        ):
+            built = self.lower(self.module, pipeline)
         if not isinstance(built[0], Engine):
             out.discard(failure)
+        elif ptx:
+            out.stages["ptx"] = bytes(ptx)
+            self._describe(out, built[1])
         return built
+
+    def _describe(self, out: Output, lowered: Any) -> None:
+        with contextlib.suppress(Exception):  # only `kernelcache show` would miss these
+            out.stages["ir"] = self.text.encode()
+            out.meta["shared"] = stages.launch_shared_memory(lowered, self.name)
 
 
 class _BackEndWithPtx(_BackEnd):
@@ -308,6 +320,7 @@ class _BackEndWithPtx(_BackEnd):
             built[1].operation.write_bytecode(bytecode)
             out.add(MODULE, bytecode.getvalue(), compress=True)
             out.meta["name"] = self.name
+            self._describe(out, built[1])
         return built
 
 

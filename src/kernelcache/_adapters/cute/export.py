@@ -83,9 +83,9 @@ def _classic_object(module: Any, name: str, portable: bool) -> bytes:
     from cutlass._mlir._mlir_libs._cutlass_ir import _mlirExecutionEngine
 
     host = {"host_cpu": _BASELINE_CPU, "host_triple": f"{os.uname().machine}-unknown-linux-gnu"}
-    with _scratch() as (descriptor, path):
+    with scratch() as (descriptor, path):
         _mlirExecutionEngine.dump_object_file_pic(module, path, name, **(host if portable else {}))
-        return _content(descriptor)
+        return content(descriptor)
 
 
 def _link(code: bytes) -> bytes | None:
@@ -94,8 +94,8 @@ def _link(code: bytes) -> bytes | None:
         return None
     with (
         contextlib.suppress(OSError, subprocess.SubprocessError),
-        _scratch(code) as source,
-        _scratch() as output,
+        scratch(code) as source,
+        scratch() as output,
     ):
         subprocess.run(
             [linker, *_LINK_FLAGS, "-o", output[1], source[1]],
@@ -105,12 +105,12 @@ def _link(code: bytes) -> bytes | None:
             check=True,
             timeout=60,
         )
-        return _content(output[0])
+        return content(output[0])
     return None
 
 
 @contextlib.contextmanager
-def _scratch(data: bytes = b"") -> Iterator[tuple[int, str]]:
+def scratch(data: bytes = b"") -> Iterator[tuple[int, str]]:
     """A file in memory: it needs no writable folder, and a kill leaves nothing behind."""
     descriptor = memory_file(data)
     try:
@@ -119,5 +119,5 @@ def _scratch(data: bytes = b"") -> Iterator[tuple[int, str]]:
         os.close(descriptor)
 
 
-def _content(descriptor: int) -> bytes:
+def content(descriptor: int) -> bytes:
     return os.pread(descriptor, os.fstat(descriptor).st_size, 0)

@@ -57,8 +57,8 @@ def why_real_compile(dsl: Any, no_jit_engine: bool, is_direct: bool) -> str:
     return ""
 
 
-def add(inputs: Inputs, dsl: Any, module: Any, name: str, pipeline: str, checks: object) -> None:
-    """`checks` are tvm-ffi's parameters."""
+def add(inputs: Inputs, dsl: Any, module: Any, name: str, pipeline: str, checks: object) -> str:
+    """`checks` are tvm-ffi's parameters. Returns the module as text."""
     options, checks_launches = _options(dsl), dsl.compile_options.debug_launch_check
     is_located = bool(any(map(options.get, _LOCATED_OPTIONS)) or checks_launches)
     if is_located:
@@ -84,6 +84,7 @@ def add(inputs: Inputs, dsl: Any, module: Any, name: str, pipeline: str, checks:
         # The checks are added after tracing: shapes (n, n) and (n, m) trace alike.
         inputs.value("traced argument checks", digest(to_json(_described(checks, {}))))
         inputs.package("tvm_ffi")
+    return str(text)
 
 
 def _described(value: Any, seen: dict[int, int]) -> object:

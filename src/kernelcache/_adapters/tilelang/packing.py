@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from tilelang.engine.param import dump_kernel_params, load_kernel_params
@@ -23,6 +24,11 @@ def pack(request: Request, kernel: Any, out: Output) -> None:
     if request.backend == "cutedsl":
         request.cache._save_wrapper_kernel_code_to_disk(kernel, str(out.folder))
     request.cache._save_so_cubin_to_disk(kernel, str(out.folder))
+    with contextlib.suppress(Exception):  # only `kernelcache show` would miss it
+        out.meta["shared"] = {
+            name.name_hint: int(function.attrs.get("dyn_shared_memory_buf", 0))
+            for name, function in kernel.artifact.device_mod.functions.items()
+        }
 
 
 def unpack(request: Request, artifact: Artifact) -> Any:
