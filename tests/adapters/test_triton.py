@@ -106,6 +106,29 @@ def test_edits_compile_only_if_they_reach_the_code(project):
     assert (project.run().compiles, project.reason()) == (1, "source of main.fill changed")
 
 
+def test_moved_lines_hit_only_where_the_code_holds_no_line_numbers(project):
+    project.program(
+        FILL,
+        """
+        import hashlib, re
+        ptx = build().asm["ptx"]
+        os.environ["TRITON_DISABLE_LINE_INFO"] = "1"
+        last = max(map(int, re.findall(r"\\.loc\\s+1 (\\d+)", ptx)))
+        report([last, hashlib.sha256(build(BLOCK=32).asm["cubin"]).hexdigest()])
+        build(debug=True)
+        """,
+    )
+    line, cubin = project.run().result
+    project.edit("main.py", "no_gpu()", "# A comment\nno_gpu()")
+    project.edit("main.py", "    offsets =", "\n    # each lane's own\n    offsets =")
+    moved = project.run()
+    assert moved.result == project.run(env=project.plain).result == [line + 3, cubin]
+    assert (moved.compiles, [e["compiled"] for e in project.events()[-3:]]) == (2, [1, 0, 1])
+    # Triton's own key misses this one.
+    project.edit("main.py", "@triton.jit\ndef fill", "@triton.jit(\n)\ndef fill")
+    assert project.run().result == [line + 4, cubin]
+
+
 def test_an_error_in_a_kernel_is_tritons_own_and_stores_nothing(project):
     project.program(
         FILL,

@@ -29,7 +29,7 @@ def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     direct = [
         name
         for name in causes
-        if (name in old and name in new) or _word(name) not in ("file", "constant")
+        if (name in old and name in new) or _word(name) not in ("file", "constant", "line")
     ]
     return sorted(direct or causes or names, key=lambda name: _RANKS.get(_word(name), _OPTIONS))
 

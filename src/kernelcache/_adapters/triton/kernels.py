@@ -197,7 +197,7 @@ class _Kernel(Compile[tuple[Any, Files]]):
 
     def key(self, inputs: Inputs) -> None:
         if self.given:
-            key.add_kernel(inputs, self.given, self._scan)
+            key.add_kernel(inputs, self.given, self._scan, self._parsed)
         else:
             inputs.file(self._src)
         key.add_options(inputs, self._backend, self._parsed)

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from triton import knobs
 from triton.compiler import make_backend
 
-from kernelcache._adapters.triton.scan import KernelScan
+from kernelcache._adapters.triton.scan import LINE, KernelScan
 from kernelcache._adapters.triton.specialisation import Specialisation
 from kernelcache._base import environment
 from kernelcache._base.key import ARGUMENT, digest, to_json
@@ -24,11 +25,15 @@ _DIVISORS = ("alignment", "divisibility")
 _MAX_INPUTS = 200
 
 
-def add_kernel(inputs: Inputs, given: Specialisation, scan: KernelScan) -> None:
+def add_kernel(inputs: Inputs, given: Specialisation, scan: KernelScan, options: Any) -> None:
     """`scan` is filled in on the way."""
     function = given.function
     arguments, shown = describe_arguments(given, scan)
     found = scan.finish()
+    # An assertion or a sanitizer prints its line even where line information is off.
+    asserts = options.debug or getattr(options, "instrumentation_mode", "")
+    if knobs.compilation.disable_line_info and not asserts:
+        found = {name: value for name, value in found.items() if not name.startswith(LINE)}
     constants = {function.arg_names[p[0]]: v for p, v in given.constexprs.items() if len(p) == 1}
     symbol = function.repr(SimpleNamespace(constants=constants, signature=given.signature))
     # The other inputs are for people. This one leaves nothing out.

@@ -12,16 +12,22 @@ from kernelcache._base.key import digest
 # A name, and the attributes read from it.
 Chain = tuple[str, ...]
 
-# A comment with a quote in it stays: it may be the rest of a nested f-string.
-_STRING_OR_COMMENT = re.compile(
-    r"""(\"{3}(?:\\.|[^\\])*?\"{3}|'{3}(?:\\.|[^\\])*?'{3}|"(?:\\.|[^\\"\n])*"|'(?:\\.|[^\\'\n])*')"""
-    r"""|[ \t]*#[^\n"']*$|(#[^\n]*)""",
-    re.DOTALL | re.MULTILINE,
+_STRING = (
+    r"""(\"{3}(?:\\.|[^\\])*?\"{3}|'{3}(?:\\.|[^\\])*?'{3}"""
+    r"""|"(?:\\.|[^\\"\n])*"|'(?:\\.|[^\\'\n])*')"""
 )
+# A comment with a quote in it is told apart: it may be the rest of a nested f-string.
+_STRING_OR_COMMENT = re.compile(
+    _STRING + r"""|[ \t]*#[^\n"']*$|([ \t]*#[^\n]*)""", re.DOTALL | re.MULTILINE
+)
+
+_F_STRING = re.compile(r"""\b(?:[ft]r?|r[ft])["']""", re.IGNORECASE)
+_STRING_OR_EMPTY_LINE = re.compile(rf"{_STRING}|(#[^\n]*)|\n[ \t]*(?=\n)", re.DOTALL)
 
 
 class Names(NamedTuple):
-    digest: str  # of the source with its lines in place, without comments
+    digest: str  # of the source without comments and empty lines
+    digest_with_lines: str
     in_body: tuple[Chain, ...]
     in_defaults: tuple[Chain, ...]
 
@@ -34,8 +40,11 @@ def read(source: str) -> Names:
     local = {parameter.arg for parameter in parameters}
     annotations = _chains([parameter.annotation for parameter in parameters])
     body = {chain for chain in _chains(function.body) if chain[0] not in local}
-    text = _STRING_OR_COMMENT.sub(r"\1\2", source) if "#" in source else source
+    text = source
+    if "#" in text:
+        text = _STRING_OR_COMMENT.sub(r"\1\2" if _F_STRING.search(text) else r"\1", text)
     return Names(
+        digest(_STRING_OR_EMPTY_LINE.sub(r"\1\2", text)),
         digest(text),
         tuple(sorted(body | annotations)),
         tuple(sorted(_chains([*given.defaults, *given.kw_defaults]))),

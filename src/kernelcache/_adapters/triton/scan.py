@@ -6,6 +6,7 @@ Python object that they name goes to the scan that all adapters share.
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Callable
 from types import ModuleType
@@ -26,10 +27,12 @@ if TYPE_CHECKING:
     from kernelcache._inputs.python.reachable import PythonInputs
 
 _T = TypeVar("_T")
-LINE = "line of "
+# The inputs that only line numbers depend on start so.
+LINE = ("line of ", "code lines of ")
 
 # Inductor and Helion load generated code under this name, followed by a hash.
 _GENERATED = "torch._inductor.runtime.compile_tasks."
+_DEF = re.compile(r"\s*def\s")
 _ATOMS = {type(None), bool, int, float, str, bytes}
 _LANGUAGES = ("triton.language", "triton.experimental.gluon.language")
 
@@ -116,7 +119,10 @@ class KernelScan:
     def _function(self, label: str, function: Any) -> None:
         read, self._bindings = names.read(function.src), []
         self.inputs[f"source of {label}"] = digest(f"{read.digest} {function.noinline}")[:32]
-        self.inputs[LINE + label] = str(function.starting_line_number)
+        self.inputs[f"line of {label}"] = str(function.starting_line_number)
+        # Triton counts from the `def`, and its own key misses decorators that grow by a line.
+        below = next((i for i, line in enumerate(function.raw_src) if _DEF.match(line)), 0)
+        self.inputs[f"code lines of {label}"] = digest(f"{read.digest_with_lines} {below}")[:32]
         if not _is_tritons(type(function)):  # a subclass may know of more inputs
             self.inputs[f"key of {label}"] = digest(function.cache_key)[:32]
         scope = function.get_capture_scope()
