@@ -283,3 +283,27 @@ def test_a_new_monkeypatch_misses_though_the_last_scan_has_a_memo(project):
     project.write("main.py", PATCHED)
     ways = ("none", "after the import", "none")
     assert [project.run_cached("main.py", way).result for way in ways] == [4, 8, 4]
+
+
+def test_a_class_with_no_shortcut_still_names_each_edit(project):
+    cute_project(
+        project,
+        """
+        from scale import *
+
+        class Keeper:
+            @cute.jit
+            def __call__(self, x: cute.Tensor):
+                self.layout = x.layout
+                x[0] = x[0] * factor()
+
+        cute.compile(Keeper(), vector(), options=FFI)
+        """,
+    )
+    project.run_cached()
+    project.edit("mathlib/__init__.py", "2", "3")
+    assert project.run_cached().compiles == 1
+    assert project.reason() == (
+        "mathlib/__init__.py changed; no shortcut: the trace sets self.layout, "
+        "which is not plain data"
+    )

@@ -27,7 +27,7 @@ from kernelcache._inputs import digests, packages
 from kernelcache._inputs.inputs import Inputs
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.states import HOST, PROGRAM
-from kernelcache._store import evicted, neighbours
+from kernelcache._store import neighbours
 from kernelcache._store.lock import Got
 from kernelcache._store.opening import open_store
 from kernelcache._store.tiers import Found, Refused, Store
@@ -173,11 +173,10 @@ def explain(lookup: Lookup, key: Key, known: str, *, with_trouble: bool = True) 
     store = lookup.store
     if known or store is None:
         lookup.reason = known
-    elif not lookup.reason:
-        inputs = {**lookup.notes, **readable(key)}
-        lookup.reason = reasons.why_missing(store, key.address, inputs, lookup.sources)
-    elif lookup.reason == FIRST and evicted.has(store.directory, key.address):
-        lookup.reason = EVICTED
+    elif lookup.reason in ("", FIRST):
+        # A function that never gets a shortcut has its earlier versions only under this key.
+        inputs, op = {**lookup.notes, **readable(key)}, lookup.op if lookup.reason else None
+        lookup.reason = reasons.why_missing(store, key.address, inputs, lookup.sources, op=op)
     if ABSENT in lookup.reason:  # the library's own error may not say so
         warn_once(ABSENT, f"{lookup.op} is not taken from the cache: {lookup.reason}.")
     if store is not None and with_trouble and store.trouble() not in lookup.reason:

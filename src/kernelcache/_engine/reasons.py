@@ -62,13 +62,21 @@ def _nearest(store: Store, address: Address, inputs: Mapping[str, str]) -> entri
 
 
 def why_missing(
-    store: Store, address: Address, inputs: Mapping[str, str], sources: Mapping[str, str]
+    store: Store,
+    address: Address,
+    inputs: Mapping[str, str],
+    sources: Mapping[str, str],
+    *,
+    op: str | None = None,
 ) -> str:
-    """`inputs` are the readable parts and notes, and `sources` the list behind one of them."""
+    """`inputs` are the readable parts and notes, and `sources` the list behind one of them.
+
+    With `op`, an entry that another function made explains nothing.
+    """
     if evicted.has(store.directory, address):
         return explain.EVICTED
     nearest = _nearest(store, address, inputs)
-    if nearest is None:
+    if nearest is None or op not in (None, nearest.op):
         return explain.FIRST
     old, new = nearest.inputs, dict(inputs)
     if "sources" not in new:  # a direct call knows nothing of a shortcut's parts

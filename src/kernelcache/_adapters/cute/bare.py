@@ -179,10 +179,16 @@ class _BareCall(UnchangedCall):
             self.forgo_shortcut("it has a trace hook")
 
     def pack(self, result: Any, out: Output) -> None:
+        request = self._request
+        is_kept = not request.is_flash_attention and operands.is_plain_object(request.owner)
+        # First, since this names the attribute where a second scan would only name `self`.
+        assigned = self._assigned() if is_kept and not self.lookup.untracked else {}
         super().pack(result, out)
+        if is_kept:
+            out.add(_ASSIGNED, json.dumps(assigned).encode())
+
+    def _assigned(self) -> dict[str, Any]:
         request, assigned = self._request, {}
-        if request.is_flash_attention or not operands.is_plain_object(request.owner):
-            return
         now = fields_of(request.owner)
         for name in now | request.fields:
             if now.get(name, MISSING) is not request.fields.get(name, MISSING):
@@ -191,7 +197,7 @@ class _BareCall(UnchangedCall):
                 except (Unencodable, KeyError):
                     why = f"the trace sets self.{name}, which is not plain data"
                     raise Uncacheable(why) from None
-        out.add(_ASSIGNED, json.dumps(assigned).encode())
+        return assigned
 
     def load(self, artifact: Artifact) -> Any:
         assigned = json.loads(artifact[_ASSIGNED]) if _ASSIGNED in artifact else {}
