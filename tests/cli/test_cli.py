@@ -427,5 +427,5 @@ def test_a_shortcut_is_not_counted_and_goes_with_its_entry(project):
     assert data("stats")["entries"] == 1
     assert [(row["entry"], row["key"]) for row in data("ls")] == [(key, "n=4")]
     assert data("show", project.entries("shortcut")[0].name)["points_to"] == key
-    assert data("rm", key)["removed_files"] == 2
+    assert data("rm", key)["removed_files"] == 3  # with its shortcut, and its IR and PTX
     assert project.entries() == project.entries("sources")

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 import click
 
 from kernelcache._base.config import settings
-from kernelcache._base.entry import Entry, Header
+from kernelcache._base.entry import Entry, Header, stages_address
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import Address
 from kernelcache._base.messages import cause
@@ -176,6 +176,7 @@ def _select(
                 f"no function or key in {place} matches {name!r}. Nothing was deleted.",
                 *([f"Similar functions: {', '.join(similar)}"] if similar else []),
             )
+    chosen |= {stages_address(one).name for one in map(Address.parse, chosen) if one}
     return [file for file in files if file.name in chosen or targets.get(file.name) in chosen]
 
 

@@ -1,26 +1,27 @@
-"""`ls`, `show` and `diff`: what the entries say."""
+"""`ls`: the entries, or the kernels in them."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import click
 
-from kernelcache._base import explain
 from kernelcache._base.config import settings
 from kernelcache._base.entry import RESULT, Entry, Header
-from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import arguments_in
-from kernelcache._base.messages import cause
 from kernelcache._cli import folder, options, output, tiers
+from kernelcache._cli.catalogue import Catalogue
+from kernelcache._cli.kernels import cubins
+from kernelcache._cli.kernels.contents import PROBLEMS, contents_of
+from kernelcache._cli.kernels.cubins import FIGURES, Kernel
 from kernelcache._cli.tiers import Stored
-from kernelcache._engine import reasons
 
 # The kind of an entry whose header cannot be read.
 DAMAGED = "damaged"
+_MAX_PROBLEMS = 10
 
 
 class Row(NamedTuple):
@@ -56,18 +57,38 @@ class Row(NamedTuple):
 @click.command()
 @click.argument("words", nargs=-1, metavar="[BUNDLE] [NAME]")
 @click.option("-a", "--all", "every_kind", is_flag=True, help="Also shortcuts and source lists.")
+@click.option("--resources", is_flag=True, help="List kernels, with their registers and memory.")
+@click.option("--spills", is_flag=True, help="The same, but only the kernels that spill.")
+@click.option(
+    "--sort",
+    type=click.Choice(FIGURES, case_sensitive=False),
+    help="List kernels by this, the largest first. The default is spills, then registers.",
+)
 @options.remote_option
 @options.full_option
 @output.json_option
 def ls(
-    words: tuple[str, ...], every_kind: bool, of_remote: bool, full: bool, as_json: bool
+    words: tuple[str, ...],
+    every_kind: bool,
+    resources: bool,
+    spills: bool,
+    sort: str | None,
+    of_remote: bool,
+    full: bool,
+    as_json: bool,
 ) -> None:
     """List the entries of the cache and its layers, the most recently used last.
 
     NAME is a part of a function's name, or a pattern.
     """
-    rows = (Row.of(*one) for one in _chosen(words, of_remote=of_remote, full=full))
-    print_rows(rows, every_kind=every_kind, as_json=as_json)
+    of_kernels = resources or spills or sort
+    if of_kernels and of_remote:
+        raise click.UsageError("resources are in the entries, so `kernelcache pull` them first.")
+    chosen = _chosen(words, of_remote=of_remote, full=full)
+    if of_kernels:
+        _print_kernels(list(chosen), only_spills=spills, sort=sort or "spills", as_json=as_json)
+    else:
+        print_rows((Row.of(*one) for one in chosen), every_kind=every_kind, as_json=as_json)
 
 
 def _chosen(words: tuple[str, ...], *, of_remote: bool, full: bool) -> Iterable[tiers.Described]:
@@ -111,92 +132,38 @@ def print_rows(found: Iterable[Row], *, every_kind: bool, as_json: bool) -> None
     output.table(titles, cells, right=[1])
 
 
-def _open(key: str, among: list[Stored]) -> tuple[Stored, Entry]:
-    stored = folder.with_key(key, among)
-    try:
-        data = stored.tier.get(stored.address) if stored else None
-        if stored is not None and data is not None:
-            return stored, Entry(data, stored.address)
-    except BadEntry as error:
-        raise output.Failure(
-            f"the entry {key} is damaged: {error}. `kernelcache verify --repair` removes it."
-        ) from None
-    except OSError as error:
-        raise output.Failure(f"cannot read the entry {key} ({cause(error)}).") from None
-    raise output.Failure(
-        f"no entry in {folder.current().path} has the key {key!r}. `kernelcache ls` lists the keys."
-    )
-
-
-def _sources(stored: Stored, header: Header) -> dict[str, str] | None:
-    digest = header.inputs.get("sources")
-    return reasons.stored_sources(stored.tier.get, digest) if digest else None
-
-
-@click.command()
-@click.argument("key")
-@output.json_option
-def show(key: str, as_json: bool) -> None:
-    """Show an entry: the parts of its key, its sources and its payloads.
-
-    KEY is a digest from `ls`, `why` or an event, an entry's file name, or the start of either.
-    """
-    stored, entry = _open(key, tiers.listed(tiers.local()))
-    header, target = entry.header, entry.header.points_to
-    row = Row.of(stored, header)
-    details: dict[str, Any] = {
-        "parts": header.parts,
-        "notes": header.notes,
-        "sources": _sources(stored, header) or {},
-        "payloads": entry.sizes(),
-    }
-    path, points_to = stored.tier.path_of(stored.address), target.digest if target else None
+def _print_kernels(
+    chosen: list[tiers.Described], *, only_spills: bool, sort: str, as_json: bool
+) -> None:
+    """The status is 1 if an entry could not be read, so that CI never passes by mistake."""
+    results = [(stored, header) for stored, header in chosen if not header or header.kind == RESULT]
+    catalogue = Catalogue([stored for stored, _ in chosen])
+    found: list[tuple[Row, Kernel]] = []
+    problems = []
+    for stored, header in output.progress(results, "Reading kernels"):
+        try:
+            if (data := stored.tier.get(stored.address)) is not None:
+                kernels = contents_of(Entry(data, stored.address), catalogue).kernels()
+                row = Row.of(stored, header)
+                found += [(row, one) for one in kernels if one.spills or not only_spills]
+        except (OSError, *PROBLEMS) as problem:
+            problems.append(f"  {stored.address.digest[: folder.SHORT_KEY]}: {problem}")
+    found.sort(key=lambda one: (getattr(one[1], sort), cubins.severity(one[1]), one[0].used))
+    found.reverse()
     if as_json:
-        output.print_json({**row._asdict(), "path": path, "points_to": points_to, **details})
-        return
-    overview = {
-        "Function": f"{row.op} [{row.dsl}]" if row.dsl else row.op,
-        "Arguments": row.key,
-        "Key": row.entry,
-        "Kind": row.kind,
-        "Points to": points_to,
-        "Cost": output.duration(row.cost_ms),
-        "Size": output.size(row.bytes),
-        "Used": output.moment(row.used),
-        "File": path,
-    }
-    output.table((), [(title, value) for title, value in overview.items() if value])
-    details["payloads"] = {name: output.size(size) for name, size in entry.sizes().items()}
-    titles = ("Parts of the key", "The call that made it", "Sources", "Payloads")
-    for title, inputs in zip(titles, details.values(), strict=True):
-        if inputs:
-            output.heading(title)
-            output.table((), sorted(inputs.items()))
-
-
-@click.command()
-@click.argument("keys", nargs=2, metavar="KEY KEY")
-@output.json_option
-def diff(keys: tuple[str, str], as_json: bool) -> None:
-    """Show how two entries differ, the likeliest cause first."""
-    among = tiers.listed(tiers.local())
-    opened = [_open(key, among) for key in keys]
-    headers = [entry.header for _, entry in opened]
-    old, new = ({"function": header.op, **header.inputs} for header in headers)
-    earlier, later = (_sources(stored, entry.header) for stored, entry in opened)
-    if earlier is not None and later is not None:
-        old, new = old | earlier, new | later
-    # A reason leaves out what follows from its causes. Here that comes last.
-    names = dict.fromkeys(explain.differences(old, new))
-    names |= dict.fromkeys(name for name in sorted(old | new) if old.get(name) != new.get(name))
-    if as_json:
-        output.print_json_list({"name": n, "old": old.get(n), "new": new.get(n)} for n in names)
-    elif names:
-        output.line((explain.explain(old, new), "bold"))
-        output.line()
-        rows = [(n, (old.get(n, "absent"), "red"), (new.get(n, "absent"), "green")) for n in names]
-        output.table(("", *(header.address.digest[: folder.SHORT_KEY] for header in headers)), rows)
-    elif headers[0].address == headers[1].address:
-        output.line("No difference: they are the same entry.")
+        output.print_json_list(row._asdict() | kernel._asdict() for row, kernel in found)
     else:
-        output.line("Their parts are the same, but they belong to different functions.")
+        cells = [
+            (row.entry[: folder.SHORT_KEY], *cubins.cells(one), one.arch, _name(row, one), row.key)
+            for row, one in found
+        ]
+        output.table(("key", *FIGURES, "arch", "function", "arguments"), cells, right=range(1, 5))
+        output.note("" if found else "No kernel spills." if only_spills else "No kernels.")
+    if problems:
+        count = output.counted(len(problems), "entry")
+        raise output.Failure(f"cannot read the kernels of {count}:", *problems[:_MAX_PROBLEMS])
+
+
+def _name(row: Row, kernel: Kernel) -> str:
+    is_obvious = row.op.rpartition(".")[2] == kernel.kernel
+    return row.op if is_obvious else f"{row.op}: {output.cut(kernel.kernel, 40)}"

@@ -26,6 +26,7 @@ _MAX_RICH_ROWS = 500
 _MAX_PADDING = 60
 # Longer cells wrap first, so that a key can be copied whole.
 _MAX_UNBROKEN = 20
+_LEXERS = {"ttgir": "llvm", "mlir": "llvm", "sass": "ptx", "amdgcn": "amdgpu"}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -83,6 +84,33 @@ def line(*cells: Cell) -> None:
 def heading(text: str) -> None:
     line()
     line((text, "bold"))
+
+
+def note(text: str) -> None:
+    """On stderr, so that a pipe gets only what was asked for."""
+    if text:
+        click.echo(printable(text), _lenient(sys.stderr))
+
+
+def cut(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def code(text: str, language: str) -> None:
+    """Highlighted at a terminal. `language` is the suffix of a file that would hold it."""
+    rows = ("\t".join(map(printable, row.split("\t"))) for row in text.rstrip("\n").split("\n"))
+    text = "".join(f"{row}\n" for row in rows)
+    if sys.stdout.isatty() and _console(sys.stdout).color_system:
+        import pygments
+        from pygments.formatters import terminal
+        from pygments.lexers import get_lexer_by_name
+        from pygments.token import Error
+
+        # MLIR and SASS have no lexer. What the nearest one does not know is no error.
+        colours = {**terminal.TERMINAL_COLORS, Error: ("", "")}
+        lexer = get_lexer_by_name(_LEXERS.get(language, language), stripnl=False)
+        text = pygments.highlight(text, lexer, terminal.TerminalFormatter(colorscheme=colours))
+    click.echo(text, _lenient(sys.stdout), nl=False)
 
 
 def table(

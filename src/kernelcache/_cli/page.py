@@ -1,15 +1,15 @@
-"""The report's HTML. It has no script and fetches nothing, and `_tag` escapes all text."""
+"""The report's HTML. It has no script and fetches nothing."""
 
 from __future__ import annotations
 
-import html
 import importlib.resources
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from kernelcache._base.event import CompileEvent, Outcome
 from kernelcache._base.spent import PHASES
-from kernelcache._cli.output import counted, duration, moment, printable
+from kernelcache._cli.markup import Html, escaped, table, tag
+from kernelcache._cli.output import counted, duration, moment
 from kernelcache._cli.summary import Summary
 
 # Weeks on one axis would hide every bar, so a pause of so many seconds starts a new timeline.
@@ -21,40 +21,21 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _LEGEND = (*PHASES, "error")
 
 
-class _Html(str):
-    """Markup of our own making."""
-
-
-def _escaped(text: str) -> str:
-    return text if isinstance(text, _Html) else html.escape(printable(text))
-
-
-def _tag(name: str, *children: str, **attributes: str) -> _Html:
-    """`name` may have a class, as in "div.bar"."""
-    name, _, css = name.partition(".")
-    given = {"class": css, **attributes}
-    pairs = "".join(f' {key}="{_escaped(value)}"' for key, value in given.items() if value)
-    return _Html(f"<{name}{pairs}>{''.join(map(_escaped, children))}</{name}>")
-
-
-def _table(titles: Sequence[str], rows: Iterable[Sequence[str]], css: str) -> _Html:
-    head = _tag("tr", *(_tag("th", title) for title in titles))
-    body = (_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows)
-    return _tag(f"table.{css}", _tag("thead", head), _tag("tbody", *body))
-
-
-def render(folder: str, summary: Summary, count: int, events: list[CompileEvent]) -> str:
+def render(
+    folder: str, summary: Summary, count: int, events: list[CompileEvent], kernels: Iterable[Html]
+) -> str:
     """`events` are those to draw, of the `count` that `summary` has seen."""
     body = [
-        _tag("h1", "kernelcache report"),
-        _tag("p.note", f"{counted(count, 'event')} in {folder}"),
+        tag("h1", "kernelcache report"),
+        tag("p.note", f"{counted(count, 'event')} in {folder}"),
     ]
     if count:
-        body += [_totals(summary), _tag("h2", "Where the time went")]
-        body += [_table(*summary.time_table(), "compilers"), *_timelines(events, count)]
-        body += [*_functions(summary), *_reasons(events)]
+        body += [_totals(summary), tag("h2", "Where the time went")]
+        body += [table(*summary.time_table(), "compilers"), *_timelines(events, count)]
+        body += [*_functions(summary), *kernels, *_reasons(events)]
     else:
-        body.append(_tag("p", "No events are recorded. Run a program that uses the cache first."))
+        body.append(tag("p", "No events are recorded. Run a program that uses the cache first."))
+        body += kernels
     style = importlib.resources.files(__package__).joinpath("page.css").read_text()
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -66,7 +47,7 @@ def render(folder: str, summary: Summary, count: int, events: list[CompileEvent]
     )
 
 
-def _totals(summary: Summary) -> _Html:
+def _totals(summary: Summary) -> Html:
     totals = summary.totals()
     figures = {
         "hit rate": "none" if totals["hit_rate"] is None else f"{totals['hit_rate']:.0%}",
@@ -76,14 +57,14 @@ def _totals(summary: Summary) -> _Html:
         "waiting": duration(totals["wait_ms"]),
         "saved": duration(totals["saved_ms"]),
     }
-    return _tag("div.totals", *(_tag("div", _tag("b", v), name) for name, v in figures.items()))
+    return tag("div.totals", *(tag("div", tag("b", v), name) for name, v in figures.items()))
 
 
 def _start(event: CompileEvent) -> float:
     return event.time - event.wall_ms / 1e3
 
 
-def _timelines(events: list[CompileEvent], count: int) -> Iterator[_Html]:
+def _timelines(events: list[CompileEvent], count: int) -> Iterator[Html]:
     bursts: list[list[CompileEvent]] = []
     end = 0.0
     for event in sorted(events, key=_start):
@@ -92,15 +73,15 @@ def _timelines(events: list[CompileEvent], count: int) -> Iterator[_Html]:
         bursts[-1].append(event)
         end = max(end, event.time)
     shown = bursts[::-1][:_MAX_TIMELINES]
-    legend = (_tag("span", _tag(f"i.{phase}"), phase) for phase in _LEGEND)
-    yield _tag("h2", "Timeline", _tag("span.legend", *legend))
+    legend = (tag("span", tag(f"i.{phase}"), phase) for phase in _LEGEND)
+    yield tag("h2", "Timeline", tag("span.legend", *legend))
     drawn = sum(map(len, shown))
     if drawn < count:
-        yield _tag("p.note", f"The latest {drawn:,} of {count:,} events, with compiles preferred.")
+        yield tag("p.note", f"The latest {drawn:,} of {count:,} events, with compiles preferred.")
     yield from map(_timeline, shown)
 
 
-def _timeline(events: list[CompileEvent]) -> _Html:
+def _timeline(events: list[CompileEvent]) -> Html:
     """The events are in the order of their starts."""
     origin = _start(events[0])
     span = max(max(event.time for event in events) - origin, 1e-3)
@@ -110,12 +91,12 @@ def _timeline(events: list[CompileEvent]) -> _Html:
     rows = []
     for (host, pid), own in processes.items():
         rank = "" if own[0].rank is None else f"rank {own[0].rank}, "
-        lanes = (_tag("div.lane", *(_bar(e, origin, span) for e in lane)) for lane in _lanes(own))
-        label = _tag("div.label", f"{rank}pid {pid}, {host}", title=host)
-        rows.append(_tag("div.process", label, _tag("div.lanes", *lanes)))
-    ticks = (_tag("span", duration(span * 1e3 * step / 4)) for step in range(5))
-    axis = _tag("div.axis", _tag("div.label", moment(origin)), _tag("div.ticks", *ticks))
-    return _tag("section.timeline", axis, *rows)
+        lanes = (tag("div.lane", *(_bar(e, origin, span) for e in lane)) for lane in _lanes(own))
+        label = tag("div.label", f"{rank}pid {pid}, {host}", title=host)
+        rows.append(tag("div.process", label, tag("div.lanes", *lanes)))
+    ticks = (tag("span", duration(span * 1e3 * step / 4)) for step in range(5))
+    axis = tag("div.axis", tag("div.label", moment(origin)), tag("div.ticks", *ticks))
+    return tag("section.timeline", axis, *rows)
 
 
 def _lanes(events: list[CompileEvent]) -> list[list[CompileEvent]]:
@@ -131,13 +112,13 @@ def _lanes(events: list[CompileEvent]) -> list[list[CompileEvent]]:
     return lanes
 
 
-def _parts(times: dict[str, float], whole: float) -> Iterator[_Html]:
+def _parts(times: dict[str, float], whole: float) -> Iterator[Html]:
     for phase, ms in times.items():
         if ms > 0 and whole > 0:
-            yield _tag(f"i.{phase}", style=f"width:{min(ms / whole, 1):.2%}")
+            yield tag(f"i.{phase}", style=f"width:{min(ms / whole, 1):.2%}")
 
 
-def _bar(event: CompileEvent, origin: float, span: float) -> _Html:
+def _bar(event: CompileEvent, origin: float, span: float) -> Html:
     times = {
         "wait": event.wait_ms,
         "trace": event.trace_ms,
@@ -148,40 +129,40 @@ def _bar(event: CompileEvent, origin: float, span: float) -> _Html:
     width = event.wall_ms / 1e3 / span
     if event.outcome == Outcome.ERROR:
         times = {"error": event.wall_ms}
-    return _tag(
+    return tag(
         "div.bar",
         *_parts(times, event.wall_ms),
-        _tag("span", event.op if width > 0.04 else ""),
+        tag("span", event.op if width > 0.04 else ""),
         style=f"left:{(_start(event) - origin) / span:.3%};width:{width:.3%}",
-        title=_Html("&#10;".join(map(_escaped, filter(None, (str(event), event.key, phases))))),
+        title=Html("&#10;".join(map(escaped, filter(None, (str(event), event.key, phases))))),
     )
 
 
-def _functions(summary: Summary) -> Iterator[_Html]:
+def _functions(summary: Summary) -> Iterator[Html]:
     functions = summary.costliest()
     blamed = {function.op: function.blamed() for function in summary.recompiling()}
     rows = []
     for f in functions[:_MAX_FUNCTIONS]:
-        meter = _tag("div.meter", *_parts(f.spent.phases(), functions[0].spent.total))
+        meter = tag("div.meter", *_parts(f.spent.phases(), functions[0].spent.total))
         figures = (duration(f.spent.total), duration(f.saved_ms), f"{f.compiled:,}", f"{f.hits:,}")
         rows.append((f.op, meter, *figures, blamed.get(f.op, "")))
-    yield _tag("h2", "Time by function")
+    yield tag("h2", "Time by function")
     titles = ("function", "", "spent", "saved", "compiles", "hits", "keeps recompiling for")
-    yield _table(titles, rows, "functions")
+    yield table(titles, rows, "functions")
     if len(functions) > _MAX_FUNCTIONS:
-        yield _tag("p.note", f"The costliest {_MAX_FUNCTIONS} of {len(functions):,}.")
+        yield tag("p.note", f"The costliest {_MAX_FUNCTIONS} of {len(functions):,}.")
 
 
-def _reasons(events: list[CompileEvent]) -> Iterator[_Html]:
+def _reasons(events: list[CompileEvent]) -> Iterator[Html]:
     explained = sorted((e for e in events if e.compiled or e.reason), key=lambda e: -e.time)
     rows = (
         (moment(e.time), e.op, e.key, e.outcome.replace("_", " "), duration(e.wall_ms), e.reason)
         for e in itertools.islice(explained, _MAX_REASONS)
     )
-    yield _tag("h2", "Reasons")
+    yield tag("h2", "Reasons")
     if not explained:
-        yield _tag("p", "Nothing was compiled.")
+        yield tag("p", "Nothing was compiled.")
         return
-    yield _table(("when", "function", "arguments", "outcome", "took", "reason"), rows, "reasons")
+    yield table(("when", "function", "arguments", "outcome", "took", "reason"), rows, "reasons")
     if len(explained) > _MAX_REASONS:
-        yield _tag("p.note", f"The latest {_MAX_REASONS}. `kernelcache why -n` shows more.")
+        yield tag("p.note", f"The latest {_MAX_REASONS}. `kernelcache why -n` shows more.")

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import re
+
 import click
 
 from kernelcache._base.event import Outcome
 from kernelcache._base.messages import cause
-from kernelcache._cli import events, folder, options, output, page
+from kernelcache._cli import events, folder, options, output, page, page_kernels
 from kernelcache._cli.summary import Summary
 
 # A browser stays quick with a few thousand bars. The totals count every event.
 _MAX_DRAWN = 2000
+_ENTRY = re.compile(r'"entry": ?"(\w{64})"')
 
 
 @click.command()
@@ -27,18 +30,22 @@ _MAX_DRAWN = 2000
 @options.job_option
 @output.json_option
 def report(path: str, since: float | None, job: str | None, as_json: bool) -> None:
-    """Write an offline page: timelines, time by function, and reasons."""
+    """Write an offline page: timelines, time by function, resources, tunings and reasons."""
     if as_json and path == "-":
         raise click.UsageError("--json and the page cannot both go to stdout.")
     directory, summary, count = folder.current(), Summary(), 0
     # Kept apart, so that a flood of hits cannot push the compiles off the page.
     slow, quick = events.Latest(_MAX_DRAWN), events.Latest(_MAX_DRAWN)
     waited = Outcome.WAITED.value
+    used: set[str] | None = None if since is None and job is None else set()
     for event in events.read(directory, since or 0.0, job):
         count += 1
         summary.add(event)
+        if used is not None:
+            used.update(_ENTRY.findall(event.line))
         (slow if event.compiled or event.reason or event.outcome == waited else quick).add(event)
-    text = page.render(directory.path, summary, count, slow.events() + quick.events())
+    drawn = slow.events() + quick.events()
+    text = page.render(directory.path, summary, count, drawn, page_kernels.sections(used))
     if path == "-":
         click.echo(text.encode(), nl=False)
         return

@@ -7,7 +7,6 @@ Files appear there only for code that asks for their paths.
 from __future__ import annotations
 
 import base64
-import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -16,7 +15,6 @@ from triton import knobs
 
 from kernelcache._adapters.triton import packing, toolchain
 from kernelcache._base.config import settings
-from kernelcache._base.errors import BadEntry
 from kernelcache._base.messages import cause, warn_once
 from kernelcache._store import extract
 from kernelcache.adapter import (
@@ -26,7 +24,6 @@ from kernelcache.adapter import (
 
 # What a launch needs. The other files are the stages that `kernel.asm` shows.
 LAUNCHED = (".cubin", ".hsaco", ".json")
-_PAYLOAD = "files"
 
 
 class HeldPath(str):
@@ -56,18 +53,11 @@ class Files:
     @classmethod
     def of(cls, artifact: Artifact) -> Files:
         """Raises BadEntry."""
-        names, sizes = zip(*artifact.meta["files"], strict=True)
-        data = packing.inflate(artifact[_PAYLOAD], sum(sizes))
-        if len(data) != sum(sizes) or not any(name.endswith(".json") for name in names):
-            raise BadEntry("it does not hold a kernel's files")
-        ends = itertools.accumulate(sizes)
-        return cls(
-            {n: data[end - size : end] for n, size, end in zip(names, sizes, ends, strict=True)}
-        )
+        return cls(packing.unpacked(artifact[packing.PAYLOAD], artifact.meta["files"]))
 
     def store_in(self, out: Output) -> None:
         # One stream, since each stage repeats much of the one before.
-        out.add(_PAYLOAD, packing.deflate(b"".join(self.held.values())))
+        out.add(packing.PAYLOAD, packing.deflate(b"".join(self.held.values())))
         out.meta["files"] = [[name, len(content)] for name, content in self.held.items()]
         out.codec = toolchain.NAME
 

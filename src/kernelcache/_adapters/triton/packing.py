@@ -6,7 +6,14 @@ refuses data that was packed with other words, so a change to them costs a miss 
 
 from __future__ import annotations
 
+import itertools
 import zlib
+from typing import Any
+
+from kernelcache._base.entry import MAX_ENTRY_SIZE
+from kernelcache._base.errors import BadEntry
+
+PAYLOAD = "files"
 
 _WORDS = b"""\
 "target": {"backend": "cuda", "arch": 90, "warp_size": 32}, "num_warps": 4, "num_ctas": 1, \
@@ -59,6 +66,18 @@ def deflate(data: bytes) -> bytes:
     return packer.compress(data) + packer.flush()
 
 
-def inflate(data: bytes, size: int) -> bytes:
-    """At most one byte more than `size`, whatever the data claims."""
-    return zlib.decompressobj(zdict=_WORDS).decompress(data, size + 1)
+def unpacked(packed: bytes, table: Any) -> dict[str, bytes]:
+    """`table` has each file's name and size. Raises BadEntry."""
+    try:
+        names, sizes = zip(*table, strict=True)
+        # At most one byte more than it should have, whatever the data claims.
+        most = min(max(sum(sizes), 0), MAX_ENTRY_SIZE) + 1
+        data = zlib.decompressobj(zdict=_WORDS).decompress(packed, most)
+        if len(data) == sum(sizes) and sum(str.endswith(name, ".json") for name in names):
+            ends = itertools.accumulate(sizes)
+            return {
+                n: data[end - size : end] for n, size, end in zip(names, sizes, ends, strict=True)
+            }
+    except (TypeError, ValueError, zlib.error):
+        pass
+    raise BadEntry("it does not hold a kernel's files")

@@ -1,0 +1,1 @@
+"""Looks inside the kernels of an entry. Nothing here loads, runs or unpickles what it holds."""

@@ -1,0 +1,206 @@
+"""`show`: one entry, its kernels and their stages."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+from kernelcache._base.entry import Entry, Header
+from kernelcache._base.errors import BadEntry
+from kernelcache._base.messages import cause
+from kernelcache._cli import folder, output
+from kernelcache._cli.catalogue import Catalogue
+from kernelcache._cli.entries import Row
+from kernelcache._cli.kernels import cubins, tunings
+from kernelcache._cli.kernels.contents import PROBLEMS, STAGES, Contents, Stage, contents_of
+from kernelcache._cli.kernels.cubins import FIGURES, Kernel
+from kernelcache._cli.kernels.tunings import Ranked
+from kernelcache._engine import reasons
+from kernelcache._store import extract
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+# A template's or a CuTe kernel's symbol spells out all of its types.
+MAX_NAME = 60
+
+
+def stage_options(verb: str) -> Callable[[_F], _F]:
+    def add(command: _F) -> _F:
+        for name in reversed(STAGES):
+            said = f"{verb} the {name.upper()}."
+            command = click.option(f"--{name}", is_flag=True, help=said)(command)
+        return command
+
+    return add
+
+
+def label(header: Header) -> str:
+    return f"{header.op} ({header.address.digest[: folder.SHORT_KEY]})"
+
+
+def sources_of(entry: Entry, catalogue: Catalogue) -> dict[str, str] | None:
+    digest = entry.header.inputs.get("sources")
+    return reasons.stored_sources(catalogue.stored(entry).tier.get, digest) if digest else None
+
+
+def contents_behind(entry: Entry, catalogue: Catalogue) -> Contents:
+    try:
+        entry, note = tunings.kernel_entry(entry, catalogue)
+        output.note(note)
+    except PROBLEMS:
+        pass  # `show` tells of it with the candidates
+    return contents_of(entry, catalogue)
+
+
+def kernels_of(contents: Contents) -> list[Kernel]:
+    """The rest of an entry is worth seeing without them."""
+    try:
+        return contents.kernels()
+    except PROBLEMS as problem:
+        output.note(f"No resources for {label(contents.header)}: {problem}")
+        return []
+
+
+def stage_of(contents: Contents, name: str) -> Stage:
+    try:
+        stage = contents.stage(name)
+    except PROBLEMS as problem:
+        raise output.Failure(f"no {name.upper()} for {label(contents.header)}: {problem}") from None
+    output.note(stage.note)
+    return stage
+
+
+@click.command()
+@click.argument("word", metavar="NAME|KEY")
+@stage_options("Print")
+@click.option("--extract", "place", metavar="DIR", help="Write its files and stages there.")
+@output.json_option
+def show(word: str, place: str | None, as_json: bool, **asked: bool) -> None:
+    """Show an entry: its kernels' resources, the parts of its key, its sources and its payloads.
+
+    NAME means the newest entry of that function. KEY is a digest from `ls`, `why` or an event,
+    an entry's file name, or the start of either. A tuning's kernel is that of its winner.
+    """
+    catalogue = Catalogue()
+    entry = catalogue.open(word)
+    contents = contents_behind(entry, catalogue)
+    stages = {name: stage_of(contents, name) for name in STAGES if asked[name]}
+    written = _extract(contents, place) if place is not None else []
+    if as_json:
+        more = {name: stage.text for name, stage in stages.items()}
+        found = _as_dict(entry, contents, catalogue) | more
+        output.print_json(found | ({} if place is None else {"extracted": written}))
+    elif stages:
+        for stage in stages.values():
+            output.code(stage.text, stage.language)
+    elif place is not None:
+        output.table((), [(path,) for path in written])
+    else:
+        _print(entry, contents, catalogue)
+
+
+def _candidates(entry: Entry, catalogue: Catalogue) -> list[Ranked]:
+    entry = catalogue.followed(entry) or entry
+    try:
+        is_tuning = entry.header.codec == tunings.CODEC
+        return tunings.with_kernels(tunings.candidates_of(entry), catalogue) if is_tuning else []
+    except PROBLEMS as problem:
+        output.note(f"No candidates for {label(entry.header)}: {problem}")
+        return []
+
+
+def _details(entry: Entry, catalogue: Catalogue) -> dict[str, dict[str, Any]]:
+    sources = sources_of(entry, catalogue) or {}
+    parts, notes = entry.header.parts, entry.header.notes
+    return {"parts": parts, "notes": notes, "sources": sources, "payloads": entry.sizes()}
+
+
+def _as_dict(entry: Entry, contents: Contents, catalogue: Catalogue) -> dict[str, Any]:
+    stored, target = catalogue.stored(entry), entry.header.points_to
+    return {
+        **Row.of(stored, entry.header)._asdict(),
+        "path": stored.tier.path_of(stored.address),
+        "points_to": target.digest if target else None,
+        **_details(entry, catalogue),
+        "kernels": [kernel._asdict() for kernel in kernels_of(contents)],
+        "candidates": [one.as_dict() for one in _candidates(entry, catalogue)],
+    }
+
+
+def _print(entry: Entry, contents: Contents, catalogue: Catalogue) -> None:
+    stored, target = catalogue.stored(entry), entry.header.points_to
+    row = Row.of(stored, entry.header)
+    overview = {
+        "Function": f"{row.op} [{row.dsl}]" if row.dsl else row.op,
+        "Arguments": output.cut(row.key, 200),  # each is listed below
+        "Key": row.entry,
+        "Kind": row.kind,
+        "Points to": target.digest if target else None,
+        "Cost": output.duration(row.cost_ms),
+        "Size": output.size(row.bytes),
+        "Used": output.moment(row.used),
+        "File": stored.tier.path_of(stored.address),
+    }
+    output.table((), [(title, value) for title, value in overview.items() if value])
+    if kernels := kernels_of(contents):
+        output.heading("Kernels")
+        rows = [(output.cut(one.kernel, MAX_NAME), one.arch, *cubins.cells(one)) for one in kernels]
+        output.table(("kernel", "arch", *FIGURES), rows, right=range(2, 6))
+    _print_candidates(_candidates(entry, catalogue))
+    details = _details(entry, catalogue)
+    details["payloads"] = {name: output.size(size) for name, size in entry.sizes().items()}
+    titles = ("Parts of the key", "The call that made it", "Sources", "Payloads")
+    for title, inputs in zip(titles, details.values(), strict=True):
+        if inputs:
+            output.heading(title)
+            output.table((), sorted(inputs.items()))
+
+
+def _print_candidates(candidates: Sequence[Ranked]) -> None:
+    def row(one: Ranked) -> list[output.Cell]:
+        figures = cubins.cells(cubins.largest(one.kernels)) if one.kernels else [""] * len(FIGURES)
+        mark = ("winner", "green") if one.is_winner else ""
+        return [mark, one.time, *figures, one.entry[: folder.SHORT_KEY], one.config]
+
+    if timed := [one for one in candidates if not one.failure]:
+        output.heading("Candidates")
+        titles = ("", "time", *FIGURES, "key", "configuration")
+        output.table(titles, list(map(row, timed)), right=range(1, 6))
+    if failed := [one for one in candidates if one.failure]:
+        output.heading("Candidates that failed")
+        for one in failed:
+            used = cubins.in_words(cubins.largest(one.kernels)) if one.kernels else ""
+            output.line(one.config, (used and f"  ({used})", "dim"))
+            output.line(("    " + one.why, "red"))
+
+
+def _extract(contents: Contents, place: str) -> list[str]:
+    """Its files under their own names, then the cubins and stages that are not among those."""
+    stem = re.sub(r"[^\w.-]+", "_", contents.header.op)[-MAX_NAME:].lstrip(".-") or "kernel"
+    made: dict[str, bytes] = {}
+    for name in ("cubin", *STAGES):
+        try:
+            if name == "cubin":
+                many = len(contents.cubins) > 1
+                for index, cubin in enumerate(contents.cubins, 1):
+                    made[f"{stem}{f'.{index}' * many}.cubin"] = cubin
+            else:
+                stage = contents.stage(name)
+                made[f"{stem}.{stage.language}"] = stage.text.encode()
+                output.note(stage.note)
+        except PROBLEMS as problem:
+            output.note(f"No {name.upper()}: {problem}")
+    try:
+        files = dict(contents.files)
+        for name, data in made.items():
+            suffix = "." + name.rpartition(".")[2]
+            if not any(own.endswith(suffix) and data == held for own, held in files.items()):
+                files.setdefault(name, data)
+        for name, data in files.items():
+            extract.write(place or ".", name, data)
+    except (BadEntry, OSError, ValueError) as error:
+        why = cause(error) if isinstance(error, OSError) else error
+        raise output.Failure(f"cannot extract it to {place}: {why}.") from None
+    return [f"{place.rstrip('/') if place else '.'}/{name}" for name in files]
