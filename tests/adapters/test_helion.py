@@ -131,3 +131,29 @@ def test_instrumented_kernels_and_the_modes(project):
         "256",
         True,
     ]
+
+
+@pytest.mark.slow
+def test_a_newcomer_meets_only_the_winner_and_a_winner_that_fails_is_dropped(project):
+    project.program(
+        ADD,
+        """
+        def search(self):
+            searches.extend(self.configs)
+            return [one for one in self.configs if one.block_sizes[0] <= most][-1]
+
+        def launch(kernel, *args):
+            if f"{most * 2}" in kernel.asm["ttir"].partition("make_range")[2][:20]:
+                raise triton.OutOfResources(2, 1, "shared memory")
+
+        FiniteSearch.autotune, triton.compiler.CompiledKernel.run, most = search, launch, 128
+        call(helion.kernel(add, configs=CONFIGS))
+        CONFIGS.append(helion.Config(block_sizes=[128]))
+        call(helion.kernel(add, configs=CONFIGS))
+        most = 64
+        call(helion.kernel(add, configs=CONFIGS))
+        call(helion.kernel(add, configs=CONFIGS))
+        """,
+    )
+    results = [result[:2] for result in project.run().results]
+    assert results == [[[64], 2], [[128], 2], [[64], 3], [[64], 0]]

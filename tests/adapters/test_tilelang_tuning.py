@@ -68,6 +68,47 @@ def test_a_job_of_several_ranks_shares_only_what_is_named(tuned):
     assert (again.result["trials"], again.compiles) == (2, 0)
 
 
+@pytest.mark.slow
+def test_failures_are_remembered_newcomers_are_timed_and_ranks_reuse_a_plain_kernel(project):
+    program(
+        project,
+        """
+    import sys
+    from tilelang.autotuner import AutoTuner
+
+    @T.prim_func
+    def only_for_gpus(A: T.Tensor((8,), "float32"), B: T.Tensor((8,), "float32")):
+        with T.Kernel(1):
+            T.sync_grid()
+
+    def kernel(n=8):
+        return scale(2.0, n) if n else only_for_gpus
+
+    def tune(*sizes):
+        timed = []
+        tuner = AutoTuner.from_kernel(kernel, [{"n": n} for n in sizes])
+        tuner.set_compile_args(**C).set_profile_args(backend="wall")
+
+        def benchmark(jit_kernel, **_):
+            timed.append(int(jit_kernel.params[0].shape[0]))
+            return 1 / timed[-1], None
+
+        tuner._benchmark_target = benchmark
+        before = len(compiles)
+        probe.report([tuner.run().config["n"], sorted(timed), len(compiles) - before])
+
+    exec(sys.argv[1])
+    """,
+    )
+    project.forked("main.py", "with kernelcache.compile_only_mode(): tune(4, 8, 0)")
+    strict = project.forked("main.py", "with kernelcache.no_compile(): tune(4, 8, 0)")
+    assert strict.result == [8, [4, 8], 0]
+    assert project.forked("main.py", "tune(12, 4, 8, 0)").result == [12, [8, 12], 1]
+    # Nothing is known of what the failing candidate's operation waits for.
+    rank = project.forked("main.py", "tune(4, 8, 0); tune(4, 12); tune(12, 4)", env={"RANK": 0})
+    assert rank.results == [[8, [4, 8], 0], [12, [4, 12], 0], [12, [], 0]]
+
+
 def test_compile_only_mode_compiles_every_candidate_and_tunes_nothing(tuned):
     program(
         tuned,
@@ -173,3 +214,26 @@ def test_the_decorator_forgets_a_stand_in_and_leaves_given_arguments_alone(proje
     )
     run = project.forked()
     assert (run.result, run.compiles, results(project)) == ([2, 0, 2], 2, [])
+
+
+@pytest.mark.slow
+def test_a_long_list_is_timed_briefly_and_its_close_candidates_in_full(project):
+    program(
+        project,
+        """
+    from tilelang.autotuner import AutoTuner
+
+    def kernel(n=8, label=0):
+        return scale(2.0, n)
+
+    def benchmark(jit_kernel, rep, **_):
+        timed.append([int(jit_kernel.params[0].shape[0]), rep])
+        return 1 / timed[-1][0], None
+
+    configs = [{"n": 4, "label": label} for label in range(7)] + [{"n": 8}]
+    tuner, timed = AutoTuner.from_kernel(kernel, configs), []
+    tuner.set_compile_args(**C)._benchmark_target = benchmark
+    probe.report([tuner.run().config, sorted(timed)])
+    """,
+    )
+    assert project.forked().result == [{"n": 8}, [*[[4, 10]] * 7, [8, 10], [8, 100]]]

@@ -222,26 +222,28 @@ def test_quacks_autotuner_shares_the_mechanism(project):
     project.write(
         "main.py",
         """
-        import os, probe, torch, kernelcache
+        import os, probe, torch, kernelcache, quack.cache
         from quack import autotuner
 
         if not torch.cuda.is_available():
             autotuner._gpu_warmup = lambda: None
-        ran = []
+        ran, TILES, broken, build = [], [16, 32], None, int
 
         def benchmark(launch, quantiles):
             launch()
             return [1.0 if ran[-1] == fastest else 2.0] * 3
 
-        def launch(rows=4):
+        def launch(rows=4, flag=False):
             @autotuner.autotune(
-                [autotuner.AutotuneConfig(tile=tile) for tile in (16, 32)], do_bench=benchmark
+                [autotuner.AutotuneConfig(tile=tile) for tile in TILES], do_bench=benchmark
             )
-            def scale(x, tile):
+            def scale(x, flag, tile):
+                assert tile != broken
+                build(tile)
                 ran.append(tile)
 
             del ran[:]
-            scale(torch.zeros(rows, 8))
+            scale(torch.zeros(rows, 8), flag)
             probe.report(ran)
 
         fastest = 32
@@ -260,12 +262,40 @@ def test_quacks_autotuner_shares_the_mechanism(project):
         launch()
         os.environ["KERNELCACHE_SHARE_TUNING"] = "scale"
         launch()
+
+        TILES += [64]
+        launch()
+        launch(flag=True)
+        broken = 16
+        launch()
+        launch()
+
+        @quack.cache.jit_cache
+        def build(tile):
+            probe.compiled()
+            assert tile != 64, "too wide"
+            return b"kernel"
+
+        broken, fastest = None, 32
+        with kernelcache.compile_only_mode():
+            launch(rows=2)
+        build.cache_clear()
+        with kernelcache.no_compile():
+            launch(rows=2)
+            TILES += [128]
+            try:
+                launch(rows=2)
+            except kernelcache.CompileForbidden:
+                probe.report("forbidden")
         """,
     )
     run = project.run()
     assert run.results == [
         *([16, 32, 16], [16, 32, 32], [32], [16, 32, 16], [16, 32, 16], [16]),
         *(False, [16, 32, 16], [16]),
+        *([16, 64, 16], [16], [32, 64, 32], [32]),
+        *([16, 32, 16], [16, 32, 32], "forbidden"),
     ]
+    assert run.compiles == 3
     assert run.warnings == []
     assert "argument x was torch.float32 of shape (4, 8)" in tunings(project)[2]["reason"]

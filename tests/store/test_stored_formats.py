@@ -9,7 +9,7 @@ from harness import TESTS, needs
 
 from kernelcache._base import config, key
 from kernelcache._base.entry import Entry
-from kernelcache._engine import tuning
+from kernelcache._engine import choices, failures, tuning
 from kernelcache._inputs import digests, files
 from kernelcache._store import evicted, signing, tally
 from kernelcache._store.directory import Directory
@@ -39,6 +39,17 @@ def test_a_tuning_result_is_a_hit(monkeypatch):
     monkeypatch.setattr(tuning, "gpu_model", lambda: "none")
     found = tunings.tuned("kernels.fill", None, dict, "triton", "64")
     assert found == {"BLOCK": 32}
+
+
+def test_a_tuning_lists_its_candidates_and_a_failure_keeps_its_text():
+    tuned, failed = (
+        Entry((TESTS / f"fixtures/{name}-v1").read_bytes()) for name in ("tuning", "failure")
+    )
+    table = choices.Table.decode(tuned.payload("candidates"))
+    assert (table.winner, [one.ms for one in table.candidates]) == (1, [1 / 16, 1 / 32, None])
+    assert table.candidates[2].failure.endswith("too wide") and table.may_wait == ""
+    error = failures.Fallible().error_like(**json.loads(failed.payload("failure")))
+    assert str(error).endswith("too wide")
 
 
 @needs("cryptography")

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
+import math
 import re
 import sys
 from collections.abc import Sequence
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
+from kernelcache._base import capacity
+from kernelcache._base.config import setting
 from kernelcache._base.encoding import module_name
+from kernelcache._base.errors import CompileForbidden
 from kernelcache._base.key import digest, to_json
+from kernelcache._base.messages import cause
 from kernelcache._base.modes import is_compile_only
-from kernelcache._engine import hooks
+from kernelcache._engine import hooks, pool
+from kernelcache._engine.choices import Candidate, Choice, Stored, Table
 from kernelcache._engine.instrumented import lookup_for
 from kernelcache._engine.tuning import Tuning
 from kernelcache.adapter import (
@@ -27,6 +35,9 @@ NAME = "helion"
 _PLAIN_CACHES = ("LocalAutotuneCache", "StrictLocalAutotuneCache")
 # Generated code quotes its source with line numbers, and a code object's repr has a path.
 _INCIDENTAL = re.compile(r'^\s*#.*\n| at 0x\w+(, file ".*?", line \d+)?', re.MULTILINE)
+
+# Where the results of Helion's benchmarks are wanted.
+_timed: ContextVar[list[Any] | None] = ContextVar("timed", default=None)
 
 
 def _kernels() -> ModuleType:
@@ -51,6 +62,10 @@ def check(helion: ModuleType) -> None:
 def install(helion: ModuleType) -> None:
     hooks.wrap(_kernels().BoundKernel, "autotune", _autotune)
     hooks.wrap(_kernels().BoundKernel, "ensure_config_exists", _ensure_config_exists)
+    search = hooks.require(helion, "autotuner.base_search.BaseSearch")
+    hooks.wrap(search, "benchmark_batch", _benchmark_batch)
+    provider = hooks.require(helion, "autotuner.benchmark_provider.LocalBenchmarkProvider")
+    hooks.wrap(provider, "_decide_num_jobs", _jobs)
 
 
 def _is_ours(bound: Any) -> bool:
@@ -62,13 +77,25 @@ def _autotune(
 ) -> Any:
     if not _is_ours(bound):
         return original(bound, args, force=force, **options)
-    search = _Search(bound, args, force, lambda: original(bound, args, force=force, **options))
-    if not _is_plain_search(bound, search.listed):
+    listed = [] if force or bound.settings.force_autotune else bound.kernel.configs
+    kind = _ListedSearch if len(listed) > 1 else _Search
+    search = kind(bound, args, force, lambda: original(bound, args, force=force, **options))
+    if not _is_plain_search(bound, listed):
         return search.untuned() if is_compile_only() else search.tune()[0]
-    config = search.result(lookup_for(bound.kernel, search.op, NAME))
-    if not is_compile_only():
-        bound.set_config(config)
-    return config
+    return search.result(lookup_for(bound.kernel, search.op, NAME))
+
+
+def _jobs(original: Any, provider: Any) -> Any:
+    """By itself, each rank starts a process for each core of the host."""
+    is_ours = hooks.is_on(NAME) and not provider.settings.autotune_precompile_jobs
+    return min(original(provider), capacity.jobs()) if is_ours else original(provider)
+
+
+def _benchmark_batch(original: Any, *args: Any, **kwargs: Any) -> Any:
+    results = original(*args, **kwargs)
+    if (heard := _timed.get()) is not None:
+        heard += results
+    return results
 
 
 class _Search(Tuning[Any]):
@@ -77,28 +104,34 @@ class _Search(Tuning[Any]):
     def __init__(self, bound: Any, args: Sequence[object], force: bool, run: Any) -> None:
         function = bound.kernel.fn
         super().__init__(f"{module_name(function.__module__)}.{function.__qualname__}", NAME)
-        self._bound, self._args, self._run, self._hits = bound, args, run, _own_hits()
+        self._bound, self._args, self._search, self._hits = bound, args, run, _own_hits()
         self.again = force or bound.settings.force_autotune
-        self.listed = [] if self.again else bound.kernel.configs
+        self._configs = [] if self.again else bound.kernel.configs
 
     def key(self, inputs: Inputs) -> None:
+        search = [repr(config) for config in self._configs] or [
+            repr(getattr(self._bound.settings, f"autotune_{name}", None))
+            for name in ("effort", "config_overrides", "best_of_k", "search_acf")
+        ]
+        self._add_kernel(inputs, self.untuned())
+        inputs.value("search", digest(to_json(search)))
+
+    def _add_kernel(self, inputs: Inputs, config: Any) -> None:
         from kernelcache._adapters.triton import toolchain
 
-        kernel, settings, args = self._bound.kernel, self._bound.settings, self._args
+        kernel, args = self._bound.kernel, self._args
         keys = [_INCIDENTAL.sub("", repr(key)) for key in kernel.specialization_key(tuple(args))]
         for name, text in zip(kernel.signature.parameters, keys[: len(args)], strict=False):
             inputs.argument(name, _readable(text))
         # The code for one configuration shows every helper and constant that the kernel reaches.
-        code = _INCIDENTAL.sub("", self._bound.to_triton_code(self.untuned()))
-        search = [repr(config) for config in self.listed] or [
-            repr(getattr(settings, f"autotune_{name}", None))
-            for name in ("effort", "config_overrides", "best_of_k", "search_acf")
-        ]
-        inputs.value("source", digest(code))
-        inputs.value("search", digest(to_json(search)))
+        inputs.value("source", digest(_INCIDENTAL.sub("", self._bound.to_triton_code(config))))
         inputs.value("code", digest(to_json(keys[len(args) :])))
         inputs.value("compiler triton", toolchain.compiler())
         inputs.package(NAME)
+
+    def _run(self) -> Any:
+        with pool.quiet():
+            return self._search()
 
     def tune(self) -> tuple[Any, Any]:
         config = self._run()
@@ -107,11 +140,68 @@ class _Search(Tuning[Any]):
     def restore(self, data: Any) -> Any:
         return sys.modules["helion"].Config.from_json(json.dumps(data))
 
+    def use(self, found: Any) -> Any:
+        """Its kernel compiles and loads in its first call, so we watch that call."""
+        if is_compile_only():
+            return found
+        bound = self._bound
+        bound.set_config(found)
+        run = bound._run
+
+        @functools.wraps(run)
+        def watched(*args: object) -> Any:
+            bound._run = run
+            try:
+                return run(*args)
+            except CompileForbidden:
+                raise
+            except Exception as error:
+                why = cause(error)
+            self.without_stored_winner(why)
+            return bound._run(*args)
+
+        bound._run = watched
+        return found
+
     def untuned(self) -> Any:
-        return self.listed[0] if self.listed else self._bound.config_spec.default_config()
+        return self._configs[0] if self._configs else self._bound.config_spec.default_config()
 
     def was_own_hit(self) -> bool:
         return _own_hits() > self._hits
+
+
+class _ListedSearch(Choice[Any], _Search):
+    def loose_key(self, inputs: Inputs) -> None:
+        self._add_kernel(inputs, self._bound.config_spec.default_config())
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return len(self._configs)
+
+    def listed(self) -> list[tuple[str, str]]:
+        return [(digest(repr(config))[:32], repr(config)) for config in self._configs]
+
+    def measure(self, indices: list[int]) -> tuple[Any, dict[int, Candidate], int | None]:
+        kernel, heard = self._bound.kernel, list[Any]()
+        kernel.configs = [self._configs[index] for index in indices]
+        try:
+            with setting(_timed, heard):
+                config = self._run()
+        finally:
+            kernel.configs = self._configs
+        measured = dict.fromkeys(indices, Candidate())
+        for index, result in itertools.product(indices, heard):
+            if result.config == self._configs[index]:
+                ms = float(result.perf) if math.isfinite(result.perf) else None
+                failure = "" if ms is not None else str(result.status)
+                measured[index] = Candidate(ms=ms, failure=failure, is_settled=failure != "timeout")
+        return config, measured, self._configs.index(config) if config in self._configs else None
+
+    def data_of(self, table: Table) -> Any:
+        return _data(self._configs[table.winner])
+
+    def use(self, found: Stored) -> Any:
+        return super().use(self._configs[found.table.winner])
 
 
 def _own_hits() -> int:

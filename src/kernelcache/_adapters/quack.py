@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import copy
 import functools
@@ -12,15 +13,17 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from kernelcache._adapters import cute
-from kernelcache._base import imports
+from kernelcache._base import capacity, imports
 from kernelcache._base.config import careful, override, settings
 from kernelcache._base.environment import WORKER
-from kernelcache._engine import hooks
+from kernelcache._engine import failures, hooks
 from kernelcache._engine.decorator import Cached
 from kernelcache._engine.shortcut import Call
 from kernelcache._engine.workers import with_settings
 from kernelcache._inputs.python.recipe import Recipe
 from kernelcache.adapter import (
+    Inputs,
+    Output,
     Unsupported,
 )
 
@@ -50,6 +53,24 @@ def install(module: ModuleType) -> None:
         imports.when_imported(
             "quack.autotuner", functools.partial(hooks.guarded, "quack tuning", _install_tuning)
         )
+        imports.when_imported(
+            "quack.cache.async_compile", functools.partial(hooks.guarded, "quack", _size_its_pool)
+        )
+
+
+def _size_its_pool(pools: ModuleType) -> None:
+    """By itself, each rank starts eight workers on any host."""
+
+    def shared_executor(original: Any) -> Any:
+        is_new = pools._shared_executor is None and pools._active_pool is None
+        if is_new and hooks.is_on(_NAME) and "QUACK_COMPILE_WORKERS" not in os.environ:
+            executor = pools._make_executor(capacity.jobs(capacity.PROCESS_BYTES))
+            atexit.register(executor.shutdown, wait=False, cancel_futures=True)
+            vars(pools)["_shared_executor"] = executor
+        return original()
+
+    if {"_shared_executor", "_active_pool", "_make_executor"} <= vars(pools).keys():
+        hooks.wrap(pools, "get_shared_executor", shared_executor)
 
 
 @functools.cache
@@ -112,12 +133,27 @@ class _QuackCached(Cached):
         self._theirs.cache_clear()
 
 
-class _QuackCall(Call):
+class _QuackCall(Call, failures.Fallible[Any]):
     is_foreign = True
+    _is_candidate = False
+
+    def result(self) -> Any:
+        self._is_candidate = failures.current() is not None
+        with failures.reported(self.lookup, self):
+            return super().result()
+
+    def build(self, out: Output, inputs: Inputs) -> Any:
+        key = self.shortcut_key()
+        if key is None or not self._is_candidate:
+            return super().build(out, inputs)
+        with failures.remembering(self.lookup, key, self, inputs):
+            return super().build(out, inputs)
 
     def missed(self) -> None:
         """With a compile pool active, a worker fills the cache, and quack calls again later."""
         function, lookup, key = self.recipe.function, self.lookup, self.shortcut_key()
+        if key is not None and self._is_candidate:
+            failures.raise_if_known(lookup, key, self)
         pools = sys.modules.get("quack.cache.async_compile")
         pool = (
             pools.get_active_pool()
@@ -126,7 +162,8 @@ class _QuackCall(Call):
         )
         if pools is None or pool is None or key is None or lookup.store is None:
             return
-        if lookup.settings.on_compile != "allow" or lookup.settings.recompile:
+        now = lookup.settings
+        if now.on_compile != "allow" or now.recompile or now.jobs == 1:
             return
         state, _ = pool.poll(key.address.digest)
         if state == "new":

@@ -4,26 +4,42 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
 from kernelcache._adapters.cute import toolchain
 from kernelcache._base import environment
+from kernelcache._base.config import setting
 from kernelcache._base.encoding import Encoder, module_name, show
-from kernelcache._base.errors import Unencodable
+from kernelcache._base.errors import CompileForbidden, Unencodable
 from kernelcache._base.key import digest, to_json
-from kernelcache._engine import hooks, tuners
+from kernelcache._base.messages import cause
+from kernelcache._engine import failures, hooks, rounds, tuners
 from kernelcache._inputs import files
 from kernelcache.adapter import (
     Inputs,
 )
+
+_GRAPH_BENCHMARK = "_bench_cuda_graph_l2_rotate"
+# That function's defaults. Fewer calls than the last would not reach every copy of the inputs.
+_WARMUP_MS, _CALLS, _FEWEST_CALLS = 200, 200, 32
+# Each round heats the GPU and copies the inputs anew, which takes as long as two candidates.
+_FEWEST_TO_SHORTEN = 8
+
+# The tuning that is timing its candidates now, and with what effort.
+_round: ContextVar[tuple[_QuackTimings, float] | None] = ContextVar("round", default=None)
 
 
 @functools.cache
 def install(module: ModuleType) -> None:
     """Takes `quack.autotuner`. Raises Unsupported."""
     tuners.check(hooks.require(module, "Autotuner"), "__call__")
-    tuners.install(module.Autotuner, _Quack())
+    tuners.install(module.Autotuner, _QuackTimings)
+    hooks.wrap(module.Autotuner, "_bench", _bench)
+    hooks.require(module, _GRAPH_BENCHMARK, ("warmup_target_ms", "n_timed_calls"))
+    hooks.wrap(module, _GRAPH_BENCHMARK, _graph_benchmark)
     hooked = module.Autotuner.check_disk_cache
     # Dynamo must not trace ours either. It would unwrap anything but a new function.
     module.Autotuner.check_disk_cache = module.torch.compiler.disable(
@@ -31,45 +47,130 @@ def install(module: ModuleType) -> None:
     )
 
 
-class _Quack:
+def _bench(original: Any, tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+    now = _round.get()
+    if now is None or now[0].tuner is not tuner:
+        return original(tuner, *args, config=config, **kwargs)
+    trial = now[0].trial_of[id(config)]
+    with failures.trying(trial):
+        timing = original(tuner, *args, config=config, **kwargs)
+    if isinstance(trial.error, CompileForbidden):  # quack takes any error for a lost candidate
+        raise trial.error
+    now[0].step.done += 1
+    return timing
+
+
+def _graph_benchmark(original: Any, *args: Any, **kwargs: Any) -> Any:
+    now, trial = _round.get(), failures.current()
+    if now is not None and now[1] < rounds.FULL:
+        kwargs["warmup_target_ms"] = _WARMUP_MS * now[1]
+        kwargs["n_timed_calls"] = max(round(_CALLS * now[1]), _FEWEST_CALLS)
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:
+        if trial is not None:
+            trial.fail(error, is_own=not failures.is_hosts_fault(error))
+        raise
+
+
+class _QuackTimings(tuners.Timings):
+    """What is tuned is any Python function, so ranks share a result only where it is named."""
+
     adapter, dsl = "quack", "cutedsl"
 
-    def function(self, tuner: Any) -> Any:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.again = bool(environment.snapshot().get("QUACK_FORCE_CACHE_UPDATE"))
+        self.trial_of = dict(zip(map(id, self.configs), self.trials, strict=True))
+
+    @staticmethod
+    def function_of(tuner: Any) -> Any:
         return tuner.fn
 
-    def name(self, function: Any) -> str:
+    @staticmethod
+    def name_of(function: Any) -> str:
         name = getattr(function, "__qualname__", type(function).__name__)
         return f"{module_name(getattr(function, '__module__', None))}.{name}"
 
-    def may_share(self) -> bool:
-        return True
-
-    def is_forced(self) -> bool:
-        return bool(environment.snapshot().get("QUACK_FORCE_CACHE_UPDATE"))
-
-    def key(self, call: tuners.Call, inputs: Inputs) -> None:
-        for name, value in call.named.items():
-            if (text := _argument(value, name in call.tuner.keys)) is not None:
-                inputs.argument(name, text)
-        configs = [_text(config.all_kwargs()) for config in call.configs]
+    def key(self, inputs: Inputs) -> None:
+        self.loose_key(inputs)
+        for name, text in self._switches().items():
+            inputs.argument(name, text)
+        configs = [_text(config.all_kwargs()) for config in self.configs]
         inputs.value("list of configurations", digest(to_json(configs)))
+
+    def loose_key(self, inputs: Inputs) -> None:
+        for name, value in self.named.items():
+            if _is_tensor(value):
+                layout = tuple(min(stride, 2) for stride in value.stride())
+                text = f"{value.dtype} of shape {tuple(value.shape)} and layout {layout}"
+                inputs.argument(name, text)
+            elif name in self.tuner.keys:
+                inputs.argument(name, _text(value))
         inputs.value("compiler cutlass", toolchain.compiler())
-        inputs.value("source", _source(call.tuner.fn))
+        inputs.value("source", _source(self.function))
         inputs.package("quack")
 
-    def compile(self, call: tuners.Call, config: Any) -> None:
-        call.tuner.fn(*call.args, **call.kwargs, **config.all_kwargs())
+    def _switches(self) -> dict[str, str]:
+        """A switch picks another kernel, for which another configuration may be best."""
+        return {n: _text(v) for n, v in self.named.items() if isinstance(v, bool | str | None)}
 
-    def after_hit(self, call: tuners.Call, config: Any) -> None:
-        """quack's benchmark leaves nothing behind that a kernel may rely on."""
+    def call_digest(self) -> str:
+        return digest(to_json(self._switches()))
+
+    def listed(self) -> list[tuple[str, str]]:
+        return [(digest(_text(one.all_kwargs()))[:32], str(one)) for one in self.configs]
+
+    def compile(self, indices: list[int], *, all_of_them: bool = False) -> None:
+        """In a benchmark, quack's own pool compiles them."""
+        for index in indices if all_of_them else ():
+            try:
+                with failures.trying(self.trials[index]):
+                    self.function(*self.args, **self.kwargs, **self.configs[index].all_kwargs())
+            except Exception as error:
+                self.trials[index].fail(error, is_own=False)
+
+    def can_shorten(self, count: int) -> bool:
+        tuner = self.tuner
+        is_own = tuner._do_bench is None and tuner.pre_hook is None and tuner.post_hook is None
+        return is_own and count >= _FEWEST_TO_SHORTEN
+
+    def time(self, indices: list[int], effort: float) -> list[Any]:
+        """quack's own loop, on a part of the list."""
+        self.step.done, self.step.total = 0, len(indices)
+        configs = self.cells["pruned_configs"].cell_contents = [self.configs[i] for i in indices]
+        try:
+            with setting(_round, (self, effort)):
+                self.benchmark()
+        finally:
+            self.tuner.cache.pop(self.tuning_key, None)
+        return [self.tuner.configs_timings[config] for config in configs]
+
+    def check_winner(self, index: int) -> None:
+        """Only a call can tell, and it has effects. So we watch the one that comes next."""
+        tuner, thread = self.tuner, threading.get_ident()
+
+        @functools.wraps(self.function)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return self.function(*args, **kwargs)
+            tuner.fn = self.function
+            try:
+                return self.function(*args, **kwargs)
+            except CompileForbidden:
+                raise
+            except Exception as error:
+                why = cause(error)
+            tuner.cache.pop(self.tuning_key, None)
+            self.without_stored_winner(why)
+            tuner.best_config = config = tuner.cache[self.tuning_key]
+            return tuner.fn(*self.args, **self.kwargs, **config.all_kwargs())
+
+        tuner.fn = watched
 
 
-def _argument(value: Any, is_key: bool) -> str | None:
-    if hasattr(value, "stride") and hasattr(value, "dtype"):
-        layout = tuple(min(stride, 2) for stride in value.stride())
-        return f"{value.dtype} of shape {tuple(value.shape)} and layout {layout}"
-    # A switch picks another kernel, on which the winner might not even run.
-    return _text(value) if is_key or value is None or isinstance(value, (bool, str)) else None
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "stride") and hasattr(value, "dtype")
 
 
 def _text(value: Any) -> str:

@@ -4,6 +4,7 @@
      "request": {...}}
 
 `request` belongs to the kind. A call that cannot be replayed has a "problem" in its place.
+A request with "fails" is for a candidate of a tuning, whose failure is to be stored.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 from kernelcache._base.key import to_json
 
 VERSION = 1
+FAILS = "fails"
 # A TileLang function takes some hundred kilobytes.
 MAX_LINE = 64 << 20
 

@@ -16,6 +16,7 @@ from kernelcache._base import adapters, recording
 from kernelcache._base.config import RUN_EVENTS, settings
 from kernelcache._base.environment import COMPILE_ONLY, RECORD, RECORD_BASE, RUN
 from kernelcache._base.imports import find_spec
+from kernelcache._base.messages import cause
 from kernelcache._base.settings import parse_path, parse_target
 from kernelcache._base.target import current as current_target
 from kernelcache._engine.activation import SITE
@@ -66,6 +67,11 @@ def env(as_json: bool, export: bool) -> None:
     type=click.Path(dir_okay=False),
     help="Add each distinct request to this file, for `precompile`.",
 )
+@click.option(
+    "--ahead",
+    metavar="RECORDING",
+    help="Compile what this recording lists on idle cores, while the job starts.",
+)
 @click.option("--compile-only", is_flag=True, help="Fill the cache, and launch no kernel.")
 @click.option(
     "--target", type=parse_target, metavar="ARCH", help="Compile for this GPU, present or not."
@@ -74,6 +80,7 @@ def env(as_json: bool, export: bool) -> None:
 def run(
     summary: bool,
     record: str | None,
+    ahead: str | None,
     compile_only: bool,
     target: str | None,
     command: tuple[str, ...],
@@ -91,6 +98,7 @@ def run(
     with contextlib.suppress(KeyError, ValueError):  # so that it holds wherever a child moves to
         if environment["KERNELCACHE_DIR"].strip():
             environment["KERNELCACHE_DIR"] = parse_path(environment["KERNELCACHE_DIR"])
+    recorded = _read_recording(ahead) if ahead is not None else []
     if record:
         _prepare_recording(record)
         environment |= {RECORD: os.path.abspath(record), RECORD_BASE: os.getcwd()}
@@ -99,6 +107,7 @@ def run(
         if warning := target_warning(target or settings().target or current_target()):
             click.echo(f"kernelcache: {warning}", err=True)
     environment |= {"KERNELCACHE_TARGET": target} if target else {}
+    environment |= _start_ahead(recorded, environment) if recorded else {}
     launch.restore_signals()
     (_run_with_summary if summary else _become)(command, environment)
 
@@ -130,6 +139,43 @@ def target_warning(target: str | None) -> str:
             f"Use --target {target}a, unless the job sets {target} too."
         )
     return ""
+
+
+def _read_recording(path: str) -> list[recording.Recorded]:
+    """A job that has no recording yet must still start."""
+    if path.startswith("-"):  # the name was left out
+        raise click.UsageError("--ahead needs a file, as in --ahead kernels.jsonl")
+    try:
+        with open(path, "rb") as file:
+            found, bad = recording.parse(file.read())
+    except OSError as error:
+        _not_ahead(f"cannot read {path!r}: {cause(error)}. Make it with --record")
+        return []
+    if bad and not found:
+        _not_ahead(f"{path!r} is not a recording. Make one with --record")
+    elif bad:
+        first = f"line {min(bad)}: {bad[min(bad)]}"
+        click.echo(
+            f"kernelcache: skipping {len(bad)} of the lines of {path!r} ({first}).", err=True
+        )
+    return found
+
+
+def _start_ahead(recorded: list[recording.Recorded], environment: dict[str, str]) -> dict[str, str]:
+    from kernelcache._jobs import ahead, schedule
+
+    if settings().recompile:
+        _not_ahead("KERNELCACHE_RECOMPILE is set")
+        return {}
+    try:
+        return ahead.start(recorded, environment)
+    except (OSError, schedule.NoCache) as error:
+        _not_ahead(str(error))
+        return {}
+
+
+def _not_ahead(why: str) -> None:
+    click.echo(f"kernelcache: nothing is compiled ahead: {why}.", err=True)
 
 
 def _prepare_recording(path: str) -> None:

@@ -247,7 +247,8 @@ class Lookup:
         is_wanted = self.has_known_failure or isinstance(error, CompileForbidden | None)
         if outcome is not Outcome.MEMORY_HIT and is_wanted:
             cost_ms = self.found_ms or self.elapsed_ms()
-            dispatch.record(self.op, self._request, cost_ms, self.parent is not None)
+            is_nested = self.parent is not None
+            dispatch.record(self.op, self._request, cost_ms, is_nested, self.has_known_failure)
 
     def _full_reason(self) -> str:
         said = [self.reason, self.uncacheable]

@@ -75,7 +75,7 @@ def run(tasks: Sequence[Task], done: Done, *, in_forks: Sequence[Callable[..., A
             left.extend(_Workers(tasks, left, limit, in_forks).run(hear))
         while left:
             index = left.popleft()
-            hear(index, *_attempt(tasks[index]))
+            hear(index, *attempt(tasks[index]))
 
 
 def in_fork(*args: Any) -> Any:
@@ -84,7 +84,7 @@ def in_fork(*args: Any) -> Any:
     return call(*args) if call else None
 
 
-def _attempt(task: Task) -> tuple[Any, Exception | None]:
+def attempt(task: Task) -> tuple[Any, Exception | None]:
     try:
         return task(), None
     except Exception as error:
@@ -211,7 +211,7 @@ def beside(task: Task) -> Iterator[None]:
 
     def work(limit: int) -> None:
         with _compiling(limit), setting(_is_inside, True):
-            _attempt(task)
+            attempt(task)
 
     thread = None
     if (limit := size()) > 1:

@@ -7,73 +7,187 @@ two, and a launch that is already tuned runs none of our code.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+import time
+from collections.abc import Callable, Hashable
+from types import CellType
+from typing import Any
 
+from kernelcache._base.config import settings
 from kernelcache._base.errors import CompileForbidden, Unsupported
+from kernelcache._base.messages import cause
 from kernelcache._base.modes import is_compile_only
-from kernelcache._engine import hooks
+from kernelcache._engine import hooks, pool, progress, rounds
+from kernelcache._engine.choices import Candidate, Choice, Stored, Table
+from kernelcache._engine.failures import Trial
 from kernelcache._engine.instrumented import lookup_for
-from kernelcache._engine.tuning import Tuning, is_shared
-from kernelcache._inputs.inputs import Inputs
+from kernelcache._store.opening import open_store
+
+_FAILED = [math.inf] * 3
 
 
-class Call(NamedTuple):
-    """The call that needs tuning, and the configurations left after pruning."""
+class Timings(Choice[bool]):
+    """One call that needs tuning. Its result says whether it needed no benchmark.
 
-    tuner: Any
-    key: Any
-    configs: list[Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    `configs` are those left after pruning, and `benchmark` is the library's own for all of them.
+    """
 
-    @property
-    def named(self) -> dict[str, Any]:
-        """Not the tuner's `nargs`, which another thread may clear while this one waits."""
-        return dict(zip(self.tuner.arg_names, self.args, strict=False)) | self.kwargs
-
-
-class Library(Protocol):
     adapter: str
-    dsl: str
 
-    def function(self, tuner: Any) -> Any:
+    @staticmethod
+    def function_of(tuner: Any) -> Any:
         """What is tuned."""
+        raise NotImplementedError
 
-    def name(self, function: Any) -> str: ...
+    @staticmethod
+    def name_of(function: Any) -> str:
+        raise NotImplementedError
 
-    def may_share(self) -> bool: ...
+    @staticmethod
+    def is_supported() -> bool:
+        return True
 
-    def is_forced(self) -> bool: ...
+    def compile(self, indices: list[int], *, all_of_them: bool = False) -> None:
+        """Ahead of their launches, with the outcome in `trials`. It may stop at a fatal error."""
+        raise NotImplementedError
 
-    def key(self, call: Call, inputs: Inputs) -> None: ...
+    def time(self, indices: list[int], effort: float) -> list[Any]:
+        """With that share of the library's own benchmark."""
+        raise NotImplementedError
 
-    def compile(self, call: Call, config: Any) -> None:
-        """In compile-only mode."""
+    def can_shorten(self, count: int) -> bool:
+        """Whether the benchmark is the library's own, and has something to gain."""
+        raise NotImplementedError
 
-    def after_hit(self, call: Call, config: Any) -> None:
-        """Does to the arguments what benchmarking would have done."""
+    def kernel_of(self, index: int) -> Hashable:
+        """Equal for candidates that launch the same code in the same way."""
+        return index
+
+    def check_winner(self, index: int) -> None:
+        """Raises if a stored winner does not compile or load."""
+
+    def after_choice(self, config: Any) -> None:
+        """Does to the arguments what the library does after its benchmark."""
+
+    def __init__(
+        self, original: Any, tuner: Any, tuning_key: Any, configs: Any, bench_fn: Callable[[], None]
+    ) -> None:
+        self.function = self.function_of(tuner)
+        super().__init__(self.name_of(self.function), self.dsl)
+        self._original, self.tuning_key = original, tuning_key
+        self.tuner, self.configs, self.benchmark = tuner, list(configs), bench_fn
+        self.count, self.cells = len(self.configs), _cells(bench_fn)
+        self.args, self.kwargs = (self.cells[name].cell_contents for name in ("args", "kwargs"))
+        # Not the tuner's `nargs`, which another thread may clear while this one waits.
+        self.positional = dict(zip(tuner.arg_names, self.args, strict=False))
+        self.named = self.positional | self.kwargs
+        self.trials = [Trial() for _ in self.configs]
+
+    def run(self) -> bool:
+        if is_compile_only():
+            self._stand_in()
+            return True
+        if self.kwargs.get("warmup") is True:  # nothing is launched, so the times mean nothing
+            self.compile(list(range(self.count)))
+            self.benchmark()
+            return False
+        return self.result(lookup_for(self.function, self.op, self.dsl))
+
+    def measure(self, indices: list[int]) -> tuple[bool, dict[int, Candidate], int | None]:
+        if not self.is_shared and self.has_hooks():
+            return self._as_the_library_would(lambda: self.compile(indices)), {}, None
+        self.compile(indices)
+        if not self.is_shared and (why := self.may_wait()):
+            self.why_unstored = f"a kernel may wait for another rank: {why}"
+            return self._as_the_library_would(lambda: None), {}, None
+        started, self.tuner.nargs = time.time(), self.positional
+        with pool.quiet(), progress.shown("timed", len(indices)) as self.step:
+            if self.can_shorten(len(indices)) and not settings().full_tuning:
+                found = rounds.shortened(indices, self.time, self.kernel_of)
+            else:
+                timings = self.time(indices, rounds.FULL)
+                found = {i: (t, rounds.FULL) for i, t in zip(indices, timings, strict=True)}
+        in_full = [index for index in indices if found[index][1] == rounds.FULL]
+        winner = min(in_full or indices, key=lambda index: found[index][0])
+        self._choose(winner, {index: timing for index, (timing, _) in found.items()})
+        self.tuner.bench_time = time.time() - started
+        measured = {index: self._outcome(index, *found[index]) for index in indices}
+        return False, measured, None if measured[winner].ms is None else winner
+
+    def _as_the_library_would(self, prepare: Callable[[], None]) -> bool:
+        """For a kernel that may communicate, every rank must make the same launches."""
+
+        def benchmark() -> None:
+            prepare()
+            with pool.quiet():
+                self.benchmark()
+
+        if vars(self.tuner).get("cache_results"):
+            return bool(self._original(self.tuner, self.tuning_key, self.configs, benchmark))
+        benchmark()
+        return False
+
+    def _outcome(self, index: int, timing: Any, effort: float) -> Candidate:
+        trial = self.trials[index]
+        try:
+            plain = list(map(float, timing)) if isinstance(timing, list | tuple) else float(timing)
+            if math.isfinite(ms := rounds.median(plain)):
+                return Candidate(ms=ms, timing=plain, effort=effort, entry=trial.entry)
+        except (TypeError, ValueError, IndexError):
+            pass
+        failure = "its benchmark gave no time" if trial.error is None else _reason(trial.error)
+        return Candidate(entry=trial.entry, failure=failure, is_settled=trial.is_own)
+
+    def _choose(self, winner: int, timings: dict[int, Any]) -> None:
+        self.tuner.configs_timings = {self.configs[i]: timing for i, timing in timings.items()}
+        self.tuner.cache[self.tuning_key] = self.configs[winner]
+        self.tuner.bench_time = 0
+        self.after_choice(self.configs[winner])
+
+    def use(self, found: Stored) -> bool:
+        self.check_winner(found.table.winner)
+        self._choose(found.table.winner, dict(enumerate(self.data_of(found.table))))
+        return True
+
+    def data_of(self, table: Table) -> list[Any]:
+        is_list = isinstance(table.candidates[table.winner].timing, list)
+        failed = _FAILED if is_list else math.inf
+        return [failed if one.ms is None else one.timing for one in table.candidates]
+
+    def _stand_in(self) -> None:
+        """Any configuration may win later. One that does not compile would have lost."""
+        tuner = self.tuner
+        self.compile(list(range(self.count)), all_of_them=True)
+        for trial in self.trials:
+            if isinstance(trial.error, CompileForbidden):
+                raise trial.error
+        compiled = (c for c, t in zip(self.configs, self.trials, strict=True) if t.error is None)
+        if not isinstance(tuner.cache, _Choices):
+            tuner.cache = _Choices(tuner.cache)
+            tuner.cache.stand_ins = {}
+        tuner.cache.stand_ins[self.tuning_key] = next(compiled, self.configs[0])
+        tuner.configs_timings, tuner.bench_time = {}, 0
 
 
 def check(tuner_class: Any, method: str) -> None:
     hooks.require(tuner_class, "check_disk_cache", ("tuning_key", "configs", "bench_fn"))
+    hooks.require(tuner_class, "_bench", ("config",))
     code = hooks.require(tuner_class, f"{method}.__code__")
-    if "cache_results" not in code.co_names or not {"args", "kwargs"} <= set(code.co_cellvars):
+    cells = {"args", "kwargs", "pruned_configs"}
+    if "cache_results" not in code.co_names or not cells <= set(code.co_cellvars):
         raise Unsupported(f"its Autotuner.{method} has changed")
 
 
-def install(tuner_class: Any, library: Library) -> None:
+def install(tuner_class: Any, timings: type[Timings]) -> None:
     def is_ours(tuner: Any) -> bool:
         is_inherited = type(tuner).check_disk_cache is tuner_class.check_disk_cache
-        if not (is_inherited and hooks.is_on(library.adapter)):
+        if not (is_inherited and hooks.is_on(timings.adapter)):
             return False
-        name = library.name(library.function(tuner))
-        return is_compile_only() or (library.may_share() and is_shared(name))
+        return is_compile_only() or (timings.is_supported() and open_store(settings()) is not None)
 
     def check_disk_cache(original: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_ours(tuner):
             return original(tuner, *args, **kwargs)
-        return _tune(library, tuner, *args, **kwargs)
+        return timings(original, tuner, *args, **kwargs).run()
 
     hooks.wrap(tuner_class, "check_disk_cache", check_disk_cache)
     tuner_class.cache_results = property(
@@ -82,67 +196,16 @@ def install(tuner_class: Any, library: Library) -> None:
     )
 
 
-def _tune(library: Library, tuner: Any, tuning_key: Any, configs: Any, bench_fn: Any) -> bool:
-    """Returns whether it needed no benchmark."""
-    call = Call(tuner, tuning_key, list(configs), *_arguments(bench_fn))
-    if is_compile_only():
-        _compile_all(library, call)
-        return True
-    if call.kwargs.get("warmup") is True:  # nothing is launched, so the times mean nothing
-        bench_fn()
-        return False
-
-    function = library.function(tuner)
-    tuning = _Timings(library, call, bench_fn)
-    timings = tuning.result(lookup_for(function, tuning.op, tuning.dsl))
-    if timings is None:
-        return False
-    tuner.configs_timings = dict(zip(call.configs, timings, strict=True))
-    tuner.cache[tuning_key] = best = call.configs[timings.index(min(timings))]
-    tuner.bench_time = 0
-    library.after_hit(call, best)
-    return True
-
-
-class _Timings(Tuning[Any]):
-    """Its result is the time of each configuration, or None where the tuner has just set them."""
-
-    def __init__(self, library: Library, call: Call, benchmark: Callable[[], None]) -> None:
-        super().__init__(library.name(library.function(call.tuner)), library.dsl)
-        self._library, self._call, self._benchmark = library, call, benchmark
-        self.again = library.is_forced()
-
-    def key(self, inputs: Inputs) -> None:
-        self._library.key(self._call, inputs)
-
-    def tune(self) -> tuple[Any, Any]:
-        self._benchmark()
-        return None, _plain(list(map(self._call.tuner.configs_timings.get, self._call.configs)))
-
-    def restore(self, data: Any) -> Any:
-        if _plain(data) is None or len(data) != len(self._call.configs):
-            raise ValueError("it does not fit the configurations")
-        return list(data)
-
-
-def _arguments(benchmark: Callable[[], None]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _cells(benchmark: Callable[[], None]) -> dict[str, CellType]:
     while hasattr(benchmark, "__wrapped__"):
         benchmark = benchmark.__wrapped__
-    cells = dict(zip(benchmark.__code__.co_freevars, benchmark.__closure__ or (), strict=True))
-    return cells["args"].cell_contents, cells["kwargs"].cell_contents
+    return dict(zip(benchmark.__code__.co_freevars, benchmark.__closure__ or (), strict=True))
 
 
-def _plain(timings: list[Any]) -> list[Any] | None:
-    """None unless they are times, or lists of quantiles, and some configuration ran."""
-    try:
-        plain: list[Any] = [
-            list(map(float, timing)) if isinstance(timing, (list, tuple)) else float(timing)
-            for timing in timings
-        ]
-        best = min(plain)
-        return plain if math.isfinite(best[0] if isinstance(best, list) else best) else None
-    except (TypeError, ValueError, IndexError):
-        return None
+def _reason(error: Exception) -> str:
+    """Triton's errors start with a position and the source, and end with the cause."""
+    last = str(getattr(error, "error_message", None) or "").strip().rpartition("\n")[2]
+    return f"{cause(error)} {last}" if last and last not in cause(error) else cause(error)
 
 
 class _Choices(dict[Any, Any]):
@@ -152,21 +215,3 @@ class _Choices(dict[Any, Any]):
 
     def __missing__(self, key: Any) -> Any:
         return self.stand_ins[key]
-
-
-def _compile_all(library: Library, call: Call) -> None:
-    """Any configuration may win later. One that does not compile would have lost."""
-    tuner, compiled = call.tuner, []
-    for config in call.configs:
-        try:
-            library.compile(call, config)
-        except CompileForbidden:
-            raise
-        except Exception:
-            continue
-        compiled.append(config)
-    if not isinstance(tuner.cache, _Choices):
-        tuner.cache = _Choices(tuner.cache)
-        tuner.cache.stand_ins = {}
-    tuner.cache.stand_ins[call.key] = (compiled or call.configs)[0]
-    tuner.configs_timings, tuner.bench_time = {}, 0

@@ -108,12 +108,12 @@ class Process:
         last = self._output.read().decode(errors="replace").strip().rpartition("\n")[2]
         return f"its worker crashed ({how})" + (f": {last}" if last else "")
 
-    def kill(self) -> None:
+    def kill(self, number: int = signal.SIGKILL) -> None:
         """From any thread."""
         process = self._process
         if process and process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+                os.killpg(process.pid, number)
 
     def stop(self, *, at_once: bool = False) -> None:
         if self._process:

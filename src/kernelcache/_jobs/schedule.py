@@ -9,6 +9,7 @@ from collections.abc import Generator, Sequence
 from concurrent import futures
 from typing import Any
 
+from kernelcache._base import capacity
 from kernelcache._base.config import PREFIX, as_variables, settings
 from kernelcache._base.entry import Entry
 from kernelcache._base.errors import BadEntry
@@ -28,7 +29,7 @@ class NoCache(RuntimeError):
     pass
 
 
-def _store_to_fill() -> Store:
+def store_to_fill() -> Store:
     store = open_store(settings())
     if store is None:
         remedy = "unset KERNELCACHE_DISABLE" if settings().disable else "set KERNELCACHE_DIR"
@@ -84,9 +85,9 @@ def run(
     path: Sequence[str] = (),
 ) -> Generator[tuple[int, Precompiled], None, None]:
     """Yields each task's index and result as it ends. `path` is searched first for modules."""
-    store = _store_to_fill()
+    store = store_to_fill()
     order = sorted(range(len(given)), key=lambda i: (given[i].target or "", -given[i].cost_ms))
-    jobs = min(jobs or len(os.sched_getaffinity(0)), len(given))
+    jobs = min(jobs or capacity.jobs(capacity.PROCESS_BYTES), len(given))
     local = _Local(max(jobs, 1), store, timeout, path)
     # With an executor, a task is looked up here, compiled there, and looked up here again.
     first = tasks.LOOK if executor else tasks.COMPILE

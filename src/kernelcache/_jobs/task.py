@@ -16,6 +16,8 @@ MALFORMED = "malformed"
 
 # What a worker may do for a task.
 LOOK, TRACE, COMPILE = "look", "trace", "compile"
+# Compile, unless someone else is at it, and give way to the job that runs beside it.
+AHEAD = "ahead"
 
 # Starts each warning in a worker's output, so that its owner can repeat it.
 WARNING = "warning from "

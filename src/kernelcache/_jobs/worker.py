@@ -12,13 +12,14 @@ import resource
 import sys
 import time
 
-from kernelcache._base import adapters
+from kernelcache._base import adapters, recording
 from kernelcache._base.config import override, setting
 from kernelcache._base.decoding import resolve
-from kernelcache._base.errors import CompileForbidden, Malformed, Unencodable
+from kernelcache._base.environment import AHEAD
+from kernelcache._base.errors import Busy, CompileForbidden, Malformed, Unencodable
 from kernelcache._base.messages import cause
 from kernelcache._base.modes import compile_only_mode
-from kernelcache._engine import activation, shortcut
+from kernelcache._engine import activation, failures, shortcut, waiting
 from kernelcache._engine.sinks.subscribers import capture
 from kernelcache._jobs import task as tasks
 from kernelcache._jobs.task import Precompiled, Task
@@ -37,7 +38,13 @@ def _replay(task: Task) -> None:
         if close := difflib.get_close_matches(task.kind.lower(), kinds, 1, _SLIP):
             raise Malformed(f"{task.kind!r} is no kind of request, but {close[0]!r} is")
         raise Unencodable(f"this release cannot replay a request of the kind {task.kind!r}")
-    resolve(kinds[task.kind])(task.request, task.is_retargeted)
+    trial = failures.Trial()
+    try:
+        with failures.trying(trial if task.request.get(recording.FAILS) else None):
+            resolve(kinds[task.kind])(task.request, task.is_retargeted)
+    except Exception:
+        if trial.error is None or not trial.is_own:
+            raise
 
 
 def perform(task: Task, allowed: str) -> Precompiled:
@@ -45,11 +52,15 @@ def perform(task: Task, allowed: str) -> Precompiled:
     with (
         capture() as events,
         compile_only_mode(),
-        override(on_compile="allow" if allowed == tasks.COMPILE else "error"),
+        override(on_compile="allow" if allowed in (tasks.COMPILE, tasks.AHEAD) else "error"),
+        setting(waiting.passes_over_busy, allowed == tasks.AHEAD),
+        setting(waiting.ahead_seconds, task.cost_ms / 1e3 if allowed == tasks.AHEAD else None),
         setting(shortcut.may_trace, allowed != tasks.LOOK),
     ):
         try:
             _replay(task)
+        except Busy:
+            status, reason = tasks.SKIPPED, "another process is compiling it"
         except CompileForbidden as forbidden:
             status, reason = tasks.MISSING, forbidden.reason
         except Malformed as error:
@@ -76,6 +87,8 @@ def perform(task: Task, allowed: str) -> Precompiled:
 
 def main() -> None:
     gc.set_threshold(_COLLECT_AFTER)
+    if AHEAD in os.environ:
+        os.nice(19)
     # The streams that we were given carry the tasks, so the code that we run gets others.
     with open(os.dup(0)) as asked, open(os.dup(1), "w") as answers, open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)

@@ -23,7 +23,6 @@ from kernelcache._base.key import digest
 from kernelcache._engine import hooks
 from kernelcache.adapter import (
     Artifact,
-    Compile,
     Inputs,
     Output,
 )
@@ -76,7 +75,7 @@ def _compile(compiler: str, original: Any, *args: Any, **kwargs: Any) -> Any:
     return switches.cached(cubin, lambda: cubin.arch)
 
 
-class _Cubin(Compile[Any]):
+class _Cubin(switches.Compiled[Any]):
     def __init__(self, compiler: str, given: dict[str, Any], run: Callable[[], Any]) -> None:
         self._compiler, self._format, self._run = compiler, given.get("target_format"), run
         self._code, options, arch = str(given["code"]), given.get("options"), given.get("arch")

@@ -14,7 +14,6 @@ from kernelcache._engine.lookup import uncounted
 from kernelcache._store import extract
 from kernelcache.adapter import (
     Artifact,
-    Compile,
     Inputs,
     Output,
     Uncacheable,
@@ -42,7 +41,7 @@ def attach(kernel: Any, op: str, text: Callable[[], str]) -> None:
     module[_GENERATE] = generate
 
 
-class _Cubin(Compile[None]):
+class _Cubin(switches.Compiled[None]):
     def __init__(self, op: str, module: dict[str, Any], source: str, run: Any) -> None:
         self.op, self._module, self._source, self._run = f"cubin of {op}", module, source, run
         self.family = f"tilelang {' '.join(module.get('_dynamic_smem_bytes', ()))}"

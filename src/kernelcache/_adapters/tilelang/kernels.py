@@ -17,7 +17,6 @@ from kernelcache._base.modes import is_compile_only
 from kernelcache._engine import hooks
 from kernelcache.adapter import (
     Artifact,
-    Compile,
     Inputs,
     Output,
 )
@@ -48,7 +47,7 @@ def kernel_for(request: Request) -> Any:
     return kernel
 
 
-class Kernel(Compile[Any]):
+class Kernel(switches.Compiled[Any]):
     def __init__(self, request: Request) -> None:
         self._request, self.op, self.family = request, request.op, key.family_of(request)
         self.memory = request.cache._memory_cache  # TileLang's own, since programs clear it

@@ -7,7 +7,6 @@ import contextlib
 import contextvars
 import inspect
 import multiprocessing
-import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -17,7 +16,7 @@ import tilelang
 
 from kernelcache._adapters.tilelang import kernels, key, switches
 from kernelcache._adapters.tilelang.request import Request, is_supported, resolve
-from kernelcache._base import config
+from kernelcache._base import capacity, config
 from kernelcache._base.errors import Miss
 from kernelcache._base.messages import cause
 from kernelcache._engine import fetch, hooks
@@ -96,7 +95,7 @@ def _fill(missing: dict[str, list[int]], funcs: list[Any], given: dict[str, Any]
     """Returns the functions that failed, if errors are to be ignored."""
     failed: set[int] = set()
     pool = concurrent.futures.ProcessPoolExecutor(
-        min(len(missing), given["num_workers"] or len(os.sched_getaffinity(0))),
+        min(len(missing), given["num_workers"] or capacity.jobs(capacity.PROCESS_BYTES)),
         mp_context=multiprocessing.get_context("spawn"),
     )
     work, folder = with_settings(_work), switches.assigned_folder()

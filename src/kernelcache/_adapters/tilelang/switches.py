@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -12,11 +13,13 @@ import tilelang
 from kernelcache._adapters.tilelang import toolchain
 from kernelcache._base.config import settings
 from kernelcache._base.errors import CompileForbidden
-from kernelcache._engine.compiles import serve
+from kernelcache._engine import failures
 from kernelcache._engine.lookup import Lookup
-from kernelcache.adapter import Compile, Uncacheable
+from kernelcache.adapter import Uncacheable
 
 _T = TypeVar("_T")
+_FROM_COMPILER = re.compile(r"compil\w+ (?:kernel )?(?:error|failed)", re.IGNORECASE)
+_DIAGNOSTIC = re.compile(r"(?:\(\d+\)|:\d+): error:|^ptxas.* error +:", re.MULTILINE)
 
 # Where a caller that swallows its compiles' errors, as the autotuner does, hears of these.
 forbidden: ContextVar[list[CompileForbidden] | None] = ContextVar("forbidden", default=None)
@@ -49,10 +52,18 @@ def new_lookup(op: str, text: Callable[[], str] | None = None, **options: Any) -
     return Lookup(op, toolchain.NAME, text, settings=now, **options)
 
 
-def cached(compile: Compile[_T], text: Callable[[], str], **options: Any) -> _T:
+class Compiled(failures.Fallible[_T]):
+    def is_own_fault(self, error: Exception) -> bool:
+        """TileLang raises the same whether a compiler objects to the source or is killed."""
+        text = str(error)
+        is_explained = not _FROM_COMPILER.search(text) or bool(_DIAGNOSTIC.search(text))
+        return is_explained and super().is_own_fault(error)
+
+
+def cached(compile: Compiled[_T], text: Callable[[], str], **options: Any) -> _T:
     try:
         with new_lookup(compile.op, text, **options) as lookup:
-            return serve(lookup, compile)
+            return failures.serve(lookup, compile)
     except CompileForbidden as error:
         if (heard := forbidden.get()) is not None:
             heard.append(error)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,34 +12,37 @@ from typing import Any
 import tilelang
 from tilelang.autotuner.param import AutotuneResult
 
-from kernelcache._adapters.tilelang import switches, toolchain
+from kernelcache._adapters.tilelang import switches, toolchain, trials, waits
 from kernelcache._adapters.tilelang.key import key_of, traced
 from kernelcache._adapters.tilelang.request import Request, plain
-from kernelcache._base.config import setting
+from kernelcache._base.config import settings
 from kernelcache._base.encoding import module_name
 from kernelcache._base.errors import CompileForbidden, Unencodable
-from kernelcache._base.key import Key, digest, to_json
+from kernelcache._base.key import ARGUMENT, Key, digest, to_json
 from kernelcache._base.lazy import lazy
 from kernelcache._base.modes import is_compile_only
-from kernelcache._engine import hooks
+from kernelcache._engine import failures, hooks, pool, rounds
+from kernelcache._engine.choices import NOT_KNOWN, Candidate, Choice, Stored, Table
 from kernelcache._engine.compiles import serve
-from kernelcache._engine.tuning import Tuning
+from kernelcache._engine.tuning import has_several_ranks
 from kernelcache._inputs.python.reachable import PythonInputs
 from kernelcache.adapter import (
     Artifact,
     Compile,
     Inputs,
-    Miss,
     Output,
 )
 
 _tuner = sys.modules["tilelang.autotuner.tuner"]
 # How the candidates are measured, apart from `ProfileArgs`.
 _MEASURING = ("warmup", "rep", "timeout", "early_stop", "early_stop_factor")
+# Its default numbers of launches. Each round traces again, so a short list gains nothing.
+_USUAL, _FEWEST_TO_SHORTEN = {"warmup": 25, "rep": 100, "early_stop": False, "on_trial": None}, 8
 _PROGRAMS = ("ref_prog", "supply_prog", "manual_check_prog")
 
 
 def install() -> None:
+    trials.install()
     hooks.wrap(_tuner.AutoTuner, "run", _run)
     hooks.wrap(_tuner.AutoTuner, "generate_cache_key", _no_key)
     hooks.wrap(_tuner.AutoTuneImpl, "__call__", _call)
@@ -76,7 +81,8 @@ def _run(original: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
         tuner.configs = tuner.configs(*positional, **dict(named))
     if not _will_tune(tuner):
         return original(tuner, *args, **kwargs)
-    return _Tuning(tuner, bound.arguments, lambda: original(tuner, *args, **kwargs)).winner()
+    given = dict(list(bound.arguments.items())[1:])
+    return _Tuning(tuner, given, functools.partial(original, tuner)).winner()
 
 
 def _will_tune(tuner: Any) -> bool:
@@ -92,29 +98,26 @@ def _will_tune(tuner: Any) -> bool:
     ) and (given.isdisjoint(tuner.configs[0]))
 
 
-class _Tuning(Tuning[Any]):
+class _Tuning(Choice[Any]):
     def __init__(self, tuner: Any, given: dict[str, Any], run: Any) -> None:
         self._tuner, self._given, self._run = tuner, given, run
         self._compile, self._trace = tuner._ensure_jit_functions()
         self._function = function = getattr(tuner.fn, "orig_func", tuner.fn)
         super().__init__(f"{module_name(function.__module__)}.{function.__name__}", toolchain.NAME)
-        self._configs, self.memory, self._has_tuned = tuner.configs, tuner._memory_cache, False
+        self._configs, self.memory = tuner.configs, tuner._memory_cache
+        self.count, self._ref_latency = len(self._configs), None
 
     def winner(self) -> Any:
         if switches.is_off() or tilelang.env.is_autotune_cache_disabled():
+            self.is_shared = not has_several_ranks()
             return self.untuned() if is_compile_only() else self.tune()[0]
         result = self.result(switches.new_lookup(self.op))
-        if isinstance(result, dict):
-            # Only now, since what a compile raises must not pass for a damaged entry.
-            result = self._rebuilt(result["index"], result["latency"], result["ref_latency"])
-        if not self._has_tuned and result.latency is not None:
+        if not self.has_tuned and result.latency is not None:
             _tuner.TrialReporter(self._given["on_trial"], _tuner.logger).emit("cache_hit")
         return result
 
     def _keywords(self, index: int) -> dict[str, Any]:
-        config = dict(self._configs[index])
-        config[_tuner._PASS_CONFIGS_KEY] = config.pop("pass_configs", None)
-        return config
+        return trials.keywords_of(self._configs[index])
 
     def _key_of(self, index: int) -> Key:
         configs = self._configs[index].get("pass_configs")
@@ -127,26 +130,62 @@ class _Tuning(Tuning[Any]):
 
     def key(self, inputs: Inputs) -> None:
         """The first candidate brings the target and the toolchain for all."""
-        first, profile = self._first, dict(vars(self._tuner.profile_args))
+        first, configs = self._first, digest(to_json(list(map(_shown, self._configs))))[:32]
         inputs.values(first.readable() | {"traced kernel": first.address.digest})
+        self._add_measuring(inputs)
+        inputs.value("list of configurations", configs)
+        inputs.value("traced candidates", self._candidates([first.address.digest, configs]))
+
+    def loose_key(self, inputs: Inputs) -> None:
+        """What each candidate computes is in its digest, so this need only find the function."""
+        parts = self._first.readable().items()
+        inputs.values({n: v for n, v in parts if not n.startswith((ARGUMENT, "traced "))})
+        self._add_measuring(inputs)
+        held = [cell.cell_contents for cell in getattr(self._function, "__closure__", None) or ()]
+        numbers = [value for value in held if isinstance(value, int | float | str)]
+        inputs.value("call", digest(str([self._tuner._kernel_parameters, numbers]))[:32])
+
+    def _add_measuring(self, inputs: Inputs) -> None:
+        profile = dict(vars(self._tuner.profile_args))
         for name in _PROGRAMS:
             # Inputs to measure with are often random, and the winner is a right kernel for any.
             if (program := profile.pop(name, None)) is not None:
                 inputs.python(f"program {name}", program, tensors_by_type=True)
         measuring = {name: self._given.get(name) for name in _MEASURING}
-        configs = digest(to_json(list(map(_shown, self._configs))))[:32]
         inputs.value("way of measuring", digest(str([profile, measuring]))[:32])
-        inputs.value("list of configurations", configs)
-        inputs.value("traced candidates", self._candidates([first.address.digest, configs]))
+
+    def listed(self) -> list[tuple[str, str]]:
+        shown = [to_json(_shown(config)) for config in self._configs]
+        codes = [code for code, _ in self._traces]
+        return [(digest(code + text)[:32], text) for code, text in zip(codes, shown, strict=True)]
+
+    @lazy
+    def _traces(self) -> list[tuple[str, str]]:
+        """For each candidate, a digest of its code, and why it might wait for another rank."""
+        found = []
+        for index in range(self.count):
+            try:
+                func = self._trace(**self._keywords(index))
+            except Exception:  # the tuner passes over such a candidate
+                found.append(("", ""))
+            else:
+                found.append((traced(func), waits.why_may_wait(func)))
+        return found
 
     def _trace_all(self) -> str:
-        found = []
-        for index in range(len(self._configs)):
-            try:
-                found.append(traced(self._trace(**self._keywords(index))))
-            except Exception:  # the tuner passes over such a candidate
-                found.append("")
-        return digest(to_json(found))[:32]
+        vars(self).pop("_traces", None)  # what the traces read may be under observation now
+        return digest(to_json([code for code, _ in self._traces]))[:32]
+
+    def has_hooks(self) -> bool:
+        programs = (getattr(self._tuner.profile_args, name) for name in _PROGRAMS)
+        return any(hook is not None for hook in (*programs, self._given["on_trial"]))
+
+    def may_wait(self) -> str:
+        if self.address is None:
+            return NOT_KNOWN
+        if any("postproc" in name for name in self._first.parts):
+            return "a callback changes its source"
+        return next((why for _, why in self._traces if why), "")
 
     def _candidates(self, known: list[str]) -> str:
         """Hundreds of traces take seconds, so what the function reaches is a shortcut to them."""
@@ -160,34 +199,42 @@ class _Tuning(Tuning[Any]):
         candidates = _Candidates(lookup.op, found, self._trace_all)
         return serve(lookup, candidates, compiles=False, may_wait=False)
 
-    def tune(self) -> tuple[Any, Any]:
-        refused: list[CompileForbidden] = []
-        self._has_tuned = True
-        try:
-            with setting(switches.forbidden, refused):
-                result = self._run()
-        except RuntimeError:
-            if not refused:
-                raise
-        if refused:  # the best of the rest is not the winner
-            raise refused[0]
-        try:
-            index = list(self._configs).index(result.config)
-            return result, {
-                "index": index,
-                "config": _shown(result.config),
-                "latency": result.latency,
-                "ref_latency": result.ref_latency,
-                "kernel": self._key_of(index).address.digest,
-            }
-        except Exception:
-            return result, None
+    def measure(self, indices: list[int]) -> tuple[Any, dict[int, Candidate], int | None]:
+        runs = trials.Trials(self._tuner, self._given, self._run)
+        is_own = _USUAL.items() <= self._given.items() and not self.has_hooks()
+        is_short = is_own and len(indices) >= _FEWEST_TO_SHORTEN and not settings().full_tuning
+        if is_short and (self.is_shared or not self.may_wait()):
+            found = rounds.shortened(indices, runs.time, lambda index: index)
+        else:
+            times = runs.time(indices, rounds.FULL)
+            found = {i: (ms, rounds.FULL) for i, ms in zip(indices, times, strict=True)}
+        measured = {
+            index: runs.outcomes.get(index, Candidate())._replace(effort=effort)
+            for index, (_, effort) in found.items()
+        }
+        in_full = [i for i in runs.results if found[i][1] == rounds.FULL and found[i][0] < math.inf]
+        winner = min(in_full, key=lambda index: found[index][0], default=None)
+        if winner is None:
+            if len(indices) == self.count:
+                raise runs.error or RuntimeError("no candidate ran")
+            return None, measured, None
+        self._ref_latency = runs.results[winner].ref_latency
+        return runs.results[winner], measured, winner
 
-    def restore(self, data: dict[str, Any]) -> dict[str, Any]:
-        key = self._key_of(data["index"]) if data["index"] else self._first
-        if key.address.digest != data["kernel"]:
-            raise Miss("the kernel that won has changed")
-        return data
+    def data_of(self, table: Table) -> dict[str, Any]:
+        return {
+            "index": table.winner,
+            "config": _shown(self._configs[table.winner]),
+            "latency": table.candidates[table.winner].ms,
+            "ref_latency": self._ref_latency,
+        }
+
+    def use(self, found: Any) -> Any:
+        if not isinstance(found, Stored):  # from memory, as this process has tuned it
+            return found
+        candidates, winner, *_ = found.table
+        with failures.trying(failures.Trial()):
+            return self._rebuilt(winner, candidates[winner].ms, found.data["ref_latency"])
 
     def _rebuilt(self, index: int, latency: float | None, ref_latency: float | None) -> Any:
         kernel, config = self._compile(**self._keywords(index)), dict(self._configs[index])
@@ -204,15 +251,21 @@ class _Tuning(Tuning[Any]):
 
     def untuned(self) -> Any:
         """Any candidate may win later, so all are compiled. The first that does stands in."""
-        with _tuner.concurrent.futures.ThreadPoolExecutor(
-            self._tuner._resolve_num_compile_workers()
-        ) as pool:
-            tasks = [pool.submit(self._rebuilt, i, None, None) for i in range(len(self._configs))]
-        errors = [task.exception() for task in tasks]
+        ended: dict[int, tuple[Any, Exception | None]] = {}
+
+        def compile(index: int) -> Any:
+            with failures.trying(failures.Trial()):
+                return self._rebuilt(index, None, None)
+
+        tasks = [functools.partial(compile, index) for index in range(self.count)]
+        pool.run(tasks, lambda index, *outcome: ended.update({index: outcome}))
+        results, errors = zip(*(ended[index] for index in range(self.count)), strict=True)
         for error in errors:
             if isinstance(error, CompileForbidden):
                 raise error
-        return tasks[errors.index(None) if None in errors else 0].result()
+        if None not in errors:
+            raise errors[0]
+        return results[errors.index(None)]
 
 
 def _shown(config: dict[str, Any]) -> dict[str, Any]:

@@ -29,6 +29,7 @@ def check(triton: ModuleType) -> None:
         *("runtime.jit.JITCallable.get_capture_scope", "JITFunction._do_compile"),
         *("runtime.build._build", "runtime.build.compile_module_from_src"),
         *("runtime.driver.set_active", "knobs.compilation.knob_descriptors"),
+        *("runtime.jit.get_cache_key", "runtime._async_compile.active_mode"),
         *("_C.libtriton.get_cache_invalidating_env_vars", "AsyncCompileMode.submit"),
     ):
         hooks.require(triton, path)
@@ -38,19 +39,31 @@ def check(triton: ModuleType) -> None:
     ):
         if not hasattr(owner, name):
             raise Unsupported(f"it has no {name}")
+    shared = inspect.unwrap(triton.JITFunction._do_compile).__code__.co_cellvars
+    if not {"src", "target", "options"} <= set(shared):
+        raise Unsupported("its JITFunction._do_compile has changed")
     tuners.check(hooks.require(triton, "runtime.Autotuner"), "run")
 
 
 @functools.cache
 def install(triton: ModuleType) -> None:
-    from kernelcache._adapters.triton import autotune, driver, inductor, kernels, launches, stubs
+    from kernelcache._adapters.triton import (
+        autotune,
+        driver,
+        inductor,
+        kernels,
+        launches,
+        parallel,
+        stubs,
+    )
     from kernelcache._engine import tuners
 
     kernels.install()
     stubs.install()
     driver.install()
     launches.install()
-    tuners.install(triton.runtime.Autotuner, autotune.Triton())
+    parallel.install()
+    tuners.install(triton.runtime.Autotuner, autotune.TritonTimings)
     _remember_key(triton.runtime)
     inductor.install()
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kernelcache._base import config, target
+from kernelcache._base import config, imports, target
 from kernelcache._base.modes import compile_only
 from kernelcache._engine import hooks
 
@@ -67,6 +69,33 @@ def _follow_target() -> None:
         drivers.set_active(active.displaced)
     if arch is not None and (present := _present()) != {arch.rstrip("af")}:
         drivers.set_active(_TargetDriver(arch, drivers._active, bool(present)))
+
+
+@contextlib.contextmanager
+def answering_for_torch() -> Iterator[None]:
+    """For a worker's imports. A library that hears of a GPU from Triton asks torch which it is."""
+    arch = config.settings().target or ""
+    is_blind = isinstance(triton.runtime.driver._active, _TargetDriver) and not _present()
+    if not (is_blind and arch.startswith("sm_")):
+        yield
+        return
+    displaced: dict[str, Any] = {}
+    answers = {
+        "get_device_name": lambda *_, **__: f"NVIDIA {arch}",
+        "get_device_capability": lambda *_, **__: divmod(_gpu_target(arch).arch, 10),
+    }
+
+    def stand_in(cuda: Any) -> None:
+        displaced.update({name: getattr(cuda, name) for name in answers})
+        vars(cuda).update(answers)
+
+    imports.when_imported("torch.cuda", stand_in)
+    try:
+        yield
+    finally:
+        answers.clear()
+        if displaced:
+            vars(sys.modules["torch.cuda"]).update(displaced)
 
 
 def install() -> None:

@@ -102,8 +102,8 @@ def unpack(root: str, folder: str, files: Mapping[str, bytes]) -> None:
 class Group(Mapping[str, str]):
     """A kernel's `metadata_group`. Looking up a path puts the file there."""
 
-    def __init__(self, files: Files) -> None:
-        self._files = files
+    def __init__(self, files: Files, entry: str) -> None:
+        self._files, self.entry = files, entry
 
     def __getitem__(self, name: str) -> str:
         self._files.unpack([name])

@@ -17,18 +17,16 @@ from typing import Any, NamedTuple
 import triton
 from triton.compiler import compiler
 
-from kernelcache._adapters.triton import key, toolchain
+from kernelcache._adapters.triton import errors, key, launchers, toolchain
 from kernelcache._adapters.triton.files import LAUNCHED, Files, Group, HeldPath
 from kernelcache._adapters.triton.scan import KernelScan, name_of
 from kernelcache._adapters.triton.specialisation import Specialisation
 from kernelcache._base.config import setting
-from kernelcache._engine import hooks
-from kernelcache._engine.compiles import serve
+from kernelcache._engine import failures, hooks, pool
 from kernelcache._engine.instrumented import lookup_for
 from kernelcache._engine.lookup import Lookup, launch
 from kernelcache.adapter import (
     Artifact,
-    Compile,
     Inputs,
     Output,
 )
@@ -46,6 +44,7 @@ class _Hooked(NamedTuple):
 
 
 _hooked: ContextVar[_Hooked | None] = ContextVar("triton_compile", default=None)
+_will_launch: ContextVar[bool] = ContextVar("will_launch", default=False)
 
 
 @functools.cache
@@ -66,7 +65,9 @@ def install() -> None:
     def do_compile(inner: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
         if vars(function).get("compile") is original:  # it was first launched before we came
             function.compile = triton.compiler.compile
-        return inner(function, *args, **kwargs)
+        is_warmup = kwargs["warmup"] if "warmup" in kwargs else args[-1]
+        with setting(_will_launch, not is_warmup):
+            return inner(function, *args, **kwargs)
 
     hooks.wrap(triton.JITFunction, "_do_compile", do_compile)
     hooks.wrap(triton.AsyncCompileMode, "submit", _submit)
@@ -142,7 +143,7 @@ def _names_values(function: Any, scan: KernelScan) -> bool:
     return scan.names_values
 
 
-class _Kernel(Compile[tuple[Any, Files]]):
+class _Kernel(failures.Fallible[tuple[Any, Files]]):
     """Its result is Triton's kernel, or None on a hit, and the kernel's files."""
 
     dsl = toolchain.NAME
@@ -186,11 +187,11 @@ class _Kernel(Compile[tuple[Any, Files]]):
         # Triton's own key is half of a hit, which needs it only for its check of changed globals.
         if self.given and _names_values(self.given.function, self._scan):
             self._let_triton_look()
-        kernel, files = serve(lookup, self)
+        kernel, files = failures.serve(lookup, self)
         # Not in `load`, where an error in the user's listener would pass for a damaged entry.
         with lookup.timing("load"):
             kernel = kernel or self._through(files)
-        kernel.metadata_group = Group(files)
+        kernel.metadata_group = Group(files, lookup.entry)
         if wants_files:
             files.unpack(name for name in files.held if name.endswith(LAUNCHED))
         return kernel
@@ -207,20 +208,38 @@ class _Kernel(Compile[tuple[Any, Files]]):
         return None, Files.of(artifact)
 
     def build(self, out: Output, inputs: Inputs) -> tuple[Any, Files]:
-        files = Files()
         self._let_triton_look()
-        kernel = self._scan.run(lambda: self._through(files), inputs)
+        kernel, files = None, self._from_fork()
+        if not files.held:
+            is_launch = _will_launch.get()
+            with launchers.built_meanwhile(self._src) if is_launch else contextlib.nullcontext():
+                kernel = self._scan.run(lambda: self._through(files), inputs)
         if out.is_wanted:
             files.store_in(out)
             if self._has_changed():
                 out.discard("a constant changed during the compile")
         return kernel, files
 
+    def is_own_fault(self, error: Exception) -> bool:
+        return errors.is_own_fault(error)
+
+    def error_like(self, classes: list[str], text: str) -> Exception:
+        return errors.like(classes, text)
+
+    def _from_fork(self) -> Files:
+        """Empty if this process must compile, as where Python code of the user's runs."""
+        key = self._lookup.key
+        answer = pool.in_fork(key.address.name) if key and not self._scan.runs_python else None
+        # A constant may have changed since the fork was made.
+        if answer is None or not answer[1].items() <= self._scan.inputs.items():
+            return Files()
+        if isinstance(answer[0], Exception):
+            raise answer[0]
+        return Files(answer[0])
+
     def _through(self, files: Files) -> Any:
-        """Triton compiles if `files` is empty. The kernel's hash follows from our key."""
         name = self._lookup.key.address.name if self._lookup.key else os.urandom(16).hex()
-        with setting(_hooked, _Hooked(self._src, name, lambda _, hashed: files.opened(hashed))):
-            return self._run()
+        return _through(files, self._run, self._src, name)
 
     def _let_triton_look(self) -> None:
         """It refuses some source here, and notes the globals that each launch is to check."""
@@ -228,11 +247,30 @@ class _Kernel(Compile[tuple[Any, Files]]):
             self.given.function.cache_key  # noqa: B018
 
     def _has_changed(self) -> bool:
-        if self.given is None:
-            return False
-        now = KernelScan()
-        key.describe_arguments(self.given, now)
-        return not now.settle().items() <= self._scan.inputs.items()
+        return bool(self.given and not _present(self.given).items() <= self._scan.inputs.items())
+
+
+def _present(given: Specialisation) -> dict[str, str]:
+    """The source and constants that the kernel reaches now."""
+    key.describe_arguments(given, scan := KernelScan())
+    return scan.settle()
+
+
+def _through(files: Files, run: Callable[[], Any], src: Any, name: str) -> Any:
+    """Triton compiles if `files` is empty. The kernel's hash follows from `name`, our key."""
+    with setting(_hooked, _Hooked(src, name, lambda _, hashed: files.opened(hashed))):
+        return run()
+
+
+def compile_in_fork(
+    run: Callable[[], Any], src: Any, given: Specialisation, name: str
+) -> tuple[dict[str, bytes] | Exception, dict[str, str]]:
+    """The kernel's files or its error, and what it was compiled from."""
+    try:
+        _through(files := Files(), run, src, name)
+    except errors.PASSED_OVER as error:
+        return error, _present(given)
+    return files.held, _present(given)
 
 
 class _Watched:

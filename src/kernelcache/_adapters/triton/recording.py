@@ -10,10 +10,12 @@ from triton import language
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
+from kernelcache._adapters.triton import driver, launchers
 from kernelcache._adapters.triton.specialisation import Specialisation
 from kernelcache._base.decoding import decode, resolve
 from kernelcache._base.encoding import Encoder, reference
 from kernelcache._base.errors import Unencodable
+from kernelcache._engine import waiting
 from kernelcache._inputs import places
 
 # These follow from the target, or hold the paths of this installation.
@@ -39,7 +41,8 @@ def _place(function: Any) -> dict[str, Any]:
 
 def _function(place: Mapping[str, Any]) -> Any:
     try:
-        *_, function = _layers(places.find(place))
+        with driver.answering_for_torch():
+            *_, function = _layers(places.find(place))
     except AttributeError as error:
         raise Unencodable(f"{place['function']} is not a Triton kernel ({error})") from None
     return function
@@ -104,4 +107,6 @@ def replay(data: Mapping[str, Any], is_retargeted: bool) -> None:
         _function(data), signature, _decode(data["constexprs"]), _decode(data["attributes"])
     )
     target = None if is_retargeted else GPUTarget(*data["target"])
-    triton.compiler.compile(source, target, _decode(data["options"]))
+    kernel = triton.compiler.compile(source, target, _decode(data["options"]))
+    if waiting.ahead_seconds.get() is not None:  # the job's own host, which has the driver
+        launchers.build(kernel)

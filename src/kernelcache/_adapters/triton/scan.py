@@ -103,6 +103,11 @@ class KernelScan:
             self.settle()
         return self.inputs | scanned
 
+    @property
+    def runs_python(self) -> bool:
+        """After `finish`."""
+        return self._python is not None
+
     def run(self, compile: Callable[[], _T], inputs: Inputs) -> _T:
         """The Python code that the kernel reaches runs during its compile, and may read files."""
         return self._python.run(compile, inputs.manifest) if self._python else compile()

@@ -45,13 +45,13 @@ def emit(event: CompileEvent, settings: Settings, store: Store | None) -> None:
                 _guarded(subscriber, event)
 
 
-def record(op: str, request: Request | None, cost_ms: float, is_nested: bool) -> None:
+def record(op: str, request: Request | None, cost_ms: float, is_nested: bool, fails: bool) -> None:
     """A lookup with no request is listed too, unless replaying its caller will make it."""
     path = environment.snapshot().get(environment.RECORD)
     if path and (request or not is_nested):
         from kernelcache._engine.sinks import recorder
 
-        _guarded(recorder.record, path, op, request, cost_ms)
+        _guarded(recorder.record, path, op, request, cost_ms, fails)
 
 
 def _guarded(sink: Callable[..., object], *args: object) -> None:

@@ -21,11 +21,12 @@ _NO_REQUEST = "only its own program can ask for it: use `kernelcache run --compi
 _known: dict[tuple[str, int], tuple[int, set[str]]] = {}
 
 
-def record(path: str, op: str, request: Request | None, cost_ms: float) -> None:
+def record(path: str, op: str, request: Request | None, cost_ms: float, fails: bool) -> None:
     kind, described, problem = "other", {}, _NO_REQUEST
     if request is not None:
         try:
             kind, described, problem = request[0], request[1](), ""
+            described |= {recording.FAILS: True} if fails else {}
         except Unencodable as error:
             kind, problem = request[0], environment.redactor().text(str(error))
     variables = environment.snapshot()

@@ -1,0 +1,133 @@
+"""`run --ahead`: idle cores compile what a recording lists, while the job starts.
+
+One process beside the job owns the workers. It is no child of the job, holds none of its streams,
+and ends when the job does. `_engine/waiting.py` has the job's side.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from kernelcache._base import capacity, target
+from kernelcache._base.config import PREFIX, adopt, as_variables, settings
+from kernelcache._base.environment import AHEAD
+from kernelcache._base.recording import Recorded
+from kernelcache._engine.waiting import PAUSE_SOCKET
+from kernelcache._jobs import replay, schedule
+from kernelcache._jobs import task as tasks
+from kernelcache._jobs.process import Process
+
+# Seconds between looks at whether the job is still there.
+_POLL = 0.05
+
+
+def start(recorded: Sequence[Recorded], environment: Mapping[str, str]) -> dict[str, str]:
+    """For the job that this process is about to become. Returns its further variables.
+
+    Raises OSError and NoCache.
+    """
+    schedule.store_to_fill()
+    folder, job = tempfile.mkdtemp(prefix="kernelcache-ahead-"), os.getpid()
+    try:
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(f"{folder}/{PAUSE_SOCKET}")
+            listener.listen()
+            if (child := os.fork()) == 0:
+                _detach(listener, folder, job, recorded, environment)
+    except OSError:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    with contextlib.suppress(ChildProcessError):  # we were started with SIGCHLD ignored
+        os.waitpid(child, 0)
+    return {AHEAD: folder}
+
+
+def _detach(
+    listener: socket.socket,
+    folder: str,
+    job: int,
+    recorded: Sequence[Recorded],
+    environment: Mapping[str, str],
+) -> NoReturn:
+    try:
+        os.setsid()
+        if os.fork() == 0:
+            try:
+                nothing = os.open(os.devnull, os.O_RDWR)
+                for descriptor in map(int, os.listdir("/proc/self/fd")):
+                    with contextlib.suppress(OSError):
+                        if os.get_inheritable(descriptor):
+                            os.dup2(nothing, descriptor)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+                signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+                adopt(
+                    {name: value for name, value in environment.items() if name.startswith(PREFIX)}
+                )
+                _own_workers(listener, folder, job, recorded)
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        os._exit(0)
+
+
+def _own_workers(
+    listener: socket.socket, folder: str, job: int, recorded: Sequence[Recorded]
+) -> None:
+    arch = settings().target or target.present_arch()
+    left = collections.deque(replay.plan(recorded, [arch] if arch else [])[0])
+    # The job keeps a core, and half of the memory that is free before it has loaded anything.
+    count = settings().jobs or max(capacity.jobs(2 * capacity.PROCESS_BYTES) - 1, 1)
+    variables = as_variables(leave_out=["target"]) | {AHEAD: folder, f"{PREFIX}JOBS": "1"}
+    workers = [Process(variables, ()) for _ in range(min(count, len(left)))]
+
+    def work(worker: Process) -> None:
+        with contextlib.closing(worker), contextlib.suppress(IndexError, OSError):
+            while True:
+                worker.perform(left.popleft(), tasks.AHEAD, schedule.TIMEOUT)
+
+    threads = [threading.Thread(target=work, args=(one,), daemon=True) for one in workers]
+    benchmarks: list[socket.socket] = []
+    try:
+        for thread in threads:
+            thread.start()
+        while _is_running(job) and any(thread.is_alive() for thread in threads):
+            ready = select.select([listener, *benchmarks], [], [], _POLL)[0]
+            new = [listener.accept()[0]] if listener in ready else []
+            for ended in {*ready} - {listener}:
+                ended.close()
+                benchmarks.remove(ended)
+            benchmarks += new
+            # Again on each turn, for a worker that has started since.
+            for worker in workers if benchmarks or ready else ():
+                worker.kill(signal.SIGSTOP if benchmarks else signal.SIGCONT)
+            for connection in new:
+                with contextlib.suppress(OSError):
+                    connection.send(b".")
+    finally:
+        left.clear()
+        for worker in workers:
+            worker.kill()
+        for thread, worker in zip(threads, workers, strict=True):
+            while thread.is_alive():
+                worker.kill()
+                thread.join(_POLL)
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()[0] not in (b"Z", b"X")
+    except (OSError, IndexError):
+        return False
