@@ -42,6 +42,8 @@ FRAME = """<iframe src="report.html" width="1200" onload="
             tip: row.querySelector('.bar').title,
         })),
         functions: all('.functions td:first-child').map(cell => cell.innerText),
+        kernels: all('.kernels td:first-child').map(cell => cell.innerText),
+        candidates: all('.candidates tbody tr').map(row => [row.innerText, width('.meter i', row)]),
         reasons: all('.reasons td:last-child').map(cell => cell.innerText),
     })"></iframe>"""
 

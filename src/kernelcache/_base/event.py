@@ -56,12 +56,13 @@ class CompileEvent:
     job: str = ""
     in_layer: bool = False  # a disk hit that a read-only layer served
     remote_failure: str = ""  # why it had to do without the remote
+    candidate: bool = False  # a compile that an autotuner asked for
 
     def as_dict(self) -> dict[str, Any]:
         fields = dict(vars(self))
         if self.own_ms is None:
             del fields["own_ms"]
-        for name in ("job", "in_layer", "remote_failure"):
+        for name in ("job", "in_layer", "remote_failure", "candidate"):
             if not fields[name]:
                 del fields[name]
         return fields

@@ -127,7 +127,7 @@ def _inputs(entries: list[Entry], catalogue: Catalogue) -> list[dict[str, str]]:
     for inputs, entry, listed in zip(found, entries, sources, strict=True):
         inputs |= listed if listed and None not in sources else {}
         with contextlib.suppress(*PROBLEMS, LookupError, TypeError, RecursionError):
-            if entry.header.codec == tunings.CODEC:
+            if tunings.is_tuning(entry):
                 winners = (one.config for one in tunings.candidates_of(entry) if one.is_winner)
                 inputs["winner"] = next(winners, "none")
             if MANIFEST in entry:

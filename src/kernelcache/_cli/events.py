@@ -37,6 +37,7 @@ class Brief(NamedTuple):
     job: str
     in_layer: bool
     remote_failed: bool
+    candidate: bool
     line: str
 
 
@@ -86,16 +87,18 @@ def in_file(path: str, since: float = 0.0, job: str | None = None) -> Iterator[B
                  own, label, in_layer) = usual.groups()  # fmt: skip
                 fields = (float(when), op, dsl, outcome, compiled == "true", reason, float(wall),
                           float(spent), float(wait), float(saved), float(trace), float(load),
-                          float(own or wall), label or "", bool(in_layer), False, line)  # fmt: skip
+                          float(own or wall), label or "", bool(in_layer), False, False,
+                          line)  # fmt: skip
             elif event := parse(line):
                 own_ms = event.wall_ms if event.own_ms is None else event.own_ms
                 fields = (event.time, event.op, event.dsl, event.outcome, event.compiled,
                           event.reason, event.wall_ms, event.compile_ms, event.wait_ms,
                           event.saved_ms, event.trace_ms, event.load_ms, own_ms, event.job,
-                          event.in_layer, bool(event.remote_failure), line)  # fmt: skip
+                          event.in_layer, bool(event.remote_failure), event.candidate,
+                          line)  # fmt: skip
             else:
                 continue
-            if fields[0] >= since and (job is None or fields[-4] == job):
+            if fields[0] >= since and (job is None or fields[-5] == job):
                 yield make(Brief, fields)
 
 

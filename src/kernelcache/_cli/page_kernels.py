@@ -29,7 +29,7 @@ def sections(digests: Collection[str] | None) -> Iterator[Html]:
     plots: list[Html] = []
     for count, entry in enumerate(_results(Catalogue(chosen)), 1):
         with contextlib.suppress(*PROBLEMS):
-            if entry.header.codec != tunings.CODEC:
+            if not tunings.is_tuning(entry):
                 kernels += [(one, entry.header) for one in contents_of(entry, catalogue).kernels()]
             elif len(plots) < _MAX_TUNINGS:
                 plots += _plot(entry, catalogue)

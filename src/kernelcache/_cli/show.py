@@ -104,8 +104,8 @@ def show(word: str, place: str | None, as_json: bool, **asked: bool) -> None:
 def _candidates(entry: Entry, catalogue: Catalogue) -> list[Ranked]:
     entry = catalogue.followed(entry) or entry
     try:
-        is_tuning = entry.header.codec == tunings.CODEC
-        return tunings.with_kernels(tunings.candidates_of(entry), catalogue) if is_tuning else []
+        found = tunings.candidates_of(entry) if tunings.is_tuning(entry) else []
+        return tunings.with_kernels(found, catalogue)
     except PROBLEMS as problem:
         output.note(f"No candidates for {label(entry.header)}: {problem}")
         return []

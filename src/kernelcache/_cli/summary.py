@@ -83,7 +83,7 @@ class Summary:
 
     def add(self, event: Brief) -> None:
         (_, op, dsl, outcome, compiled, reason, _, compile, wait, saved, trace, load, own,
-         _, in_layer, remote_failed, _) = event  # fmt: skip
+         _, in_layer, remote_failed, is_candidate, _) = event  # fmt: skip
         function = self._functions.get(op)
         if function is None:
             function = self._functions[op] = Function(op, dsl)
@@ -98,7 +98,7 @@ class Summary:
         if compiled:
             function.dsl = dsl
             function.compiled += 1
-            if not reason.startswith(explain.FIRST):
+            if not (is_candidate or reason.startswith(explain.FIRST)):
                 function.recompiled += 1
                 for cause in causes(reason):
                     if cause in function.causes or len(function.causes) < _MAX_CAUSES:

@@ -111,6 +111,7 @@ def serve(lookup: Lookup, compile: Fallible[_T]) -> _T:
 def reported(lookup: Lookup, compile: Fallible[Any]) -> Iterator[None]:
     """Tells the trial how the lookup ends. The compiles inside it are no candidates."""
     trial = current() or Trial()
+    lookup.is_candidate |= trial is current()
     try:
         with trying(None):
             yield

@@ -20,6 +20,7 @@ from kernelcache._base.key import ARGUMENT, Key, arguments_in
 from kernelcache._base.lazy import lazy
 from kernelcache._base.messages import cause, warn_once
 from kernelcache._base.redact import shortened
+from kernelcache._base.spent import TUNING
 from kernelcache._engine.clock import Clock
 from kernelcache._engine.sinks import dispatch
 from kernelcache._inputs.manifest import Manifest
@@ -78,7 +79,10 @@ class Lookup:
         self.op = self._listener.op if self._listener else op
         self.dsl, self.text, self._request = dsl, text or self._arguments, request
         self._is_apart, self._is_silent = apart, False
-        self.parent = current()
+        self.parent = parent = current()
+        self.is_candidate: bool = parent is not None and (
+            parent.is_candidate or parent.op.startswith(TUNING)
+        )
         self.key: Key | None = None
         self.outcome: Outcome | None = None
         self.compiled = self.is_compiling = self.timed_out = self.in_layer = False
@@ -291,6 +295,7 @@ class Lookup:
             own_ms=0.0 if self.clock.is_in_worker else round(min(self.clock.own, wall_ms), 3),
             job=self.settings.job or "",
             in_layer=self.in_layer and outcome is Outcome.DISK_HIT,
+            candidate=self.is_candidate and compiled,
             remote_failure=store.remote_failure() if store else "",
         )
 

@@ -19,7 +19,7 @@ from triton.compiler import compiler
 
 from kernelcache._adapters.triton import errors, key, launchers, toolchain
 from kernelcache._adapters.triton.files import LAUNCHED, Files, Group, HeldPath
-from kernelcache._adapters.triton.scan import KernelScan, name_of
+from kernelcache._adapters.triton.scan import KernelScan, is_generated, name_of
 from kernelcache._adapters.triton.specialisation import Specialisation
 from kernelcache._base.config import setting
 from kernelcache._engine import failures, hooks, pool
@@ -104,6 +104,8 @@ def _compile(
     one = _Kernel(src, target, options, lambda: original(src, target, options, **more))
     request = one.given and ("triton", functools.partial(_described, one.given))
     with lookup_for(function, one.op, one.dsl, lambda: one.text(lookup), request=request) as lookup:
+        # Inductor compiles each kernel for all the configurations that it may time.
+        lookup.is_candidate |= wants_files and is_generated(function)
         why = _why_left_to_triton(lookup, src, target) if is_on else "kernelcache is not enabled"
         if why:
             return one.by_triton(lookup, why, may_hit=True)

@@ -41,9 +41,12 @@ def name_of(function: Any) -> str:
     return _prefix(function) + str(function.__qualname__)
 
 
+def is_generated(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(_GENERATED)
+
+
 def _prefix(function: Any) -> str:
-    module = module_name(function.__module__)
-    return "" if module.startswith(_GENERATED) else f"{module}."
+    return "" if is_generated(function) else f"{module_name(function.__module__)}."
 
 
 def _is_tritons(thing: Any) -> bool:

@@ -11,9 +11,10 @@ from kernelcache._base.entry import Entry
 from kernelcache._cli.catalogue import Catalogue
 from kernelcache._cli.kernels.contents import PROBLEMS, contents_of
 from kernelcache._cli.kernels.cubins import Kernel
+from kernelcache._engine.choices import PAYLOAD, Table
+from kernelcache._engine.tuning import CODEC
 
-CODEC = "tuning"
-_TABLE, _RESULT = "candidates", "result"
+_RESULT = "result"
 
 
 class Ranked(NamedTuple):
@@ -42,6 +43,10 @@ class Ranked(NamedTuple):
         return f"{self.ms * 1e3:.1f} µs" if self.ms < 1 else f"{self.ms:.3f} ms"
 
 
+def is_tuning(entry: Entry) -> bool:
+    return entry.header.codec == CODEC
+
+
 def _ms(timing: Any) -> float | None:
     first = timing[0] if isinstance(timing, list) and timing else timing
     return float(first) if type(first) in (int, float) and 0 <= first < math.inf else None
@@ -50,23 +55,17 @@ def _ms(timing: Any) -> float | None:
 def candidates_of(entry: Entry) -> list[Ranked]:
     """The fastest first. Raises ValueError or BadEntry."""
     try:
-        found = _from_table(entry) if _TABLE in entry else _from_result(entry)
+        found = _from_table(entry) if PAYLOAD in entry else _from_result(entry)
     except (LookupError, TypeError, RecursionError, OverflowError) as error:
         raise ValueError("its candidates do not parse") from error
     return sorted(found, key=lambda one: (one.ms is None, bool(one.failure), one.ms or 0))
 
 
 def _from_table(entry: Entry) -> list[Ranked]:
-    table = json.loads(entry.payload(_TABLE))
+    table = Table.decode(entry.payload(PAYLOAD))
     return [
-        Ranked(
-            str(one["config"]),
-            _ms(one["ms"]),
-            index == table["winner"],
-            str(one["failure"]),
-            str(one["entry"]),
-        )
-        for index, one in enumerate(table["candidates"])
+        Ranked(str(one.config), _ms(one.ms), i == table.winner, str(one.failure), str(one.entry))
+        for i, one in enumerate(table.candidates)
     ]
 
 
@@ -106,7 +105,7 @@ def kernel_entry(entry: Entry, catalogue: Catalogue) -> tuple[Entry, str]:
     That is where a shortcut leads, or a tuning's winner.
     """
     entry = catalogue.followed(entry) or entry
-    if entry.header.codec != CODEC:
+    if not is_tuning(entry):
         return entry, ""
     winner = next((one.entry for one in candidates_of(entry) if one.is_winner), "")
     if winner:
