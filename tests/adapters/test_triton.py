@@ -302,8 +302,8 @@ def test_what_is_unpacked_is_trimmed_and_nothing_else(project):
     assert len(list(project.tritons.glob("*/*.cubin"))) == 5
     for path in project.tritons.rglob("*"):
         os.utime(path, (1, 1))
-    project.run("main.py", 256, env={"KERNELCACHE_MAX_FILES": "2"})
-    assert len(list(project.tritons.glob("*/*.cubin"))) == 3
+    project.run("main.py", 256, env={"KERNELCACHE_MAX_FILES": "3"})
+    assert len(list(project.tritons.glob("*/*.cubin"))) == 4
     assert (tritons_own / "fill.cubin").exists()
 
 

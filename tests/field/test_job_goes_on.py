@@ -190,6 +190,7 @@ def test_trimming_keeps_both_limits_and_harms_no_loaded_kernel(warm):
         return len(sizes), sum(sizes)
 
     files, size = used()
+    files = max(files, 3)  # a lower limit is taken for a typing error
     code = f"""if True:
         loaded = build(1)
         kernelcache.configure(max_files={files}, max_size={size})
