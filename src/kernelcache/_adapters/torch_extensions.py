@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import sysconfig
 from typing import Any
 
 from kernelcache._adapters.native import ninja
 from kernelcache._base.config import settings
-from kernelcache._inputs import packages
 from kernelcache._store.lock import FileLock
 from kernelcache.adapter import is_on, require, wrap
 
@@ -42,8 +42,9 @@ def _run(original: Any, build_directory: str, *args: Any, **kwargs: Any) -> None
 
     if not ninja.is_preparing():  # setuptools comes here too, for objects only
         return run(build_directory)
+    # Its headers and libraries count by content too.
     abi = {
-        "compiler torch": packages.identity("torch"),
+        "compiler torch": str(sys.modules["torch"].__version__),
         "python": sysconfig.get_config_var("SOABI"),
     }
     return ninja.build(NAME, build_directory, run, abi)
