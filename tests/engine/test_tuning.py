@@ -298,4 +298,7 @@ def test_quacks_autotuner_shares_the_mechanism(project):
     ]
     assert run.compiles == 3
     assert run.warnings == []
+    candidates = project.cli("show", "scale", "--json").json()["candidates"]
+    built = {e["entry"] for e in project.events() if e["op"].endswith("build") and e["compiled"]}
+    assert {one["entry"] for one in candidates if one["ms"]} == built
     assert "argument x was torch.float32 of shape (4, 8)" in tunings(project)[2]["reason"]

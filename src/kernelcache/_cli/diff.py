@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -64,7 +65,7 @@ def diff(first: str, second: str | None, as_json: bool, **asked: bool) -> None:
     if names:
         output.line((explain.explain(old, new), "bold"))
         output.line()
-        cells = [(n, (old.get(n, "absent"), "red"), (new.get(n, "absent"), "green")) for n in names]
+        cells = [(n, (_shown(old, n), "red"), (_shown(new, n), "green")) for n in names]
         output.table(("", *keys), cells)
     elif entries[0].header.address == entries[1].header.address:
         output.line("No difference: they are the same entry.")
@@ -76,6 +77,10 @@ def diff(first: str, second: str | None, as_json: bool, **asked: bool) -> None:
     for name, patch in patches.items():
         output.line()
         output.code(patch or f"The {name.upper()} is the same.", "diff")
+
+
+def _shown(inputs: dict[str, str], name: str) -> str:
+    return re.sub("^([0-9a-f]{16})[0-9a-f]{48}$", r"\1", inputs.get(name, "absent"))
 
 
 def _call(header: Header, *, with_fields: bool) -> dict[str, str]:

@@ -154,7 +154,7 @@ def _print_kernels(
         output.print_json_list(row._asdict() | kernel._asdict() for row, kernel in found)
     else:
         cells = [
-            (row.entry[: folder.SHORT_KEY], *cubins.cells(one), one.arch, _name(row, one), row.key)
+            (row.entry[: folder.SHORT_KEY], *cubins.cells(one), one.arch, *_names(row, one))
             for row, one in found
         ]
         output.table(("key", *FIGURES, "arch", "function", "arguments"), cells, right=range(1, 5))
@@ -164,6 +164,7 @@ def _print_kernels(
         raise output.Failure(f"cannot read the kernels of {count}:", *problems[:_MAX_PROBLEMS])
 
 
-def _name(row: Row, kernel: Kernel) -> str:
+def _names(row: Row, kernel: Kernel) -> tuple[str, str]:
     is_obvious = row.op.rpartition(".")[2] == kernel.kernel
-    return row.op if is_obvious else f"{row.op}: {output.cut(kernel.kernel, 40)}"
+    name = row.op if is_obvious else f"{row.op}: {output.cut(kernel.kernel, 40)}"
+    return name, output.cut(row.key, 200)

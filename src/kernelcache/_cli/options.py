@@ -82,7 +82,9 @@ def matcher(name: str | None, *, strict: bool = False) -> Callable[[str], bool]:
         if name is None or op == name or fnmatch.fnmatchcase(op, name):
             return True
         if strict:
-            return bool(name and re.search(rf"(^|[.:]| of |_helion_){re.escape(name)}($|[.:])", op))
+            return bool(
+                name and re.search(rf"(^|[.:]|^tuning of |_helion_){re.escape(name)}($|[.:])", op)
+            )
         return name.lower() in op.lower()
 
     return matches

@@ -17,7 +17,7 @@ from kernelcache._cli.markup import Html, table, tag
 from kernelcache._cli.output import counted, cut
 
 # These keep the page quick to write and to read, however large the cache.
-_MAX_ENTRIES, _MAX_KERNELS, _MAX_TUNINGS, _MAX_CANDIDATES, _MAX_TEXT = 2000, 200, 20, 40, 120
+_MAX_ENTRIES, _MAX_KERNELS, _MAX_TUNINGS, _MAX_CANDIDATES, _MAX_TEXT = 2000, 200, 20, 40, 100
 
 
 def sections(digests: Collection[str] | None) -> Iterator[Html]:
@@ -56,8 +56,8 @@ def _results(catalogue: Catalogue) -> Iterator[Entry]:
             yield entry
 
 
-def _short(text: str) -> Html:
-    return tag("span", cut(text, _MAX_TEXT), title=text if len(text) > _MAX_TEXT else "")
+def _short(text: str, most: int = _MAX_TEXT) -> Html:
+    return tag("span", cut(text, most), title=text if len(text) > most else "")
 
 
 def _figures(kernel: cubins.Kernel) -> list[str]:
@@ -66,8 +66,8 @@ def _figures(kernel: cubins.Kernel) -> list[str]:
 
 
 def _row(kernel: cubins.Kernel, header: Header) -> list[str]:
-    texts = (header.op, kernel.kernel, arguments_in(header.inputs))
-    return [*map(_short, texts), *_figures(kernel), header.address.digest[: folder.SHORT_KEY]]
+    texts = _short(header.op), _short(kernel.kernel, 32), _short(arguments_in(header.inputs))
+    return [*texts, *_figures(kernel), header.address.digest[: folder.SHORT_KEY]]
 
 
 def _plot(entry: Entry, catalogue: Catalogue) -> Iterator[Html]:

@@ -17,6 +17,7 @@ from kernelcache._cli.entries import Row
 from kernelcache._cli.kernels import cubins, tunings
 from kernelcache._cli.kernels.contents import PROBLEMS, STAGES, Contents, Stage, contents_of
 from kernelcache._cli.kernels.cubins import FIGURES, Kernel
+from kernelcache._cli.kernels.tools import Absent
 from kernelcache._cli.kernels.tunings import Ranked
 from kernelcache._engine import reasons
 from kernelcache._store import extract
@@ -65,6 +66,8 @@ def kernels_of(contents: Contents) -> list[Kernel]:
 
 def stage_of(contents: Contents, name: str) -> Stage:
     try:
+        if tunings.is_tuning(contents.entry):
+            raise Absent("its winner's kernel is not in the cache. Run the program to compile it.")
         stage = contents.stage(name)
     except PROBLEMS as problem:
         raise output.Failure(f"no {name.upper()} for {label(contents.header)}: {problem}") from None
@@ -148,6 +151,8 @@ def _print(entry: Entry, contents: Contents, catalogue: Catalogue) -> None:
         output.heading("Kernels")
         rows = [(output.cut(one.kernel, MAX_NAME), one.arch, *cubins.cells(one)) for one in kernels]
         output.table(("kernel", "arch", *FIGURES), rows, right=range(2, 6))
+        if any(one.dynamic_shared is None for one in kernels):
+            output.line(("A launch may add dynamic shared memory to this.", "dim"))
     _print_candidates(_candidates(entry, catalogue))
     details = _details(entry, catalogue)
     details["payloads"] = {name: output.size(size) for name, size in entry.sizes().items()}

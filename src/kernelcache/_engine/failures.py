@@ -13,7 +13,6 @@ import json
 import re
 import subprocess
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from kernelcache._base import environment
@@ -21,6 +20,7 @@ from kernelcache._base.config import setting
 from kernelcache._base.errors import CompileForbidden, Miss
 from kernelcache._base.key import Key, to_json
 from kernelcache._engine import compiles, fetch
+from kernelcache._engine import lookup as lookups
 from kernelcache._engine.artifact import Artifact, Output
 from kernelcache._engine.compiles import Compile
 from kernelcache._engine.lookup import Lookup
@@ -64,13 +64,12 @@ class Trial:
             self.error, self.is_own = error, is_own
 
 
-_trial: ContextVar[Trial | None] = ContextVar("trial", default=None)
-current = _trial.get
+current = lookups.trial.get
 
 
 def trying(trial: Trial | None) -> contextlib.AbstractContextManager[None]:
     """The compiles in this block are those of a candidate."""
-    return setting(_trial, trial)
+    return setting(lookups.trial, trial)
 
 
 class Fallible(Compile[_T]):
@@ -111,7 +110,6 @@ def serve(lookup: Lookup, compile: Fallible[_T]) -> _T:
 def reported(lookup: Lookup, compile: Fallible[Any]) -> Iterator[None]:
     """Tells the trial how the lookup ends. The compiles inside it are no candidates."""
     trial = current() or Trial()
-    lookup.is_candidate |= trial is current()
     try:
         with trying(None):
             yield

@@ -31,6 +31,7 @@ from kernelcache._store.tiers import Store
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+    from kernelcache._engine.failures import Trial
     from kernelcache._engine.sinks.recorder import Request
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
@@ -44,6 +45,8 @@ current = _current.get
 # launch that only lends its name.
 listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 launch: ContextVar[Any] = ContextVar("launch", default=None)
+# The candidate of a tuning that is being compiled or timed.
+trial: ContextVar[Trial | None] = ContextVar("trial", default=None)
 _totals: dict[str, Totals] = {}
 
 
@@ -80,8 +83,9 @@ class Lookup:
         self.dsl, self.text, self._request = dsl, text or self._arguments, request
         self._is_apart, self._is_silent = apart, False
         self.parent = parent = current()
-        self.is_candidate: bool = parent is not None and (
-            parent.is_candidate or parent.op.startswith(TUNING)
+        self._trial = None if apart else trial.get()
+        self.is_candidate: bool = self._trial is not None or (
+            parent is not None and (parent.is_candidate or parent.op.startswith(TUNING))
         )
         self.key: Key | None = None
         self.outcome: Outcome | None = None
@@ -248,6 +252,8 @@ class Lookup:
             self.parent.compiled |= self.compiled
             self.parent.in_layer |= self.in_layer
             self.parent.found_ms += self.found_ms
+        if self._trial is not None:  # a tuned function's first kernel stands for it
+            self._trial.entry = self._trial.entry or self.entry
         is_wanted = self.has_known_failure or isinstance(error, CompileForbidden | None)
         if outcome is not Outcome.MEMORY_HIT and is_wanted:
             cost_ms = self.found_ms or self.elapsed_ms()

@@ -120,6 +120,12 @@ class _Triton(Contents):
 
 
 class _Cute(Contents):
+    @cached_property
+    def cubins(self) -> list[bytes]:
+        """Each of its files has the same ones, and the library is not compressed."""
+        name = "library" if "library" in self.entry else "module"
+        return list(dict.fromkeys(binaries.cubins_in(self.entry.payload(name))))
+
     def _beside(self, name: str, language: str) -> Stage:
         kept = self._catalogue.entry_at(stages_address(self.header.address))
         holders = (one for one in (self.entry, kept) if one is not None and name in one)
