@@ -84,7 +84,7 @@ def run_rightly(project, **options):
     seen = len(project.events())
     run = project.run(env={"WITH_TORCH": 1}, **options)
     assert (run.result, run.warnings) == (True, [])
-    return run, {event["outcome"] for event in project.events()[seen:]}
+    return run, {event["outcome"] for event in project.events()[seen:]} - {"traced"}
 
 
 def delete_the_libraries_caches(project):

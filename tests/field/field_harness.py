@@ -28,6 +28,8 @@ ADAPTERS = {
     "triton": ("triton", "triton"),
     "helion": ("helion", "helion,triton"),
     "tilelang": ("tilelang", "tilelang"),
+    "inductor": ("torch", "inductor"),
+    "xla": ("jax", "xla"),
     "torch_extensions": ("torch", "torch_extensions"),
     "tvm_ffi": ("tvm_ffi", "tvm_ffi"),
     "flashinfer": ("flashinfer", "flashinfer"),
@@ -38,11 +40,12 @@ ADAPTERS = {
     "warp": ("warp", "warp"),
     "cutile": ("cuda.tile", "cutile"),
 }
+GRAPHS = ("inductor", "xla")
 ON_NINJA = ("torch_extensions", "tvm_ffi", "flashinfer")
 ON_NVRTC = ("cupy", "nvrtc", "cuda_core", "warp")
 NATIVE = (*ON_NINJA, *ON_NVRTC, "nvcc", "cutile")
-# Native builds take long. Without --slow, these run only the tests that are marked `for_all`.
-_FEW = tuple(name for name in NATIVE if name != "nvrtc")
+# Native builds and graphs take long. Without --slow, these run only the tests marked `for_all`.
+_FEW = tuple(name for name in (*NATIVE, *GRAPHS) if name != "nvrtc")
 _ONLY_SLOW = ("flashinfer", "warp")
 ON_CUTE = ("jit_cache", "cute", "quack", "flash_attention")
 _CAN_MOUNT = subprocess.run("unshare -m true", shell=True, capture_output=True).returncode == 0
@@ -57,7 +60,7 @@ _OWN_FOLDERS = (
 _MAIN = """
 import os, sys
 # Libraries would import these on the off chance.
-if os.environ["KERNELCACHE_ADAPTERS"] != "cute_jax":
+if os.environ["KERNELCACHE_ADAPTERS"] not in ("cute_jax", "xla"):
     sys.modules["jax"] = None
 if os.environ["KERNELCACHE_ADAPTERS"] in ("none", "cute", "tvm_ffi", "cutile"):
     sys.modules["torch"] = None
@@ -161,7 +164,7 @@ def _started(config, adapter):
     # JAX's lowering starts threads that a fork would wait for, so only CuTe DSL is warmed up.
     other = "import by_jit_cache as kernel" if adapter == "cute_jax" else "pass"
     shutil.copy(FIELD / "kernels/by_jit_cache.py", first.root)
-    first.write("warm_up.py", _WARM_UP.format(other))
+    first.write("warm_up.py", "import jax" if adapter == "xla" else _WARM_UP.format(other))
     server = Server(first, "warm_up.py")
     config.add_cleanup(server.stop)
     filled = Field(new_folder(config), adapter, server)

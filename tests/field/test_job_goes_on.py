@@ -1,6 +1,7 @@
 """Through each adapter, a broken cache costs a compile and one warning, and never the job."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -70,6 +71,7 @@ def test_one_compile_repairs_each_kind_of_damage(warm):
     ):
         for entry in warm.entries("result") + warm.entries("shortcut"):
             entry.write_bytes(damaged(entry.read_bytes()))
+        shutil.rmtree(warm.env["TORCHINDUCTOR_CACHE_DIR"], ignore_errors=True)  # or it answers
         warm.check(warm.job(), [222], 1, warnings=1)
         assert "damaged" in warm.reasons()
     warm.check(warm.job(), [222], 0)
@@ -189,8 +191,8 @@ def test_trimming_keeps_both_limits_and_harms_no_loaded_kernel(warm):
         sizes = [path.stat().st_size for path in warm.cache.rglob("*") if path.is_file()]
         return len(sizes), sum(sizes)
 
-    files, size = used()
-    files = max(files, 3)  # a lower limit is taken for a typing error
+    # Where the folder holds nothing but one entry, the next must still fit.
+    files, size = max(used()[0], 3), used()[1] + 1024
     code = f"""if True:
         loaded = build(1)
         kernelcache.configure(max_files={files}, max_size={size})

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from field_harness import (  # noqa: F401
+    GRAPHS,
     NATIVE,
     all_but,
     cold,
@@ -16,7 +17,7 @@ from field_harness import (  # noqa: F401
 
 def test_a_later_run_compiles_nothing(warm):
     warm.check(warm.job("ask(1, 1)"), [222, 222], 0)
-    assert {event["outcome"] for event in warm.events()} == {"disk_hit"}
+    assert {event["outcome"] for event in warm.events()} - {"traced"} == {"disk_hit"}
 
 
 def test_comments_and_moved_lines(warm):
@@ -90,6 +91,7 @@ def test_a_shape_that_warm_up_missed_raises_or_warns_and_is_named(warm):
             if warm.adapter == "cuda_core"
             else reason
         )
+    reason = "input 0 was [2, 2], now [4, 2]" if warm.adapter in GRAPHS else reason
     refused = warm.job(FORBIDDEN, KERNELCACHE_ON_COMPILE="error")
     assert (refused.results[0], refused.compiles) == ([222], 0)
     assert refused.results[1].startswith(reason)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from field_harness import (  # noqa: F401
+    GRAPHS,
     NATIVE,
     ON_CUTE,
     ON_NINJA,
@@ -64,7 +65,7 @@ def test_arguments_that_compare_equal(warm):
     warm.check(warm.job(f"from box import Box; ask(*{ALIKE}[::-1])"), found[::-1], 0)
 
 
-@all_but("tilelang", *ON_NINJA)
+@all_but("tilelang", *ON_NINJA, *GRAPHS)
 def test_another_gpu(warm):
     variable = "ARCH" if warm.adapter in ("triton", "helion", *NATIVE) else "KERNELCACHE_TARGET"
     run = warm.job(**{variable: 80})
@@ -94,7 +95,7 @@ def with_avx(field):
 
 @as_root
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="knows only x86's instructions")
-@all_but("triton", "helion", *NATIVE)
+@all_but("triton", "helion", *NATIVE, *GRAPHS)
 def test_an_older_cpu_gets_no_code_that_was_made_for_this_one(warm):
     if warm.adapter == "bytes":
         warm.edit("kernel.py", "probe.compiled()", FOR_THIS_CPU)
@@ -110,11 +111,12 @@ FLAGS = {
     "triton": ("TRITON_DISABLE_LINE_INFO", 1),
     "helion": ("TRITON_DISABLE_LINE_INFO", 1),
     **dict.fromkeys(("tilelang", *ON_NINJA), ("LD_RUN_PATH", "/opt/lib")),
+    "xla": ("XLA_FLAGS", "--xla_cpu_enable_fast_math=true"),
     "nvcc": ("NVCC_APPEND_FLAGS", "-O1"),
 }
 
 
-@all_but("bytes", "cutile", *ON_NVRTC)
+@all_but("bytes", "cutile", "inductor", *ON_NVRTC)
 def test_a_flag_in_a_variable_is_a_miss_that_names_it(warm):
     name, value = FLAGS.get(warm.adapter, ("CUTE_DSL_COMPILER_OPT", "opt-level=1"))
     run = warm.job(**{name: value})
@@ -149,7 +151,7 @@ PATCHED = {
 
 
 @pytest.mark.slow
-@all_but("bytes", "tilelang", *NATIVE)
+@all_but("bytes", "tilelang", *NATIVE, *GRAPHS)
 def test_a_library_that_moves_hits_and_one_that_is_patched_misses(warm):
     package, name = PATCHED.get(warm.adapter, ("cutlass", "cute/core.py"))
     folder = linked_copy(package, warm.base / "site")

@@ -41,6 +41,10 @@ TRITON = Adapter(
     compilers={"triton": "triton"},
     replays={"triton": f"{__name__}.triton.recording:replay"},
 )
+INDUCTOR = Adapter(
+    "inductor", f"{__name__}.inductor", after="torch", aliases=["torch_compile", "torchinductor"]
+)
+XLA = Adapter("xla", f"{__name__}.xla", after="jax._src.compiler")
 HELION = Adapter("helion", f"{__name__}.helion", after="helion", compilers={"helion": "helion"})
 TILELANG = Adapter(
     "tilelang",

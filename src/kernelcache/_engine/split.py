@@ -75,18 +75,20 @@ class SplitLookup:
         self._begin("load")
         return result
 
-    def compiling(self, why: str = "") -> None:
+    def compiling(self, why: str = "", *, kept: bool = False) -> None:
         """The library compiles from here on. Raises CompileForbidden.
 
         `why` replaces the reason, as where there was no `get` or its result was of no use.
+        `kept` says that the result goes into another lookup's entry.
         """
         lookup = self._lookup
         if not lookup.compiled:
             lookup.reason = why or lookup.reason
-            if lookup.key is None and not lookup.uncacheable:
+            if lookup.key is None and not lookup.uncacheable and not kept:
                 lookup.uncacheable = lookup.reason
             lookup.check_policy()
             self._work("compile")
+            self._is_settled = kept
 
     def tuning(self) -> None:
         """The library benchmarks from here on, which `no_compile` allows."""
@@ -113,7 +115,9 @@ class SplitLookup:
         out, inputs = Output(is_wanted=key is not None and lookup.store is not None), Inputs()
         result = compile.build(out, inputs)
         if key is not None:
-            fetch.keep(lookup, key, out, inputs, cost_ms or lookup.clock.read() - lookup.ms["wait"])
+            lookup.clock.read()
+            cost_ms = cost_ms or max(lookup.clock.own - lookup.ms["wait"], 0)
+            fetch.keep(lookup, key, out, inputs, cost_ms)
         self._is_settled = True
         self._held.close()
         return result
@@ -149,7 +153,7 @@ class _OwnOutcome(Lookup):
         return self
 
     def _saved_ms(self, wall_ms: float) -> float:
-        return self.found_ms - self.clock.alone
+        return self.found_ms - self.clock.own
 
 
 class _Due:

@@ -59,6 +59,11 @@ class Inputs:
         self.places.append("/".join(["", *(name for name in names if name not in ("", ".")), "."]))
         return self.places[-1]
 
+    def made(self, *paths: StrPath) -> None:
+        """Files or folders that the library wrote for this compile, and so are no inputs."""
+        for path in paths:
+            self.manifest.note_made(os.fspath(path))
+
     def depfile(self, path: StrPath) -> None:
         """Each file that a makefile rule names, as `gcc -MD` writes it."""
         with open(path, encoding="utf-8", errors="surrogateescape") as file:

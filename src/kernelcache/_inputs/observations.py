@@ -30,6 +30,7 @@ _SELF_CONTAINED = {
 # Only these parts of torch and JAX read files for their caller.
 _LOADERS = ("torch.serialization", "torch._ops", "torch.jit", "torch.utils.cpp_extension")
 
+_ADAPTERS = "kernelcache._adapters."
 # Our functions that stand in for a library's, and work for their caller as it would.
 _STAND_INS = ("_execute_child", "started")
 
@@ -145,6 +146,9 @@ def action(frame: FrameType | None, *, is_program: bool = False) -> Action:
     while frame is not None and frame.f_code is not call.__code__:
         module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
         is_import = module.startswith(_IMPORTERS) and not name.endswith("get_data")
+        own = here.get()
+        if is_program and module.startswith(_ADAPTERS) and own in active and own.only_programs:
+            return Action([own], None, through)  # the adapter has had a library start it
         if is_import or (module.startswith("kernelcache.") and name not in _STAND_INS):
             return Action([], None, {})
         if (owner := packages.opaque(module)) is None or owner in packages.COMPILERS:

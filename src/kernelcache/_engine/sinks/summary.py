@@ -57,7 +57,7 @@ def _where_time_went(by_compiler: Mapping[str, Spent]) -> str:
         f"{dsl} {phase}": ms
         for dsl, spent in by_compiler.items()
         for phase, ms in spent.phases().items()
-        if ms >= _LEAST_MS and phase != "other"
+        if ms >= _LEAST_MS
     }
     if not parts:
         return ""
@@ -65,5 +65,5 @@ def _where_time_went(by_compiler: Mapping[str, Spent]) -> str:
     shown = collections.Counter(parts).most_common(_MOST_PARTS)
     rest = total - sum(ms for _, ms in shown)
     said = [f"{name} {_seconds(ms)}" for name, ms in shown]
-    said += [f"other {_seconds(rest)}"] if rest >= _LEAST_MS else []
+    said += [f"the rest {_seconds(rest)}"] if rest >= _LEAST_MS else []
     return f"kernelcache saw {_seconds(total)} spent: {', '.join(said)}\n"

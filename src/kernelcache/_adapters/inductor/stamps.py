@@ -1,0 +1,171 @@
+"""A stamp: the inputs of a graph that torch's key misses, each with the state that it had.
+
+We cannot add them to torch's key, or a Mega-Cache that was made without us would miss. So the
+stamp goes into our entry and into torch's pickle, and is compared wherever a graph is found.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch._inductor import config, cpu_vec_isa
+from torch._library import custom_ops, simple_registry
+
+from kernelcache._base import explain
+from kernelcache._base.key import digest
+from kernelcache.adapter import Inputs
+
+# For each part ("cpu", "triton", "ops", "graph"), the inputs by name.
+Stamp = dict[str, dict[str, str]]
+
+# The state of what we cannot read, such as an autograd formula in C++.
+UNKNOWN = "unknown"
+_OP = "custom op "
+# torch's key holds the source of these.
+_OWN_NAMESPACES = {
+    *("aten", "prim", "prims", "inductor", "rngprims", "debugprims", "mkl", "mkldnn", "onednn"),
+    *("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"),
+    *("fsdp", "symm_mem", "profiler", "quantized", "_quantized", "quantized_decomposed"),
+    *("streams", "export", "device_mesh"),
+}
+# A kernel for one of these runs while AOTAutograd traces, and so ends up in the graph.
+_TRACED_KEYS = ("Autograd", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA")
+
+
+def is_custom(op: str) -> bool:
+    return "::" in op and op.partition("::")[0] not in _OWN_NAMESPACES
+
+
+def _custom_ops(node: Any) -> Iterator[str]:
+    """An op that mutates its inputs is an argument of another node."""
+    for op in (node.target, *node.args[:1]):
+        if isinstance(op, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+            name = getattr(op, "overloadpacket", op)._qualified_op_name
+            if is_custom(name):
+                yield name
+
+
+def of_graph(details: Any, *, is_autograd: bool) -> Stamp:
+    """The user's code that is traced or lowered after torch has made its key."""
+    graphs = [one for one in details.gm.modules() if isinstance(one, torch.fx.GraphModule)]
+    calls = [(op, node) for one in graphs for node in one.graph.nodes for op in _custom_ops(node)]
+    found = {}
+    if is_autograd:
+        for kind in {type(value) for value in details.example_inputs}:
+            if hasattr(kind, "__tensor_flatten__") and not kind.__module__.startswith("torch."):
+                found[f"class {kind.__name__}"] = _state([kind])
+    elif calls:
+        results = torch.utils._pytree.tree_leaves([node.meta.get("val") for _, node in calls])
+        tensors = [one for one in results if isinstance(one, torch.Tensor)]
+        shapes = [(t.shape, t.dtype, t.layout == torch.strided and t.stride()) for t in tensors]
+        found["the shape of a custom op's result"] = digest(str(shapes))
+    return {"ops": of_ops({op for op, _ in calls}, is_autograd=is_autograd), "graph": found}
+
+
+def of_ops(names: Iterable[str], *, is_autograd: bool) -> dict[str, str]:
+    return {_OP + name: _op_state(name, is_autograd) for name in names}
+
+
+def _op_state(name: str, is_autograd: bool) -> str:
+    """The op's kernel is called when the graph runs, so it is no input."""
+    namespace, _, short = name.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), short, None)
+    if packet is None:
+        return "not defined"
+    parts: list[Any] = []
+    for op in (getattr(packet, overload) for overload in packet.overloads()):
+        parts += [str(op._schema), sorted(map(str, op.tags)), *_lowerings(op)]
+        definition = custom_ops.OPDEFS.get(op.name())
+        fake = simple_registry.singleton._data.get(op.name())
+        fake = fake and fake.fake_impl.kernel
+        parts.append(definition._abstract_fn if definition else fake and fake.func)
+        if is_autograd:
+            unread = ["CompositeImplicitAutograd", "Functionalize"] + ([] if fake else ["Meta"])
+            unread += [] if definition else _TRACED_KEYS
+            if any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), k) for k in unread):
+                return UNKNOWN
+            if definition:
+                parts += [definition._backward_fn, definition._setup_context_fn]
+                parts.append(definition._vmap_fn)
+                parts += [str(v) for k, v in vars(definition).items() if k.startswith("_autocast")]
+                parts += filter(_is_users, definition._torch_dispatch_fns.values())
+    return _state(parts)
+
+
+def _lowerings(op: Any) -> list[Any]:
+    """Inductor adds its own fallback to these tables when it first meets an op."""
+    from torch._inductor import decomposition, lowering
+
+    tables = (lowering.lowerings, decomposition.decompositions, torch._decomp.decomposition_table)
+    found = [*(table[op] for table in tables if op in table), *op.py_kernels.values()]
+    return list(filter(_is_users, map(inspect.unwrap, found)))
+
+
+def _is_users(function: Any) -> bool:
+    return not str(getattr(function, "__module__", "")).startswith("torch.")
+
+
+def _state(parts: list[Any]) -> str:
+    inputs = Inputs()
+    try:
+        inputs.python("definition", parts)
+        return inputs.as_key("").address.digest[-32:]
+    except Exception:
+        return UNKNOWN
+
+
+def of_code(sources: Iterable[str]) -> Stamp:
+    """What Inductor's generated code has from this host."""
+    text = "".join(sources)
+    has_cpp = "cpp_fused" in text or "async_compile.cpp" in text
+    return ({"cpu": _cpu()} if has_cpp else {}) | (
+        {"triton": _triton()} if "async_compile.triton(" in text else {}
+    )
+
+
+def _cpu() -> dict[str, str]:
+    threads = "any" if config.cpp.dynamic_threads else str(torch.get_num_threads())
+    return {"CPU features": str(cpu_vec_isa.pick_vec_isa()), "CPU threads": threads}
+
+
+def _triton() -> dict[str, str]:
+    inputs = Inputs()
+    add_triton(inputs)
+    return inputs.as_key("").readable()
+
+
+def add_triton(inputs: Inputs) -> None:
+    """Triton's settings and ptxas, whether or not Inductor has yet switched to torch's ptxas."""
+    from kernelcache._adapters.triton import toolchain
+
+    target = sys.modules["triton"].runtime.driver.active.get_current_target()
+    if target.backend in toolchain.BACKENDS:
+        found = toolchain.variables(target).items()
+        settings = {name: value for name, value in found if not name.endswith("_PATH")}
+        toolchain.add(inputs, target, settings, of_tuning=True)
+
+
+def changes(stamp: Stamp, of_this_graph: Stamp, *, is_autograd: bool) -> str:
+    """What is no longer as the stamp says, in the words of a reason."""
+    for part, then in stamp.items():
+        if part == "ops":
+            known = of_this_graph.get(part, {})
+            others = [name.removeprefix(_OP) for name in then if name not in known]
+            now = known | of_ops(others, is_autograd=is_autograd)
+            now = {name: now[name] for name in then}
+        elif part == "graph":
+            now = of_this_graph.get(part, then)
+        else:
+            now = _cpu() if part == "cpu" else _triton()
+        if said := explain.explain(then, now):
+            return said
+    return ""
+
+
+def unknown_in(stamp: Stamp) -> str:
+    """The name of an input whose state could not be read, if there is one."""
+    return next((n for part in stamp.values() for n, state in part.items() if state == UNKNOWN), "")

@@ -1,0 +1,187 @@
+"""torch.compile in whole processes: a real model, and the tuning of Triton kernels."""
+
+import pytest
+from harness import needs
+
+pytestmark = needs("torch")
+
+LLAMA = """
+    import os, torch, graph_probe
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    graph_probe.count_inductor()
+    torch.manual_seed(0)
+    sizes = dict(vocab_size=64, hidden_size=32, intermediate_size=64, num_attention_heads=2)
+    config = LlamaConfig(**sizes, num_hidden_layers=1, use_cache=False, hidden_act="silu")
+    model, ids = LlamaForCausalLM(config), torch.randint(64, (2, 8))
+    loss = torch.compile(model)(input_ids=ids, labels=ids).loss
+    loss.backward()
+    found = [loss.item(), model.lm_head.weight.grad.norm().item()]
+    model.zero_grad()
+    (loss := model(input_ids=ids, labels=ids).loss).backward()
+    graph_probe.report([found, [loss.item(), model.lm_head.weight.grad.norm().item()]])
+"""
+
+
+def on_a_new_host(project, name, *args, **env):
+    (home := project.base / name).mkdir()
+    folders = {"HOME": home, "TMPDIR": home, "TORCHINDUCTOR_CACHE_DIR": None}
+    run = project.run_cached("main.py", *args, env=folders | {"TRITON_CACHE_DIR": None} | env)
+    assert run.warnings == []
+    return run.result
+
+
+def with_a_bundle(project):
+    project.cli("bundle", "all.kcb")
+    return {
+        "KERNELCACHE_DIR": project.base / "empty",
+        "KERNELCACHE_READ_ONLY": project.root / "all.kcb",
+    }
+
+
+@pytest.mark.slow
+@needs("transformers")
+def test_a_llama_trains_on_a_new_host_with_no_compile_and_follows_an_edit(project):
+    def step(host, **env):
+        (found, eager), work = on_a_new_host(project, host, CUDA_VISIBLE_DEVICES="", **env)
+        assert found == pytest.approx(eager, rel=1e-5)
+        return found, work
+
+    project.write("main.py", LLAMA)
+    first, work = step("cold")
+    assert work["graphs"] == 2 and work["c++"] > 2
+    assert step("warm", **with_a_bundle(project), KERNELCACHE_ON_COMPILE="error") == (first, {})
+    project.edit("main.py", "silu", "relu")
+    edited, again = step("edited")
+    assert edited != first and again["graphs"] == 2 and again["c++"] < work["c++"]
+
+
+# Only the GPU's part is stood in for: loading a binary, timing it and launching it.
+KERNEL = '''
+    import contextlib, os, pickle, sys, types, torch, graph_probe, triton_probe
+    from torch._dynamo import device_interface
+    from torch._inductor import codecache, compile_fx
+    from torch._inductor.runtime import triton_heuristics as heuristics
+
+    SOURCE = """
+    import triton
+    import triton.language as tl
+    from torch._inductor.runtime import triton_heuristics
+    from torch._inductor.runtime.hints import DeviceProperties
+
+    @triton_heuristics.pointwise(
+        size_hints={"x": 65536},
+        filename=__file__,
+        triton_meta={
+            "signature": {"out": "*fp32", "xnumel": "i32", "XBLOCK": "constexpr"},
+            "device": DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, 1024, warp_size=32),
+            "constants": {},
+            "configs": [{}],
+        },
+        inductor_meta={
+            "kernel_name": "triton_fill", "grid_type": "Grid1D", "coordinate_descent_tuning": %r
+        },
+    )
+    @triton.jit
+    def triton_fill(out, xnumel, XBLOCK: tl.constexpr):
+        tl.store(out + tl.arange(0, XBLOCK), 1.0)
+    """ % (sys.argv[1] == "descent")
+
+    class Launcher:
+        n_regs = n_spills = shared = 0
+        store_cubin, cache_hash = False, "hash"
+
+        def __init__(self, result):
+            self.config = result.config
+
+        def __call__(self, *args, **kwargs):
+            return self.config.kwargs["XBLOCK"]
+
+    def bench(self, launcher, *args, **kwargs):
+        return 1.0 + abs(launcher() - int(os.environ["FASTEST"]))
+
+    triton_probe.no_gpu()
+    heuristics.triton_helpers.set_driver_to_gpu = lambda: None
+    heuristics.CachingAutotuner.bench = bench
+    heuristics.StaticTritonCompileResult.make_launcher = lambda self: Launcher(self)
+    heuristics.TritonCompileResult.make_launcher = lambda self: Launcher(self)
+    device_interface.DeviceGuard = lambda *args: contextlib.nullcontext()
+    device_interface.CudaInterface.synchronize = staticmethod(lambda *args: None)
+    device_interface.CudaInterface.current_device = staticmethod(lambda: 0)
+    graph_probe.count_inductor()
+
+    def load():
+        return codecache.PyCodeCache.load(SOURCE).triton_fill
+
+    if os.path.exists(sys.argv[1]):  # as after a hit in the graph cache
+        future = codecache.StaticAutotunerFuture(pickle.load(open(sys.argv[1], "rb")))
+        future.reload_kernel_from_src = load
+        kernel = future.result()
+    else:
+        torch._inductor.runtime.compile_tasks._set_triton_ptxas_path()  # as AsyncCompile does
+        (kernel := load()).precompile()
+        held = kernel.prepare_for_pickle()
+        pickle.dump(kernel, open(sys.argv[1], "wb"))
+        kernel.restore_after_unpickle(held)
+    graph_probe.report([kernel.run(None, 1, stream=0) for _ in range(2)])
+'''
+
+
+@pytest.mark.slow
+@needs("triton")
+@pytest.mark.parametrize(("how", "fastest"), [("choice", 256), ("descent", 64)])
+def test_a_kernel_is_benchmarked_on_one_host_only(project, how, fastest):
+    def tune(host, **env):
+        return on_a_new_host(project, host, how, WITH_TORCH=1, CUDA_VISIBLE_DEVICES="", **env)
+
+    project.write("main.py", KERNEL)
+    winner, work = tune("first", FASTEST=fastest)
+    assert winner == [fastest] * 2 and work["benchmarks"] > 1
+    # What torch's folder holds is stored too.
+    folder = {"TORCHINDUCTOR_CACHE_DIR": next(project.base.glob("first/torchinductor*"))}
+    other = {"KERNELCACHE_DIR": project.base / "other", "FASTEST": 0}
+    assert tune("restart", **folder, **other)[0] == winner
+    written = {path: path.stat().st_mtime_ns for path in project.base.glob("first/**/*_config")}
+    assert tune("second", FASTEST=0, KERNELCACHE_ON_COMPILE="error") == [winner, {}]
+    assert tune("third", **other) == [winner, {}]
+    assert written and written == {path: path.stat().st_mtime_ns for path in written}
+
+
+ON_GPU = """
+    import os, torch, triton, graph_probe
+    import triton.language as tl
+
+    @triton.jit
+    def scale(x, out, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + at, tl.load(x + at) * 2)
+
+    def model(x, w):
+        out = torch.empty_like(x)
+        scale[(x.numel() // 256,)](x, out, 256)
+        return (out * w).softmax(0).square().sum(), out[0, 0]
+
+    graph_probe.count_inductor()
+    x, w = torch.ones(4096, 512, device="cuda"), torch.ones(512, device="cuda", requires_grad=True)
+    loss, first = torch.compile(model, options={"coordinate_descent_tuning": True})(x, w)
+    loss.backward()
+    graph_probe.report(first.item())
+"""
+
+
+@pytest.mark.gpu
+def test_a_new_gpu_host_compiles_and_benchmarks_nothing(project):
+    project.write("main.py", ON_GPU)
+    found, work = on_a_new_host(project, "cold")
+    assert found == 2 and work["graphs"] == 2 and work["benchmarks"] > 0
+    forbid = {"KERNELCACHE_ON_COMPILE": "error"}
+    assert on_a_new_host(project, "warm", **with_a_bundle(project), **forbid) == [2, {}]
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_an_edited_triton_kernel_of_the_users(project):
+    project.write("main.py", ON_GPU.replace("True})", "False})"))
+    assert on_a_new_host(project, "cold")[0] == 2
+    project.edit("main.py", "* 2)", "* 3)")
+    assert on_a_new_host(project, "edited")[0] == 3

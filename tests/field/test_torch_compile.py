@@ -1,0 +1,306 @@
+"""torch.compile on the CPU. Most graphs here are matrix products, which need no C++ compiler."""
+
+import signal
+import textwrap
+
+import pytest
+from field_harness import cold, for_all, only, pytest_generate_tests  # noqa: F401
+from harness import wait_until
+
+HEAD = """
+import graph_probe, torch
+from graph_probe import report
+
+def times(x, n):
+    return torch.addmm(x, x, EYE, beta=0, alpha=n)
+
+def of_ones(x, n):
+    # The same for a square of ones, where a trace may not read a global tensor.
+    return torch.addmm(x, x, x, beta=0, alpha=n / 2)
+
+EYE = torch.eye(2)
+graph_probe.counts.clear()
+"""
+TRAIN = """
+def model(w, x):
+    return times(x, 2) @ w
+
+w = torch.ones(2, 2, requires_grad=True)
+y = torch.compile(model, options=OPTIONS)(w, torch.ones(ROWS, 2))
+if BACKWARD:
+    y.backward(torch.ones(ROWS, 2))
+report([y[0, 0].item(), BACKWARD and w.grad[0, 0].item()])
+"""
+COLD_STEP = {"traces": 1, "graphs": 2}
+
+
+@pytest.fixture
+def job(cold):
+    def run(program, *, host=None, before="", **env):
+        """On a new host, unless `host` names one. Gives the program's reports."""
+        hosts.append(cold.base / (host or f"host{len(hosts)}"))
+        constants = "ROWS, OPTIONS, BACKWARD = 4, None, True\n"
+        cold.write("job.py", HEAD + constants + before + "\n" + textwrap.dedent(program))
+        done = cold.fork("import job", TORCHINDUCTOR_CACHE_DIR=hosts[-1], **env).finish()
+        assert done.warnings == []
+        return done.results[0] if len(done.results) == 1 else done.results
+
+    hosts = []
+    return run
+
+
+@for_all
+@only("inductor")
+def test_a_training_step_is_warm_with_a_bundle_and_a_miss_says_why(job, cold):
+    assert job(TRAIN) == [[4, 8], COLD_STEP]
+    cold.cli("bundle", "all.kcb")
+    host = {"KERNELCACHE_DIR": cold.base / "empty", "KERNELCACHE_READ_ONLY": cold.root / "all.kcb"}
+    assert job(TRAIN, KERNELCACHE_ON_COMPILE="error", **host) == [[4, 8], {}]
+
+    caught = "try:\n{}\nexcept Exception as error: report([type(error).__name__, error.reason])"
+    for change, reason in [
+        ("ROWS = 8", "input 0 was [4, 2], now [8, 2]"),
+        ("OPTIONS = {'max_autotune': True}", "config max_autotune was False, now True"),
+    ]:
+        program = caught.format(textwrap.indent(TRAIN, "  "))
+        found, work = job(program, before=change, KERNELCACHE_ON_COMPILE="error")
+        assert (found, work) == (["CompileForbidden", reason], {"traces": 1})
+    dsls = {row["dsl"]: row for row in cold.cli("stats", "--json").json()["compilers"]}
+    assert dsls["dynamo"]["trace_ms"] > 0 == dsls["dynamo"]["compiled"] + dsls["dynamo"]["hits"]
+
+
+@for_all
+@only("inductor")
+def test_each_set_of_shape_guards_is_kept(job, cold):
+    program = """
+        from torch._inductor import lowering
+        original = lowering.lowerings[torch.ops.aten.addmm.default]
+
+        def by_size(bias, x, y, **options):  # a guard of Inductor's, which Dynamo's graph lacks
+            is_large = lowering.V.graph.sizevars.evaluate_expr(x.get_size()[0] > 10)
+            return original(bias, x, y, beta=0, alpha=7 if is_large else 5)
+
+        lowering.lowerings[torch.ops.aten.addmm.default] = by_size
+        step = torch.compile(lambda x: times(x, 1), dynamic=True)
+        report([step(torch.ones(rows, 2))[0, 0].item() for rows in ROWS])
+    """
+    assert job(program, before="ROWS = 4, 40") == [[5, 7], {"traces": 2, "graphs": 2}]
+    assert "dynamic sizes were [4" in cold.reasons()
+    assert job(program, before="ROWS = 50, 5") == [[7, 5], {}]
+
+
+CUSTOM_OP = """
+@torch.library.custom_op("mylib::scale", mutates_args=())
+def scale(x: torch.Tensor) -> torch.Tensor:
+    return x * {forward}
+
+scale.register_fake(torch.empty_like)
+scale.register_autograd(lambda ctx, grad: slope(grad))
+
+library = torch.library.Library("mylib", "FRAGMENT")
+library.define("shift(Tensor x) -> Tensor")
+library.impl("shift", lambda x: of_ones(x, {composite}), "CompositeImplicitAutograd")
+
+def slope(grad):
+    return of_ones(grad, {backward})
+
+x = torch.ones(2, 2, requires_grad=True)
+y = torch.compile(lambda x: scale(x))(x)
+y.backward(torch.ones(2, 2))
+report([y[0, 0].item(), x.grad[0, 0].item()])
+report(torch.compile(lambda x: torch.ops.mylib.shift(x))(torch.ones(2, 2))[0, 0].item())
+"""
+
+
+@for_all
+@only("inductor")
+def test_an_edited_custom_op_gives_the_new_result_though_torchs_folder_is_warm(job, cold):
+    def results(**numbers):
+        return job(CUSTOM_OP.format(**numbers), host="same")
+
+    assert [found for found, _ in results(forward=2, backward=3, composite=4)] == [[2, 3], 4]
+    assert results(forward=5, backward=3, composite=4) == [[[5, 3], {}], [4, {"traces": 1}]]
+    edited = results(forward=5, backward=6, composite=7)
+    assert edited == [[[5, 6], {"traces": 1, "graphs": 1}], [7, {"traces": 1, "graphs": 1}]]
+    assert "custom op mylib::scale changed" in cold.reasons()
+
+
+@only("inductor")
+def test_an_op_that_only_a_backward_formula_calls_is_an_input_too(job):
+    program = """
+        @torch.library.triton_op("other::slope", mutates_args=())
+        def slope(grad: torch.Tensor) -> torch.Tensor:
+            return of_ones(grad, %d)
+
+        @torch.library.custom_op("mylib::copy", mutates_args=())
+        def copy(x: torch.Tensor) -> torch.Tensor:
+            return x.clone()
+
+        copy.register_fake(torch.empty_like)
+        copy.register_autograd(lambda ctx, grad: torch.ops.other.slope(grad))
+        x = torch.ones(2, 2, requires_grad=True)
+        torch.compile(lambda x: copy(x))(x).backward(torch.ones(2, 2))
+        report(x.grad[0, 0].item())
+    """
+    assert [job(program % n, host="same")[0] for n in (2, 3)] == [2, 3]
+    assert job(program % 2) == [2, {}]
+
+
+PLAIN = "import kernelcache; kernelcache.disable()"
+SAVE = "open('mega', 'wb').write(torch.compiler.save_cache_artifacts()[0])"
+LOAD = "torch.compiler.load_cache_artifacts(open('mega', 'rb').read())"
+
+
+@only("inductor")
+@pytest.mark.parametrize("program", [TRAIN, CUSTOM_OP.format(forward=2, backward=3, composite=4)])
+def test_a_mega_cache_works_whoever_made_it(job, cold, program):
+    job(program + SAVE, before=PLAIN)
+    expected = job(program, before=f"{PLAIN}; {LOAD}")
+    assert "graphs" not in str(expected) and "traces" not in str(expected)
+    assert job(program, before=LOAD) == expected
+    for _ in ("compiled", "from our hits"):
+        job(program + SAVE)
+        assert job(program, before=f"{PLAIN}; {LOAD}") == expected
+        assert job(program, before=LOAD, KERNELCACHE_DIR=cold.base / _) == expected
+
+
+@for_all
+@only("inductor")
+def test_what_torchs_folder_already_holds_is_used_and_stored(job):
+    assert job(TRAIN, before=PLAIN, host="old")[1] == COLD_STEP
+    assert job(TRAIN, host="old", KERNELCACHE_ON_COMPILE="error")[1] == {}
+    assert job(TRAIN) == [[4, 8], {}]
+
+
+REMOTE = """
+from torch._inductor import remote_cache
+class Files(remote_cache.RemoteCacheBackend):
+    def _get(self, key):
+        path = pathlib.Path(key.replace("/", "_") + ".remote")
+        return path.read_bytes() if path.exists() else None
+    def _put(self, key, data):
+        pathlib.Path(key.replace("/", "_") + ".remote").write_bytes(data)
+import pathlib
+remote_cache.RedisRemoteCache.backend_override_cls = Files
+torch._inductor.config.fx_graph_remote_cache = True
+torch._functorch.config.enable_remote_autograd_cache = True
+"""
+
+
+@only("inductor")
+def test_the_users_remote_cache_is_filled_and_used(job, cold):
+    assert job(TRAIN, before=REMOTE)[1] == COLD_STEP
+    assert job(TRAIN, before=REMOTE + PLAIN)[1] == {}
+    assert job(TRAIN, before=REMOTE, KERNELCACHE_DIR=cold.base / "empty")[1] == {}
+
+
+@only("inductor")
+def test_a_server_that_moves_torchs_folder_and_turns_its_remotes_off(job, cold):
+    program = """
+        import os, tempfile
+        torch._inductor.config.fx_graph_remote_cache = False
+        torch._functorch.config.enable_remote_autograd_cache = False
+        for n in (2, 3):
+            folder = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir="..")
+            graph = torch.fx.experimental.proxy_tensor.make_fx(lambda x, y: (x @ y,) * n)(EYE, EYE)
+            shapes = "from_example_inputs"
+            made = torch._inductor.standalone_compile(graph, [EYE, EYE], dynamic_shapes=shapes)
+            made.save(path=f"{folder}/saved", format="unpacked")
+            load = torch._inductor.CompiledArtifact.load
+            report(len(load(path=f"{folder}/saved", format="unpacked")(EYE, EYE)))
+    """
+    assert job(program) == [[n, {"traces": 1, "graphs": 1}] for n in (2, 3)]
+    assert job(program) == [[2, {}], [3, {}]]
+
+
+@only("inductor")
+def test_a_job_killed_before_its_backward_pass_keeps_the_forward(job, cold):
+    cold.write("job.py", HEAD + "ROWS, OPTIONS, BACKWARD = 4, None, False" + TRAIN)
+    cold.write("hold", "")
+    killed = cold.fork("import job; wait_while('hold')")
+    wait_until(lambda: killed.so_far().results)
+    killed.process.send_signal(signal.SIGKILL)
+    forward_only = job(TRAIN, before="BACKWARD = False", KERNELCACHE_ON_COMPILE="error")
+    assert forward_only == [[4, False], {"traces": 1}]
+    assert job(TRAIN) == [[4, 8], {"traces": 1, "graphs": 1}]
+
+
+@only("inductor")
+def test_torchs_off_switches_and_recompile(job, cold):
+    job(TRAIN, host="same")
+    for switch in ("force_disable_caches = True", "fx_graph_cache = False"):
+        for _ in range(2):
+            assert job(TRAIN, before=f"torch._inductor.config.{switch}")[1] == COLD_STEP
+        assert "torch's graph cache is off" in cold.reasons()
+    assert job(TRAIN, host="same", KERNELCACHE_RECOMPILE=1)[1] == COLD_STEP
+
+
+@only("inductor")
+def test_graphs_inside_autograds_entry(job):
+    bundled = "torch._functorch.config.bundled_autograd_cache = True"
+    assert [job(TRAIN, before=bundled)[1] for _ in range(2)] == [COLD_STEP, {}]
+
+
+KERNEL = """
+    torch._inductor.config.cpp.vec_isa_ok = True
+    torch._inductor.config.cpp_cache_precompile_headers = False
+    torch._inductor.config.cpp.cxx = (__import__("os").path.abspath("g++"),)
+    report(torch.compile(lambda x: x * 3 + 1)(torch.ones(40))[0].item())
+"""
+WRAPPER = '#!/bin/sh\nexec /usr/bin/g++ "$@"\n'
+
+
+@for_all
+@only("inductor")
+def test_a_cpp_kernel_is_built_once(job, cold):
+    cold.write("g++", WRAPPER).chmod(0o755)
+    assert job(KERNEL) == [4, {"traces": 1, "graphs": 1, "c++": 1}]
+    assert job(KERNEL, KERNELCACHE_ON_COMPILE="error") == [4, {}]
+
+
+@only("inductor")
+def test_a_cpp_kernel_follows_its_compiler_and_cpu(job, cold):
+    cold.write("g++", WRAPPER).chmod(0o755)
+    job(KERNEL, before=PLAIN, host="same")
+    assert job(KERNEL, host="same") == job(KERNEL) == [4, {}]
+    cold.edit("g++", "g++ ", "g++ -O1 ")
+    assert job(KERNEL, host="same") == [4, {"c++": 1}]
+    assert "compiler C++ changed" in cold.reasons()
+    job(KERNEL, host="ours", KERNELCACHE_RECOMPILE=1)
+    assert job(KERNEL, host="ours", ATEN_CPU_CAPABILITY="default")[1]["graphs"] == 1
+    assert "CPU features was" in cold.reasons()
+
+
+@only("inductor")
+def test_max_autotunes_timings_outlast_an_edit(job):
+    program = """
+        torch._inductor.config.freezing = True
+        layer = torch.nn.Linear(32, 32)
+        with torch.no_grad():
+            step = torch.compile(lambda x: (layer(x),) * ROWS, mode="max-autotune")
+            report(len(step(torch.ones(16, 32))))
+    """
+    assert job(program, before="ROWS = 1")[1]["benchmarks"] > 0
+    edited = job(program, before="ROWS = 2")
+    assert (edited[0], edited[1]["graphs"], "benchmarks" in edited[1]) == (2, 1, False)
+
+
+@only("inductor")
+def test_the_decision_to_pad_and_the_stamp_of_a_gpu_graph(job, cold):
+    """The parts of a GPU graph's compile that can be reached without one."""
+    program = """
+        import triton_probe
+        from torch._inductor.fx_passes import pad_mm
+        from kernelcache._adapters.inductor import stamps
+
+        triton_probe.no_gpu()
+        earlier = pad_mm.get_cached_should_pad("mm 8 7")
+        pad_mm.set_cached_should_pad("mm 8 7", False)
+        stamp = stamps.of_code(["async_compile.triton('kernel', '')"])
+        torch._inductor.runtime.compile_tasks._set_triton_ptxas_path()
+        same = stamps.changes(stamp, {}, is_autograd=False)
+        __import__("os").environ["TRITON_PTXAS_PATH"] = "/bin/true"
+        report([earlier, same, stamps.changes(stamp, {}, is_autograd=False)])
+    """
+    for earlier in (None, False):
+        assert job(program)[0] == [earlier, "", "compiler ptxas changed"]
