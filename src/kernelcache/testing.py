@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kernelcache._base import config
+from kernelcache._base.environment import NOT_FROM_FILE
 from kernelcache._base.event import CompileEvent
 from kernelcache._engine import memory_table
 from kernelcache._engine.sinks.subscribers import capture
@@ -25,17 +26,18 @@ def isolated_cache() -> Iterator[Path]:
     Yields its folder, which is deleted afterwards.
     """
     names = {config.PREFIX + name.upper(): name for name in ("dir", *_OTHER_TIERS)}
-    variables = {name: os.environ[name] for name in names.keys() & os.environ.keys()}
+    changed = dict.fromkeys(names, "") | {NOT_FROM_FILE: " ".join(_OTHER_TIERS)}
+    variables = {name: os.environ[name] for name in changed.keys() & os.environ.keys()}
     with (
         tempfile.TemporaryDirectory(prefix="kernelcache-test-") as folder,
         config.unconfigured(names.values()),
     ):
         try:
-            os.environ.update(dict.fromkeys(names, "") | {f"{config.PREFIX}DIR": folder})
+            os.environ.update(changed | {f"{config.PREFIX}DIR": folder})
             memory_table.clear_all()
             yield Path(folder)
         finally:
-            for name in names:
+            for name in changed:
                 os.environ.pop(name, None)
             os.environ.update(variables)
             memory_table.clear_all()

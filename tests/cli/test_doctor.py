@@ -121,3 +121,31 @@ def test_a_broken_dsl_is_a_fault_and_no_crash(project, source, said):
 def test_the_real_dsl_fits(project):
     status, detail = cute_check(project)
     assert status == 0 and detail.startswith("cutlass 4.") and detail.endswith("the adapter fits")
+
+
+@needs("quack")
+@pytest.mark.slow
+def test_a_copy_of_quack_in_torch_that_does_not_import_is_no_fault(project):
+    """As with torch 2.13 and CuTe DSL 4.9."""
+    project.write(
+        "sitecustomize.py",
+        """
+        import sys
+        class Finder:
+            def find_spec(self, name, path=None, target=None):
+                if name == "torch._vendor.quack":
+                    raise AttributeError("module 'cutlass.cute.core' has no attribute 'ThrMma'")
+        sys.meta_path.insert(0, Finder())
+        """,
+    )
+    env = {"KERNELCACHE_ADAPTERS": "quack", "PYTHONPATH": f".:{project.env['PYTHONPATH']}"}
+    checks = project.cli("doctor", "--json", env=env).json()["checks"]
+    real, copy = (check for check in checks if check["name"] == "quack")
+    assert real["detail"].endswith("the adapter fits")
+    assert (copy["status"], copy["remedy"]) == ("ok", "") and "ThrMma" in copy["detail"]
+
+
+def test_nobody_is_told_to_close_a_folder_like_tmp(doctor, own_cache):
+    own_cache.mkdir()
+    own_cache.chmod(0o1777)
+    assert "chmod" not in doctor()["permissions"]["remedy"]

@@ -18,7 +18,6 @@ from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import Key
 from kernelcache._store import bundle
 from kernelcache._store.directory import Directory
-from kernelcache._store.transfer import write_bundle
 
 FIXTURE = TESTS / "fixtures/bundle-v1"
 START = struct.Struct(">19sHQQ32s")
@@ -99,12 +98,6 @@ def test_a_selection_keeps_shortcuts_and_entries_together(project, selection, ex
     made = stock(project.cache)
     project.cli("bundle", "part", *selection)
     assert set(bundle.Bundle(str(project.root / "part"))) == {made[name] for name in expected}
-
-
-def test_other_modules_can_pack_a_list_of_addresses(project):
-    made, path = stock(project.cache), str(project.root / "part")
-    assert write_bundle(path, [made["gemm"], Key("unknown", {}).address]) == 3
-    assert set(bundle.Bundle(path)) == {made[name] for name in GEMM}
 
 
 def test_bundle_says_what_is_wrong_and_leaves_no_file(project):

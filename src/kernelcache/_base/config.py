@@ -1,46 +1,29 @@
 """Which settings are in force.
 
-A block's `override` beats `configure`, which beats the variable, which beats the default.
+A block's `override` beats `configure`, which beats the variable, then the project's file, then
+the default.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
-from kernelcache._base import children, environment, forks, target  # noqa: F401 (forks is for its hook)
+from kernelcache._base import children, environment, forks, given, target  # noqa: F401 (forks is for its hook)
 from kernelcache._base.adapters import table
 from kernelcache._base.fast_path import careful as careful
 from kernelcache._base.fast_path import on_change as on_change
+from kernelcache._base.given import PREFIX as PREFIX
 from kernelcache._base.messages import warn_once
-from kernelcache._base.quantities import NO_LIMIT
 from kernelcache._base.settings import PARSERS, joined
 from kernelcache._base.settings import Settings as Settings
 
-PREFIX = "KERNELCACHE_"
 # Private: where `run --summary` wants a copy of each event.
 RUN_EVENTS = "_KERNELCACHE_RUN_EVENTS"
 
-# A bad value of these may still hold a credential.
-_NEVER_QUOTED = {"remote", "signing_key", "trusted_keys"}
-# What holds after a typing error, where the default would grant too much or delete entries.
-_IF_BAD: dict[str, tuple[dict[str, Any], str]] = {
-    "remote_mode": ({"remote_mode": "read"}, "Only reading."),
-    "trusted_keys": (
-        {"trusted_keys": ("",)},
-        "No key is trusted, so no entry from elsewhere is used.",
-    ),
-    "max_size": ({"max_size": NO_LIMIT}, "The size has no limit until that is corrected."),
-    "max_files": ({"max_files": NO_LIMIT}, "The files have no limit until that is corrected."),
-    "dir": (
-        {"max_size": NO_LIMIT, "max_files": NO_LIMIT},
-        "Using the default folder, with no limits.",
-    ),
-}
 # These decide what a memory hit does, so the memory tier's fast path must hear of them.
 _SEEN_BY_MEMORY = {"recompile", "target", "log", "adapters"}
 
@@ -64,72 +47,9 @@ def settings() -> Settings:
 def origins() -> dict[str, str]:
     """Where each setting in force came from."""
     found = dict.fromkeys(Settings._fields, "default")
-    found |= {name: PREFIX + name.upper() for name in _from_variables()}
+    found |= given.read().origins
     found |= dict.fromkeys(_configured, "configure()")
     return found | dict.fromkeys(_overridden.get() or (), "override()")
-
-
-class BadVariable(NamedTuple):
-    setting: str
-    variable: str
-    problem: str
-
-    @property
-    def message(self) -> str:
-        instead = _IF_BAD[self.setting][1] if self.setting in _IF_BAD else "Using the default."
-        return f"ignoring {self.problem}. {instead}"
-
-
-def bad_variables() -> list[BadVariable]:
-    """The variables that are being ignored."""
-    return _read_variables()[1]
-
-
-def unknown_variables(likeness: float = 0.6) -> dict[str, str | None]:
-    """Those with our prefix that are no setting, and the setting that each resembles."""
-    found: dict[str, str | None] = {}
-    for variable in environment.snapshot():
-        name = variable.removeprefix(PREFIX)
-        if name != variable and (name.lower() not in PARSERS or not name.isupper()):
-            import difflib
-
-            close = difflib.get_close_matches(name.lower(), PARSERS, 1, likeness)
-            found[variable] = close[0] if close else None
-    return found
-
-
-def _from_variables() -> dict[str, Any]:
-    values, problems = _read_variables()
-    for bad in problems:
-        warn_once(bad, bad.message)
-        values |= _IF_BAD.get(bad.setting, ({}, ""))[0]
-    return values
-
-
-def _read_variables() -> tuple[dict[str, Any], list[BadVariable]]:
-    variables, values, problems = environment.snapshot(), {}, []
-    if "native_dsl_compile" in re.split(r"[,+\s]", variables.get("TORCH_LOGS", "")):
-        values["log"] = "on"
-    for name, parse in PARSERS.items():
-        variable = PREFIX + name.upper()
-        text = variables.get(variable, "").strip()
-        try:
-            if text:
-                values[name] = parse(text)
-        except (ValueError, OSError) as error:
-            problems.append(
-                BadVariable(name, variable, f"{variable}{_quoted(name, text)}: {error}")
-            )
-    # Only a near miss counts, since a job's own variables may have our prefix too.
-    for variable, meant in unknown_variables(likeness=0.75).items():
-        if meant in ("dir", "max_size", "max_files") and meant not in values:
-            problem = f"{variable}: there is no such setting, but there is {PREFIX}{meant.upper()}"
-            problems.append(BadVariable(meant, variable, problem))
-    return values, problems
-
-
-def _quoted(name: str, value: object) -> str:
-    return "" if name in _NEVER_QUOTED else f"={value!r}"
 
 
 def _over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
@@ -142,7 +62,10 @@ def _over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
 
 def _reload() -> tuple[Mapping[str, str], Settings]:
     global _process
-    values = _over(_from_variables(), _configured)
+    values, _, problems = given.read()
+    for problem in problems:
+        warn_once(problem, problem.message)
+    values = _over(values, _configured)
     if _block_targets:
         values["target"] = _block_targets[-1][0]
     earlier, now = _process, Settings(**{"adapters": frozenset(table()), **values})
@@ -190,7 +113,7 @@ def _parsed(given: Mapping[str, object]) -> dict[str, Any]:
         try:
             values[name] = None if value is None or value == "" else PARSERS[name](value)
         except ValueError as error:
-            given_as = name + _quoted(name, value)
+            given_as = name + given.quoted(name, value)
             raise ValueError(f"bad {given_as} ({PREFIX}{name.upper()}): {error}") from None
     return values
 
@@ -198,7 +121,7 @@ def _parsed(given: Mapping[str, object]) -> dict[str, Any]:
 def configure(**settings: object) -> None:
     """Changes settings for the whole process. Each is named like its variable, in lower case.
 
-    None goes back to the variable or the default. A bad value raises, and changes nothing.
+    None undoes that. A bad value raises, and changes nothing.
     `read_only` adds to the layers that are already set.
     """
     for name, value in _parsed(settings).items():

@@ -10,9 +10,37 @@ import contextlib
 import ctypes
 import functools
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-_COMPUTE_CAPABILITY = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
+# Those of CUdevice_attribute that a kernel may depend on, and that all cards of a model share.
+ATTRIBUTES = {
+    "compute_capability_major": 75,
+    "compute_capability_minor": 76,
+    "multiprocessor_count": 16,
+    "warp_size": 10,
+    "max_threads_per_block": 1,
+    **{f"max_block_dim_{axis}": number for number, axis in enumerate("xyz", 2)},
+    **{f"max_grid_dim_{axis}": number for number, axis in enumerate("xyz", 5)},
+    "max_threads_per_multiprocessor": 39,
+    "max_blocks_per_multiprocessor": 106,
+    "max_registers_per_block": 12,
+    "max_registers_per_multiprocessor": 82,
+    "max_shared_memory_per_block": 8,
+    "max_shared_memory_per_block_optin": 97,
+    "max_shared_memory_per_multiprocessor": 81,
+    "reserved_shared_memory_per_block": 111,
+    "total_constant_memory": 9,
+    "l2_cache_size": 38,
+    "clock_rate": 13,
+    "memory_clock_rate": 36,
+    "global_memory_bus_width": 37,
+    "integrated": 18,
+    "multi_gpu_board": 84,
+    "cooperative_launch": 95,
+    "cluster_launch": 120,
+}
+# What CuTe DSL's HardwareInfo has answered in a job that is being recorded.
+clusters: dict[str, int] = {}
 
 
 class Gpu(NamedTuple):
@@ -47,12 +75,29 @@ def visible_gpus(visible: str | None) -> tuple[Gpu, ...]:
     cuda = _library("libcuda.so.1")
     if cuda is None:
         return ()
-    gpus = _ask_driver(cuda)
+    asked = _ask_driver(cuda)
+    gpus = None if asked is None else _as_gpus(asked)
     if gpus is None and visible is not None and visible.strip()[:1] in ("", "-"):
         return ()
     if gpus is None:
         gpus = _ask_nvml(visible)
-    return _ask_helper() if gpus is None else gpus
+    return _as_gpus(_ask_helper()) if gpus is None else gpus
+
+
+@functools.cache
+def properties(visible: str | None) -> dict[str, Any] | None:
+    """The first GPU's name and attributes, in the form of a profile. Raises RuntimeError."""
+    cuda = _library("libcuda.so.1")
+    if cuda is None or not visible_gpus(visible):
+        return None
+    return next(iter(_ask_driver(cuda, in_full=True) or _ask_helper()), None)
+
+
+def _as_gpus(asked: list[dict[str, Any]]) -> tuple[Gpu, ...]:
+    return tuple(
+        Gpu(one["name"], one["compute_capability_major"], one["compute_capability_minor"])
+        for one in asked
+    )
 
 
 @functools.cache
@@ -71,20 +116,25 @@ def amd_gpus() -> tuple[str, ...]:
     return tuple(found)
 
 
-def _ask_driver(cuda: ctypes.CDLL) -> tuple[Gpu, ...] | None:
-    count, number = ctypes.c_int(), ctypes.c_int()
+def _ask_driver(cuda: ctypes.CDLL, *, in_full: bool = False) -> list[dict[str, Any]] | None:
+    """A clock rate takes a millisecond to read, so only the first GPU is asked about in full."""
+    count, number, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
     if cuda.cuDeviceGetCount(ctypes.byref(count)):
         return None
     gpus = []
     for index in range(count.value):
         name = ctypes.create_string_buffer(256)
         cuda.cuDeviceGetName(name, len(name), index)
-        capability = []
-        for attribute in _COMPUTE_CAPABILITY:
-            cuda.cuDeviceGetAttribute(ctypes.byref(number), attribute, index)
-            capability.append(number.value)
-        gpus.append(Gpu(name.value.decode(errors="replace"), *capability))
-    return tuple(gpus)
+        found: dict[str, Any] = {"name": name.value.decode(errors="replace")}
+        is_full = in_full and index == 0
+        for attribute, code in ATTRIBUTES.items():
+            is_wanted = is_full or attribute.startswith("compute_capability")
+            if is_wanted and not cuda.cuDeviceGetAttribute(ctypes.byref(number), code, index):
+                found[attribute] = number.value
+        if is_full and not cuda.cuDeviceTotalMem_v2(ctypes.byref(memory), index):
+            found["total_memory"] = memory.value
+        gpus.append(found)
+    return gpus
 
 
 def _ask_nvml(visible: str | None) -> tuple[Gpu, ...] | None:
@@ -118,7 +168,7 @@ def _ask_nvml(visible: str | None) -> tuple[Gpu, ...] | None:
     return tuple(found) if len(found) == 1 and is_there else None
 
 
-def _ask_helper() -> tuple[Gpu, ...]:
+def _ask_helper() -> list[dict[str, Any]]:
     import json
     import subprocess
 
@@ -126,7 +176,7 @@ def _ask_helper() -> tuple[Gpu, ...]:
         answer = subprocess.run(
             [sys.executable, "-I", "-S", __file__], capture_output=True, check=True, timeout=60
         )
-        return tuple(Gpu(*gpu) for gpu in json.loads(answer.stdout))
+        return list(json.loads(answer.stdout))
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         raise RuntimeError("the GPU could not be identified; set KERNELCACHE_TARGET") from error
 
@@ -136,4 +186,4 @@ if __name__ == "__main__":
 
     _cuda = ctypes.CDLL("libcuda.so.1")
     _cuda.cuInit(0)
-    print(json.dumps(_ask_driver(_cuda) or ()))
+    print(json.dumps(_ask_driver(_cuda, in_full=True) or ()))

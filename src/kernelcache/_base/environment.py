@@ -11,11 +11,16 @@ if TYPE_CHECKING:
 
 # Private variables, by which `kernelcache run` and the pytest plugin reach child processes.
 RUN = "_KERNELCACHE_RUN"  # read by _jobs/site/kernelcache.pth
+RUN_USES = "_KERNELCACHE_RUN_USES"  # the folders of `run --bundle`
+SETTINGS_FILE = "_KERNELCACHE_SETTINGS_FILE"  # for a child that starts outside the project
+NOT_FROM_FILE = "_KERNELCACHE_NOT_FROM_FILE"  # settings that the project's file must not give
 RECORD = "_KERNELCACHE_RECORD"
 RECORD_BASE = "_KERNELCACHE_RECORD_BASE"  # recorded paths count from this folder
 COMPILE_ONLY = "_KERNELCACHE_COMPILE_ONLY"
+DEVICE = "_KERNELCACHE_DEVICE"  # the profile of a GPU to stand in for, as JSON
 WORKER = "_KERNELCACHE_WORKER"  # a process that replays recordings, with the GPU hidden
 AHEAD = "_KERNELCACHE_AHEAD"  # the private folder of `run --ahead`
+HIDDEN_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
 _seen: tuple[Any, Mapping[str, str]] = (None, {})
 _redactor: tuple[Mapping[str, str], Redactor] | None = None

@@ -1,7 +1,7 @@
 """The recording format: one JSON object on each line, so that recordings merge by `cat`.
 
     {"version": 1, "kind": "jit_cache", "op": "...", "target": "sm_90a", "cost_ms": 180,
-     "request": {...}}
+     "request": {...}, "device": {"name": "NVIDIA H200", "multiprocessor_count": 132, ...}}
 
 `request` belongs to the kind. A call that cannot be replayed has a "problem" in its place.
 A request with "fails" is for a candidate of a tuning, whose failure is to be stored.
@@ -14,6 +14,7 @@ import json
 from typing import Any, NamedTuple
 
 from kernelcache._base.key import to_json
+from kernelcache._base.profiles import Profile
 
 VERSION = 1
 FAILS = "fails"
@@ -32,15 +33,16 @@ class Recorded(NamedTuple):
     request: dict[str, Any]
     problem: str = ""
     number: int = 0  # of its line, once it is read from a file
+    device: Profile | None = None
 
     def identity(self) -> str:
-        return to_json(
-            [self.kind, self.target, self.request, self.problem and [self.op, self.problem]]
-        )
+        problem, model = self.problem and [self.op, self.problem], self.device and self.device.name
+        return to_json([self.kind, self.target, self.request, problem, model])
 
     def line(self) -> bytes:
         fields = {"version": VERSION, **self._asdict()}
-        del fields["request" if self.problem else "problem"], fields["number"]
+        del fields["request" if self.problem else "problem"], fields["number"], fields["device"]
+        fields |= {"device": self.device.as_dict()} if self.device else {}
         return f"{json.dumps(fields, separators=(',', ':'))}\n".encode()
 
 
@@ -75,7 +77,11 @@ def parse_line(line: bytes) -> Recorded:
     target = fields["target"] or ""
     if len(target) > _MAX_TARGET or not target.isprintable():  # it goes into a worker's variables
         raise ValueError('its "target" is no GPU architecture')
-    return Recorded(**{name: fields[name] for name in expected})
+    try:
+        device = Profile.from_dict(fields["device"]) if "device" in fields else None
+    except ValueError:
+        raise ValueError('its "device" is not the name and properties of a GPU') from None
+    return Recorded(**{name: fields[name] for name in expected}, device=device)
 
 
 def parse(data: bytes) -> tuple[list[Recorded], dict[int, str]]:

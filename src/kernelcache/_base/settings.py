@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from kernelcache._base.adapters import named, table
@@ -68,6 +70,7 @@ _SHELL_SYNTAX = {
     r"\$[A-Za-z_{(]": "no shell has expanded its $; write the path in full",
     r"\s#": "its comment would be part of the name; put that on a line of its own",
 }
+_base_folder = ContextVar("base_folder", default="")
 
 
 def _word(value: object) -> str:
@@ -89,7 +92,17 @@ def parse_path(value: object) -> str:
     path = os.path.expanduser(os.fsdecode(value).strip())
     if path.startswith("~"):
         raise ValueError("there is no home folder for ~ to stand for")
-    return os.path.abspath(path)
+    return os.path.abspath(os.path.join(_base_folder.get(), path))
+
+
+@contextlib.contextmanager
+def paths_from(folder: str) -> Iterator[None]:
+    """In this block, a relative path counts from that folder."""
+    token = _base_folder.set(folder)
+    try:
+        yield
+    finally:
+        _base_folder.reset(token)
 
 
 def _refuse_url(text: str) -> None:

@@ -34,6 +34,8 @@ RESOLVERS = {
 chosen: str | None = None
 # Counts changes, so that a compile can tell whether the target moved under it.
 generation = 0
+# Under `_adapters/stand_in`: the model for code that names these queries, if not this host's.
+stand_in: Callable[[set[str]], str | None] | None = None
 _displaced: dict[str, str | None] = {}
 
 
@@ -92,7 +94,10 @@ def _amd_gpus() -> tuple[str, ...]:
         return ()
 
 
-def gpu_model() -> str:
+def gpu_model(queries: set[str] | None = None) -> str:
+    """`queries` are how Python code asks. Anything else that asks sees this host as it is."""
+    if stand_in and queries and (model := stand_in(queries)):
+        return model
     models = {gpu.model for gpu in gpus()} or set(_amd_gpus())
     if len(models) > 1:
         raise Uncacheable("it asks about the GPU, and this host has several kinds")

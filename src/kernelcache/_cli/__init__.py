@@ -7,6 +7,7 @@ import importlib
 import click
 
 import kernelcache
+from kernelcache._base import settings_file
 
 # Command -> the module that defines it, loaded on demand so that `run` starts quickly.
 _COMMANDS = {
@@ -60,3 +61,4 @@ class _Commands(click.Group):
 @click.version_option(kernelcache.__version__, prog_name="kernelcache")
 def main() -> None:
     """A compile cache for GPU kernels written in Python."""
+    settings_file.search.cache_clear()  # for a program that calls several commands

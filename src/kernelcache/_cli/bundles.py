@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from typing import Any
 
 import click
 
 from kernelcache._base.messages import cause
-from kernelcache._cli import output, tiers, transfers
+from kernelcache._cli import events, output, tiers, transfers
 from kernelcache._cli.output import counted
-from kernelcache._cli.selection import Selection, selection_options
+from kernelcache._cli.selection import EXACTLY, Selection, selection_options
 from kernelcache._store.bundle import BadBundle, why_not
+from kernelcache._store.directory import Directory
 
 
 @click.command()
@@ -25,6 +27,8 @@ def bundle(file: str, as_json: bool, **selection: Any) -> None:
     NAME is a part of a function's name, or a pattern. Shortcuts go with their entries.
     """
     transfer = transfers.start()
+    if age := selection["used_within"]:
+        _refuse_if_layers_served(transfer.directory, time.time() - age)
     addresses = Selection(**selection).addresses(transfer)
     try:
         count = transfer.pack(file, output.progress(addresses, "Packing"))
@@ -33,6 +37,14 @@ def bundle(file: str, as_json: bool, **selection: Any) -> None:
         raise output.Failure(f"cannot write the bundle {file}: {why_not(error)}.") from None
     said = f"Wrote {counted(count, 'entry')} ({output.size(size)}) to {file}."
     transfers.finish(transfer, said, {"entries": count, "bytes": size}, as_json)
+
+
+def _refuse_if_layers_served(directory: Directory, since: float) -> None:
+    if count := sum(event.in_layer for event in events.read(directory, since)):
+        raise output.Failure(
+            f"read-only layers served {counted(count, 'hit')} in that time, and --used-within "
+            f"would leave their entries out. {EXACTLY}"
+        )
 
 
 @click.command("import")

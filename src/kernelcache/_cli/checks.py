@@ -6,6 +6,7 @@ import contextlib
 import mmap
 import os
 import re
+import shlex
 import shutil
 import stat
 import subprocess
@@ -14,7 +15,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernelcache._adapters.cute.export import LINKERS
-from kernelcache._base import config, environment
+from kernelcache._base import config, environment, given, settings_file
 from kernelcache._base import target as targets
 from kernelcache._base.memory_file import memory_file
 from kernelcache._base.messages import cause
@@ -67,18 +68,25 @@ def _trial_file() -> Iterator[str]:
 
 
 def variables() -> Iterator[Finding]:
-    unknown = config.unknown_variables()
-    for bad in config.bad_variables():
-        if bad.variable not in unknown:
-            yield Finding("settings", FAULT, bad.message, f"Correct {bad.variable}, or unset it.")
+    unknown, (_, origins, problems) = given.unknown_variables(), given.read()
+    found, ignored = settings_file.search()
+    for bad in problems:
+        if bad.origin in ignored:
+            remedy = "If you trust it, use a copy of your own that only you can write."
+            yield Finding("settings", WARNING, bad.message, remedy)
+        elif bad.origin not in unknown:
+            yield Finding("settings", FAULT, bad.message, f"Correct {bad.origin}.")
     for variable, meant in sorted(unknown.items()):
-        remedy = f"Did you mean {config.PREFIX}{meant.upper()}?" if meant else "Unset it."
+        remedy = f"Did you mean {config.PREFIX}{meant.upper()}?" if meant else "It has no effect."
         yield Finding("settings", WARNING, f"{variable} is not a setting", remedy)
-    settings = config.settings()
     for name in ("disable", "recompile"):
-        if getattr(settings, name):
-            remedy = f"Unset {config.PREFIX}{name.upper()} to use the cache."
-            yield Finding("settings", WARNING, f"{name} is on, so every process compiles", remedy)
+        if getattr(config.settings(), name):
+            origin = origins.get(name, name)
+            undo = (
+                f"Remove it from {origin}" if found and origin == found.path else f"Unset {origin}"
+            )
+            detail = f"{name} is on, so every process compiles"
+            yield Finding("settings", WARNING, detail, f"{undo} to use the cache.")
 
 
 def permissions() -> Iterator[Finding]:
@@ -103,11 +111,14 @@ def permissions() -> Iterator[Finding]:
     inner = (f"{path}/{name}" for name in (*listing.folders(directory), LOCK))
     closed = [p for p in inner if os.path.exists(p) and not os.access(p, os.R_OK | os.W_OK)]
     if closed:
-        remedy = f"Have its owner run: chmod -R g+rwX {path}. Or set KERNELCACHE_DIR to another."
+        remedy = f"Have its owner run: chmod -R g+rwX {shlex.quote(closed[0])}. {_ELSEWHERE}"
         yield Finding("permissions", FAULT, f"cannot write to {closed[0]}", remedy)
     elif status.st_mode & stat.S_IWOTH:
         detail = f"{path} is world-writable, so anyone can plant code in it"
-        yield Finding("permissions", WARNING, detail, f"Run: chmod o-w {path}")
+        # Others may depend on a folder such as /tmp being open.
+        is_ours = not status.st_mode & stat.S_ISVTX and status.st_uid == os.geteuid()
+        remedy = f"Run: chmod o-w {shlex.quote(path)}" if is_ours else _ELSEWHERE
+        yield Finding("permissions", WARNING, detail, remedy)
     else:
         detail = f"{path} is writable ({stat.filemode(status.st_mode)}, uid {status.st_uid})"
         yield Finding("permissions", OK, detail)
@@ -208,7 +219,7 @@ def linker() -> Iterator[Finding]:
 def target() -> Iterator[Finding]:
     remedy = "Set KERNELCACHE_TARGET to the architecture that will run the kernels, such as sm_90a."
     variables = environment.snapshot()
-    named = {"KERNELCACHE_TARGET": config.settings().target}
+    named = {config.origins()["target"]: config.settings().target}
     named |= {name: variables.get(name) for name in targets.VARIABLES}
     chosen = next((f"{value} from {name}" for name, value in named.items() if value), None)
     try:

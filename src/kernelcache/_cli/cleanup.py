@@ -16,7 +16,7 @@ from kernelcache._base.entry import Entry, Header, stages_address
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import Address
 from kernelcache._base.messages import cause
-from kernelcache._cli import folder, options, output, remote_tier, tiers, transfers
+from kernelcache._cli import folder, options, output, remote_tier, remote_trim, tiers, transfers
 from kernelcache._cli.output import counted
 from kernelcache._store import evicted, listing, trim
 from kernelcache._store.directory import ENTRIES, Directory
@@ -30,10 +30,6 @@ _deleting: trim.Progress = functools.partial(output.progress, label="Deleting")
 _dry_run_option = click.option(
     "-n", "--dry-run", is_flag=True, help="Say what would be deleted, and delete nothing."
 )
-
-
-def _amount(usage: listing.Usage) -> str:
-    return f"{counted(usage.files, 'file')} ({output.size(usage.bytes)})"
 
 
 def _report(
@@ -57,8 +53,8 @@ def _report(
         if dry_run:
             _print_functions(directory, removal.files)
         output.line(
-            f"{'Would remove' if dry_run else 'Removed'} {_amount(removal.removed)}.",
-            f" {_amount(left)} {'would be ' if dry_run else ''}left." if left else "",
+            f"{'Would remove' if dry_run else 'Removed'} {output.amount(removal.removed)}.",
+            f" {output.amount(left)} {'would be ' if dry_run else ''}left." if left else "",
         )
     _require_deleted(directory, removal)
 
@@ -67,14 +63,13 @@ def _print_functions(directory: Directory, files: list[listing.File]) -> None:
     by_op = collections.defaultdict(list)
     for file, header in folder.headers(directory, [f for f in files if f.kind == ENTRIES]):
         by_op[header.op if header else "(damaged)"].append(file)
-    output.table((), [(op, _amount(listing.usage(by_op[op]))) for op in sorted(by_op)])
+    output.table((), [(op, output.amount(listing.usage(by_op[op]))) for op in sorted(by_op)])
 
 
 def _require_deleted(directory: Directory, removal: trim.Removal) -> None:
     if removal.error:
-        raise output.Failure(
-            f"cannot delete {_amount(removal.stuck)} in {directory.path} ({cause(removal.error)})."
-        )
+        stuck = output.amount(removal.stuck)
+        raise output.Failure(f"cannot delete {stuck} in {directory.path} ({cause(removal.error)}).")
 
 
 def _remove(directory: Directory, files: list[listing.File], dry_run: bool = False) -> trim.Removal:
@@ -86,16 +81,21 @@ def _remove(directory: Directory, files: list[listing.File], dry_run: bool = Fal
 @click.option("--max-size", type=options.SIZE, help="Such as 5G. Default: KERNELCACHE_MAX_SIZE.")
 @click.option("--max-files", type=options.COUNT, help="Default: KERNELCACHE_MAX_FILES.")
 @click.option("--older-than", type=options.AGE, help="Also delete what is unused so long, as 30d.")
+@options.remote_option
 @_dry_run_option
 @output.json_option
 def gc(
     max_size: int | None,
     max_files: int | None,
     older_than: float | None,
+    of_remote: bool,
     dry_run: bool,
     as_json: bool,
 ) -> None:
     """Trim the cache to its limits, least recently used first."""
+    if of_remote:
+        remote_trim.gc(max_size, max_files, older_than, dry_run=dry_run, as_json=as_json)
+        return
     options.refuse_bad_variables("max_size", "max_files")
     directory = folder.current()
     try:
@@ -190,7 +190,7 @@ def clear(yes: bool, dry_run: bool, as_json: bool) -> None:
     if not (yes or dry_run) and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
         found = listing.usage(list(folder.files(directory)))
         if found.files:
-            question = f"Delete {_amount(found)} in {output.printable(directory.path)}?"
+            question = f"Delete {output.amount(found)} in {output.printable(directory.path)}?"
             click.confirm(question, abort=True, err=True)
     files = folder.files(directory)
     removal, _ = trim.trim(directory, 0, 0, files=files, progress=_deleting, dry_run=dry_run)

@@ -48,8 +48,6 @@ def doctor(as_json: bool) -> None:
 def _settings() -> dict[str, dict[str, Any]]:
     settings, origins = config.settings(), config.origins()
     values = settings._asdict() | {"dir": directory_of(settings).path}
-    if origins["log"] != "default" and not environment.snapshot().get(origins["log"], "").strip():
-        origins["log"] = "TORCH_LOGS"
     return {name: {"value": _plain(v), "origin": origins[name]} for name, v in values.items()}
 
 

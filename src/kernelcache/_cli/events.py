@@ -110,7 +110,7 @@ def _end(file: listing.File) -> float:
         return float("inf")
 
 
-def _files(directory: Directory, since: float) -> Iterator[listing.File]:
+def files(directory: Directory, since: float) -> Iterator[listing.File]:
     """The latest first."""
     found = listing.files_in(
         directory, [name for name in listing.folders(directory) if name == EVENTS]
@@ -121,7 +121,7 @@ def _files(directory: Directory, since: float) -> Iterator[listing.File]:
 
 def read(directory: Directory, since: float = 0.0, job: str | None = None) -> Iterator[Brief]:
     """In no order."""
-    for file in _files(directory, since):
+    for file in files(directory, since):
         yield from in_file(folder.path_of(directory, file), since, job)
 
 
@@ -154,7 +154,7 @@ def latest(
     job: str | None = None,
 ) -> list[CompileEvent]:
     kept = Latest(count)
-    for file in _files(directory, since):
+    for file in files(directory, since):
         if _end(file) >= kept.threshold:
             for brief in filter(wanted, in_file(folder.path_of(directory, file), since, job)):
                 kept.add(brief)

@@ -19,12 +19,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from kernelcache._base.adapters import table
-from kernelcache._base.config import configure, settings
+from kernelcache._base.config import configure, origins, settings
 from kernelcache._base.errors import Unsupported
 from kernelcache._base.memory_file import memory_file
 from kernelcache._base.messages import cause
 from kernelcache._cli import output
-from kernelcache._cli.checks import FAULT, OK, Finding
+from kernelcache._cli.checks import FAULT, OK, WARNING, Finding
 from kernelcache._inputs import programs
 
 # torch takes a minute to import from a cold network file system.
@@ -48,7 +48,7 @@ def adapters() -> Iterator[Finding]:
         ]
         found = [(name, job.result()) for name, job in output.progress(asked, "Importing DSLs")]
     for name in known:
-        nothing = "not installed" if name in wanted else "left out by KERNELCACHE_ADAPTERS"
+        nothing = "not installed" if name in wanted else f"left out by {origins()['adapters']}"
         own = [finding for adapter, finding in found if adapter == name and finding]
         own += [_stand_in()] if name == "nvcc" and name in wanted else []
         yield from own or [Finding(name, OK, nothing)]
@@ -75,15 +75,33 @@ def _examine(name: str, module: str) -> Finding | None:
         return None
     verdict, version, why = _ask(name, module)
     library = f"{package} {version}".strip()
+    if "._vendor." in module:
+        return _of_copy(name, f"the copy in {library}", verdict, why)
     if verdict == _FITS:
         return Finding(name, OK, f"{library}: the adapter fits")
     if verdict == _UNSUPPORTED:
         detail = f"{library}: the adapter does not fit ({why}), so its kernels are not cached"
-        return Finding(name, FAULT, detail, f"Upgrade kernelcache, or install another {package}.")
+        remedy = f"Upgrade kernelcache, or install another {_project(package)}."
+        return Finding(name, FAULT, detail, remedy)
     if verdict == _BROKEN:
-        remedy = f"Reinstall {package}, or leave it out with KERNELCACHE_ADAPTERS=-{name}."
+        remedy = f"If your jobs use it, repair {_project(package)}. The adapter can stay on."
         return Finding(name, FAULT, f"`import {module}` fails: {why}", remedy)
     return None
+
+
+def _of_copy(name: str, copy: str, verdict: str, why: str) -> Finding | None:
+    """Nobody has chosen to install a library's copy of another, so it is never a fault."""
+    if verdict == _UNSUPPORTED:
+        detail = f"{copy}: the adapter does not fit ({why}), so that copy's kernels are not cached"
+        return Finding(name, WARNING, detail, "Upgrade kernelcache if your jobs use that copy.")
+    if verdict == _BROKEN:
+        return Finding(name, OK, f"{copy} does not import ({why}), so it has nothing to cache")
+    return Finding(name, OK, f"{copy}: the adapter fits") if verdict == _FITS else None
+
+
+def _project(package: str) -> str:
+    """Its name for pip. `cutlass` and `quack` are the names of other projects there."""
+    return min(importlib.metadata.packages_distributions().get(package) or [package], key=len)
 
 
 def _ask(name: str, module: str) -> list[str]:

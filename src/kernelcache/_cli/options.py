@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import click
 
-from kernelcache._base import config, environment, quantities
+from kernelcache._base import environment, given, quantities
 from kernelcache._base.settings import parse_job
 from kernelcache._cli import output
 
@@ -64,10 +64,10 @@ full_option = click.option(
 
 
 def refuse_bad_variables(*settings: str) -> None:
-    """A job goes on without such a variable. A command would act on what was not meant."""
-    for bad in config.bad_variables():
+    """A job goes on without such a setting. A command would act on what was not meant."""
+    for bad in given.read().problems:
         if bad.setting in settings:
-            raise output.Failure(environment.redactor().text(f"bad {bad.problem}."))
+            raise output.Failure(environment.redactor().text(f"bad {bad.text}."))
 
 
 def matcher(name: str | None, *, strict: bool = False) -> Callable[[str], bool]:

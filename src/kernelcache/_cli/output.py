@@ -185,6 +185,11 @@ def size(count: float) -> str:
     return f"{count:.1f} TiB"
 
 
+def amount(usage: tuple[int, int]) -> str:
+    """Of bytes and files."""
+    return f"{counted(usage[1], 'file')} ({size(usage[0])})"
+
+
 def duration(ms: float) -> str:
     for unit, length, start in (("h", 3.6e6, 7.2e6), ("min", 6e4, 1.2e5), ("s", 1e3, 1e3)):
         if ms >= start:

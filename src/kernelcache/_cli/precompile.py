@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import os
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
@@ -12,18 +14,15 @@ from typing import BinaryIO
 
 import click
 
-from kernelcache._base import config, quantities, recording, settings
-from kernelcache._base.key import Address, to_json
+from kernelcache._base import config, profiles, quantities, recording, settings
+from kernelcache._base.key import to_json
 from kernelcache._base.messages import cause
 from kernelcache._cli import output
 from kernelcache._cli.run import target_warning
+from kernelcache._cli.run_bundle import Uses
 from kernelcache._jobs import replay, schedule
 from kernelcache._jobs import task as tasks
 from kernelcache._jobs.task import Precompiled
-from kernelcache._store import listing
-from kernelcache._store.bundle import BadBundle, why_not
-from kernelcache._store.tiers import directory_of
-from kernelcache._store.transfer import write_bundle
 
 _STATUSES = (tasks.COMPILED, tasks.CACHED, tasks.FAILED, tasks.SKIPPED)
 # By how the reason of a failure starts.
@@ -52,6 +51,14 @@ def _warn(text: str) -> None:
     help="Compile for this GPU, not the recorded one. May be repeated.",
 )
 @click.option(
+    "--device",
+    "devices",
+    multiple=True,
+    type=profiles.named,
+    metavar="GPU",
+    help="Compile for this model, as h100, not the recorded one. May be repeated.",
+)
+@click.option(
     "-j", "--jobs", type=click.IntRange(1), help="Local workers. One for each core by default."
 )
 @click.option(
@@ -67,6 +74,7 @@ def _warn(text: str) -> None:
 def precompile(
     recordings: Sequence[BinaryIO],
     targets: Sequence[str],
+    devices: Sequence[profiles.Profile],
     jobs: int | None,
     timeout: float,
     bundle: str | None,
@@ -96,8 +104,9 @@ def precompile(
         for number, why in bad.items():
             _warn(f"skipping line {number} of {file.name}: {why}.")
     chosen = config.settings().target
+    targets = [*targets, *(one.arch for one in devices if not any(map(one.fits, targets)))]
     planned, results = replay.plan(
-        recorded, list(dict.fromkeys(targets)) or ([chosen] if chosen else [])
+        recorded, list(dict.fromkeys(targets)) or ([chosen] if chosen else []), devices
     )
     for target in sorted({str(task.target) for task in planned if task.is_retargeted}):
         _warn(
@@ -107,6 +116,7 @@ def precompile(
     cute_targets = {task.target for task in planned if task.kind == "jit_cache"}
     for warning in sorted(filter(None, map(target_warning, cute_targets))):
         _warn(warning)
+    uses = _collect_uses() if bundle else None
     try:
         with (
             _executor(dask) as executor,
@@ -136,9 +146,17 @@ def precompile(
         _print(results, counts, time.monotonic() - started)
     for remedy in _remedies(results, targets):
         _warn(remedy)
-    if bundle:
-        _pack(bundle, results)
+    if bundle and uses:
+        click.echo(f"Wrote {uses.pack(bundle)}", err=True)
     sys.exit(1 if counts[tasks.FAILED] or bad_lines else 0)
+
+
+def _collect_uses() -> Uses:
+    """From now until the command ends. The workers inherit our variables."""
+    context = click.get_current_context()
+    uses = Uses(context.with_resource(tempfile.TemporaryDirectory(prefix="kernelcache-run-")))
+    os.environ.update(uses.variables)
+    return uses
 
 
 def _request_of(one: recording.Recorded | tasks.Task) -> str:
@@ -201,16 +219,3 @@ def _print(results: Sequence[Precompiled], counts: dict[str, int], seconds: floa
     output.line(
         f"{said} in {output.duration(seconds * 1e3)}. Largest worker: {output.size(memory)}."
     )
-
-
-def _pack(path: str, results: Sequence[Precompiled]) -> None:
-    wanted = {digest for result in results for digest in result.entries}
-    names = (file.name for file in listing.files_in(directory_of(config.settings())))
-    addresses = [
-        address for address in map(Address.parse, names) if address and address.digest in wanted
-    ]
-    try:
-        count = write_bundle(path, addresses)
-    except (BadBundle, OSError) as error:
-        raise output.Failure(f"cannot write the bundle {path}: {why_not(error)}.") from None
-    click.echo(f"Wrote {output.counted(count, 'entry')} to {output.printable(path)}.", err=True)

@@ -12,7 +12,7 @@ from kernelcache._base.key import Address
 from kernelcache._base.messages import cause
 from kernelcache._cli import output, transfers
 from kernelcache._cli.output import counted
-from kernelcache._cli.remote_tier import connected, in_parallel
+from kernelcache._cli.remote_tier import RemoteTier, connected, in_parallel
 from kernelcache._cli.selection import Selection, selection_options
 from kernelcache._cli.tiers import Stored
 from kernelcache._store import signing
@@ -63,12 +63,16 @@ def push(force: bool, jobs: int, as_json: bool, **selection: Any) -> None:
 
 
 @click.command()
+@selection_options
 @_jobs_option
 @output.json_option
-def pull(jobs: int, as_json: bool) -> None:
-    """Download the entries that the cache lacks. The status is 1 if one is left out."""
+def pull(jobs: int, as_json: bool, **selection: Any) -> None:
+    """Download the entries that the cache lacks. The status is 1 if one is left out.
+
+    NAME is a part of a function's name, or a pattern. Shortcuts go with their entries.
+    """
     with connected(to_write=False) as remote:
-        transfer, listed = transfers.start(), remote.listed()
+        transfer, listed = transfers.start(), _selected(remote, Selection(**selection))
         transfers.warn_if_too_much(sum(item.size for item in listed), len(listed))
 
         def download(item: Stored) -> int:
@@ -89,6 +93,16 @@ def pull(jobs: int, as_json: bool) -> None:
     )
     figures = {"pulled": len(sizes), "bytes": sum(sizes), "present": present}
     transfers.finish(transfer, said, figures, as_json)
+
+
+def _selected(remote: RemoteTier, selection: Selection) -> list[Stored]:
+    listed = remote.listed()
+    if selection.is_everything:
+        return listed
+    if selection.used_within and not remote.notes_use:
+        click.echo("kernelcache: a bucket does not note use, so uploads count as that.", err=True)
+    chosen = set(selection.among(remote.headers(listed), remote.name, "kernelcache ls --remote"))
+    return [stored for stored in listed if stored.address in chosen]
 
 
 @click.command()

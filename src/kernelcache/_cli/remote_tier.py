@@ -34,6 +34,7 @@ class RemoteTier:
 
     def __init__(self, link: Link) -> None:
         self.link, self.name = link, link.name
+        self.notes_use = link.name.startswith(("file:", "redis"))
 
     def listed(self) -> list[Stored]:
         found = {item.address: Stored(self, *item) for item in self.link.listing()}

@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import re
 import shlex
-import tempfile
+from collections.abc import Callable
 from typing import NoReturn
 
 import click
 
-from kernelcache._base import adapters, recording
-from kernelcache._base.config import RUN_EVENTS, settings
-from kernelcache._base.environment import COMPILE_ONLY, RECORD, RECORD_BASE, RUN
+from kernelcache._base import adapters, profiles, recording, settings_file
+from kernelcache._base.config import settings
+from kernelcache._base.environment import (
+    COMPILE_ONLY,
+    DEVICE,
+    HIDDEN_GPUS,
+    RECORD,
+    RECORD_BASE,
+    RUN,
+    SETTINGS_FILE,
+)
+from kernelcache._base.errors import Uncacheable
 from kernelcache._base.imports import find_spec
 from kernelcache._base.messages import cause
 from kernelcache._base.settings import parse_path, parse_target
 from kernelcache._base.target import current as current_target
+from kernelcache._base.target import gpu_model
 from kernelcache._engine.activation import SITE
-from kernelcache._engine.sinks.summary import summarise
 from kernelcache._inputs import programs
 from kernelcache._jobs import launch
 
@@ -62,6 +72,8 @@ def env(as_json: bool, export: bool) -> None:
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--summary", is_flag=True, help="Print hits, compiles and time saved at the end.")
+@click.option("--summary-json", metavar="FILE", help="Write the run's figures to this file.")
+@click.option("--bundle", metavar="FILE", help="Pack every entry that the job uses or makes.")
 @click.option(
     "--record",
     type=click.Path(dir_okay=False),
@@ -76,13 +88,22 @@ def env(as_json: bool, export: bool) -> None:
 @click.option(
     "--target", type=parse_target, metavar="ARCH", help="Compile for this GPU, present or not."
 )
+@click.option(
+    "--device",
+    type=profiles.named,
+    metavar="GPU",
+    help="Compile only, and answer the job's questions as this GPU would, such as h100.",
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
     summary: bool,
+    summary_json: str | None,
+    bundle: str | None,
     record: str | None,
     ahead: str | None,
     compile_only: bool,
     target: str | None,
+    device: profiles.Profile | None,
     command: tuple[str, ...],
 ) -> None:
     """Run COMMAND, and cache the kernels of every Python process below it.
@@ -102,31 +123,44 @@ def run(
     if record:
         _prepare_recording(record)
         environment |= {RECORD: os.path.abspath(record), RECORD_BASE: os.getcwd()}
-    if compile_only:
-        environment[COMPILE_ONLY] = "1"
-        if warning := target_warning(target or settings().target or current_target()):
-            click.echo(f"kernelcache: {warning}", err=True)
-    environment |= {"KERNELCACHE_TARGET": target} if target else {}
+    if file := settings_file.search().found:
+        environment[SETTINGS_FILE] = file.path
+    environment |= _for_target(target, device, compile_only)
+    start: Callable[[], NoReturn] = functools.partial(_become, command, environment)
+    if summary or summary_json is not None or bundle is not None:
+        from kernelcache._cli import run_outputs
+
+        wanted = run_outputs.Wanted(summary, summary_json, bundle)
+        wanted.check()
+        start = functools.partial(run_outputs.run, wanted, command, environment, start)
     environment |= _start_ahead(recorded, environment) if recorded else {}
     launch.restore_signals()
-    (_run_with_summary if summary else _become)(command, environment)
+    start()
 
 
-def _run_with_summary(command: tuple[str, ...], environment: dict[str, str]) -> NoReturn:
-    from kernelcache._jobs import supervisor
+def _for_target(
+    target: str | None, device: profiles.Profile | None, compile_only: bool
+) -> dict[str, str]:
+    if device and target and not device.fits(target):
+        raise click.UsageError(f"{device.name} is {device.arch}, not {target}. Leave out --target.")
+    target = target or (device.arch if device else None)
+    found = {"KERNELCACHE_TARGET": target} if target else {}
+    if compile_only or device:
+        found[COMPILE_ONLY] = "1"
+        arch = target or settings().target or current_target()
+        if warning := target_warning(arch):
+            click.echo(f"kernelcache: {warning}", err=True)
+        if device:
+            found |= HIDDEN_GPUS
+        if stand_in := device or (None if _has_gpu() else profiles.of_target(arch)):
+            found[DEVICE] = json.dumps(stand_in.as_dict())
+    return found
 
-    try:
-        events = tempfile.NamedTemporaryFile("rb", prefix="kernelcache-run-")  # noqa: SIM115
-    except OSError as error:
-        click.echo(f"kernelcache: there will be no summary ({error}).", err=True)
-        _become(command, environment)
-    with events:
-        copies = os.pathsep.join(filter(None, [environment.get(RUN_EVENTS), events.name]))
-        environment |= {RUN_EVENTS: copies}
-        status = supervisor.supervise(command, lambda: _become(command, environment))
-        with contextlib.suppress(OSError):
-            click.echo(summarise(events), err=True)
-    supervisor.end_with(status)
+
+def _has_gpu() -> bool:
+    with contextlib.suppress(RuntimeError, Uncacheable):  # one that is unknown, or several
+        return gpu_model() != "none"
+    return True
 
 
 def target_warning(target: str | None) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import click
@@ -12,10 +12,13 @@ from kernelcache._base import adapters
 from kernelcache._base.entry import SOURCES
 from kernelcache._base.key import Address
 from kernelcache._base.settings import parse_target
-from kernelcache._cli import folder, options, output
+from kernelcache._cli import options, output, tiers
+from kernelcache._store.directory import TOUCH_INTERVAL
 from kernelcache._store.transfer import Transfer, with_companions
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+EXACTLY = "`kernelcache run --bundle FILE -- COMMAND` packs exactly what a job uses."
 
 
 def _dsl(name: str) -> str:
@@ -39,19 +42,29 @@ class Selection(NamedTuple):
     targets: tuple[str, ...]
     used_within: float | None
 
+    @property
+    def is_everything(self) -> bool:
+        return self == ((), (), (), None)
+
     def addresses(self, transfer: Transfer) -> list[Address]:
-        files = folder.entry_files(transfer.directory)
+        """Of the cache folder."""
+        tier = tiers.FolderTier(transfer.directory)
+        found = list(tier.headers(tier.listed()))
+        for stored, header in found:
+            if header is None and self.is_everything:
+                transfer.problems[stored.address] = "it is damaged: its header cannot be read"
+        return self.among(found, tier.name, "kernelcache ls")
+
+    def among(self, found: Iterable[tiers.Described], place: str, lister: str) -> list[Address]:
         matchers = list(map(options.matcher, self.names))
         dsls, targets = set(map(_dsl, self.dsls)), set(map(_architecture, self.targets))
-        is_everything = self == ((), (), (), None)
+        # An entry's last use may be up to that interval later than its time says.
+        since = time.time() - self.used_within - TOUCH_INTERVAL if self.used_within else 0.0
         headers, chosen = {}, []
-        for file, header in folder.headers(transfer.directory, files):
-            address = folder.address_of(file)
+        for stored, header in found:
             if header is None:
-                if is_everything:
-                    transfer.problems[address] = "it is damaged: its header cannot be read"
                 continue
-            headers[address] = header
+            headers[stored.address] = header
             target = header.inputs.get("target")
             if (
                 # A list of sources has no DSL, and goes where its entries go.
@@ -60,24 +73,33 @@ class Selection(NamedTuple):
                 and (not dsls or _dsl(header.dsl) in dsls)
                 # A tuning result may name only the GPU's model.
                 and (not targets or not target or targets & {*map(_architecture, target.split())})
-                and (self.used_within is None or time.time() - file.used <= self.used_within)
+                and (not stored.used or stored.used >= since)
             ):
-                chosen.append(address)
-        if not chosen and not is_everything:
+                chosen.append(stored.address)
+        if not chosen and not self.is_everything:
             present = {header.dsl for header in headers.values()}
             present |= {header.parts.get("target", "") for header in headers.values()}
             raise output.Failure(
-                f"no entry in {transfer.directory.path} matches. `kernelcache ls` lists them. "
+                f"no entry in {place} matches. `{lister}` lists them. "
                 f"Their DSLs and targets: {', '.join(sorted(filter(None, present))) or 'none'}."
             )
         return with_companions(chosen, headers)
+
+
+def _check_age(_context: object, _option: object, age: float | None) -> float | None:
+    if age is not None and age < TOUCH_INTERVAL:
+        raise click.BadParameter(f"use is noted only to the hour, so 1h is the least. {EXACTLY}")
+    return age
 
 
 def selection_options(command: _F) -> _F:
     """Adds the fields of Selection as parameters."""
     for add in (
         click.option(
-            "--used-within", type=options.DURATION, help="Only what was used lately, as 7d."
+            "--used-within",
+            type=options.DURATION,
+            callback=_check_age,
+            help="Only what was used lately, as 7d.",
         ),
         click.option("--target", "targets", multiple=True, help="Only for this GPU, as sm_90a."),
         click.option("--dsl", "dsls", multiple=True, help="Only of this DSL, as triton."),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,15 +10,18 @@ from typing import Any
 import click
 
 from kernelcache._base.config import settings
+from kernelcache._base.entry import RESULT
 from kernelcache._base.messages import cause
 from kernelcache._base.quantities import as_typed
-from kernelcache._cli import events, folder, options, output
+from kernelcache._cli import events, folder, metrics, options, output
 from kernelcache._cli.output import counted, duration
 from kernelcache._cli.summary import Summary
 from kernelcache._store import listing, tally
 from kernelcache._store.directory import ENTRIES, Directory
 
 _TOP = 10
+_GAUGES = {name: name for name in ("entries", "files", "max_files")}
+_GAUGES |= {"bytes": "size_bytes", "max_size": "max_size_bytes"}
 
 
 def _of(used: int, limit: int, spell: Callable[[int], str]) -> str:
@@ -28,11 +32,41 @@ def _of(used: int, limit: int, spell: Callable[[int], str]) -> str:
 @options.since_option
 @options.job_option
 @click.option("--zero", is_flag=True, help="Afterwards, start counting from zero again.")
+@options.remote_option
+@options.full_option
+@click.option("--prometheus", is_flag=True, help="Print metrics in Prometheus's text format.")
 @output.json_option
-def stats(since: float | None, job: str | None, zero: bool, as_json: bool) -> None:
+def stats(
+    since: float | None,
+    job: str | None,
+    zero: bool,
+    of_remote: bool,
+    full: bool,
+    prometheus: bool,
+    as_json: bool,
+) -> None:
     """Show hit rate, time saved, size and the costliest functions."""
-    directory, now = folder.current(), time.time()
+    if prometheus and (as_json or zero):
+        raise click.UsageError("--prometheus goes with neither --json nor --zero.")
+    if zero and job:
+        raise click.UsageError("--zero restarts the counts of every job, so leave out --job.")
+    if of_remote:
+        if since or job or zero:
+            raise click.UsageError(
+                "a remote holds no events, so it has no --since, --job or --zero."
+            )
+        _of_remote(full=full, prometheus=prometheus, as_json=as_json)
+        return
+    directory, now, is_whole = folder.current(), time.time(), since is None
     since = max(since or 0.0, tally.zeroed(directory))
+    if prometheus:
+        counters, held = (
+            metrics.counters(directory, since, job, lasting=is_whole),
+            _contents(directory),
+        )
+        gauges = {metrics.sample(name, job): held[field] for field, name in _GAUGES.items()}
+        click.echo(metrics.as_text(counters | gauges).encode(), nl=False)
+        return
     summary = Summary()
     for event in events.read(directory, since, job):
         summary.add(event)
@@ -51,6 +85,45 @@ def stats(since: float | None, job: str | None, zero: bool, as_json: bool) -> No
     _print_functions(summary)
     if zero:
         output.heading("The counts now start from zero.")
+
+
+def _of_remote(*, full: bool, prometheus: bool, as_json: bool) -> None:
+    from kernelcache._cli.remote_tier import connected
+
+    with connected(to_write=False) as remote:
+        found = (
+            [(stored, None) for stored in remote.listed()]
+            if prometheus
+            else remote.survey(options.matcher(None), full=full)
+        )
+    size, times = sum(one.size for one, _ in found), [one.used for one, _ in found if one.used]
+    if prometheus:
+        click.echo(
+            metrics.as_text({"remote_size_bytes": size, "remote_files": len(found)}), nl=False
+        )
+        return
+    by_name: dict[tuple[str, str], collections.Counter[str]] = {}
+    for stored, header in found:
+        if header and header.dsl:
+            sums = by_name.setdefault((header.op, header.dsl), collections.Counter())
+            sums.update(entries=int(header.kind == RESULT), bytes=stored.size)
+    largest = sorted(by_name.items(), key=lambda item: -item[1]["bytes"])
+    entries = sum(bool(header and header.kind == RESULT) for _, header in found)
+    ends = {"oldest": min(times, default=None), "newest": max(times, default=None)}
+    if as_json:
+        functions = [{"op": op, "dsl": dsl, **sums} for (op, dsl), sums in largest]
+        figures = {"remote": remote.name, "entries": entries, "bytes": size, "files": len(found)}
+        output.print_json({**figures, **ends, "functions": functions})
+        return
+    rows = [("Remote", remote.name), ("Entries", f"{entries:,}"), ("Size", output.size(size))]
+    rows += [("Files", f"{len(found):,}")]
+    output.table((), rows + [(end.title(), output.moment(at)) for end, at in ends.items() if at])
+    if largest:
+        output.heading("Largest functions")
+        cells = [
+            (op, f"{n['entries']:,}", output.size(n["bytes"])) for (op, _), n in largest[:_TOP]
+        ]
+        output.table(("function", "entries", "size"), cells, right=[1, 2])
 
 
 def _contents(directory: Directory) -> dict[str, Any]:

@@ -29,6 +29,8 @@ def enable() -> None:
 def start() -> None:
     """`enable`, for the adapters that are already known."""
     adapters.enabled = True
+    if "_KERNELCACHE_DEVICE" in os.environ or "_KERNELCACHE_RECORD" in os.environ:
+        __import__("kernelcache._adapters.stand_in", fromlist=["install"]).install()
     while_off, _passed_over[:] = list(_passed_over), []
     for adapter, module in while_off:
         _install(adapter, module)

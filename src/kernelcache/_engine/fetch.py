@@ -109,6 +109,9 @@ def find(lookup: Lookup, key: Key, load: Callable[[Artifact], _T]) -> _T:
             lookup.found_ms += found.entry.header.cost_ms
             lookup.reached(found.outcome)
             lookup.in_layer |= found.in_layer
+            store.note_use(found.entry)
+            if found.link:
+                store.note_use(found.link)
             neighbours.last_used[key.address.family] = key.address.digest
             return result
     except Refused as refusal:
@@ -137,7 +140,7 @@ def _matching(store: Store, key: Key, whys: list[str]) -> Iterator[tuple[Found, 
     if changes := manifest.changes():
         whys.append(changes)
     elif found := store.get(latest):
-        yield found, manifest
+        yield found._replace(link=first.entry), manifest
     else:
         whys.append(EVICTED)
     for name in store.family(latest.family):
@@ -146,7 +149,7 @@ def _matching(store: Store, key: Key, whys: list[str]) -> Iterator[tuple[Found, 
                 seen.add(name)
                 manifest = Manifest.decode(found.entry.payload(MANIFEST), key.places)
                 if not manifest.changes():
-                    yield found, manifest
+                    yield found._replace(link=first.entry), manifest
 
 
 def _lock(held: contextlib.ExitStack, lookup: Lookup, key: Key, may_wait: bool) -> Got:

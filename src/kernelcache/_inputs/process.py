@@ -26,6 +26,8 @@ DEVICE_QUERIES = {
         "-arch=native",
         "gcnArchName",
         "rocminfo",
+        "libcuda.so",
+        "libcuda.so.1",
     ),
 }
 
@@ -43,7 +45,7 @@ class ProcessInputs:
     def __init__(self, names: Collection[str], strings: Container[str]) -> None:
         self._strings = strings
         self._modes = [name for name in _MODES if name in names]
-        self._queries_gpu = any(query in names or query in strings for query in DEVICE_QUERIES)
+        self._queries = {query for query in DEVICE_QUERIES if query in names or query in strings}
         self._asks_log_level = any(name in names for name in LOG_LEVEL_QUERIES)
         self._uses_nvrtc = any(name in names for name in _NVRTC)
         self._variables: tuple[Mapping[str, str], dict[str, str]] | None = None
@@ -63,8 +65,8 @@ class ProcessInputs:
             found[f"mode {name}"] = _mode(*_MODES[name])
         if self._asks_log_level:
             found["log levels"] = _log_levels()
-        if self._queries_gpu:
-            found["GPU model"] = target.gpu_model()
+        if self._queries:
+            found["GPU model"] = target.gpu_model(self._queries)
         if self._uses_nvrtc:
             found["compiler nvrtc"] = programs.nvrtc()
         return found

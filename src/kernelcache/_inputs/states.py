@@ -80,6 +80,13 @@ def _package(name: str) -> str:
     return next((found.version for found in metadata.distributions(name=name)), "")
 
 
+def _host(part: str) -> str:
+    """`part` is "CPU", "GPU", or the query by which Python code has asked about the GPU."""
+    if part == "CPU":
+        return process.cpu_features()
+    return target.gpu_model(None if part == "GPU" else {part})
+
+
 # The empty state means that the subject is absent.
 OF: dict[str, Callable[[str], str]] = {
     FILE: _file,
@@ -93,7 +100,7 @@ OF: dict[str, Callable[[str], str]] = {
     VARIABLES: _variables,
     MODULE: _module,
     PACKAGE: _package,
-    HOST: lambda part: process.cpu_features() if part == "CPU" else target.gpu_model(),
+    HOST: _host,
     PLACE: lambda root: digest(roots.locate(root)),
     VALUE: str,
 }

@@ -22,7 +22,9 @@ from typing import NoReturn
 from kernelcache._base import capacity, target
 from kernelcache._base.config import PREFIX, adopt, as_variables, settings
 from kernelcache._base.environment import AHEAD
+from kernelcache._base.profiles import Profile
 from kernelcache._base.recording import Recorded
+from kernelcache._engine.sinks import recorder
 from kernelcache._engine.waiting import PAUSE_SOCKET
 from kernelcache._jobs import replay, schedule
 from kernelcache._jobs import task as tasks
@@ -86,7 +88,8 @@ def _own_workers(
     listener: socket.socket, folder: str, job: int, recorded: Sequence[Recorded]
 ) -> None:
     arch = settings().target or target.present_arch()
-    left = collections.deque(replay.plan(recorded, [arch] if arch else [])[0])
+    here = _this_gpu(recorded, arch)
+    left = collections.deque(replay.plan(recorded, [arch] if arch else [], here)[0])
     # The job keeps a core, and half of the memory that is free before it has loaded anything.
     count = settings().jobs or max(capacity.jobs(2 * capacity.PROCESS_BYTES) - 1, 1)
     variables = as_variables(leave_out=["target"]) | {AHEAD: folder, f"{PREFIX}JOBS": "1"}
@@ -123,6 +126,14 @@ def _own_workers(
             while thread.is_alive():
                 worker.kill()
                 thread.join(_POLL)
+
+
+def _this_gpu(recorded: Sequence[Recorded], arch: str | None) -> list[Profile]:
+    """Asking the driver takes a second, so a recording from this model is taken at its word."""
+    models = {one.device.name for one in recorded if one.device}
+    if models == {gpu.model for gpu in target.gpus()}:
+        return []
+    return list(filter(None, [recorder.device_for(arch)]))
 
 
 def _is_running(pid: int) -> bool:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Sequence
 from multiprocessing import util
 
+from kernelcache._base.environment import NOT_FROM_FILE
 from kernelcache._jobs.process import Process
 from kernelcache._jobs.task import COMPILE, Precompiled, Task
 from kernelcache._store import listing
@@ -29,6 +30,7 @@ def _take(path: Sequence[str]) -> tuple[Process, Directory]:
         return _idle[(os.getpid(), *path)].pop()
     folder = tempfile.mkdtemp(prefix="kernelcache-farm-")
     variables = {"KERNELCACHE_DIR": folder} | {f"KERNELCACHE_{name}": "" for name in _UNSET}
+    variables[NOT_FROM_FILE] = " ".join(_UNSET).lower()
     process = Process(variables, [*path, *sys.path])
     # The children of multiprocessing run these, but not `atexit`.
     util.Finalize(None, _discard, (process, folder), exitpriority=0)

@@ -15,8 +15,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 import kernelcache
+from kernelcache._base import profiles
 from kernelcache._base.config import RUN_EVENTS
-from kernelcache._base.environment import RECORD, WORKER
+from kernelcache._base.environment import DEVICE, HIDDEN_GPUS, RECORD, WORKER
 from kernelcache._base.messages import warn_once
 from kernelcache._jobs.task import FAILED, WARNING, Precompiled, Task
 
@@ -24,26 +25,34 @@ from kernelcache._jobs.task import FAILED, WARNING, Precompiled, Task
 _GRACE = 30
 _START = f"import sys; sys.path.append(sys.argv[1]); import {__package__}.worker as w; w.main()"
 _WARNINGS = re.compile(f"{WARNING}kernelcache: (.*)")
+# How torch and CUDA's bindings fail when asked to use a GPU that is not there.
+_NO_GPU = re.compile(
+    r"NVIDIA driver|No CUDA GPUs|CUDA driver|with CUDA|libcuda|has no GPU|CUDA_ERROR_NO"
+)
 _HOME = os.path.dirname(os.path.dirname(kernelcache.__file__))
 
 
 class Process:
-    """Started by its first task, and again when the target changes: modules read it on import."""
+    """Started by its first task, and again when the GPU changes: modules ask on import."""
 
     def __init__(self, variables: Mapping[str, str], path: Sequence[str]) -> None:
         self._variables, self._path = variables, path
         self._process: subprocess.Popen[bytes] | None = None
-        self._target: str | None = None
+        self._gpu: tuple[str | None, str] = (None, "")
+        # The functions whose modules use the GPU once they hear of one.
+        self._need_no_gpu: set[str] = set()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
 
-    def _start(self, target: str | None) -> subprocess.Popen[bytes]:
+    def _start(self, target: str | None, device: str) -> subprocess.Popen[bytes]:
         environment = {**os.environ, **self._variables}
-        environment |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+        environment |= HIDDEN_GPUS
         environment[WORKER] = "1"
-        for name in (RECORD, RUN_EVENTS, "KERNELCACHE_DISABLE"):
+        for name in (RECORD, RUN_EVENTS, DEVICE, "KERNELCACHE_DISABLE"):
             environment.pop(name, None)
         if target:
             environment["KERNELCACHE_TARGET"] = target
+        if profile := profiles.of_target(target):
+            environment[DEVICE] = device or json.dumps(profile.as_dict())
         # Its own session, so that a kill takes its compilers along and Ctrl-C reaches only us.
         process = subprocess.Popen(
             [sys.executable, "-c", _START, _HOME],
@@ -54,7 +63,7 @@ class Process:
             bufsize=0,
             start_new_session=True,
         )
-        self._process, self._target = process, target
+        self._process, self._gpu = process, (target, device)
         self._send(list(self._path))
         return process
 
@@ -66,10 +75,19 @@ class Process:
                 data = data[self._process.stdin.write(data) :]
 
     def perform(self, task: Task, allowed: str, timeout: float) -> Precompiled:
-        if self._process and (self._target != task.target or self._process.poll() is not None):
+        if task.device and task.op not in self._need_no_gpu:
+            result = self._perform(task, allowed, timeout)
+            if not (result.status == FAILED and _NO_GPU.search(result.reason)):
+                return result
+            self._need_no_gpu.add(task.op)
+        return self._perform(task._replace(device=""), allowed, timeout)
+
+    def _perform(self, task: Task, allowed: str, timeout: float) -> Precompiled:
+        gpu = (task.target, task.device)
+        if self._process and (self._gpu != gpu or self._process.poll() is not None):
             self.stop()
         started = time.monotonic()
-        process = self._process or self._start(task.target)
+        process = self._process or self._start(*gpu)
         assert process.stdout
         self._output.truncate(0)
         self._output.seek(0)

@@ -12,15 +12,21 @@ from kernelcache._base import target
 from kernelcache._base.config import settings
 from kernelcache._base.errors import Unencodable
 from kernelcache._base.key import to_json
+from kernelcache._base.profiles import Profile
 from kernelcache._base.recording import Recorded
+from kernelcache._engine.sinks import recorder
 from kernelcache._jobs import schedule
 from kernelcache._jobs.task import SKIPPED, Precompiled, Task
 
 
 def plan(
-    recorded: Iterable[Recorded], targets: Sequence[str]
+    recorded: Sequence[Recorded], targets: Sequence[str], devices: Sequence[Profile] = ()
 ) -> tuple[list[Task], list[Precompiled]]:
-    """The tasks, for each target or else the recorded one, and what cannot be replayed."""
+    """The tasks, for each target or else the recorded one, and what cannot be replayed.
+
+    A request is replayed on its recorded GPU, unless `devices` has others for that target.
+    """
+    known = _devices_in(recorded)
     tasks: dict[str, Task] = {}
     skipped = {}
     for one in recorded:
@@ -30,11 +36,26 @@ def plan(
         wanted: str | None
         for wanted in targets or (one.target,):
             is_other = (wanted or "").rstrip("af") != (one.target or "").rstrip("af")
-            task = Task(one.op, one.kind, one.request, wanted, is_other, one.cost_ms)
-            name = to_json([one.kind, one.request, wanted])
-            if name not in tasks or not is_other:
-                tasks[name] = task
+            own = [known[one.device.name]] if one.device and one.device.fits(wanted) else []
+            # An older line, or one from another GPU, is best served by the recording's GPU.
+            others = [device for device in known.values() if device.fits(wanted)]
+            chosen = [device for device in devices if device.fits(wanted)] or own or others
+            for given in [to_json(device.as_dict()) for device in chosen] or [""]:
+                task = Task(one.op, one.kind, one.request, wanted, is_other, one.cost_ms, given)
+                name = to_json([one.kind, one.request, wanted, given])
+                if name not in tasks or not is_other:
+                    tasks[name] = task
     return list(tasks.values()), list(skipped.values())
+
+
+def _devices_in(recorded: Iterable[Recorded]) -> dict[str, Profile]:
+    """One for each model, with all that any line knows of it, so that workers need no restart."""
+    found: dict[str, Profile] = {}
+    for device in filter(None, (one.device for one in recorded)):
+        first = found.get(device.name, device)
+        best, other = (device, first) if first.approximate else (first, device)
+        found[device.name] = best._replace(values=other.values | best.values)
+    return found
 
 
 def precompile(
@@ -51,6 +72,7 @@ def precompile(
     if executor is not None and not hasattr(executor, "submit"):
         raise TypeError(f"executor= takes a concurrent.futures.Executor, not {executor!r}")
     arch = settings().target or os.environ.get("CUTE_DSL_ARCH") or target.present_arch()
+    here = recorder.device_for(arch)
     results: dict[int, Precompiled] = {}
     tasks: dict[int, Task] = {}
     for index, item in enumerate(list_of_args):
@@ -63,6 +85,7 @@ def precompile(
                 "jit_cache",
                 cached.function.request(args, dict(item) if is_keywords else {}),
                 arch,
+                device=to_json(here.as_dict()) if here else "",
             )
         except Unencodable as error:
             results[index] = Precompiled(op, "", arch, SKIPPED, str(error))

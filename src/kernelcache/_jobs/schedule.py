@@ -86,7 +86,9 @@ def run(
 ) -> Generator[tuple[int, Precompiled], None, None]:
     """Yields each task's index and result as it ends. `path` is searched first for modules."""
     store = store_to_fill()
-    order = sorted(range(len(given)), key=lambda i: (given[i].target or "", -given[i].cost_ms))
+    order = sorted(
+        range(len(given)), key=lambda i: (given[i].target or "", given[i].device, -given[i].cost_ms)
+    )
     jobs = min(jobs or capacity.jobs(capacity.PROCESS_BYTES), len(given))
     local = _Local(max(jobs, 1), store, timeout, path)
     # With an executor, a task is looked up here, compiled there, and looked up here again.

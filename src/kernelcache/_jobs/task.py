@@ -31,6 +31,8 @@ class Task(NamedTuple):
     # Whether `target` is another than the recorded one.
     is_retargeted: bool = False
     cost_ms: float = 0
+    # The profile of the GPU to stand in for, as JSON.
+    device: str = ""
 
     @property
     def raw_key(self) -> str:

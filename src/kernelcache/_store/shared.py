@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from kernelcache._base.config import Settings
-from kernelcache._base.entry import Entry, Header
+from kernelcache._base.entry import Entry, Header, parse_header
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.event import Outcome
 from kernelcache._base.key import ARGUMENTS_LENGTH, Address
@@ -160,11 +160,12 @@ class SharedStore(Store):
             yield from self._remote.family(family)[:MAX_READ]
 
     def neighbours(self, address: Address, *, ask_remote: bool) -> Iterator[Header]:
-        for entry in self._similar(address, ask_remote):
-            if not self._keys.objection(entry):
-                yield entry.header
+        for data in self._similar(address, ask_remote):
+            with contextlib.suppress(BadEntry):
+                if not (self._keys.are_required and self._keys.objection(Entry(data))):
+                    yield parse_header(data)[0]
 
-    def _similar(self, address: Address, ask_remote: bool) -> Iterator[Entry]:
+    def _similar(self, address: Address, ask_remote: bool) -> Iterator[bytes]:
         alike = f"{address.family}-{address.digest[:ARGUMENTS_LENGTH]}"
         for layer in self._layers:
             names = sorted(layer.family(address.family))
@@ -172,10 +173,9 @@ class SharedStore(Store):
                 other = Address.parse(name)
                 with contextlib.suppress(BadEntry, OSError):
                     if other is not None and other != address:
-                        yield Entry(layer.get(other) or b"", other)
-        data = self._remote.neighbour(address) if self._remote and ask_remote else None
-        if data:
-            yield Entry(data)
+                        yield Entry(layer.get(other) or b"", other).data
+        if self._remote and ask_remote:
+            yield from self._remote.similar(address)
 
     def trouble(self) -> str:
         return self._remote.trouble if self._remote else ""

@@ -6,8 +6,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from kernelcache._base import environment
 from kernelcache._base.config import Settings
 from kernelcache._base.entry import Entry, Header
+from kernelcache._base.environment import RUN_USES
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.event import Outcome
 from kernelcache._base.key import Address
@@ -21,6 +23,8 @@ class Found(NamedTuple):
     entry: Entry
     outcome: Outcome
     in_layer: bool = False
+    # The key's own entry, if that led to this one.
+    link: Entry | None = None
 
 
 class Refused(BadEntry):
@@ -47,6 +51,8 @@ class Store:
         return None if data is None else Found(Entry(data, address), Outcome.DISK_HIT)
 
     def put(self, address: Address, data: bytes) -> bool:
+        if RUN_USES in environment.snapshot():
+            self.note_use(Entry(data, address))
         try:
             self.directory.put(address, data)
         except OSError as error:
@@ -54,6 +60,13 @@ class Store:
             return False
         self.account(len(data), 1)
         return True
+
+    def note_use(self, entry: Entry) -> None:
+        """A lookup may read several entries before it uses one."""
+        if paths := environment.snapshot().get(RUN_USES):
+            from kernelcache._store import uses
+
+            uses.keep(paths, entry, lambda other: (found := self.get(other)) and found.entry)
 
     def read_memo(self, name: str) -> bytes:
         with contextlib.suppress(OSError, BadEntry):
@@ -71,6 +84,10 @@ class Store:
         yield from neighbours.newest(self.directory, self.directory.family(family))
 
     def remove(self, address: Address) -> None:
+        if paths := environment.snapshot().get(RUN_USES):
+            from kernelcache._store import uses
+
+            uses.forget(paths, address)
         try:
             self.directory.remove(address)
         except OSError as error:

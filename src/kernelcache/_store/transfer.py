@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
-from kernelcache._base.config import Settings, settings
+from kernelcache._base.config import Settings
 from kernelcache._base.entry import SHORTCUT, Entry, Header, sources_address, stages_address
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import Address
 from kernelcache._base.messages import cause
-from kernelcache._store import bundle, listing, signing
+from kernelcache._store import bundle, signing
 from kernelcache._store.tiers import Store, directory_of
 
 
@@ -91,18 +91,3 @@ class Transfer:
         """`addresses` ascend. Returns how many went in. Raises BadBundle or OSError."""
         entries = filter(None, map(self.outgoing, addresses))
         return bundle.write(path, ((e.header.address, signing.as_original(e)) for e in entries))
-
-    def headers(self) -> Iterator[tuple[Address, Header]]:
-        for file in listing.files_in(self.directory):
-            if address := Address.parse(file.name):
-                with contextlib.suppress(BadEntry, OSError):
-                    yield address, self.directory.header(address)
-
-
-def write_bundle(path: str, addresses: Collection[Address]) -> int:
-    """Packs these entries of the cache folder with their companions, and returns the count.
-
-    Missing, damaged and untrusted ones are left out. Raises bundle.BadBundle or OSError.
-    """
-    transfer = Transfer(settings())
-    return transfer.pack(path, with_companions(addresses, dict(transfer.headers())))

@@ -90,7 +90,7 @@ def trim(
     doomed: list[File] = []
     for file in files_in(directory) if files is None else files:
         (doomed if now - file.used > ages.get(file.kind, unused) else kept).append(file)
-    _check_fit(kept, max_size)
+    check_fit(kept, max_size)
     # The lock and the list of evicted keys count too. A tiny cache does without the list.
     room = evicted.room(max_size) if max_files > 2 + _NEWEST else 0
     own, left = _own_usage(directory), usage(kept)
@@ -112,7 +112,7 @@ def trim(
     return removal, left
 
 
-def _check_fit(files: list[File], max_size: int) -> None:
+def check_fit(files: list[File], max_size: int) -> None:
     if 0 < max_size < _DOUBTFUL_SIZE:
         # By bytes, since a kernel's shortcut and source list are small enough for any limit.
         sizes = [file.size for file in files if file.kind == ENTRIES]

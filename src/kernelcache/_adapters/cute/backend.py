@@ -117,7 +117,7 @@ def _install(cutlass: ModuleType) -> None:
 def _asks_gpu(original: Any, *args: Any, **kwargs: Any) -> Any:
     """With `min_blocks_per_mp`, a trace depends on whether the target's GPU is present."""
     if report := getattr(sys.modules.get("kernelcache._inputs.observer"), "report", None):
-        (asked := Manifest()).add(HOST, "GPU", "GPU model")
+        (asked := Manifest()).add(HOST, "get_compute_capability_major_minor", "GPU model")
         report(asked)
     return original(*args, **kwargs)
 

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import sys
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kernelcache._base import config, imports, target
+from kernelcache._base import config, target
 from kernelcache._base.modes import compile_only
 from kernelcache._engine import hooks
 
@@ -24,12 +21,16 @@ class _TargetDriver:
 
     def __init__(self, arch: str, displaced: Any, has_gpu: bool) -> None:
         self.arch, self.displaced, self._has_gpu = arch, displaced, has_gpu
-        self._answers: dict[str, Callable[..., Any]] = {
+        self._answers: dict[str, Any] = {
             "get_current_target": lambda: _gpu_target(arch),
             # Triton keeps kernels by device, so these stay apart from a real one's.
             "get_current_device": lambda: arch,
             "get_current_stream": lambda *_: 0,
         }
+        if target.stand_in:
+            from kernelcache._adapters.stand_in import libraries
+
+            self._answers |= libraries.for_triton()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -69,33 +70,6 @@ def _follow_target() -> None:
         drivers.set_active(active.displaced)
     if arch is not None and (present := _present()) != {arch.rstrip("af")}:
         drivers.set_active(_TargetDriver(arch, drivers._active, bool(present)))
-
-
-@contextlib.contextmanager
-def answering_for_torch() -> Iterator[None]:
-    """For a worker's imports. A library that hears of a GPU from Triton asks torch which it is."""
-    arch = config.settings().target or ""
-    is_blind = isinstance(triton.runtime.driver._active, _TargetDriver) and not _present()
-    if not (is_blind and arch.startswith("sm_")):
-        yield
-        return
-    displaced: dict[str, Any] = {}
-    answers = {
-        "get_device_name": lambda *_, **__: f"NVIDIA {arch}",
-        "get_device_capability": lambda *_, **__: divmod(_gpu_target(arch).arch, 10),
-    }
-
-    def stand_in(cuda: Any) -> None:
-        displaced.update({name: getattr(cuda, name) for name in answers})
-        vars(cuda).update(answers)
-
-    imports.when_imported("torch.cuda", stand_in)
-    try:
-        yield
-    finally:
-        answers.clear()
-        if displaced:
-            vars(sys.modules["torch.cuda"]).update(displaced)
 
 
 def install() -> None:

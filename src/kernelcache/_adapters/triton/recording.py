@@ -10,7 +10,7 @@ from triton import language
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
-from kernelcache._adapters.triton import driver, launchers
+from kernelcache._adapters.triton import launchers
 from kernelcache._adapters.triton.specialisation import Specialisation
 from kernelcache._base.decoding import decode, resolve
 from kernelcache._base.encoding import Encoder, reference
@@ -41,8 +41,7 @@ def _place(function: Any) -> dict[str, Any]:
 
 def _function(place: Mapping[str, Any]) -> Any:
     try:
-        with driver.answering_for_torch():
-            *_, function = _layers(places.find(place))
+        *_, function = _layers(places.find(place))
     except AttributeError as error:
         raise Unencodable(f"{place['function']} is not a Triton kernel ({error})") from None
     return function

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import json
 import os
 from collections.abc import Callable
 from typing import Any
 
-from kernelcache._base import environment, recording, target
+from kernelcache._base import device, environment, recording, target
 from kernelcache._base.errors import Unencodable
 from kernelcache._base.messages import cause, warn_once
+from kernelcache._base.profiles import Profile
 
 # A kind of request, and a function that describes it or raises Unencodable.
 Request = tuple[str, Callable[[], dict[str, Any]]]
@@ -33,6 +35,7 @@ def record(path: str, op: str, request: Request | None, cost_ms: float, fails: b
     arch = target.chosen or variables.get("CUTE_DSL_ARCH") or target.present_arch()
     # Rough, so that a recording changes little when it is made again.
     recorded = recording.Recorded(kind, op, arch, int(float(f"{cost_ms:.1g}")), described, problem)
+    recorded = recorded._replace(device=None if problem else device_for(arch))
     text = recorded.line().decode()
     if environment.redactor().text(text) != text:
         recorded = recorded._replace(request={}, problem="an argument holds a secret")
@@ -40,6 +43,20 @@ def record(path: str, op: str, request: Request | None, cost_ms: float, fails: b
         _append(path, recorded)
     except OSError as error:
         warn_once(("record", path), f"cannot record to {path} ({cause(error)}).")
+
+
+def device_for(arch: str | None) -> Profile | None:
+    """The GPU that the job's questions were answered from, if the kernel is for that GPU."""
+    variables = environment.snapshot()
+    if environment.DEVICE in variables:
+        fields = json.loads(variables[environment.DEVICE])
+    else:
+        try:
+            fields = device.properties(variables.get("CUDA_VISIBLE_DEVICES"))
+        except RuntimeError:
+            return None
+    found = Profile.from_dict(fields | device.clusters) if fields else None
+    return found if found and found.name and found.fits(arch) else None
 
 
 def _append(path: str, recorded: recording.Recorded) -> None:

@@ -91,7 +91,7 @@ class Settings:
         ):
             return
         elif name.startswith(_DEVICES) and short != "device_count":  # asking would start CUDA
-            scan.names.add("get_device_properties")
+            scan.names.add("get_device_properties" if "torch.cuda." in name else "device_kind")
         elif (answers := scan.guards.ask(_answers, function)) is None:
             scan.give_up(f"it calls {name}, whose answer depends on state that we cannot see")
         else:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from kernelcache._base.config import Settings
 from kernelcache._base.entry import Entry, Header
-from kernelcache._base.key import ARGUMENT, ARGUMENTS_LENGTH, Address
+from kernelcache._base.key import ARGUMENT, Address
 from kernelcache._store.lock import Got
 from kernelcache._store.remote.backend import Listed, Unavailable, in_background
 from kernelcache._store.remote.link import READ
@@ -44,7 +44,6 @@ class Ahead:
         self._max_entries = min(MAX_ENTRIES, settings.max_files // 20)
         self._hits: collections.Counter[str] = collections.Counter()
         self._pointed_to: set[Address] = set()
-        self._listings: dict[str, list[Listed]] = {}
         self._guard = threading.Lock()
 
     def note_hit(self, entry: Entry) -> None:
@@ -58,23 +57,6 @@ class Ahead:
             self._hits[header.address.family] += 1
             if self._hits[header.address.family] == AFTER_HITS:
                 in_background(self._fetch_family, header)
-
-    def neighbour(self, address: Address) -> Entry | None:
-        """The newest entry for the same arguments. A family is listed for this only once."""
-        if address.family not in self._listings:
-            self._listings[address.family] = []
-            pages = self._link.backend.pages(address.family)
-
-            def first_page() -> list[Listed]:
-                with contextlib.suppress(Exception):  # a store may refuse only to list
-                    return sorted(next(pages, []), key=_newest_first)
-                return []
-
-            self._listings[address.family] = self._link.call(READ, first_page)
-        for other, _, _ in self._listings[address.family]:
-            if other != address and other.digest.startswith(address.digest[:ARGUMENTS_LENGTH]):
-                return self._reader.download(other).entry
-        return None
 
     def _fetch_family(self, like: Header) -> None:
         family = like.address.family

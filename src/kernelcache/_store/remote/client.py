@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import io
 import os
 import socket
 import struct
@@ -44,6 +45,8 @@ if os.fork(): os._exit(0)
 from kernelcache._store.remote.helper import main; main()"""
 _MAX_ANNOUNCED = 1 << 16
 _PASSED = ("dir", "max_size", "max_files", "remote_mode", "remote_timeout", "trusted_keys")
+# What the helper fetches is not yet used.
+_NOT_PASSED = ("PYTHONPATH", "PYTHONINSPECT", environment.RUN_USES)
 
 _remotes: weakref.WeakValueDictionary[object, Remote] = weakref.WeakValueDictionary()
 _connections: set[socket.socket] = set()
@@ -71,7 +74,7 @@ class _Helper:
         variables = {
             name: value
             for name, value in environment.snapshot().items()
-            if not name.startswith(PREFIX) and name not in ("PYTHONPATH", "PYTHONINSPECT")
+            if not name.startswith(PREFIX) and name not in _NOT_PASSED
         }
         home = __file__.rsplit("/", 4)[0]
         path = [entry for entry in sys.path if isinstance(entry, str)]
@@ -163,9 +166,10 @@ class Remote:
         self._brought.discard(address.name)
         return is_first
 
-    def neighbour(self, address: Address) -> bytes | None:
-        """A sound entry for the same function and arguments."""
-        return self._ask("neighbour", address)[1] or None
+    def similar(self, address: Address) -> list[bytes]:
+        """Entries of the same function: whole with trusted keys, and otherwise their headers."""
+        reply, data = self._ask("similar", address)
+        return list(map(io.BytesIO(data).read, reply.get("sizes", ())))
 
     def family(self, family: str) -> list[str]:
         """The names of its newest entries."""

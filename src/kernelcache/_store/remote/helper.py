@@ -9,6 +9,7 @@ import threading
 import time
 from typing import NoReturn
 
+from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import Address
 from kernelcache._base.settings import Settings, parse_remote
 from kernelcache._store.remote import wire
@@ -17,6 +18,7 @@ from kernelcache._store.remote.backend import Unavailable, in_background
 from kernelcache._store.remote.lease import RENEW_EVERY, Lease
 from kernelcache._store.remote.link import READ, WRITE, Link
 from kernelcache._store.remote.reader import Reader
+from kernelcache._store.remote.similar import Similar
 from kernelcache._store.remote.uploads import Uploads
 
 # How long it goes on uploading for a job that has ended.
@@ -29,6 +31,7 @@ class Helper:
         self._link = Link(settings)
         self._reader = Reader(self._link, settings)
         self._ahead = Ahead(self._reader, settings, self._announce)
+        self._similar = Similar(self._reader)
         self._uploads = Uploads(self._link)
         self._held: set[Lease] = set()
         self._ending: set[Lease] = set()
@@ -45,7 +48,7 @@ class Helper:
                 return
             try:
                 answer = self._answer(request, address, data)
-            except Unavailable:
+            except (Unavailable, BadEntry):
                 answer = {}, b""
             self._reply(connection, *answer)
 
@@ -72,8 +75,9 @@ class Helper:
                 reply, entry = {"damage": answer.damage}, answer.entry
                 if entry and answer.is_usable and answer.was_downloaded:
                     self._ahead.note_hit(entry)
-            case "neighbour":
-                entry = self._ahead.neighbour(address)
+            case "similar":
+                found = self._similar.to(address)
+                return {"sizes": list(map(len, found))}, b"".join(found)
             case "family":
                 page = link.call(READ, lambda: next(link.backend.pages(address.family), []))
                 page.sort(key=lambda item: -item.written)

@@ -1,0 +1,63 @@
+"""`gc --remote`. It needs only the listing, and downloads nothing."""
+
+from __future__ import annotations
+
+import time
+
+import click
+
+from kernelcache._base.quantities import NO_LIMIT
+from kernelcache._cli import output
+from kernelcache._cli.remote_tier import connected
+from kernelcache._cli.tiers import Stored
+from kernelcache._store import listing, trim
+from kernelcache._store.directory import ENTRIES
+
+
+def gc(
+    max_size: int | None,
+    max_files: int | None,
+    older_than: float | None,
+    *,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    if max_size is None and max_files is None and older_than is None:
+        raise click.UsageError(
+            "a remote has no limits of its own. Give --older-than, --max-size or --max-files."
+        )
+    oldest = 0.0 if older_than is None else time.time() - older_than
+    with connected(to_write=not dry_run) as remote:
+        found = sorted(remote.listed(), key=lambda stored: -stored.used)
+        # An entry whose time is unknown is never too old, but is the first to make room.
+        fresh = [stored for stored in found if not 0 < stored.used < oldest]
+        kept = _newest(fresh, max_size or NO_LIMIT, max_files or NO_LIMIT)
+        doomed = list({*found} - {*kept})
+        if not dry_run:
+            remote.remove(doomed)
+    removed, left = (listing.Usage(sum(s.size for s in part), len(part)) for part in (doomed, kept))
+    if as_json:
+        figures = {"removed_files": removed.files, "removed_bytes": removed.bytes}
+        plan = {"dry_run": True, "paths": sorted(s.name for s in doomed)} if dry_run else {}
+        output.print_json({**figures, **plan, **left._asdict()})
+    else:
+        output.line(
+            f"{'Would remove' if dry_run else 'Removed'} {output.amount(removed)} from "
+            f"{remote.name}. {output.amount(left)} {'would be ' if dry_run else ''}left."
+        )
+
+
+def _newest(found: list[Stored], max_size: int, max_files: int) -> list[Stored]:
+    try:
+        trim.check_fit([listing.File(s.used, s.size, ENTRIES, s.name) for s in found], max_size)
+    except trim.TooSmall as error:
+        raise output.Failure(f"{error}. Nothing was deleted. Give a size such as 10G.") from None
+    kept: list[Stored] = []
+    size = 0
+    # One entry that could never fit must not take all older ones with it.
+    for stored in (stored for stored in found if stored.size <= max_size):
+        size += stored.size
+        if size > max_size or len(kept) == max_files:
+            break
+        kept.append(stored)
+    return kept

@@ -1,0 +1,122 @@
+"""`run --bundle` and `run --summary-json`."""
+
+import json
+import sys
+
+import pytest
+import servers
+from harness import needs
+from hosts import CUTE_PROGRAM, Fleet, outcomes
+
+from kernelcache._base.entry import Entry
+from kernelcache._store.bundle import Bundle
+
+
+def held(path):
+    bundle = Bundle(str(path))
+    return [Entry(bundle.get(address), address).header for address in bundle]
+
+
+def numbers(path):
+    return sorted(int(h.inputs["argument n"]) for h in held(path) if h.kind == "result")
+
+
+def test_the_bundle_has_what_was_used_from_each_tier_and_no_more(project):
+    fleet = Fleet(project, servers.shared("mount").variables())
+    fleet.run("other", *range(10, 16))  # three hits make the helper fetch the rest
+    fleet.run("layer", 1, 2, remote=None)
+    fleet.run("ours", 3, 4, remote=None)
+    fleet.cli("layer", "bundle", "job.bundle")
+    project.write(
+        "job.py",
+        """
+        import os, shutil, kernels
+        kernels.main([1, 3, 10, 11, 12, 13])
+        if os.fork() == 0:
+            kernels.main([5])
+            os.kill(os.getpid(), 9)
+        os.wait()
+        shutil.rmtree(os.environ["KERNELCACHE_DIR"], ignore_errors=True)
+        raise SystemExit(7)
+        """,
+    )
+    flags = ("--bundle", "job.bundle", "--summary-json", "summary.json")
+    command = ("run", *flags, "--", sys.executable, "job.py")
+    run = fleet.cli("ours", *command, check=False, read_only="job.bundle", job="nightly")
+    assert (run.status, numbers(project.root / "job.bundle")) == (7, [1, 3, 5, 10, 11, 12, 13])
+    summary = json.loads((project.root / "summary.json").read_text())
+    names = ("exit_status", "compiled", "disk_hits", "layer_hits", "remote_hits", "job")
+    assert [summary[name] for name in names] == [7, 1, 2, 1, 4, "nightly"]
+    assert [event["key"] for event in summary["compiles"]] == ["n=5"]
+    new = fleet.run("new", 1, 5, 13, remote=None, read_only="job.bundle")
+    assert (new.compiles, outcomes(new)) == (0, {"disk_hit": 3})
+
+
+def test_only_the_variant_that_was_used_is_packed_and_it_hits(project):
+    project.write(
+        "main.py",
+        """
+        import kernelcache, probe
+
+        @kernelcache.jit_cache
+        def kernel():
+            probe.compiled()
+            with open("tile" + ".h", "rb") as file:
+                return file.read()
+
+        probe.report(kernel())
+        """,
+    )
+    for text in ("first", "latest"):
+        project.write("tile.h", text)
+        project.run()
+    project.write("tile.h", "first")
+    assert (
+        project.cli("run", "--bundle", "job.bundle", "--", sys.executable, "main.py").compiles == 0
+    )
+    assert sorted(h.kind for h in held(project.root / "job.bundle")) == [
+        *("manifest", "result", "sources")
+    ]
+    env = {"KERNELCACHE_DIR": project.base / "new", "KERNELCACHE_READ_ONLY": "job.bundle"}
+    run = project.run(env=env)
+    assert (run.result, run.compiles) == ("first", 0)
+
+
+@needs("cutlass")
+@pytest.mark.slow
+def test_a_shortcut_hit_packs_the_entry_behind_it(project):
+    project.write("main.py", CUTE_PROGRAM)
+    project.run()
+    project.cli("run", "--bundle", "job.bundle", "--", sys.executable, "main.py")
+    env = {"KERNELCACHE_DIR": project.base / "new", "KERNELCACHE_READ_ONLY": "job.bundle"}
+    assert project.run(env=env).result == [[3.0], "disk_hit", False]
+
+
+@pytest.mark.parametrize("flag", ["--bundle", "--summary-json"])
+def test_a_wrong_file_is_refused_before_the_job_starts(project, flag):
+    script = project.write("train.py", "print('precious')")
+    for path in ("train.py", "missing/file"):
+        run = project.cli("run", flag, path, "--", "touch", "ran", check=False)
+        assert run.status == 1 and path in run.stderr
+    assert "precious" in script.read_text() and not (project.root / "ran").exists()
+
+
+def test_a_bundle_that_would_be_incomplete_does_not_replace_a_good_one(project):
+    fleet = Fleet(project)
+    fleet.cli("a", "run", "--bundle", "job.bundle", "--", sys.executable, "main.py", 1)
+    (temporary := project.base / "tmp").mkdir()
+    for command in (["false"], ["sh", "-c", 'rm -r "$TMPDIR"/kernelcache-run-*']):
+        run = fleet.cli(
+            "a", "run", "--bundle", "job.bundle", *command, check=False, TMPDIR=temporary
+        )
+        assert run.status == 1 and "not writing job.bundle" in run.stderr
+    assert numbers(project.root / "job.bundle") == [1]
+
+
+def test_used_within_refuses_what_it_cannot_honour(project):
+    fleet = Fleet(project)
+    fleet.run("layer", 1)
+    fleet.run("a", 1, 2, read_only=fleet.folder("layer"))
+    for host, age, status in (("layer", "30s", 2), ("a", "1d", 1)):
+        run = fleet.cli(host, "bundle", "b", "--used-within", age, check=False)
+        assert run.status == status and "run --bundle" in run.stderr
