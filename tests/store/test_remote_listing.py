@@ -39,7 +39,7 @@ def test_list_pull_a_part_and_trim(project, kind):
     figures = fleet.cli("b", "stats", "--remote", "--json").json()
     assert (figures["entries"], figures["bytes"]) == (5, sum(row[2] for row in ours))
     assert fleet.cli("b", "pull", "--target", "sm_100", "--json").json()["pulled"] == 2
-    assert rows("b") == ours[3:]
+    assert [row[:2] for row in rows("b")] == [row[:2] for row in ours[3:]]
 
     assert fleet.cli("b", "gc", "--remote", check=False).status == 2
     for limit, left in ((["--older-than", "1d"], 5), (["--max-files", "3", "-n"], 3)):

@@ -105,9 +105,9 @@ def adopt(variables: Mapping[str, str]) -> None:
     _reload()
 
 
-def _parsed(given: Mapping[str, object]) -> dict[str, Any]:
+def _parsed(keywords: Mapping[str, object]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for name, value in given.items():
+    for name, value in keywords.items():
         if name not in PARSERS:
             raise TypeError(f"kernelcache has no setting {name!r}; it has {', '.join(PARSERS)}")
         try:

@@ -54,7 +54,7 @@ IN_TORCH, IN_RUNTIME, IN_TRITON = (
     {row[column]: name for name, row in _NAMES.items() if row[column]} for column in range(3)
 )
 # These would start CUDA if they heard of a GPU, as torch does for a fake tensor.
-_TOLD_THE_TRUTH = ("torch", "kernelcache", "triton", "tilelang", "tvm", "tvm_ffi")
+_TOLD_THE_TRUTH = ("torch.", "kernelcache._adapters.", "triton.", "tilelang.", "tvm.", "tvm_ffi.")
 
 
 class _Fields:
@@ -93,9 +93,8 @@ def _always(answer: Callable[[], Any]) -> Callable[..., Any]:
 
 
 def _for_programs(answer: object, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    caller = str(sys._getframe(2).f_globals.get("__name__"))
-    is_inside = caller.partition(".")[0] in _TOLD_THE_TRUTH
-    if is_inside and not caller.startswith("torch._vendor."):
+    caller = f"{sys._getframe(2).f_globals.get('__name__')}."
+    if caller.startswith(_TOLD_THE_TRUTH) and not caller.startswith("torch._vendor."):
         return original(*args, **kwargs)
     return answer
 

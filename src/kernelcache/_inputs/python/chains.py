@@ -112,6 +112,8 @@ def may_be_monkeypatch(value: Any) -> bool:
     """Of an opaque module's attributes, these are the ones that a program may have set."""
     if type(value) in _DATA:
         return value is not sys.path
+    if type(value) is FunctionType:  # our hook must give the key that the library's function gives
+        value = vars(value).get("_kernelcache_hook", value)
     if isinstance(value, (type, FunctionType)):
         return opaque_package_of(value) is None
     return value is not MISSING and packages.opaque(str(type(value).__module__)) is None
