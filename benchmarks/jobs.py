@@ -26,7 +26,7 @@ OURS = (sys.executable, "-m", "kernelcache")
 TWO_RANKS = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
 # For each job: what comes after `python`, and its variables.
 JOBS = {
-    "fla": ([PROGRAMS / "fla.py"], {}),
+    "fla": ([PROGRAMS / "linear_attention.py"], {}),
     "llama": ([PROGRAMS / "llama.py"], {}),
     "max-autotune": ([PROGRAMS / "llama.py"], {"MODE": "max-autotune-no-cudagraphs"}),
     "extension": ([PROGRAMS / "extension.py"], {}),

@@ -2,11 +2,10 @@
 
     python benchmarks/no_gpu.py [RECORDING]
 
-Without a recording of programs/fla.py, it makes one first, which takes minutes. The status is 1 if
+Without a recording of the job fla, it makes one first, which takes minutes. The status is 1 if
 the job compiles a Triton kernel. It still tunes, since that needs the GPU.
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -22,7 +21,6 @@ def show(_job, what, found, warnings):
 
 
 def main(work, recording=None):
-    os.environ["PYTHONSAFEPATH"] = "1"  # or the script fla.py would hide the package fla
     job = Job("fla", work, types.SimpleNamespace(add=show))
     if recording is None:
         recording = job.recording
