@@ -27,6 +27,7 @@ class Tools:
             (self.folder / name).chmod(0o755)
         with_native_libraries(project).env |= {
             "PATH": f"{self.folder}:{project.env['PATH']}",
+            "CXX": "c++",
             "STARTS": str(self._log),
             "HOLD": str(self.hold),
             "HOME": str(project.base / "home"),

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import types
+from importlib.machinery import PathFinder
 
 
 def compiled():
@@ -47,8 +48,6 @@ class _Finder:
     def find_spec(self, name, path=None, target=None):
         if name not in COUNTERS:
             return None
-        from importlib.machinery import PathFinder
-
         spec = PathFinder.find_spec(name, path)
         if spec is not None:
             execute = spec.loader.exec_module
@@ -59,4 +58,5 @@ class _Finder:
 for _name, _count in COUNTERS.items():
     if _name in sys.modules:
         _count(sys.modules[_name])
-sys.meta_path.insert(0, _Finder())
+# Behind other import hooks, since it does not ask them.
+sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())

@@ -25,6 +25,7 @@ def test_the_quickstart_compiles_once_and_checks_its_number(project):
 
 
 @needs("flash_attn")
+@pytest.mark.slow
 def test_the_warm_up_compiles_with_no_gpu_what_a_job_then_finds(project):
     command = ("run", "--compile-only", "--target", "sm_90a", "--", sys.executable)
     hidden = {"CUDA_VISIBLE_DEVICES": "", "CUTE_DSL_ARCH": None, "QUACK_ARCH": None}

@@ -20,6 +20,7 @@ def test_a_short_soak(project):
 
 
 @needs("obstore", "redis")
+@pytest.mark.slow
 def test_a_short_soak_with_remotes(project):
     servers.program("minio"), servers.program("valkey-server", "redis-server")
     report = project.run(TESTS / "soak", "--seed=1", "--operations=1800", "--remotes").json()

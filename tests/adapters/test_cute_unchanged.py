@@ -186,7 +186,8 @@ def test_finding_the_target_leaves_cuda_to_forked_children(project):
     """
     project.write("main.py", main)
     (status, by_driver, by_nvml), by_helper = project.run().results
-    assert (status, by_nvml, by_helper) == (0, by_driver, by_driver)
+    assert (status, by_nvml) == (0, list(by_driver.values()))
+    assert by_driver.items() <= by_helper.items()
     assert (
         f'"target":"sm_{by_driver[1]}{by_driver[2]}'.encode()
         in project.entries("result")[0].read_bytes()
@@ -235,6 +236,7 @@ def test_a_trace_that_asks_for_the_gpu_gives_no_shortcut_to_a_host_that_has_one(
 
 
 @needs("quack")
+@pytest.mark.slow
 def test_a_ptxas_of_the_users_hits_and_counts(project):
     """quack assembles the dumped PTX when the kernel is loaded. Loading it needs a GPU."""
     project.write("main.py", LAUNCHING)

@@ -92,6 +92,7 @@ def test_the_winner_and_its_kernel_are_stored_and_no_candidate_is(project):
     assert project.events()[4]["reason"].startswith("argument x was (float32, ([256])")
 
 
+@pytest.mark.slow
 def test_instrumented_kernels_and_the_modes(project):
     project.program(
         ADD,

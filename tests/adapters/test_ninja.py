@@ -289,7 +289,8 @@ def test_torch_after_a_killed_build_and_on_a_host_with_no_compiler(project, wher
     tools.hold.touch()
     try:
         killed = project.start("-m", "kernelcache", "run", "--", sys.executable, "main.py")
-        wait_until(lambda: any(" -c " in line for line in tools.starts()))
+        wait_until(lambda: killed.process.poll() or any(" -c " in line for line in tools.starts()))
+        assert killed.process.poll() is None, killed.so_far()
         killed.stop()
         assert project.run_cached(env={"HOLD": ""}).result == "built"
     finally:

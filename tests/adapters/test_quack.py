@@ -75,6 +75,7 @@ def test_quacks_switches_and_attributes_keep_their_meaning(project):
 
 
 @needs("quack")
+@pytest.mark.slow
 def test_quacks_compile_pool_fills_our_cache(project):
     project.write("main.py", QUACK)
     polling = """if True:
@@ -95,6 +96,7 @@ def test_quacks_compile_pool_fills_our_cache(project):
     assert (caller["outcome"], caller["reason"]) == ("disk_hit", "")
 
 
+@pytest.mark.slow
 def test_torchs_vendored_quack(project):
     import torch
 

@@ -22,7 +22,7 @@ def outcomes(project):
     [
         "c",
         pytest.param("tvm_ffi", marks=needs_nvcc),
-        pytest.param("cython", marks=needs_nvcc),
+        pytest.param("cython", marks=[needs_nvcc, pytest.mark.slow]),
         pytest.param("cutedsl", marks=[needs_nvcc, needs("cutlass")]),
         pytest.param("nvrtc", marks=pytest.mark.gpu),
     ],
@@ -120,6 +120,7 @@ def test_jit_is_cached_in_both_styles_with_sizes_left_open(project):
     assert "dtype" in warm.results[0] and warm.results[1] == [[3, 3], [3, 3, 3], [5, 5]]
 
 
+@pytest.mark.slow
 def test_process_workers_fill_the_cache_after_a_late_enable(project):
     program(
         project,
@@ -178,9 +179,9 @@ def test_no_compile_names_the_argument_also_in_par_compile(project):
 def test_our_switches(project):
     program(project, "    probe.report([on_cpu(scale()), on_cpu(scale())])")
     assert project.forked(env={"KERNELCACHE_DISABLE": 1}).compiles == 1
-    assert not project.cache.exists()
+    assert not (project.entries() or project.events())
     assert project.forked(env={"KERNELCACHE_ADAPTERS": "-tilelang"}).compiles == 1
-    assert not project.cache.exists() and list((project.base / "own").rglob("kernel_lib.so"))
+    assert not project.entries() and list((project.base / "own").rglob("kernel_lib.so"))
     assert project.forked().compiles == 1
     assert project.forked(env={"KERNELCACHE_RECOMPILE": 1}).compiles == 1
     assert "KERNELCACHE_RECOMPILE" in project.reason()

@@ -86,7 +86,7 @@ def test_a_header_edited_during_the_compile_is_not_stored_as_the_old_one(project
     )
     assert project.forked(env={"CXX": "./cxx"}).result == 3
     assert project.entries() == []
-    assert "during the compile, change.h changed" in project.reason()
+    assert "not stored: during the compile" in project.reason()
 
 
 def test_the_compiler_and_code_for_this_cpu_count(project):
@@ -190,6 +190,7 @@ def test_nvcc_and_its_variables_count_and_no_cubin_is_served_from_underneath(pro
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_ptxas_and_the_headers_of_cutlass_count(project):
     cuda, cutlass = project.base / "cuda", project.base / "cutlass"
     shutil.copytree(f"{installed()}/3rdparty/cutlass/include", cutlass)

@@ -66,7 +66,7 @@ HELION = """
         report(torch.equal(add(x, y), x + y))
 """
 LISTED = "configs=[helion.Config(block_sizes=[n, 32]) for n in (8, 16, 32)]"
-SEARCHED = """autotune_effort="quick", autotune_max_generations=1, autotune_budget_seconds=3"""
+SEARCHED = """autotune_effort="quick", autotune_max_generations=1, autotune_budget_seconds=9"""
 MODEL = """
     torch._inductor.config.compile_threads = int(os.environ["THREADS"])
     if torch._inductor.config.compile_threads > 1:

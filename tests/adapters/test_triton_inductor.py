@@ -1,5 +1,6 @@
 """Inductor's compile workers, which need no GPU."""
 
+import pytest
 import triton_harness
 from harness import needs
 
@@ -66,6 +67,7 @@ def outcomes(project):
     return [event["outcome"] for event in project.events() if event["op"] == "triton_fill"]
 
 
+@pytest.mark.slow
 def test_workers_compile_a_kernel_once_and_follow_the_parents_settings(project):
     project.write("main.py", MAIN)
     expected = [[True, True], True, True]

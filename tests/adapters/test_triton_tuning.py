@@ -165,7 +165,9 @@ def test_a_candidate_that_the_host_let_down_is_tried_again(fill, fault, compiles
 @pytest.mark.dsl
 def test_threads_and_forks_make_the_same_bytes_and_the_same_errors_as_one_core(fill):
     fill.edit(
-        "main.py", "if __name__", "during_compile.append(lambda: print(os.getpid()))\nif __name__"
+        "main.py",
+        "if __name__",
+        "during_compile.append(lambda: os.write(1, b'%d\\n' % os.getpid()))\nif __name__",
     )
     made, errors, compilers = [], [], []
     for jobs in (1, 3, 6):

@@ -96,7 +96,8 @@ def test_stats_counts_and_blames_the_argument(filled):
     stats = data("stats")
     counts = [stats[name] for name in ("compiled", "disk_hits", "remote_hits", "entries")]
     assert (counts, stats["hit_rate"]) == ([4, 4, 0, 4], 0.5)
-    assert stats["bytes"] == sum(p.stat().st_size for p in filled.cache.glob("*-v1/**/*-*"))
+    files = [path for path in filled.cache.glob("*-v1/**/*") if path.is_file()]
+    assert stats["bytes"] == sum(path.stat().st_size for path in files)
     assert stats["saved_ms"] == pytest.approx(sum(e["saved_ms"] for e in filled.events()))
     assert {f["op"]: f["compiled"] for f in stats["functions"]} == {
         "main.softmax": 3,
@@ -232,6 +233,7 @@ def test_verify_finds_damage_and_repair_removes_only_that(filled):
 
 
 def test_gc_by_age_count_and_size(filled):
+    shutil.rmtree(filled.cache / "hashes-v1")  # memos would go before any entry
     for days, arguments in ((40, "n=1536"), (20, "n=2048"), (10, "n=1024")):
         os.utime(path_of(filled, arguments), (time.time() - days * 86400,) * 2)
 
@@ -339,9 +341,9 @@ def test_only_our_own_files_are_deleted(filled, is_cache):
 
 
 def test_clear_asks_only_at_a_terminal(filled):
-    assert "Delete 7 files" in in_terminal(filled, "clear", typed=b"n\n")
+    assert "Delete 9 files" in in_terminal(filled, "clear", typed=b"n\n")
     assert len(filled.entries()) == 6
-    assert "Removed 7 files" in filled.cli("clear").stdout
+    assert "Removed 9 files" in filled.cli("clear").stdout
     assert [path.name for path in filled.cache.rglob("*") if path.is_file()] == ["lock"]
     assert filled.run().compiles == 4
     assert data("why")[0]["reason"] == "first compile"
@@ -353,7 +355,7 @@ def test_a_file_that_cannot_be_deleted_is_an_error(filled, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "unlink", refuse)
-        assert "cannot delete 7 files" in cli("clear", status=1)
+        assert "cannot delete 9 files" in cli("clear", status=1)
 
 
 @pytest.mark.parametrize("command", REPORTING)

@@ -51,8 +51,9 @@ def recorded(project):
     project.cli("run", "--record", "k.jsonl", "--", sys.executable, "main.py", "")
     project.edit("kernels.py", "FACTOR = 2", "FACTOR = 3")
     project.compiles = project.write("compiles", "")
-    (project.base / "tmp").mkdir()
-    project.env |= {"KERNELCACHE_JOBS": "1", "TMPDIR": str(project.base / "tmp")}
+    project.tmp = project.base / ("longer than a socket's address " * 4).strip()
+    project.tmp.mkdir()
+    project.env |= {"KERNELCACHE_JOBS": "1", "TMPDIR": str(project.tmp)}
     project.ahead = lambda first: project.cli(
         "run", "--ahead", "k.jsonl", "--", sys.executable, "main.py", first
     )
@@ -62,7 +63,7 @@ def recorded(project):
 def has_left_nothing(project):
     pids = project.compiles.read_text().split()[1::2]
     is_alive = any(os.path.exists(f"/proc/{pid}") for pid in pids)
-    return not is_alive and not os.listdir(project.base / "tmp")
+    return not is_alive and not os.listdir(project.tmp)
 
 
 def test_workers_compile_in_the_order_of_need_and_the_job_hits(recorded):

@@ -51,7 +51,8 @@ def test_the_environment_and_signal_masks_are_as_without_us(flags, project):
     command = [
         "sh",
         "-c",
-        "env | grep -v '^PYTHONPATH=\\|^_KERNELCACHE' | sort; grep '^Sig[BI]' /proc/self/status",
+        "env | grep -v '^PYTHONPATH=\\|^_KERNELCACHE\\|^DG_JIT' | sort;"
+        " grep '^Sig[BI]' /proc/self/status",
     ]
     env = dict.fromkeys(["LANG", "LC_ALL", "LC_CTYPE"])
     assert (

@@ -60,6 +60,7 @@ def test_another_user_with_no_writable_folder_hits(fleet, form):
         Path(public, "main.py").write_text(
             # This interpreter may lie where others cannot read, so it imports first.
             "import os, logging, kernels, kernelcache._store.shared\n"
+            "import kernelcache._engine.function\n"
             f"os.setgroups([]), os.setgid({NOBODY}), os.setuid({NOBODY})\n"
             "kernels.main([1, 2])\n"
         )

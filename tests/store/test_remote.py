@@ -393,6 +393,7 @@ def test_other_clouds_are_asked_through_their_own_variables(project, scheme):
 @pytest.mark.dsl
 @needs("cutlass", "numpy")
 @pytest.mark.parametrize("kind", ["minio"])
+@pytest.mark.slow
 def test_a_cute_kernel_runs_on_a_host_that_never_compiled_it(fleet):
     fleet.project.write("scale.py", CUTE_PROGRAM)
 

@@ -72,6 +72,7 @@ def test_one_waiter_takes_over_from_a_holder_that_is_killed(fleet, server):
     assert outcomes(*runs) == {"compiled": 1, "waited": 2}
 
 
+@pytest.mark.slow
 def test_the_lease_of_a_dead_host_expires_and_a_live_one_is_renewed(project):
     """All stores at once, since this takes as long as a lease lasts."""
     fleet, cases = Fleet(project, PATIENT), {}
@@ -194,6 +195,7 @@ def test_hosts_do_not_queue_up_for_a_result_that_is_never_stored(fleet):
 
 
 @each_server
+@pytest.mark.slow
 def test_the_server_restarts_while_a_host_compiles(project, tmp_path, kind):
     with servers.running(kind, tmp_path) as server:
         fleet = Fleet(project, server.variables() | PATIENT)

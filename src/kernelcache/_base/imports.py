@@ -34,7 +34,7 @@ def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
         execute()
         callback(module)
 
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:
         __import__(name)  # waits for another thread that is still running the module
         callback(sys.modules[name])
     else:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, MutableMapping
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast, overload
 
+from kernelcache._base import forks  # noqa: F401 (its hook must be set before the first call imports)
 from kernelcache._base.codec import Codec
 from kernelcache._base.encoding import MISSING
 from kernelcache._base.fast_path import Totals, careful

@@ -22,13 +22,23 @@ from kernelcache._store.lock import Got
 from kernelcache._store.tiers import Store
 
 # In the folder that `run --ahead` names. Its workers stand still while anyone is connected.
-PAUSE_SOCKET = "pause"
+_PAUSE_SOCKET = "pause"
 # Stopping them takes a millisecond, unless their owner is itself stuck.
 _PAUSE_TIMEOUT = 1.0
 
 passes_over_busy: ContextVar[bool] = ContextVar("passes_over_busy", default=False)
 # Set in a worker of `run --ahead`: how many seconds the job may wait for its present compile.
 ahead_seconds: ContextVar[float | None] = ContextVar("ahead_seconds", default=None)
+
+
+@contextlib.contextmanager
+def pause_socket(folder: str) -> Iterator[str]:
+    """By way of a descriptor, since a socket's address holds only 107 bytes."""
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{_PAUSE_SOCKET}"
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager
@@ -82,6 +92,7 @@ def ahead_paused() -> Iterator[None]:
             with contextlib.suppress(OSError):  # they have finished
                 connection = cleanup.enter_context(socket.socket(socket.AF_UNIX))
                 connection.settimeout(_PAUSE_TIMEOUT)
-                connection.connect(f"{folder}/{PAUSE_SOCKET}")
+                with pause_socket(folder) as address:
+                    connection.connect(address)
                 connection.recv(1)
         yield

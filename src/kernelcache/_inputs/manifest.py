@@ -70,7 +70,9 @@ class Manifest:
 
     def include(self, other: Manifest) -> None:
         for name, found in list(other.inputs.items()):
-            if not (self.made and found.kind in PATHS and self.has_made(found.subject)):
+            # A default was made by the compile and still counts: see `settle`.
+            may_be_output = self.made and found.kind in PATHS and found.kind != DEFAULT
+            if not (may_be_output and self.has_made(found.subject)):
                 self.inputs.setdefault(name, found)
         self.made |= other.made
         self.modules |= other.modules

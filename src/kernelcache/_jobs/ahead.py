@@ -25,7 +25,7 @@ from kernelcache._base.environment import AHEAD
 from kernelcache._base.profiles import Profile
 from kernelcache._base.recording import Recorded
 from kernelcache._engine.sinks import recorder
-from kernelcache._engine.waiting import PAUSE_SOCKET
+from kernelcache._engine.waiting import pause_socket
 from kernelcache._jobs import replay, schedule
 from kernelcache._jobs import task as tasks
 from kernelcache._jobs.process import Process
@@ -43,7 +43,8 @@ def start(recorded: Sequence[Recorded], environment: Mapping[str, str]) -> dict[
     folder, job = tempfile.mkdtemp(prefix="kernelcache-ahead-"), os.getpid()
     try:
         with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(f"{folder}/{PAUSE_SOCKET}")
+            with pause_socket(folder) as address:
+                listener.bind(address)
             listener.listen()
             if (child := os.fork()) == 0:
                 _detach(listener, folder, job, recorded, environment)

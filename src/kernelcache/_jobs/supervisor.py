@@ -107,6 +107,7 @@ def _wait(child: int, witness: _Witness) -> int:
             return os.waitstatus_to_exitcode(status)
         if asked_to_stop and os.waitid(os.P_PID, child, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
             _take(asked_to_stop)  # the shell waits for us to stop
+            asked_to_stop = None  # a waiting SIGCHLD is read before the SIGCONT that woke us
 
 
 def _take(number: int) -> None:

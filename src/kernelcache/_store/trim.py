@@ -20,6 +20,7 @@ from kernelcache._store.directory import (
     ENTRIES,
     EVENTS,
     EVICTED,
+    HASHES,
     TEMPORARY,
     TOUCH_INTERVAL,
     Directory,
@@ -34,7 +35,7 @@ HEADROOM = 0.9
 ABANDONED_AFTER = 3600
 WRITTEN_WITHIN = 60
 EVENTS_KEPT_FOR = 30 * 86400
-# Event files are always recent, and would otherwise push kernels out of a full cache.
+# Event files and memos are always recent, and would otherwise push kernels out of a full cache.
 EVENTS_SHARE = 0.25
 # Below this, a size limit that the entries exceed one by one has the wrong unit.
 _DOUBTFUL_SIZE = 1 << 20
@@ -161,7 +162,7 @@ def _choose(files: list[File], limit: Usage, share: float) -> tuple[list[File], 
             if now - file.used >= WRITTEN_WITHIN:
                 doomed.append(file)
             continue
-        if kind == EVENTS:
+        if kind in (EVENTS, HASHES):
             is_surplus = (
                 event_size + file.size > limit.bytes * EVENTS_SHARE
                 or event_files >= limit.files * EVENTS_SHARE
@@ -176,7 +177,7 @@ def _choose(files: list[File], limit: Usage, share: float) -> tuple[list[File], 
             continue
         kept.append(file)
         size, count, entries = size + file.size, count + 1, entries + (kind == ENTRIES)
-        if kind == EVENTS:
+        if kind in (EVENTS, HASHES):
             event_size, event_files = event_size + file.size, event_files + 1
     return kept, doomed
 

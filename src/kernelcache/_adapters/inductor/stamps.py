@@ -30,7 +30,7 @@ _OWN_NAMESPACES = {
     *("aten", "prim", "prims", "inductor", "rngprims", "debugprims", "mkl", "mkldnn", "onednn"),
     *("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"),
     *("fsdp", "symm_mem", "profiler", "quantized", "_quantized", "quantized_decomposed"),
-    *("streams", "export", "device_mesh"),
+    *("streams", "export", "device_mesh", "higher_order"),
 }
 # A kernel for one of these runs while AOTAutograd traces, and so ends up in the graph.
 _TRACED_KEYS = ("Autograd", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA")

@@ -50,6 +50,7 @@ def install() -> None:
     wrap(CoordescTuner, "autotune", _descend)
     wrap(CachingAutotuner, "precompile", _keep_torchs_winner)
     wrap(CachingAutotuner, "recheck_autotune_cache", _move_to_this_folder)
+    wrap(CachingAutotuner, "recheck_autotune_cache", _with_torchs_ptxas)
     wrap(CachingAutotuner, "_precompile_config", _with_torchs_ptxas)
 
 
@@ -148,7 +149,8 @@ def _move_to_this_folder(original: Any, kernel: Any, *args: Any, **kwargs: Any) 
 def _with_torchs_ptxas(original: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
     """Inductor switches this process to torch's ptxas only if a compile finds no worker ready.
 
-    A winner that is compiled here must get the same ptxas at each start, or it would miss.
+    Kernels that come later, the user's too, must get the same ptxas at each start, or they would
+    miss. So loading a stored graph switches too.
     """
     if is_on("inductor"):
         # Generated kernels hold this memoised hash, which Inductor too takes before the switch.
