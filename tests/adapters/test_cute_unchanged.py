@@ -189,7 +189,7 @@ def test_finding_the_target_leaves_cuda_to_forked_children(project):
     assert (status, by_nvml) == (0, list(by_driver.values()))
     assert by_driver.items() <= by_helper.items()
     assert (
-        f'"target":"sm_{by_driver[1]}{by_driver[2]}'.encode()
+        f'"target":"sm_{by_nvml[1]}{by_nvml[2]}'.encode()
         in project.entries("result")[0].read_bytes()
     )
 

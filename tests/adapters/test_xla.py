@@ -19,7 +19,7 @@ MAIN = """
 
     def compile(backend, module, devices, options, callbacks):
         folder = options.executable_build_options.debug_options.xla_gpu_per_fusion_autotune_cache_dir
-        found.append(len(glob.glob(f"{folder}/*.*")) if folder else None)
+        found.append(len(glob.glob(f"{folder}/**/*.*", recursive=True)) if folder else None)
         return original(backend, module, devices, options, callbacks)
 
     def step(x):
