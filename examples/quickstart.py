@@ -6,26 +6,21 @@ import sys
 import tempfile
 import time
 
-import numpy
-
 import kernelcache
+
+SIZE = 2000
 
 
 @kernelcache.jit_cache
 def compile_scale(factor):
-    # Imported here, so a process that finds the kernel in the cache never imports the DSL.
-    import cutlass
-    from cutlass import cute
-
     @cute.jit
     def scale(x: cute.Tensor):
-        for i in range(x.shape[0]):
+        # Unrolled, so that the compiler has as much to do as for a real kernel.
+        for i in cutlass.range_constexpr(SIZE):
             x[i] = x[i] * factor
 
     on_the_host = cutlass.AddressSpace.generic
-    x = cute.runtime.make_fake_compact_tensor(
-        cutlass.Float32, (cute.sym_int(),), memspace=on_the_host
-    )
+    x = cute.runtime.make_fake_compact_tensor(cutlass.Float32, (SIZE,), memspace=on_the_host)
     return cute.compile(scale, x, options="--enable-tvm-ffi")
 
 
@@ -33,7 +28,7 @@ def one_process(label):
     started = time.perf_counter()
     scale = compile_scale(3)
     elapsed = time.perf_counter() - started
-    x = numpy.full(4, 14, dtype=numpy.float32)
+    x = numpy.full(SIZE, 14, dtype=numpy.float32)
     scale(x)
     assert (x == 42).all()
     compiles = compile_scale.cache_info().misses
@@ -42,6 +37,12 @@ def one_process(label):
 
 if __name__ == "__main__":
     if sys.argv[1:]:
+        # Before the clock starts, since no cache shortens an import.
+        import cutlass
+        import numpy
+        import tvm_ffi  # noqa: F401
+        from cutlass import cute
+
         one_process(sys.argv[1])
     else:
         with tempfile.TemporaryDirectory() as empty:
