@@ -53,6 +53,11 @@ CASES = {
     ),
     "package data": reads({"pkg/n": "2", "pkg/__init__.py": ""}, "pkgutil.get_data('pkg', 'n')"),
     "exec": reads({"cfg": "N = 2"}, "exec(open('cfg').read(), ns := {}) or ns['N']"),
+    "below the temporary folder": reads(
+        N,
+        "[make(dir=HERE).close() for make in MAKERS] and open('n.txt').read()",
+        "MAKERS = tempfile.TemporaryFile, tempfile.NamedTemporaryFile",
+    ),
     "descriptor": reads(N, "os.read(os.open('n.txt', os.O_RDONLY), 1)"),
     "copy": reads(N, "open(shutil.copy('n.txt', tempfile.mkdtemp())).read()"),
     "link": reads(

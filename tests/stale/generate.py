@@ -94,7 +94,9 @@ class Strand:
                     )
             own = f"{route.setup}\ndef get(): return ({route.read}){'()' * bool(index)}"
             for path, text in ((f"layer{index}.py", own), *route.files):
-                found[path] = self._named(f"{start}\n{text}".replace("$", held), index)
+                is_module = path.endswith(".py") and path != "gen.py"
+                whole = f"{start * is_module}\n{text}"
+                found[path] = self._named(whole.replace("$", held), index)
         return {
             f"{self.name}/{path}": _with_imports(self._named(text)) for path, text in found.items()
         } | {f"{self.name}.txt": str(self.number)}

@@ -62,7 +62,9 @@ def _made(_frame: FrameType, path: Any, *_: object) -> None:
 
 def _opened(frame: FrameType, path: Any, _mode: object, flags: int) -> None:
     if flags & (os.O_TRUNC | os.O_EXCL):
-        _made(frame, path)
+        # tempfile names the folder that it opens a file in. What that holds already is not ours.
+        if not (isinstance(path, int) or os.access(os.fsdecode(path) + "/", os.F_OK)):
+            _made(frame, path)
     elif not flags & os.O_WRONLY:
         _note(frame, FILE, path)
 
