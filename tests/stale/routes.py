@@ -293,7 +293,8 @@ OBSERVED = _routes({
         "(P.parent.parent / '~.txt').read_bytes()", "P = pathlib.Path(__file__)"),
     "json": _observed("json.load(open(os.path.abspath('~.txt')))"),
     "eval of a file": _observed("eval(open('~.txt').read(), {})"),
-    "memoised read": _observed("f()", "f = functools.cache(lambda: open('~.txt').read())"),
+    # Not edited between calls: a hit leaves the memo empty, so only a cached run sees the edit.
+    "memoised read": ("f = functools.cache(lambda: open('~.txt').read())", "int(f())"),
     "read on a pool": _observed(
         "pool.submit(pathlib.Path('~.txt').read_text).result()",
         "import concurrent.futures as futures\npool = futures.ThreadPoolExecutor(1)"),
