@@ -86,7 +86,7 @@ def test_a_header_edited_during_the_compile_is_not_stored_as_the_old_one(project
     )
     assert project.forked(env={"CXX": "./cxx"}).result == 3
     assert project.entries() == []
-    assert "not stored: during the compile" in project.reason()
+    assert "during the compile, edited.h was a file, now absent" in project.reason()
 
 
 def test_the_compiler_and_code_for_this_cpu_count(project):

@@ -58,6 +58,11 @@ CASES = {
         "[make(dir=HERE).close() for make in MAKERS] and open('n.txt').read()",
         "MAKERS = tempfile.TemporaryFile, tempfile.NamedTemporaryFile",
     ),
+    "created only if absent": reads(
+        N,
+        "create() or open('n.txt').read()",
+        "def create():\n  try: open('n.txt', 'x').write('1')\n  except FileExistsError: pass",
+    ),
     "descriptor": reads(N, "os.read(os.open('n.txt', os.O_RDONLY), 1)"),
     "copy": reads(N, "open(shutil.copy('n.txt', tempfile.mkdtemp())).read()"),
     "link": reads(

@@ -61,7 +61,9 @@ def _made(_frame: FrameType, path: Any, *_: object) -> None:
 
 
 def _opened(frame: FrameType, path: Any, _mode: object, flags: int) -> None:
-    if flags & (os.O_TRUNC | os.O_EXCL):
+    if flags & os.O_EXCL:
+        _made_if_absent(frame, path)
+    elif flags & os.O_TRUNC:
         # tempfile names the folder that it opens a file in. What that holds already is not ours.
         if not (isinstance(path, int) or os.access(os.fsdecode(path) + "/", os.F_OK)):
             _made(frame, path)
@@ -69,8 +71,8 @@ def _opened(frame: FrameType, path: Any, _mode: object, flags: int) -> None:
         _note(frame, FILE, path)
 
 
-def _made_folder(frame: FrameType, path: Any, *_: object) -> None:
-    if not os.access(path, os.F_OK):
+def _made_if_absent(frame: FrameType, path: Any, *_: object) -> None:
+    if not (isinstance(path, int) or os.access(path, os.F_OK)):
         _made(frame, path)
 
 
@@ -115,7 +117,7 @@ AUDITED: dict[str, Callable[..., None]] = {
     "os.listdir": lambda frame, path: _note(frame, FOLDER, path),
     "os.scandir": lambda frame, path: _note(frame, FOLDER, path),
     "sqlite3.connect": lambda frame, path: _note(frame, FILE, path),
-    "os.mkdir": _made_folder,
+    "os.mkdir": _made_if_absent,
     "os.rename": _linked,
     "os.link": _linked,
     "ctypes.dlopen": _loaded,
