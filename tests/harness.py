@@ -106,6 +106,13 @@ def wait_until(condition, timeout=120):
         time.sleep(0.01)
 
 
+def is_running(pid):
+    """An orphan that has ended is listed until the system's first process collects it."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
+    return False
+
+
 def lock_waiters(cache):
     """As the kernel sees them."""
     inode = f":{(cache / 'lock').stat().st_ino} "
@@ -180,7 +187,9 @@ class Project:
 
     def events(self):
         files = self.cache.glob("events-v1/*.jsonl")
-        events = [json.loads(line) for path in files for line in path.read_text().splitlines()]
+        # A writer that sees half of another's line starts with an empty one.
+        lines = filter(None, (line for path in files for line in path.read_text().splitlines()))
+        events = map(json.loads, lines)
         return sorted(events, key=lambda event: event["time"])
 
     def reason(self):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import triton_harness
-from harness import needs, wait_until
+from harness import is_running, needs, wait_until
 
 from kernelcache._base.entry import Entry
 
@@ -197,7 +197,7 @@ def test_ctrl_c_ends_the_compilers_and_stores_no_failure(fill):
     os.killpg(job.process.pid, signal.SIGINT)
     run = job.finish(check=False, timeout=60)
     assert (run.stderr.splitlines()[-1], run.stdout) == ("KeyboardInterrupt", "")
-    assert [pid for pid in pids.read_text().split() if os.path.exists(f"/proc/{pid}")] == []
+    wait_until(lambda: not any(map(is_running, pids.read_text().split())), timeout=5)
     assert stored(fill, "failure") == []
 
 

@@ -9,7 +9,7 @@ import threading
 import time
 
 import pytest
-from harness import wait_until
+from harness import is_running, wait_until
 
 import kernelcache
 from kernelcache import adapter
@@ -177,7 +177,7 @@ def test_ctrl_c_leaves_no_worker_and_no_compiler_behind(project, jobs, send):
     wait_until(lambda: pids.read_text().count("\n") == jobs)
     send(job.process.pid, signal.SIGINT)
     assert job.finish(timeout=60).result == 1
-    assert [pid for pid in pids.read_text().split() if os.path.exists(f"/proc/{pid}")] == []
+    wait_until(lambda: not any(map(is_running, pids.read_text().split())), timeout=5)
 
 
 GIB = 1 << 30

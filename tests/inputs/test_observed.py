@@ -37,6 +37,7 @@ HERE = Path(__file__).parent
 CC = {"tools/bin/mycc": "#!/bin/sh\necho 2"}
 N = {"n.txt": "2"}
 HEADER = {"include/n.h": "#define N 2", "k.c": '#include "n.h"\nN'}
+ATTEMPT = "def attempt(f, *args):\n  try: f(*args)\n  except OSError: pass"
 GENERATOR = {"gen.py": "import sizes\nprint(sizes.N)"}
 
 
@@ -63,6 +64,28 @@ CASES = {
         "create() or open('n.txt').read()",
         "def create():\n  try: open('n.txt', 'x').write('1')\n  except FileExistsError: pass",
     ),
+    "linked only if absent": reads(
+        N | {"usual": "1"}, "attempt(os.link, 'usual', 'n.txt') or open('n.txt').read()", ATTEMPT
+    ),
+    "replaced only if there is a new one": reads(
+        N, "attempt(os.replace, 'new', 'n.txt') or open('n.txt').read()", ATTEMPT
+    ),
+    "folder that is there already": reads(
+        {"built/n": "2"},
+        "attempt(os.rename, tempfile.mkdtemp(), 'built') or open('built/n').read()",
+        ATTEMPT,
+    ),
+    "written by a shell only if absent": reads(
+        N, "out('[ -f n.txt ] || echo 1 > n.txt; cat n.txt', shell=True)"
+    ),
+    "appended to by a shell": reads(N, "out(': >> n.txt; cat n.txt', shell=True)"),
+    "copied only if absent": reads(
+        N | {"usual": "1"}, "out('cp -n usual n.txt; cat n.txt', shell=True)"
+    ),
+    "link that is made again": reads(
+        N, "out('ln -sf n.txt l; cat l', shell=True)", "out('ln -sf n.txt l', shell=True)"
+    ),
+    "option that names no output": reads(N, "out(['grep', '[0-9]', '-o', 'n.txt'])"),
     "descriptor": reads(N, "os.read(os.open('n.txt', os.O_RDONLY), 1)"),
     "copy": reads(N, "open(shutil.copy('n.txt', tempfile.mkdtemp())).read()"),
     "link": reads(

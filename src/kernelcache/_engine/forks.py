@@ -35,7 +35,7 @@ class Forks:
     """Each can call any of `functions`. Raises OSError where the system has no room for them."""
 
     def __init__(self, count: int, functions: Functions) -> None:
-        self._is_stuck = False
+        self._is_stuck = self._is_interrupted = False
         self._ours, theirs = map(
             list, zip(*(socket.socketpair() for _ in range(count)), strict=True)
         )
@@ -73,6 +73,7 @@ class Forks:
             self._idle.put(connection)
 
     def interrupt(self) -> None:
+        self._is_interrupted = True
         self._signal(signal.SIGINT)
 
     def close(self) -> None:
@@ -82,6 +83,9 @@ class Forks:
         if self._is_stuck:
             self._signal(signal.SIGKILL)
         try:
+            if self._is_interrupted:  # a compiler that was just starting may have missed the signal
+                os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
+                self._signal(signal.SIGKILL)
             os.waitpid(self._pid, 0)
         except ChildProcessError:  # the job reaps its children by itself
             pass

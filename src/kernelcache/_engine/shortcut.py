@@ -235,7 +235,7 @@ class Call(Compile[Any]):
         tied = {
             root
             for path, root in self._paths.items()
-            if not manifest.has_made(path)
+            if not manifest.outputs.holds(path)
             and not any(roots.holds(path.rstrip("/"), r) for r in read)
         }
         folders = {*map(roots.locate, self._paths.values()), *self.scanned.scan.values.folders}

@@ -30,7 +30,12 @@ _SITE = os.path.join(os.path.dirname(__file__), "site")
 
 
 def send(path: str, found: Manifest) -> None:
-    lists = [[*found.inputs.values()], [*found.made], found.untracked, found.unknown_programs]
+    lists = [
+        [*found.inputs.values()],
+        found.outputs.before,
+        found.untracked,
+        found.unknown_programs,
+    ]
     with open(path, "ab", buffering=0) as file:
         file.write(json.dumps([*lists, found.is_declared]).encode() + b"\n")
 
@@ -51,7 +56,7 @@ def _report_file(observation: Observation, *, is_due: bool) -> str:
                     else:  # a later process can only check its own variables and packages
                         found.add(one.kind, one.subject, one.label)
                 found.untracked += untracked
-            manifest.made.update(made)
+            manifest.outputs.update(made)
             manifest.unknown_programs += unknown_programs
             manifest.is_declared |= is_declared
 

@@ -197,7 +197,7 @@ class Command:
         stems = [os.path.splitext(os.path.basename(word))[0] for word in sources]
         for made in ("a.out", *(stem + end for stem in stems for end in (".o", ".cubin", ".ptx"))):
             if not any(word.startswith("-o") for word in given):
-                manifest.note_made(os.path.join(cwd, made))
+                manifest.outputs.expect(os.path.join(cwd, made))
         for home in {os.path.dirname(os.path.dirname(os.path.realpath(p))) for p in (*found, path)}:
             for name in files.names_in(f"{home}/nvvm/libdevice"):  # so that a reason can name it
                 manifest.add(FILE, f"{home}/nvvm/libdevice/{name}", TOOLCHAIN_FILE + name)
@@ -205,20 +205,20 @@ class Command:
     def _add_named(self, name: str, given: Sequence[str], cwd: str) -> None:
         words = [word.partition("=")[2] if word[:1] == "-" else word.lstrip("@") for word in given]
         paths = [os.path.join(cwd, word) if word else "" for word in words]
-        outputs = [
-            path for before, path in zip(["", *given], paths, strict=False) if before == "-o"
-        ]
-        outputs += paths[-1:] if name in ("cp", "mv", "ln", "install", "tee") else []
-        for path in outputs:
-            if not os.path.isdir(path):
-                self.manifest.note_made(path)
-        for path in filter(None, [path for path in paths if path not in outputs]):
+        outputs = {index for index, before in enumerate(given[:-1], 1) if before == "-o"}
+        if given and name in ("cp", "mv", "ln", "install", "tee"):
+            outputs.add(len(given) - 1)
+        if name == "grep" or (name == "tee" and not {"-a", "--append"}.isdisjoint(given)):
+            outputs.clear()
+        for path in [path for index, path in enumerate(paths) if path and index not in outputs]:
             if shell.UNKNOWN in path:
                 raise ValueError("it computes a path")
             if os.path.isdir(path):
                 add_folder(self.manifest, path, _MAX_FILES)
             elif os.path.exists(path) or re.fullmatch(r"[\w/+@~ .-]*[/.][\w-]+", path):
                 self.manifest.add(FILE, path)
+        for index in outputs:
+            self.manifest.outputs.expect(paths[index])
         if name == "ls" and not any(paths):
             self.manifest.add(FOLDER, cwd or ".")
 

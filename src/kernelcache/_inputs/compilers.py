@@ -51,7 +51,7 @@ def add_run(
     quoted = map(flags.quoted, arguments)
     text = "\n".join([*quoted, *(variables.get(name, "") for name in with_flags)])
     for path in _OUTPUT.findall(text):
-        manifest.note_made(os.path.join(cwd, path))
+        manifest.outputs.expect(os.path.join(cwd, path))
 
     def listed(*names: str) -> list[str]:
         values = filter(None, map(variables.get, names))

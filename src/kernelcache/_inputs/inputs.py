@@ -62,7 +62,7 @@ class Inputs:
     def made(self, *paths: StrPath) -> None:
         """Files or folders that the library wrote for this compile, and so are no inputs."""
         for path in paths:
-            self.manifest.note_made(os.fspath(path))
+            self.manifest.outputs.add(os.fspath(path))
 
     def depfile(self, path: StrPath) -> None:
         """Each file that a makefile rule names, as `gcc -MD` writes it."""

@@ -20,6 +20,7 @@ from kernelcache._base import explain
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import to_json
 from kernelcache._inputs import absent, digests, files, roots, states
+from kernelcache._inputs.outputs import Outputs
 from kernelcache._inputs.states import DEFAULT, EXISTS, FILE, PATHS, PROGRAM
 
 _WORDS = {PROGRAM: "compiler", EXISTS: "file"}
@@ -38,8 +39,7 @@ class Manifest:
     def __init__(self) -> None:
         self.inputs: dict[tuple[str, str], Input] = {}
         self.untracked: list[str] = []
-        # The files and folders that the compile made itself, by absolute path.
-        self.made: set[str] = set()
+        self.outputs = Outputs()
         # The modules whose code ran. Their folders are roots.
         self.modules: set[str] = set()
         # Programs whose own reads cannot be seen, and whether the user has declared those.
@@ -52,29 +52,24 @@ class Manifest:
 
     def add(self, kind: str, subject: str, label: str = "") -> None:
         """Notes the state that the subject has now, unless it was read before."""
-        if kind in PATHS and "/" in subject and self.has_made(os.path.dirname(subject)):
+        if kind in PATHS and "/" in subject and self.outputs.holds(os.path.dirname(subject)):
             subject = os.path.realpath(subject)  # a link in its own folder may lead out of it
-        if (kind, subject) not in self.inputs and not (kind in PATHS and self.has_made(subject)):
+        if (kind, subject) not in self.inputs and not (
+            kind in PATHS and self.outputs.holds(subject)
+        ):
+            if kind in PATHS and self.outputs.is_expected(subject):
+                self.outputs.noted_early.add((kind, subject))
             word = _WORDS.get(kind, kind)
             label = label or f"{word} {os.path.basename(subject.rstrip('/')) or '.'}"
             self.inputs[kind, subject] = Input(kind, subject, states.OF[kind](subject), label)
 
-    def note_made(self, path: str) -> None:
-        self.made.add(os.path.realpath(path))
-
-    def has_made(self, path: str) -> bool:
-        path = os.path.realpath(path) if self.made else ""
-        while path and path not in self.made:
-            path = path.rpartition("/")[0]
-        return bool(path)
-
     def include(self, other: Manifest) -> None:
         for name, found in list(other.inputs.items()):
             # A default was made by the compile and still counts: see `settle`.
-            may_be_output = self.made and found.kind in PATHS and found.kind != DEFAULT
-            if not (may_be_output and self.has_made(found.subject)):
+            may_be_output = found.kind in PATHS and found.kind != DEFAULT
+            if not (may_be_output and self.outputs.holds(found.subject)):
                 self.inputs.setdefault(name, found)
-        self.made |= other.made
+        self.outputs.update(other.outputs.before)
         self.modules |= other.modules
         self.untracked += [why for why in other.untracked if why not in self.untracked]
 
@@ -84,7 +79,9 @@ class Manifest:
         If it left such a file behind, the next compile would find it, so an edit to it counts.
         """
         for name, one in list(self.inputs.items()):
-            if one.kind in (FILE, EXISTS) and not one.state and self.has_made(one.subject):
+            if name in self.outputs.noted_early and self.outputs.holds(one.subject):
+                del self.inputs[name]
+            elif one.kind in (FILE, EXISTS) and not one.state and self.outputs.holds(one.subject):
                 del self.inputs[name]
                 if state := states.OF[FILE](one.subject):
                     self.inputs[DEFAULT, one.subject] = one._replace(kind=DEFAULT, state=state)

@@ -84,7 +84,8 @@ class Observation:
     def noting(self) -> Iterator[Manifest]:
         """Yields a manifest for one action. A fault in the block costs a miss, and not the job."""
         found = Manifest()
-        found.made, found.unknown_programs = self.manifest.made, self.manifest.unknown_programs
+        found.outputs = self.manifest.outputs
+        found.unknown_programs = self.manifest.unknown_programs
         try:
             yield found
         except Exception as error:

@@ -144,7 +144,9 @@ class Script:
             for name, folder in itertools.product(self._pieces(next(pending, "")), self._folders):
                 path = os.path.join(folder, name)
                 if word[-1] == ">" and UNKNOWN not in name:
-                    self._manifest.note_made(path)
+                    if word.endswith(">>") and not path.startswith("/dev/"):
+                        self._manifest.add(FILE, path)  # what it holds stays in it
+                    self._manifest.outputs.expect(path)
                 elif word.lstrip("0123456789") == "<":
                     self._manifest.add(FILE, source := _known(path))
         return rest, source

@@ -57,23 +57,14 @@ def _note(frame: FrameType | None, kind: str, path: Any) -> None:
 def _made(_frame: FrameType, path: Any, *_: object) -> None:
     for observation in observations.candidates() if not isinstance(path, int) else ():
         with observation.noting() as found:
-            found.note_made(os.fsdecode(path))
+            found.outputs.expect(os.fsdecode(path))
 
 
 def _opened(frame: FrameType, path: Any, _mode: object, flags: int) -> None:
-    if flags & os.O_EXCL:
-        _made_if_absent(frame, path)
-    elif flags & os.O_TRUNC:
-        # tempfile names the folder that it opens a file in. What that holds already is not ours.
-        if not (isinstance(path, int) or os.access(os.fsdecode(path) + "/", os.F_OK)):
-            _made(frame, path)
+    if flags & (os.O_EXCL | os.O_TRUNC):
+        _made(frame, path)
     elif not flags & os.O_WRONLY:
         _note(frame, FILE, path)
-
-
-def _made_if_absent(frame: FrameType, path: Any, *_: object) -> None:
-    if not (isinstance(path, int) or os.access(path, os.F_OK)):
-        _made(frame, path)
 
 
 def _linked(frame: FrameType, source: Any, path: Any, *_: object) -> None:
@@ -117,7 +108,7 @@ AUDITED: dict[str, Callable[..., None]] = {
     "os.listdir": lambda frame, path: _note(frame, FOLDER, path),
     "os.scandir": lambda frame, path: _note(frame, FOLDER, path),
     "sqlite3.connect": lambda frame, path: _note(frame, FILE, path),
-    "os.mkdir": _made_if_absent,
+    "os.mkdir": _made,
     "os.rename": _linked,
     "os.link": _linked,
     "ctypes.dlopen": _loaded,
