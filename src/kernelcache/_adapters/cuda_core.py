@@ -51,7 +51,7 @@ def install(core: Any) -> None:
         return _compile(core, self, kind, names, logs, theirs.compile)
 
     members = {"__init__": __init__, "compile": compile, "__module__": theirs.__module__}
-    rebind(theirs, type("Program", (theirs,), members | {"__doc__": theirs.__doc__}))
+    rebind({theirs: type("Program", (theirs,), members | {"__doc__": theirs.__doc__})})
 
 
 def _compile(core: Any, self: Any, kind: str, names: list[Any], logs: Any, original: Any) -> Any:

@@ -38,7 +38,7 @@ def install(core: Any) -> None:
     for owner, name, hook in hooks:
         original = getattr(owner, name)
         wrap(owner, name, hook)
-        rebind(original, getattr(owner, name), NAME)
+        rebind({original: getattr(owner, name)}, NAME)
 
 
 def _version(original: Any) -> Any:

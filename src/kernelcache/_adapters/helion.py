@@ -20,6 +20,7 @@ from kernelcache._base.errors import CompileForbidden
 from kernelcache._base.key import digest, to_json
 from kernelcache._base.messages import cause
 from kernelcache._base.modes import is_compile_only
+from kernelcache._base.patterns import pattern
 from kernelcache._engine import hooks, pool
 from kernelcache._engine.choices import Candidate, Choice, Stored, Table
 from kernelcache._engine.instrumented import lookup_for
@@ -34,7 +35,7 @@ NAME = "helion"
 # With another of Helion's caches, such as the one for AOT kernels, the user has chosen it.
 _PLAIN_CACHES = ("LocalAutotuneCache", "StrictLocalAutotuneCache")
 # Generated code quotes its source with line numbers, and a code object's repr has a path.
-_INCIDENTAL = re.compile(r'^\s*#.*\n| at 0x\w+(, file ".*?", line \d+)?', re.MULTILINE)
+_INCIDENTAL = pattern(r'^\s*#.*\n| at 0x\w+(, file ".*?", line \d+)?', re.MULTILINE)
 
 # Where the results of Helion's benchmarks are wanted.
 _timed: ContextVar[list[Any] | None] = ContextVar("timed", default=None)

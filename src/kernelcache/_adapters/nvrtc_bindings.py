@@ -40,10 +40,12 @@ def install(library: Any) -> None:
     for kind in (*_OUTPUTS, _LOG):
         hooks[f"Get{kind}Size"] = functools.partial(_size, kind=kind)
         hooks[f"Get{kind}"] = functools.partial(_copy, kind=kind)
+    replaced = {}
     for name, hook in hooks.items():
         if original := getattr(library, f"nvrtc{name}", None):
             wrap(library, f"nvrtc{name}", functools.partial(hook, library))
-            rebind(original, getattr(library, f"nvrtc{name}"))
+            replaced[original] = getattr(library, f"nvrtc{name}")
+    rebind(replaced)
 
 
 def _text(data: bytes) -> str:

@@ -98,7 +98,7 @@ def _convert_earlier(original: Any, jit_cache: Callable[[Any], Any]) -> None:
             if type(wrapper) is FunctionType and wrapper.__code__ is code:
                 new = ours(vars(wrapper)["__wrapped__"])
                 setattr(owner, name, staticmethod(new) if is_static else new)
-    hooks.rebind(original, jit_cache)
+    hooks.rebind({original: jit_cache})
 
 
 class _QuackCached(Cached):

@@ -13,6 +13,7 @@ from typing import Any
 
 from kernelcache._adapters.native import nvrtc
 from kernelcache._base.key import digest
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs import digests, files
 from kernelcache._store import extract
 from kernelcache.adapter import require, wrap
@@ -21,7 +22,7 @@ NAME = "warp"
 # The first four count in other ways, and the last does not change the code.
 _NOT_SETTINGS = ("cu_path", "output_path", "arch", "extra_include_dirs", "pch_dir")
 # Warp's comments on where in the Python code a function or a statement is.
-_PLACE = re.compile(r"^ *// (.*:\d+|.*<L \d+>)$", re.MULTILINE)
+_PLACE = pattern(r"^ *// (.*:\d+|.*<L \d+>)$", re.MULTILINE)
 
 
 def check(warp: Any) -> None:

@@ -21,13 +21,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from kernelcache._base.errors import Unencodable
+from kernelcache._base.fast_path import MISSING
 
 # GEMM configurations nest four deep and hold some hundred values.
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
 KEY_ATTRIBUTES = ("__kernelcache_key__", "__quack_cache_key__")
-MISSING: Any = object()
 
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools._lru_cache_wrapper)
 _SEQUENCES: dict[type, str] = {tuple: "tuple", list: "list"}

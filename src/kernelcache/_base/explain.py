@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 
+from kernelcache._base.patterns import pattern
 from kernelcache._base.redact import masked
 
 FIRST = "first compile"
@@ -18,7 +18,7 @@ _OPTIONS = 3
 # These follow from the others, and are named only when nothing else differs.
 _DERIVED = {"code", "sources", "traced"}
 _MOST = 4
-_DIGEST = re.compile(r"#?[0-9a-f]{12,64}")
+_DIGEST = pattern(r"#?[0-9a-f]{12,64}")
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:

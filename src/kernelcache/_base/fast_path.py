@@ -1,10 +1,19 @@
-"""What a memory hit needs. It imports little, so that defining a cached function is quick."""
+"""What a memory hit needs.
+
+Defining a cached function must be quick. So this module, and the others that `jit_cache` imports,
+do without `typing`, which takes longer to import than all of them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+MISSING: Any = object()
 # True where a memory hit needs more than the fast path gives it.
 careful: ContextVar[bool] = ContextVar("careful", default=False)
 # Called when the fast path's answers may no longer hold in any thread.

@@ -6,17 +6,22 @@ The older one holds a lock, on which a forked child can wait for ever.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
-
-_T = TypeVar("_T")
 
 
-class lazy(Generic[_T]):
-    def __init__(self, compute: Callable[[Any], _T]) -> None:
+class _Lazy:
+    def __init__(self, compute: Callable[[object], object]) -> None:
         self._compute = compute
 
-    def __get__(self, instance: Any, _owner: object = None) -> _T:
+    def __get__(self, instance: object, _owner: object = None) -> object:
         if instance is None:
-            return self  # type: ignore[return-value]
-        value: _T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
-        return value
+            return self
+        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from functools import cached_property as lazy
+else:
+    lazy = _Lazy
+
+__all__ = ["lazy"]

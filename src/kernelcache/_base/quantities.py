@@ -8,6 +8,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from kernelcache._base.patterns import pattern
+
 # What a limit of 0 comes to. It is a number, so that no comparison needs a special case.
 NO_LIMIT = 1 << 62
 # An entry's header and checksum take most of this.
@@ -19,7 +21,7 @@ _MIN_FILES = 3
 # Below an hour, an age with no unit is more likely to mean days than seconds.
 _MIN_UNITLESS_AGE = 3600
 
-_QUANTITY = re.compile(r"(\d+\.?\d*|\.\d+)(e\+?\d{1,2})?\s*([a-z]*)")
+_QUANTITY = pattern(r"(\d+\.?\d*|\.\d+)(e\+?\d{1,2})?\s*([a-z]*)")
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _SECONDS |= {"sec": 1, "second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
 # As in ccache, GB is a power of ten, and G and GiB are powers of two.

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 
 from kernelcache._base.key import digest
+from kernelcache._base.patterns import pattern
 
 # Longer values are cut. A digest of the whole still tells them apart.
 MAX_SHOWN = 200
 
-_SECRET_NAME = re.compile(
-    r"KEY|TOKEN|SECRET|PASS(?!ES)|CRED|AUTH|COOKIE|PRIVATE|DSN|_PWD|(^|_)PIN$"
-)
-_URL_PASSWORD = re.compile(r"://[^/@\s:]*:([^@\s]+)@")
-_COMPILER_SETTING = re.compile(
+_SECRET_NAME = pattern(r"KEY|TOKEN|SECRET|PASS(?!ES)|CRED|AUTH|COOKIE|PRIVATE|DSN|_PWD|(^|_)PIN$")
+_URL_PASSWORD = pattern(r"://[^/@\s:]*:([^@\s]+)@")
+_COMPILER_SETTING = pattern(
     r"(CUTE_(EXPERIMENTAL_)?DSL|QUACK|FLASH_ATTENTION|TRITON|TILELANG|TL|HELION|NVCC|PTXAS)_\w+"
     r"|CUDA_HOME|CUDA_PATH|CC|CXX|C(XX|PP)?FLAGS"
 )
-_QUOTED = re.compile(r"""(['"])(.*?)\1""")
-_HARMLESS = re.compile(r"[\w.-]{0,12}|[a-z_]{1,24}")
+_QUOTED = pattern(r"""(['"])(.*?)\1""")
+_HARMLESS = pattern(r"[\w.-]{0,12}|[a-z_]{1,24}")
 # Shorter values occur in any text by chance.
 _MIN_SECRET = 4
 

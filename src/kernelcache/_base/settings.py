@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from kernelcache._base.adapters import named, table
+from kernelcache._base.patterns import pattern
 from kernelcache._base.quantities import parse_duration, parse_max_files, parse_max_size
 
 # How the text of a key begins.
@@ -63,7 +64,7 @@ _TRUE = ("1", "true", "yes", "y", "on")
 _FALSE = ("0", "false", "no", "n", "off")
 # Every event holds it.
 _MAX_JOB = 200
-_URL = re.compile(r"\w\w+://|(s3|gs|az|rediss?|file):/")
+_URL = pattern(r"\w\w+://|(s3|gs|az|rediss?|file):/")
 # What a shell would have dealt with. An env file, a unit file or a pod's spec leaves it in.
 _SHELL_SYNTAX = {
     r"""(^|/)["'`]|["'`]$""": "its quotes would be part of the name; leave them out",
@@ -112,8 +113,8 @@ def _refuse_url(text: str) -> None:
 
 def _refuse_shell_syntax(path: str) -> None:
     """A folder that exists under such a name, in an absolute path, is taken as meant."""
-    for pattern, problem in _SHELL_SYNTAX.items():
-        for match in re.finditer(pattern, path):
+    for syntax, problem in _SHELL_SYNTAX.items():
+        for match in re.finditer(syntax, path):
             upto = path[: match.end()] + path[match.end() :].partition("/")[0]
             if not (os.path.isabs(upto) and os.path.exists(upto)):
                 raise ValueError(problem)

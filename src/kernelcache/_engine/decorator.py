@@ -2,66 +2,66 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import os
 from collections.abc import Callable, Iterable, MutableMapping
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast, overload
 
 from kernelcache._base import forks  # noqa: F401 (its hook must be set before the first call imports)
-from kernelcache._base.codec import Codec
-from kernelcache._base.encoding import MISSING
-from kernelcache._base.fast_path import Totals, careful
+from kernelcache._base.fast_path import MISSING, Totals, careful
 from kernelcache._base.lazy import lazy
 from kernelcache._engine import descriptors
 from kernelcache._engine.memory_table import Memory
 from kernelcache._inputs.python.recipe import Recipe
 
+Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+CacheInfo = collections.namedtuple("CacheInfo", "hits misses maxsize currsize")
+
 # The engine is imported by the first call, so a program that makes none does not wait for it.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any, ParamSpec, Protocol, TypeVar, overload
+
+    from kernelcache._base.codec import Codec
     from kernelcache._engine.function import Function
     from kernelcache._engine.shortcut import Call
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
-_R_co = TypeVar("_R_co", covariant=True)
-Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+    _P = ParamSpec("_P")
+    _R = TypeVar("_R")
+    _R_co = TypeVar("_R_co", covariant=True)
+
+    class CachedFunction(Protocol[_P, _R_co]):
+        cache: MutableMapping[tuple[Any, ...], Any]
+
+        @property
+        def __wrapped__(self) -> Callable[_P, _R_co]: ...
+        def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R_co: ...
+        def cache_info(self) -> CacheInfo: ...
+        def cache_clear(self) -> None: ...
 
 
-class CacheInfo(NamedTuple):
-    hits: int
-    misses: int
-    maxsize: None
-    currsize: int
+if TYPE_CHECKING:  # mypy wants overloads in a block of their own
+
+    @overload
+    def jit_cache(
+        fn: Callable[_P, _R],
+        *,
+        op: str | None = None,
+        sources: Sources = (),
+        shortcut: bool = True,
+        codec: Codec | None = None,
+    ) -> CachedFunction[_P, _R]: ...
+    @overload
+    def jit_cache(
+        *,
+        op: str | None = None,
+        sources: Sources = (),
+        shortcut: bool = True,
+        codec: Codec | None = None,
+    ) -> Callable[[Callable[_P, _R]], CachedFunction[_P, _R]]: ...
 
 
-class CachedFunction(Protocol[_P, _R_co]):
-    cache: MutableMapping[tuple[Any, ...], Any]
-
-    @property
-    def __wrapped__(self) -> Callable[_P, _R_co]: ...
-    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R_co: ...
-    def cache_info(self) -> CacheInfo: ...
-    def cache_clear(self) -> None: ...
-
-
-@overload
-def jit_cache(
-    fn: Callable[_P, _R],
-    *,
-    op: str | None = None,
-    sources: Sources = (),
-    shortcut: bool = True,
-    codec: Codec | None = None,
-) -> CachedFunction[_P, _R]: ...
-@overload
-def jit_cache(
-    *,
-    op: str | None = None,
-    sources: Sources = (),
-    shortcut: bool = True,
-    codec: Codec | None = None,
-) -> Callable[[Callable[_P, _R]], CachedFunction[_P, _R]]: ...
 def jit_cache(
     fn: Any = None,
     *,
@@ -105,21 +105,27 @@ def compile_and_cache(
     try:
         from kernelcache._engine.function import call_keyed
 
-        return cast("_R", call_keyed(key, _recipe(compile_fn, sources, shortcut, codec), op))
+        return call_keyed(key, _recipe(compile_fn, sources, shortcut, codec), op)  # type: ignore[no-any-return]
     except Exception as error:
         if not descriptors.ran_out(error):
             raise
-    return cast("_R", descriptors.without_cache(op, compile_fn, compile_fn))
+    return descriptors.without_cache(op, compile_fn, compile_fn)  # type: ignore[no-any-return]
 
 
 def _recipe(fn: Any, sources: Sources, shortcut: bool, codec: Codec | None) -> Recipe:
     if isinstance(codec, type) and isinstance(vars(codec).get("encode"), FunctionType):
         raise TypeError(f"codec= takes an instance: write codec={codec.__name__}()")
-    if codec is not None and (isinstance(codec, (str, bytes)) or not isinstance(codec, Codec)):
+    if codec is not None and not _is_codec(codec):
         raise TypeError(f"codec= needs the methods encode(result) and decode(data); got {codec!r}")
     listed = [sources] if isinstance(sources, (str, os.PathLike)) else sources
     return Recipe(
         fn, [os.path.abspath(os.path.expanduser(path)) for path in listed], shortcut, codec
+    )
+
+
+def _is_codec(codec: object) -> bool:
+    return not isinstance(codec, (str, bytes)) and all(
+        getattr(codec, name, None) is not None for name in ("encode", "decode")
     )
 
 

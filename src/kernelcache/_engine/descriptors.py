@@ -8,7 +8,10 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 # The loader of native modules passes on only this text, and no error number.
 _TOO_MANY = "Too many open files"

@@ -19,6 +19,7 @@ from kernelcache._base import environment
 from kernelcache._base.config import setting
 from kernelcache._base.errors import CompileForbidden, Miss
 from kernelcache._base.key import Key, to_json
+from kernelcache._base.patterns import pattern
 from kernelcache._engine import compiles, fetch
 from kernelcache._engine import lookup as lookups
 from kernelcache._engine.artifact import Artifact, Output
@@ -32,7 +33,7 @@ CODEC = "failure"
 # A compiler's last words name the cause. What comes before may be the whole source.
 _MAX_TEXT = 2000
 _HOST_ERRORS = (OSError, MemoryError, ImportError, subprocess.TimeoutExpired, CompileForbidden)
-_HOST_WORDS = re.compile(
+_HOST_WORDS = pattern(
     r"no space|quota|file too large|read-only|permission denied|input/output error|no such file"
     r"|too many open|temporarily unavailable|out of memory|out_of_memory|memory allocation"
     r"|cannot allocate|bad_alloc|killed|died with|terminated|\bsignal \d|interrupt|timed out"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from kernelcache._base import adapters
@@ -68,9 +68,11 @@ def guarded(adapter: str, hook: Callable[[Any], None], module: Any) -> None:
         step_aside(adapter, error if isinstance(error, Unsupported) else cause(error))
 
 
-def rebind(original: object, new: object, package: str = "") -> None:
-    """Replaces a function in the modules of `package`, or all, that have imported it by name."""
+def rebind(replaced: Mapping[Any, object], package: str = "") -> None:
+    """Replaces functions in the modules of `package`, or all, that have imported them by name."""
+    by_name = {getattr(original, "__name__", ""): original for original in replaced}
     for name, module in list(sys.modules.items()):
         names = getattr(module, "__dict__", {}) if name.startswith(package) else {}
-        if names.get(attribute := getattr(original, "__name__", "")) is original:
-            names[attribute] = new
+        for attribute in by_name.keys() & names.keys():
+            if names[attribute] is by_name[attribute]:
+                names[attribute] = replaced[by_name[attribute]]

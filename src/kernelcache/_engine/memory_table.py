@@ -4,26 +4,37 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
-from typing import Any, NamedTuple
 
 from kernelcache._base import fast_path
 from kernelcache._engine.repeats import Repeats
 
-
-class Kept(NamedTuple):
-    result: Any
-    # The call's arguments, and whatever keeps alive the objects whose ids are in its identity.
-    held: tuple[tuple[Any, ...], object]
-    dsl: str = ""
-    entry: str = ""
-    # These tell whether it has gone stale. With no state, that cannot be told.
-    state: object = None
-    manifest: Any = None
-    # The settings under which it was compiled again, if it was.
-    recompiled: object = None
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
-class Memory(MutableMapping[tuple[Any, ...], Any]):
+class Kept:
+    """`held` has the arguments, and whatever keeps alive the objects whose ids identify the call.
+
+    `state` and `manifest` tell whether it has gone stale. With no state, that cannot be told.
+    `recompiled` is the settings under which it was compiled again, if it was.
+    """
+
+    def __init__(
+        self,
+        result: Any,
+        held: tuple[tuple[Any, ...], object],
+        dsl: str = "",
+        entry: str = "",
+        state: object = None,
+        manifest: Any = None,
+        recompiled: object = None,
+    ) -> None:
+        self.result, self.held, self.dsl, self.entry = result, held, dsl, entry
+        self.state, self.manifest, self.recompiled = state, manifest, recompiled
+
+
+class Memory(MutableMapping["tuple[Any, ...]", "Any"]):
     """A function's `.cache`: its results, by the tuple of all its arguments."""
 
     __hash__ = object.__hash__

@@ -8,17 +8,21 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from kernelcache._base.encoding import MISSING, Encoder, fields_of
+from kernelcache._base.fast_path import MISSING
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    Values = tuple[Any, ...]
+    Test = Callable[[Values], bool]
 
 # More spellings than this of equal arguments take the slow path.
 _MAX_VARIANTS = 8
-
-Values = tuple[Any, ...]
-Test = Callable[[Values], bool]
 
 
 class Repeats:
@@ -43,6 +47,8 @@ class Repeats:
         return MISSING
 
     def add(self, args: Values, kwargs: dict[str, Any], result: Any) -> None:
+        from kernelcache._base.encoding import Encoder
+
         values, encoder = (*args, *kwargs.values()), Encoder()
         try:
             encoder.encode(values)
@@ -131,5 +137,6 @@ def _same(a: Any, b: Any) -> bool:
     if kind in (int, str, bytes):
         return bool(a == b)
     if hasattr(kind, "__dataclass_fields__"):
+        fields_of = sys.modules["kernelcache._base.encoding"].fields_of  # `add` has imported it
         return _same(tuple(fields_of(a).items()), tuple(fields_of(b).items()))
     return False

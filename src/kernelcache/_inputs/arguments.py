@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from kernelcache._base.encoding import Encoder, show
 from kernelcache._base.errors import Unencodable
 from kernelcache._base.key import ARGUMENT, to_json
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs import roots
 
-_ADDRESS = re.compile(r" at 0x[0-9a-f]{8,}")
+_ADDRESS = pattern(r" at 0x[0-9a-f]{8,}")
 
 
 class Arguments:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import glob
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs import files, flags, headers, programs, roots
 from kernelcache._inputs.absent import TOOLCHAIN_FILE
 from kernelcache._inputs.manifest import Manifest
@@ -29,11 +29,11 @@ _VARIABLES = {
     ),
 }
 _IMPLIED = {".cu": "cuda_runtime.h", ".hip": "hip/hip_runtime.h"}
-_HOST_COMPILER = re.compile(r"(?:-ccbin|--compiler-bindir)[=\s]+(\S+)")
-_OUTPUT = re.compile(r"(?:^|\s)(?:-o|--output-file|-MF)[=\s]*([^\s<]\S*)")
+_HOST_COMPILER = pattern(r"(?:-ccbin|--compiler-bindir)[=\s]+(\S+)")
+_OUTPUT = pattern(r"(?:^|\s)(?:-o|--output-file|-MF)[=\s]*([^\s<]\S*)")
 # Where linkers look by themselves, below the folder above a compiler's own.
 _LIBRARY_FOLDERS = ("local/lib", "lib/*-linux-gnu", "lib64", "lib", "*/sysroot/usr/lib*")
-_BINARY = re.compile(r"\.(a|o|so|cubin|bc|fatbin)(\.\d+)*$")
+_BINARY = pattern(r"\.(a|o|so|cubin|bc|fatbin)(\.\d+)*$")
 
 
 def add_run(

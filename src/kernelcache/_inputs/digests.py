@@ -51,14 +51,13 @@ def of_module(path: str) -> str:
 
 
 def of_listing(listing: Listing) -> str:
-    memo = digest(
-        "\n".join(f"{path} {a} {b} {c} {d} {name}" for name, path, (a, b, c, d) in listing)
-    )
-    if any(state.size > _PIECE for _, _, state in listing):
+    lines = [f"{path} {a} {b} {c} {d} {name}" for name, path, (a, b, c, d) in listing]
+    memo, sizes = digest("\n".join(lines)), [state.size for _, _, state in listing]
+    if max(sizes, default=0) > _PIECE:
         memo = digest(f"{memo} in pieces")  # release 0.1.0 hashed such files whole
     if memo in _known:
         return _known[memo]
-    is_large = len(listing) > _MANY or sum(state.size for _, _, state in listing) > _LARGE
+    is_large = len(listing) > _MANY or sum(sizes) > _LARGE
     # Some images zero all times, and then a patched file can have the very state of the original.
     is_dated = not any(state.ctime == state.mtime < _Y2K for _, _, state in listing)
     memos = open_memos() if is_large and is_dated else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import operator
 import os
 import posix
@@ -10,10 +11,11 @@ import re
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
 from kernelcache._base.key import digest
+from kernelcache._base.patterns import pattern
 
 # Timestamps are coarse, so a file this young can change again and keep them.
 RACY_NS = 2_000_000_000
@@ -44,6 +46,26 @@ def signature(path: str) -> Signature | None:
     except (OSError, ValueError):
         return None
     return Signature.of(status) if stat.S_ISREG(status.st_mode) else None
+
+
+def signatures(paths: Iterable[str]) -> list[Signature] | None:
+    """None unless all are regular files. No line of Python runs for each."""
+    try:
+        found = list(map(_stat, paths))
+    except (OSError, ValueError):
+        return None
+    if not all(map(stat.S_ISREG, map(operator.attrgetter("st_mode"), found))):
+        return None
+    return list(map(tuple.__new__, itertools.repeat(Signature), map(_state_in, found)))
+
+
+def has_any(paths: list[str]) -> bool:
+    """Whether any is a regular file. It is quick where few exist."""
+    try:
+        there = itertools.compress(paths, map(posix.access, paths, itertools.repeat(os.F_OK)))
+        return any(map(signature, there))
+    except ValueError:  # a name with a NUL in it
+        return any(map(signature, paths))
 
 
 _CLOCK_BOOTTIME = 7  # conda's Pythons lack the name
@@ -113,7 +135,7 @@ def content_digest(path: str) -> str | None:
 
 
 # Code, then a string or a comment.
-_PIECE = re.compile(
+_PIECE = pattern(
     rb"([^\"'#]*)(?:("
     rb'"""[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*"""'
     rb"|'''[^'\\]*(?:(?:\\.|'(?!''))[^'\\]*)*'''"

@@ -6,20 +6,22 @@ import os
 import re
 from collections.abc import Callable, Collection, Sequence
 
+from kernelcache._base.patterns import pattern
+
 _FOLDER = ("-isystem", "-iquote", "-idirafter", "-I", "--include-path", "--system-include")
 _HEADER = ("-include", "-imacros", "--pre-include")
 _LIBRARY_FOLDER = ("-L", "--library-path")
 _MORE_FLAGS = ("@", "-optf", "--options-file")
 # It may stand inside another option, as in -Xcompiler=-Wall,-Ifolder. nvcc takes lists too.
-_PATH_OPTION = re.compile(
+_PATH_OPTION = pattern(
     rf"""(?<![^\s,="'])({"|".join((*_FOLDER, *_LIBRARY_FOLDER, *_HEADER, *_MORE_FLAGS))})"""
     r"""([=\s]*)("[^"]+"|'[^']+'|[^\s,"']+(?:,[^-\s,"'][^\s,"']*)*)"""
 )
-_IN_DEFINITION = re.compile(r"""(?<![^\s,=])-D\s*\w+=[^\s"']*(?:["'][^"'\n]*)?\Z""")
-_LIBRARY = re.compile(r"(?<![^\s,=])-l\s*(:?)([\w.+-]+)")
-_INPUT = re.compile(r"""[^\s,="']+\.(?:a|o|so|c|cc|cpp|cu|ptx|cubin|bc)(?:\.\d+)*(?![^\s,"'])""")
+_IN_DEFINITION = pattern(r"""(?<![^\s,=])-D\s*\w+=[^\s"']*(?:["'][^"'\n]*)?\Z""")
+_LIBRARY = pattern(r"(?<![^\s,=])-l\s*(:?)([\w.+-]+)")
+_INPUT = pattern(r"""[^\s,="']+\.(?:a|o|so|c|cc|cpp|cu|ptx|cubin|bc)(?:\.\d+)*(?![^\s,"'])""")
 
-_WITH_PATH = re.compile(rf"({'|'.join((*_FOLDER, *_LIBRARY_FOLDER, *_HEADER))})(=?)(.*)", re.DOTALL)
+_WITH_PATH = pattern(rf"({'|'.join((*_FOLDER, *_LIBRARY_FOLDER, *_HEADER))})(=?)(.*)", re.DOTALL)
 # The linker copies these. A shared library's path may end up in the output, so it cannot move.
 _COPIED = (".a", ".o", ".cubin")
 HOST_COMPILER = ("-ccbin", "--compiler-bindir")

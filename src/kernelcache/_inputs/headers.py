@@ -14,6 +14,7 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs import digests, files
 from kernelcache._inputs.absent import TOOLCHAIN_FILE
 from kernelcache._inputs.manifest import Manifest
@@ -21,12 +22,12 @@ from kernelcache._inputs.states import EXISTS, FILE, FOLDER
 
 # A pattern that starts with fixed text is ten times as fast, so each start has its own.
 _INCLUDES = [
-    re.compile(start + r"""\s*\\?(["<])([^"<>\\\n]+)""")
+    pattern(start + r"""\s*\\?(["<])([^"<>\\\n]+)""")
     for start in (r"#\s*(?:include(?:_next)?|embed)", r"__has_include\s*\(", r"\.incbin")
 ]
-_BY_MACRO = re.compile(r"#[ \t]*include[ \t]+[A-Za-z_]")
+_BY_MACRO = pattern(r"#[ \t]*include[ \t]+[A-Za-z_]")
 _SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def", ".cu")
-_LIKE_A_HEADER = re.compile(rf"[\w./+-]+(?:{'|'.join(map(re.escape, _SUFFIXES))})\b")
+_LIKE_A_HEADER = pattern(rf"[\w./+-]+(?:{'|'.join(map(re.escape, _SUFFIXES))})\b")
 # Below the folder above a compiler's own.
 _SYSTEM = (
     *("local/include", "include", "include/*-linux-gnu", "include/cccl", "include/c++/*"),

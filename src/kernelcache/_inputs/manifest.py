@@ -10,11 +10,13 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import json
+import operator
 import os
+import time
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernelcache._base import explain
 from kernelcache._base.errors import BadEntry
@@ -24,6 +26,7 @@ from kernelcache._inputs.outputs import Outputs
 from kernelcache._inputs.states import DEFAULT, EXISTS, FILE, PATHS, PROGRAM
 
 _WORDS = {PROGRAM: "compiler", EXISTS: "file"}
+_name_of = operator.itemgetter(0, 1)
 
 
 class Input(NamedTuple):
@@ -45,7 +48,10 @@ class Manifest:
         # Programs whose own reads cannot be seen, and whether the user has declared those.
         self.unknown_programs: list[str] = []
         self.is_declared = False
-        self._files: list[str] = []
+        # Of a decoded manifest: its roots here, its files, and its other inputs.
+        self._roots: dict[str, str] = {}
+        self._files: list[_Files] = []
+        self._others: list[Input] = []
         self._earlier_places: list[Input] = []
         # Where two places have become one, a subject can have a second state.
         self._seconds: list[Input] = []
@@ -66,7 +72,7 @@ class Manifest:
     def include(self, other: Manifest) -> None:
         for name, found in list(other.inputs.items()):
             # A default was made by the compile and still counts: see `settle`.
-            may_be_output = found.kind in PATHS and found.kind != DEFAULT
+            may_be_output = self.outputs.before and found.kind in PATHS and found.kind != DEFAULT
             if not (may_be_output and self.outputs.holds(found.subject)):
                 self.inputs.setdefault(name, found)
         self.outputs.update(other.outputs.before)
@@ -94,11 +100,8 @@ class Manifest:
 
     def changes(self) -> str:
         """Which inputs are no longer as they were, in the words of a reason."""
-        listed = list(self.inputs.values())
-        if self._files:
-            groups, listed = _files_in(listed), [one for one in listed if one.kind != FILE]
-            for group, known in zip(groups, self._files, strict=False):
-                listed += group if _digest_of(group) != known else ()
+        listed = list(self._others if self._files else self.inputs.values())
+        listed += [one for group in self._files if not group.is_unchanged() for one in group.inputs]
         # Code may name a path outright, and then reads the same place after a move.
         earlier = [one for one in self._earlier_places if os.access(one.subject, os.R_OK)]
         changed = {
@@ -122,44 +125,58 @@ class Manifest:
         listed = sorted(self.inputs.values())
         placed = tuple({f"{place}/" for place in places if place.endswith("/.")})
         paths = (o.subject for o in listed if o.kind in PATHS and not o.subject.startswith(placed))
-        named, known = roots.of_paths(paths, self.modules), [*map(_digest_of, _files_in(listed))]
+        named = roots.of_paths(paths, self.modules)
+        known = [_digest_of(group) for group in _split(listed)[:2]]
         return to_json(
             {"roots": named, "places": places, "files": known, "inputs": listed}
         ).encode()
 
     @classmethod
     def decode(cls, data: bytes, places: Sequence[str] = ()) -> Manifest:
-        """With each path where it would be in this process. Raises BadEntry."""
-        manifest = cls()
-        try:
-            fields = json.loads(data)
-            then, manifest._files = fields["roots"], fields["files"]
-            now = {name: roots.locate(name) or folder for name, folder in then.items()}
-            moved: dict[str, dict[str, None]] = {}
-            for earlier, place in zip(fields.get("places", ()), places, strict=True):
-                moved.setdefault(earlier, {})[place] = None
-            still = tuple(f"{a}/" for a, to in moved.items() if [*to] == [a] and a[-2:] == "/.")
-            for one in itertools.starmap(Input, fields["inputs"]):
-                if one.subject.startswith(still):
-                    manifest._put(one)
-                    continue
-                if moved and one.kind in PATHS and manifest._add_moved(one, moved):
-                    continue
-                if (
-                    now != then
-                    and one.kind in PATHS
-                    and (names := roots.holding(one.subject, then))
-                ):
-                    first, *others = (now[n] + one.subject[len(then[n]) :] for n in names)
-                    others = [*{*others, one.subject} - {first}]
-                    manifest._earlier_places += [one._replace(subject=path) for path in others]
-                    one = one._replace(subject=first)
-                manifest._put(one)
-            if not {kind for kind, _ in manifest.inputs} <= states.OF.keys():
-                raise BadEntry("its manifest is of a later release")
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-            raise BadEntry("its manifest does not parse") from None
+        """With each path where it would be in this process. Do not change it. Raises BadEntry."""
+        manifest = _decoded(data, tuple(places))
+        if any(roots.locate(name) != folder for name, folder in manifest._roots.items()):
+            _decoded.cache_clear()
+            return _decoded(data, tuple(places))
         return manifest
+
+    def _read(self, fields: dict[str, Any], places: tuple[str, ...]) -> None:
+        then, earlier = fields["roots"], fields.get("places", ())
+        self._roots = {name: roots.locate(name) for name in then}
+        now = {name: self._roots[name] or folder for name, folder in then.items()}
+        listed = list(map(Input._make, fields["inputs"]))
+        if now == then and tuple(earlier) == places:
+            self.inputs = dict(zip(map(_name_of, listed), listed, strict=True))
+        else:
+            self._move(listed, zip(earlier, places, strict=True), then, now)
+        *groups, self._others = _split(self.inputs.values())
+        if not {one.kind for one in self._others} <= states.OF.keys():
+            raise BadEntry("its manifest is of a later release")
+        self._files = [_Files(*pair) for pair in zip(groups, fields["files"], strict=True)]
+
+    def _move(
+        self,
+        listed: list[Input],
+        places: Iterable[tuple[str, str]],
+        then: dict[str, str],
+        now: dict[str, str],
+    ) -> None:
+        moved: dict[str, dict[str, None]] = {}
+        for earlier, place in places:
+            moved.setdefault(earlier, {})[place] = None
+        still = tuple(f"{a}/" for a, to in moved.items() if [*to] == [a] and a[-2:] == "/.")
+        for one in listed:
+            if one.subject.startswith(still):
+                self._put(one)
+                continue
+            if moved and one.kind in PATHS and self._add_moved(one, moved):
+                continue
+            if now != then and one.kind in PATHS and (names := roots.holding(one.subject, then)):
+                first, *others = (now[n] + one.subject[len(then[n]) :] for n in names)
+                others = [*{*others, one.subject} - {first}]
+                self._earlier_places += [one._replace(subject=path) for path in others]
+                one = one._replace(subject=first)
+            self._put(one)
 
     def _add_moved(self, one: Input, moved: dict[str, dict[str, None]]) -> bool:
         """False if it lies in none of the key's places."""
@@ -174,13 +191,49 @@ class Manifest:
             self._seconds.append(one)
 
 
-def _files_in(inputs: Iterable[Input]) -> tuple[list[Input], list[Input]]:
-    """The toolchain's are apart, so that a host without them still has a digest of the others."""
-    groups: tuple[list[Input], list[Input]] = [], []
+@functools.lru_cache(maxsize=8)  # a library's kernels mostly read the same headers
+def _decoded(data: bytes, places: tuple[str, ...]) -> Manifest:
+    manifest = Manifest()
+    try:
+        manifest._read(json.loads(data), places)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise BadEntry("its manifest does not parse") from None
+    return manifest
+
+
+def _split(inputs: Iterable[Input]) -> tuple[list[Input], list[Input], list[Input]]:
+    """The user's files, the toolchain's, and all other inputs.
+
+    The toolchain's are apart, so that a host without them still has a digest of the others.
+    """
+    groups: tuple[list[Input], list[Input], list[Input]] = [], [], []
     for one in inputs:
-        if one.kind == FILE:
-            groups[one.label.startswith(absent.TOOLCHAIN_FILE)].append(one)
+        groups[one.label.startswith(absent.TOOLCHAIN_FILE) if one.kind == FILE else 2].append(one)
     return groups
+
+
+class _Files:
+    """Files that are checked together, by their states and one digest."""
+
+    def __init__(self, inputs: list[Input], known: str) -> None:
+        self.inputs, self._known = inputs, known
+        self._present = [one.subject for one in inputs if one.state]
+        self._absent = [one.subject for one in inputs if not one.state]
+        self._names = [str(index) for index, one in enumerate(inputs) if one.state]
+        self._matched: list[files.Signature] | None = None
+
+    def is_unchanged(self) -> bool:
+        """False only means that each must be looked at."""
+        settled = time.time_ns() - files.RACY_NS
+        found = files.signatures(self._present)
+        if found is None or files.has_any(self._absent):
+            return False
+        if found != self._matched:
+            listing = list(zip(self._names, self._present, found, strict=True))
+            if digests.of_listing(listing) != self._known:
+                return False
+            self._matched = found if all(one.ctime < settled for one in found) else None
+        return True
 
 
 def _digest_of(inputs: list[Input]) -> str:

@@ -15,12 +15,13 @@ from typing import NamedTuple
 
 from kernelcache._base import environment
 from kernelcache._base.key import digest
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs import digests, files
 
-C_COMPILER = re.compile(r"(?:^|[/-])(g\+\+|gcc|c\+\+|cc|clang(?:\+\+)?|nvcc|hipcc)(?:-[\d.]+)?$")
+C_COMPILER = pattern(r"(?:^|[/-])(g\+\+|gcc|c\+\+|cc|clang(?:\+\+)?|nvcc|hipcc)(?:-[\d.]+)?$")
 # These run the next program of the name by which they were called.
 LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
-FOR_THIS_HOST = re.compile(r"=native\b|-xHost")
+FOR_THIS_HOST = pattern(r"=native\b|-xHost")
 # What a compiler runs or loads by itself, as patterns below the folder above its own.
 _OF_GCC = (
     *("lib*/gcc/*/{}/cc1", "lib*/gcc/*/{}/cc1plus", "lib*/gcc/*/{}/crt*.o"),
@@ -41,7 +42,7 @@ _HELPERS = {
 STAND_IN = "kernelcache-nvcc"
 # Private: the nvcc that the user gave DeepGEMM, before `kernelcache run` put ours in its place.
 CHOSEN_NVCC = "_KERNELCACHE_NVCC"
-_WORD = re.compile(r"[\w./+-]{2,}")
+_WORD = pattern(r"[\w./+-]{2,}")
 # Wrappers are a few lines long.
 _MAX_SCRIPT = 1 << 16
 _LARGE = 8 << 20

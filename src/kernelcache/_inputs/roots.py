@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import sys
 from collections.abc import Iterable, Mapping
 
 from kernelcache._base import environment, imports
+from kernelcache._base.patterns import pattern
 
 # An absolute path, alone or after an option.
-PATH_IN_ARGUMENT = re.compile(r"(-[IL]|-isystem|--?[a-z-]+=|@|)(/[^\n]*)")
+PATH_IN_ARGUMENT = pattern(r"(-[IL]|-isystem|--?[a-z-]+=|@|)(/[^\n]*)")
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
 
 

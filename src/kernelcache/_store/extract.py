@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import re
 import shutil
 import time
 from collections.abc import Mapping
@@ -17,6 +16,7 @@ from collections.abc import Mapping
 from kernelcache._base.config import Settings
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.memory_file import memory_file
+from kernelcache._base.patterns import pattern
 from kernelcache._store.directory import TEMPORARY
 
 LEDGER = "kernelcache-unpacked"
@@ -28,7 +28,7 @@ IN_USE_FOR = 900
 # A trim looks at every folder, so it follows a process's first new one and then every 64th.
 _TRIM_EVERY = 64
 
-_NAME = re.compile(r"\w+")
+_NAME = pattern(r"\w+")
 _made = itertools.count()
 
 

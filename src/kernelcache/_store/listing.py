@@ -8,13 +8,14 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
+from kernelcache._base.patterns import pattern
 from kernelcache._store.directory import ENTRIES, EVENTS, HASHES, TEMPORARY, Directory
 
-_TEMPORARY_NAME = re.compile(re.escape(TEMPORARY) + "[0-9a-f]{16}")
+_TEMPORARY_NAME = pattern(re.escape(TEMPORARY) + "[0-9a-f]{16}")
 _NAMES = {
-    ENTRIES: re.compile("[0-9a-f]{16}-[0-9a-f]{64}"),
-    EVENTS: re.compile(r"\d{4}-\d\d-\d\d-.+-\d+(\.old)?\.jsonl"),
-    HASHES: re.compile("[0-9a-f]{64}"),
+    ENTRIES: pattern("[0-9a-f]{16}-[0-9a-f]{64}"),
+    EVENTS: pattern(r"\d{4}-\d\d-\d\d-.+-\d+(\.old)?\.jsonl"),
+    HASHES: pattern("[0-9a-f]{64}"),
 }
 
 

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from kernelcache._base.messages import warn_once
+from kernelcache._base.patterns import pattern
 from kernelcache._base.quantities import NO_LIMIT
 from kernelcache._store import evicted, tally
 from kernelcache._store.directory import (
@@ -46,7 +46,7 @@ _NEWEST = 3
 _MAX_ROUNDS = 16
 # A deletion can wait 2 ms for a file server, or for a disk that discards. Those waits overlap.
 _DELETERS, _BATCH = 16, 64
-_HIT = re.compile(rb'"compiled":false,.*"entry":"([0-9a-f]{64})".*"time":(\d+\.\d+)')
+_HIT = pattern(rb'"compiled":false,.*"entry":"([0-9a-f]{64})".*"time":(\d+\.\d+)')
 
 # The folders and size limits that this process has refused.
 _refused: set[tuple[str, int]] = set()

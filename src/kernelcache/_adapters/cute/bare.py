@@ -12,8 +12,9 @@ from typing import Any
 from kernelcache._adapters.cute import backend, hardware, monkeypatches, operands, toolchain
 from kernelcache._base import modes
 from kernelcache._base.decoding import decode
-from kernelcache._base.encoding import MISSING, fields_of, reference
+from kernelcache._base.encoding import fields_of, reference
 from kernelcache._base.errors import Unencodable
+from kernelcache._base.fast_path import MISSING
 from kernelcache._engine import hooks
 from kernelcache._engine.function import op_of
 from kernelcache._engine.lookup import Lookup, current

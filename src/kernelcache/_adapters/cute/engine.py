@@ -6,11 +6,11 @@ import contextlib
 import ctypes
 import functools
 import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from kernelcache._adapters.cute.toolchain import RUNTIME
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs.process import cpu_features
 from kernelcache._store.native import Library
 from kernelcache.adapter import (
@@ -25,7 +25,7 @@ _BEFORE_NAME = tuple(
     for start in ("@", '@"', 'sym_name = "')
     for prefix in ("", "_mlir_ciface_", "__tvm_ffi_", "_mlir_ciface___tvm_ffi_", "__")
 )
-_AFTER_NAME = re.compile(r"_cuda_state|[^\w$.]")
+_AFTER_NAME = pattern(r"_cuda_state|[^\w$.]")
 _PACKED = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 

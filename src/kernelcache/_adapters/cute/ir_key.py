@@ -9,6 +9,7 @@ from typing import Any
 from kernelcache._adapters.cute import ptxas, toolchain
 from kernelcache._adapters.cute.engine import renamed
 from kernelcache._base.key import digest, to_json
+from kernelcache._base.patterns import pattern
 from kernelcache.adapter import (
     Inputs,
 )
@@ -24,10 +25,10 @@ _DUMP_OPTIONS = (
     "DeviceTarget",
 )
 _DUMP_SETTINGS = ("keep_ir", "keep_ir_clean", "print_ir", "remarks")
-_DUMP_FLAGS = re.compile(r"dump|print|diagnostic|remark")
+_DUMP_FLAGS = pattern(r"dump|print|diagnostic|remark")
 # With these, files and lines end up in the code.
 _LOCATED_OPTIONS = ("GenerateLineInfo", "EnableAssertions")
-_OPTION = re.compile(r"([\w-]+)=('[^']*'|[^\s{}]+)")
+_OPTION = pattern(r"([\w-]+)=('[^']*'|[^\s{}]+)")
 
 
 def _options(dsl: Any) -> dict[str, Any]:

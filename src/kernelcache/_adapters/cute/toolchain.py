@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 from kernelcache._base import environment, target
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs import packages
 
 NAME = "cutedsl"
@@ -34,7 +34,7 @@ _SETTINGS: dict[str, object] = {
 }
 # What the DSL compiles for when it finds no GPU.
 _FALLBACK_ARCH = "sm_100a"
-_FLAVOUR = re.compile(r"_cutlass_ir(?:\.|_version_)cu(\d+)\.")
+_FLAVOUR = pattern(r"_cutlass_ir(?:\.|_version_)cu(\d+)\.")
 
 
 @functools.cache

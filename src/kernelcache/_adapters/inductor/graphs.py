@@ -67,7 +67,7 @@ def install() -> None:
     wrap(compile_fx, "fx_codegen_and_compile", _compile)
     original = aot_autograd.aot_module_simplified
     wrap(aot_autograd, "aot_module_simplified", _autograd)
-    rebind(original, aot_autograd.aot_module_simplified, "torch.")
+    rebind({original: aot_autograd.aot_module_simplified}, "torch.")
 
 
 def _wrap_static(owner: type, name: str, hook: Any) -> None:

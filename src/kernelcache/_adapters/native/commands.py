@@ -15,13 +15,14 @@ from typing import TypeVar
 from kernelcache._base import environment
 from kernelcache._base.key import digest, to_json
 from kernelcache._base.messages import cause
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs import compilers, files, flags, programs
 from kernelcache._inputs.states import FILE
 from kernelcache.adapter import Inputs
 
 _T = TypeVar("_T")
-_ARCHITECTURE = re.compile(r"(?<![a-z])(?:(?:sm|compute|lto)_\d+[af]?|gfx[0-9a-f]+)")
-_CHOOSES_TARGET = re.compile(r"--?(?:gencode|generate-code|(?:gpu-|offload-)?arch|(?:gpu-)?code)")
+_ARCHITECTURE = pattern(r"(?<![a-z])(?:(?:sm|compute|lto)_\d+[af]?|gfx[0-9a-f]+)")
+_CHOOSES_TARGET = pattern(r"--?(?:gencode|generate-code|(?:gpu-|offload-)?arch|(?:gpu-)?code)")
 
 
 def _place_of_compiler(words: Sequence[str]) -> int:

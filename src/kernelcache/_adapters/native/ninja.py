@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import re
 import shlex
 import sys
 import time
@@ -17,13 +16,14 @@ from kernelcache._adapters.native import build_folder, commands, ninja_file
 from kernelcache._base.config import setting
 from kernelcache._base.lazy import lazy
 from kernelcache._base.messages import cause
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs import compilers, digests
 from kernelcache._inputs.manifest import Manifest
 from kernelcache.adapter import Artifact, Compile, Inputs, Output, Uncacheable, cached, is_on
 
 _MODULE = "module"
-_LITERAL = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\$`])*\"""")
-_FOR_THE_SHELL = re.compile(r"[`$*?;|&<>]|^\s*\w+=|\s~")
+_LITERAL = pattern(r"""\\.|'[^']*'|"(?:\\.|[^"\\$`])*\"""")
+_FOR_THE_SHELL = pattern(r"[`$*?;|&<>]|^\s*\w+=|\s~")
 _USUAL_TOOLKIT = "/usr/local/cuda"
 
 _checks: ContextVar[list[Callable[[], object]] | None] = ContextVar("checks", default=None)

@@ -18,6 +18,7 @@ from typing import NamedTuple, NoReturn
 from kernelcache._adapters.native import answers, commands
 from kernelcache._base.config import settings
 from kernelcache._base.errors import CompileForbidden
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs import compilers, programs
 from kernelcache._store import extract
 from kernelcache.adapter import Artifact, Compile, Inputs, Output, cached
@@ -28,18 +29,18 @@ _MODES |= {"-ptx": ".ptx", "--ptx": ".ptx"}
 _OUTPUTS = {"-o": "output", "--output-file": "output", "-MF": "depfile"}
 _OUTPUTS |= {"--dependency-output": "depfile"}
 _WITH_FLAGS = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
-_WITH_DEPFILE = re.compile(r"-MM?D|--generate-(nonsystem-)?dependencies-with-compile")
-_SOURCE = re.compile(r"[^-].*\.(cu|c|cc|cpp|cxx|ptx)", re.DOTALL)
+_WITH_DEPFILE = pattern(r"-MM?D|--generate-(nonsystem-)?dependencies-with-compile")
+_SOURCE = pattern(r"[^-].*\.(cu|c|cc|cpp|cxx|ptx)", re.DOTALL)
 _BEFORE_NO_SOURCE = ("-include", "--pre-include", "-MT", "--dependency-target-name", "-D")
 # Other phases, and options that print what nvcc does or that write more files.
-_NOT_CACHED = re.compile(
+_NOT_CACHED = pattern(
     r"--?(E|preprocess|MM?|generate-(nonsystem-)?dependencies|cuda|fatbin|optix-ir|ltoir|lib|run"
     r"|d[cw]|device-[cw]|dlink|device-link|link|v|verbose|dryrun|V|version|h|help|list-gpu-\w+"
     r"|keep[\w-]*|save-temps|clean[\w-]*|odir|output-directory|objtemp|objdir-as-tempdir|time"
     r"|optf|options-file|fdevice-time-trace)(=.*)?"
     r"|.*(-save-temps|-fprofile|coverage|-gsplit-dwarf|-fdump-|-fstack-usage|[=,]-M).*|@.*"
 )
-_RELOCATABLE = re.compile(r"-rdc|--relocatable-device-code")
+_RELOCATABLE = pattern(r"-rdc|--relocatable-device-code")
 _STREAMS = ("stdout", "stderr")
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from kernelcache._adapters.native import answers, commands
 from kernelcache._base.config import settings
 from kernelcache._base.key import digest, to_json
+from kernelcache._base.patterns import pattern
 from kernelcache._engine import lookup
 from kernelcache._inputs import compilers, digests, files, flags, headers
 from kernelcache._inputs.absent import TOOLCHAIN_FILE
@@ -21,9 +22,9 @@ from kernelcache.adapter import Artifact, Compile, Inputs, Output, Uncacheable, 
 
 _LOG = "log"
 _KEEP_THEIR_OWN = ("tilelang", "cuda_core")
-_KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\s*\([^)]*\)\s*)?(\w+)")
+_KERNEL = pattern(r"__global__\s+void\s+(?:__launch_bounds__\s*\([^)]*\)\s*)?(\w+)")
 # These write files, or read some that no search finds.
-_SIDE_EFFECTS = re.compile(r"--?(create-pch|use-pch|time\b|fdevice-time-trace|keep)")
+_SIDE_EFFECTS = pattern(r"--?(create-pch|use-pch|time\b|fdevice-time-trace|keep)")
 
 
 class Program(NamedTuple):

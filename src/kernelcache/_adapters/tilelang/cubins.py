@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import re
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -20,6 +19,7 @@ from kernelcache._adapters.tilelang import switches, toolchain
 from kernelcache._base import imports
 from kernelcache._base.config import setting
 from kernelcache._base.key import digest
+from kernelcache._base.patterns import pattern
 from kernelcache._engine import hooks
 from kernelcache.adapter import (
     Artifact,
@@ -28,7 +28,7 @@ from kernelcache.adapter import (
 )
 
 _BINARY = "binary"
-_KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\([^)]*\) )?(\w+)")
+_KERNEL = pattern(r"__global__ void (?:__launch_bounds__\([^)]*\) )?(\w+)")
 
 # The inputs of the kernel that is being compiled.
 _around: ContextVar[Inputs | None] = ContextVar("around", default=None)

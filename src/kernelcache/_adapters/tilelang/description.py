@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from typing import Any
 
 from tilelang import tvm
@@ -12,10 +11,11 @@ from tilelang import tvm
 from kernelcache._adapters.tilelang import callbacks
 from kernelcache._adapters.tilelang.request import DEVICE_FLAGS, Request, listed, plain
 from kernelcache._base.errors import Unencodable
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs import flags
 
-_ABSOLUTE = re.compile(r"""(?:^|[\s"'<=,@])/[\w.-]+/""")
-_ABSOLUTE_INCLUDE = re.compile(r"""#\s*include\s*["<]/""")
+_ABSOLUTE = pattern(r"""(?:^|[\s"'<=,@])/[\w.-]+/""")
+_ABSOLUTE_INCLUDE = pattern(r"""#\s*include\s*["<]/""")
 
 
 def describe(request: Request) -> dict[str, Any]:

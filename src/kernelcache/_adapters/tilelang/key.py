@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import re
 from typing import Any
 
 from tilelang import tvm
@@ -14,13 +13,14 @@ from tilelang.contrib import nvcc
 from kernelcache._adapters.tilelang import callbacks, toolchain
 from kernelcache._adapters.tilelang.request import DEVICE_FLAGS, Request, listed, plain
 from kernelcache._base.key import Key, digest, to_json
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs import process
 from kernelcache.adapter import (
     Inputs,
 )
 
 # Layouts and the like are printed as JSON, with the places of their expressions.
-_PLACE = re.compile(r'(?:SourceName\\",\s*\\"data|\\"(?:end_)?(?:line|column))\\": [^\n]*')
+_PLACE = pattern(r'(?:SourceName\\",\s*\\"data|\\"(?:end_)?(?:line|column))\\": [^\n]*')
 # The fields of a target that a reason need not show.
 _USUAL: dict[str, list[Any]] = {
     "kind": ["cuda"],

@@ -13,13 +13,14 @@ import tilelang
 from kernelcache._adapters.tilelang import toolchain
 from kernelcache._base.config import settings
 from kernelcache._base.errors import CompileForbidden
+from kernelcache._base.patterns import pattern
 from kernelcache._engine import failures
 from kernelcache._engine.lookup import Lookup
 from kernelcache.adapter import Uncacheable
 
 _T = TypeVar("_T")
-_FROM_COMPILER = re.compile(r"compil\w+ (?:kernel )?(?:error|failed)", re.IGNORECASE)
-_DIAGNOSTIC = re.compile(r"(?:\(\d+\)|:\d+): error:|^ptxas.* error +:", re.MULTILINE)
+_FROM_COMPILER = pattern(r"compil\w+ (?:kernel )?(?:error|failed)", re.IGNORECASE)
+_DIAGNOSTIC = pattern(r"(?:\(\d+\)|:\d+): error:|^ptxas.* error +:", re.MULTILINE)
 
 # Where a caller that swallows its compiles' errors, as the autotuner does, hears of these.
 forbidden: ContextVar[list[CompileForbidden] | None] = ContextVar("forbidden", default=None)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 import sys
 from collections.abc import Collection, Iterable
 
@@ -13,6 +12,7 @@ from tilelang import tvm
 from tilelang.contrib import cc
 
 from kernelcache._base import environment
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs import digests, files, flags, packages, programs, roots
 from kernelcache.adapter import (
     Inputs,
@@ -32,7 +32,7 @@ _NOT_COMPILER = {
 }
 _OF_TVM = ("tirx/transform", "s_tir/transform", "contrib/cc.py", "runtime/module.py")
 # These do not change the code, or count by what they come to. Any other with a prefix counts.
-_HARMLESS = re.compile(
+_HARMLESS = pattern(
     r"TL_(CUTLASS_PATH|TEMPLATE_PATH|LOWER_TRACE\w*|PERF_\w+|IKET_OUTPUT_DIR)"
     r"|TILELANG_(CACHE_DIR|TMP_DIR|DISABLE_CACHE|KERNEL_CACHE_USE_LIB_STAMP|PRINT_ON_COMPILATION"
     r"|CLEANUP_TEMP_FILES|JIT_DIAGNOSTICS|COMPILE_TIMEOUT_SECONDS|PASS_DIFF\w*|PASS_PROFILE\w*"

@@ -7,11 +7,12 @@ import re
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
 
+from kernelcache._base.patterns import pattern
 from kernelcache._engine import failures
 
 PASSED_OVER = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 # ptxas ends with the same status when the disk is full, and Triton raises the same for a kill.
-_OWN_TO_PTXAS = re.compile(
+_OWN_TO_PTXAS = pattern(
     r"^ptxas\b.*(?:\berror\s+:|line \d+; fatal|fatal\s+:.*(?:regist|too much|unresolved))",
     re.MULTILINE | re.IGNORECASE,
 )

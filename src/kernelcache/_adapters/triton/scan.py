@@ -6,7 +6,6 @@ Python object that they name goes to the scan that all adapters share.
 
 from __future__ import annotations
 
-import re
 import struct
 from collections.abc import Callable
 from types import ModuleType
@@ -16,8 +15,10 @@ from triton import knobs, language
 from triton.runtime import jit
 
 from kernelcache._adapters.triton import names
-from kernelcache._base.encoding import MISSING, module_name
+from kernelcache._base.encoding import module_name
+from kernelcache._base.fast_path import MISSING
 from kernelcache._base.key import digest
+from kernelcache._base.patterns import pattern
 from kernelcache._base.redact import masked
 from kernelcache.adapter import (
     Inputs,
@@ -32,7 +33,7 @@ LINE = ("line of ", "code lines of ")
 
 # Inductor and Helion load generated code under this name, followed by a hash.
 _GENERATED = "torch._inductor.runtime.compile_tasks."
-_DEF = re.compile(r"\s*def\s")
+_DEF = pattern(r"\s*def\s")
 _ATOMS = {type(None), bool, int, float, str, bytes}
 _LANGUAGES = ("triton.language", "triton.experimental.gluon.language")
 

@@ -44,7 +44,7 @@ def install() -> None:
     for name in filter(vars(builder).__contains__, _BUILDERS):
         original = getattr(builder, name)
         hooks.wrap(builder, name, _compile_module)
-        hooks.rebind(original, getattr(builder, name), "triton.")
+        hooks.rebind({original: getattr(builder, name)}, "triton.")
 
 
 def _compile_module(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 import sys
 from typing import Any
 
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs import digests
 from kernelcache._inputs.process import cpu_features
 from kernelcache.adapter import (
@@ -15,7 +15,7 @@ from kernelcache.adapter import (
 )
 
 # The wheels whose code ends up in a GPU executable, or chooses its algorithms.
-_GPU_WHEELS = re.compile(r"jax_(cuda|rocm)|nvidia_(cuda_nvcc|nvvm|nvjitlink|cudnn|cublas)")
+_GPU_WHEELS = pattern(r"jax_(cuda|rocm)|nvidia_(cuda_nvcc|nvvm|nvjitlink|cudnn|cublas)")
 
 
 def add(inputs: Inputs, backend: Any, options: Any) -> None:

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs import files
 
 Chain = tuple[str, ...]
@@ -40,7 +41,7 @@ _CONSTANT = _ops("LOAD_CONST", "LOAD_SMALL_INT")
 _EXTENDED = _OP["EXTENDED_ARG"]
 _FILLER = _any(_ops("CACHE", "EXTENDED_ARG")) + b"*"
 # `dis` takes 5 µs for an instruction, and a GEMM reaches 100,000. So we match on opcodes.
-_USE = re.compile(
+_USE = pattern(
     _any(_GLOBAL + _FREE)
     + b"(?:((?:%b%b)+)|%b%b%b%b(%b))?"
     % (
@@ -52,16 +53,14 @@ _USE = re.compile(
         _any(_ops("STORE_GLOBAL", "STORE_DEREF")),
     )
 )
-_IMPORT = re.compile(
-    b"(%b)%b(%b)%b%b" % (*(_any(_CONSTANT), _FILLER) * 2, _any(_ops("IMPORT_NAME")))
-)
+_IMPORT = pattern(b"(%b)%b(%b)%b%b" % (*(_any(_CONSTANT), _FILLER) * 2, _any(_ops("IMPORT_NAME"))))
 # These keep a flag in the lowest bit of their argument.
 _SHIFTED = _ops(
     *(["LOAD_GLOBAL"] if sys.version_info >= (3, 11) else []),
     *(["LOAD_ATTR"] if sys.version_info >= (3, 12) else []),
 )
-_DOTTED = re.compile(r"[A-Za-z_]\w*(?:\.\w+)*")
-_ANNOTATION = re.compile(r"[\w.]+(?:[\[\],|'\"]+ ?[\w.]*| \| [\w.]+)*")
+_DOTTED = pattern(r"[A-Za-z_]\w*(?:\.\w+)*")
+_ANNOTATION = pattern(r"[\w.]+(?:[\[\],|'\"]+ ?[\w.]*| \| [\w.]+)*")
 
 
 class Import(NamedTuple):

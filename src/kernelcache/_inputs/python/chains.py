@@ -6,7 +6,7 @@ import sys
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._base.encoding import MISSING
+from kernelcache._base.fast_path import MISSING
 from kernelcache._inputs import packages
 from kernelcache._inputs.python import internals, settings
 from kernelcache._inputs.python.bytecode import INCREMENT, Chain

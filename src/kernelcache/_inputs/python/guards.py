@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain, repeat
 from typing import Any, TypeVar
 
-from kernelcache._base.encoding import MISSING
+from kernelcache._base.fast_path import MISSING
 from kernelcache._inputs.python.versions import Versions
 
 _T = TypeVar("_T")

@@ -18,7 +18,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from kernelcache._base import imports, target
-from kernelcache._base.encoding import MISSING, fields_of
+from kernelcache._base.encoding import fields_of
+from kernelcache._base.fast_path import MISSING
 from kernelcache._inputs import files
 from kernelcache._inputs.python.guards import in_order
 from kernelcache._inputs.python.ownership import is_native

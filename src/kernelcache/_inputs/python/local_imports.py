@@ -19,7 +19,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelcache._base import environment, imports
-from kernelcache._base.encoding import MISSING
+from kernelcache._base.fast_path import MISSING
 from kernelcache._inputs import files, packages
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.python import bytecode, chains, internals, settings

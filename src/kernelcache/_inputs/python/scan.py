@@ -20,7 +20,8 @@ from collections.abc import Callable, Iterable
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from kernelcache._base.encoding import MISSING, module_name
+from kernelcache._base.encoding import module_name
+from kernelcache._base.fast_path import MISSING
 from kernelcache._base.key import digest
 from kernelcache._inputs import digests, files, listed
 from kernelcache._inputs.python import bytecode, chains, internals

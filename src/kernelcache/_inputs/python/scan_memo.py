@@ -22,7 +22,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from kernelcache._base import imports
-from kernelcache._base.encoding import MISSING
+from kernelcache._base.fast_path import MISSING
 from kernelcache._base.key import RULES, digest
 from kernelcache._inputs import digests, files, packages
 from kernelcache._inputs.process import ProcessInputs

@@ -9,7 +9,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from kernelcache._base import environment
-from kernelcache._base.encoding import MISSING
+from kernelcache._base.fast_path import MISSING
 from kernelcache._inputs import packages
 from kernelcache._inputs.process import ProcessInputs
 from kernelcache._inputs.python import bytecode, ownership

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import re
 import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._base.encoding import MISSING
+from kernelcache._base.fast_path import MISSING
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs.process import DEVICE_QUERIES
 from kernelcache._inputs.python import internals
 
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     from kernelcache._inputs.python.scan import Scan
 
 PACKAGES = ("torch", "jax")
-_QUESTION = re.compile(
+_QUESTION = pattern(
     r"_?(get|is|are|has|can|current|default|initial)_\w+|\w+_(enabled|count|\w*library)"
 )
 # The answer follows from the arguments, or tells where code runs and not what it is.
-_HARMLESS = re.compile(
+_HARMLESS = pattern(
     r"is_(tensor|storage|floating_point|complex|conj|neg|nonzero|same_size|signed|fake|inference)"
     r"|is_(available|initialized|built|\w*compiling|current_stream_capturing)|_is_(compiled|cow_tensor)"
     r"|(current|default)_(stream|device|blas_handle)|can_cast|get_device|_cuda_getCurrentRawStream"

@@ -8,7 +8,8 @@ import types
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._base.encoding import MISSING, fields_of, stated_key, states_key
+from kernelcache._base.encoding import fields_of, stated_key, states_key
+from kernelcache._base.fast_path import MISSING
 from kernelcache._base.key import digest
 from kernelcache._inputs import packages, roots
 from kernelcache._inputs.python import callables, internals, library_objects, settings
