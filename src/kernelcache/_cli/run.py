@@ -134,6 +134,10 @@ def run(
         wanted.check()
         start = functools.partial(run_outputs.run, wanted, command, environment, start)
     environment |= _start_ahead(recorded, environment) if recorded else {}
+    if any(map(os.path.isfile, settings().read_only)):
+        from kernelcache._jobs import prehash
+
+        prehash.start(environment)
     launch.restore_signals()
     start()
 

@@ -51,8 +51,27 @@ def of_module(path: str) -> str:
 
 
 def of_listing(listing: Listing) -> str:
+    def combine(contents: list[str]) -> str:
+        pairs = zip(listing, contents, strict=True)
+        return digest("\n".join(f"{name} {content}" for (name, _, _), content in pairs))
+
+    return _remembered(listing, combine)
+
+
+def all_match(listing: Listing) -> bool:
+    """Whether each name in the listing is the first half of `of_file` of its file."""
+
+    def combine(contents: list[str]) -> str:
+        pairs = zip(listing, contents, strict=True)
+        return digest(str(all(digest(f" {now}")[:32] == name for (name, _, _), now in pairs)))
+
+    return _remembered(listing, combine, "all match\n") == digest("True")
+
+
+def _remembered(listing: Listing, combine: Callable[[list[str]], str], question: str = "") -> str:
+    """A digest that comes of the files' contents, found once for each state of the files."""
     lines = [f"{path} {a} {b} {c} {d} {name}" for name, path, (a, b, c, d) in listing]
-    memo, sizes = digest("\n".join(lines)), [state.size for _, _, state in listing]
+    memo, sizes = digest(question + "\n".join(lines)), [state.size for _, _, state in listing]
     if max(sizes, default=0) > _PIECE:
         memo = digest(f"{memo} in pieces")  # release 0.1.0 hashed such files whole
     if memo in _known:
@@ -65,8 +84,7 @@ def of_listing(listing: Listing) -> str:
     if kept[64:] == digest(memo + kept[:64]):
         return _known.setdefault(memo, kept[:64])
     is_racy = any(state.is_racy for _, _, state in listing)
-    contents = zip(listing, _contents(listing), strict=True)
-    found = digest("\n".join(f"{name} {content}" for (name, _, _), content in contents))
+    found = combine(_contents(listing))
     if not is_racy:
         _known[memo] = found
         if memos:

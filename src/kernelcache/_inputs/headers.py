@@ -94,6 +94,10 @@ class Search:
         self._named = [f for f in self._folders if f"{f}/" not in self._toolchain]
         self._own = [f for f in self._named if not is_installed(f"{f}/")]
         self._seen: set[object] = set()
+        # Most names are looked for in vain, and in a folder that lacks even their first part.
+        self._is_folder = functools.cache(
+            lambda folder, top: os.path.isdir(os.path.join(folder, top))
+        )
 
     def add_file(self, path: str) -> None:
         if includes := files.computed(path, _read):
@@ -111,32 +115,29 @@ class Search:
             for is_quoted, name in names:
                 folders = [beside] if is_quoted else []
                 folders += self._folders if self._is_new(name) else ()
+                top = name.partition("/")[0] if "/" in name else ""
                 for folder in folders:
-                    path, is_named = os.path.join(folder, name), folder in self._own
-                    is_users = is_named or (is_own and folder == beside) or name[0] == "/"
-                    if not self._is_new((path,)):
+                    is_users = (
+                        folder in self._own or (is_own and folder == beside) or name[0] == "/"
+                    )
+                    if top and not self._is_folder(folder, top):
+                        # One input for all the names below it: torch's headers have thousands.
+                        if (is_users or folder in self._named) and self._is_new((folder, top, "")):
+                            self._manifest.add(EXISTS, os.path.join(folder, top), f"folder {top}")
+                        continue
+                    if not self._is_new((path := os.path.join(folder, name),)):
                         continue
                     state = files.signature(path)
                     if state or is_users or folder in self._named:
                         is_toolchains = not is_users and self._is_toolchains(folder)
-                        self._add(folder, name, bool(state), is_toolchains)
+                        shown = os.path.basename(name) if name[0] == "/" else name
+                        label = (TOOLCHAIN_FILE if is_toolchains else "file ") + shown
+                        self._manifest.add(FILE, path, label)
                     if state and self._is_new(state) and (inner := files.computed(path, _read)):
                         pending.append((inner, os.path.dirname(path), is_users))
 
     def _is_toolchains(self, folder: str) -> bool:
         return folder not in self._named and f"{folder}/".startswith(self._toolchain)
-
-    def _add(self, folder: str, name: str, is_present: bool, is_toolchains: bool) -> None:
-        top, inner, _ = name.partition("/")
-        above = os.path.join(folder, top)
-        if not is_present and top and inner and not os.path.isdir(above):
-            # One input for all the names below it: torch's headers have thousands.
-            self._manifest.add(EXISTS, above, f"folder {top}")
-        else:
-            label = (TOOLCHAIN_FILE if is_toolchains else "file ") + (
-                name if top else os.path.basename(name)
-            )
-            self._manifest.add(FILE, os.path.join(folder, name), label)
 
     def _is_new(self, thing: object) -> bool:
         count = len(self._seen)

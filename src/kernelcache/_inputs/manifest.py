@@ -1,11 +1,10 @@
 """A manifest: the inputs that one compile was seen to read, each with the state that it had.
 
-    manifest = JSON {"roots": {name: folder}, "places": [...], "files": [...], "inputs": [...]}
+    manifest = JSON {"roots": {name: folder}, "places": [...], "inputs": [...]}
     input    = [kind, subject, state, label]
 
 `roots` says where each named folder was, so that a path can be found again after a move.
 `places` are the key's. A path with `/./` in it counts from the one that ends there, and no root.
-`files` are digests of the toolchain's files and of the others, which memos answer without reading.
 """
 
 from __future__ import annotations
@@ -14,14 +13,14 @@ import functools
 import json
 import operator
 import os
-import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from kernelcache._base import explain
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import to_json
-from kernelcache._inputs import absent, digests, files, roots, states
+from kernelcache._inputs import absent, roots, states
+from kernelcache._inputs.file_groups import FileGroup, grouped
 from kernelcache._inputs.outputs import Outputs
 from kernelcache._inputs.states import DEFAULT, EXISTS, FILE, PATHS, PROGRAM
 
@@ -48,10 +47,9 @@ class Manifest:
         # Programs whose own reads cannot be seen, and whether the user has declared those.
         self.unknown_programs: list[str] = []
         self.is_declared = False
-        # Of a decoded manifest: its roots here, its files, and its other inputs.
+        # Of a decoded manifest: its roots here, and its inputs as they are checked.
         self._roots: dict[str, str] = {}
-        self._files: list[_Files] = []
-        self._others: list[Input] = []
+        self._checked: tuple[list[FileGroup], list[Input]] | None = None
         self._earlier_places: list[Input] = []
         # Where two places have become one, a subject can have a second state.
         self._seconds: list[Input] = []
@@ -100,8 +98,8 @@ class Manifest:
 
     def changes(self) -> str:
         """Which inputs are no longer as they were, in the words of a reason."""
-        listed = list(self._others if self._files else self.inputs.values())
-        listed += [one for group in self._files if not group.is_unchanged() for one in group.inputs]
+        groups, others = self._checked or grouped(list(self.inputs.values()))
+        listed = others + [one for g in groups if not g.is_unchanged() for one in g.inputs]
         # Code may name a path outright, and then reads the same place after a move.
         earlier = [one for one in self._earlier_places if os.access(one.subject, os.R_OK)]
         changed = {
@@ -126,10 +124,7 @@ class Manifest:
         placed = tuple({f"{place}/" for place in places if place.endswith("/.")})
         paths = (o.subject for o in listed if o.kind in PATHS and not o.subject.startswith(placed))
         named = roots.of_paths(paths, self.modules)
-        known = [_digest_of(group) for group in _split(listed)[:2]]
-        return to_json(
-            {"roots": named, "places": places, "files": known, "inputs": listed}
-        ).encode()
+        return to_json({"roots": named, "places": places, "inputs": listed}).encode()
 
     @classmethod
     def decode(cls, data: bytes, places: Sequence[str] = ()) -> Manifest:
@@ -149,10 +144,9 @@ class Manifest:
             self.inputs = dict(zip(map(_name_of, listed), listed, strict=True))
         else:
             self._move(listed, zip(earlier, places, strict=True), then, now)
-        *groups, self._others = _split(self.inputs.values())
-        if not {one.kind for one in self._others} <= states.OF.keys():
+        self._checked = grouped(self.inputs.values())
+        if not {one.kind for one in self._checked[1]} <= states.OF.keys():
             raise BadEntry("its manifest is of a later release")
-        self._files = [_Files(*pair) for pair in zip(groups, fields["files"], strict=True)]
 
     def _move(
         self,
@@ -199,44 +193,3 @@ def _decoded(data: bytes, places: tuple[str, ...]) -> Manifest:
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise BadEntry("its manifest does not parse") from None
     return manifest
-
-
-def _split(inputs: Iterable[Input]) -> tuple[list[Input], list[Input], list[Input]]:
-    """The user's files, the toolchain's, and all other inputs.
-
-    The toolchain's are apart, so that a host without them still has a digest of the others.
-    """
-    groups: tuple[list[Input], list[Input], list[Input]] = [], [], []
-    for one in inputs:
-        groups[one.label.startswith(absent.TOOLCHAIN_FILE) if one.kind == FILE else 2].append(one)
-    return groups
-
-
-class _Files:
-    """Files that are checked together, by their states and one digest."""
-
-    def __init__(self, inputs: list[Input], known: str) -> None:
-        self.inputs, self._known = inputs, known
-        self._present = [one.subject for one in inputs if one.state]
-        self._absent = [one.subject for one in inputs if not one.state]
-        self._names = [str(index) for index, one in enumerate(inputs) if one.state]
-        self._matched: list[files.Signature] | None = None
-
-    def is_unchanged(self) -> bool:
-        """False only means that each must be looked at."""
-        settled = time.time_ns() - files.RACY_NS
-        found = files.signatures(self._present)
-        if found is None or files.has_any(self._absent):
-            return False
-        if found != self._matched:
-            listing = list(zip(self._names, self._present, found, strict=True))
-            if digests.of_listing(listing) != self._known:
-                return False
-            self._matched = found if all(one.ctime < settled for one in found) else None
-        return True
-
-
-def _digest_of(inputs: list[Input]) -> str:
-    paths = enumerate(one.subject for one in inputs)
-    found = [(str(index), path, at) for index, path in paths if (at := files.signature(path))]
-    return digests.of_listing(found)

@@ -1,7 +1,7 @@
 """`run --ahead`: idle cores compile what a recording lists, while the job starts.
 
-One process beside the job owns the workers. It is no child of the job, holds none of its streams,
-and ends when the job does. `_engine/waiting.py` has the job's side.
+One process beside the job owns the workers, and ends when the job does.
+`_engine/waiting.py` has the job's side.
 """
 
 from __future__ import annotations
@@ -13,20 +13,18 @@ import select
 import shutil
 import signal
 import socket
-import sys
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
 
 from kernelcache._base import capacity, target
-from kernelcache._base.config import PREFIX, adopt, as_variables, settings
+from kernelcache._base.config import PREFIX, as_variables, settings
 from kernelcache._base.environment import AHEAD
 from kernelcache._base.profiles import Profile
 from kernelcache._base.recording import Recorded
 from kernelcache._engine.sinks import recorder
 from kernelcache._engine.waiting import pause_socket
-from kernelcache._jobs import replay, schedule
+from kernelcache._jobs import detached, replay, schedule
 from kernelcache._jobs import task as tasks
 from kernelcache._jobs.process import Process
 
@@ -41,48 +39,23 @@ def start(recorded: Sequence[Recorded], environment: Mapping[str, str]) -> dict[
     """
     schedule.store_to_fill()
     folder, job = tempfile.mkdtemp(prefix="kernelcache-ahead-"), os.getpid()
+
+    def work() -> None:
+        try:
+            _own_workers(listener, folder, job, recorded)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
     try:
         with socket.socket(socket.AF_UNIX) as listener:
             with pause_socket(folder) as address:
                 listener.bind(address)
             listener.listen()
-            if (child := os.fork()) == 0:
-                _detach(listener, folder, job, recorded, environment)
+            detached.start(work, environment)
     except OSError:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    with contextlib.suppress(ChildProcessError):  # we were started with SIGCHLD ignored
-        os.waitpid(child, 0)
     return {AHEAD: folder}
-
-
-def _detach(
-    listener: socket.socket,
-    folder: str,
-    job: int,
-    recorded: Sequence[Recorded],
-    environment: Mapping[str, str],
-) -> NoReturn:
-    try:
-        os.setsid()
-        if os.fork() == 0:
-            try:
-                nothing = os.open(os.devnull, os.O_RDWR)
-                for descriptor in map(int, os.listdir("/proc/self/fd")):
-                    with contextlib.suppress(OSError):
-                        if os.get_inheritable(descriptor):
-                            os.dup2(nothing, descriptor)
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-                signal.signal(signal.SIGPIPE, signal.SIG_IGN)
-                adopt(
-                    {name: value for name, value in environment.items() if name.startswith(PREFIX)}
-                )
-                _own_workers(listener, folder, job, recorded)
-            finally:
-                shutil.rmtree(folder, ignore_errors=True)
-    finally:
-        os._exit(0)
 
 
 def _own_workers(

@@ -1,0 +1,65 @@
+"""On a new host, hashes the compilers and headers that a bundle names, while the job imports.
+
+It leaves only the memos that the job's first lookups would write, so nothing depends on it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Iterator, Mapping
+
+from kernelcache._base import entry as entries
+from kernelcache._base.config import settings
+from kernelcache._base.key import Key
+from kernelcache._jobs import detached
+from kernelcache._store.directory import HASHES
+from kernelcache._store.tiers import directory_of
+
+# Reading this many takes about as long as importing torch.
+_MAX_ENTRIES, _MAX_MANIFESTS = 5000, 20
+
+
+def start(environment: Mapping[str, str]) -> None:
+    if not os.path.exists(f"{directory_of(settings()).path}/{HASHES}"):
+        with contextlib.suppress(OSError):
+            detached.start(_work, environment)
+
+
+def _work() -> None:
+    from kernelcache._engine import fetch  # noqa: F401 (it connects digests to the folder)
+    from kernelcache._engine.artifact import MANIFEST
+    from kernelcache._inputs import file_groups, programs, states
+    from kernelcache._inputs.manifest import Input
+    from kernelcache._store.lock import Got
+    from kernelcache._store.opening import open_store
+
+    os.nice(10)
+    if (store := open_store(settings())) is None:
+        return
+    with store.lock(Key("prehash", {}).address, 0) as got:  # each rank may have its own `run`
+        manifests: set[bytes] = set()
+        for entry in _bundled() if got is Got.AT_ONCE else ():
+            if "compiler nvrtc" in entry.header.parts:
+                programs.nvrtc()
+            if entry.header.kind != entries.MANIFEST or len(manifests) == _MAX_MANIFESTS:
+                continue
+            if (data := entry.payload(MANIFEST)) not in manifests:
+                manifests.add(data)
+                groups, others = file_groups.grouped(map(Input._make, json.loads(data)["inputs"]))
+                for one in others:
+                    if one.kind == states.PROGRAM:
+                        programs.identify(one.subject)
+                for group in groups:
+                    group.is_unchanged()
+
+
+def _bundled() -> Iterator[entries.Entry]:
+    from kernelcache._store import layers
+    from kernelcache._store.bundle import Bundle
+
+    for layer in layers.usable(settings().read_only, checks_signatures=False):
+        for address in itertools.islice(layer, _MAX_ENTRIES) if isinstance(layer, Bundle) else ():
+            yield entries.Entry(layer.get(address) or b"", address)
