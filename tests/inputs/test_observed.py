@@ -86,6 +86,11 @@ CASES = {
         N, "out('ln -sf n.txt l; cat l', shell=True)", "out('ln -sf n.txt l', shell=True)"
     ),
     "option that names no output": reads(N, "out(['grep', '[0-9]', '-o', 'n.txt'])"),
+    "pool in a module that it imports": reads(
+        N | {"lazy.py": f"{START}pool = ThreadPoolExecutor(1)"},
+        "later().pool.submit(Path('n.txt').read_text).result()",
+        "def later():\n  import lazy\n  return lazy",
+    ),
     "descriptor": reads(N, "os.read(os.open('n.txt', os.O_RDONLY), 1)"),
     "copy": reads(N, "open(shutil.copy('n.txt', tempfile.mkdtemp())).read()"),
     "link": reads(

@@ -35,6 +35,7 @@ from kernelcache._inputs.python.values import Values
 
 # Code that uses these can read any of its module's names.
 _READ_GLOBALS = ("globals", "eval", "exec")
+_POOLS = ("ThreadPoolExecutor", "ThreadPool", "Pool", "submit", "run_in_executor", "to_thread")
 # What Python keeps in a class for itself, or fills in later.
 _CLASS_INTERNALS = {
     *("__dict__", "__weakref__", "__module__", "__firstlineno__", "__static_attributes__"),
@@ -108,6 +109,8 @@ class Scan:
             if self._queue:
                 self._queue.popleft()()
         self.settings.add_to(self)
+        # A pool in a module that counts by its file is seen by its name only.
+        self.has_pool |= not self.names.isdisjoint(_POOLS)
 
     def close(self) -> None:
         """Breaks its cycles, so that what it holds is freed with it."""
