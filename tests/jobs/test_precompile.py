@@ -314,3 +314,10 @@ def test_record_precompile_with_the_gpu_hidden_and_run_without_a_compile(dsl, pr
     run = project.cli("run", *flags, "--", sys.executable, "story.py", dsl, env=FORBID)
     assert (run.result[dsl] < 1e-2, run.compiles, run.warnings) == (True, 0, [])
     assert dsl != "cute" or not any(event["trace_ms"] for event in project.events()[before:])
+
+
+def test_a_tuning_is_neither_replayed_nor_listed_as_skipped(job):
+    line = {"version": 1, "kind": "other", "target": None, "cost_ms": 1, "problem": "no request"}
+    lines = [json.dumps(line | {"op": op}) for op in ("tuning of add", "add")]
+    job.write("kernels.jsonl", "\n".join(lines))
+    assert [kernel["op"] for kernel in precompile(job)[1]["kernels"]] == ["add"]

@@ -14,6 +14,7 @@ from kernelcache._base.errors import Unencodable
 from kernelcache._base.key import to_json
 from kernelcache._base.profiles import Profile
 from kernelcache._base.recording import Recorded
+from kernelcache._base.spent import TUNING
 from kernelcache._engine.sinks import recorder
 from kernelcache._jobs import schedule
 from kernelcache._jobs.task import SKIPPED, Precompiled, Task
@@ -30,6 +31,8 @@ def plan(
     tasks: dict[str, Task] = {}
     skipped = {}
     for one in recorded:
+        if one.op.startswith(TUNING):  # it needs a GPU, and its candidates have their own lines
+            continue
         if one.problem:
             skipped[one.op, one.problem] = Precompiled(one.op, "", one.target, SKIPPED, one.problem)
             continue

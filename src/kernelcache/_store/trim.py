@@ -36,7 +36,7 @@ ABANDONED_AFTER = 3600
 WRITTEN_WITHIN = 60
 EVENTS_KEPT_FOR = 30 * 86400
 # Event files and memos are always recent, and would otherwise push kernels out of a full cache.
-EVENTS_SHARE = 0.25
+EVENTS_AND_MEMOS_SHARE = 0.25
 # Below this, a size limit that the entries exceed one by one has the wrong unit.
 _DOUBTFUL_SIZE = 1 << 20
 
@@ -154,7 +154,7 @@ def _choose(files: list[File], limit: Usage, share: float) -> tuple[list[File], 
     kept = [file for file in files if file.kind == TEMPORARY and now - file.used < WRITTEN_WITHIN]
     size, count = usage(kept)
     doomed: list[File] = []
-    entries = event_size = event_files = 0
+    entries = other_size = other_files = 0  # the others are event files and memos
     is_full = False
     for file in files:
         kind = file.kind
@@ -164,11 +164,11 @@ def _choose(files: list[File], limit: Usage, share: float) -> tuple[list[File], 
             continue
         if kind in (EVENTS, HASHES):
             is_surplus = (
-                event_size + file.size > limit.bytes * EVENTS_SHARE
-                or event_files >= limit.files * EVENTS_SHARE
+                other_size + file.size > limit.bytes * EVENTS_AND_MEMOS_SHARE
+                or other_files >= limit.files * EVENTS_AND_MEMOS_SHARE
             )
         else:  # one file that could never fit must not take all older ones with it
-            is_surplus = event_size + file.size > limit.bytes
+            is_surplus = other_size + file.size > limit.bytes
         if not is_surplus:
             part = 1.0 if entries < _NEWEST else share
             is_full |= size + file.size > limit.bytes * part or count + 1 > limit.files * part
@@ -178,7 +178,7 @@ def _choose(files: list[File], limit: Usage, share: float) -> tuple[list[File], 
         kept.append(file)
         size, count, entries = size + file.size, count + 1, entries + (kind == ENTRIES)
         if kind in (EVENTS, HASHES):
-            event_size, event_files = event_size + file.size, event_files + 1
+            other_size, other_files = other_size + file.size, other_files + 1
     return kept, doomed
 
 
