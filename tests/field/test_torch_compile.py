@@ -304,3 +304,15 @@ def test_the_decision_to_pad_and_the_stamp_of_a_gpu_graph(job, cold):
     """
     for earlier in (None, False):
         assert job(program)[0] == [earlier, "", "compiler ptxas changed"]
+
+
+@for_all
+@only("inductor")
+def test_a_file_that_a_backward_formula_reads_is_an_input(job, cold):
+    program = CUSTOM_OP.format(forward=2, backward="int(open('slope').read())", composite=4)
+    cold.write("slope", "3")
+    assert job(program, host="same")[0][0] == [2, 3]
+    assert job(program)[0] == [[2, 3], {}]
+    cold.write("slope", "6")
+    assert job(program, host="same")[0][0] == [2, 6]
+    assert "slope changed" in cold.reasons()

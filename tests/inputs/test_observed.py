@@ -471,3 +471,40 @@ def test_a_wheels_record_does_not_vouch_for_a_patched_binary(project, run):
 def test_an_annotation_may_name_what_is_not_imported(project, run):
     write(project, {"kernel.py": "class C:\n  n: Missing = 2\ndef value(): return C.n"})
     assert [run().compiles for _ in range(2)] == [2, 0]
+
+
+@pytest.mark.parametrize("result", ["'out/n'", "('n', b'out/n')", "'out'", "b'in out/n'"])
+def test_a_result_that_names_an_output_hits_only_while_that_is_as_it_was_left(project, result):
+    source = f"""
+        import os, shutil, kernelcache, probe
+
+        @kernelcache.jit_cache
+        def build():
+            probe.compiled()
+            shutil.rmtree("out", ignore_errors=True), os.mkdir("out"), shutil.copy("n.txt", "out/n")
+            return {result}
+
+        build()
+        probe.report(open("out/n").read())
+    """
+    project.write("main.py", source)
+    for number, compiles in [("1", 1), ("1", 0), ("2", 1), ("1", 1)]:
+        project.write("n.txt", number)
+        assert ((run := project.run()).result, run.compiles) == (number, compiles)
+    shutil.rmtree(project.root / "out")
+    assert project.run().result == "1"
+
+
+def test_beside_a_header_that_a_macro_names_only_headers_count_and_show_lists_them(project, run):
+    files = {"n.h": "#define N 2", "k.c": "#include H\nN"}
+    write(project, reads(files, """out(['gcc', '-E', '-P', '-DH="n.h"', 'k.c'])"""))
+    assert run(1).result == ["2"]
+    project.write("run.log", "")
+    assert run(1).compiles == 0
+    for number in "32":
+        project.write("n.h", f"#define N {number}")
+        assert run(1).result == [number]
+    shown = project.cli("show", "build", "--json").json()
+    assert shown["entry"] == project.events()[-1]["entry"]  # a hit, and not the newest file
+    assert {"k.c", "n.h", "gcc"} <= {os.path.basename(one["name"]) for one in shown["read"]}
+    assert "n.h" in project.cli("show", "build").stdout

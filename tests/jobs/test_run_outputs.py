@@ -8,6 +8,7 @@ import servers
 from harness import needs
 from hosts import CUTE_PROGRAM, Fleet, outcomes
 
+import kernelcache
 from kernelcache._base.entry import Entry
 from kernelcache._store.bundle import Bundle
 
@@ -120,3 +121,13 @@ def test_used_within_refuses_what_it_cannot_honour(project):
     for host, age, status in (("layer", "30s", 2), ("a", "1d", 1)):
         run = fleet.cli(host, "bundle", "b", "--used-within", age, check=False)
         assert run.status == status and "run --bundle" in run.stderr
+
+
+def test_a_command_that_uses_no_kernel_leaves_a_bundle_alone_and_a_slip_is_named(project):
+    kernelcache.jit_cache(lambda: b"kernel")()
+    project.cli("bundle", "job.bundle")
+    earlier = (project.root / "job.bundle").read_bytes()
+    env = {"KERNELCACHE_READONLY": "x"}
+    run = project.cli("run", "--bundle", "job.bundle", "--", "true", env=env)
+    assert (project.root / "job.bundle").read_bytes() == earlier
+    assert "Did you mean KERNELCACHE_READ_ONLY?" in run.stderr

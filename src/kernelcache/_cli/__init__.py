@@ -45,6 +45,7 @@ class _Commands(click.Group):
             import shlex
 
             close = difflib.get_close_matches(args[0], _COMMANDS, 1, 0.75)
+            close = ["--help"] if args[0].lower() == "help" else close
             meant = close[0] if close else f"run -- {shlex.join(args)}"
             ctx.fail(f"No such command {args[0]!r}. Did you mean `kernelcache {meant}`?")
         return super().resolve_command(ctx, args)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
-from kernelcache._base.entry import RESULT, SOURCES, Entry, Header
+from kernelcache._base.entry import RESULT, SHORTCUT, SOURCES, Entry, Header
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import Address
 from kernelcache._base.messages import cause
@@ -71,6 +72,13 @@ class Catalogue:
             if entry is not None and (target := entry.header.points_to):
                 entry = self.entry_at(target)
         return entry
+
+    def shortcut_to(self, entry: Entry) -> Entry | None:
+        """The one that was used last, if it is among the latest entries."""
+        for stored, header in itertools.islice(self.newest_first(), _FIRST_BATCH):
+            if header.kind == SHORTCUT and header.points_to == entry.header.address:
+                return self.entry_at(stored.address)
+        return None
 
     def _results(self, wanted: Callable[[Header], bool]) -> Iterator[Entry]:
         """Also by their shortcuts, since another function may have compiled the kernel first."""

@@ -100,7 +100,9 @@ def _chosen(words: tuple[str, ...], *, of_remote: bool, full: bool) -> Iterable[
 
         with connected(to_write=False) as remote:
             return remote.survey(options.matcher(first), full=full)
-    if first and (len(words) == 2 or os.path.isfile(first) or re.search(r"/|\.bundle$", first)):
+    if first and (
+        len(words) == 2 or os.path.isfile(first) or re.search(r"/|\.(bundle|kcb)$", first)
+    ):
         found, words = tiers.BundleTier(tiers.open_bundle(first)).listed(), words[1:]
     else:
         found = tiers.listed(tiers.local())

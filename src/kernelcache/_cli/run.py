@@ -13,8 +13,8 @@ from typing import NoReturn
 
 import click
 
-from kernelcache._base import adapters, profiles, recording, settings_file
-from kernelcache._base.config import settings
+from kernelcache._base import adapters, given, profiles, recording, settings_file
+from kernelcache._base.config import PREFIX, settings
 from kernelcache._base.environment import (
     COMPILE_ONLY,
     DEVICE,
@@ -111,6 +111,7 @@ def run(
     \b
         kernelcache run -- python train.py
     """
+    _warn_of_misspelt_variables()
     environment, ours = launch.inherited(), variables()
     # Setting it would change what `${PYTHONPATH:-src}` comes to. Our .pth file has to do.
     if not environment.get("PYTHONPATH") and launch.reads_pythonpath(command):
@@ -140,6 +141,14 @@ def run(
         prehash.start(environment)
     launch.restore_signals()
     start()
+
+
+def _warn_of_misspelt_variables() -> None:
+    told = {problem.origin for problem in given.read().problems}
+    for variable, meant in given.unknown_variables(likeness=0.85).items():
+        if meant and variable not in told:
+            said = f"{variable} is not a setting. Did you mean {PREFIX}{meant.upper()}?"
+            click.echo(f"kernelcache: {said}", err=True)
 
 
 def _for_target(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -20,11 +21,16 @@ from kernelcache._cli.kernels.cubins import FIGURES, Kernel
 from kernelcache._cli.kernels.tools import Absent
 from kernelcache._cli.kernels.tunings import Ranked
 from kernelcache._engine import reasons
+from kernelcache._engine.artifact import MANIFEST
+from kernelcache._inputs.absent import TOOLCHAIN_FILE
+from kernelcache._inputs.manifest import Input
+from kernelcache._inputs.states import FILE, VALUE
 from kernelcache._store import extract
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 # A template's or a CuTe kernel's symbol spells out all of its types.
 MAX_NAME = 60
+_MAX_READ = 50
 
 
 def stage_options(verb: str) -> Callable[[_F], _F]:
@@ -81,10 +87,11 @@ def stage_of(contents: Contents, name: str) -> Stage:
 @click.option("--extract", "place", metavar="DIR", help="Write its files and stages there.")
 @output.json_option
 def show(word: str, place: str | None, as_json: bool, **asked: bool) -> None:
-    """Show an entry: its kernels' resources, the parts of its key, its sources and its payloads.
+    """Show an entry: its kernels' resources, the parts of its key, its sources and what it read.
 
-    NAME means the newest entry of that function. KEY is a digest from `ls`, `why` or an event,
-    an entry's file name, or the start of either. A tuning's kernel is that of its winner.
+    NAME means the entry of that function that was used last. KEY is a digest from `ls`, `why` or
+    an event, an entry's file name, or the start of either. A tuning's kernel is that of its
+    winner.
     """
     catalogue = Catalogue()
     entry = catalogue.open(word)
@@ -120,6 +127,35 @@ def _details(entry: Entry, catalogue: Catalogue) -> dict[str, dict[str, Any]]:
     return {"parts": parts, "notes": notes, "sources": sources, "payloads": entry.sizes()}
 
 
+def _read_by(entry: Entry) -> list[Input]:
+    """What its compile was seen to read, at the paths of that time."""
+    try:
+        listed = json.loads(entry.payload(MANIFEST))["inputs"] if MANIFEST in entry else []
+        return [one for one in map(Input._make, listed) if one.kind != VALUE]
+    except (BadEntry, ValueError, KeyError, TypeError):
+        output.note(f"The list of what {label(entry.header)} read is damaged.")
+        return []
+
+
+def _read_in_all(entry: Entry, catalogue: Catalogue) -> list[Input]:
+    """What a trace read is kept with the shortcut that leads to its kernel."""
+    shortcut = catalogue.shortcut_to(entry)
+    return list(dict.fromkeys(_read_by(entry) + (_read_by(shortcut) if shortcut else [])))
+
+
+def _print_read(read: list[Input]) -> None:
+    def is_own(one: Input) -> bool:
+        return not one.label.startswith(TOOLCHAIN_FILE) and "-packages/" not in one.subject
+
+    own = [one for one in read if one.state and (is_own(one) or one.kind != FILE)][:_MAX_READ]
+    if read:
+        output.heading("Read while it compiled")
+        output.table((), [(one.kind, one.subject) for one in own])
+    if rest := len(read) - len(own):
+        said = f"{rest} more, such as installed headers and what was absent, are in --json."
+        output.line((said, "dim"))
+
+
 def _as_dict(entry: Entry, contents: Contents, catalogue: Catalogue) -> dict[str, Any]:
     stored, target = catalogue.stored(entry), entry.header.points_to
     return {
@@ -127,6 +163,10 @@ def _as_dict(entry: Entry, contents: Contents, catalogue: Catalogue) -> dict[str
         "path": stored.tier.path_of(stored.address),
         "points_to": target.digest if target else None,
         **_details(entry, catalogue),
+        "read": [
+            {"kind": one.kind, "name": one.subject, "state": one.state}
+            for one in _read_in_all(entry, catalogue)
+        ],
         "kernels": [kernel._asdict() for kernel in kernels_of(contents)],
         "candidates": [one.as_dict() for one in _candidates(entry, catalogue)],
     }
@@ -161,6 +201,7 @@ def _print(entry: Entry, contents: Contents, catalogue: Catalogue) -> None:
         if inputs:
             output.heading(title)
             output.table((), sorted(inputs.items()))
+    _print_read(_read_in_all(entry, catalogue))
 
 
 def _print_candidates(candidates: Sequence[Ranked]) -> None:

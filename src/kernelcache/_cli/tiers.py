@@ -13,9 +13,9 @@ from kernelcache._base.entry import Entry, Header
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import Address
 from kernelcache._cli import folder, output
-from kernelcache._store import layers
+from kernelcache._store import layers, listing
 from kernelcache._store.bundle import BadBundle, Bundle, why_not
-from kernelcache._store.directory import Directory
+from kernelcache._store.directory import ENTRIES, Directory
 
 
 class Stored(NamedTuple):
@@ -54,8 +54,9 @@ class FolderTier:
         self.directory, self.name = directory, directory.path
 
     def listed(self) -> list[Stored]:
-        files = folder.entry_files(self.directory)
-        return [Stored(self, folder.address_of(file), file.size, file.used) for file in files]
+        files = listing.with_latest_use(self.directory, [*folder.files(self.directory)])
+        entries = [file for file in files if file.kind == ENTRIES]
+        return [Stored(self, folder.address_of(file), file.size, file.used) for file in entries]
 
     def headers(self, among: Sequence[Stored]) -> Iterator[Described]:
         for stored in output.progress(among, "Reading entries"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from typing import Any
 
 from kernelcache._base import entry as entries
@@ -11,12 +12,15 @@ from kernelcache._base.errors import BadEntry, Miss, Uncacheable
 from kernelcache._base.explain import EVICTED
 from kernelcache._base.key import to_json
 from kernelcache._base.messages import cause
+from kernelcache._base.patterns import pattern
 from kernelcache._engine import tracers
 from kernelcache._engine.artifact import Artifact, Output
 from kernelcache._engine.lookup import Lookup
 
 BYTES, CODEC = "bytes", "codec"
 _DATA, _VALUE = "data", "value"
+_MAX_TEXT = 4096
+_WORD = pattern(r"[\w+@~-]*[./][\w./+@~-]+")
 
 
 def pack(result: Any, codec: Codec | None, out: Output) -> tracers.Tracer | None:
@@ -57,6 +61,18 @@ def load(artifact: Artifact, codec: Codec | None, lookup: Lookup) -> Any:
     result = tracers.named(header.codec).follow(artifact, Artifact(found.entry))
     lookup.reached(found.outcome)
     return result
+
+
+def texts_in(result: Any, out: Output) -> list[str]:
+    """Those that could be paths. What a codec has made of a result counts if it is short."""
+    if out.codec in (CODEC, BYTES):
+        data = out.payloads()[_DATA]
+        return _WORD.findall(os.fsdecode(data)) if len(data) <= _MAX_TEXT else []
+    if type(result) is tuple:
+        return [text for item in result for text in texts_in(item, out)]
+    return (
+        [os.fsdecode(result)] if type(result) in (str, bytes) and len(result) <= _MAX_TEXT else []
+    )
 
 
 def _is_plain(value: object) -> bool:

@@ -222,6 +222,8 @@ class Call(Compile[Any]):
             try:
                 self.pack(result, out)
                 self._tie_to_roots(out, manifest)
+                for path in results.texts_in(result, out):
+                    manifest.add_left_behind(path)
             except Uncacheable as error:
                 out.discard()
                 self._unstorable(str(error), error.quiet)

@@ -18,7 +18,7 @@ from kernelcache._base.patterns import pattern
 from kernelcache._inputs import digests, files
 from kernelcache._inputs.absent import TOOLCHAIN_FILE
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.states import EXISTS, FILE, FOLDER
+from kernelcache._inputs.states import EXISTS, FILE, HEADER_SUFFIXES, HEADERS
 
 # A pattern that starts with fixed text is ten times as fast, so each start has its own.
 _INCLUDES = [
@@ -26,8 +26,7 @@ _INCLUDES = [
     for start in (r"#\s*(?:include(?:_next)?|embed)", r"__has_include\s*\(", r"\.incbin")
 ]
 _BY_MACRO = pattern(r"#[ \t]*include[ \t]+[A-Za-z_]")
-_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def", ".cu")
-_LIKE_A_HEADER = pattern(rf"[\w./+-]+(?:{'|'.join(map(re.escape, _SUFFIXES))})\b")
+_LIKE_A_HEADER = pattern(rf"[\w./+-]+(?:{'|'.join(map(re.escape, HEADER_SUFFIXES))})\b")
 # Below the folder above a compiler's own.
 _SYSTEM = (
     *("local/include", "include", "include/*-linux-gnu", "include/cccl", "include/c++/*"),
@@ -153,7 +152,8 @@ class Search:
             if len(names) == _MAX_FILES:
                 self._manifest.untracked.append(f"a macro may include any file in {root}")
                 return []
-            found += [(True, name) for name in names if name.endswith(_SUFFIXES)]
+            found += [(True, name) for name in names if name.endswith(HEADER_SUFFIXES)]
             for inner in {os.path.dirname(name) for _, name in found}:
-                self._manifest.add(FOLDER, os.path.join(root, inner))
+                label = f"the list of headers that a macro may name in {inner or 'its folder'}"
+                self._manifest.add(HEADERS, os.path.join(root, inner), label)
         return found

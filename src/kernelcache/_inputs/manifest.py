@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from kernelcache._base import explain
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import to_json
-from kernelcache._inputs import absent, roots, states
+from kernelcache._inputs import absent, files, roots, states
 from kernelcache._inputs.file_groups import FileGroup, grouped
 from kernelcache._inputs.outputs import Outputs
 from kernelcache._inputs.states import DEFAULT, EXISTS, FILE, PATHS, PROGRAM
@@ -65,6 +65,16 @@ class Manifest:
                 self.outputs.noted_early.add((kind, subject))
             word = _WORDS.get(kind, kind)
             label = label or f"{word} {os.path.basename(subject.rstrip('/')) or '.'}"
+            self.inputs[kind, subject] = Input(kind, subject, states.OF[kind](subject), label)
+
+    def add_left_behind(self, path: str) -> None:
+        """For a path in a result. If the compile made it, a hit needs it to be as it is now."""
+        if not (path and os.path.exists(path) and self.outputs.holds(path)):
+            return
+        inner = [f"{path}/{name}" for name, _ in files.below(path)] if os.path.isdir(path) else []
+        for kind, subject in [(EXISTS, path), *((FILE, one) for one in inner or [path])]:
+            label = f"its output {os.path.basename(subject)}"
+            self.inputs.pop((DEFAULT, subject), None)
             self.inputs[kind, subject] = Input(kind, subject, states.OF[kind](subject), label)
 
     def include(self, other: Manifest) -> None:

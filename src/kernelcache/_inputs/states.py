@@ -13,6 +13,8 @@ from kernelcache._base.redact import shown_variable
 from kernelcache._inputs import digests, files, linked, process, programs, roots
 
 FILE, FOLDER, PROGRAM, LIBRARY = "file", "folder", "program", "library"
+# The headers and folders in a folder.
+HEADERS = "headers"
 # A library, as a linker reads it.
 LINKED = "linked"
 # Whether a path is a file or a folder, and a file that the compile writes if it is absent.
@@ -23,7 +25,8 @@ VARIABLE, VARIABLES = "variable", "variables"
 MODULE, PACKAGE = "module", "package"
 # The CPU or the GPU, where a root lies, and a value that only tells variants apart.
 HOST, PLACE, VALUE = "host", "place", "value"
-PATHS = (FILE, FOLDER, PROGRAM, EXISTS, DEFAULT, LINKED)
+PATHS = (FILE, FOLDER, HEADERS, PROGRAM, EXISTS, DEFAULT, LINKED)
+HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def", ".cu")
 
 _OURS = os.path.dirname(os.path.dirname(__file__))
 
@@ -35,6 +38,14 @@ def _file(path: str) -> str:
 def _folder(path: str) -> str:
     names = [name for name in files.names_in(path) if name != "__pycache__"]
     return digest("/".join(names))[:32] if os.path.isdir(path or ".") else ""
+
+
+def _headers(path: str) -> str:
+    names = [name for name in files.names_in(path) if name not in ("__pycache__", ".git")]
+    named = [
+        n for n in names if n.endswith(HEADER_SUFFIXES) or os.path.isdir(os.path.join(path, n))
+    ]
+    return digest("/".join(named))[:32] if os.path.isdir(path or ".") else ""
 
 
 def _exists(path: str) -> str:
@@ -93,6 +104,7 @@ OF: dict[str, Callable[[str], str]] = {
     DEFAULT: _file,
     LINKED: linked.content,
     FOLDER: _folder,
+    HEADERS: _headers,
     EXISTS: _exists,
     PROGRAM: lambda name: programs.identify(name).digest,
     LIBRARY: lambda name: _file(library_path(name)),

@@ -9,7 +9,14 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from kernelcache._base.patterns import pattern
-from kernelcache._store.directory import ENTRIES, EVENTS, HASHES, TEMPORARY, Directory
+from kernelcache._store.directory import (
+    ENTRIES,
+    EVENTS,
+    HASHES,
+    TEMPORARY,
+    TOUCH_INTERVAL,
+    Directory,
+)
 
 _TEMPORARY_NAME = pattern(re.escape(TEMPORARY) + "[0-9a-f]{16}")
 _NAMES = {
@@ -17,6 +24,7 @@ _NAMES = {
     EVENTS: pattern(r"\d{4}-\d\d-\d\d-.+-\d+(\.old)?\.jsonl"),
     HASHES: pattern("[0-9a-f]{64}"),
 }
+_HIT = pattern(rb'"compiled":false,.*"entry":"([0-9a-f]{64})".*"time":(\d+\.\d+)')
 
 
 class File(NamedTuple):
@@ -74,3 +82,23 @@ def files_in(directory: Directory, among: Iterable[str] | None = None) -> Iterat
                             yield File(status.st_mtime, status.st_size, folder, item.name)
                     except OSError:
                         continue
+
+
+def with_latest_use(directory: Directory, files: list[File]) -> list[File]:
+    """Hits touch a file once an hour at most, so the latest events date it within the hour."""
+    hits: dict[str, float] = {}
+    # Enough for a small cache, and only a small one turns over within an hour.
+    for file in sorted(file for file in files if file.kind == EVENTS)[-8:]:
+        with (
+            contextlib.suppress(OSError),
+            open(f"{directory.path}/{file.folder}/{file.name}", "rb") as events,
+        ):
+            events.seek(max(file.size - (256 << 10), 0))
+            for entry, when in _HIT.findall(events.read()):
+                hits[entry.decode()] = max(float(when), hits.get(entry.decode(), 0.0))
+
+    def dated(file: File) -> File:
+        hit = hits.get(file.name[-64:], 0.0)
+        return file._replace(used=hit) if 0 < hit - file.used <= TOUCH_INTERVAL else file
+
+    return list(map(dated, files)) if hits else files

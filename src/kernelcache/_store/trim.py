@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from kernelcache._base.messages import warn_once
-from kernelcache._base.patterns import pattern
 from kernelcache._base.quantities import NO_LIMIT
 from kernelcache._store import evicted, tally
 from kernelcache._store.directory import (
@@ -22,10 +21,9 @@ from kernelcache._store.directory import (
     EVICTED,
     HASHES,
     TEMPORARY,
-    TOUCH_INTERVAL,
     Directory,
 )
-from kernelcache._store.listing import File, Usage, files_in, top_folders, usage
+from kernelcache._store.listing import File, Usage, files_in, top_folders, usage, with_latest_use
 from kernelcache._store.lock import Got
 
 # Trimming below the limit leaves room for many writes before the next listing.
@@ -46,7 +44,6 @@ _NEWEST = 3
 _MAX_ROUNDS = 16
 # A deletion can wait 2 ms for a file server, or for a disk that discards. Those waits overlap.
 _DELETERS, _BATCH = 16, 64
-_HIT = pattern(rb'"compiled":false,.*"entry":"([0-9a-f]{64})".*"time":(\d+\.\d+)')
 
 # The folders and size limits that this process has refused.
 _refused: set[tuple[str, int]] = set()
@@ -129,23 +126,7 @@ def _own_usage(directory: Directory) -> Usage:
 
 
 def _newest_first(directory: Directory, files: list[File]) -> list[File]:
-    """Hits touch a file once an hour at most, so the latest events order it within the hour."""
-    hits: dict[str, float] = {}
-    # Enough for a small cache, and only a small one turns over within an hour.
-    for file in sorted(file for file in files if file.kind == EVENTS)[-8:]:
-        with (
-            contextlib.suppress(OSError),
-            open(f"{directory.path}/{file.folder}/{file.name}", "rb") as events,
-        ):
-            events.seek(max(file.size - (256 << 10), 0))
-            for entry, when in _HIT.findall(events.read()):
-                hits[entry.decode()] = max(float(when), hits.get(entry.decode(), 0.0))
-
-    def used(file: File) -> float:
-        hit = hits.get(file.name[-64:], 0.0)
-        return hit if 0 < hit - file.used <= TOUCH_INTERVAL else file.used
-
-    return sorted(files, key=used, reverse=True)
+    return sorted(with_latest_use(directory, files), key=lambda f: f.used, reverse=True)
 
 
 def _choose(files: list[File], limit: Usage, share: float) -> tuple[list[File], list[File]]:

@@ -41,6 +41,7 @@ class Graph(Compile[Candidate]):
         self._made: tuple[Any, bytes] = (None, b"")
         self._holds: Callable[[str], bool] = bool
         self._sizes: list[int] = []
+        self._observed = contextlib.ExitStack()
 
     def key(self, inputs: Inputs) -> None:
         inputs.value("traced graph", self.torch_key.encode())
@@ -77,6 +78,14 @@ class Graph(Compile[Candidate]):
         with contextlib.suppress(Miss):
             self._ours = self.lookup.get(self, lock=lock)
         self._holds = bool  # this object may outlive the compile, and must not keep its tensors
+
+    def begin_trace(self) -> None:
+        """Dynamo has run all other code of the user's already, so only these need observing."""
+        if self.details is not None and any(self._stamp.values()):
+            self._observed.enter_context(stamps.reads(self._stamp, self.details))
+
+    def end_trace(self) -> None:
+        self._observed.close()
 
     def candidates(self, theirs: Iterator[Candidate]) -> Iterator[Candidate]:
         if self._ours is not None:
@@ -136,6 +145,7 @@ class Graph(Compile[Candidate]):
 
     def stamp(self, entry: Any) -> None:
         """An attribute of plain data, so torch can read the pickle without us."""
+        self.end_trace()
         halves = [getattr(entry, name, None) for name in ("compiled_fw", "compiled_bw")]
         graphs = [entry, *(getattr(half, "result", None) for half in halves)]
         try:

@@ -92,6 +92,7 @@ def _looking_up(graph: Graph) -> Iterator[Graph]:
                     raise
                 raise forbidden from None
     finally:
+        graph.end_trace()
         graph.details = None
 
 
@@ -143,7 +144,8 @@ def _write(original: Any, key: str, content: bytes) -> Any:
 def _graph(original: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_on("inductor"):
         return original(*args, **kwargs)
-    outer = _open(AOTAutogradCache)
+    if outer := _open(AOTAutogradCache):
+        outer.end_trace()
     graph = Graph(FxGraphCache, is_backward=kwargs.get("is_backward", False))
     with setting(_outer_reason, outer.lookup.reason if outer else ""), _looking_up(graph):
         return original(*args, **kwargs)
@@ -195,6 +197,7 @@ def _load_autograd(original: Any, *args: Any, **kwargs: Any) -> Any:
         graph.lookup.tracing("one of its graphs is gone" if graph.is_found else "")
         if graph.torch_key:
             _unsaved[graph.torch_key] = graph
+            graph.begin_trace()
     return found
 
 

@@ -6,6 +6,7 @@ stamp goes into our entry and into torch's pickle, and is compared wherever a gr
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
@@ -17,9 +18,11 @@ from torch._library import custom_ops, simple_registry
 
 from kernelcache._base import explain
 from kernelcache._base.key import digest
+from kernelcache._inputs import states
+from kernelcache._inputs.manifest import Manifest
 from kernelcache.adapter import Inputs
 
-# For each part ("cpu", "triton", "ops", "graph"), the inputs by name.
+# For each part ("cpu", "triton", "ops", "graph", "reads"), the inputs by name.
 Stamp = dict[str, dict[str, str]]
 
 # The state of what we cannot read, such as an autograd formula in C++.
@@ -55,9 +58,7 @@ def of_graph(details: Any, *, is_autograd: bool) -> Stamp:
     calls = [(op, node) for one in graphs for node in one.graph.nodes for op in _custom_ops(node)]
     found = {}
     if is_autograd:
-        for kind in {type(value) for value in details.example_inputs}:
-            if hasattr(kind, "__tensor_flatten__") and not kind.__module__.startswith("torch."):
-                found[f"class {kind.__name__}"] = _state([kind])
+        found = {f"class {kind.__name__}": _state([kind]) for kind in _subclasses(details)}
     elif calls:
         results = torch.utils._pytree.tree_leaves([node.meta.get("val") for _, node in calls])
         tensors = [one for one in results if isinstance(one, torch.Tensor)]
@@ -66,12 +67,45 @@ def of_graph(details: Any, *, is_autograd: bool) -> Stamp:
     return {"ops": of_ops({op for op, _ in calls}, is_autograd=is_autograd), "graph": found}
 
 
+def _subclasses(details: Any) -> list[type]:
+    kinds = {type(value) for value in details.example_inputs}
+    return [
+        kind
+        for kind in kinds
+        if hasattr(kind, "__tensor_flatten__") and not kind.__module__.startswith("torch.")
+    ]
+
+
+@contextlib.contextmanager
+def reads(stamp: Stamp, details: Any) -> Iterator[None]:
+    """Adds the files, programs and variables that the user's code in `stamp` reads in a trace."""
+    from kernelcache._inputs import observer
+    from kernelcache._inputs.python.reachable import PythonInputs
+
+    ops = [_definition(name.removeprefix(_OP), is_autograd=True) for name in stamp["ops"]]
+    scanned, read = PythonInputs({"code": [ops, _subclasses(details)]}, by_file=False), Manifest()
+    try:
+        with observer.observe(read, scanned.scan):
+            yield
+    finally:
+        stamp["reads"] = {
+            " ".join(name): one.state or "absent" for name, one in read.inputs.items()
+        }
+        stamp["reads"] |= dict.fromkeys(read.untracked, UNKNOWN)
+
+
+def _read_now(name: str) -> str:
+    kind, _, subject = name.partition(" ")
+    return (states.OF[kind](subject) or "absent") if kind in states.OF else "not known"
+
+
 def of_ops(names: Iterable[str], *, is_autograd: bool) -> dict[str, str]:
-    return {_OP + name: _op_state(name, is_autograd) for name in names}
+    found = {_OP + name: _definition(name, is_autograd=is_autograd) for name in names}
+    return {name: one if isinstance(one, str) else _state(one) for name, one in found.items()}
 
 
-def _op_state(name: str, is_autograd: bool) -> str:
-    """The op's kernel is called when the graph runs, so it is no input."""
+def _definition(name: str, *, is_autograd: bool) -> list[Any] | str:
+    """Its parts, or else its state. The kernel is called when the graph runs, so it is no input."""
     namespace, _, short = name.partition("::")
     packet = getattr(getattr(torch.ops, namespace), short, None)
     if packet is None:
@@ -93,7 +127,7 @@ def _op_state(name: str, is_autograd: bool) -> str:
                 parts.append(definition._vmap_fn)
                 parts += [str(v) for k, v in vars(definition).items() if k.startswith("_autocast")]
                 parts += filter(_is_users, definition._torch_dispatch_fns.values())
-    return _state(parts)
+    return parts
 
 
 def _lowerings(op: Any) -> list[Any]:
@@ -159,6 +193,8 @@ def changes(stamp: Stamp, of_this_graph: Stamp, *, is_autograd: bool) -> str:
             now = {name: now[name] for name in then}
         elif part == "graph":
             now = of_this_graph.get(part, then)
+        elif part == "reads":
+            now = {name: _read_now(name) for name in then}
         else:
             now = _cpu() if part == "cpu" else _triton()
         if said := explain.explain(then, now):
