@@ -109,7 +109,7 @@ def main():
         )
         found = measure(__file__, "hits", path=[work], **folders)
         row("Memory hit, flat arguments", *found["flat"], "µs", "1x")
-        row("Memory hit, GEMM's arguments", *found["nested"], "µs", "0.33x")
+        row("Memory hit, GEMM's arguments", *found["nested"], "µs", "1x")
         if HAS_GPU:
             row("Launch, beside a fresh kernel", *found["launch"], "µs", "1x")
         softmax = work / "quack/softmax.py"

@@ -170,7 +170,7 @@ def main():
         row(f"disk hit among {SMALL} entries", *few)
         row(f"disk hit among {sizes.entries:,} entries", *many, target="the same")
         what = f"explaining a miss in a family of {sizes.family:,}"
-        row(what, *explanations(large), target="20 ms")
+        row(what, *explanations(large), target="10 ms")
         limits = "10 s, 300 MB"
         chill(large)
         command(large, "stats", note=" (read from the disk)", target=limits)

@@ -26,9 +26,12 @@ class Uses:
     def addresses(self) -> list[Address]:
         return sorted(one.address for one in tiers.FolderTier(Directory(self._folder)).listed())
 
+    def is_complete(self) -> bool:
+        return os.path.exists(f"{self._folder}/{uses.COMPLETE}")
+
     def pack(self, path: str) -> str:
         """Says what it wrote. Raises output.Failure."""
-        if not os.path.exists(f"{self._folder}/{uses.COMPLETE}"):
+        if not self.is_complete():
             raise output.Failure(
                 f"not writing {path}: some entries could not be kept in {self._folder}. "
                 "Set TMPDIR to a folder that has room, and that the job leaves alone."

@@ -98,7 +98,8 @@ def _write_bundle(path: str, uses: Uses, status: int) -> bool:
     if status and not uses.addresses():
         _say(f"not writing {path}: the command failed before it used a kernel.")
         return False
-    if not uses.addresses() and os.path.isfile(path) and os.path.getsize(path):
+    is_empty = uses.is_complete() and not uses.addresses()
+    if is_empty and os.path.isfile(path) and os.path.getsize(path):
         _say(f"leaving {path} as it is: the command used no kernel.")
         return True
     try:
