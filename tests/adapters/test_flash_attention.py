@@ -9,6 +9,7 @@ PROGRAMS = TESTS / "programs"
 
 
 @needs("flash_attn", "quack")
+@pytest.mark.slow
 def test_flash_attention_sees_the_globals_of_a_users_mods(project):
     program = PROGRAMS / "attention.py"
     project.env |= {

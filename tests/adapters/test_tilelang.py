@@ -23,7 +23,7 @@ def outcomes(project):
         "c",
         pytest.param("tvm_ffi", marks=needs_nvcc),
         pytest.param("cython", marks=[needs_nvcc, pytest.mark.slow]),
-        pytest.param("cutedsl", marks=[needs_nvcc, needs("cutlass")]),
+        pytest.param("cutedsl", marks=[needs_nvcc, needs("cutlass"), pytest.mark.slow]),
         pytest.param("nvrtc", marks=pytest.mark.gpu),
     ],
 )

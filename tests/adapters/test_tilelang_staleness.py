@@ -108,6 +108,7 @@ def test_the_compiler_and_code_for_this_cpu_count(project):
     assert sum(b"CPU features" in manifest for manifest in manifests) == 1
 
 
+@pytest.mark.slow
 def test_tilelangs_own_headers_and_library_count(project):
     """In a copy of TileLang that is made of links, apart from what the test changes."""
     home = project.base / "site/tilelang"

@@ -47,6 +47,8 @@ NATIVE = (*ON_NINJA, *ON_NVRTC, "nvcc", "cutile")
 # Native builds and graphs take long. Without --slow, these run only the tests marked `for_all`.
 _FEW = tuple(name for name in (*NATIVE, *GRAPHS) if name != "nvrtc")
 _ONLY_SLOW = ("flashinfer", "warp")
+# A broken cache meets the same code of ours below these as below CuTe DSL and Triton.
+_BUILT_ON_OTHERS = ("helion", "cute_jax", "flash_attention")
 ON_CUTE = ("jit_cache", "cute", "quack", "flash_attention")
 _CAN_MOUNT = subprocess.run("unshare -m true", shell=True, capture_output=True).returncode == 0
 as_root = pytest.mark.skipif(os.geteuid() or not _CAN_MOUNT, reason="needs root and mounts")
@@ -105,8 +107,13 @@ def for_all(test):
 
 def pytest_generate_tests(metafunc):
     slow = _ONLY_SLOW if hasattr(metafunc.function, "is_for_all") else (*_ONLY_SLOW, *_FEW)
+    if metafunc.module.__name__ == "test_job_goes_on" and slow != _ONLY_SLOW:
+        slow += _BUILT_ON_OTHERS
     columns = [
-        pytest.param(name, marks=[pytest.mark.slow] * (name in slow))
+        # One worker takes all of an adapter's tests, and so starts the only server for it.
+        pytest.param(
+            name, marks=[pytest.mark.xdist_group(name), *[pytest.mark.slow] * (name in slow)]
+        )
         for name in adapters_of(metafunc.function)
     ]
     # In the session's scope, so that pytest runs one adapter's tests together.

@@ -300,7 +300,7 @@ def test_compile_only_launches_nothing_and_fills_the_cache(project):
     [
         pytest.param("cute", marks=[needs("quack"), pytest.mark.dsl]),
         pytest.param("triton", marks=[needs("triton"), pytest.mark.dsl]),
-        pytest.param("tilelang", marks=needs("tilelang")),
+        pytest.param("tilelang", marks=[needs("tilelang"), pytest.mark.slow]),
     ],
 )
 def test_record_precompile_with_the_gpu_hidden_and_run_without_a_compile(dsl, project):
