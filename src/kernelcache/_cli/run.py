@@ -144,9 +144,8 @@ def run(
 
 
 def _warn_of_misspelt_variables() -> None:
-    told = {problem.origin for problem in given.read().problems}
     for variable, meant in given.unknown_variables(likeness=0.85).items():
-        if meant and variable not in told:
+        if meant and all(problem.origin != variable for problem in given.read().problems):
             said = f"{variable} is not a setting. Did you mean {PREFIX}{meant.upper()}?"
             click.echo(f"kernelcache: {said}", err=True)
 
