@@ -227,6 +227,10 @@ APPEARS = {
     "glob": ("1 + len(glob.glob('d/*'))", "d/new"),
     "which": ("2 + bool(shutil.which('new-compiler'))", "bin/new-compiler"),
     "module": ("2 + bool(importlib.util.find_spec('fastpath'))", "fastpath.py"),
+    "skipped write": (
+        "2 + (subprocess.call('[ -f no ] && echo > new.txt; cat new.txt', shell=True) == 0)",
+        "new.txt",
+    ),
     "failed open": ("2 + (subprocess.call(['cat', 'new.txt'], stderr=-3) == 0)", "new.txt"),
 }
 
@@ -508,3 +512,11 @@ def test_beside_a_header_that_a_macro_names_only_headers_count_and_show_lists_th
     assert shown["entry"] == project.events()[-1]["entry"]  # a hit, and not the newest file
     assert {"k.c", "n.h", "gcc"} <= {os.path.basename(one["name"]) for one in shown["read"]}
     assert "n.h" in project.cli("show", "build").stdout
+
+
+def test_a_folder_that_is_moved_and_then_read_is_never_stale(project, run):
+    there = "os.rename('d', 'e'), open('e/n').read(), os.rename('e', 'd')"
+    write(project, reads({"d/n": "2"}, f"({there})[1]"))
+    assert run(1).result == ["2"] and "moves the folder d" in project.reason()
+    project.write("d/n", "3")
+    assert run(1).result == ["3"]

@@ -99,6 +99,10 @@ class Manifest:
                 del self.inputs[name]
                 if state := states.OF[FILE](one.subject):
                     self.inputs[DEFAULT, one.subject] = one._replace(kind=DEFAULT, state=state)
+        for path in sorted(self.outputs.optional):
+            if not os.access(path, os.F_OK):
+                label = f"file {os.path.basename(path)}"
+                self.inputs.setdefault((FILE, path), Input(FILE, path, "", label))
         if self.unknown_programs and not self.is_declared:
             self.untracked.append(
                 f"it starts {self.unknown_programs[0]}, whose own reads cannot be seen "

@@ -17,6 +17,8 @@ class Outputs:
         self.before: dict[str, str] = {}
         # The kind and the subject of each input that was noted while its write was still to come.
         self.noted_early: set[tuple[str, str]] = set()
+        # What a shell script may write, or skip and then look for in vain.
+        self.optional: set[str] = set()
 
     def expect(self, path: str) -> None:
         """A folder that is there already keeps its files, so it never becomes an output."""

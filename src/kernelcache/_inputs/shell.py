@@ -146,6 +146,8 @@ class Script:
                 if word[-1] == ">" and UNKNOWN not in name:
                     if word.endswith(">>") and not path.startswith("/dev/"):
                         self._manifest.add(FILE, path)  # what it holds stays in it
+                    if not self._manifest.outputs.holds(path):
+                        self._manifest.outputs.optional.add(path)
                     self._manifest.outputs.expect(path)
                 elif word.lstrip("0123456789") == "<":
                     self._manifest.add(FILE, source := _known(path))

@@ -69,6 +69,11 @@ def _opened(frame: FrameType, path: Any, _mode: object, flags: int) -> None:
 
 def _linked(frame: FrameType, source: Any, path: Any, *_: object) -> None:
     _note(frame, FILE, source)
+    is_folder = not isinstance(source, int) and os.access(os.fsdecode(source) + "/", os.F_OK)
+    for observation in action(frame).observations if is_folder else ():
+        with observation.noting() as found:
+            if not found.outputs.holds(name := os.fsdecode(source)):
+                found.untracked.append(f"it moves the folder {name}, which it did not make")
     _made(frame, path)
 
 
