@@ -316,3 +316,45 @@ def test_a_file_that_a_backward_formula_reads_is_an_input(job, cold):
     cold.write("slope", "6")
     assert job(program, host="same")[0][0] == [2, 6]
     assert "slope changed" in cold.reasons()
+
+
+RULES = """
+from torch._inductor import decomposition, lowering
+aten = torch.ops.aten
+addmm = lowering.lowerings[aten.addmm.default]
+
+@torch.library.custom_op("mylib::scale", mutates_args=())
+def scale(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+def lowered(x, *_, **__):
+    return addmm(x, x, x, beta=0, alpha=FACTOR / 2)
+
+scale.register_fake(torch.empty_like)
+"""
+
+
+@only("inductor")
+@pytest.mark.parametrize(
+    ("rule", "call"),
+    [
+        ("lowering.register_lowering(torch.ops.mylib.scale)(lowered)", "scale(x)"),
+        ("lowering.lowerings[aten.addmm.default] = lowered", "of_ones(x, 1)"),
+        ("decomposition.decompositions[aten.neg.default] = lambda x: of_ones(x, FACTOR)", "-x"),
+    ],
+    ids=["custom op", "replaced lowering", "replaced decomposition"],
+)
+def test_the_users_rules_and_what_they_read_are_inputs(job, cold, rule, call):
+    def run(factor, **options):
+        step = f"report(torch.compile(lambda x: {call})(torch.ones(2, 2))[0, 0].item())"
+        return job(f"{RULES}{rule if factor else ''}\n{step}".replace("FACTOR", factor), **options)
+
+    assert abs(run("", host="same")[0]) == 1
+    assert [run(factor, host="same")[0] for factor in "23"] == [2, 3]
+    assert run("2") == [2, {}]
+    for number in (4, 5):
+        cold.write("factor", str(number))
+        assert run("int(open('factor').read())", host="same")[0] == number
+    assert run("int(open('factor').read())") == [5, {}]
+    assert "factor changed" in cold.reasons()
+    assert abs(run("")[0]) == 1

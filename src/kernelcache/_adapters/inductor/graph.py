@@ -47,8 +47,11 @@ class Graph(Compile[Candidate]):
         inputs.value("traced graph", self.torch_key.encode())
         if self.details is not None:
             self._stamp = stamps.of_graph(self.details, is_autograd=self.is_autograd)
-        if unknown := stamps.unknown_in(self._stamp) if self.is_autograd else "":
+        if unknown := self._unknown_in(self._stamp):
             raise Uncacheable(f"what {unknown} does in a trace cannot be read", quiet=True)
+
+    def _unknown_in(self, stamp: Stamp) -> str:
+        return stamps.unknown_in(stamp, is_autograd=self.is_autograd)
 
     def describe(self) -> Mapping[str, str]:
         return described.describe(self.details) if self.details is not None else {}
@@ -65,7 +68,7 @@ class Graph(Compile[Candidate]):
     def build(self, out: Output, inputs: Inputs) -> Candidate:
         entry, content = self._made
         stamp, guards = getattr(entry, _STAMP, None), entry.guards_expr or ""
-        if stamp is not None and not (self.is_autograd and stamps.unknown_in(stamp)):
+        if stamp is not None and not self._unknown_in(stamp):
             out.add(_PICKLE, content)
             out.meta |= {"guards": guards, "sizes": self._sizes, "stamp": stamp}
             inputs.value("variant", [guards, stamp])
@@ -82,7 +85,7 @@ class Graph(Compile[Candidate]):
     def begin_trace(self) -> None:
         """Dynamo has run all other code of the user's already, so only these need observing."""
         if self.details is not None and any(self._stamp.values()):
-            self._observed.enter_context(stamps.reads(self._stamp, self.details))
+            self._observed.enter_context(stamps.tracing(self._stamp, self.details))
 
     def end_trace(self) -> None:
         self._observed.close()
@@ -100,7 +103,7 @@ class Graph(Compile[Candidate]):
         if stamp is None:
             return is_given or not any(self._stamp.values())
         try:
-            is_sure = is_given or not (self.is_autograd and stamps.unknown_in(stamp))
+            is_sure = is_given or not self._unknown_in(stamp)
             return is_sure and not self._changes(stamp)
         except Exception:
             return False
@@ -153,6 +156,7 @@ class Graph(Compile[Candidate]):
             stamp |= {part: dict(found) for part, found in self._stamp.items()}
             late = stamps.of_ops(sorted(self.traced_ops), is_autograd=self.is_autograd)
             stamp["ops"] = late | stamp.get("ops", {})
+            stamp["reads"] = stamps.read_by_lowerings | stamp.get("reads", {})
             setattr(entry, _STAMP, {part: found for part, found in stamp.items() if found})
         except Exception as error:
             warn_once(("unstorable", self.op), f"{self.op} is not stored ({cause(error)}).")

@@ -17,6 +17,7 @@ from torch._functorch import aot_autograd
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor import codecache, compile_fx
 from torch._inductor.codecache import FxGraphCache
+from torch._inductor.graph import GraphLowering
 from torch._library.simple_registry import SimpleLibraryRegistry
 
 from kernelcache._adapters.inductor import dynamo, stamps
@@ -48,6 +49,7 @@ def check() -> None:
     require(codecache, "FxGraphHashDetails", ("gm", "example_inputs"))
     require(compile_fx, "_compile_fx_inner")
     require(compile_fx, "fx_codegen_and_compile")
+    require(GraphLowering, "run")
     require(aot_autograd, "aot_module_simplified")
 
 
@@ -65,6 +67,7 @@ def install() -> None:
     wrap(SimpleLibraryRegistry, "find", _note_op)
     wrap(compile_fx, "_compile_fx_inner", _graph)
     wrap(compile_fx, "fx_codegen_and_compile", _compile)
+    wrap(GraphLowering, "run", _lower)
     original = aot_autograd.aot_module_simplified
     wrap(aot_autograd, "aot_module_simplified", _autograd)
     rebind({original: aot_autograd.aot_module_simplified}, "torch.")
@@ -175,6 +178,11 @@ def _compile(original: Any, *args: Any, **kwargs: Any) -> Any:
         is_bundled = torch._functorch.config.bundled_autograd_cache and _outer_reason.get()
         graph.lookup.compiling(is_bundled or "torch's graph cache is off", kept=bool(is_bundled))
     return original(*args, **kwargs)
+
+
+def _lower(original: Any, *args: Any) -> Any:
+    with stamps.lowering() if _open(FxGraphCache) else contextlib.nullcontext():
+        return original(*args)
 
 
 def _save_graph(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,27 +7,27 @@ stamp goes into our entry and into torch's pickle, and is compared wherever a gr
 from __future__ import annotations
 
 import contextlib
-import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch._inductor import config, cpu_vec_isa
 from torch._library import custom_ops, simple_registry
 
+from kernelcache._adapters.inductor import rules
 from kernelcache._base import explain
 from kernelcache._base.key import digest
 from kernelcache._inputs import states
 from kernelcache._inputs.manifest import Manifest
 from kernelcache.adapter import Inputs
 
-# For each part ("cpu", "triton", "ops", "graph", "reads"), the inputs by name.
+# For each part ("cpu", "triton", "ops", "rules", "graph", "reads"), the inputs by name.
 Stamp = dict[str, dict[str, str]]
 
 # The state of what we cannot read, such as an autograd formula in C++.
 UNKNOWN = "unknown"
-_OP = "custom op "
+_OP, _RULE = "custom op ", "the lowering or decomposition of "
 # torch's key holds the source of these.
 _OWN_NAMESPACES = {
     *("aten", "prim", "prims", "inductor", "rngprims", "debugprims", "mkl", "mkldnn", "onednn"),
@@ -37,26 +37,43 @@ _OWN_NAMESPACES = {
 }
 # A kernel for one of these runs while AOTAutograd traces, and so ends up in the graph.
 _TRACED_KEYS = ("Autograd", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA")
+# What the user's lowerings have read so far. Every later stamp holds it, since they may memoise.
+read_by_lowerings: dict[str, str] = {}
 
 
 def is_custom(op: str) -> bool:
     return "::" in op and op.partition("::")[0] not in _OWN_NAMESPACES
 
 
+def _name(op: Any) -> str:
+    if isinstance(op, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+        return str(getattr(op, "overloadpacket", op)._qualified_op_name)
+    return str(getattr(op, "__name__", ""))
+
+
 def _custom_ops(node: Any) -> Iterator[str]:
     """An op that mutates its inputs is an argument of another node."""
-    for op in (node.target, *node.args[:1]):
-        if isinstance(op, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
-            name = getattr(op, "overloadpacket", op)._qualified_op_name
-            if is_custom(name):
-                yield name
+    return filter(is_custom, map(_name, (node.target, *node.args[:1])))
+
+
+def _rules(is_wanted: Callable[[str], bool]) -> dict[str, str]:
+    found: dict[str, list[Any]] = {}
+    for op, each in sorted(rules.by_op().items(), key=lambda item: repr(item[0])):
+        if is_wanted(name := _name(op)):
+            found.setdefault(_RULE + name, []).extend(each)
+    return {name: _state(each) for name, each in found.items()}
+
+
+def _replaced_rules() -> dict[str, str]:
+    """Those of torch's own ops all count, since a pass may put any of these into a graph."""
+    return _rules(lambda name: not is_custom(name))
 
 
 def of_graph(details: Any, *, is_autograd: bool) -> Stamp:
     """The user's code that is traced or lowered after torch has made its key."""
     graphs = [one for one in details.gm.modules() if isinstance(one, torch.fx.GraphModule)]
     calls = [(op, node) for one in graphs for node in one.graph.nodes for op in _custom_ops(node)]
-    found = {}
+    names, found = {op for op, _ in calls}, {}
     if is_autograd:
         found = {f"class {kind.__name__}": _state([kind]) for kind in _subclasses(details)}
     elif calls:
@@ -64,7 +81,9 @@ def of_graph(details: Any, *, is_autograd: bool) -> Stamp:
         tensors = [one for one in results if isinstance(one, torch.Tensor)]
         shapes = [(t.shape, t.dtype, t.layout == torch.strided and t.stride()) for t in tensors]
         found["the shape of a custom op's result"] = digest(str(shapes))
-    return {"ops": of_ops({op for op, _ in calls}, is_autograd=is_autograd), "graph": found}
+        found |= _rules(names.__contains__)
+    ops = of_ops(names, is_autograd=is_autograd)
+    return {"ops": ops, "rules": _replaced_rules(), "graph": found}
 
 
 def _subclasses(details: Any) -> list[type]:
@@ -76,22 +95,31 @@ def _subclasses(details: Any) -> list[type]:
     ]
 
 
+def tracing(stamp: Stamp, details: Any) -> contextlib.AbstractContextManager[None]:
+    """Adds to `stamp` what the user's code in it reads in a trace."""
+    ops = [_definition(name.removeprefix(_OP), is_autograd=True) for name in stamp["ops"]]
+    replaced = [each for op, each in rules.by_op().items() if not is_custom(_name(op))]
+    return _observed([ops, replaced, _subclasses(details)], stamp.setdefault("reads", {}))
+
+
+def lowering() -> contextlib.AbstractContextManager[None]:
+    code = list(rules.lowerings().values())
+    return _observed(code, read_by_lowerings) if code else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def reads(stamp: Stamp, details: Any) -> Iterator[None]:
-    """Adds the files, programs and variables that the user's code in `stamp` reads in a trace."""
+def _observed(code: list[Any], found: dict[str, str]) -> Iterator[None]:
+    """Adds to `found` the files, programs and variables that `code` reads."""
     from kernelcache._inputs import observer
     from kernelcache._inputs.python.reachable import PythonInputs
 
-    ops = [_definition(name.removeprefix(_OP), is_autograd=True) for name in stamp["ops"]]
-    scanned, read = PythonInputs({"code": [ops, _subclasses(details)]}, by_file=False), Manifest()
+    scanned, read = PythonInputs({"code": code}, by_file=False), Manifest()
     try:
         with observer.observe(read, scanned.scan):
             yield
     finally:
-        stamp["reads"] = {
-            " ".join(name): one.state or "absent" for name, one in read.inputs.items()
-        }
-        stamp["reads"] |= dict.fromkeys(read.untracked, UNKNOWN)
+        found |= {" ".join(name): one.state or "absent" for name, one in read.inputs.items()}
+        found |= dict.fromkeys(read.untracked, UNKNOWN)
 
 
 def _read_now(name: str) -> str:
@@ -111,8 +139,10 @@ def _definition(name: str, *, is_autograd: bool) -> list[Any] | str:
     if packet is None:
         return "not defined"
     parts: list[Any] = []
+    by_op = rules.by_op()
     for op in (getattr(packet, overload) for overload in packet.overloads()):
-        parts += [str(op._schema), sorted(map(str, op.tags)), *_lowerings(op)]
+        parts += [str(op._schema), sorted(map(str, op.tags)), *by_op.get(op, ())]
+        parts += filter(None, map(rules.users_part, op.py_kernels.values()))
         definition = custom_ops.OPDEFS.get(op.name())
         fake = simple_registry.singleton._data.get(op.name())
         fake = fake and fake.fake_impl.kernel
@@ -128,15 +158,6 @@ def _definition(name: str, *, is_autograd: bool) -> list[Any] | str:
                 parts += [str(v) for k, v in vars(definition).items() if k.startswith("_autocast")]
                 parts += filter(_is_users, definition._torch_dispatch_fns.values())
     return parts
-
-
-def _lowerings(op: Any) -> list[Any]:
-    """Inductor adds its own fallback to these tables when it first meets an op."""
-    from torch._inductor import decomposition, lowering
-
-    tables = (lowering.lowerings, decomposition.decompositions, torch._decomp.decomposition_table)
-    found = [*(table[op] for table in tables if op in table), *op.py_kernels.values()]
-    return list(filter(_is_users, map(inspect.unwrap, found)))
 
 
 def _is_users(function: Any) -> bool:
@@ -185,8 +206,10 @@ def add_triton(inputs: Inputs) -> None:
 
 def changes(stamp: Stamp, of_this_graph: Stamp, *, is_autograd: bool) -> str:
     """What is no longer as the stamp says, in the words of a reason."""
-    for part, then in stamp.items():
-        if part == "ops":
+    for part, then in {"rules": {}, **stamp}.items():
+        if part == "rules":
+            now = of_this_graph[part] if part in of_this_graph else _replaced_rules()
+        elif part == "ops":
             known = of_this_graph.get(part, {})
             others = [name.removeprefix(_OP) for name in then if name not in known]
             now = known | of_ops(others, is_autograd=is_autograd)
@@ -202,6 +225,10 @@ def changes(stamp: Stamp, of_this_graph: Stamp, *, is_autograd: bool) -> str:
     return ""
 
 
-def unknown_in(stamp: Stamp) -> str:
-    """The name of an input whose state could not be read, if there is one."""
-    return next((n for part in stamp.values() for n, state in part.items() if state == UNKNOWN), "")
+def unknown_in(stamp: Stamp, *, is_autograd: bool) -> str:
+    """The name of an input whose state could not be read, if there is one.
+
+    Inductor's graph has from a custom op only its rules and its result's shape, which stand apart.
+    """
+    parts = [found for part, found in stamp.items() if is_autograd or part != "ops"]
+    return next((name for found in parts for name, state in found.items() if state == UNKNOWN), "")
