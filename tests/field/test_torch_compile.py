@@ -322,6 +322,7 @@ RULES = """
 from torch._inductor import decomposition, lowering
 aten = torch.ops.aten
 addmm = lowering.lowerings[aten.addmm.default]
+decomposition.fast_random_decomps.cache_clear()  # torch's copy of the table, made at first use
 
 @torch.library.custom_op("mylib::scale", mutates_args=())
 def scale(x: torch.Tensor) -> torch.Tensor:
@@ -340,14 +341,19 @@ scale.register_fake(torch.empty_like)
     [
         ("lowering.register_lowering(torch.ops.mylib.scale)(lowered)", "scale(x)"),
         ("lowering.lowerings[aten.addmm.default] = lowered", "of_ones(x, 1)"),
-        ("decomposition.decompositions[aten.neg.default] = lambda x: of_ones(x, FACTOR)", "-x"),
+        pytest.param(
+            "decomposition.decompositions[aten.neg.default] = lambda x: of_ones(x, FACTOR)",
+            "-x",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["custom op", "replaced lowering", "replaced decomposition"],
 )
 def test_the_users_rules_and_what_they_read_are_inputs(job, cold, rule, call):
     def run(factor, **options):
         step = f"report(torch.compile(lambda x: {call})(torch.ones(2, 2))[0, 0].item())"
-        return job(f"{RULES}{rule if factor else ''}\n{step}".replace("FACTOR", factor), **options)
+        program = f"{RULES}{rule if factor else ''}\n{step}"
+        return job(program.replace("FACTOR", factor or "0"), **options)
 
     assert abs(run("", host="same")[0]) == 1
     assert [run(factor, host="same")[0] for factor in "23"] == [2, 3]
@@ -355,6 +361,6 @@ def test_the_users_rules_and_what_they_read_are_inputs(job, cold, rule, call):
     for number in (4, 5):
         cold.write("factor", str(number))
         assert run("int(open('factor').read())", host="same")[0] == number
-    assert run("int(open('factor').read())") == [5, {}]
     assert "factor changed" in cold.reasons()
+    assert run("int(open('factor').read())") == [5, {}]
     assert abs(run("")[0]) == 1

@@ -41,9 +41,14 @@ def lowerings() -> dict[Any, Any]:
 def by_op() -> dict[Any, list[Any]]:
     from torch._inductor import decomposition
 
-    tables = (decomposition.decompositions, torch._decomp.decomposition_table)
+    tables = [decomposition.decompositions, torch._decomp.decomposition_table]
+    # torch compiles with a copy of its table, made at first use. Asking earlier would make it.
+    if decomposition.fast_random_decomps.cache_info().currsize:
+        tables.append(decomposition.fast_random_decomps())
     found: dict[Any, list[Any]] = {}
     for table in (lowerings(), *map(_of_users, tables)):
         for op, rule in table.items():
-            found.setdefault(op, []).append(rule)
+            known = found.setdefault(op, [])
+            if not any(one is rule for one in known):
+                known.append(rule)
     return found
