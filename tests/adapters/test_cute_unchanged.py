@@ -287,6 +287,31 @@ def test_a_new_monkeypatch_misses_though_the_last_scan_has_a_memo(project):
     assert [project.run_cached("main.py", way).result for way in ways] == [4, 8, 4]
 
 
+WITH_STRINGS = """
+import os, sys
+sys.modules.update(torch=None, jax=None)
+import cutlass, cutlass.cute as cute, numpy, probe
+
+@cute.jit
+def fill(x: cute.Tensor, words: cutlass.Constexpr):
+    x[0] = float(len(words[1]))
+
+x = numpy.zeros(4, "float32")
+tensor = cute.runtime.from_dlpack(x)
+cute.compile(fill, tensor, (1, os.environ["HF_TOKEN"]), options="--opt-level 2")(tensor)
+probe.report([int(x[0]), "kernelcache._inputs.python.scan" in sys.modules])
+"""
+
+
+def test_strings_among_the_arguments_stay_out_of_the_memo_and_it_still_serves(project):
+    project.write("main.py", WITH_STRINGS)
+    tokens = ("hunter2 it's", "hunter2 it's", "hunter2 longer")
+    runs = [project.run_cached("main.py", env={"HF_TOKEN": token}) for token in tokens]
+    assert [run.result for run in runs] == [[12, True], [12, False], [14, True]]
+    assert runs[1].compiles == 0
+    assert not any(b"hunter2" in memo.read_bytes() for memo in project.cache.glob("hashes-v1/*"))
+
+
 def test_a_class_with_no_shortcut_still_names_each_edit(project):
     cute_project(
         project,

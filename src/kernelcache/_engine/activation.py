@@ -61,8 +61,10 @@ def _changed() -> None:
 
 
 def _install(adapter: adapters.Adapter, module: ModuleType) -> None:
+    from kernelcache._base.collector import collector_paused
     from kernelcache._engine import hooks
 
+    @collector_paused()
     def install(module: ModuleType) -> None:
         getattr(adapter.load(), "check", id)(module)
         adapter.load().install(module)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from kernelcache._base.collector import collector_paused
 from kernelcache._inputs import digests, files
 from kernelcache._inputs.absent import TOOLCHAIN_FILE
 from kernelcache._inputs.states import FILE
@@ -41,6 +42,7 @@ class FileGroup:
         self._absent = [one.subject for one in inputs if not one.state]
         self._matched: list[files.Signature] | None = None
 
+    @collector_paused()
     def is_unchanged(self) -> bool:
         """False only means that each must be looked at."""
         settled = time.time_ns() - files.RACY_NS

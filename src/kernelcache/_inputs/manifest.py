@@ -17,6 +17,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from kernelcache._base import explain
+from kernelcache._base.collector import collector_paused
 from kernelcache._base.errors import BadEntry
 from kernelcache._base.key import to_json
 from kernelcache._inputs import absent, files, roots, states
@@ -203,7 +204,8 @@ class Manifest:
 def _decoded(data: bytes, places: tuple[str, ...]) -> Manifest:
     manifest = Manifest()
     try:
-        manifest._read(json.loads(data), places)
+        with collector_paused():
+            manifest._read(json.loads(data), places)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise BadEntry("its manifest does not parse") from None
     return manifest

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from kernelcache._base import target
@@ -81,28 +79,3 @@ class Found:
             raise
         except Exception as error:
             raise Uncacheable(f"its toolchain is unknown ({cause(error)})") from None
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """A scan makes many small objects, and a collection in a torch process takes 100 ms."""
-    if not gc.isenabled():  # perhaps by another scan, which may enable it at any moment
-        yield
-        return
-    _pauses.add(pause := object())
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-        _pauses.discard(pause)
-
-
-def _resume_in_child() -> None:
-    if _pauses:
-        _pauses.clear()
-        gc.enable()
-
-
-_pauses: set[object] = set()
-os.register_at_fork(after_in_child=_resume_in_child)

@@ -6,8 +6,9 @@ import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
+from kernelcache._base.collector import collector_paused
 from kernelcache._inputs.python import scan_memo
-from kernelcache._inputs.python.found import Found, collector_paused
+from kernelcache._inputs.python.found import Found
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.reachable import PythonInputs

@@ -9,12 +9,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from kernelcache._base import target
+from kernelcache._base.collector import collector_paused
 from kernelcache._base.key import ARGUMENT, digest, to_json
 from kernelcache._base.messages import cause
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.process import ProcessInputs
 from kernelcache._inputs.python import bytecode, local_imports, memos
-from kernelcache._inputs.python.found import Dsl, Found, collector_paused
+from kernelcache._inputs.python.found import Dsl, Found
 from kernelcache._inputs.python.local_imports import Follower
 from kernelcache._inputs.python.scan import Scan
 

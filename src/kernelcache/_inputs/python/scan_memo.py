@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import hashlib
 import importlib
 import marshal
@@ -22,11 +23,12 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from kernelcache._base import imports
+from kernelcache._base.collector import collector_paused
 from kernelcache._base.fast_path import MISSING
 from kernelcache._base.key import RULES, digest
 from kernelcache._inputs import digests, files, packages
 from kernelcache._inputs.process import ProcessInputs
-from kernelcache._inputs.python.found import PYTHON, Found, collector_paused
+from kernelcache._inputs.python.found import PYTHON, Found
 from kernelcache._inputs.python.guards import EQUAL, ONCE, SAME, Guards
 
 # These count by value. A tuple does too, if it holds nothing else.
@@ -104,7 +106,7 @@ class _Recalled(Found):
         self, memo: dict[str, Any], roots: Sequence[object], find_dsls: Callable[..., Any]
     ) -> None:
         super().__init__()
-        self.digest, self.arguments, self.traces = memo["digest"], memo["arguments"], memo["traces"]
+        self.digest, self.traces = memo["digest"], memo["traces"]
         self.packages, self.guards = memo["packages"], (guards := Guards(),)
         self.dsls = find_dsls(self.packages)
         if [dsl.__name__ for dsl in self.dsls] != memo["dsls"]:
@@ -112,10 +114,19 @@ class _Recalled(Found):
         for row in memo["files"]:
             _check_file(guards, *row)
         # Kept alive, since guards and the memory tier go by their ids.
-        self._things = _follow(memo["plan"], roots, guards)
+        self._things, plain = _follow(memo["plan"], roots, guards)
+        self.arguments = {name: _text(parts, plain) for name, parts in memo["arguments"].items()}
         self.process = ProcessInputs(memo["names"], Strings(memo["strings"]))
         for module in memo["unimported"]:
             imports.around_import(module, _record_import)
+
+
+def _text(pieces: list[Any], plain: list[Any]) -> str:
+    """A memo holds no secret, only the place among the plain values where the string is."""
+    return "".join(
+        piece if type(piece) is str else repr(functools.reduce(operator.getitem, piece, plain))
+        for piece in pieces
+    )
 
 
 def _record_import(module: ModuleType, execute: Callable[[], None]) -> None:
@@ -136,8 +147,12 @@ def _check_file(
         raise _Differs
 
 
-def _follow(plan: list[Any], roots: Sequence[object], guards: Guards) -> list[Any]:
+def _follow(
+    plan: list[Any], roots: Sequence[object], guards: Guards
+) -> tuple[list[Any], list[Any]]:
+    """The objects and the plain values that it found."""
     things: list[Any] = list(KNOWN)
+    plain: list[Any] = []
     pick, found = things.__getitem__, list(roots)
     for steps, is_plain, is_new, is_old, places, expected in plan:
         for how, owners, names in steps:
@@ -151,6 +166,7 @@ def _follow(plan: list[Any], roots: Sequence[object], guards: Guards) -> list[An
                 found += guards.read_all(how, list(map(pick, owners)), names)
         values, new = list(compress(found, is_plain)), list(compress(found, is_new))
         things += new
+        plain += values
         if not (
             len(found) == len(is_plain)
             and set(map(type, values)) <= {*PLAIN, tuple}
@@ -161,7 +177,7 @@ def _follow(plan: list[Any], roots: Sequence[object], guards: Guards) -> list[An
         found = []
     if len(set(map(id, things))) != len(things):
         raise _Differs
-    return things
+    return things, plain
 
 
 def _function(module: str, name: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 from kernelcache._base import environment
 from kernelcache._base.fast_path import MISSING
+from kernelcache._base.patterns import pattern
 from kernelcache._inputs import packages
 from kernelcache._inputs.process import ProcessInputs
 from kernelcache._inputs.python import bytecode, ownership
@@ -18,6 +19,7 @@ from kernelcache._inputs.python.reachable import PythonInputs
 from kernelcache._inputs.python.scan_memo import KNOWN, PLAIN, TYPE, Strings, fingerprint
 
 _CALLS = (ONCE, EQUAL, SAME)
+_STRING = pattern(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 _SCALARS = PLAIN - {bytes, CodeType}
 
 
@@ -26,17 +28,15 @@ def memo_of(found: PythonInputs, roots: Sequence[object]) -> dict[str, Any] | No
     scan = found.scan
     if scan.uncacheable or not scan.guards.is_complete:
         return None
-    redact = environment.redactor().constant
-    if any(redact(text) != text for text in found.arguments.values()):  # a memo holds no secret
-        return None
     scan.guards.once(packages.users_among, tuple(packages.asked))
     planner = _Planner([*scan.guards.reads(), *scan.file_guards.reads()])
     plan = planner.plan(roots)
-    if not planner.has_reached(scan.values.objects()):
+    arguments = _without_secrets(found.arguments, planner.plain)
+    if arguments is None or not planner.has_reached(scan.values.objects()):
         return None
     return {
         "digest": found.digest,
-        "arguments": found.arguments,
+        "arguments": arguments,
         "traces": found.traces,
         "packages": scan.packages,
         "dsls": [dsl.__name__ for dsl in found.dsls],
@@ -49,6 +49,30 @@ def memo_of(found: PythonInputs, roots: Sequence[object]) -> dict[str, Any] | No
         ],
         "plan": plan,
     }
+
+
+def _without_secrets(arguments: dict[str, str], plain: list[Any]) -> dict[str, list[Any]] | None:
+    """Each text in pieces. A string that may be a secret is given by its place in `plain`."""
+    redact, split = environment.redactor().constant, {}
+    places: dict[str, tuple[int, ...]] = {}
+    for name, text in arguments.items():
+        pieces: list[Any] = [text]
+        if redact(text) != text:
+            places = places or dict(_strings_in(plain, ()))
+            pieces = [places.get(piece, piece) for piece in _STRING.split(text)]
+            rest = "".join(piece for piece in pieces if type(piece) is str)
+            if redact(rest) != rest:
+                return None
+        split[name] = pieces
+    return split
+
+
+def _strings_in(values: Sequence[Any], above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    for index, value in enumerate(values):
+        if type(value) is str:
+            yield repr(value), (*above, index)
+        elif type(value) is tuple:
+            yield from _strings_in(value, (*above, index))
 
 
 def _is_plain(value: Any) -> bool:
@@ -68,6 +92,8 @@ class _Planner:
     def __init__(self, reads: list[Read]) -> None:
         self._places = {id(thing): place for place, thing in enumerate(KNOWN)}
         self._things: list[Any] = list(KNOWN)
+        # The plain values of all rounds so far.
+        self.plain: list[Any] = []
         # The reads that are not yet in the plan, by the id of their owner.
         self._waiting: dict[int, list[Read]] = defaultdict(list)
         # Answers that were compared by value, so that their contents count.
@@ -112,6 +138,7 @@ class _Planner:
                 is_new[index] = 1
                 self._places[id(value)] = len(self._things)
                 self._things.append(value)
+        self.plain += values
         masks = map(bytes, (is_plain, is_new, is_old))
         return (*masks, places, fingerprint(values, self._things[known:]))
 
