@@ -40,8 +40,8 @@ STEPS = ("own-cold", "cold", "warm", "ahead", "ranks")
 class Job:
     """A run whose name starts with "own" is without us."""
 
-    def __init__(self, name, work, results):
-        self.name, self.folder, self.results = name, work / name, results
+    def __init__(self, name, work, results, options):
+        self.name, self.folder, self.results, self.options = name, work / name, results, options
         self.bundle, self.recording = self.folder / "job.kcb", self.folder / "job.jsonl"
         self.remote, self.mega = self.folder / "remote", self.folder / "mega.bin"
         self.remote.mkdir(parents=True, exist_ok=True)
@@ -69,12 +69,13 @@ class Job:
         counts += {"CuTe": done.stderr.count("@compile\n")}
         if done.returncode or not said:
             tail = "\n".join([line for line in lines if line and line[0] != "@"][-30:])
-            sys.exit(f"{self.name}, {what}: exit status {done.returncode}\n{tail}")
+            sys.exit(f"{self.name}, {what or host}: exit status {done.returncode}\n{tail}")
         found = {"seconds": ended - float(said[1]), "with imports": ended - started}
         found |= {"result": said[2], "compiles": counts}
-        warnings = {line for line in lines if line.startswith("kernelcache:")}
+        for warning in {line for line in lines if line.startswith("kernelcache:")}:
+            print(f"{self.name:13}{warning}", flush=True)
         if what:
-            self.results.add(self.name, what, found, warnings)
+            self.results.add(self.name, what, found)
         return found
 
     def own_cold(self):
@@ -88,7 +89,14 @@ class Job:
         subprocess.run([*OURS, "push"], env=env, check=True, stdout=subprocess.DEVNULL)
 
     def warm(self):
-        """Side by side, so that all meet the same load."""
+        rounds = [self._warm_round() for _ in range(self.options.repeat)]
+        for what in rounds[0]:
+            runs = sorted((found[what] for found in rounds), key=lambda run: run["seconds"])
+            compiles = sum((run["compiles"] for run in runs), collections.Counter())
+            self.results.add(self.name, what, runs[len(runs) // 2] | {"compiles": compiles})
+
+    def _warm_round(self):
+        """Side by side or in turns, so that all meet the same load."""
         new, layer = f"-{time.time_ns()}", {"KERNELCACHE_READ_ONLY": self.bundle}
         runs = [
             ("restart", "ours", {}),
@@ -101,7 +109,8 @@ class Job:
             runs.append(("own new host", f"own{new}", {"MEGA_LOAD": self.mega}))
         if self.name == "fla":
             runs.append(("bundle, rank 0 of 8", f"rank{new}", layer | {"RANK": 0, "WORLD_SIZE": 8}))
-        at_once(lambda run: self.run(*run[:2], **run[2]), runs)
+        each = at_once if self.options.together else map
+        return dict(each(lambda run: (run[0], self.run("", run[1], **run[2])), runs))
 
     def ahead(self):
         if self.name == "fla":
@@ -120,7 +129,7 @@ class Job:
         slowest = max(ranks, key=lambda rank: rank["seconds"])
         compiles = sum((rank["compiles"] for rank in ranks), collections.Counter())
         found = slowest | {"compiles": compiles, "GiB": round(peak / 2**30, 1)}
-        self.results.add(self.name, "cold, 8 ranks", found, ())
+        self.results.add(self.name, "cold, 8 ranks", found)
 
 
 def peak_memory(is_over):
@@ -150,13 +159,11 @@ class Results:
         self.path, self._lock = path, threading.Lock()
         self.data = json.loads(path.read_text()) if path.exists() else {"jobs": {}}
 
-    def add(self, job, what, found, warnings):
+    def add(self, job, what, found):
         seconds = f"{found['seconds']:6.1f} s ({found['with imports']:5.1f} with imports)"
         rest = f"result {found['result']}, {dict(found['compiles']) or 'no compile'}"
         with self._lock:
-            print(
-                f"{job:13}{what:20}{seconds}  {rest}", found.get("GiB", ""), *warnings, flush=True
-            )
+            print(f"{job:13}{what:20}{seconds}  {rest}", found.get("GiB", ""), flush=True)
             self.data["jobs"].setdefault(job, {})[what] = found
             self.path.write_text(json.dumps(self.data, indent=1) + "\n")
 
@@ -197,7 +204,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=f"some of {', '.join(JOBS)}")
     parser.add_argument("--steps", default=",".join(STEPS), help="some of %(default)s")
-    parser.add_argument("--together", action="store_true", help="run jobs and cold runs at once")
+    parser.add_argument("--together", action="store_true", help="run jobs and their runs at once")
+    parser.add_argument("--repeat", type=int, default=1, help="take the median of N warm runs")
     parser.add_argument("--keep", type=Path, help="a folder for the hosts, to go on from later")
     parser.add_argument("--results", type=Path, help="a JSON file to add the figures to")
     parser.add_argument("--chart", help="draw the results into this file, and run nothing")
@@ -210,7 +218,7 @@ def main():
     first = [step for step in steps if "cold" in step and options.together]
 
     def run(name):
-        job = Job(name, work, results)
+        job = Job(name, work, results, options)
         if first:
             at_once(lambda step: getattr(job, step)(), first)
         for step in steps[len(first) :]:
