@@ -231,6 +231,11 @@ APPEARS = {
         "2 + (subprocess.call('[ -f no ] && echo > new.txt; cat new.txt', shell=True) == 0)",
         "new.txt",
     ),
+    "skipped write of a child": (
+        "2 + subprocess.call([sys.executable, '-c', 'import os; exit(not os.system("
+        '"[ -f no ] && echo > new.txt; cat new.txt"))\'])',
+        "new.txt",
+    ),
     "failed open": ("2 + (subprocess.call(['cat', 'new.txt'], stderr=-3) == 0)", "new.txt"),
 }
 

@@ -33,6 +33,7 @@ def send(path: str, found: Manifest) -> None:
     lists = [
         [*found.inputs.values()],
         found.outputs.before,
+        sorted(found.outputs.optional),
         found.untracked,
         found.unknown_programs,
     ]
@@ -48,7 +49,7 @@ def _report_file(observation: Observation, *, is_due: bool) -> str:
             reports = list(map(json.loads, file))
         if is_due and not reports:
             manifest.unknown_programs.append("a Python that ignores PYTHONPATH")
-        for inputs, made, untracked, unknown_programs, is_declared in reports:
+        for inputs, made, optional, untracked, unknown_programs, is_declared in reports:
             with observation.noting() as found:
                 for one in map(Input._make, inputs):
                     if one.kind in states.PATHS:
@@ -56,6 +57,7 @@ def _report_file(observation: Observation, *, is_due: bool) -> str:
                     else:  # a later process can only check its own variables and packages
                         found.add(one.kind, one.subject, one.label)
                 found.untracked += untracked
+            manifest.outputs.optional.update(p for p in optional if not manifest.outputs.holds(p))
             manifest.outputs.update(made)
             manifest.unknown_programs += unknown_programs
             manifest.is_declared |= is_declared
