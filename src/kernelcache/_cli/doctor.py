@@ -75,6 +75,8 @@ def _findings() -> list[Finding]:
 def _shown(name: str, value: Any) -> str:
     if name in ("max_size", "max_files") and not value:
         return "no limit"
+    if name == "jobs" and not value:
+        return "auto"
     if name == "max_size":
         return output.size(value)
     if isinstance(value, bool):
