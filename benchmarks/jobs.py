@@ -56,6 +56,7 @@ class Job:
                 "TRITON_CACHE_AUTOTUNING": 1,
             }
         places = {"HOME": home, "XDG_CACHE_HOME": home / ".cache", "TMPDIR": home / "tmp"}
+        variables["TORCHINDUCTOR_WORKER_SUPPRESS_LOGGING"] = 0  # or their counts would be lost
         return environment(**places, **JOBS[self.name][1], **variables, COUNT_COMPILES=1)
 
     def run(self, what, host, *flags, **variables):
