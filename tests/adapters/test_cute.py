@@ -89,6 +89,7 @@ def test_settings_and_targets_separate_entries(project):
     assert [traced for _, traced in outcomes(project)] == [True, True]
 
 
+@pytest.mark.slow
 def test_a_dsl_patched_under_the_same_version_misses(project):
     import cutlass
 

@@ -8,6 +8,7 @@ PROGRAMS = TESTS / "programs"
 
 
 @needs("jax")
+@pytest.mark.slow
 def test_cutlass_call_is_persistent_and_byte_for_byte_the_same(project):
     program = PROGRAMS / "jax_calls.py"
     project.env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"

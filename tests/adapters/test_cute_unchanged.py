@@ -113,6 +113,7 @@ def test_a_dsl_with_a_hook_missing_runs_uncached_with_one_warning(project):
     assert (run.results, run.compiles, len(run.warnings), project.entries()) == ([2, 2], 2, 1, [])
 
 
+@pytest.mark.slow
 def test_torchrun_ranks_and_xdist_workers_share_one_compile(project):
     cute_project(project, "\n        from scale import *\n        cute.compile(scale, vector(), 1)")
     ranks = [
@@ -304,6 +305,7 @@ probe.report([int(x[0]), "kernelcache._inputs.python.scan" in sys.modules])
 
 
 def test_strings_among_the_arguments_stay_out_of_the_memo_and_it_still_serves(project):
+    project.memos = None
     project.write("main.py", WITH_STRINGS)
     tokens = ("hunter2 it's", "hunter2 it's", "hunter2 longer")
     runs = [project.run_cached("main.py", env={"HF_TOKEN": token}) for token in tokens]

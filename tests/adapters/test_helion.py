@@ -64,6 +64,7 @@ def with_torch(project):
     project.env["WITH_TORCH"] = "1"
 
 
+@pytest.mark.slow
 def test_the_winner_and_its_kernel_are_stored_and_no_candidate_is(project):
     project.program(
         ADD,

@@ -9,6 +9,7 @@ PROGRAMS = TESTS / "programs"
 
 
 @needs("quack")
+@pytest.mark.slow
 def test_quacks_kernels_under_our_decorator(project):
     program = PROGRAMS / "quack_kernels.py"
     cold, warm = project.run(program), project.run(program)

@@ -63,6 +63,7 @@ def test_a_kernel_is_compiled_once_and_a_hit_is_as_good(project, backend):
 
 @needs_nvcc
 @needs("cutlass")
+@pytest.mark.slow
 def test_the_cubin_of_cutedsl_is_kept_and_is_made_in_compile_only_mode(project):
     allow_linking_without_a_driver(project)
     program(
@@ -80,6 +81,7 @@ def test_the_cubin_of_cutedsl_is_kept_and_is_made_in_compile_only_mode(project):
     assert outcomes(project) == ["compiled", "compiled", "disk_hit", "disk_hit"]
 
 
+@pytest.mark.slow
 def test_jit_is_cached_in_both_styles_with_sizes_left_open(project):
     program(
         project,
@@ -176,6 +178,7 @@ def test_no_compile_names_the_argument_also_in_par_compile(project):
     assert reason.startswith("argument A was float32[8], now float32[16]")
 
 
+@pytest.mark.slow
 def test_our_switches(project):
     program(project, "    probe.report([on_cpu(scale()), on_cpu(scale())])")
     assert project.forked(env={"KERNELCACHE_DISABLE": 1}).compiles == 1

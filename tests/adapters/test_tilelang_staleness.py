@@ -162,6 +162,7 @@ WHY = """
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_nvcc_and_its_variables_count_and_no_cubin_is_served_from_underneath(project):
     project.write("change.h", ON_GPU)
     program(
@@ -223,6 +224,7 @@ def test_ptxas_and_the_headers_of_cutlass_count(project):
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_a_cubin_made_outside_the_kernel_cache_is_kept_and_never_stale(project):
     project.write("change.h", ON_GPU.replace("FACTOR", "2"))
     program(
@@ -299,6 +301,7 @@ def test_a_callback_counts_by_what_it_is_and_reads_but_not_by_its_state(project)
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_code_that_a_callback_dumped_for_editing_counts_once_it_is_edited(project):
     program(
         project,
@@ -322,6 +325,7 @@ def test_code_that_a_callback_dumped_for_editing_counts_once_it_is_edited(projec
     assert project.forked().results == ["hit", "kernel.cu, which a callback reads, changed"]
 
 
+@pytest.mark.slow
 def test_a_callback_counts_though_it_was_registered_before_enable(project):
     program(
         project,

@@ -38,6 +38,7 @@ KERNELS = """
 
 
 @pytest.mark.parametrize("cache", ["on", "disabled", "never enabled"])
+@pytest.mark.slow
 def test_each_launch_is_one_event_that_tells_a_compile_from_a_disk_hit(project, cache):
     project.program(
         KERNELS,

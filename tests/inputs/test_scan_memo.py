@@ -21,6 +21,7 @@ probe.report([int(result), scanned, int(build(2))])
 
 @pytest.fixture
 def run(project):
+    project.memos = None  # or other tests would push its memo out
     project.write("kernel.py", "N, TABLE = 2, {'k': [0]}\ndef value(): return N + TABLE['k'][0]")
     project.write("main.py", MAIN)
     project.run("main.py", "", "")

@@ -253,6 +253,7 @@ def dask_farm(job, *folders):
 
 
 @needs("distributed")
+@pytest.mark.slow
 def test_a_dask_farm_loses_nothing_with_a_worker_and_reports_other_source(job):
     calls = "[build(n) for n in range(8)]"
     record(job, "main.py", calls)
@@ -298,7 +299,7 @@ def test_compile_only_launches_nothing_and_fills_the_cache(project):
 @pytest.mark.parametrize(
     "dsl",
     [
-        pytest.param("cute", marks=[needs("quack"), pytest.mark.dsl]),
+        pytest.param("cute", marks=[needs("quack"), pytest.mark.dsl, pytest.mark.slow]),
         pytest.param("triton", marks=[needs("triton"), pytest.mark.dsl]),
         pytest.param("tilelang", marks=[needs("tilelang"), pytest.mark.slow]),
     ],

@@ -410,6 +410,7 @@ def test_a_cute_kernel_runs_on_a_host_that_never_compiled_it(fleet):
 
 @needs("triton")
 @pytest.mark.parametrize("kind", ["valkey"])
+@pytest.mark.slow
 def test_an_unchanged_triton_program_is_warm_on_a_new_host(fleet):
     fleet.project.write(
         "fill.py",

@@ -188,6 +188,7 @@ def test_a_tuning_result_needs_a_signature_too(fleet, keys):
 
 
 @needs("cutlass", "numpy")
+@pytest.mark.slow
 def test_a_shortcut_and_its_entry_each_need_a_signature(fleet, keys):
     signer, trusting, _ = keys
     fleet.project.write("scale.py", CUTE_PROGRAM)
