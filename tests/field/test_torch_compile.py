@@ -241,12 +241,20 @@ def test_graphs_inside_autograds_entry(job):
     assert [job(TRAIN, before=bundled)[1] for _ in range(2)] == [COLD_STEP, {}]
 
 
-KERNEL = """
+SETTINGS = """
     torch._inductor.config.cpp.vec_isa_ok = True
     torch._inductor.config.cpp_cache_precompile_headers = False
     torch._inductor.config.cpp.cxx = (__import__("os").path.abspath("g++"),)
+"""
+# Despite `vec_isa_ok`, torch builds test programs for bf16, VNNI and AMX where the CPU has them.
+UNCOUNTED_PROBES = """
+    torch._inductor.cpu_vec_isa.valid_vec_isa_list()
+    graph_probe.counts.clear()
+"""
+CALL = """
     report(torch.compile(lambda x: x * 3 + 1)(torch.ones(40))[0].item())
 """
+KERNEL, KERNEL_ALONE = SETTINGS + CALL, SETTINGS + UNCOUNTED_PROBES + CALL
 WRAPPER = '#!/bin/sh\nexec /usr/bin/g++ "$@"\n'
 
 
@@ -254,7 +262,7 @@ WRAPPER = '#!/bin/sh\nexec /usr/bin/g++ "$@"\n'
 @only("inductor")
 def test_a_cpp_kernel_is_built_once(job, cold):
     cold.write("g++", WRAPPER).chmod(0o755)
-    assert job(KERNEL) == [4, {"traces": 1, "graphs": 1, "c++": 1}]
+    assert job(KERNEL_ALONE) == [4, {"traces": 1, "graphs": 1, "c++": 1}]
     assert job(KERNEL, KERNELCACHE_ON_COMPILE="error") == [4, {}]
 
 
@@ -264,7 +272,7 @@ def test_a_cpp_kernel_follows_its_compiler_and_cpu(job, cold):
     job(KERNEL, before=PLAIN, host="same")
     assert job(KERNEL, host="same") == job(KERNEL) == [4, {}]
     cold.edit("g++", "g++ ", "g++ -O1 ")
-    assert job(KERNEL, host="same") == [4, {"c++": 1}]
+    assert job(KERNEL_ALONE, host="same") == [4, {"c++": 1}]
     assert "compiler C++ changed" in cold.reasons()
     job(KERNEL, host="ours", KERNELCACHE_RECOMPILE=1)
     assert job(KERNEL, host="ours", ATEN_CPU_CAPABILITY="default")[1]["graphs"] == 1
