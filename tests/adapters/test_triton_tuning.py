@@ -316,7 +316,8 @@ def test_the_launchers_stub_is_built_beside_the_kernels_and_ahead_of_the_job(fil
     """Triton 3.6 has one for each signature. An empty library stands in for the driver's."""
     names = "cuGetErrorString cuCtxGetCurrent cuDeviceGet cuDevicePrimaryCtxRetain cuCtxSetCurrent"
     names += " cuFuncSetAttribute cuPointerGetAttribute"
-    fill.write("empty.c", "".join(f"void {name}() {{}}" for name in names.split()))
+    no_gpu = "int cuDeviceGetCount(int *count) { return *count = 0; }"
+    fill.write("empty.c", no_gpu + "".join(f"void {name}() {{}}" for name in names.split()))
     cc = fill.write("cc", '#!/bin/sh\necho stub >> log\nexec gcc "$@"\n')
     cc.chmod(0o755)
     fill.spawn("gcc", "-shared", "empty.c", "-o", "libcuda.so.1").finish()
