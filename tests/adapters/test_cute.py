@@ -32,6 +32,20 @@ def outcomes(project, count=2):
     return [(event["outcome"], event["trace_ms"] > 0) for event in project.events()[-count:]]
 
 
+def test_a_scan_that_raises_costs_only_the_shortcut(project):
+    cute_project(project, SCALING)
+    project.edit("main.py", "return cute.", "if k < 0: import absent\n    return cute.")
+    finder = """class Finder:
+        def find_spec(name, *_):
+            assert name != "absent"
+    """
+    setup = finder + "\nsys.meta_path.insert(0, Finder)"
+    cold, warm = project.run("main.py", setup), project.run("main.py", setup)
+    assert (cold.result[:2], cold.compiles, cold.warnings) == ([2, 20], 2, [])
+    assert (warm.result[:2], warm.compiles) == ([2, 20], 0)
+    assert "no shortcut: looking at what it reaches raised AssertionError" in project.reason()
+
+
 def test_the_life_of_a_kernel_through_edits(project):
     cute_project(project, SCALING)
     cold = project.run()

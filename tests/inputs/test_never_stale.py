@@ -531,3 +531,30 @@ def test_a_compiler_is_seen_however_it_is_started(command, project):
     project.edit("real/nvcc", "2", "3")
     assert project.run().result == ["3", "3"]
     assert "compiler nvcc" in project.reason()
+
+
+def test_local_imports_whose_memos_lead_to_each_other(project):
+    module = """
+        import functools
+        K = 1
+        def other():
+            import {0}
+            return {0}.K
+        memo = functools.cache(lambda: other)
+        def get(): return memo()()
+    """
+    project.write("left.py", module.format("right"))
+    project.write("right.py", module.format("left"))
+    value = "def value():\n  import left, right\n  return left.get() + right.get()"
+    project.write("kernel.py", value)
+    main = MAIN.replace(".encode()", "")
+    project.write("main.py", main)
+    cold, warm = project.run(), project.run()
+    assert (cold.result, cold.compiles, cold.warnings) == (["2", "2"], 2, [])
+    assert (warm.result, warm.compiles) == (["2", "2"], 0)
+    # A miss imports both modules, and then one of them changes.
+    changes = ("left.K = 2", "right.K = 2", "left.other.__code__ = (lambda: 2).__code__")
+    for n, change in enumerate(changes, 3):
+        start = f"build({n})\nimport left, right\n{change}\nprobe.report("
+        project.write("main.py", main.replace("probe.report(", start))
+        assert project.run().result == ["3", "3"]

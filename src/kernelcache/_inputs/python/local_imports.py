@@ -176,7 +176,11 @@ class Follower:
             return name in self._assumed
         if seen not in self._verdicts:
             assumed = self._assumed | seen.modules
-            scans = _by_file(seen.name, assumed), _by_value(seen.modules, assumed), _by_memos(seen)
+            scans = (
+                _by_file(seen.name, assumed),
+                _by_value(seen.modules, assumed),
+                _by_memos(seen, assumed),
+            )
             states = (seen.before, seen.after, _filled[seen] or "")
             self._verdicts[seen] = tuple(map(_state, scans)) == states
             for other in scans:
@@ -222,8 +226,10 @@ def memos_of(scan: Scan) -> list[Any]:
 
 def settle(scan: Scan) -> None:
     """After a call with no untracked: what it put into those modules' memos follows from them."""
-    for seen in {_pristine[name] for name in scan.unimported.keys() & _pristine.keys()}:
-        _filled[seen] = _state(_by_memos(seen))
+    # All together, since the memos of one may lead to another that is not settled yet.
+    names = frozenset(scan.unimported.keys() & _pristine.keys())
+    for seen in {_pristine[name] for name in names}:
+        _filled[seen] = _state(_by_memos(seen, names))
 
 
 def _is_unfollowable(parsed: bytecode.Parsed) -> bool:
@@ -266,8 +272,8 @@ def _by_value(names: frozenset[str], assumed: frozenset[str]) -> Scan:
     return _finished(scan)
 
 
-def _by_memos(seen: _Import) -> Scan:
-    scan = Scan(Follower(seen.modules))
+def _by_memos(seen: _Import, assumed: frozenset[str] = frozenset()) -> Scan:
+    scan = Scan(Follower(assumed | seen.modules))
     scan.bind("memos", list(map(memo_items, seen.memos)))
     return _finished(scan)
 

@@ -40,6 +40,9 @@ class PythonInputs(Found):
                 self._scan_from(roots, find_dsls)
             except Exception as error:  # a user's object can raise anything when looked at
                 scan.give_up(f"looking at what it reaches raised {cause(error)}")
+                with contextlib.suppress(Exception):  # a DSL's back end can still hit
+                    self.dsls = find_dsls(scan.packages)
+                    self.traces = bool(self.dsls)
         scan.close()
         self._memo_sizes = memos.sizes(scan)
         self.process, self.packages = ProcessInputs(scan.names, scan.strings), scan.packages
