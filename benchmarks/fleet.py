@@ -158,8 +158,8 @@ def dead_remote(servers, started, small, rounds):
 
 
 def large_bundle(base, small, rounds):
-    from kernelcache._base import entry as entries
-    from kernelcache._base.key import Address, Key
+    from kernelcache._model import entry as entries
+    from kernelcache._model.key import Address, Key
     from kernelcache._store import bundle
 
     small(1, 0, KERNELCACHE_DIR=base / "one")

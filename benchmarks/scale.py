@@ -16,12 +16,12 @@ import tempfile
 import time
 
 import kernelcache
-from kernelcache._base import entry
-from kernelcache._base.key import Address, Key, to_json
 from kernelcache._engine import reasons
-from kernelcache._engine.function import family_of
-from kernelcache._store import neighbours
-from kernelcache._store.directory import EVENTS, Directory
+from kernelcache._functions.function import family_of
+from kernelcache._model import entry
+from kernelcache._model.key import Address, Key, to_json
+from kernelcache._store.local import neighbours
+from kernelcache._store.local.directory import EVENTS, Directory
 from kernelcache._store.opening import open_store
 
 SMALL = 100
@@ -120,7 +120,7 @@ def hits(folders):
 def explanations(path):
     """As in a new process, which has used no entry of the family yet."""
     kernelcache.configure(dir=path)
-    store, samples = open_store(kernelcache._base.config.settings()), []
+    store, samples = open_store(kernelcache._host.settings.config.settings()), []
     family = Key(FAMILY, {}).address.family
     parts = store.directory.header(Address.parse(store.directory.family(family)[0])).parts
 

@@ -5,7 +5,7 @@ import pytest
 from harness import HAS_GPU, Project
 
 import kernelcache
-from kernelcache._base import messages
+from kernelcache._host import messages
 
 
 def pytest_addoption(parser):
@@ -53,4 +53,4 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELCACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(messages, "_warned", {})
     yield tmp_path / "cache"
-    kernelcache.configure(**dict.fromkeys(kernelcache._base.config.Settings._fields))
+    kernelcache.configure(**dict.fromkeys(kernelcache._host.settings.config.Settings._fields))

@@ -14,8 +14,8 @@ from harness import needs
 
 import kernelcache
 from kernelcache import _cli
-from kernelcache._base import recording
-from kernelcache._base.settings import Settings
+from kernelcache._host import recording
+from kernelcache._host.settings import Settings
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -6,11 +6,11 @@ import re
 import pytest
 from harness import TESTS, needs
 
-from kernelcache._base import recording
-from kernelcache._base.decoding import decode
-from kernelcache._base.entry import Entry, pack
-from kernelcache._base.errors import Unencodable
 from kernelcache._engine.sinks.summary import summarise
+from kernelcache._host import recording
+from kernelcache._model.decoding import decode
+from kernelcache._model.entry import Entry, pack
+from kernelcache._model.errors import Unencodable
 
 DEEP = b"[" * 100_000
 MAIN = """

@@ -30,7 +30,7 @@ def test_a_short_soak_with_remotes(project):
 
 def test_the_soak_fails_without_the_checksum(project):
     shutil.copytree(Path(kernelcache.__file__).parent, project.root / "kernelcache")
-    project.edit("kernelcache/_base/entry.py", 'raise BadEntry("its checksum is wrong")', "pass")
+    project.edit("kernelcache/_model/entry.py", 'raise BadEntry("its checksum is wrong")', "pass")
     # It ends at the first failure, which takes some hundred operations.
     arguments = (TESTS / "soak", "--seed=1", "--operations=100000", "--no-mount")
     run = project.run(*arguments, env={"PYTHONPATH": project.root}, check=False)
@@ -39,7 +39,7 @@ def test_the_soak_fails_without_the_checksum(project):
 
 
 @pytest.mark.parametrize(
-    "module", ["kernelcache._base.device", "logging", "inspect", "kernelcache._inputs.python.scan"]
+    "module", ["kernelcache._host.device", "logging", "inspect", "kernelcache._inputs.python.scan"]
 )
 def test_a_child_forked_while_another_thread_makes_the_first_call_is_sound(module, project):
     project.write(
@@ -104,7 +104,7 @@ def test_a_hit_while_another_thread_imports_what_its_first_miss_needs(project):
         build = kernelcache.jit_cache(lambda n: b"%d" % n)
 
         def pause(frame, event, argument):
-            if frame.f_globals.get("__name__") == "kernelcache._inputs.observer":
+            if frame.f_globals.get("__name__") == "kernelcache._inputs.observe.observer":
                 importing.set()
                 done.wait()
 

@@ -1,7 +1,7 @@
 """A tuning with no library behind it."""
 
 from kernelcache._engine.lookup import Lookup
-from kernelcache._engine.tuning import Tuning
+from kernelcache._tuning.tuning import Tuning
 
 
 def tuned(name, tune, restore=str, dsl="test", n="1"):

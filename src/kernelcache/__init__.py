@@ -7,35 +7,35 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kernelcache._base.codec import Codec
-    from kernelcache._base.config import configure, override
-    from kernelcache._base.errors import CompileForbidden
-    from kernelcache._base.event import CompileEvent
-    from kernelcache._base.modes import compile_only_mode, is_compile_only, no_compile
     from kernelcache._engine.activation import disable, enable
-    from kernelcache._engine.declared import depends_on
-    from kernelcache._engine.decorator import compile_and_cache, jit_cache
     from kernelcache._engine.sinks.subscribers import capture, subscribe
+    from kernelcache._functions.declared import depends_on
+    from kernelcache._functions.decorator import compile_and_cache, jit_cache
+    from kernelcache._host.modes import compile_only_mode, is_compile_only, no_compile
+    from kernelcache._host.settings.config import configure, override
     from kernelcache._jobs.replay import precompile
+    from kernelcache._model.codec import Codec
+    from kernelcache._model.errors import CompileForbidden
+    from kernelcache._model.event import CompileEvent
 
 __version__ = "0.1.0"
 
 # Each name is imported when first used: `kernelcache run` loads this package into every process.
 _HOMES = {
-    "Codec": "_base.codec",
-    "CompileEvent": "_base.event",
-    "CompileForbidden": "_base.errors",
+    "Codec": "_model.codec",
+    "CompileEvent": "_model.event",
+    "CompileForbidden": "_model.errors",
     "capture": "_engine.sinks.subscribers",
-    "compile_and_cache": "_engine.decorator",
-    "compile_only_mode": "_base.modes",
-    "configure": "_base.config",
-    "depends_on": "_engine.declared",
+    "compile_and_cache": "_functions.decorator",
+    "compile_only_mode": "_host.modes",
+    "configure": "_host.settings.config",
+    "depends_on": "_functions.declared",
     "disable": "_engine.activation",
     "enable": "_engine.activation",
-    "is_compile_only": "_base.modes",
-    "jit_cache": "_engine.decorator",
-    "no_compile": "_base.modes",
-    "override": "_base.config",
+    "is_compile_only": "_host.modes",
+    "jit_cache": "_functions.decorator",
+    "no_compile": "_host.modes",
+    "override": "_host.settings.config",
     "precompile": "_jobs.replay",
     "subscribe": "_engine.sinks.subscribers",
 }
@@ -80,4 +80,4 @@ if not TYPE_CHECKING:
 
     # The libraries read their architecture when they are imported, which may come next.
     if __import__("os").environ.get("KERNELCACHE_TARGET"):
-        __import__(f"{__name__}._base.config", fromlist=["settings"]).settings()
+        __import__(f"{__name__}._host.settings.config", fromlist=["settings"]).settings()

@@ -45,10 +45,10 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if not _is_asked(config.option):
         return
-    from kernelcache._base import environment, modes
-    from kernelcache._base.config import RUN_EVENTS
     from kernelcache._engine import activation
     from kernelcache._engine.sinks.summary import summarise
+    from kernelcache._host import environment, modes
+    from kernelcache._host.settings.config import RUN_EVENTS
 
     activation.enable()
     stack, patch = contextlib.ExitStack(), pytest.MonkeyPatch()
@@ -83,8 +83,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 def _precompile(last: Path) -> str:
     import sys
 
-    from kernelcache._base import recording
-    from kernelcache._base.config import settings
+    from kernelcache._host import recording
+    from kernelcache._host.settings.config import settings
     from kernelcache._jobs import replay, schedule
 
     if not last.exists():

@@ -8,11 +8,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelcache._base import config
-from kernelcache._base.environment import NOT_FROM_FILE
-from kernelcache._base.event import CompileEvent
-from kernelcache._engine import memory_table
 from kernelcache._engine.sinks.subscribers import capture
+from kernelcache._functions import memory_table
+from kernelcache._host.environment import NOT_FROM_FILE
+from kernelcache._host.settings import config
+from kernelcache._model.event import CompileEvent
 
 __all__ = ["assert_compiles", "isolated_cache"]
 

@@ -310,7 +310,7 @@ def test_objects_with_one_symbol_name_each_run_their_own_code(has_linker, projec
 
 
 def test_host_code_runs_on_the_oldest_cpu_and_from_a_noexec_folder(project):
-    from kernelcache._base.entry import Entry
+    from kernelcache._model.entry import Entry
 
     cute_project(project, CLASSIC)
     project.run()

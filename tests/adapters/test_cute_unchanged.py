@@ -176,7 +176,7 @@ def test_both_conventions_launch_and_fail_as_fresh_kernels_do(project):
 def test_finding_the_target_leaves_cuda_to_forked_children(project):
     main = """
         import ctypes, os, kernelcache, probe
-        from kernelcache._base import device
+        from kernelcache._host import device
         kernelcache.jit_cache(lambda: b"")()
         if os.fork() == 0:
             cuda = ctypes.CDLL("libcuda.so.1")
@@ -227,7 +227,7 @@ def test_a_trace_that_asks_for_the_gpu_gives_no_shortcut_to_a_host_that_has_one(
         pytest.skip("this version does not trace such a kernel with no GPU")
     project.write("main.py", LAUNCHING)
     with_gpu = (
-        "from kernelcache._base import device;"
+        "from kernelcache._host import device;"
         "device.visible_gpus = lambda visible: (device.Gpu('H100', 9, 0),)"
     )
     for before in ("sys.modules['torch'] = None", "sys.modules['torch'] = None", with_gpu):

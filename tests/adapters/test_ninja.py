@@ -12,7 +12,7 @@ from harness import Project, is_installed, needs, wait_until
 from native_harness import TRUST, Tools, edit_unseen, runtime_image
 
 from kernelcache._adapters.native import ninja_file
-from kernelcache._inputs import linked
+from kernelcache._inputs.files import linked
 from kernelcache.adapter import Uncacheable
 
 pytestmark = needs("ninja")

@@ -7,7 +7,7 @@ import tilelang_harness
 from harness import HAS_GPU, TESTS, needs
 from tilelang_harness import allow_linking_without_a_driver, needs_nvcc, program
 
-from kernelcache._base.entry import Entry
+from kernelcache._model.entry import Entry
 
 pytestmark = needs("tilelang")
 project = tilelang_harness.project

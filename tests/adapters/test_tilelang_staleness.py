@@ -9,7 +9,7 @@ import tilelang_harness
 from harness import needs
 from tilelang_harness import needs_nvcc, program
 
-from kernelcache._base.entry import Entry
+from kernelcache._model.entry import Entry
 
 pytestmark = needs("tilelang")
 project = tilelang_harness.project
@@ -374,7 +374,7 @@ def test_only_real_paths_are_left_out_of_the_flags(project):
     program(
         project,
         """
-    from kernelcache._inputs.flags import with_paths
+    from kernelcache._inputs.programs.flags import with_paths
 
     flags = ["-I/a -L /b -Xcompiler=-Wall,-I/c", "-DA=-I/a -DB='x -L/b' -I/c", "-include /a/x.h"]
     probe.report([with_paths(text, lambda path: "<folder>") for text in flags])

@@ -5,7 +5,7 @@ import tilelang_harness
 from harness import needs
 from tilelang_harness import program
 
-from kernelcache._base.entry import Entry
+from kernelcache._model.entry import Entry
 
 pytestmark = needs("tilelang")
 project = tilelang_harness.project

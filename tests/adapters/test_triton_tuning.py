@@ -10,7 +10,7 @@ import pytest
 import triton_harness
 from harness import is_running, needs, wait_until
 
-from kernelcache._base.entry import Entry
+from kernelcache._model.entry import Entry
 
 project = triton_harness.project
 pytestmark = needs("triton")

@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from harness import Project, needs
 
 import kernelcache
-from kernelcache._base import explain
 from kernelcache._cli import events, main, summary
+from kernelcache._model import explain
 
 PROGRAM = """
     import sys, kernelcache, probe, helper

@@ -6,8 +6,8 @@ from harness import TESTS, needs
 from test_cli import cli, data
 from test_report import CHROMIUM, HOSTILE, in_chromium
 
-from kernelcache._base.entry import Entry
-from kernelcache._store.directory import Directory
+from kernelcache._model.entry import Entry
+from kernelcache._store.local.directory import Directory
 
 project = triton_harness.project
 

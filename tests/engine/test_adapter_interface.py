@@ -11,7 +11,7 @@ from harness import TESTS
 
 import kernelcache
 from kernelcache import adapter
-from kernelcache._base import adapters
+from kernelcache._host import adapters
 
 MAIN = """
     import ctypes, os, probe, tinycc

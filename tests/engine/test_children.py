@@ -8,7 +8,8 @@ import pytest
 MAIN = """
     import multiprocessing, os, sys
     import kernelcache, probe
-    from kernelcache._base import adapters, config
+    from kernelcache._host import adapters
+    from kernelcache._host.settings import config
 
     kernelcache.configure(dir="on-import")
 

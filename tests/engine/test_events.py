@@ -14,7 +14,7 @@ from harness import needs
 
 import kernelcache
 from kernelcache import CompileForbidden, capture, configure, jit_cache, no_compile, subscribe
-from kernelcache._base.entry import Entry
+from kernelcache._model.entry import Entry
 
 MAIN = """
 import os, sys

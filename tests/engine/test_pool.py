@@ -13,8 +13,8 @@ from harness import is_running, wait_until
 
 import kernelcache
 from kernelcache import adapter
-from kernelcache._base import capacity
-from kernelcache._engine import pool
+from kernelcache._engine.workers import pool
+from kernelcache._host import capacity
 
 SQUARES = """
     import os, sys, time, probe
@@ -160,7 +160,7 @@ def test_ctrl_c_leaves_no_worker_and_no_compiler_behind(project, jobs, send):
         "main.py",
         """
         import subprocess, threading, probe
-        from kernelcache._engine import pool
+        from kernelcache._engine.workers import pool
 
         def compiler():
             subprocess.run(["sh", "-c", "echo $$ $PPID >> pids; exec sleep 90"], check=True)

@@ -8,7 +8,7 @@ import triton_harness
 import tunings as plain
 from harness import needs
 
-from kernelcache._engine import tuning
+from kernelcache._tuning import tuning
 
 project = triton_harness.project
 ON_TRITON = [pytest.mark.dsl, needs("triton")]
@@ -186,7 +186,7 @@ def test_when_a_result_is_reused(alone, monkeypatch, variables, reused):
 
 def test_another_gpu_model_tunes_again(alone, monkeypatch):
     from kernelcache import capture
-    from kernelcache._base.device import Gpu
+    from kernelcache._host.device import Gpu
 
     monkeypatch.delitem(tuning.sys.modules, "torch.cuda", raising=False)
     with capture() as events:
@@ -207,7 +207,7 @@ def test_ranks_that_only_torch_knows_of_count_too(project):
         """
         import probe, torch.distributed as dist
         from torch.testing._internal.distributed.fake_pg import FakeStore
-        from kernelcache._engine import tuning
+        from kernelcache._tuning import tuning
 
         before = tuning.is_shared("kernel")
         dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())

@@ -22,7 +22,7 @@ from field_harness import (  # noqa: F401
     warm,
 )
 
-from kernelcache._base.entry import Entry
+from kernelcache._model.entry import Entry
 
 
 @for_all

@@ -9,13 +9,13 @@ import struct
 
 from commands import ENTRIES, FIXTURES, empty_cache, run
 
-from kernelcache._base.config import settings
-from kernelcache._base.entry import Entry
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import Address
 from kernelcache._engine import reasons
+from kernelcache._host.settings.config import settings
+from kernelcache._model.entry import Entry
+from kernelcache._model.errors import BadEntry
+from kernelcache._model.key import Address
 from kernelcache._store import bundle, layers
-from kernelcache._store.directory import Directory
+from kernelcache._store.local.directory import Directory
 from kernelcache._store.shared import SharedStore
 
 _START, _ROW = struct.Struct(">19sHQQ32s"), struct.Struct(">40sQI")

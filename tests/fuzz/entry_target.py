@@ -11,12 +11,12 @@ import struct
 from commands import ENTRIES, empty_cache, run
 
 import kernelcache
-from kernelcache._base import entry as entries
-from kernelcache._base.config import settings
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import Address
 from kernelcache._engine import reasons
-from kernelcache._store.directory import Directory
+from kernelcache._host.settings.config import settings
+from kernelcache._model import entry as entries
+from kernelcache._model.errors import BadEntry
+from kernelcache._model.key import Address
+from kernelcache._store.local.directory import Directory
 from kernelcache._store.opening import open_store
 
 _sound = {}

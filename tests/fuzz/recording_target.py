@@ -15,10 +15,11 @@ import types
 import numpy
 from commands import FIXTURES
 
-from kernelcache._base import decoding, recording
-from kernelcache._base.encoding import Encoder
-from kernelcache._base.errors import Unencodable
+from kernelcache._host import recording
 from kernelcache._jobs import replay
+from kernelcache._model import decoding
+from kernelcache._model.encoding import Encoder
+from kernelcache._model.errors import Unencodable
 
 Tile = dataclasses.make_dataclass("Tile", ["m", "n"], frozen=True)
 Pair = collections.namedtuple("Pair", "a b")

@@ -89,7 +89,7 @@ def test_workers_stand_still_during_a_benchmark(recorded):
     recorded.write("stall", "")
     recorded.ahead(
         """
-from kernelcache._engine import pool
+from kernelcache._engine.workers import pool
 wait_for(1)
 is_stopped = lambda: open(f"/proc/{compiles()[0][1]}/stat").read().split()[2] == "T"
 with pool.quiet():

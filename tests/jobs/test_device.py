@@ -6,14 +6,14 @@ import sys
 import pytest
 from harness import HAS_GPU, TESTS, needs
 
-from kernelcache._base import device, profiles, recording
+from kernelcache._host import device, profiles, recording
 
 ANSWERS = TESTS / "programs/device_answers.py"
 H100 = "NVIDIA H100 80GB HBM3"
 HIDDEN = {"CUDA_VISIBLE_DEVICES": "", "CUTE_DSL_ARCH": None, "QUACK_ARCH": None}
 # Makes kernelcache see an H100. The libraries still have none to ask, so only a hit can succeed.
 ON_AN_H100 = f"""
-from kernelcache._base import device
+from kernelcache._host import device
 device.visible_gpus = lambda visible: (device.Gpu({H100!r}, 9, 0),)
 """
 ASKING = """

@@ -47,7 +47,7 @@ def run(project):
 def test_it_does_nothing_until_asked(project, run):
     project.write(
         "test_it.py",
-        "import sys\ndef test_it():\n  assert 'kernelcache._base.config' not in sys.modules",
+        "import sys\ndef test_it():\n  assert 'kernelcache._host.settings' not in sys.modules",
     )
     assert run() == []
     assert (

@@ -9,7 +9,7 @@ import sys
 import pytest
 from harness import wait_until
 
-IS_ON = "import sys; sys.modules['kernelcache']._base.adapters.enabled"
+IS_ON = "import sys; sys.modules['kernelcache']._host.adapters.enabled"
 both_ways = pytest.mark.parametrize("flags", [[], ["--summary"]])
 
 

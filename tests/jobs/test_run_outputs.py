@@ -9,7 +9,7 @@ from harness import needs
 from hosts import CUTE_PROGRAM, Fleet, outcomes
 
 import kernelcache
-from kernelcache._base.entry import Entry
+from kernelcache._model.entry import Entry
 from kernelcache._store.bundle import Bundle
 
 

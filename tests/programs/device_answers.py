@@ -7,7 +7,7 @@ import triton
 from cuda.bindings import driver, runtime
 
 import kernelcache
-from kernelcache._base.device import ATTRIBUTES
+from kernelcache._host.device import ATTRIBUTES
 
 if not kernelcache.is_compile_only():
     torch.zeros(1, device="cuda")  # HardwareInfo needs a context

@@ -51,7 +51,7 @@ def in_fork(strand, number, script, *, cached):
 
 def main():
     oracle.install()
-    for name in ("_engine.function", "_inputs.python.scan_plan", "_inputs.observer"):
+    for name in ("_functions.function", "_inputs.python.scan_plan", "_inputs.observe.observer"):
         importlib.import_module(f"kernelcache.{name}")  # once, for all forks
     sys.path.insert(0, os.getcwd())
     sys.dont_write_bytecode, dealer = True, Dealer(1)

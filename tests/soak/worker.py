@@ -23,7 +23,7 @@ import warnings
 
 import kernels
 
-from kernelcache._engine import memory_table
+from kernelcache._functions import memory_table
 from kernelcache._inputs.python import kept
 
 THREADS = 3

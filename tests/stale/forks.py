@@ -38,7 +38,7 @@ def warm_up(folder):
 def _load_cache():
     """Only what does not depend on the program: our modules, and digests of the DSL."""
     from kernelcache._adapters.cute import bare, key_parts, monkeypatches, state  # noqa: F401
-    from kernelcache._engine import decorator  # noqa: F401
+    from kernelcache._functions import decorator  # noqa: F401
 
     oracle.install()
     key_parts()

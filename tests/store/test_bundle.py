@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelcache
-from kernelcache._base import entry as entries
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import Key
+from kernelcache._model import entry as entries
+from kernelcache._model.errors import BadEntry
+from kernelcache._model.key import Key
 from kernelcache._store import bundle
-from kernelcache._store.directory import Directory
+from kernelcache._store.local.directory import Directory
 
 FIXTURE = TESTS / "fixtures/bundle-v1"
 START = struct.Struct(">19sHQQ32s")

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from kernelcache._store import trim
-from kernelcache._store.directory import Directory
+from kernelcache._store.local import trim
+from kernelcache._store.local.directory import Directory
 
 PROGRAM = """
     import sys, kernelcache, probe

@@ -4,7 +4,7 @@ import pytest
 from harness import lock_waiters, wait_until
 from hosts import Fleet, checked, outcomes
 
-from kernelcache._base.key import Address
+from kernelcache._model.key import Address
 from kernelcache._store.remote.mount import Mount
 
 # As Linux's client does, a host trusts "no such file" until it opens or changes that folder. Each

@@ -10,7 +10,7 @@ from harness import TESTS
 from hosts import Fleet, checked, outcomes, reason
 
 import kernelcache
-from kernelcache._base.config import settings
+from kernelcache._host.settings.config import settings
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs to become another user")
 each_form = pytest.mark.parametrize("form", ["folder", "bundle"])
@@ -60,7 +60,7 @@ def test_another_user_with_no_writable_folder_hits(fleet, form):
         Path(public, "main.py").write_text(
             # This interpreter may lie where others cannot read, so it imports first.
             "import os, logging, kernels, kernelcache._store.shared\n"
-            "import kernelcache._engine.function\n"
+            "import kernelcache._functions.function\n"
             f"os.setgroups([]), os.setgid({NOBODY}), os.setuid({NOBODY})\n"
             "kernels.main([1, 2])\n"
         )

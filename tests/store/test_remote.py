@@ -10,9 +10,9 @@ from harness import needs, wait_until
 from hosts import CUTE_PROGRAM, Fleet, checked, outcomes, reason
 
 import kernelcache
-from kernelcache._base import entry as entries
-from kernelcache._base.key import Key
-from kernelcache._store.directory import Directory
+from kernelcache._model import entry as entries
+from kernelcache._model.key import Key
+from kernelcache._store.local.directory import Directory
 from kernelcache._store.opening import open_store
 
 pytestmark = needs("obstore", "redis")
@@ -96,7 +96,7 @@ def test_fetching_ahead_follows_only_the_shortcuts_that_fit(server):
         header = entries.Header(shortcut, kind="shortcut", parts=parts, meta={"entry": entry.name})
         remote.put(shortcut, entries.pack(header, {}))
     kernelcache.configure(remote=server.variables()["KERNELCACHE_REMOTE"], remote_timeout=30)
-    store = open_store(kernelcache._base.config.settings())
+    store = open_store(kernelcache._host.settings.config.settings())
     for n in range(3):
         assert all(store.get(address) for address in reversed(made["sm_90a", n]))
     wait_until(lambda: all(map(store.directory.has, (made["sm_90a", n][0] for n in range(6)))))

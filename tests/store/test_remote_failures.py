@@ -359,7 +359,7 @@ def test_a_bad_url_is_not_repeated(monkeypatch, caplog, url):
     with pytest.raises(ValueError, match="KERNELCACHE_REMOTE") as raised:
         kernelcache.configure(remote=url)
     monkeypatch.setenv("KERNELCACHE_REMOTE", url)
-    assert kernelcache._base.config.settings().remote is None
+    assert kernelcache._host.settings.config.settings().remote is None
     assert "ignoring KERNELCACHE_REMOTE" in caplog.text
     assert "pa55word" not in caplog.text + str(raised.value)
 
@@ -369,4 +369,4 @@ def test_a_bad_url_is_not_repeated(monkeypatch, caplog, url):
 )
 def test_settings_print_without_the_password(url):
     with kernelcache.override(remote=url):
-        assert "remote=redis://127.0.0.1/1," in repr(kernelcache._base.config.settings())
+        assert "remote=redis://127.0.0.1/1," in repr(kernelcache._host.settings.config.settings())

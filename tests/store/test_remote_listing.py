@@ -8,10 +8,10 @@ from harness import needs
 from hosts import Fleet, reason
 from test_remote import PATIENT, each_store
 
-from kernelcache._base import entry as entries
-from kernelcache._base.key import Key
 from kernelcache._cli.remote_tier import MAX_HEADERS
-from kernelcache._store.directory import Directory
+from kernelcache._model import entry as entries
+from kernelcache._model.key import Key
+from kernelcache._store.local.directory import Directory
 
 pytestmark = needs("obstore", "redis")
 

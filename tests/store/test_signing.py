@@ -9,8 +9,8 @@ from harness import needs
 from hosts import CUTE_PROGRAM, Fleet, outcomes, reason
 
 import kernelcache
-from kernelcache._base import entry as entries
-from kernelcache._base.key import Address
+from kernelcache._model import entry as entries
+from kernelcache._model.key import Address
 from kernelcache._store import signing
 
 pytestmark = needs("cryptography")
@@ -164,7 +164,9 @@ def test_the_signing_key_is_never_shown(keys):
     kernelcache.configure(signing_key=secret)
     with pytest.raises(ValueError, match="64 hex digits") as raised:
         kernelcache.configure(signing_key=secret[:-1])
-    assert secret[-30:-1] not in repr(kernelcache._base.config.settings()) + str(raised.value)
+    assert secret[-30:-1] not in repr(kernelcache._host.settings.config.settings()) + str(
+        raised.value
+    )
 
 
 def test_a_tuning_result_needs_a_signature_too(fleet, keys):

@@ -7,12 +7,15 @@ import pytest
 import tunings
 from harness import TESTS, needs
 
-from kernelcache._base import config, key
-from kernelcache._base.entry import Entry
-from kernelcache._engine import choices, failures, tuning
-from kernelcache._inputs import digests, files
-from kernelcache._store import evicted, signing, tally
-from kernelcache._store.directory import Directory
+from kernelcache._host.settings import config
+from kernelcache._inputs import files
+from kernelcache._inputs.files import digests
+from kernelcache._model import key
+from kernelcache._model.entry import Entry
+from kernelcache._store import signing
+from kernelcache._store.local import evicted, tally
+from kernelcache._store.local.directory import Directory
+from kernelcache._tuning import choices, failures, tuning
 
 # Its secret half was thrown away.
 SIGNER = "kernelcache-public-c7a47374e64c8dcdfb6bb0c927e1b6f45b9143c43421585d0d936a1f2f424b0c"

@@ -3,7 +3,7 @@
 These declarations are the entry points that pyproject.toml registers.
 """
 
-from kernelcache._base.adapters import Adapter
+from kernelcache._host.adapters import Adapter
 
 CUTE = Adapter(
     "cute",

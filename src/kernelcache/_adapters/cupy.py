@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from kernelcache._adapters.native import nvrtc
-from kernelcache._base.config import setting
+from kernelcache._host.settings.config import setting
 from kernelcache.adapter import require, wrap
 
 NAME = "cupy"

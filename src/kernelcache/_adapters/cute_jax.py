@@ -10,13 +10,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from kernelcache._adapters import cute
-from kernelcache._base.encoding import fields_of
 from kernelcache._engine import hooks
-from kernelcache._engine.function import family_of, op_of
 from kernelcache._engine.lookup import Lookup
-from kernelcache._engine.unchanged import Given, UnchangedCall
+from kernelcache._functions.function import family_of, op_of
+from kernelcache._functions.unchanged import Given, UnchangedCall
 from kernelcache._inputs.process import cpu_features
 from kernelcache._inputs.python.recipe import StandIn, Text
+from kernelcache._model.encoding import fields_of
 from kernelcache.adapter import (
     Unsupported,
 )

@@ -13,18 +13,18 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from kernelcache._base import capacity
-from kernelcache._base.config import setting
-from kernelcache._base.encoding import module_name
-from kernelcache._base.errors import CompileForbidden
-from kernelcache._base.key import digest, to_json
-from kernelcache._base.messages import cause
-from kernelcache._base.modes import is_compile_only
-from kernelcache._base.patterns import pattern
-from kernelcache._engine import hooks, pool
-from kernelcache._engine.choices import Candidate, Choice, Stored, Table
+from kernelcache._engine import hooks
 from kernelcache._engine.instrumented import lookup_for
-from kernelcache._engine.tuning import Tuning
+from kernelcache._engine.workers import pool
+from kernelcache._host import capacity
+from kernelcache._host.modes import is_compile_only
+from kernelcache._host.settings.config import setting
+from kernelcache._model.encoding import module_name
+from kernelcache._model.errors import CompileForbidden, cause
+from kernelcache._model.key import digest, to_json
+from kernelcache._model.patterns import pattern
+from kernelcache._tuning.choices import Candidate, Choice, Stored, Table
+from kernelcache._tuning.tuning import Tuning
 from kernelcache.adapter import (
     Inputs,
     Unsupported,

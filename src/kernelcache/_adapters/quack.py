@@ -13,14 +13,15 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from kernelcache._adapters import cute
-from kernelcache._base import capacity, imports
-from kernelcache._base.config import careful, override, settings
-from kernelcache._base.environment import WORKER
-from kernelcache._engine import failures, hooks
-from kernelcache._engine.decorator import Cached
-from kernelcache._engine.shortcut import Call
-from kernelcache._engine.workers import with_settings
+from kernelcache._engine import hooks
+from kernelcache._engine.inheritance import with_settings
+from kernelcache._functions.decorator import Cached
+from kernelcache._functions.shortcut import Call
+from kernelcache._host import capacity, imports
+from kernelcache._host.environment import WORKER
+from kernelcache._host.settings.config import careful, override, settings
 from kernelcache._inputs.python.recipe import Recipe
+from kernelcache._tuning import failures
 from kernelcache.adapter import (
     Inputs,
     Output,

@@ -10,14 +10,14 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache._adapters.cute import toolchain
-from kernelcache._base import environment
-from kernelcache._base.config import setting
-from kernelcache._base.encoding import Encoder, module_name, show
-from kernelcache._base.errors import CompileForbidden, Unencodable
-from kernelcache._base.key import digest, to_json
-from kernelcache._base.messages import cause
-from kernelcache._engine import failures, hooks, rounds, tuners
+from kernelcache._engine import hooks
+from kernelcache._host import environment
+from kernelcache._host.settings.config import setting
 from kernelcache._inputs import files
+from kernelcache._model.encoding import Encoder, module_name, show
+from kernelcache._model.errors import CompileForbidden, Unencodable, cause
+from kernelcache._model.key import digest, to_json
+from kernelcache._tuning import failures, rounds, tuners
 from kernelcache.adapter import (
     Inputs,
 )

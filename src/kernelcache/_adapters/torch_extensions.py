@@ -9,8 +9,8 @@ import sysconfig
 from typing import Any
 
 from kernelcache._adapters.native import ninja
-from kernelcache._base.config import settings
-from kernelcache._store.lock import FileLock
+from kernelcache._host.settings.config import settings
+from kernelcache._store.local.lock import FileLock
 from kernelcache.adapter import is_on, require, wrap
 
 NAME = "torch_extensions"

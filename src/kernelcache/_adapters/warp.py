@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from kernelcache._adapters.native import nvrtc
-from kernelcache._base.key import digest
-from kernelcache._base.patterns import pattern
-from kernelcache._inputs import digests, files
-from kernelcache._store import extract
+from kernelcache._inputs import files
+from kernelcache._inputs.files import digests
+from kernelcache._model.key import digest
+from kernelcache._model.patterns import pattern
+from kernelcache._store.local import extract
 from kernelcache.adapter import require, wrap
 
 NAME = "warp"

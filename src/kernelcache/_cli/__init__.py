@@ -7,7 +7,7 @@ import importlib
 import click
 
 import kernelcache
-from kernelcache._base import settings_file
+from kernelcache._host.settings import settings_file
 
 # Command -> the module that defines it, loaded on demand so that `run` starts quickly.
 _COMMANDS = {

@@ -9,12 +9,12 @@ from typing import Any
 
 import click
 
-from kernelcache._base.messages import cause
 from kernelcache._cli import events, output, tiers, transfers
 from kernelcache._cli.output import counted
 from kernelcache._cli.selection import EXACTLY, Selection, selection_options
+from kernelcache._model.errors import cause
 from kernelcache._store.bundle import BadBundle, why_not
-from kernelcache._store.directory import Directory
+from kernelcache._store.local.directory import Directory
 
 
 @click.command()

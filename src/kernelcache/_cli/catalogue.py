@@ -9,13 +9,12 @@ import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
-from kernelcache._base.entry import RESULT, SHORTCUT, SOURCES, Entry, Header
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import Address
-from kernelcache._base.messages import cause
-from kernelcache._base.spent import TUNING
 from kernelcache._cli import folder, options, output, tiers
 from kernelcache._cli.tiers import Stored
+from kernelcache._model.entry import RESULT, SHORTCUT, SOURCES, Entry, Header
+from kernelcache._model.errors import BadEntry, cause
+from kernelcache._model.key import Address
+from kernelcache._model.spent import TUNING
 
 # So many digits are a key before they are a name. Fewer may spell one, as "add" does.
 _KEY = re.compile("[0-9a-f-]{8,}", re.IGNORECASE)

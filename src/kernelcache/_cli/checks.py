@@ -15,14 +15,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernelcache._adapters.cute.export import LINKERS
-from kernelcache._base import config, environment, given, settings_file
-from kernelcache._base import target as targets
-from kernelcache._base.memory_file import memory_file
-from kernelcache._base.messages import cause
 from kernelcache._cli import output
-from kernelcache._store import listing
-from kernelcache._store.directory import LOCK, TEMPORARY, Directory
-from kernelcache._store.lock import FileLock, Got
+from kernelcache._host import environment
+from kernelcache._host import target as targets
+from kernelcache._host.memory_file import memory_file
+from kernelcache._host.settings import config, given, settings_file
+from kernelcache._model.errors import cause
+from kernelcache._store.local import listing
+from kernelcache._store.local.directory import LOCK, TEMPORARY, Directory
+from kernelcache._store.local.lock import FileLock, Got
 from kernelcache._store.tiers import directory_of
 
 # With a warning the cache works, but less well than it could.

@@ -11,15 +11,14 @@ from collections.abc import Callable, Iterable
 
 import click
 
-from kernelcache._base.config import settings
-from kernelcache._base.entry import Entry, Header, stages_address
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import Address
-from kernelcache._base.messages import cause
 from kernelcache._cli import folder, options, output, remote_tier, remote_trim, tiers, transfers
 from kernelcache._cli.output import counted
-from kernelcache._store import evicted, listing, trim
-from kernelcache._store.directory import ENTRIES, Directory
+from kernelcache._host.settings.config import settings
+from kernelcache._model.entry import Entry, Header, stages_address
+from kernelcache._model.errors import BadEntry, cause
+from kernelcache._model.key import Address
+from kernelcache._store.local import evicted, listing, trim
+from kernelcache._store.local.directory import ENTRIES, Directory
 
 # A shorter word, such as "add", is a mistyped name sooner than a key.
 _MIN_KEY = 4

@@ -11,16 +11,16 @@ from typing import Any
 
 import click
 
-from kernelcache._base import explain
-from kernelcache._base.entry import Entry, Header
-from kernelcache._base.key import ARGUMENT, digest
-from kernelcache._base.spent import TUNING
 from kernelcache._cli import folder, output, show
 from kernelcache._cli.catalogue import Catalogue
 from kernelcache._cli.kernels import changes, cubins, tunings
 from kernelcache._cli.kernels.contents import PROBLEMS, STAGES, Contents
 from kernelcache._cli.kernels.cubins import FIGURES, Kernel
 from kernelcache._engine.artifact import MANIFEST
+from kernelcache._model import explain
+from kernelcache._model.entry import Entry, Header
+from kernelcache._model.key import ARGUMENT, digest
+from kernelcache._model.spent import TUNING
 
 _Pair = tuple[Kernel | None, Kernel | None]
 # The part of a Triton key that holds num_warps and the like.

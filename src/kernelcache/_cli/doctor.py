@@ -8,11 +8,12 @@ from typing import Any
 
 import click
 
-from kernelcache._base import config, environment
-from kernelcache._base.messages import cause
-from kernelcache._base.quantities import as_typed
 from kernelcache._cli import checks, fit, output, sharing_checks
 from kernelcache._cli.checks import FAULT, OK, WARNING, Finding
+from kernelcache._host import environment
+from kernelcache._host.settings import config
+from kernelcache._host.settings.quantities import as_typed
+from kernelcache._model.errors import cause
 from kernelcache._store.tiers import directory_of
 
 # In the order of the output.

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import click
 
-from kernelcache._base.config import settings
-from kernelcache._base.entry import RESULT, Entry, Header
-from kernelcache._base.key import arguments_in
 from kernelcache._cli import folder, options, output, tiers
 from kernelcache._cli.catalogue import Catalogue
 from kernelcache._cli.kernels import cubins
 from kernelcache._cli.kernels.contents import PROBLEMS, contents_of
 from kernelcache._cli.kernels.cubins import FIGURES, Kernel
 from kernelcache._cli.tiers import Stored
+from kernelcache._host.settings.config import settings
+from kernelcache._model.entry import RESULT, Entry, Header
+from kernelcache._model.key import arguments_in
 
 # The kind of an entry whose header cannot be read.
 DAMAGED = "damaged"

@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from kernelcache._base.event import CompileEvent
 from kernelcache._cli import folder, output
-from kernelcache._store import listing
-from kernelcache._store.directory import EVENTS, Directory
+from kernelcache._model.event import CompileEvent
+from kernelcache._store.local import listing
+from kernelcache._store.local.directory import EVENTS, Directory
 
 
 class Brief(NamedTuple):

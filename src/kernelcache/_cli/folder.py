@@ -8,14 +8,13 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Protocol, TypeVar
 
-from kernelcache._base.config import settings
-from kernelcache._base.entry import RESULT, Header
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import ARGUMENTS_LENGTH, FAMILY_LENGTH, Address
-from kernelcache._base.messages import cause
 from kernelcache._cli import options, output
-from kernelcache._store import listing
-from kernelcache._store.directory import ENTRIES, Directory
+from kernelcache._host.settings.config import settings
+from kernelcache._model.entry import RESULT, Header
+from kernelcache._model.errors import BadEntry, cause
+from kernelcache._model.key import ARGUMENTS_LENGTH, FAMILY_LENGTH, Address
+from kernelcache._store.local import listing
+from kernelcache._store.local.directory import ENTRIES, Directory
 from kernelcache._store.tiers import directory_of
 
 # The first digits depend on the arguments alone, so they do not tell keys apart.

@@ -6,8 +6,8 @@ import dataclasses
 
 import click
 
-from kernelcache._base.event import CompileEvent, Outcome
 from kernelcache._cli import events, folder, options, output
+from kernelcache._model.event import CompileEvent, Outcome
 
 # About a line for the arguments or a value, and three for a reason.
 _MAX_WIDTH, _MAX_REASON = 100, 300

@@ -8,13 +8,13 @@ import json
 import time
 from collections.abc import Iterable, Mapping
 
-from kernelcache._base.config import settings
-from kernelcache._base.event import Outcome
-from kernelcache._base.key import digest, to_json
-from kernelcache._base.spent import PHASES
 from kernelcache._cli import events, folder, output
 from kernelcache._cli.summary import LAYER_HIT, Summary
-from kernelcache._store.directory import Directory
+from kernelcache._host.settings.config import settings
+from kernelcache._model.event import Outcome
+from kernelcache._model.key import digest, to_json
+from kernelcache._model.spent import PHASES
+from kernelcache._store.local.directory import Directory
 from kernelcache._store.tiers import Store
 
 # Values by a sample's name and labels, as in `compiles_total{dsl="triton"}`.

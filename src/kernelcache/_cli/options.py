@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 import click
 
-from kernelcache._base import environment, given, quantities
-from kernelcache._base.settings import parse_job
 from kernelcache._cli import output
+from kernelcache._host import environment
+from kernelcache._host.settings import given, parse_job, quantities
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]

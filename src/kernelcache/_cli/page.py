@@ -6,11 +6,11 @@ import importlib.resources
 import itertools
 from collections.abc import Iterable, Iterator
 
-from kernelcache._base.event import CompileEvent, Outcome
-from kernelcache._base.spent import PHASES
 from kernelcache._cli.markup import Html, escaped, table, tag
 from kernelcache._cli.output import counted, duration, moment
 from kernelcache._cli.summary import Summary
+from kernelcache._model.event import CompileEvent, Outcome
+from kernelcache._model.spent import PHASES
 
 # Weeks on one axis would hide every bar, so a pause of so many seconds starts a new timeline.
 _PAUSE = 60

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Iterator
 
-from kernelcache._base.entry import RESULT, Entry, Header
-from kernelcache._base.key import arguments_in
 from kernelcache._cli import folder, tiers
 from kernelcache._cli.catalogue import Catalogue
 from kernelcache._cli.kernels import cubins, tunings
@@ -15,6 +13,8 @@ from kernelcache._cli.kernels.cubins import FIGURES
 from kernelcache._cli.kernels.tunings import Ranked
 from kernelcache._cli.markup import Html, table, tag
 from kernelcache._cli.output import counted, cut
+from kernelcache._model.entry import RESULT, Entry, Header
+from kernelcache._model.key import arguments_in
 
 # These keep the page quick to write and to read, however large the cache.
 _MAX_ENTRIES, _MAX_KERNELS, _MAX_TUNINGS, _MAX_CANDIDATES, _MAX_TEXT = 2000, 200, 20, 40, 100

@@ -14,15 +14,16 @@ from typing import BinaryIO
 
 import click
 
-from kernelcache._base import config, profiles, quantities, recording, settings
-from kernelcache._base.key import to_json
-from kernelcache._base.messages import cause
 from kernelcache._cli import output
 from kernelcache._cli.run import target_warning
 from kernelcache._cli.run_bundle import Uses
+from kernelcache._host import profiles, recording, settings
+from kernelcache._host.settings import config, quantities
 from kernelcache._jobs import replay, schedule
 from kernelcache._jobs import task as tasks
 from kernelcache._jobs.task import Precompiled
+from kernelcache._model.errors import cause
+from kernelcache._model.key import to_json
 
 _STATUSES = (tasks.COMPILED, tasks.CACHED, tasks.FAILED, tasks.SKIPPED)
 # By how the reason of a failure starts.

@@ -7,14 +7,14 @@ from typing import Any
 
 import click
 
-from kernelcache._base import config
-from kernelcache._base.key import Address
-from kernelcache._base.messages import cause
 from kernelcache._cli import output, transfers
 from kernelcache._cli.output import counted
 from kernelcache._cli.remote_tier import RemoteTier, connected, in_parallel
 from kernelcache._cli.selection import Selection, selection_options
 from kernelcache._cli.tiers import Stored
+from kernelcache._host.settings import config
+from kernelcache._model.errors import cause
+from kernelcache._model.key import Address
 from kernelcache._store import signing
 from kernelcache._store.remote.backend import PARALLEL
 

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 import click
 
-from kernelcache._base import config
-from kernelcache._base.entry import Header
-from kernelcache._base.key import Address
 from kernelcache._cli import options, output
 from kernelcache._cli.tiers import Described, Stored
+from kernelcache._host.settings import config
+from kernelcache._model.entry import Header
+from kernelcache._model.key import Address
 from kernelcache._store.remote import headers
 from kernelcache._store.remote.backend import PARALLEL, Listed, Unavailable
 from kernelcache._store.remote.link import Link

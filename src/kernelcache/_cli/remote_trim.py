@@ -6,12 +6,12 @@ import time
 
 import click
 
-from kernelcache._base.quantities import NO_LIMIT
 from kernelcache._cli import output
 from kernelcache._cli.remote_tier import connected
 from kernelcache._cli.tiers import Stored
-from kernelcache._store import listing, trim
-from kernelcache._store.directory import ENTRIES
+from kernelcache._host.settings.quantities import NO_LIMIT
+from kernelcache._store.local import listing, trim
+from kernelcache._store.local.directory import ENTRIES
 
 
 def gc(

@@ -6,10 +6,10 @@ import re
 
 import click
 
-from kernelcache._base.event import Outcome
-from kernelcache._base.messages import cause
 from kernelcache._cli import events, folder, options, output, page, page_kernels
 from kernelcache._cli.summary import Summary
+from kernelcache._model.errors import cause
+from kernelcache._model.event import Outcome
 
 # A browser stays quick with a few thousand bars. The totals count every event.
 _MAX_DRAWN = 2000

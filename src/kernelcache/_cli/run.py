@@ -13,9 +13,9 @@ from typing import NoReturn
 
 import click
 
-from kernelcache._base import adapters, given, profiles, recording, settings_file
-from kernelcache._base.config import PREFIX, settings
-from kernelcache._base.environment import (
+from kernelcache._engine.activation import SITE
+from kernelcache._host import adapters, profiles, recording
+from kernelcache._host.environment import (
     COMPILE_ONLY,
     DEVICE,
     HIDDEN_GPUS,
@@ -24,15 +24,14 @@ from kernelcache._base.environment import (
     RUN,
     SETTINGS_FILE,
 )
-from kernelcache._base.errors import Uncacheable
-from kernelcache._base.imports import find_spec
-from kernelcache._base.messages import cause
-from kernelcache._base.settings import parse_path, parse_target
-from kernelcache._base.target import current as current_target
-from kernelcache._base.target import gpu_model
-from kernelcache._engine.activation import SITE
+from kernelcache._host.imports import find_spec
+from kernelcache._host.settings import given, parse_path, parse_target, settings_file
+from kernelcache._host.settings.config import PREFIX, settings
+from kernelcache._host.target import current as current_target
+from kernelcache._host.target import gpu_model
 from kernelcache._inputs import programs
 from kernelcache._jobs import launch
+from kernelcache._model.errors import Uncacheable, cause
 
 _DEEPGEMM_NVCC, _WITH_DEEPGEMM = "DG_JIT_NVCC_COMPILER", ("deep_gemm", "vllm", "sglang")
 

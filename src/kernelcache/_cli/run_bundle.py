@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from kernelcache._base.config import settings
-from kernelcache._base.environment import RUN_USES
-from kernelcache._base.key import Address
 from kernelcache._cli import output, tiers
-from kernelcache._store import bundle, uses
-from kernelcache._store.directory import Directory
+from kernelcache._host.environment import RUN_USES
+from kernelcache._host.settings.config import settings
+from kernelcache._model.key import Address
+from kernelcache._store import bundle
+from kernelcache._store.local import uses
+from kernelcache._store.local.directory import Directory
 from kernelcache._store.transfer import Transfer
 
 

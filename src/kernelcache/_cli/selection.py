@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import click
 
-from kernelcache._base import adapters
-from kernelcache._base.entry import SOURCES
-from kernelcache._base.key import Address
-from kernelcache._base.settings import parse_target
 from kernelcache._cli import options, output, tiers
-from kernelcache._store.directory import TOUCH_INTERVAL
+from kernelcache._host import adapters
+from kernelcache._host.settings import parse_target
+from kernelcache._model.entry import SOURCES
+from kernelcache._model.key import Address
+from kernelcache._store.local.directory import TOUCH_INTERVAL
 from kernelcache._store.transfer import Transfer, with_companions
 
 _F = TypeVar("_F", bound=Callable[..., Any])

@@ -6,13 +6,13 @@ import os
 import time
 from collections.abc import Iterator
 
-from kernelcache._base.config import settings
-from kernelcache._base.settings import PUBLIC_KEY
 from kernelcache._cli import output
 from kernelcache._cli.checks import FAULT, OK, WARNING, Finding
+from kernelcache._host.settings import PUBLIC_KEY
+from kernelcache._host.settings.config import settings
 from kernelcache._store import layers, signing
 from kernelcache._store.bundle import BadBundle, Bundle, why_not
-from kernelcache._store.directory import ENTRIES
+from kernelcache._store.local.directory import ENTRIES
 from kernelcache._store.remote.backend import Unavailable
 from kernelcache._store.remote.link import LEASE, READ, WRITE, Link
 

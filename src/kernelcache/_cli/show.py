@@ -9,9 +9,6 @@ from typing import Any, TypeVar
 
 import click
 
-from kernelcache._base.entry import Entry, Header
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.messages import cause
 from kernelcache._cli import folder, output
 from kernelcache._cli.catalogue import Catalogue
 from kernelcache._cli.entries import Row
@@ -25,7 +22,9 @@ from kernelcache._engine.artifact import MANIFEST
 from kernelcache._inputs.absent import TOOLCHAIN_FILE
 from kernelcache._inputs.manifest import Input
 from kernelcache._inputs.states import FILE, VALUE
-from kernelcache._store import extract
+from kernelcache._model.entry import Entry, Header
+from kernelcache._model.errors import BadEntry, cause
+from kernelcache._store.local import extract
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 # A template's or a CuTe kernel's symbol spells out all of its types.

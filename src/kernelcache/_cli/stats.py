@@ -9,15 +9,15 @@ from typing import Any
 
 import click
 
-from kernelcache._base.config import settings
-from kernelcache._base.entry import RESULT
-from kernelcache._base.messages import cause
-from kernelcache._base.quantities import as_typed
 from kernelcache._cli import events, folder, metrics, options, output
 from kernelcache._cli.output import counted, duration
 from kernelcache._cli.summary import Summary
-from kernelcache._store import listing, tally
-from kernelcache._store.directory import ENTRIES, Directory
+from kernelcache._host.settings.config import settings
+from kernelcache._host.settings.quantities import as_typed
+from kernelcache._model.entry import RESULT
+from kernelcache._model.errors import cause
+from kernelcache._store.local import listing, tally
+from kernelcache._store.local.directory import ENTRIES, Directory
 
 _TOP = 10
 _GAUGES = {name: name for name in ("entries", "files", "max_files")}

@@ -8,12 +8,12 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from kernelcache._base import explain
-from kernelcache._base.event import Outcome
-from kernelcache._base.key import ARGUMENT
-from kernelcache._base.spent import PHASES, TUNING, Spent
 from kernelcache._cli.events import Brief
 from kernelcache._cli.output import duration
+from kernelcache._model import explain
+from kernelcache._model.event import Outcome
+from kernelcache._model.key import ARGUMENT
+from kernelcache._model.spent import PHASES, TUNING, Spent
 
 # A second compile is a second shape. A third starts to look like a habit.
 MIN_RECOMPILES = 2

@@ -8,14 +8,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from kernelcache._base.config import settings
-from kernelcache._base.entry import Entry, Header
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import Address
 from kernelcache._cli import folder, output
-from kernelcache._store import layers, listing
+from kernelcache._host.settings.config import settings
+from kernelcache._model.entry import Entry, Header
+from kernelcache._model.errors import BadEntry
+from kernelcache._model.key import Address
+from kernelcache._store import layers
 from kernelcache._store.bundle import BadBundle, Bundle, why_not
-from kernelcache._store.directory import ENTRIES, Directory
+from kernelcache._store.local import listing
+from kernelcache._store.local.directory import ENTRIES, Directory
 
 
 class Stored(NamedTuple):

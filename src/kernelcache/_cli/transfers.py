@@ -6,9 +6,9 @@ import sys
 
 import click
 
-from kernelcache._base import config
 from kernelcache._cli import folder, options, output
 from kernelcache._cli.output import counted
+from kernelcache._host.settings import config
 from kernelcache._store import signing
 from kernelcache._store.transfer import Transfer
 

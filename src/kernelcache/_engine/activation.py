@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from kernelcache._base import adapters, imports
+from kernelcache._host import adapters, imports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,20 +49,20 @@ def disable() -> None:
 
 
 def _tell_children() -> None:
-    from kernelcache._base import children
+    from kernelcache._host import children
 
     children.arrange()
 
 
 def _changed() -> None:
-    if "kernelcache._base.config" in sys.modules:
-        sys.modules["kernelcache._base.config"].configure()  # there may be new adapters
-        sys.modules["kernelcache._base.config"].changed()
+    if "kernelcache._host.settings.config" in sys.modules:
+        sys.modules["kernelcache._host.settings.config"].configure()  # there may be new adapters
+        sys.modules["kernelcache._host.settings.config"].changed()
 
 
 def _install(adapter: adapters.Adapter, module: ModuleType) -> None:
-    from kernelcache._base.collector import collector_paused
     from kernelcache._engine import hooks
+    from kernelcache._host.collector import collector_paused
 
     @collector_paused()
     def install(module: ModuleType) -> None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._base import entry as entries
 from kernelcache._inputs import files
+from kernelcache._model import entry as entries
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from kernelcache._store.extract import Scratch
+    from kernelcache._store.local.extract import Scratch
 
 # The payload that holds an entry's manifest, and the field of `meta` that lists its programs.
 MANIFEST, _EXECUTABLE = ".manifest", "executable"
@@ -42,7 +42,7 @@ class Output:
         """An empty folder. The files that the compile leaves below it are stored."""
         from pathlib import Path
 
-        from kernelcache._store.extract import Scratch
+        from kernelcache._store.local.extract import Scratch
 
         self._scratch = self._scratch or Scratch()
         return Path(self._scratch.path)
@@ -85,7 +85,7 @@ class Artifact:
 
         By default that is a private one, which lasts as long as this object.
         """
-        from kernelcache._store import extract
+        from kernelcache._store.local import extract
 
         scratch = self._scratch = extract.Scratch() if folder is None else self._scratch
         path = os.fspath(folder or (scratch and scratch.path) or ".")

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextvars import ContextVar, Token
 
-from kernelcache._base.config import setting
+from kernelcache._host.settings.config import setting
 
 _current: ContextVar[Clock | None] = ContextVar("clock", default=None)
 _in_worker: ContextVar[bool] = ContextVar("in_worker", default=False)

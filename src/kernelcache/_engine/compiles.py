@@ -9,13 +9,12 @@ import functools
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, Generic, TypeVar
 
-from kernelcache._base.errors import Uncacheable
-from kernelcache._base.key import Key
-from kernelcache._base.messages import cause
 from kernelcache._engine import fetch, memory, progress
 from kernelcache._engine.artifact import Artifact, Output
 from kernelcache._engine.lookup import Lookup
 from kernelcache._inputs.inputs import Inputs
+from kernelcache._model.errors import Uncacheable, cause
+from kernelcache._model.key import Key
 
 _T = TypeVar("_T")
 

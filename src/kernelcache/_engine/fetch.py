@@ -11,24 +11,24 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
-from kernelcache._base import entry as entries
-from kernelcache._base import environment
-from kernelcache._base.config import settings
-from kernelcache._base.errors import BadEntry, Miss, Uncacheable
-from kernelcache._base.event import Outcome
-from kernelcache._base.explain import ABSENT, EVICTED, FIRST
-from kernelcache._base.key import Address, Key
-from kernelcache._base.messages import cause, warn_once
-from kernelcache._base.redact import shortened
 from kernelcache._engine import progress, reasons, waiting
 from kernelcache._engine.artifact import MANIFEST, Artifact, Output
 from kernelcache._engine.lookup import Lookup
-from kernelcache._inputs import digests, packages
+from kernelcache._host import environment
+from kernelcache._host.messages import warn_once
+from kernelcache._host.settings.config import settings
+from kernelcache._inputs.files import digests, packages
 from kernelcache._inputs.inputs import Inputs
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.states import HOST, PROGRAM
-from kernelcache._store import neighbours
-from kernelcache._store.lock import Got
+from kernelcache._model import entry as entries
+from kernelcache._model.errors import BadEntry, Miss, Uncacheable, cause
+from kernelcache._model.event import Outcome
+from kernelcache._model.explain import ABSENT, EVICTED, FIRST
+from kernelcache._model.key import Address, Key
+from kernelcache._model.redact import shortened
+from kernelcache._store.local import neighbours
+from kernelcache._store.local.lock import Got
 from kernelcache._store.opening import open_store
 from kernelcache._store.tiers import Found, Refused, Store
 

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from kernelcache._base import adapters
-from kernelcache._base.config import settings
-from kernelcache._base.errors import Unsupported
-from kernelcache._base.messages import cause, warn_once
+from kernelcache._host import adapters
+from kernelcache._host.messages import warn_once
+from kernelcache._host.settings.config import settings
+from kernelcache._model.errors import Unsupported, cause
 
 installed: list[Callable[..., Any]] = []
 

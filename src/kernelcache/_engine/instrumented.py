@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from kernelcache._base.event import Outcome
-from kernelcache._base.fast_path import Totals
 from kernelcache._engine.lookup import COST, Lookup, launch, listener
+from kernelcache._model.event import Outcome
+from kernelcache._model.fast_path import Totals
 
 
 class InstrumentedCall(Lookup):

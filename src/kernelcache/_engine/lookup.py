@@ -10,29 +10,30 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar, Token
 from typing import TYPE_CHECKING, Any, Protocol
 
-from kernelcache._base import config, environment
-from kernelcache._base.config import Settings
-from kernelcache._base.errors import Busy, CompileForbidden
-from kernelcache._base.event import CompileEvent, Outcome
-from kernelcache._base.explain import ABSENT
-from kernelcache._base.fast_path import Totals
-from kernelcache._base.key import ARGUMENT, Key, arguments_in
-from kernelcache._base.lazy import lazy
-from kernelcache._base.messages import cause, warn_once
-from kernelcache._base.redact import shortened
-from kernelcache._base.spent import TUNING
 from kernelcache._engine.clock import Clock
 from kernelcache._engine.sinks import dispatch
+from kernelcache._host import environment
+from kernelcache._host.messages import warn_once
+from kernelcache._host.settings import config
+from kernelcache._host.settings.config import Settings
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._store.lock import Got
+from kernelcache._model.errors import Busy, CompileForbidden, cause
+from kernelcache._model.event import CompileEvent, Outcome
+from kernelcache._model.explain import ABSENT
+from kernelcache._model.fast_path import Totals
+from kernelcache._model.key import ARGUMENT, Key, arguments_in
+from kernelcache._model.lazy import lazy
+from kernelcache._model.redact import shortened
+from kernelcache._model.spent import TUNING
+from kernelcache._store.local.lock import Got
 from kernelcache._store.opening import open_store
 from kernelcache._store.tiers import Store
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from kernelcache._engine.failures import Trial
     from kernelcache._engine.sinks.recorder import Request
+    from kernelcache._tuning.failures import Trial
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _MAX_TEXT = 2000
@@ -309,7 +310,7 @@ class Lookup:
 def report(manifest: Manifest) -> None:
     """Makes these inputs count for any compile around this one."""
     # Nothing is observed before that module has run, which another thread may be doing now.
-    if tell := getattr(sys.modules.get("kernelcache._inputs.observer"), "report", None):
+    if tell := getattr(sys.modules.get("kernelcache._inputs.observe.observer"), "report", None):
         tell(manifest)
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, MutableMapping
 from typing import Any, TypeVar
 
-from kernelcache._base import target
-from kernelcache._base.event import Outcome
-from kernelcache._engine import tracers
 from kernelcache._engine.lookup import Lookup
-from kernelcache._engine.memory_table import Kept
-from kernelcache._store.lock import Got, thread_lock
+from kernelcache._functions import tracers
+from kernelcache._functions.memory_table import Kept
+from kernelcache._host import target
+from kernelcache._model.event import Outcome
+from kernelcache._store.local.lock import Got, thread_lock
 
 _T = TypeVar("_T")
 

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from kernelcache._base.config import settings
 from kernelcache._engine.compiles import Compile, cached
+from kernelcache._host.settings.config import settings
 from kernelcache._store.opening import open_store
 
 
@@ -16,7 +16,7 @@ def prefetch(compiles: Iterable[Compile[Any]]) -> None:
 
     A compile that fails is passed over. Its error comes when `cached` asks for it.
     """
-    from kernelcache._engine import pool
+    from kernelcache._engine.workers import pool
 
     now = settings()
     is_stored = open_store(now) is not None and not now.recompile

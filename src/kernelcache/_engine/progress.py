@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from kernelcache._base import environment
+from kernelcache._host import environment
 
 # Seconds. A shorter wait needs no explanation.
 SHOW_AFTER = 3.0

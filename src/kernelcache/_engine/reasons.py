@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 
-from kernelcache._base import entry as entries
-from kernelcache._base import environment, explain
-from kernelcache._base.entry import sources_address
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import ARGUMENTS_LENGTH, Address, to_json
-from kernelcache._store import evicted, neighbours
+from kernelcache._host import environment
+from kernelcache._model import entry as entries
+from kernelcache._model import explain
+from kernelcache._model.entry import sources_address
+from kernelcache._model.errors import BadEntry
+from kernelcache._model.key import ARGUMENTS_LENGTH, Address, to_json
+from kernelcache._store.local import evicted, neighbours
 from kernelcache._store.tiers import Store
 
 _LIST = "list"

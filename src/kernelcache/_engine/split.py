@@ -6,16 +6,16 @@ import contextlib
 import weakref
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kernelcache._base import environment
-from kernelcache._base.errors import Miss
-from kernelcache._base.event import Outcome
-from kernelcache._base.redact import shortened
 from kernelcache._engine import fetch
 from kernelcache._engine.artifact import Output
 from kernelcache._engine.clock import Clock
 from kernelcache._engine.compiles import Compile, key_of
 from kernelcache._engine.lookup import Lookup
+from kernelcache._host import environment
 from kernelcache._inputs.inputs import Inputs
+from kernelcache._model.errors import Miss
+from kernelcache._model.event import Outcome
+from kernelcache._model.redact import shortened
 
 if TYPE_CHECKING:
     from typing_extensions import Self

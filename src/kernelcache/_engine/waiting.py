@@ -14,11 +14,11 @@ import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from kernelcache._base import environment
-from kernelcache._base.config import setting
-from kernelcache._base.errors import Busy
-from kernelcache._base.key import Address
-from kernelcache._store.lock import Got
+from kernelcache._host import environment
+from kernelcache._host.settings.config import setting
+from kernelcache._model.errors import Busy
+from kernelcache._model.key import Address
+from kernelcache._store.local.lock import Got
 from kernelcache._store.tiers import Store
 
 # In the folder that `run --ahead` names. Its workers stand still while anyone is connected.

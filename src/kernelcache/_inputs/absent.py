@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from kernelcache._base.config import settings
-from kernelcache._base.explain import ABSENT
+from kernelcache._host.settings.config import settings
 from kernelcache._inputs.states import EXISTS, PROGRAM, VARIABLE
+from kernelcache._model.explain import ABSENT
 
 if TYPE_CHECKING:
     from kernelcache._inputs.manifest import Input

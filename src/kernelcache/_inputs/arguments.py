@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kernelcache._base.encoding import Encoder, show
-from kernelcache._base.errors import Unencodable
-from kernelcache._base.key import ARGUMENT, to_json
-from kernelcache._base.patterns import pattern
-from kernelcache._inputs import roots
+from kernelcache._inputs.files import roots
+from kernelcache._model.encoding import Encoder, show
+from kernelcache._model.errors import Unencodable
+from kernelcache._model.key import ARGUMENT, to_json
+from kernelcache._model.patterns import pattern
 
 _ADDRESS = pattern(r" at 0x[0-9a-f]{8,}")
 

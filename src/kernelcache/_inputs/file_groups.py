@@ -6,9 +6,10 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from kernelcache._base.collector import collector_paused
-from kernelcache._inputs import digests, files
+from kernelcache._host.collector import collector_paused
+from kernelcache._inputs import files
 from kernelcache._inputs.absent import TOOLCHAIN_FILE
+from kernelcache._inputs.files import digests
 from kernelcache._inputs.states import FILE
 
 if TYPE_CHECKING:

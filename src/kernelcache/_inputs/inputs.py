@@ -8,12 +8,13 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from kernelcache._base.errors import Uncacheable
-from kernelcache._base.key import ARGUMENT, Key, digest, to_json
-from kernelcache._base.redact import shown_variable
-from kernelcache._inputs import packages, states
+from kernelcache._inputs import states
+from kernelcache._inputs.files import packages
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.programs import FOR_THIS_HOST, identify
+from kernelcache._model.errors import Uncacheable
+from kernelcache._model.key import ARGUMENT, Key, digest, to_json
+from kernelcache._model.redact import shown_variable
 
 StrPath = str | os.PathLike[str]
 
@@ -74,7 +75,7 @@ class Inputs:
 
     def source(self, text: str, flags: Sequence[str] = ()) -> None:
         """The headers that C or CUDA source includes, for a compiler that is no program."""
-        from kernelcache._inputs import compilers
+        from kernelcache._inputs.programs import compilers
 
         compilers.add_run(self.manifest, (), flags, "", {}).add_text(text, "")
 
@@ -102,7 +103,7 @@ class Inputs:
 
     def observe(self, *, only_programs: bool = False) -> contextlib.AbstractContextManager[object]:
         """Adds what a block reads and starts, such as a C compiler with its headers."""
-        from kernelcache._inputs import observer
+        from kernelcache._inputs.observe import observer
 
         return observer.observe(self.manifest, only_programs=only_programs)
 

@@ -16,14 +16,15 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from kernelcache._base import explain
-from kernelcache._base.collector import collector_paused
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import to_json
-from kernelcache._inputs import absent, files, roots, states
+from kernelcache._host.collector import collector_paused
+from kernelcache._inputs import absent, files, states
 from kernelcache._inputs.file_groups import FileGroup, grouped
+from kernelcache._inputs.files import roots
 from kernelcache._inputs.outputs import Outputs
 from kernelcache._inputs.states import DEFAULT, EXISTS, FILE, PATHS, PROGRAM
+from kernelcache._model import explain
+from kernelcache._model.errors import BadEntry
+from kernelcache._model.key import to_json
 
 _WORDS = {PROGRAM: "compiler", EXISTS: "file"}
 _name_of = operator.itemgetter(0, 1)

@@ -12,9 +12,9 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from kernelcache._base.encoding import module_name
-from kernelcache._base.environment import RECORD_BASE
-from kernelcache._base.errors import Unencodable
+from kernelcache._host.environment import RECORD_BASE
+from kernelcache._model.encoding import module_name
+from kernelcache._model.errors import Unencodable
 
 
 def place_of(function: Any, matches: Callable[[Any], bool]) -> dict[str, Any]:

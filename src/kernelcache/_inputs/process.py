@@ -7,9 +7,9 @@ import sys
 from collections.abc import Collection, Container, Mapping
 from typing import Any
 
-from kernelcache._base import environment, target
-from kernelcache._base.key import digest
+from kernelcache._host import environment, target
 from kernelcache._inputs import programs
+from kernelcache._model.key import digest
 
 LOG_LEVEL_QUERIES = ("isEnabledFor", "getEffectiveLevel")
 _NVRTC = ("nvrtcCompileProgram", "Program")

@@ -7,10 +7,11 @@ import os
 import sys
 from collections.abc import Callable
 
-from kernelcache._base import environment, imports, target
-from kernelcache._base.key import digest, to_json
-from kernelcache._base.redact import shown_variable
-from kernelcache._inputs import digests, files, linked, process, programs, roots
+from kernelcache._host import environment, imports, target
+from kernelcache._inputs import files, process, programs
+from kernelcache._inputs.files import digests, linked, roots
+from kernelcache._model.key import digest, to_json
+from kernelcache._model.redact import shown_variable
 
 FILE, FOLDER, PROGRAM, LIBRARY = "file", "folder", "program", "library"
 # The headers and folders in a folder.

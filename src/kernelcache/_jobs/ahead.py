@@ -17,13 +17,13 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 
-from kernelcache._base import capacity, target
-from kernelcache._base.config import PREFIX, as_variables, settings
-from kernelcache._base.environment import AHEAD
-from kernelcache._base.profiles import Profile
-from kernelcache._base.recording import Recorded
 from kernelcache._engine.sinks import recorder
 from kernelcache._engine.waiting import pause_socket
+from kernelcache._host import capacity, target
+from kernelcache._host.environment import AHEAD
+from kernelcache._host.profiles import Profile
+from kernelcache._host.recording import Recorded
+from kernelcache._host.settings.config import PREFIX, as_variables, settings
 from kernelcache._jobs import detached, replay, schedule
 from kernelcache._jobs import task as tasks
 from kernelcache._jobs.process import Process

@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Callable, Mapping
 
-from kernelcache._base.config import PREFIX, adopt
+from kernelcache._host.settings.config import PREFIX, adopt
 
 
 def start(work: Callable[[], None], environment: Mapping[str, str]) -> None:

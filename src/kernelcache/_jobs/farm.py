@@ -11,11 +11,11 @@ import threading
 from collections.abc import Sequence
 from multiprocessing import util
 
-from kernelcache._base.environment import NOT_FROM_FILE
+from kernelcache._host.environment import NOT_FROM_FILE
 from kernelcache._jobs.process import Process
 from kernelcache._jobs.task import COMPILE, Precompiled, Task
-from kernelcache._store import listing
-from kernelcache._store.directory import ENTRIES, Directory
+from kernelcache._store.local import listing
+from kernelcache._store.local.directory import ENTRIES, Directory
 
 # The caller has looked in these already, and signs and uploads what it gets.
 _UNSET = ("REMOTE", "READ_ONLY", "SIGNING_KEY", "TRUSTED_KEYS")

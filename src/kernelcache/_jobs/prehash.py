@@ -11,11 +11,11 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 
-from kernelcache._base import entry as entries
-from kernelcache._base.config import settings
-from kernelcache._base.key import Key
+from kernelcache._host.settings.config import settings
 from kernelcache._jobs import detached
-from kernelcache._store.directory import HASHES
+from kernelcache._model import entry as entries
+from kernelcache._model.key import Key
+from kernelcache._store.local.directory import HASHES
 from kernelcache._store.tiers import directory_of
 
 # Reading this many takes about as long as importing torch.
@@ -33,7 +33,7 @@ def _work() -> None:
     from kernelcache._engine.artifact import MANIFEST
     from kernelcache._inputs import file_groups, programs, states
     from kernelcache._inputs.manifest import Input
-    from kernelcache._store.lock import Got
+    from kernelcache._store.local.lock import Got
     from kernelcache._store.opening import open_store
 
     os.nice(10)

@@ -15,10 +15,10 @@ import time
 from collections.abc import Mapping, Sequence
 
 import kernelcache
-from kernelcache._base import profiles
-from kernelcache._base.config import RUN_EVENTS
-from kernelcache._base.environment import DEVICE, HIDDEN_GPUS, RECORD, WORKER
-from kernelcache._base.messages import warn_once
+from kernelcache._host import profiles
+from kernelcache._host.environment import DEVICE, HIDDEN_GPUS, RECORD, WORKER
+from kernelcache._host.messages import warn_once
+from kernelcache._host.settings.config import RUN_EVENTS
 from kernelcache._jobs.task import FAILED, WARNING, Precompiled, Task
 
 # A worker may still be uploading to a remote when it is told to end.

@@ -8,16 +8,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
-from kernelcache._base import target
-from kernelcache._base.config import settings
-from kernelcache._base.errors import Unencodable
-from kernelcache._base.key import to_json
-from kernelcache._base.profiles import Profile
-from kernelcache._base.recording import Recorded
-from kernelcache._base.spent import TUNING
 from kernelcache._engine.sinks import recorder
+from kernelcache._host import target
+from kernelcache._host.profiles import Profile
+from kernelcache._host.recording import Recorded
+from kernelcache._host.settings.config import settings
 from kernelcache._jobs import schedule
 from kernelcache._jobs.task import SKIPPED, Precompiled, Task
+from kernelcache._model.errors import Unencodable
+from kernelcache._model.key import to_json
+from kernelcache._model.spent import TUNING
 
 
 def plan(

@@ -9,16 +9,15 @@ from collections.abc import Generator, Sequence
 from concurrent import futures
 from typing import Any
 
-from kernelcache._base import capacity
-from kernelcache._base.config import PREFIX, as_variables, settings
-from kernelcache._base.entry import Entry
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.messages import cause
+from kernelcache._host import capacity
+from kernelcache._host.settings.config import PREFIX, as_variables, settings
 from kernelcache._jobs import farm
 from kernelcache._jobs import task as tasks
 from kernelcache._jobs.process import Process
 from kernelcache._jobs.task import Precompiled, Task
-from kernelcache._store.directory import LOCK
+from kernelcache._model.entry import Entry
+from kernelcache._model.errors import BadEntry, cause
+from kernelcache._store.local.directory import LOCK
 from kernelcache._store.opening import open_store
 from kernelcache._store.tiers import Store
 

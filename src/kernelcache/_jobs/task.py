@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kernelcache._base.key import to_json
-from kernelcache._base.redact import shortened
+from kernelcache._model.key import to_json
+from kernelcache._model.redact import shortened
 
 COMPILED, CACHED, FAILED, SKIPPED = "compiled", "cached", "failed", "skipped"
 # Only from a look at the cache: the kernel is not there.

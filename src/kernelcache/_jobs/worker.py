@@ -12,17 +12,18 @@ import resource
 import sys
 import time
 
-from kernelcache._base import adapters, recording
-from kernelcache._base.config import override, setting
-from kernelcache._base.decoding import resolve
-from kernelcache._base.environment import AHEAD
-from kernelcache._base.errors import Busy, CompileForbidden, Malformed, Unencodable
-from kernelcache._base.messages import cause
-from kernelcache._base.modes import compile_only_mode
-from kernelcache._engine import activation, failures, shortcut, waiting
+from kernelcache._engine import activation, waiting
 from kernelcache._engine.sinks.subscribers import capture
+from kernelcache._functions import shortcut
+from kernelcache._host import adapters, recording
+from kernelcache._host.environment import AHEAD
+from kernelcache._host.modes import compile_only_mode
+from kernelcache._host.settings.config import override, setting
 from kernelcache._jobs import task as tasks
 from kernelcache._jobs.task import Precompiled, Task
+from kernelcache._model.decoding import resolve
+from kernelcache._model.errors import Busy, CompileForbidden, Malformed, Unencodable, cause
+from kernelcache._tuning import failures
 
 # New objects between collections. Python's default makes importing a DSL a fifth slower.
 _COLLECT_AFTER = 100_000
@@ -31,7 +32,7 @@ _SLIP = 0.85
 
 
 def _replay(task: Task) -> None:
-    kinds = {"jit_cache": "kernelcache._engine.function:replay"}
+    kinds = {"jit_cache": "kernelcache._functions.function:replay"}
     for adapter in adapters.table(search=True).values():
         kinds |= adapter.replays
     if task.kind not in kinds:

@@ -22,10 +22,9 @@ import struct
 import weakref
 from collections.abc import Iterable, Iterator
 
-from kernelcache._base import entry as entries
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import Address
-from kernelcache._base.messages import cause
+from kernelcache._model import entry as entries
+from kernelcache._model.errors import BadEntry, cause
+from kernelcache._model.key import Address
 
 MAGIC = b"kernelcache bundle\0"
 VERSION = 1

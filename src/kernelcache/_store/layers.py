@@ -7,10 +7,10 @@ import os
 import stat
 from collections.abc import Iterator
 
-from kernelcache._base.key import Address
-from kernelcache._base.messages import warn_once
+from kernelcache._host.messages import warn_once
+from kernelcache._model.key import Address
 from kernelcache._store.bundle import BadBundle, Bundle, why_not
-from kernelcache._store.directory import Directory
+from kernelcache._store.local.directory import Directory
 
 
 class _Folder(Directory):

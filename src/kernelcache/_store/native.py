@@ -11,7 +11,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from kernelcache._base.memory_file import memory_file, path_for_loader
+from kernelcache._host.memory_file import memory_file, path_for_loader
 
 
 class Library:

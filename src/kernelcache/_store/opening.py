@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 
-from kernelcache._base.config import Settings
-from kernelcache._store.directory import Directory, default_path
+from kernelcache._host.settings.config import Settings
+from kernelcache._store.local.directory import Directory, default_path
 from kernelcache._store.tiers import Store
 
 

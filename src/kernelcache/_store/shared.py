@@ -11,16 +11,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from kernelcache._base.config import Settings
-from kernelcache._base.entry import Entry, Header, parse_header
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.event import Outcome
-from kernelcache._base.key import ARGUMENTS_LENGTH, Address
-from kernelcache._base.messages import cause
+from kernelcache._host.settings.config import Settings
+from kernelcache._model.entry import Entry, Header, parse_header
+from kernelcache._model.errors import BadEntry, cause
+from kernelcache._model.event import Outcome
+from kernelcache._model.key import ARGUMENTS_LENGTH, Address
 from kernelcache._store import layers, signing
-from kernelcache._store.directory import Directory
-from kernelcache._store.lock import Got
-from kernelcache._store.neighbours import MAX_DATED, MAX_READ
+from kernelcache._store.local.directory import Directory
+from kernelcache._store.local.lock import Got
+from kernelcache._store.local.neighbours import MAX_DATED, MAX_READ
 from kernelcache._store.tiers import Found, Refused, Store
 
 if TYPE_CHECKING:

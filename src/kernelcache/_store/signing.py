@@ -17,9 +17,10 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-from kernelcache._base.entry import Entry
-from kernelcache._base.messages import cause, warn_once
-from kernelcache._base.settings import PUBLIC_KEY, SECRET_KEY, Secret, Settings
+from kernelcache._host.messages import warn_once
+from kernelcache._host.settings import PUBLIC_KEY, SECRET_KEY, Secret, Settings
+from kernelcache._model.entry import Entry
+from kernelcache._model.errors import cause
 
 _COPIED, _ED25519 = b"\x00", b"\x01"
 _CONTEXT = b"kernelcache entry 1\0"

@@ -6,17 +6,17 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kernelcache._base import environment
-from kernelcache._base.config import Settings
-from kernelcache._base.entry import Entry, Header
-from kernelcache._base.environment import RUN_USES
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.event import Outcome
-from kernelcache._base.key import Address
-from kernelcache._base.messages import cause, warn_once
-from kernelcache._store import listing, neighbours, trim
-from kernelcache._store.directory import HASHES, Directory, default_path
-from kernelcache._store.lock import Got
+from kernelcache._host import environment
+from kernelcache._host.environment import RUN_USES
+from kernelcache._host.messages import warn_once
+from kernelcache._host.settings.config import Settings
+from kernelcache._model.entry import Entry, Header
+from kernelcache._model.errors import BadEntry, cause
+from kernelcache._model.event import Outcome
+from kernelcache._model.key import Address
+from kernelcache._store.local import listing, neighbours, trim
+from kernelcache._store.local.directory import HASHES, Directory, default_path
+from kernelcache._store.local.lock import Got
 
 
 class Found(NamedTuple):
@@ -64,7 +64,7 @@ class Store:
     def note_use(self, entry: Entry) -> None:
         """A lookup may read several entries before it uses one."""
         if paths := environment.snapshot().get(RUN_USES):
-            from kernelcache._store import uses
+            from kernelcache._store.local import uses
 
             uses.keep(paths, entry, lambda other: (found := self.get(other)) and found.entry)
 
@@ -85,7 +85,7 @@ class Store:
 
     def remove(self, address: Address) -> None:
         if paths := environment.snapshot().get(RUN_USES):
-            from kernelcache._store import uses
+            from kernelcache._store.local import uses
 
             uses.forget(paths, address)
         try:

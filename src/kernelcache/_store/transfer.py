@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
 
-from kernelcache._base.config import Settings
-from kernelcache._base.entry import SHORTCUT, Entry, Header, sources_address, stages_address
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import Address
-from kernelcache._base.messages import cause
+from kernelcache._host.settings.config import Settings
+from kernelcache._model.entry import SHORTCUT, Entry, Header, sources_address, stages_address
+from kernelcache._model.errors import BadEntry, cause
+from kernelcache._model.key import Address
 from kernelcache._store import bundle, signing
 from kernelcache._store.tiers import Store, directory_of
 

@@ -1,6 +1,6 @@
 """The surface of `torch._native.instrumentation`, usable without torch."""
 
-from kernelcache._base.event import CompileEvent
+from kernelcache._model.event import CompileEvent
 from kernelcache.instrument._cutedsl import instrument_cutedsl_compile, instrumented_cutedsl_cache
 from kernelcache.instrument._helion import instrument_helion_kernel, instrumented_helion_kernel
 from kernelcache.instrument._triton import instrument_triton_kernel, instrumented_triton_cache

@@ -7,14 +7,14 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from kernelcache._base.event import Outcome
-from kernelcache._base.fast_path import Totals
-from kernelcache._engine.decorator import jit_cache
 from kernelcache._engine.instrumented import InstrumentedCall
+from kernelcache._functions.decorator import jit_cache
+from kernelcache._model.event import Outcome
+from kernelcache._model.fast_path import Totals
 from kernelcache.instrument._keys import KeyFn, custom_key, default_key
 
 if TYPE_CHECKING:
-    from kernelcache._engine.decorator import CachedFunction
+    from kernelcache._functions.decorator import CachedFunction
 
 _DSL = "cutedsl"
 _F = TypeVar("_F", bound=Callable[..., Any])

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from kernelcache._base.config import careful
 from kernelcache._engine import lookup
+from kernelcache._host.settings.config import careful
 from kernelcache.instrument._keys import KeyFn
 from kernelcache.instrument._launches import Audience, Instrument, Proxy
 

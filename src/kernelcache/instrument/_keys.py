@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Callable
 from typing import Any
 
-from kernelcache._base.encoding import Encoder, show
+from kernelcache._model.encoding import Encoder, show
 
 KeyFn = Callable[..., object] | None
 

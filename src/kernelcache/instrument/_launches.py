@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from kernelcache._adapters import triton
-from kernelcache._base import config
-from kernelcache._base.errors import Unsupported
-from kernelcache._base.fast_path import Totals
 from kernelcache._engine import hooks
 from kernelcache._engine.instrumented import InstrumentedCall
 from kernelcache._engine.sinks import dispatch
+from kernelcache._host.settings import config
+from kernelcache._model.errors import Unsupported
+from kernelcache._model.fast_path import Totals
 from kernelcache.instrument._keys import KeyFn, custom_key, default_key
 
 _P = TypeVar("_P", bound="Proxy")

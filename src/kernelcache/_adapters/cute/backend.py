@@ -23,16 +23,16 @@ from kernelcache._adapters.cute import hardware, ir_key, ptxas, stages, toolchai
 from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
 from kernelcache._adapters.cute.export import export
 from kernelcache._adapters.cute.origin import Origin
-from kernelcache._base import imports
-from kernelcache._base.config import setting
-from kernelcache._base.key import Address
-from kernelcache._base.messages import cause
 from kernelcache._engine import hooks
 from kernelcache._engine.compiles import serve
 from kernelcache._engine.lookup import Lookup, current
+from kernelcache._host import imports
+from kernelcache._host.settings.config import setting
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.states import HOST
-from kernelcache._store import extract
+from kernelcache._model.errors import cause
+from kernelcache._model.key import Address
+from kernelcache._store.local import extract
 from kernelcache.adapter import (
     Artifact,
     Compile,
@@ -116,7 +116,7 @@ def _install(cutlass: ModuleType) -> None:
 
 def _asks_gpu(original: Any, *args: Any, **kwargs: Any) -> Any:
     """With `min_blocks_per_mp`, a trace depends on whether the target's GPU is present."""
-    if report := getattr(sys.modules.get("kernelcache._inputs.observer"), "report", None):
+    if report := getattr(sys.modules.get("kernelcache._inputs.observe.observer"), "report", None):
         (asked := Manifest()).add(HOST, "get_compute_capability_major_minor", "GPU model")
         report(asked)
     return original(*args, **kwargs)

@@ -10,15 +10,15 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache._adapters.cute import backend, hardware, monkeypatches, operands, toolchain
-from kernelcache._base import modes
-from kernelcache._base.decoding import decode
-from kernelcache._base.encoding import fields_of, reference
-from kernelcache._base.errors import Unencodable
-from kernelcache._base.fast_path import MISSING
 from kernelcache._engine import hooks
-from kernelcache._engine.function import op_of
 from kernelcache._engine.lookup import Lookup, current
-from kernelcache._engine.unchanged import Given, UnchangedCall
+from kernelcache._functions.function import op_of
+from kernelcache._functions.unchanged import Given, UnchangedCall
+from kernelcache._host import modes
+from kernelcache._model.decoding import decode
+from kernelcache._model.encoding import fields_of, reference
+from kernelcache._model.errors import Unencodable
+from kernelcache._model.fast_path import MISSING
 from kernelcache.adapter import (
     Artifact,
     Output,

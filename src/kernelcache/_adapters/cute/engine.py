@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernelcache._adapters.cute.toolchain import RUNTIME
-from kernelcache._base.patterns import pattern
 from kernelcache._inputs.process import cpu_features
+from kernelcache._model.patterns import pattern
 from kernelcache._store.native import Library
 from kernelcache.adapter import (
     Artifact,

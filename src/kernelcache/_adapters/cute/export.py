@@ -12,7 +12,7 @@ from typing import Any
 
 from kernelcache._adapters.cute.engine import LIBRARY, MODULE, OBJECT, Engine
 from kernelcache._adapters.cute.toolchain import NAME
-from kernelcache._base.memory_file import memory_file
+from kernelcache._host.memory_file import memory_file
 from kernelcache._inputs.process import cpu_features
 from kernelcache.adapter import (
     Output,

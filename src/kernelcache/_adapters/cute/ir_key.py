@@ -8,8 +8,8 @@ from typing import Any
 
 from kernelcache._adapters.cute import ptxas, toolchain
 from kernelcache._adapters.cute.engine import renamed
-from kernelcache._base.key import digest, to_json
-from kernelcache._base.patterns import pattern
+from kernelcache._model.key import digest, to_json
+from kernelcache._model.patterns import pattern
 from kernelcache.adapter import (
     Inputs,
 )

@@ -11,7 +11,7 @@ from typing import Any
 from kernelcache._adapters.cute import toolchain
 from kernelcache._adapters.cute.engine import Engine
 from kernelcache._adapters.cute.origin import STATE, Origin, wrapper_arguments
-from kernelcache._base.decoding import resolve
+from kernelcache._model.decoding import resolve
 from kernelcache.adapter import (
     Artifact,
     Output,

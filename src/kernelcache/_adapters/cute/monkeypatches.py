@@ -17,9 +17,9 @@ from itertools import accumulate, chain, compress, count, repeat
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._base import target
 from kernelcache._engine import hooks
-from kernelcache._inputs import packages
+from kernelcache._host import target
+from kernelcache._inputs.files import packages
 from kernelcache._inputs.python import versions
 from kernelcache._inputs.python.versions import Versions
 

@@ -10,12 +10,12 @@ import sys
 import typing
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._base.decoding import decode
-from kernelcache._base.encoding import Encoder, fields_of, show
-from kernelcache._base.errors import Unencodable
-from kernelcache._base.key import digest
 from kernelcache._inputs.python.ownership import is_native
 from kernelcache._inputs.python.recipe import Text
+from kernelcache._model.decoding import decode
+from kernelcache._model.encoding import Encoder, fields_of, show
+from kernelcache._model.errors import Unencodable
+from kernelcache._model.key import digest
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.scan import Scan

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._base.decoding import decode
-from kernelcache._base.key import Address
 from kernelcache._inputs.python.recipe import StandIn
+from kernelcache._model.decoding import decode
+from kernelcache._model.key import Address
 from kernelcache.adapter import (
     Artifact,
 )

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from kernelcache._adapters.cute import toolchain
-from kernelcache._base.key import digest
 from kernelcache._engine import hooks
+from kernelcache._model.key import digest
 from kernelcache.adapter import Artifact, Compile, Inputs, Output, cached
 
 PTX, _CUBIN = "ptx", "cubin"

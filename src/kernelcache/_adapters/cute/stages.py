@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelcache._adapters.cute import toolchain
 from kernelcache._adapters.cute.export import content, scratch
-from kernelcache._base.patterns import pattern
+from kernelcache._model.patterns import pattern
 
 _PASS = "cute-to-nvvm{"
 # A dump that cannot be opened fails the compile, so only the versions that were tried get one.

@@ -16,10 +16,10 @@ from kernelcache._adapters.cute import backend, toolchain
 from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
 from kernelcache._adapters.cute.operands import storable
 from kernelcache._adapters.cute.origin import STATE, Origin, wrapper_arguments
-from kernelcache._base.decoding import decode, resolve
-from kernelcache._base.encoding import reference
-from kernelcache._base.errors import Unencodable
-from kernelcache._base.key import to_json
+from kernelcache._model.decoding import decode, resolve
+from kernelcache._model.encoding import reference
+from kernelcache._model.errors import Unencodable
+from kernelcache._model.key import to_json
 from kernelcache.adapter import (
     Artifact,
 )

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from kernelcache._base import environment, target
-from kernelcache._base.patterns import pattern
-from kernelcache._inputs import packages
+from kernelcache._host import environment, target
+from kernelcache._inputs.files import packages
+from kernelcache._model.patterns import pattern
 
 NAME = "cutedsl"
 RUNTIME = "libcute_dsl_runtime.so"
@@ -52,7 +52,7 @@ def _flavour() -> str:
     names = [loaded] if loaded else os.listdir(f"{_folder()}/_mlir/_mlir_libs")
     found = sorted({int(match[1]) for match in map(_FLAVOUR.search, names) if match})
     if len(found) > 1:
-        from kernelcache._base.device import driver_major
+        from kernelcache._host.device import driver_major
 
         newest = driver_major()
         found = [major for major in found if newest is None or major <= newest]

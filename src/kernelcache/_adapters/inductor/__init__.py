@@ -9,8 +9,8 @@ import functools
 import importlib
 from types import ModuleType
 
-from kernelcache._base import imports
 from kernelcache._engine import hooks
+from kernelcache._host import imports
 
 # After each module of torch, these of ours are installed.
 _PARTS = {

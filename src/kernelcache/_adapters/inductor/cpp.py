@@ -21,11 +21,11 @@ from typing import Any
 import torch
 from torch._inductor import async_compile, codecache, config, cpp_builder, cpu_vec_isa
 
-from kernelcache._base.config import settings
-from kernelcache._base.key import digest
+from kernelcache._host.settings.config import settings
 from kernelcache._inputs.process import cpu_features
 from kernelcache._inputs.programs import identify
-from kernelcache._store import extract
+from kernelcache._model.key import digest
+from kernelcache._store.local import extract
 from kernelcache.adapter import (
     Artifact,
     Compile,

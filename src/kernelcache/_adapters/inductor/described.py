@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from kernelcache._base.key import digest
-from kernelcache._base.patterns import pattern
+from kernelcache._model.key import digest
+from kernelcache._model.patterns import pattern
 
 # These follow from the rest, or differ between equal compiles.
 _LEFT_OUT = {"gm", "example_inputs", "aot_config", "fx_kwargs", "inputs_to_check", "system_info"}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kernelcache._base.errors import CompileForbidden
+from kernelcache._model.errors import CompileForbidden
 from kernelcache.adapter import SplitLookup, is_on, require, wrap
 
 _MODULE = "torch._dynamo.convert_frame"

@@ -10,8 +10,9 @@ from typing import Any
 
 from kernelcache._adapters.inductor import cpp, described, dynamo, mega_cache, stamps
 from kernelcache._adapters.inductor.stamps import Stamp
-from kernelcache._base.config import settings
-from kernelcache._base.messages import cause, warn_once
+from kernelcache._host.messages import warn_once
+from kernelcache._host.settings.config import settings
+from kernelcache._model.errors import cause
 from kernelcache.adapter import Artifact, Compile, Inputs, Miss, Output, SplitLookup, Uncacheable
 
 # As torch passes them around: the object, its pickle, and whether it is from torch's folder.

@@ -22,9 +22,9 @@ from torch._library.simple_registry import SimpleLibraryRegistry
 
 from kernelcache._adapters.inductor import dynamo, stamps
 from kernelcache._adapters.inductor.graph import Graph
-from kernelcache._base.config import setting
 from kernelcache._engine.hooks import rebind
-from kernelcache._engine.tuning import has_several_ranks
+from kernelcache._host.settings.config import setting
+from kernelcache._tuning.tuning import has_several_ranks
 from kernelcache.adapter import is_on, require, wrap
 
 _current: ContextVar[Graph | None] = ContextVar("graph", default=None)

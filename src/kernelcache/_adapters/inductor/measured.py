@@ -10,10 +10,10 @@ import torch
 from torch._inductor import codecache, config
 
 from kernelcache._adapters.inductor import stamps
-from kernelcache._base.key import to_json
-from kernelcache._base.spent import TUNING
-from kernelcache._engine import tuning
 from kernelcache._inputs.process import cpu_features
+from kernelcache._model.key import to_json
+from kernelcache._model.spent import TUNING
+from kernelcache._tuning import tuning
 from kernelcache.adapter import Artifact, Compile, Inputs, Miss, Output, SplitLookup, is_on
 
 _RESULT = "result"

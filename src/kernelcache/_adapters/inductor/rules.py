@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kernelcache._inputs import packages
+from kernelcache._inputs.files import packages
 
 # The answer of `users_part` for each of some 4,000 rules, by id. Holding a rule keeps its id.
 _seen: dict[int, tuple[Any, Any]] = {}

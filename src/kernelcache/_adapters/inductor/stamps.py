@@ -16,10 +16,10 @@ from torch._inductor import config, cpu_vec_isa
 from torch._library import custom_ops, simple_registry
 
 from kernelcache._adapters.inductor import rules
-from kernelcache._base import explain
-from kernelcache._base.key import digest
 from kernelcache._inputs import states
 from kernelcache._inputs.manifest import Manifest
+from kernelcache._model import explain
+from kernelcache._model.key import digest
 from kernelcache.adapter import Inputs
 
 # For each part ("cpu", "triton", "ops", "rules", "graph", "reads"), the inputs by name.
@@ -110,7 +110,7 @@ def lowering() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def _observed(code: list[Any], found: dict[str, str]) -> Iterator[None]:
     """Adds to `found` the files, programs and variables that `code` reads."""
-    from kernelcache._inputs import observer
+    from kernelcache._inputs.observe import observer
     from kernelcache._inputs.python.reachable import PythonInputs
 
     scanned, read = PythonInputs({"code": code}, by_file=False), Manifest()

@@ -13,8 +13,8 @@ from torch._inductor import codecache
 
 from kernelcache._adapters.inductor import measured
 from kernelcache._adapters.inductor.measured import Measured
-from kernelcache._base.key import digest
-from kernelcache._engine.tuning import has_several_ranks
+from kernelcache._model.key import digest
+from kernelcache._tuning.tuning import has_several_ranks
 from kernelcache.adapter import SplitLookup, require, wrap
 
 # A model asks twice for each of its layers.

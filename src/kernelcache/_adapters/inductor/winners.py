@@ -21,8 +21,8 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from kernelcache._adapters.inductor import measured
 from kernelcache._adapters.inductor.measured import Measured
-from kernelcache._base.config import setting
-from kernelcache._engine import tuning
+from kernelcache._host.settings.config import setting
+from kernelcache._tuning import tuning
 from kernelcache.adapter import Miss, SplitLookup, is_on, require, wrap
 
 # A kernel first picks one of its candidates. With coordinate descent, it goes on from that one.

@@ -9,12 +9,12 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from kernelcache._base.entry import SOURCES
-from kernelcache._base.explain import ABSENT
-from kernelcache._base.key import to_json
 from kernelcache._engine.compiles import serve
 from kernelcache._engine.lookup import Lookup
 from kernelcache._inputs.manifest import Manifest
+from kernelcache._model.entry import SOURCES
+from kernelcache._model.explain import ABSENT
+from kernelcache._model.key import to_json
 from kernelcache.adapter import Artifact, Compile, Inputs, Output
 
 

@@ -15,11 +15,11 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 
-from kernelcache._base.config import settings
-from kernelcache._base.errors import BadEntry
+from kernelcache._host.settings.config import settings
 from kernelcache._inputs import files
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._store import extract
+from kernelcache._model.errors import BadEntry
+from kernelcache._store.local import extract
 
 # Without its log, ninja runs every step again.
 _LOG, _NOTE = ".ninja_log", ".kernelcache-built"

@@ -12,12 +12,13 @@ import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
-from kernelcache._base import environment
-from kernelcache._base.key import digest, to_json
-from kernelcache._base.messages import cause
-from kernelcache._base.patterns import pattern
-from kernelcache._inputs import compilers, files, flags, programs
+from kernelcache._host import environment
+from kernelcache._inputs import files, programs
+from kernelcache._inputs.programs import compilers, flags
 from kernelcache._inputs.states import FILE
+from kernelcache._model.errors import cause
+from kernelcache._model.key import digest, to_json
+from kernelcache._model.patterns import pattern
 from kernelcache.adapter import Inputs
 
 _T = TypeVar("_T")

@@ -13,12 +13,13 @@ from contextvars import ContextVar
 from typing import Any
 
 from kernelcache._adapters.native import build_folder, commands, ninja_file
-from kernelcache._base.config import setting
-from kernelcache._base.lazy import lazy
-from kernelcache._base.messages import cause
-from kernelcache._base.patterns import pattern
-from kernelcache._inputs import compilers, digests
+from kernelcache._host.settings.config import setting
+from kernelcache._inputs.files import digests
 from kernelcache._inputs.manifest import Manifest
+from kernelcache._inputs.programs import compilers
+from kernelcache._model.errors import cause
+from kernelcache._model.lazy import lazy
+from kernelcache._model.patterns import pattern
 from kernelcache.adapter import Artifact, Compile, Inputs, Output, Uncacheable, cached, is_on
 
 _MODULE = "module"

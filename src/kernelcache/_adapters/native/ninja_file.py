@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from kernelcache._base.patterns import pattern
+from kernelcache._model.patterns import pattern
 from kernelcache.adapter import Uncacheable
 
 _CONTINUED = pattern(r"(\$\$)|\$\n *")

@@ -16,11 +16,12 @@ from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from kernelcache._adapters.native import answers, commands
-from kernelcache._base.config import settings
-from kernelcache._base.errors import CompileForbidden
-from kernelcache._base.patterns import pattern
-from kernelcache._inputs import compilers, programs
-from kernelcache._store import extract
+from kernelcache._host.settings.config import settings
+from kernelcache._inputs import programs
+from kernelcache._inputs.programs import compilers
+from kernelcache._model.errors import CompileForbidden
+from kernelcache._model.patterns import pattern
+from kernelcache._store.local import extract
 from kernelcache.adapter import Artifact, Compile, Inputs, Output, cached
 
 NAME = "nvcc"

@@ -10,14 +10,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from kernelcache._adapters.native import answers, commands
-from kernelcache._base.config import settings
-from kernelcache._base.key import digest, to_json
-from kernelcache._base.patterns import pattern
 from kernelcache._engine import lookup
-from kernelcache._inputs import compilers, digests, files, flags, headers
+from kernelcache._host.settings.config import settings
+from kernelcache._inputs import files
 from kernelcache._inputs.absent import TOOLCHAIN_FILE
+from kernelcache._inputs.files import digests
 from kernelcache._inputs.manifest import Input, Manifest
+from kernelcache._inputs.programs import compilers, flags, headers
 from kernelcache._inputs.states import FILE
+from kernelcache._model.key import digest, to_json
+from kernelcache._model.patterns import pattern
 from kernelcache.adapter import Artifact, Compile, Inputs, Output, Uncacheable, cached, is_on
 
 _LOG = "log"

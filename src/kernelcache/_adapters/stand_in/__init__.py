@@ -8,8 +8,8 @@ from __future__ import annotations
 import functools
 import os
 
-from kernelcache._base import imports, target
-from kernelcache._base.environment import DEVICE
+from kernelcache._host import imports, target
+from kernelcache._host.environment import DEVICE
 
 
 @functools.cache

@@ -12,10 +12,10 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 
-from kernelcache._base import target
-from kernelcache._base.environment import DEVICE
-from kernelcache._base.profiles import Profile, of_target
 from kernelcache._engine import lookup
+from kernelcache._host import target
+from kernelcache._host.environment import DEVICE
+from kernelcache._host.profiles import Profile, of_target
 
 # Those of `_inputs.process.DEVICE_QUERIES` that we answer, by the way that they come to us.
 TORCH = ("get_device_properties", "mem_get_info")

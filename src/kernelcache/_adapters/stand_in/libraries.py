@@ -10,8 +10,8 @@ from typing import Any
 
 from kernelcache._adapters.stand_in import answers
 from kernelcache._adapters.stand_in.answers import DRIVER, TORCH, Properties, profile
-from kernelcache._base import device
 from kernelcache._engine import hooks
+from kernelcache._host import device
 
 # Each value's name in torch, in cudaDeviceProp and in Triton.
 _NAMES = {

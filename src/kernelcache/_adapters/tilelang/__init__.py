@@ -6,8 +6,8 @@ import functools
 import importlib
 from types import ModuleType
 
-from kernelcache._base.errors import Unsupported
 from kernelcache._engine import hooks
+from kernelcache._model.errors import Unsupported
 
 _CACHE = "KernelCache."
 # Module -> the names that we need there, with the parameters that we pass by keyword.

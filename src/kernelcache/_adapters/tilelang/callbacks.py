@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any
 import tvm_ffi
 
 from kernelcache._adapters.tilelang import registry
-from kernelcache._base.errors import Unencodable
-from kernelcache._base.key import digest, to_json
 from kernelcache._engine import hooks
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.states import DEFAULT, FILE
+from kernelcache._model.errors import Unencodable
+from kernelcache._model.key import digest, to_json
 from kernelcache.adapter import (
     Inputs,
     Uncacheable,
@@ -64,7 +64,7 @@ class _Callback:
         return found, {name: value for name, value in first.items() if value is not None}
 
     def __call__(self, *args: Any) -> Any:
-        from kernelcache._inputs import observer
+        from kernelcache._inputs.observe import observer
 
         if not hooks.is_on("tilelang") or self.root is None:
             return self.call(*args)
@@ -83,7 +83,7 @@ class _Callback:
                             _earlier[name, after.get(name)] = first.get(name)
 
     def _note(self, read: Manifest) -> None:
-        from kernelcache._inputs import observer
+        from kernelcache._inputs.observe import observer
 
         for name, one in read.inputs.items():
             if one.kind in (FILE, DEFAULT) and self.name != _COMPILE:
@@ -147,7 +147,7 @@ def add(inputs: Inputs, request: Request) -> None:
 
 def references(request: Request) -> dict[str, str | None]:
     """Raises Unencodable for a callback that cannot be imported by its name."""
-    from kernelcache._base.encoding import reference
+    from kernelcache._model.encoding import reference
 
     found: dict[str, str | None] = {}
     for name in _names(request):
@@ -162,7 +162,7 @@ def references(request: Request) -> dict[str, str | None]:
 @contextlib.contextmanager
 def registered(name: str, reference: str | None) -> Iterator[None]:
     """For a block, the callback is the named function, or TileLang's default."""
-    from kernelcache._base.decoding import resolve
+    from kernelcache._model.decoding import resolve
 
     def put(function: Any) -> None:
         if function is not None:

@@ -16,11 +16,11 @@ from typing import Any
 from tilelang.cache.cuda_binary_cache import CUDABinaryCache
 
 from kernelcache._adapters.tilelang import switches, toolchain
-from kernelcache._base import imports
-from kernelcache._base.config import setting
-from kernelcache._base.key import digest
-from kernelcache._base.patterns import pattern
 from kernelcache._engine import hooks
+from kernelcache._host import imports
+from kernelcache._host.settings.config import setting
+from kernelcache._model.key import digest
+from kernelcache._model.patterns import pattern
 from kernelcache.adapter import (
     Artifact,
     Inputs,

@@ -10,9 +10,9 @@ from tilelang import tvm
 
 from kernelcache._adapters.tilelang import callbacks
 from kernelcache._adapters.tilelang.request import DEVICE_FLAGS, Request, listed, plain
-from kernelcache._base.errors import Unencodable
-from kernelcache._base.patterns import pattern
-from kernelcache._inputs import flags
+from kernelcache._inputs.programs import flags
+from kernelcache._model.errors import Unencodable
+from kernelcache._model.patterns import pattern
 
 _ABSOLUTE = pattern(r"""(?:^|[\s"'<=,@])/[\w.-]+/""")
 _ABSOLUTE_INCLUDE = pattern(r"""#\s*include\s*["<]/""")

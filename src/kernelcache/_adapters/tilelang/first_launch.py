@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from kernelcache._adapters.tilelang import switches, toolchain
-from kernelcache._base.key import digest
 from kernelcache._engine import hooks
 from kernelcache._engine.lookup import uncounted
-from kernelcache._store import extract
+from kernelcache._model.key import digest
+from kernelcache._store.local import extract
 from kernelcache.adapter import (
     Artifact,
     Inputs,

@@ -11,10 +11,10 @@ from tilelang.transform.pass_config import normalize_pass_configs
 from kernelcache._adapters.tilelang import cubins, first_launch, key, packing, switches, toolchain
 from kernelcache._adapters.tilelang.description import describe
 from kernelcache._adapters.tilelang.request import Request, is_supported, resolve
-from kernelcache._base import explain
-from kernelcache._base.messages import cause
-from kernelcache._base.modes import is_compile_only
 from kernelcache._engine import hooks
+from kernelcache._host.modes import is_compile_only
+from kernelcache._model import explain
+from kernelcache._model.errors import cause
 from kernelcache.adapter import (
     Artifact,
     Inputs,

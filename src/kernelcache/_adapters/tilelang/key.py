@@ -12,9 +12,9 @@ from tilelang.contrib import nvcc
 
 from kernelcache._adapters.tilelang import callbacks, toolchain
 from kernelcache._adapters.tilelang.request import DEVICE_FLAGS, Request, listed, plain
-from kernelcache._base.key import Key, digest, to_json
-from kernelcache._base.patterns import pattern
 from kernelcache._inputs import process
+from kernelcache._model.key import Key, digest, to_json
+from kernelcache._model.patterns import pattern
 from kernelcache.adapter import (
     Inputs,
 )

@@ -10,9 +10,9 @@ import torch
 from tilelang import tvm
 from tilelang.jit.adapter.libgen import LibraryGenerator
 
-from kernelcache._base.config import settings
-from kernelcache._base.modes import compile_only
 from kernelcache._engine import hooks
+from kernelcache._host.modes import compile_only
+from kernelcache._host.settings.config import settings
 
 
 def _chosen() -> str:

@@ -16,12 +16,12 @@ import tilelang
 
 from kernelcache._adapters.tilelang import kernels, key, switches
 from kernelcache._adapters.tilelang.request import Request, is_supported, resolve
-from kernelcache._base import capacity, config
-from kernelcache._base.errors import Miss
-from kernelcache._base.messages import cause
 from kernelcache._engine import fetch, hooks
+from kernelcache._engine.inheritance import with_settings
 from kernelcache._engine.lookup import Lookup
-from kernelcache._engine.workers import with_settings
+from kernelcache._host import capacity
+from kernelcache._host.settings import config
+from kernelcache._model.errors import Miss, cause
 
 
 class _Threads(concurrent.futures.ThreadPoolExecutor):

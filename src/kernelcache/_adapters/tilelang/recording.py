@@ -11,8 +11,8 @@ from tilelang import tvm
 
 from kernelcache._adapters.tilelang import callbacks, kernels
 from kernelcache._adapters.tilelang.request import Request, resolve
-from kernelcache._base.config import settings
-from kernelcache._base.modes import compile_only_mode
+from kernelcache._host.modes import compile_only_mode
+from kernelcache._host.settings.config import settings
 
 
 def replay(data: Mapping[str, Any], is_retargeted: bool = False) -> Any:

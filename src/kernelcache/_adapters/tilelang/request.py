@@ -12,8 +12,8 @@ import tilelang
 from tilelang import tvm
 from tilelang.transform.pass_config import normalize_pass_configs
 
-from kernelcache._base.errors import Unencodable
-from kernelcache._base.lazy import lazy
+from kernelcache._model.errors import Unencodable
+from kernelcache._model.lazy import lazy
 
 DEVICE_FLAGS = "tl.device_compile_flags"
 # TileLang's other back ends keep its own cache.

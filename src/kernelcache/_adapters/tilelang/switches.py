@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import tilelang
 
 from kernelcache._adapters.tilelang import toolchain
-from kernelcache._base.config import settings
-from kernelcache._base.errors import CompileForbidden
-from kernelcache._base.patterns import pattern
-from kernelcache._engine import failures
 from kernelcache._engine.lookup import Lookup
+from kernelcache._host.settings.config import settings
+from kernelcache._model.errors import CompileForbidden
+from kernelcache._model.patterns import pattern
+from kernelcache._tuning import failures
 from kernelcache.adapter import Uncacheable
 
 _T = TypeVar("_T")

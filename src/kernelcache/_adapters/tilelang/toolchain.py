@@ -11,9 +11,11 @@ import tilelang
 from tilelang import tvm
 from tilelang.contrib import cc
 
-from kernelcache._base import environment
-from kernelcache._base.patterns import pattern
-from kernelcache._inputs import digests, files, flags, packages, programs, roots
+from kernelcache._host import environment
+from kernelcache._inputs import files, programs
+from kernelcache._inputs.files import digests, packages, roots
+from kernelcache._inputs.programs import flags
+from kernelcache._model.patterns import pattern
 from kernelcache.adapter import (
     Inputs,
 )

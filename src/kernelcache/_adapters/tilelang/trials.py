@@ -10,12 +10,13 @@ from contextvars import ContextVar
 from typing import Any
 
 from kernelcache._adapters.tilelang import switches
-from kernelcache._base import capacity, environment
-from kernelcache._base.config import setting, settings
-from kernelcache._base.errors import CompileForbidden
-from kernelcache._base.messages import cause
-from kernelcache._engine import failures, hooks, pool, rounds
-from kernelcache._engine.choices import Candidate
+from kernelcache._engine import hooks
+from kernelcache._engine.workers import pool
+from kernelcache._host import capacity, environment
+from kernelcache._host.settings.config import setting, settings
+from kernelcache._model.errors import CompileForbidden, cause
+from kernelcache._tuning import failures, rounds
+from kernelcache._tuning.choices import Candidate
 
 _tuner = sys.modules["tilelang.autotuner.tuner"]
 _CPU_VARIABLES = ("TILELANG_AUTO_TUNING_CPU_COUNTS", "TILELANG_AUTO_TUNING_CPU_UTILITIES")

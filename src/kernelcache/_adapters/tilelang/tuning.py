@@ -15,17 +15,19 @@ from tilelang.autotuner.param import AutotuneResult
 from kernelcache._adapters.tilelang import switches, toolchain, trials, waits
 from kernelcache._adapters.tilelang.key import key_of, traced
 from kernelcache._adapters.tilelang.request import Request, plain
-from kernelcache._base.config import settings
-from kernelcache._base.encoding import module_name
-from kernelcache._base.errors import CompileForbidden, Unencodable
-from kernelcache._base.key import ARGUMENT, Key, digest, to_json
-from kernelcache._base.lazy import lazy
-from kernelcache._base.modes import is_compile_only
-from kernelcache._engine import failures, hooks, pool, rounds
-from kernelcache._engine.choices import NOT_KNOWN, Candidate, Choice, Stored, Table
+from kernelcache._engine import hooks
 from kernelcache._engine.compiles import serve
-from kernelcache._engine.tuning import has_several_ranks
+from kernelcache._engine.workers import pool
+from kernelcache._host.modes import is_compile_only
+from kernelcache._host.settings.config import settings
 from kernelcache._inputs.python.reachable import PythonInputs
+from kernelcache._model.encoding import module_name
+from kernelcache._model.errors import CompileForbidden, Unencodable
+from kernelcache._model.key import ARGUMENT, Key, digest, to_json
+from kernelcache._model.lazy import lazy
+from kernelcache._tuning import failures, rounds
+from kernelcache._tuning.choices import NOT_KNOWN, Candidate, Choice, Stored, Table
+from kernelcache._tuning.tuning import has_several_ranks
 from kernelcache.adapter import (
     Artifact,
     Compile,

@@ -7,15 +7,15 @@ import inspect
 from types import ModuleType
 from typing import Any
 
-from kernelcache._base.errors import Unsupported
 from kernelcache._engine import hooks
+from kernelcache._model.errors import Unsupported
 
 _COMPILE_USES = {"get_cache_key", "get_cache_manager", "get_group", "put_group", "CompiledKernel"}
 
 
 def check(triton: ModuleType) -> None:
     """Raises Unsupported unless Triton has every private name that we need."""
-    from kernelcache._engine import tuners
+    from kernelcache._tuning import tuners
 
     compiler = hooks.require(triton, "compiler.compiler")
     for function, used in (("compile", _COMPILE_USES), ("CompiledKernel.__init__", {"Path"})):
@@ -56,7 +56,7 @@ def install(triton: ModuleType) -> None:
         parallel,
         stubs,
     )
-    from kernelcache._engine import tuners
+    from kernelcache._tuning import tuners
 
     kernels.install()
     stubs.install()

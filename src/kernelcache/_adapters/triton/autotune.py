@@ -15,10 +15,10 @@ from triton.runtime import _async_compile, autotuner, jit
 from kernelcache._adapters.triton import errors, launchers, parallel, toolchain, waits
 from kernelcache._adapters.triton.key import add_reached
 from kernelcache._adapters.triton.scan import LINE, KernelScan, name_of
-from kernelcache._base.errors import Uncacheable
-from kernelcache._base.key import digest, to_json
-from kernelcache._engine import failures, rounds, tuners
-from kernelcache._engine.choices import NOT_KNOWN
+from kernelcache._model.errors import Uncacheable
+from kernelcache._model.key import digest, to_json
+from kernelcache._tuning import failures, rounds, tuners
+from kernelcache._tuning.choices import NOT_KNOWN
 from kernelcache.adapter import (
     Inputs,
 )

@@ -8,9 +8,10 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kernelcache._base import config, target
-from kernelcache._base.modes import compile_only
 from kernelcache._engine import hooks
+from kernelcache._host import target
+from kernelcache._host.modes import compile_only
+from kernelcache._host.settings import config
 
 
 class _TargetDriver:

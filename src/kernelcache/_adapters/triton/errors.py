@@ -7,8 +7,8 @@ import re
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from kernelcache._base.patterns import pattern
-from kernelcache._engine import failures
+from kernelcache._model.patterns import pattern
+from kernelcache._tuning import failures
 
 PASSED_OVER = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 # ptxas ends with the same status when the disk is full, and Triton raises the same for a kill.

@@ -14,9 +14,10 @@ from typing import Any
 from triton import knobs
 
 from kernelcache._adapters.triton import packing, toolchain
-from kernelcache._base.config import settings
-from kernelcache._base.messages import cause, warn_once
-from kernelcache._store import extract
+from kernelcache._host.messages import warn_once
+from kernelcache._host.settings.config import settings
+from kernelcache._model.errors import cause
+from kernelcache._store.local import extract
 from kernelcache.adapter import (
     Artifact,
     Output,

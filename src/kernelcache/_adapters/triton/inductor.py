@@ -9,9 +9,10 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache._adapters.triton import inductor_bundles
-from kernelcache._base import config, imports
 from kernelcache._engine import activation, clock, hooks
-from kernelcache._engine.workers import with_settings
+from kernelcache._engine.inheritance import with_settings
+from kernelcache._host import imports
+from kernelcache._host.settings import config
 
 _has_enabled_workers = False
 

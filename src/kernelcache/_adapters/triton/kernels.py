@@ -21,10 +21,12 @@ from kernelcache._adapters.triton import errors, key, launchers, toolchain
 from kernelcache._adapters.triton.files import LAUNCHED, Files, Group, HeldPath
 from kernelcache._adapters.triton.scan import KernelScan, is_generated, name_of
 from kernelcache._adapters.triton.specialisation import Specialisation
-from kernelcache._base.config import setting
-from kernelcache._engine import failures, hooks, pool
+from kernelcache._engine import hooks
 from kernelcache._engine.instrumented import lookup_for
 from kernelcache._engine.lookup import Lookup, launch
+from kernelcache._engine.workers import pool
+from kernelcache._host.settings.config import setting
+from kernelcache._tuning import failures
 from kernelcache.adapter import (
     Artifact,
     Inputs,

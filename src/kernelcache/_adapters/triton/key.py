@@ -12,9 +12,9 @@ from triton.compiler import make_backend
 
 from kernelcache._adapters.triton.scan import LINE, KernelScan
 from kernelcache._adapters.triton.specialisation import Specialisation
-from kernelcache._base import environment
-from kernelcache._base.key import ARGUMENT, digest, to_json
+from kernelcache._host import environment
 from kernelcache._inputs import files
+from kernelcache._model.key import ARGUMENT, digest, to_json
 from kernelcache.adapter import (
     Inputs,
 )

@@ -9,7 +9,7 @@ from typing import Any
 
 import triton
 
-from kernelcache._engine import pool
+from kernelcache._engine.workers import pool
 
 # What a launcher copies from its kernel's metadata. None of it is in the stub's source.
 _NO_METADATA = types.SimpleNamespace(

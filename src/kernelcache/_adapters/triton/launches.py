@@ -8,8 +8,8 @@ from typing import Any
 
 import triton
 
-from kernelcache._base.modes import compile_only
 from kernelcache._engine import hooks
+from kernelcache._host.modes import compile_only
 
 
 def _is_idle() -> bool:

@@ -7,8 +7,8 @@ import functools
 import re
 from typing import Any, NamedTuple
 
-from kernelcache._base.key import digest
-from kernelcache._base.patterns import pattern
+from kernelcache._model.key import digest
+from kernelcache._model.patterns import pattern
 
 # A name, and the attributes read from it.
 Chain = tuple[str, ...]

@@ -10,8 +10,8 @@ import itertools
 import zlib
 from typing import Any
 
-from kernelcache._base.entry import MAX_ENTRY_SIZE
-from kernelcache._base.errors import BadEntry
+from kernelcache._model.entry import MAX_ENTRY_SIZE
+from kernelcache._model.errors import BadEntry
 
 PAYLOAD = "files"
 

@@ -18,9 +18,11 @@ from triton.runtime import _async_compile, jit
 
 from kernelcache._adapters.triton import kernels, launchers
 from kernelcache._adapters.triton.specialisation import Specialisation
-from kernelcache._base.config import setting
-from kernelcache._engine import failures, hooks, pool
-from kernelcache._engine.failures import Trial
+from kernelcache._engine import hooks
+from kernelcache._engine.workers import pool
+from kernelcache._host.settings.config import setting
+from kernelcache._tuning import failures
+from kernelcache._tuning.failures import Trial
 
 
 class _Deferred(NamedTuple):

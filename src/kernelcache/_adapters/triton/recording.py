@@ -12,11 +12,11 @@ from triton.compiler import make_backend
 
 from kernelcache._adapters.triton import launchers
 from kernelcache._adapters.triton.specialisation import Specialisation
-from kernelcache._base.decoding import decode, resolve
-from kernelcache._base.encoding import Encoder, reference
-from kernelcache._base.errors import Unencodable
 from kernelcache._engine import waiting
 from kernelcache._inputs import places
+from kernelcache._model.decoding import decode, resolve
+from kernelcache._model.encoding import Encoder, reference
+from kernelcache._model.errors import Unencodable
 
 # These follow from the target, or hold the paths of this installation.
 _DERIVED = ("extern_libs", "arch")

@@ -15,11 +15,11 @@ from triton import knobs, language
 from triton.runtime import jit
 
 from kernelcache._adapters.triton import names
-from kernelcache._base.encoding import module_name
-from kernelcache._base.fast_path import MISSING
-from kernelcache._base.key import digest
-from kernelcache._base.patterns import pattern
-from kernelcache._base.redact import masked
+from kernelcache._model.encoding import module_name
+from kernelcache._model.fast_path import MISSING
+from kernelcache._model.key import digest
+from kernelcache._model.patterns import pattern
+from kernelcache._model.redact import masked
 from kernelcache.adapter import (
     Inputs,
 )

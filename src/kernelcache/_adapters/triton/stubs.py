@@ -18,12 +18,12 @@ import triton
 from triton.runtime import build as builder
 
 from kernelcache._adapters.triton import toolchain
-from kernelcache._base.key import digest
-from kernelcache._base.memory_file import memory_file, path_for_loader
-from kernelcache._base.messages import cause
 from kernelcache._engine import hooks
 from kernelcache._engine.compiles import serve
 from kernelcache._engine.lookup import Lookup
+from kernelcache._host.memory_file import memory_file, path_for_loader
+from kernelcache._model.errors import cause
+from kernelcache._model.key import digest
 from kernelcache.adapter import (
     Artifact,
     Compile,

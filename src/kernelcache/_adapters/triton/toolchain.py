@@ -13,11 +13,13 @@ import triton
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
 
-from kernelcache._base import config, environment
-from kernelcache._base.entry import SOURCES
 from kernelcache._engine.compiles import serve
 from kernelcache._engine.lookup import Lookup
-from kernelcache._inputs import packages, programs
+from kernelcache._host import environment
+from kernelcache._host.settings import config
+from kernelcache._inputs import programs
+from kernelcache._inputs.files import packages
+from kernelcache._model.entry import SOURCES
 from kernelcache.adapter import (
     Artifact,
     Compile,

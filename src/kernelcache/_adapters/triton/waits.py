@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from kernelcache._base.patterns import pattern
+from kernelcache._model.patterns import pattern
 
 _OPERATION = pattern(r'^ *(?:%[^=\n]*= )?"?([a-z_]\w*\.[\w.]+)(.*)', re.MULTILINE)
 # The dialects whose operations all stay on one GPU, and such operations of Triton's own.

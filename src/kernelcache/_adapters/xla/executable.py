@@ -12,10 +12,10 @@ from typing import Any
 
 from kernelcache._adapters.xla import serialised, toolchain
 from kernelcache._adapters.xla.fusions import FOLDER_OPTION, Fusions
-from kernelcache._base import environment
-from kernelcache._base.config import settings
-from kernelcache._base.messages import cause
-from kernelcache._engine.tuning import has_several_ranks
+from kernelcache._host import environment
+from kernelcache._host.settings.config import settings
+from kernelcache._model.errors import cause
+from kernelcache._tuning.tuning import has_several_ranks
 from kernelcache.adapter import (
     Artifact,
     Compile,

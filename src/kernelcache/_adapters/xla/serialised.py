@@ -10,8 +10,8 @@ import functools
 import sys
 from typing import Any
 
-from kernelcache._base import imports
 from kernelcache._engine import hooks
+from kernelcache._host import imports
 
 # By the executable's id. It takes no weak reference, so its count of references tells.
 _loaded: dict[int, tuple[Any, bytes]] = {}

@@ -7,9 +7,9 @@ import os
 import sys
 from typing import Any
 
-from kernelcache._base.patterns import pattern
-from kernelcache._inputs import digests
+from kernelcache._inputs.files import digests
 from kernelcache._inputs.process import cpu_features
+from kernelcache._model.patterns import pattern
 from kernelcache.adapter import (
     Inputs,
 )

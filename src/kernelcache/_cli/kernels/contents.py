@@ -11,13 +11,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kernelcache._adapters.triton import packing
-from kernelcache._base.entry import Entry, stages_address
-from kernelcache._base.errors import BadEntry
 from kernelcache._cli.catalogue import Catalogue
 from kernelcache._cli.kernels import binaries, cubins, tilelang, tools
 from kernelcache._cli.kernels.cubins import Kernel
 from kernelcache._cli.kernels.tools import Absent
 from kernelcache._engine.artifact import MANIFEST
+from kernelcache._model.entry import Entry, stages_address
+from kernelcache._model.errors import BadEntry
 
 STAGES = ("ir", "ptx", "sass")
 # What reading an entry's kernels can raise.

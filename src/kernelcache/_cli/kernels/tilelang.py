@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from kernelcache._cli.kernels import tools
 from kernelcache._cli.kernels.tools import Absent
-from kernelcache._inputs import packages
+from kernelcache._inputs.files import packages
 
 SOURCE = "device source"
 _OWN_WAY = "In the program, `kernel.export_ptx(path)` writes it."

@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from kernelcache._base.messages import cause
-from kernelcache._inputs import packages
+from kernelcache._inputs.files import packages
+from kernelcache._model.errors import cause
 
 _TOOLKIT = "Install the CUDA toolkit and put its bin folder on PATH, or set CUDA_HOME"
 

@@ -7,12 +7,12 @@ import json
 import math
 from typing import Any, NamedTuple
 
-from kernelcache._base.entry import Entry
 from kernelcache._cli.catalogue import Catalogue
 from kernelcache._cli.kernels.contents import PROBLEMS, contents_of
 from kernelcache._cli.kernels.cubins import Kernel
-from kernelcache._engine.choices import PAYLOAD, Table
-from kernelcache._engine.tuning import CODEC
+from kernelcache._model.entry import Entry
+from kernelcache._tuning.choices import PAYLOAD, Table
+from kernelcache._tuning.tuning import CODEC
 
 _RESULT = "result"
 

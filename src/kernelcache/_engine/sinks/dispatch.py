@@ -8,12 +8,13 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from kernelcache._base import environment
-from kernelcache._base.config import RUN_EVENTS, Settings, setting
-from kernelcache._base.event import CompileEvent, Outcome
-from kernelcache._base.messages import cause, warn_once
 from kernelcache._engine.sinks import event_file, log, tlparse
 from kernelcache._engine.sinks.subscribers import subscribed
+from kernelcache._host import environment
+from kernelcache._host.messages import warn_once
+from kernelcache._host.settings.config import RUN_EVENTS, Settings, setting
+from kernelcache._model.errors import cause
+from kernelcache._model.event import CompileEvent, Outcome
 from kernelcache._store.tiers import Store
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ import os
 import re
 import time
 
-from kernelcache._base.config import settings
-from kernelcache._base.event import CompileEvent
-from kernelcache._store import listing, trim
-from kernelcache._store.directory import EVENTS
+from kernelcache._host.settings.config import settings
+from kernelcache._model.event import CompileEvent
+from kernelcache._store.local import listing, trim
+from kernelcache._store.local.directory import EVENTS
 from kernelcache._store.tiers import Store
 
 # A full file becomes the day's ".old" file, so a day holds twice this at most. That is

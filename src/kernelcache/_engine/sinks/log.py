@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from kernelcache._base.event import CompileEvent
+from kernelcache._model.event import CompileEvent
 
 
 def write(event: CompileEvent, to_stderr: bool) -> None:

@@ -9,10 +9,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from kernelcache._base import device, environment, recording, target
-from kernelcache._base.errors import Unencodable
-from kernelcache._base.messages import cause, warn_once
-from kernelcache._base.profiles import Profile
+from kernelcache._host import device, environment, recording, target
+from kernelcache._host.messages import warn_once
+from kernelcache._host.profiles import Profile
+from kernelcache._model.errors import Unencodable, cause
 
 # A kind of request, and a function that describes it or raises Unencodable.
 Request = tuple[str, Callable[[], dict[str, Any]]]

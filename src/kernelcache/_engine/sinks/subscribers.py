@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from kernelcache._base import config
+from kernelcache._host.settings import config
 
 if TYPE_CHECKING:
-    from kernelcache._base.event import CompileEvent
+    from kernelcache._model.event import CompileEvent
 
 subscribed: dict[object, Callable[[CompileEvent], object]] = {}
 

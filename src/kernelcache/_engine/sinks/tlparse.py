@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 
-from kernelcache._base.event import CompileEvent
+from kernelcache._model.event import CompileEvent
 
 ARTIFACT = "native_dsl_compile"
 

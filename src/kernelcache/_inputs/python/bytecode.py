@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
-from kernelcache._base.patterns import pattern
 from kernelcache._inputs import files
+from kernelcache._model.patterns import pattern
 
 Chain = tuple[str, ...]
 # Ends a chain that is only ever added to, as in `count += 1`.

@@ -8,8 +8,8 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._base import target
-from kernelcache._inputs import packages
+from kernelcache._host import target
+from kernelcache._inputs.files import packages
 from kernelcache._inputs.python import internals, settings
 from kernelcache._inputs.python.library_objects import Undescribable
 from kernelcache._inputs.python.ownership import is_bookkeeping, known_by_name

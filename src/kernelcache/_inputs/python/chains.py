@@ -6,11 +6,11 @@ import sys
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._base.fast_path import MISSING
-from kernelcache._inputs import packages
+from kernelcache._inputs.files import packages
 from kernelcache._inputs.python import internals, settings
 from kernelcache._inputs.python.bytecode import INCREMENT, Chain
 from kernelcache._inputs.python.ownership import class_dict, opaque_package_of
+from kernelcache._model.fast_path import MISSING
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.scan import Scan

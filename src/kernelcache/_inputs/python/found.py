@@ -7,12 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from kernelcache._base import target
-from kernelcache._base.errors import Uncacheable
-from kernelcache._base.messages import cause
-from kernelcache._inputs import packages
+from kernelcache._host import target
+from kernelcache._inputs.files import packages
 from kernelcache._inputs.process import ProcessInputs
 from kernelcache._inputs.python.guards import Guards
+from kernelcache._model.errors import Uncacheable, cause
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.scan import Scan

@@ -12,8 +12,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain, repeat
 from typing import Any, TypeVar
 
-from kernelcache._base.fast_path import MISSING
 from kernelcache._inputs.python.versions import Versions
+from kernelcache._model.fast_path import MISSING
 
 _T = TypeVar("_T")
 # Owners, names and values.

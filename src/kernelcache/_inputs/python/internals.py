@@ -17,12 +17,12 @@ from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
-from kernelcache._base import imports, target
-from kernelcache._base.encoding import fields_of
-from kernelcache._base.fast_path import MISSING
+from kernelcache._host import imports, target
 from kernelcache._inputs import files
 from kernelcache._inputs.python.guards import in_order
 from kernelcache._inputs.python.ownership import is_native
+from kernelcache._model.encoding import fields_of
+from kernelcache._model.fast_path import MISSING
 
 
 def loaded(name: str) -> Any:

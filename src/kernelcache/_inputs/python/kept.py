@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._base.collector import collector_paused
+from kernelcache._host.collector import collector_paused
 from kernelcache._inputs.python import scan_memo
 from kernelcache._inputs.python.found import Found
 

@@ -15,12 +15,12 @@ import types
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._base.key import digest
 from kernelcache._inputs import files
 from kernelcache._inputs.process import LOG_LEVEL_QUERIES
 from kernelcache._inputs.python import bytecode, internals
 from kernelcache._inputs.python.guards import ONCE, SAME
 from kernelcache._inputs.python.ownership import opaque_package_of
+from kernelcache._model.key import digest
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.values import Values
@@ -51,8 +51,8 @@ _INERT = {
     *("threading.Barrier", "threading.Semaphore", "threading.BoundedSemaphore"),
     "concurrent.futures.thread.ThreadPoolExecutor",
     *("collections._tuplegetter", "_collections._tuplegetter", "_abc._abc_data"),
-    *("kernelcache._engine.memory_table.Memory", "kernelcache._engine.decorator.Cached"),
-    "kernelcache._inputs.watchers._Environ",
+    *("kernelcache._functions.memory_table.Memory", "kernelcache._functions.decorator.Cached"),
+    "kernelcache._inputs.observe.watchers._Environ",
 }
 _LOGGERS = ("Logger", "RootLogger", "LoggerAdapter")
 _OF_LOGGER = (

@@ -18,17 +18,18 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kernelcache._base import environment, imports
-from kernelcache._base.fast_path import MISSING
-from kernelcache._inputs import files, packages
+from kernelcache._host import environment, imports
+from kernelcache._inputs import files
+from kernelcache._inputs.files import packages
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.python import bytecode, chains, internals, settings
 from kernelcache._inputs.python.internals import loaded, memo_items
 from kernelcache._inputs.python.reflection import UNFOLLOWABLE
 from kernelcache._inputs.python.scan import Scan
+from kernelcache._model.fast_path import MISSING
 
 if TYPE_CHECKING:
-    from kernelcache._inputs.observations import Observation
+    from kernelcache._inputs.observe.observations import Observation
 
 # Each costs a millisecond or so in every warm process.
 MAX_UNIMPORTED = 100
@@ -305,7 +306,7 @@ def record(module: ModuleType, execute: Callable[[], None]) -> None:
     if scan is None:
         execute()
         return
-    from kernelcache._inputs import observer
+    from kernelcache._inputs.observe import observer
 
     before, absent = _state(scan), {name, *(scan.unimported.keys() - sys.modules.keys())}
     outer, _inside.modules = getattr(_inside, "modules", ()), absent

@@ -11,13 +11,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from kernelcache._base import environment
-from kernelcache._base.encoding import Encoder
-from kernelcache._base.errors import Unencodable
-from kernelcache._base.key import to_json
-from kernelcache._inputs import packages
+from kernelcache._host import environment
+from kernelcache._inputs.files import packages
 from kernelcache._inputs.python.internals import memo_items
 from kernelcache._inputs.python.scan import Scan
+from kernelcache._model.encoding import Encoder
+from kernelcache._model.errors import Unencodable
+from kernelcache._model.key import to_json
 
 # The state of everything that a function reaches, or None if that is not known.
 State = Callable[[Any], "str | None"]

@@ -8,8 +8,8 @@ import types
 import typing
 from typing import Any
 
-from kernelcache._base.encoding import module_name
-from kernelcache._inputs import packages
+from kernelcache._inputs.files import packages
+from kernelcache._model.encoding import module_name
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _BOOKKEEPING = (

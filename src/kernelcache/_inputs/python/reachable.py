@@ -8,16 +8,16 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
-from kernelcache._base import target
-from kernelcache._base.collector import collector_paused
-from kernelcache._base.key import ARGUMENT, digest, to_json
-from kernelcache._base.messages import cause
+from kernelcache._host import target
+from kernelcache._host.collector import collector_paused
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.process import ProcessInputs
 from kernelcache._inputs.python import bytecode, local_imports, memos
 from kernelcache._inputs.python.found import Dsl, Found
 from kernelcache._inputs.python.local_imports import Follower
 from kernelcache._inputs.python.scan import Scan
+from kernelcache._model.errors import cause
+from kernelcache._model.key import ARGUMENT, digest, to_json
 
 _T = TypeVar("_T")
 
@@ -81,7 +81,7 @@ class PythonInputs(Found):
         self, function: Callable[[], _T], manifest: Manifest, words: Collection[str] = ()
     ) -> _T:
         """Calls the scanned code. The manifest gets what it reads, and why that may not be all."""
-        from kernelcache._inputs import observations, observer
+        from kernelcache._inputs.observe import observations, observer
 
         scan, generation, untracked = self.scan, target.generation, manifest.untracked
         states = {memo: _state_of(memo) for memo in self._held}

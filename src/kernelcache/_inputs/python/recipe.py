@@ -9,8 +9,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from kernelcache._base.codec import Codec
     from kernelcache._inputs.python.scan import Scan
+    from kernelcache._model.codec import Codec
 
 
 class StandIn:

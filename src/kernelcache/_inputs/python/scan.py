@@ -20,10 +20,8 @@ from collections.abc import Callable, Iterable
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from kernelcache._base.encoding import module_name
-from kernelcache._base.fast_path import MISSING
-from kernelcache._base.key import digest
-from kernelcache._inputs import digests, files, listed
+from kernelcache._inputs import files
+from kernelcache._inputs.files import digests, listed
 from kernelcache._inputs.python import bytecode, chains, internals
 from kernelcache._inputs.python.guards import Guards
 from kernelcache._inputs.python.library_objects import Undescribable
@@ -32,6 +30,9 @@ from kernelcache._inputs.python.recipe import Recipe
 from kernelcache._inputs.python.reflection import UNFOLLOWABLE, Reflection
 from kernelcache._inputs.python.settings import Settings
 from kernelcache._inputs.python.values import Values
+from kernelcache._model.encoding import module_name
+from kernelcache._model.fast_path import MISSING
+from kernelcache._model.key import digest
 
 # Code that uses these can read any of its module's names.
 _READ_GLOBALS = ("globals", "eval", "exec")

@@ -22,14 +22,15 @@ from itertools import compress
 from types import CodeType, ModuleType
 from typing import Any
 
-from kernelcache._base import imports
-from kernelcache._base.collector import collector_paused
-from kernelcache._base.fast_path import MISSING
-from kernelcache._base.key import RULES, digest
-from kernelcache._inputs import digests, files, packages
+from kernelcache._host import imports
+from kernelcache._host.collector import collector_paused
+from kernelcache._inputs import files
+from kernelcache._inputs.files import digests, packages
 from kernelcache._inputs.process import ProcessInputs
 from kernelcache._inputs.python.found import PYTHON, Found
 from kernelcache._inputs.python.guards import EQUAL, ONCE, SAME, Guards
+from kernelcache._model.fast_path import MISSING
+from kernelcache._model.key import RULES, digest
 
 # These count by value. A tuple does too, if it holds nothing else.
 PLAIN = {type(None), bool, int, float, complex, str, bytes, type(Ellipsis), CodeType}

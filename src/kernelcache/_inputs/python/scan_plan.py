@@ -8,15 +8,15 @@ from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from kernelcache._base import environment
-from kernelcache._base.fast_path import MISSING
-from kernelcache._base.patterns import pattern
-from kernelcache._inputs import packages
+from kernelcache._host import environment
+from kernelcache._inputs.files import packages
 from kernelcache._inputs.process import ProcessInputs
 from kernelcache._inputs.python import bytecode, ownership
 from kernelcache._inputs.python.guards import EQUAL, ONCE, SAME, TUPLE, VIEWS, Guards, Read
 from kernelcache._inputs.python.reachable import PythonInputs
 from kernelcache._inputs.python.scan_memo import KNOWN, PLAIN, TYPE, Strings, fingerprint
+from kernelcache._model.fast_path import MISSING
+from kernelcache._model.patterns import pattern
 
 _CALLS = (ONCE, EQUAL, SAME)
 _STRING = pattern(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")

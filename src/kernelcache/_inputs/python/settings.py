@@ -14,10 +14,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._base.fast_path import MISSING
-from kernelcache._base.patterns import pattern
 from kernelcache._inputs.process import DEVICE_QUERIES
 from kernelcache._inputs.python import internals
+from kernelcache._model.fast_path import MISSING
+from kernelcache._model.patterns import pattern
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.scan import Scan

@@ -8,15 +8,15 @@ import types
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._base.encoding import fields_of, stated_key, states_key
-from kernelcache._base.fast_path import MISSING
-from kernelcache._base.key import digest
-from kernelcache._inputs import packages, roots
+from kernelcache._inputs.files import packages, roots
 from kernelcache._inputs.python import callables, internals, library_objects, settings
 from kernelcache._inputs.python.guards import SAME
 from kernelcache._inputs.python.library_objects import Undescribable
 from kernelcache._inputs.python.ownership import is_bookkeeping, is_native
 from kernelcache._inputs.python.recipe import StandIn, Text
+from kernelcache._model.encoding import fields_of, stated_key, states_key
+from kernelcache._model.fast_path import MISSING
+from kernelcache._model.key import digest
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.scan import Scan

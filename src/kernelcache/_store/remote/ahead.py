@@ -9,10 +9,10 @@ import threading
 import time
 from collections.abc import Callable
 
-from kernelcache._base.config import Settings
-from kernelcache._base.entry import Entry, Header
-from kernelcache._base.key import ARGUMENT, Address
-from kernelcache._store.lock import Got
+from kernelcache._host.settings.config import Settings
+from kernelcache._model.entry import Entry, Header
+from kernelcache._model.key import ARGUMENT, Address
+from kernelcache._store.local.lock import Got
 from kernelcache._store.remote.backend import Listed, Unavailable, in_background
 from kernelcache._store.remote.link import READ
 from kernelcache._store.remote.reader import Reader

@@ -8,10 +8,10 @@ import urllib.parse
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
-from kernelcache._base import environment
-from kernelcache._base.key import Address
-from kernelcache._base.messages import cause
-from kernelcache._base.settings import Secret
+from kernelcache._host import environment
+from kernelcache._host.settings import Secret
+from kernelcache._model.errors import cause
+from kernelcache._model.key import Address
 
 LEASES = "leases-v1"
 # A lease that was not renewed for this many seconds has lost its holder.

@@ -22,11 +22,12 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 
-from kernelcache._base import environment
-from kernelcache._base.config import PREFIX, Settings
-from kernelcache._base.key import Address
-from kernelcache._base.messages import cause, warn_once
-from kernelcache._store.lock import Got
+from kernelcache._host import environment
+from kernelcache._host.messages import warn_once
+from kernelcache._host.settings.config import PREFIX, Settings
+from kernelcache._model.errors import cause
+from kernelcache._model.key import Address
+from kernelcache._store.local.lock import Got
 from kernelcache._store.remote import wire
 from kernelcache._store.tiers import Refused
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from kernelcache._base.entry import Header, header_end, parse_header
-from kernelcache._base.errors import BadEntry
+from kernelcache._model.entry import Header, header_end, parse_header
+from kernelcache._model.errors import BadEntry
 from kernelcache._store.remote.backend import Backend, Listed
 
 # Most headers are shorter. A longer one costs a second request.

@@ -9,9 +9,9 @@ import threading
 import time
 from typing import NoReturn
 
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import Address
-from kernelcache._base.settings import Settings, parse_remote
+from kernelcache._host.settings import Settings, parse_remote
+from kernelcache._model.errors import BadEntry
+from kernelcache._model.key import Address
 from kernelcache._store.remote import wire
 from kernelcache._store.remote.ahead import Ahead
 from kernelcache._store.remote.backend import Unavailable, in_background

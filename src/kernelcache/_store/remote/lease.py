@@ -11,8 +11,8 @@ import os
 import random
 import time
 
-from kernelcache._base.key import Address
-from kernelcache._store.lock import Got
+from kernelcache._model.key import Address
+from kernelcache._store.local.lock import Got
 from kernelcache._store.remote.backend import LEASE_EXPIRY, Held, Unavailable
 from kernelcache._store.remote.link import LEASE, READ, WRITE
 from kernelcache._store.remote.reader import Reader

@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from kernelcache._base.config import Settings
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import Address
-from kernelcache._base.settings import Secret
+from kernelcache._host.settings import Secret
+from kernelcache._host.settings.config import Settings
+from kernelcache._model.errors import BadEntry
+from kernelcache._model.key import Address
 from kernelcache._store.remote.backend import (
     Backend,
     Listed,

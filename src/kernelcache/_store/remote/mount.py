@@ -10,9 +10,9 @@ import os
 import urllib.parse
 from collections.abc import Iterator
 
-from kernelcache._base.key import Address
-from kernelcache._store import listing
-from kernelcache._store.directory import ENTRIES, Directory, open_afresh
+from kernelcache._model.key import Address
+from kernelcache._store.local import listing
+from kernelcache._store.local.directory import ENTRIES, Directory, open_afresh
 from kernelcache._store.remote.backend import LEASES, Held, Listed, Unavailable, each
 
 

@@ -18,10 +18,10 @@ from typing import Any
 import obstore
 from obstore.exceptions import AlreadyExistsError, PreconditionError
 
-from kernelcache._base.entry import MAX_ENTRY_SIZE
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import Address
-from kernelcache._store.directory import ENTRIES
+from kernelcache._model.entry import MAX_ENTRY_SIZE
+from kernelcache._model.errors import BadEntry
+from kernelcache._model.key import Address
+from kernelcache._store.local.directory import ENTRIES
 from kernelcache._store.remote.backend import LAST_RESORT, LEASES, Held, Listed, each
 
 _CLOUDS = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}

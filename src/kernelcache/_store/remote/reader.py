@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kernelcache._base.config import Settings
-from kernelcache._base.entry import Entry
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import Address
+from kernelcache._host.settings.config import Settings
+from kernelcache._model.entry import Entry
+from kernelcache._model.errors import BadEntry
+from kernelcache._model.key import Address
 from kernelcache._store import signing
-from kernelcache._store.lock import Got
+from kernelcache._store.local.lock import Got
 from kernelcache._store.remote.link import READ, Link
 from kernelcache._store.tiers import Store, directory_of
 

@@ -19,9 +19,9 @@ from redis.backoff import NoBackoff
 from redis.exceptions import MasterDownError, ReadOnlyError
 from redis.retry import Retry
 
-from kernelcache._base.key import Address
-from kernelcache._base.quantities import parse_age
-from kernelcache._store.directory import ENTRIES
+from kernelcache._host.settings.quantities import parse_age
+from kernelcache._model.key import Address
+from kernelcache._store.local.directory import ENTRIES
 from kernelcache._store.remote.backend import LAST_RESORT, LEASE_EXPIRY, LEASES, Held, Listed
 
 DEFAULT_EXPIRY = "30d"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 
-from kernelcache._base.key import ARGUMENTS_LENGTH, Address
-from kernelcache._store.neighbours import MAX_READ
+from kernelcache._model.key import ARGUMENTS_LENGTH, Address
+from kernelcache._store.local.neighbours import MAX_READ
 from kernelcache._store.remote.backend import Listed
 from kernelcache._store.remote.headers import read_starts
 from kernelcache._store.remote.link import READ

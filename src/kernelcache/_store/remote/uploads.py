@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kernelcache._base.entry import Entry
-from kernelcache._base.errors import BadEntry
-from kernelcache._base.key import Address
+from kernelcache._model.entry import Entry
+from kernelcache._model.errors import BadEntry
+from kernelcache._model.key import Address
 from kernelcache._store import signing
 from kernelcache._store.remote.backend import Unavailable, in_background
 from kernelcache._store.remote.link import WRITE, Link

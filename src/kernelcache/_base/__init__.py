@@ -1,1 +1,0 @@
-"""Keys, entries, events, settings and the state of this process. It knows no compiler."""

@@ -1,0 +1,32 @@
+"""Brings the caller's settings into the threads and processes of a library's pools."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kernelcache._engine import activation
+from kernelcache._host import adapters, children
+from kernelcache._host.settings import config
+
+
+def with_settings(function: Callable[..., Any], *leave_out: str) -> functools.partial[Any]:
+    """For a process pool. Workers live long: they may be older than `enable` or `override`."""
+    variables = config.as_variables(leave_out=leave_out)
+    if not adapters.enabled:
+        variables[f"{config.PREFIX}ADAPTERS"] = "none"
+    return functools.partial(_in_worker, variables, function)
+
+
+def inherit(variables: Mapping[str, str], enabled: bool) -> children.Heritage:
+    """In a child of multiprocessing, after its import of the main module."""
+    (activation.enable if enabled else activation.disable)()
+    config.adopt(variables)
+    return children.Heritage()
+
+
+def _in_worker(variables: Mapping[str, str], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    config.adopt(variables)
+    activation.start()
+    return function(*args, **kwargs)

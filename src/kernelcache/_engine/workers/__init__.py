@@ -1,0 +1,1 @@
+"""Compiling side by side, in threads and forked processes."""

@@ -1,0 +1,206 @@
+"""`jit_cache` and `compile_and_cache`, with the fast path of the memory tier."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import os
+from collections.abc import Callable, Iterable, MutableMapping
+from types import FunctionType
+
+from kernelcache._functions import descriptors
+from kernelcache._functions.memory_table import Memory
+from kernelcache._host import forks  # noqa: F401 (its hook must be set before the first call imports)
+from kernelcache._inputs.python.recipe import Recipe
+from kernelcache._model.fast_path import MISSING, Totals, careful
+from kernelcache._model.lazy import lazy
+
+Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+CacheInfo = collections.namedtuple("CacheInfo", "hits misses maxsize currsize")
+
+# The engine is imported by the first call, so a program that makes none does not wait for it.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, ParamSpec, Protocol, TypeVar, overload
+
+    from kernelcache._functions.function import Function
+    from kernelcache._functions.shortcut import Call
+    from kernelcache._model.codec import Codec
+
+    _P = ParamSpec("_P")
+    _R = TypeVar("_R")
+    _R_co = TypeVar("_R_co", covariant=True)
+
+    class CachedFunction(Protocol[_P, _R_co]):
+        cache: MutableMapping[tuple[Any, ...], Any]
+
+        @property
+        def __wrapped__(self) -> Callable[_P, _R_co]: ...
+        def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R_co: ...
+        def cache_info(self) -> CacheInfo: ...
+        def cache_clear(self) -> None: ...
+
+
+if TYPE_CHECKING:  # mypy wants overloads in a block of their own
+
+    @overload
+    def jit_cache(
+        fn: Callable[_P, _R],
+        *,
+        op: str | None = None,
+        sources: Sources = (),
+        shortcut: bool = True,
+        codec: Codec | None = None,
+    ) -> CachedFunction[_P, _R]: ...
+    @overload
+    def jit_cache(
+        *,
+        op: str | None = None,
+        sources: Sources = (),
+        shortcut: bool = True,
+        codec: Codec | None = None,
+    ) -> Callable[[Callable[_P, _R]], CachedFunction[_P, _R]]: ...
+
+
+def jit_cache(
+    fn: Any = None,
+    *,
+    op: str | None = None,
+    sources: Sources = (),
+    shortcut: bool = True,
+    codec: Codec | None = None,
+) -> Any:
+    """Caches what a function compiles: in memory, on disk, and once across processes.
+
+    The function returns a compiled CuTe function, `bytes`, or anything that `codec` stores.
+    `op` names it in events. `sources` are more files or folders that it depends on. With
+    `shortcut=False` each process traces it again, and only the compile is saved.
+    """
+    if fn is None:
+        return functools.partial(jit_cache, op=op, sources=sources, shortcut=shortcut, codec=codec)
+    if isinstance(fn, (staticmethod, classmethod)):
+        return type(fn)(
+            jit_cache(fn.__func__, op=op, sources=sources, shortcut=shortcut, codec=codec)
+        )
+    if not callable(fn):
+        raise TypeError(f"kernelcache caches a function, not {fn!r}. Give a name as op=...")
+    return Cached(_recipe(fn, sources, shortcut, codec), op).wrapper()
+
+
+def compile_and_cache(
+    key: object,
+    compile_fn: Callable[[], _R],
+    *,
+    op: str | None = None,
+    sources: Sources = (),
+    shortcut: bool = True,
+    codec: Codec | None = None,
+) -> _R:
+    """`jit_cache` without a decorator. What `compile_fn` reaches counts as well as `key`."""
+    if not callable(compile_fn):
+        raise TypeError(
+            f"compile_and_cache() takes a key and then a function, not {compile_fn!r}. "
+            "Write compile_and_cache(key, lambda: cute.compile(...))"
+        )
+    try:
+        from kernelcache._functions.function import call_keyed
+
+        return call_keyed(key, _recipe(compile_fn, sources, shortcut, codec), op)  # type: ignore[no-any-return]
+    except Exception as error:
+        if not descriptors.ran_out(error):
+            raise
+    return descriptors.without_cache(op, compile_fn, compile_fn)  # type: ignore[no-any-return]
+
+
+def _recipe(fn: Any, sources: Sources, shortcut: bool, codec: Codec | None) -> Recipe:
+    if isinstance(codec, type) and isinstance(vars(codec).get("encode"), FunctionType):
+        raise TypeError(f"codec= takes an instance: write codec={codec.__name__}()")
+    if codec is not None and not _is_codec(codec):
+        raise TypeError(f"codec= needs the methods encode(result) and decode(data); got {codec!r}")
+    listed = [sources] if isinstance(sources, (str, os.PathLike)) else sources
+    return Recipe(
+        fn, [os.path.abspath(os.path.expanduser(path)) for path in listed], shortcut, codec
+    )
+
+
+def _is_codec(codec: object) -> bool:
+    return not isinstance(codec, (str, bytes)) and all(
+        getattr(codec, name, None) is not None for name in ("encode", "decode")
+    )
+
+
+class Cached:
+    """The state of one cached function. Several wrappers may share it."""
+
+    def __init__(self, recipe: Recipe, op: str | None, call_type: type[Call] | None = None) -> None:
+        self.recipe = recipe
+        self.is_careful: Callable[[], object] = careful.get
+        self._call_type = call_type
+        self.totals = Totals()
+        self.memory = Memory(lambda arguments: self.function.identify(arguments))
+        recipe.forget = self.memory.repeats.clear
+        self._op = op
+
+    @lazy
+    def function(self) -> Function:
+        from kernelcache._functions.function import Function
+
+        return Function(self.recipe, self._op, self.memory, self.totals, self._call_type)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+        """The result, and whether the fast path may repeat it."""
+        try:
+            return self.function.call(args, kwargs)
+        except Exception as error:
+            if not descriptors.ran_out(error):
+                raise
+        run = functools.partial(self.recipe.function, *args, **kwargs)
+        return descriptors.without_cache(self._op, self.recipe.function, run), False
+
+    def cache_info(self) -> CacheInfo:
+        """Hits from any tier, real compiles, no size limit, and the results in memory."""
+        return CacheInfo(self.totals.hits, self.totals.misses, None, len(self.memory))
+
+    def cache_clear(self) -> None:
+        """Empties the memory tier and resets the counts. Entries on disk stay."""
+        self.memory.clear()
+        self.totals.hits = self.totals.misses = 0
+
+    def wrapper(
+        self, call: Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, bool]] | None = None
+    ) -> Any:
+        repeats, totals, is_careful = self.memory.repeats, self.totals, self.is_careful
+        first, slow = repeats.first, call or self.call
+
+        def otherwise(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if is_careful():
+                return slow(args, kwargs)[0]
+            result = repeats.find(args, kwargs)
+            if result is not MISSING:
+                totals.hits += 1
+                return result
+            result, may_repeat = slow(args, kwargs)
+            if may_repeat:
+                repeats.add(args, kwargs, result)
+            return result
+
+        def cached(*args: Any, **kwargs: Any) -> Any:
+            if not (kwargs or is_careful()):
+                try:
+                    place, kind, test, result = first[args]
+                    if type(args[place]) is kind and (test is None or test(args)):
+                        totals.hits += 1
+                        return result
+                except Exception:  # new or unhashable arguments
+                    pass
+            return otherwise(args, kwargs)
+
+        functools.update_wrapper(cached, self.recipe.function)
+        vars(cached).update(
+            cache=self.memory,
+            cache_info=self.cache_info,
+            cache_clear=self.cache_clear,
+            _kernelcache=self.recipe,
+            _kernelcache_cached=(self, cached),
+        )
+        return cached

@@ -1,0 +1,174 @@
+"""A cached function, past the fast path: canonical memory, then one flight to the store."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kernelcache._engine import memory
+from kernelcache._engine.lookup import Lookup
+from kernelcache._functions.memory_table import Memory
+from kernelcache._functions.shortcut import Call
+from kernelcache._host import modes, target
+from kernelcache._inputs.arguments import Arguments
+from kernelcache._inputs.python.recipe import Recipe
+from kernelcache._model.encoding import Encoder, reference
+from kernelcache._model.errors import Unencodable
+from kernelcache._model.fast_path import Totals
+
+_Parameter = inspect.Parameter
+
+
+def family_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return reference(function if hasattr(function, "__qualname__") else type(function))
+
+
+def op_of(family: str) -> str:
+    """`softmax.Softmax.compile` for `quack.softmax:Softmax.compile`."""
+    module, _, qualname = family.partition(":")
+    return f"{module.rpartition('.')[2]}.{qualname.replace('<locals>.', '')}"
+
+
+class Function:
+    def __init__(
+        self,
+        recipe: Recipe,
+        op: str | None,
+        results: Memory,
+        totals: Totals,
+        call_type: type[Call] | None,
+    ) -> None:
+        self._call_type = call_type or Call
+        self._recipe, self._memory, self._totals = recipe, results, totals
+        self._function: Any = recipe.function
+        self._family = family_of(self._function)
+        self.op = op or op_of(self._family)
+        try:
+            # A wrapper's own signature, for it may change what it passes on.
+            self._signature = inspect.signature(self._function, follow_wrapped=False)
+        except ValueError:
+            self._signature = inspect.signature(lambda *args, **kwargs: None)
+        parameters = self._signature.parameters.values()
+        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        is_plain = all(p.kind <= _Parameter.POSITIONAL_OR_KEYWORD for p in parameters)
+        self._positional = [p.name for p in parameters] if is_plain else None
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        if not kwargs and self._positional is not None and len(args) == len(self._positional):
+            return Arguments(dict(zip(self._positional, args, strict=True)), self._defaults)
+        bound = self._signature.bind(*args, **kwargs)
+        values: dict[str, Any] = {}
+        bound.apply_defaults()
+        for name, value in bound.arguments.items():
+            kind = self._signature.parameters[name].kind
+            if kind is _Parameter.VAR_POSITIONAL:
+                values |= {f"{name}[{index}]": item for index, item in enumerate(value)}
+            elif kind is _Parameter.VAR_KEYWORD:
+                values |= {
+                    f"{name}[{key}]" if key in values or not key.isidentifier() else key: value[key]
+                    for key in value
+                }
+                if list(value) != sorted(value):  # the function can see their order
+                    values[f"order of **{name}"] = tuple(value)
+            else:
+                values[name] = value
+        return Arguments(values, self._defaults)
+
+    def identify(self, args: tuple[Any, ...]) -> object:
+        try:
+            arguments = self.bind(args, {})
+        except TypeError:
+            return None
+        return None if arguments.problem else (target.chosen, arguments.identity())
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+        """The result, and whether the fast path may repeat it."""
+        try:
+            arguments: Arguments | None = self.bind(args, kwargs)
+        except TypeError:
+            arguments = None
+        if arguments is None:
+            return self._function(*args, **kwargs), False  # for Python's own message
+        request = ("jit_cache", lambda: self.request(args, kwargs))
+        with Lookup(self.op, "", arguments.text, self._totals, request=request) as lookup:
+            run = functools.partial(self._function, *args, **kwargs)
+            call = self._call_type(
+                lookup, self._family, self._recipe, id(self._recipe), arguments, run
+            )
+            if arguments.problem and not call.is_foreign:
+                return modes.for_caller(call.result()), False
+            values, kept = tuple(arguments.values.values()), self._memory.kept
+            # Other caches take any hashable argument, so those still hit in memory.
+            identity = (target.chosen, values if arguments.problem else arguments.identity())
+            earlier = kept.get(identity)
+            result = memory.through(
+                lookup,
+                kept,
+                identity,
+                call.result,
+                state=call.state,
+                check=lookup.parent is not None or bool(self._recipe.callers),
+                held=(values, arguments.roots),
+            )
+        if earlier is not None and earlier.result is not result:
+            self._memory.repeats.clear()
+        is_plain = not (self._recipe.callers or lookup.is_heard or modes.is_compile_only())
+        return modes.for_caller(result), is_plain and identity in kept
+
+    def request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Data from which another process can make this call. Raises Unencodable."""
+        from kernelcache._inputs import places
+
+        # In one spelling, and without the defaults, which are the source's to change.
+        bound = self._signature.bind(*args, **kwargs)
+        encoded = {"args": Encoder().encode(bound.args), "kwargs": Encoder().encode(bound.kwargs)}
+        places.check_portable(encoded)
+        is_ours = lambda found: found.cache is self._memory  # noqa: E731
+        return {**places.place_of(self._function, is_ours), **encoded}
+
+
+_keyed = Memory(lambda arguments: None)
+
+
+def call_keyed(key: object, recipe: Recipe, op: str | None) -> Any:
+    """`compile_and_cache`. Its function is often a new closure each time."""
+    function: Any = recipe.function
+    family, arguments = family_of(function), Arguments({"key": key})
+    with Lookup(op or op_of(family), "", arguments.text) as lookup:
+        identity = (_identity(function), recipe.shortcut, id(recipe.codec))
+        call = Call(lookup, family, recipe, identity, arguments, function)
+        result = call.through(_keyed.kept)
+    return modes.for_caller(result)
+
+
+def _identity(function: Callable[..., Any]) -> object:
+    """The same for closures of the same code over the same objects, while one of them lives."""
+    if (
+        type(function) is types.FunctionType
+        and not function.__dict__
+        and not function.__kwdefaults__
+    ):
+        try:
+            held = [cell.cell_contents for cell in function.__closure__ or ()]
+        except ValueError:
+            return id(function)
+        parts = (function.__code__, function.__globals__, *held, *(function.__defaults__ or ()))
+        return tuple(map(id, parts))
+    return id(function)
+
+
+def replay(request: Mapping[str, Any], _is_retargeted: bool) -> None:
+    """Makes the call that `Function.request` described."""
+    from kernelcache._inputs import places
+    from kernelcache._model.decoding import decode
+
+    cached, wrapper = getattr(places.find(request), "_kernelcache_cached", (None, None))
+    if cached is None or wrapper is None:
+        raise Unencodable(f"{request['function']} is not a cached function")
+    cached.memory.clear()  # or a worker would hold every kernel that it has made
+    wrapper(*decode(request["args"]), **decode(request["kwargs"]))

@@ -1,0 +1,1 @@
+"""This process and its machine: settings, the device, import hooks and forks."""

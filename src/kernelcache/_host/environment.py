@@ -1,0 +1,48 @@
+"""A cheap, read-only view of the environment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kernelcache._model.redact import Redactor
+
+# Private variables, by which `kernelcache run` and the pytest plugin reach child processes.
+RUN = "_KERNELCACHE_RUN"  # read by _jobs/site/kernelcache.pth
+RUN_USES = "_KERNELCACHE_RUN_USES"  # the folders of `run --bundle`
+SETTINGS_FILE = "_KERNELCACHE_SETTINGS_FILE"  # for a child that starts outside the project
+NOT_FROM_FILE = "_KERNELCACHE_NOT_FROM_FILE"  # settings that the project's file must not give
+RECORD = "_KERNELCACHE_RECORD"
+RECORD_BASE = "_KERNELCACHE_RECORD_BASE"  # recorded paths count from this folder
+COMPILE_ONLY = "_KERNELCACHE_COMPILE_ONLY"
+DEVICE = "_KERNELCACHE_DEVICE"  # the profile of a GPU to stand in for, as JSON
+WORKER = "_KERNELCACHE_WORKER"  # a process that replays recordings, with the GPU hidden
+AHEAD = "_KERNELCACHE_AHEAD"  # the private folder of `run --ahead`
+HIDDEN_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+
+_seen: tuple[Any, Mapping[str, str]] = (None, {})
+_redactor: tuple[Mapping[str, str], Redactor] | None = None
+
+
+def snapshot() -> Mapping[str, str]:
+    """The variables. It stays the same object until one of them changes."""
+    global _seen
+    # Comparing the encoded dict takes 2 µs, where reading os.environ takes 100.
+    raw = getattr(os.environ, "_data", os.environ)
+    seen = _seen
+    if raw != seen[0]:
+        raw = dict(raw)
+        seen = _seen = (raw, {os.fsdecode(name): os.fsdecode(raw[name]) for name in raw})
+    return seen[1]
+
+
+def redactor() -> Redactor:
+    global _redactor
+    variables = snapshot()
+    if _redactor is None or _redactor[0] is not variables:
+        from kernelcache._model.redact import Redactor
+
+        _redactor = (variables, Redactor(variables))
+    return _redactor[1]

@@ -1,0 +1,216 @@
+"""Files by their state and their content."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import operator
+import os
+import posix
+import re
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
+
+from kernelcache._model.key import digest
+from kernelcache._model.patterns import pattern
+
+# Timestamps are coarse, so a file this young can change again and keep them.
+RACY_NS = 2_000_000_000
+# Not `os.stat`, which is slower while a compile is observed.
+_stat = posix.stat
+_state_in = operator.attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
+
+
+class Signature(NamedTuple):
+    inode: int
+    size: int
+    mtime: int
+    ctime: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Signature:
+        return tuple.__new__(cls, _state_in(status))
+
+    @property
+    def is_racy(self) -> bool:
+        return abs(time.time_ns() - self.ctime) < RACY_NS
+
+
+def signature(path: str) -> Signature | None:
+    """None unless `path` is a regular file."""
+    try:
+        status = _stat(path)
+    except (OSError, ValueError):
+        return None
+    return Signature.of(status) if stat.S_ISREG(status.st_mode) else None
+
+
+def signatures(paths: Iterable[str]) -> list[Signature] | None:
+    """None unless all are regular files. No line of Python runs for each."""
+    try:
+        found = list(map(_stat, paths))
+    except (OSError, ValueError):
+        return None
+    if not all(map(stat.S_ISREG, map(operator.attrgetter("st_mode"), found))):
+        return None
+    return list(map(tuple.__new__, itertools.repeat(Signature), map(_state_in, found)))
+
+
+def has_any(paths: list[str]) -> bool:
+    """Whether any is a regular file. It is quick where few exist."""
+    try:
+        there = itertools.compress(paths, map(posix.access, paths, itertools.repeat(os.F_OK)))
+        return any(map(signature, there))
+    except ValueError:  # a name with a NUL in it
+        return any(map(signature, paths))
+
+
+_CLOCK_BOOTTIME = 7  # conda's Pythons lack the name
+
+
+def _process_start() -> int:
+    try:
+        with open("/proc/self/stat", "rb") as file:
+            ticks = int(file.read().rpartition(b")")[2].split()[19])
+        ticks += 1  # they are rounded down, and Python needs longer than one to start
+        age = time.clock_gettime_ns(_CLOCK_BOOTTIME) - ticks * 10**9 // os.sysconf("SC_CLK_TCK")
+    except (OSError, ValueError, IndexError):
+        return 0
+    return time.time_ns() - age if age >= 0 else 0
+
+
+# Nothing was imported before this, so an older file is as it was when imported.
+STARTED = _process_start()
+
+_T = TypeVar("_T")
+# Question -> the paths behind its answer, their states at that time, and the answer.
+_answers: dict[object, tuple[list[str], list[tuple[int, ...]], Any]] = {}
+
+
+def while_unchanged(question: object, ask: Callable[[], tuple[_T, list[str]]]) -> _T:
+    """`ask` returns an answer and the paths that it read. It runs again when one has changed."""
+    known = _answers.get(question)
+    if known is None or known[1] != list(map(_state, known[0])):
+        settled = time.time_ns() - RACY_NS
+        answer, paths = ask()
+        known = paths, list(map(_state, paths)), answer
+        if all(state[0] < settled for state in known[1]):
+            _answers[question] = known
+    return cast("_T", known[2])
+
+
+def _state(path: str) -> tuple[int, ...]:
+    try:
+        status = _stat(path)
+    except (OSError, ValueError):
+        return (0,)
+    return status.st_ctime_ns, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def computed(path: str, compute: Callable[[str], _T]) -> _T | None:
+    """`compute(path)`, once for each state of the file. None unless it is a regular file."""
+    return while_unchanged(
+        (path, compute), lambda: (compute(path) if signature(path) else None, [path])
+    )
+
+
+def hash_file(path: str, start: int = 0, size: int = sys.maxsize) -> str:
+    # A new host hashes thousands of headers, and a file object or a large buffer doubles that time.
+    hashed, end, most = hashlib.sha256(), start + size, 1 << (16 if size == sys.maxsize else 20)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        while start < end and (block := os.pread(descriptor, min(end - start, most), start)):
+            hashed.update(block)
+            start += len(block)
+    finally:
+        os.close(descriptor)
+    return hashed.hexdigest()
+
+
+def content_digest(path: str) -> str | None:
+    return computed(path, hash_file)
+
+
+# Code, then a string or a comment.
+_PIECE = pattern(
+    rb"([^\"'#]*)(?:("
+    rb'"""[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*"""'
+    rb"|'''[^'\\]*(?:(?:\\.|'(?!''))[^'\\]*)*'''"
+    rb'|"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
+    rb"|'[^'\\\n]*(?:\\.[^'\\\n]*)*'"
+    rb"|[\"'])|#[^\n]*|\Z)",
+    re.DOTALL,
+)
+
+
+def _hash_source(path: str) -> str:
+    with open(path, "rb") as file:
+        pieces = _PIECE.findall(file.read())
+    code = b"".join([before + b"\0" if string else before for before, string in pieces])
+    lines = filter(None, map(bytes.rstrip, code.splitlines()))
+    return digest(b"\n".join(lines) + b"\0".join([string for _, string in pieces if string]))
+
+
+def source_digest(path: str) -> str | None:
+    """Of a Python file, without its comments and blank lines."""
+    return computed(path, _hash_source)
+
+
+_name_of = operator.attrgetter("name")
+
+
+def below(
+    root: str, skip: Callable[[str], bool] = lambda name: False
+) -> Iterator[tuple[str, Signature]]:
+    """The files in a folder, by relative path and in a fixed order. Links are followed."""
+    pending = [""]
+    seen: set[str] = set()
+    while pending:
+        folder = pending.pop()
+        with os.scandir(os.path.join(root, folder)) as listing:
+            items = sorted(listing, key=_name_of)
+        for item in items:
+            if item.name in ("__pycache__", ".git") or skip(item.name):
+                continue
+            if item.is_file():
+                yield folder + item.name, Signature.of(item.stat())
+            elif item.is_dir() and (not item.is_symlink() or _first(seen, item.path)):
+                pending.append(f"{folder}{item.name}/")
+
+
+def _first(seen: set[str], link: str) -> bool:
+    target = os.path.realpath(link)
+    is_first = target not in seen
+    seen.add(target)
+    return is_first
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder or "."))
+    except (OSError, ValueError):
+        return []
+
+
+def mapped() -> set[str]:
+    """The files that this process has loaded. One that is gone ends with " (deleted)"."""
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        return {line[line.find("/") : -1] for line in maps if "/" in line}
+
+
+def loaded_with(name: str) -> list[str]:
+    """The loaded libraries of that name, and those that they name, but for installed ones."""
+    others = {path for path in mapped() if not path.startswith("/memfd:")}
+    found = sorted(path for path in others if f"/{name}" in path)
+    others = {p for p in others if "-packages/" not in p and not p.startswith(("/usr/", "/lib"))}
+    for path in found:  # grows on the way
+        if path in others and (state := signature(path)) and state.size < 64 << 20:
+            with open(path, "rb") as file:
+                data = file.read()
+            for other in sorted(others - {*found}):
+                stem, suffix, _ = os.path.basename(other).partition(".so")
+                found += [other] if suffix and os.fsencode(f"\0{stem}.so") in data else []
+    return found

@@ -1,0 +1,1 @@
+"""Watches a running compile for the files, variables and programs that it uses."""

@@ -1,0 +1,207 @@
+"""Notices the processes that observed code starts.
+
+A Python child, or a fork, observes itself and appends what it finds to a file of its parent's.
+Any other program is judged by its command line.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+from kernelcache._host import environment, imports
+from kernelcache._host.memory_file import memory_file
+from kernelcache._inputs import states
+from kernelcache._inputs.manifest import Input, Manifest
+from kernelcache._inputs.observe import observations, watchers
+from kernelcache._inputs.observe.observations import Observation, action
+from kernelcache._inputs.programs.commands import Command
+
+# Private: the file to which a Python child reports, and the folder in which the compile began.
+REPORT = "_KERNELCACHE_REPORT"
+_SITE = os.path.join(os.path.dirname(__file__), "site")
+
+
+def send(path: str, found: Manifest) -> None:
+    lists = [
+        [*found.inputs.values()],
+        found.outputs.before,
+        sorted(found.outputs.optional),
+        found.untracked,
+        found.unknown_programs,
+    ]
+    with open(path, "ab", buffering=0) as file:
+        file.write(json.dumps([*lists, found.is_declared]).encode() + b"\n")
+
+
+def _report_file(observation: Observation, *, is_due: bool) -> str:
+    descriptor, manifest = memory_file(), observation.manifest
+
+    def receive() -> None:
+        with open(descriptor, "rb") as file:
+            reports = list(map(json.loads, file))
+        if is_due and not reports:
+            manifest.unknown_programs.append("a Python that ignores PYTHONPATH")
+        for inputs, made, optional, untracked, unknown_programs, is_declared in reports:
+            with observation.noting() as found:
+                for one in map(Input._make, inputs):
+                    if one.kind in states.PATHS:
+                        found.inputs[one.kind, one.subject] = one
+                    else:  # a later process can only check its own variables and packages
+                        found.add(one.kind, one.subject, one.label)
+                found.untracked += untracked
+            manifest.outputs.optional.update(p for p in optional if not manifest.outputs.holds(p))
+            manifest.outputs.update(made)
+            manifest.unknown_programs += unknown_programs
+            manifest.is_declared |= is_declared
+
+    observation.at_end.append(receive)
+    return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"
+
+
+def _starting(
+    frame: FrameType | None, words: list[Any], cwd: Any, given: Any
+) -> tuple[dict[str, str], list[Command]]:
+    """Returns the variables that the child needs besides its own."""
+    usual, added, commands = environment.snapshot(), {}, []
+    for observation in action(frame, is_program=True).observations:
+        with observation.noting() as found:
+            env = {
+                os.fsdecode(n): os.fsdecode(v) for n, v in getattr(given, "items", usual.items)()
+            }
+            if given is not None and given is not os.environ:
+                observation.environment_copies += 2 * len(env.keys() & usual.keys()) > len(usual)
+            folder = observation.path(cwd) if cwd or os.getcwd() != observation.cwd else ""
+            commands.append(command := Command(found))
+            command.add(list(map(os.fsdecode, words)), folder, env)
+            observation.at_end.append(functools.partial(_check_input, command, observation))
+            if command.starts_python:
+                added[REPORT] = f"{_report_file(observation, is_due=True)}:{observation.cwd}"
+                added["PYTHONPATH"] = ":".join(filter(None, [_SITE, env.get("PYTHONPATH")]))
+    return added, commands
+
+
+def _check_input(command: Command, observation: Observation) -> None:
+    observation.manifest.include(command.manifest)
+    if command.reading_input:
+        observation.manifest.unknown_programs.append("a compiler with its source in a pipe")
+
+
+def _wrap_popen(original: Any) -> Callable[..., Any]:
+    signature = inspect.signature(original)
+
+    def _execute_child(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        given = bound.arguments
+        words = given["args"]
+        words = [words] if isinstance(words, str | bytes | os.PathLike) else list(words)
+        given["args"] = (
+            words if not isinstance(given["args"], str | bytes | os.PathLike) else given["args"]
+        )
+        words = ["/bin/sh", "-c", *words] if given["shell"] else words
+        words = [given["executable"] or words[0], *words[1:]] if words else words
+        added, commands = _starting(sys._getframe(1), words, given["cwd"], given["env"])
+        if added:
+            given["env"] = {
+                **(environment.snapshot() if given["env"] is None else given["env"]),
+                **added,
+            }
+        vars(given["self"])["_kernelcache_commands"] = commands
+        if os.path.isfile(source := f"/proc/self/fd/{given['p2cread']}"):
+            for command in commands:
+                with open(source, "rb") as file:
+                    command.add_input(file.read())
+        return original(*bound.args, **bound.kwargs)
+
+    return _execute_child
+
+
+def _wrap_communicate(original: Any) -> Callable[..., Any]:
+    def communicate(self: Any, input: Any = None, *args: Any, **kwargs: Any) -> Any:
+        for command in vars(self).get("_kernelcache_commands", ()) if input is not None else ():
+            command.add_input(input)
+        return original(self, input, *args, **kwargs)
+
+    return communicate
+
+
+def _system(frame: FrameType, command: Any) -> None:
+    """It takes no variables, so the child's are set for C code alone until the compile ends."""
+    added = _starting(frame, ["/bin/sh", "-c", command], None, None)[0]
+    for name, value in added.items():
+        os.putenv(name, value)
+    for observation in observations.candidates() if added else ():
+        observation.at_end.append(functools.partial(_restore, added))
+
+
+def _restore(names: Mapping[str, str]) -> None:
+    usual = environment.snapshot()
+    for name in names:
+        os.putenv(name, usual[name]) if name in usual else os.unsetenv(name)
+
+
+def _spawned(frame: FrameType, path: Any, words: Any, env: Any) -> None:
+    if frame.f_globals.get("__name__") != "subprocess":
+        _starting(frame, [path, *words[1:]], None, env)
+
+
+def _forking(frame: FrameType) -> None:
+    for observation in action(frame, is_program=True).observations:
+        with observation.noting():
+            _forks.append((observation, _report_file(observation, is_due=False)))
+
+
+_forks: list[tuple[Observation, str]] = []
+
+
+def _in_fork() -> None:
+    """A fork of another thread's has nothing to do with the compile."""
+    observations.active[:] = [observation for observation, _ in _forks]
+    for observation, path in _forks:
+        observation.send = functools.partial(send, path)
+    _forks.clear()
+
+
+os.register_at_fork(after_in_parent=_forks.clear, after_in_child=_in_fork)
+
+
+def _watch_processes(module: Any) -> None:
+    start = module.BaseProcess.start
+
+    @functools.wraps(start)
+    def started(process: Any) -> None:
+        if observations.active:
+            method = process._start_method or sys.modules["multiprocessing"].get_start_method()
+            for observation in action(sys._getframe(1)).observations if method != "fork" else ():
+                observation.manifest.unknown_programs.append(f"a process by {method}")
+        start(process)
+
+    module.BaseProcess.start = started
+
+
+AUDITED: dict[str, Callable[..., None]] = {
+    "os.system": _system,
+    "os.posix_spawn": _spawned,
+    "os.exec": _spawned,
+    "os.fork": _forking,
+}
+
+
+@functools.cache
+def _watch_multiprocessing() -> None:
+    imports.when_imported("multiprocessing.process", _watch_processes)
+
+
+def install(undo: contextlib.ExitStack) -> None:
+    _watch_multiprocessing()
+    for name, wrap in (("_execute_child", _wrap_popen), ("communicate", _wrap_communicate)):
+        original = getattr(subprocess.Popen, name)
+        undo.enter_context(watchers.replaced(subprocess.Popen, name, wrap(original)))

@@ -1,0 +1,172 @@
+"""Decides which running compile an action belongs to, from the stack of the thread that acts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from kernelcache._inputs.files import packages
+from kernelcache._inputs.manifest import Manifest
+from kernelcache._model.errors import cause
+
+if TYPE_CHECKING:
+    from kernelcache._inputs.python.scan import Scan
+
+_T = TypeVar("_T")
+# What these open is code, which a scan counts.
+_IMPORTERS = ("importlib._bootstrap", "_frozen_importlib", "zipimport")
+# What these read serves only themselves.
+_SELF_CONTAINED = {
+    *("tempfile", "logging", "warnings", "traceback", "sysconfig", "gettext", "locale", "site"),
+    *("platform", "uuid", "getpass", "ctypes.util", "_pytest", "os.makedirs", "shutil.rmtree"),
+    *("pathlib.mkdir", "posixpath.realpath", "pathlib.resolve", "posixpath.expanduser"),
+}
+# Only these parts of torch and JAX read files for their caller.
+_LOADERS = ("torch.serialization", "torch._ops", "torch.jit", "torch.utils.cpp_extension")
+
+_ADAPTERS = "kernelcache._adapters."
+# Our functions that stand in for a library's, and work for their caller as it would.
+_STAND_INS = ("_execute_child", "started")
+
+# What each memoised function has read, by its code. A later call gets the answer with no read.
+memo_reads: dict[CodeType, Manifest] = {}
+
+
+class Observation:
+    """With a `scan`, only the code that it found is observed: a signal handler is no input.
+
+    What a compiler package reads is in its adapter's key, so it does not count. The programs
+    that it starts count `with_compilers`. With `only_programs`, nothing but programs counts.
+    """
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        scan: Scan | None = None,
+        *,
+        words: Collection[str] = (),
+        memos: Collection[CodeType] = (),
+        only_programs: bool = False,
+        with_compilers: bool = False,
+    ) -> None:
+        self.manifest, self.scan, self.memos = manifest, scan, memos
+        self.only_programs, self.with_compilers = only_programs, with_compilers or only_programs
+        # The strings in its code and arguments.
+        self.words = {*words, *(scan.strings if scan else ())}
+        self.cwd, self._earlier_threads = os.getcwd(), set(sys._current_frames())
+        # The module and the name of each class or function, and the code of each string.
+        self.unpickled: list[tuple[str, str]] = []
+        self.evaluated: list[CodeType] = []
+        # Each place that went through all variables, and each copy of them that a program got.
+        self.environment_loops: list[tuple[int, int]] = []
+        self.environment_copies = 0
+        # Checks for when the compile has ended.
+        self.at_end: list[Callable[[], None]] = []
+        # In a child process: sends what was noted to the process that compiles.
+        self.send: Callable[[Manifest], None] | None = None
+
+    def covers(self, frame: FrameType | None, *, is_own_thread: bool) -> bool:
+        """`frame` is the code that acts, or None where a library's function was called directly."""
+        if not is_own_thread and self.scan is not None and self.scan.has_queue:
+            return True
+        if frame is None or self.scan is None:
+            is_new = threading.get_ident() not in self._earlier_threads
+            return is_own_thread or is_new or (self.scan is not None and self.scan.has_pool)
+        return self.scan.may_run(frame, self.evaluated)
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[Manifest]:
+        """Yields a manifest for one action. A fault in the block costs a miss, and not the job."""
+        found = Manifest()
+        found.outputs = self.manifest.outputs
+        found.unknown_programs = self.manifest.unknown_programs
+        try:
+            yield found
+        except Exception as error:
+            found.untracked.append(f"observing it raised {cause(error)}")
+        # Code that waits for a file looks again and again, and goes on with what it saw last.
+        again = {name: one for name, one in found.inputs.items() if name[0] in ("exists", "folder")}
+        self.manifest.inputs.update(again)
+        self.manifest.include(found)
+        if self.send is not None:
+            self.send(found)
+        for code in self._memos_at_work() if found.inputs or found.untracked else ():
+            known = memo_reads.setdefault(code, Manifest())
+            known.inputs.update(found.inputs)
+            known.untracked += found.untracked
+            known.unknown_programs += found.unknown_programs
+
+    def _memos_at_work(self) -> Collection[CodeType]:
+        if here.get() is not self:  # another thread may work for any of them
+            return self.memos
+        frame: FrameType | None = sys._getframe()
+        running = []
+        while frame is not None and self.memos:
+            running += [frame.f_code] if frame.f_code in self.memos else []
+            frame = frame.f_back
+        return running
+
+    def path(self, path: object) -> str:
+        """As a manifest lists it. A relative path counts from where the compile began."""
+        text = os.fsdecode(path or ".")  # type: ignore[arg-type]
+        return text if os.getcwd() == self.cwd else os.path.join(os.getcwd(), text)
+
+
+here: ContextVar[Observation | None] = ContextVar("observation", default=None)
+active: list[Observation] = []
+
+
+def candidates() -> list[Observation]:
+    """This thread's own, or else all that it may be working for."""
+    own = here.get()
+    return [own] if own in active else list(active)
+
+
+def call(function: Callable[[], _T]) -> _T:
+    """Calls observed code. What kernelcache reads in any other frame of its own is ignored."""
+    return function()
+
+
+class Action(NamedTuple):
+    observations: list[Observation]
+    # The code that acts, and the library functions through which it does, as "os" and "os.walk".
+    frame: FrameType | None
+    through: dict[str, FrameType]
+
+
+def action(frame: FrameType | None, *, is_program: bool = False) -> Action:
+    """What `frame` is doing, and for whom."""
+    through: dict[str, FrameType] = {}
+    owner = None
+    while frame is not None and frame.f_code is not call.__code__:
+        module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        is_import = module.startswith(_IMPORTERS) and not name.endswith("get_data")
+        own = here.get()
+        if is_program and module.startswith(_ADAPTERS) and own in active and own.only_programs:
+            return Action([own], None, through)  # the adapter has had a library start it
+        if is_import or (module.startswith("kernelcache.") and name not in _STAND_INS):
+            return Action([], None, {})
+        if (owner := packages.opaque(module)) is None or owner in packages.COMPILERS:
+            break
+        top = module.partition(".")[0]
+        through |= dict.fromkeys((module, top, f"{top}.{name}"), frame)
+        frame = frame.f_back
+    else:
+        frame, owner = None, None
+    is_framework = "jax" in through or ("torch" in through and through.keys().isdisjoint(_LOADERS))
+    if is_framework or not through.keys().isdisjoint(_SELF_CONTAINED):
+        return Action([], None, {})
+    wanted = [
+        observation
+        for observation in candidates()
+        if (is_program or not observation.only_programs)
+        and (owner is None or (is_program and observation.with_compilers))
+        and observation.covers(None if owner else frame, is_own_thread=here.get() is observation)
+    ]
+    return Action(wanted, frame, through)

@@ -1,0 +1,149 @@
+"""Notes in a manifest what a compile reads while it runs, with no declaration."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import glob
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
+
+from kernelcache._host.settings.config import setting
+from kernelcache._inputs.manifest import Manifest
+from kernelcache._inputs.observe import children, observations, watchers
+from kernelcache._inputs.observe.observations import Observation, active, memo_reads
+from kernelcache._inputs.programs import commands
+from kernelcache._inputs.states import EXISTS, FILE, FOLDER
+
+if TYPE_CHECKING:
+    from kernelcache._inputs.python.scan import Scan
+
+_audited = watchers.AUDITED | children.AUDITED
+_guard = threading.RLock()
+_installed = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def observe(manifest: Manifest, scan: Scan | None = None, **options: Any) -> Iterator[Observation]:
+    """The options are those of Observation."""
+    observation = Observation(manifest, scan, **options)
+    manifest.modules |= scan.modules if scan else set()
+    _begin(observation)
+    try:
+        with setting(observations.here, observation):
+            yield observation
+    finally:
+        with _guard:
+            if observation in active:
+                active.remove(observation)
+            if not active:
+                _installed.close()
+        _end(observation)
+        for code in memo_reads.keys() & observation.memos:
+            manifest.include(memo_reads[code])
+            manifest.unknown_programs += memo_reads[code].unknown_programs
+        manifest.settle()
+
+
+def _begin(observation: Observation) -> None:
+    _listen()
+    with _guard:
+        if not active:
+            _installed.close()  # a fork may have inherited them
+            watchers.install(_installed)
+            children.install(_installed)
+        active.append(observation)
+
+
+def _end(observation: Observation) -> None:
+    with observation.noting() as found:
+        watchers.add_environment_loops(observation, found)
+        watchers.add_imported_modules(observation, found)
+    while observation.at_end:
+        with observation.noting():
+            observation.at_end.pop(0)()
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if active and event in _audited and (frame := sys._getframe().f_back):
+        _audited[event](frame, *args)
+
+
+@functools.cache
+def _listen() -> None:
+    """An audit hook cannot be removed, so a process that only hits never gets one."""
+    sys.addaudithook(_audit)
+    os.register_at_fork(after_in_child=lambda: globals().update(_guard=threading.RLock()))
+
+
+def _around() -> list[Observation]:
+    """Those that this thread works for. One that calls cached functions may use any thread."""
+    own = observations.here.get()
+    return [
+        one
+        for one in observations.candidates()
+        if one.covers(None, is_own_thread=one is own) or (one.scan and one.scan.recipes)
+    ]
+
+
+def report(manifest: Manifest) -> None:
+    """An inner compile's inputs are inputs of the compile around it, whether it hit or not."""
+    for observation in _around() if manifest.inputs or manifest.untracked else ():
+        with observation.noting() as found:
+            found.include(manifest)
+
+
+def declare(path: str) -> None:
+    for observation in _around():
+        with observation.noting() as found:
+            add_declared(found, observation.path(path))
+            observation.manifest.is_declared = True
+
+
+def add_declared(manifest: Manifest, path: str) -> None:
+    """A file, all the files in a folder, or those that match a pattern."""
+    manifest.is_declared = True
+    if os.path.isdir(path):
+        commands.add_folder(manifest, path)
+    elif glob.has_magic(path) and not os.path.exists(path):
+        for folder in glob.glob(os.path.dirname(path), recursive=True) or ["."]:
+            manifest.add(FOLDER, folder)
+        for match in glob.glob(path, recursive=True):
+            add_declared(manifest, match)
+    else:
+        manifest.add(FILE, path)
+
+
+def observe_this_process() -> None:
+    """In a Python that a compile has started. Its modules are inputs too."""
+    path, _, cwd = os.environ[children.REPORT].partition(":")
+    observation = Observation(Manifest())
+    observation.cwd, observation.send = cwd, functools.partial(children.send, path)
+
+    def evaluated(_frame: FrameType, code: CodeType) -> None:
+        if code.co_filename[:1] != "<" and watchers.is_input(code.co_filename):
+            with observation.noting() as found:
+                found.add(FILE, observation.path(code.co_filename))
+
+    def importing(_frame: FrameType, name: str, extension: str | None, *_: object) -> None:
+        with observation.noting() as found:
+            if extension and watchers.is_input(extension):
+                found.add(FILE, extension)
+            # A new module could hide this one, or be the optional one that was missing.
+            is_own = name.partition(".")[0] in (*sys.stdlib_module_names, "kernelcache")
+            for folder in () if is_own else filter(watchers.is_input, sys.path):
+                for end in ("", ".py"):
+                    found.add(
+                        EXISTS, observation.path(os.path.join(folder, *name.split(".")) + end)
+                    )
+
+    children.send(path, Manifest())
+    _audited.update({"exec": evaluated, "import": importing})
+    observations.here.set(observation)
+    _begin(observation)
+    atexit.register(_end, observation)

@@ -1,0 +1,116 @@
+"""The folders and files that a compiler's flags name."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Collection, Sequence
+
+from kernelcache._model.patterns import pattern
+
+_FOLDER = ("-isystem", "-iquote", "-idirafter", "-I", "--include-path", "--system-include")
+_HEADER = ("-include", "-imacros", "--pre-include")
+_LIBRARY_FOLDER = ("-L", "--library-path")
+_MORE_FLAGS = ("@", "-optf", "--options-file")
+# It may stand inside another option, as in -Xcompiler=-Wall,-Ifolder. nvcc takes lists too.
+_PATH_OPTION = pattern(
+    rf"""(?<![^\s,="'])({"|".join((*_FOLDER, *_LIBRARY_FOLDER, *_HEADER, *_MORE_FLAGS))})"""
+    r"""([=\s]*)("[^"]+"|'[^']+'|[^\s,"']+(?:,[^-\s,"'][^\s,"']*)*)"""
+)
+_IN_DEFINITION = pattern(r"""(?<![^\s,=])-D\s*\w+=[^\s"']*(?:["'][^"'\n]*)?\Z""")
+_LIBRARY = pattern(r"(?<![^\s,=])-l\s*(:?)([\w.+-]+)")
+_INPUT = pattern(r"""[^\s,="']+\.(?:a|o|so|c|cc|cpp|cu|ptx|cubin|bc)(?:\.\d+)*(?![^\s,"'])""")
+
+_WITH_PATH = pattern(rf"({'|'.join((*_FOLDER, *_LIBRARY_FOLDER, *_HEADER))})(=?)(.*)", re.DOTALL)
+# The linker copies these. A shared library's path may end up in the output, so it cannot move.
+_COPIED = (".a", ".o", ".cubin")
+HOST_COMPILER = ("-ccbin", "--compiler-bindir")
+
+
+def _paths(match: re.Match[str]) -> list[str]:
+    return [match[3][1:-1]] if match[3][0] in "\"'" else match[3].split(",")
+
+
+def with_paths(text: str, change: Callable[[str], str]) -> str:
+    """The flags with `change` applied to each path. A path inside a -D is part of the code."""
+
+    def changed(match: re.Match[str]) -> str:
+        if _IN_DEFINITION.search(text, 0, match.start()):
+            return match[0]
+        quote = match[3][0] if match[3][0] in "\"'" else ""
+        paths = ",".join(change(path) for path in _paths(match))
+        return f"{match[1]}{match[2]}{quote}{paths}{quote}"
+
+    return _PATH_OPTION.sub(changed, text)
+
+
+def with_folders(
+    words: Sequence[str], spell: Callable[[str], str], files: Collection[str] = ()
+) -> list[str]:
+    """The arguments, with `spell` applied to the folder of each absolute path that is only read.
+
+    `files` are further words that name such a file.
+    """
+
+    def changed(option: str, path: str) -> str:
+        if not path.startswith("/"):
+            return path
+        if option in (*_FOLDER, *_LIBRARY_FOLDER):
+            is_list = ",/" in path and not os.path.exists(path)
+            return ",".join(map(spell, re.split(",(?=/)", path) if is_list else [path]))
+        if option in (*_HEADER, *HOST_COMPILER) or path in files or path.endswith(_COPIED):
+            return f"{spell(os.path.dirname(path))}/{os.path.basename(path)}"
+        return path
+
+    return [
+        found[1] + found[2] + changed(found[1], found[3])
+        if (found := _WITH_PATH.fullmatch(word))
+        else changed(before, word)
+        for before, word in zip(["", *words], words, strict=False)
+    ]
+
+
+def quoted(word: str) -> str:
+    """An argument as `Flags` reads it, which takes a space for the end of a path."""
+    if " " not in word:
+        return word
+    if (found := _WITH_PATH.fullmatch(word)) and os.path.exists(found[3]):
+        return f'{found[1]}{found[2]}"{found[3]}"'
+    return f'"{word}"' if os.path.exists(word) else word
+
+
+class Flags:
+    """`text` includes the flags in option files, and `files` are those and what gets linked.
+
+    `libraries` are the names of the files that -l may stand for.
+    """
+
+    def __init__(self, text: str, cwd: str) -> None:
+        self.text, self._cwd = text, cwd
+        self.folders: list[str] = []
+        self.headers: list[str] = []
+        self.files: list[str] = []
+        self.library_folders: list[str] = []
+        self.libraries: list[str] = []
+        self._read(text)
+        self.files += [os.path.join(cwd, path) for path in _INPUT.findall(self.text)]
+        for is_exact, name in _LIBRARY.findall(self.text):
+            names = [name] if is_exact else [f"lib{name}.so", f"lib{name}.a"]
+            # The driver's library differs on each host, and is only linked by name.
+            self.libraries += names if name != "cuda" else ()
+
+    def _read(self, text: str) -> None:
+        for match in _PATH_OPTION.finditer(text):
+            option, paths = match[1], [os.path.join(self._cwd, path) for path in _paths(match)]
+            if option in _FOLDER:
+                self.folders += paths
+            elif option in _HEADER:
+                self.headers += _paths(match)
+            elif option in _LIBRARY_FOLDER:
+                self.library_folders += paths
+            for path in paths if option in _MORE_FLAGS else ():
+                if path not in self.files and os.path.isfile(path):
+                    self.files.append(path)
+                    with open(path, errors="replace") as file:
+                        self.text += "\n" + (more := file.read())
+                    self._read(more)

@@ -1,0 +1,1 @@
+"""Plain data that all other packages share: keys, reasons, entries and events."""

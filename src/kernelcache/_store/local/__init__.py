@@ -1,0 +1,1 @@
+"""The cache folder: its files, locks and limits."""

@@ -1,0 +1,1 @@
+"""Choosing the fastest of several candidates, and storing the choice."""
