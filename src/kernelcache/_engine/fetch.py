@@ -138,7 +138,7 @@ def _matching(store: Store, key: Key, whys: list[str]) -> Iterator[tuple[Found, 
         return
     manifest, seen = Manifest.decode(first.entry.payload(MANIFEST), key.places), {latest.name}
     if changes := manifest.changes():
-        whys.append(changes)
+        whys.append(str(changes))
     elif found := store.get(latest):
         yield found._replace(link=first.entry), manifest
     else:

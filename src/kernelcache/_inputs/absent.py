@@ -9,9 +9,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from kernelcache._host.settings.config import settings
 from kernelcache._inputs.states import EXISTS, PROGRAM, VARIABLE
-from kernelcache._model.explain import ABSENT
 
 if TYPE_CHECKING:
     from kernelcache._inputs.manifest import Input
@@ -36,11 +34,3 @@ def of_toolchain(gone: list[Input]) -> list[Input]:
             or (one.kind == VARIABLE and one.subject in _SEARCH_PATHS and compilers)
         )
     ]
-
-
-def reason(toolchain: list[Input]) -> str:
-    """Empty if the user trusts the recorded toolchain."""
-    if not toolchain or settings().trust_toolchain:
-        return ""
-    remedy = "KERNELCACHE_TRUST_TOOLCHAIN=1 uses what was built with it elsewhere"
-    return f"{toolchain[0].label} {ABSENT} ({remedy})"

@@ -17,14 +17,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from kernelcache._host.collector import collector_paused
+from kernelcache._host.settings.config import settings
 from kernelcache._inputs import absent, files, states
 from kernelcache._inputs.file_groups import FileGroup, grouped
 from kernelcache._inputs.files import roots
 from kernelcache._inputs.outputs import Outputs
 from kernelcache._inputs.states import DEFAULT, EXISTS, FILE, PATHS, PROGRAM
-from kernelcache._model import explain
 from kernelcache._model.errors import BadEntry
 from kernelcache._model.key import to_json
+from kernelcache._model.reason import Cause, Reason
 
 _WORDS = {PROGRAM: "compiler", EXISTS: "file"}
 _name_of = operator.itemgetter(0, 1)
@@ -112,8 +113,8 @@ class Manifest:
             )
         self.unknown_programs = []
 
-    def changes(self) -> str:
-        """Which inputs are no longer as they were, in the words of a reason."""
+    def changes(self) -> Reason | None:
+        """Which inputs are no longer as they were, if any."""
         groups, others = self._checked or grouped(list(self.inputs.values()))
         listed = others + [one for g in groups if not g.is_unchanged() for one in g.inputs]
         # Code may name a path outright, and then reads the same place after a move.
@@ -132,8 +133,10 @@ class Manifest:
         for one, now in changed.items():
             if one.label not in old:
                 old[one.label], new[one.label] = one.state, now
-        rest = explain.explain(*({n: s for n, s in side.items() if s} for side in (old, new)))
-        return "; ".join(filter(None, [absent.reason(toolchain), rest]))
+        rest = Reason.between(*({n: s for n, s in side.items() if s} for side in (old, new)))
+        if toolchain and not settings().trust_toolchain:
+            return Reason(Cause.NO_TOOLCHAIN, toolchain[0].label, rest.changes if rest else ())
+        return rest
 
     def encode(self, places: Sequence[str] = ()) -> bytes:
         listed = sorted(self.inputs.values())

@@ -57,14 +57,18 @@ class CompileEvent:
     in_layer: bool = False  # a disk hit that a read-only layer served
     remote_failure: str = ""  # why it had to do without the remote
     candidate: bool = False  # a compile that an autotuner asked for
+    cause: str = ""  # the code behind `reason`, a `Cause`. Events of older releases have none.
+    changed: tuple[str, ...] = ()  # the names of the inputs that differ, the likeliest first
 
     def as_dict(self) -> dict[str, Any]:
         fields = dict(vars(self))
         if self.own_ms is None:
             del fields["own_ms"]
-        for name in ("job", "in_layer", "remote_failure", "candidate"):
+        for name in ("job", "in_layer", "remote_failure", "candidate", "cause", "changed"):
             if not fields[name]:
                 del fields[name]
+        if self.changed:
+            fields["changed"] = list(self.changed)
         return fields
 
     def __str__(self) -> str:

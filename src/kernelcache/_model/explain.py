@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from kernelcache._model.patterns import pattern
 from kernelcache._model.redact import masked
@@ -43,10 +43,13 @@ def _differ(one: str | None, other: str | None) -> bool:
 
 
 def explain(old: Mapping[str, str], new: Mapping[str, str]) -> str:
-    names = differences(old, new)
-    said = [describe(name, old.get(name), new.get(name)) for name in names[:_MOST]]
-    if len(names) > _MOST:
-        said.append(f"and {len(names) - _MOST} more")
+    return in_words([(name, old.get(name), new.get(name)) for name in differences(old, new)])
+
+
+def in_words(changes: Sequence[tuple[str, str | None, str | None]]) -> str:
+    said = [describe(*change) for change in changes[:_MOST]]
+    if len(changes) > _MOST:
+        said.append(f"and {len(changes) - _MOST} more")
     return "; ".join(said)
 
 
