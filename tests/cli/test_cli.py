@@ -2,19 +2,18 @@
 
 import json
 import os
-import pty
 import shutil
 import subprocess
 import sys
 import time
 
 import pytest
-from click.testing import CliRunner
+from command_line import cli, data, in_terminal
 from harness import Project, needs
 
 import kernelcache
-from kernelcache._cli import events, main, summary
 from kernelcache._model import explain
+from kernelcache._reports import events, summary
 
 PROGRAM = """
     import sys, kernelcache, probe, helper
@@ -35,32 +34,6 @@ PROGRAM = """
 """
 HOSTILE = "[bold red]x[/] :smile: \x1b[2J\x1b]0;title\x07\n\u202e\x9b\ud800 \u00e9"
 REPORTING = ["stats", "why", "ls", "gc", "clear", "verify"]
-
-
-def cli(*args, status=0):
-    result = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
-
-
-def data(*args, status=0):
-    return json.loads(cli(*args, "--json", status=status))
-
-
-def in_terminal(project, *args, typed=b"", **env):
-    ours, theirs = pty.openpty()
-    env = project.env | {"TERM": "xterm", "COLUMNS": "200", "NO_COLOR": ""} | env
-    command = [sys.executable, "-m", "kernelcache", *args]
-    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=env):
-        os.close(theirs)
-        os.write(ours, typed)
-        said = b""
-        try:
-            while chunk := os.read(ours, 65536):
-                said += chunk
-        except OSError:  # the terminal has closed
-            os.close(ours)
-    return said.decode()
 
 
 def write_program(project):

@@ -10,7 +10,8 @@ import pytest
 from click.testing import CliRunner
 from harness import HAS_GPU, needs
 
-from kernelcache._cli import checks, main
+from kernelcache._cli import main
+from kernelcache._reports.health import checks
 
 
 @pytest.fixture

@@ -15,7 +15,13 @@ from kernelcache._cli import main
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 ENTRIES = [FIXTURES / "entry-v1", *sorted(FIXTURES.glob("folder-v1/entries-v1/*/*"))]
 
-for _name in ("bundles", "cleanup", "entries", "history", "report"):  # while it is instrumented
+for _name in (
+    "shipping.bundles",
+    "cleanup",
+    "entries",
+    "history",
+    "report",
+):  # while it is instrumented
     importlib.import_module(f"kernelcache._cli.{_name}")
 
 

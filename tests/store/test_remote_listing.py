@@ -8,9 +8,9 @@ from harness import needs
 from hosts import Fleet, reason
 from test_remote import PATIENT, each_store
 
-from kernelcache._cli.remote_tier import MAX_HEADERS
 from kernelcache._model import entry as entries
 from kernelcache._model.key import Key
+from kernelcache._reports.entries.remote_tier import MAX_HEADERS
 from kernelcache._store.local.directory import Directory
 
 pytestmark = needs("obstore", "redis")

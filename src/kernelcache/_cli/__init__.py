@@ -8,6 +8,7 @@ import click
 
 import kernelcache
 from kernelcache._host.settings import settings_file
+from kernelcache._reports.failure import Failure
 
 # Command -> the module that defines it, loaded on demand so that `run` starts quickly.
 _COMMANDS = {
@@ -25,11 +26,11 @@ _COMMANDS = {
     "clear": "cleanup",
     "verify": "cleanup",
     "doctor": "doctor",
-    "bundle": "bundles",
-    "import": "bundles",
-    "push": "remote",
-    "pull": "remote",
-    "keygen": "remote",
+    "bundle": "shipping.bundles",
+    "import": "shipping.bundles",
+    "push": "shipping.remote",
+    "pull": "shipping.remote",
+    "keygen": "shipping.remote",
 }
 
 
@@ -49,6 +50,12 @@ class _Commands(click.Group):
             meant = close[0] if close else f"run -- {shlex.join(args)}"
             ctx.fail(f"No such command {args[0]!r}. Did you mean `kernelcache {meant}`?")
         return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except Failure as failure:
+            raise click.ClickException(failure.message) from None
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:

@@ -7,21 +7,23 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import click
 
-from kernelcache._cli import folder, options, output, remote_tier, remote_trim, tiers, transfers
+from kernelcache._cli import options, output
 from kernelcache._cli.output import counted
+from kernelcache._cli.shipping import remote_trim, transfers
 from kernelcache._host.settings.config import settings
-from kernelcache._model.entry import Entry, Header, stages_address
+from kernelcache._model.entry import Entry
 from kernelcache._model.errors import BadEntry, cause
 from kernelcache._model.key import Address
+from kernelcache._reports.entries import folder, remote_tier, tiers
+from kernelcache._reports.entries.removal import named
+from kernelcache._reports.failure import refuse_bad_variables
 from kernelcache._store.local import evicted, listing, trim
 from kernelcache._store.local.directory import ENTRIES, Directory
 
-# A shorter word, such as "add", is a mistyped name sooner than a key.
-_MIN_KEY = 4
 # So many digits are no function's name.
 _KEY = re.compile("[0-9a-f-]{13,}")
 
@@ -95,7 +97,7 @@ def gc(
     if of_remote:
         remote_trim.gc(max_size, max_files, older_than, dry_run=dry_run, as_json=as_json)
         return
-    options.refuse_bad_variables("max_size", "max_files")
+    refuse_bad_variables("max_size", "max_files")
     directory = folder.current()
     try:
         removal, left = trim.trim(
@@ -128,7 +130,7 @@ def rm(names: tuple[str, ...], withdraws: bool, dry_run: bool, as_json: bool) ->
     files = folder.entry_files(directory)
     headers = [header for _, header in folder.headers(directory, files) if header]
     if not withdraws:
-        chosen = _select(directory.path, files, headers, names)
+        chosen = named(directory.path, files, headers, names)
         _report(directory, _remove(directory, chosen, dry_run), as_json, dry_run)
         return
     with remote_tier.connected(to_write=not dry_run) as remote:
@@ -139,7 +141,7 @@ def rm(names: tuple[str, ...], withdraws: bool, dry_run: bool, as_json: bool) ->
         if not all(_KEY.fullmatch(os.path.basename(name)) for name in names):
             headers += [header for _, header in remote.headers(only_there) if header]
         files += [listing.File(0, item.size, "", item.address.name) for item in only_there]
-        chosen = _select(f"{directory.path} or {remote.name}", files, headers, names)
+        chosen = named(f"{directory.path} or {remote.name}", files, headers, names)
         there = [listed[file.name] for file in chosen if file.name in listed]
         if not dry_run:
             remote.remove(there)
@@ -148,35 +150,6 @@ def rm(names: tuple[str, ...], withdraws: bool, dry_run: bool, as_json: bool) ->
         output.line(f"{verb} {counted(len(there), 'entry')} from {remote.name}.")
     removal = _remove(directory, [file for file in chosen if file.name in here], dry_run)
     _report(directory, removal, as_json, dry_run, more={"withdrawn": len(there)})
-
-
-def _select(
-    place: str, files: list[listing.File], headers: Iterable[Header], names: Iterable[str]
-) -> list[listing.File]:
-    """The entries that the names and keys mean, and the shortcuts that would then dangle."""
-    by_op: dict[str, list[str]] = {}
-    targets: dict[str, str] = {}
-    for header in headers:
-        by_op.setdefault(header.op, []).append(header.address.name)
-        if header.points_to:
-            targets[header.address.name] = header.points_to.name
-    chosen: set[str] = set()
-    for name in names:
-        ops = [name] if name in by_op else list(filter(options.matcher(name, strict=True), by_op))
-        if ops:
-            named = [entry for op in ops for entry in by_op[op]]
-            # Another function may have compiled the same kernel first, and named it.
-            chosen.update(named, (targets[entry] for entry in named if entry in targets))
-        elif len(name) >= _MIN_KEY and (found := folder.with_key(name, files)):
-            chosen.add(found.name)
-        else:
-            similar = sorted(filter(options.matcher(name), by_op))[:5]
-            raise output.Failure(
-                f"no function or key in {place} matches {name!r}. Nothing was deleted.",
-                *([f"Similar functions: {', '.join(similar)}"] if similar else []),
-            )
-    chosen |= {stages_address(one).name for one in map(Address.parse, chosen) if one}
-    return [file for file in files if file.name in chosen or targets.get(file.name) in chosen]
 
 
 @click.command()

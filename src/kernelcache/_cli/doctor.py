@@ -8,12 +8,14 @@ from typing import Any
 
 import click
 
-from kernelcache._cli import checks, fit, output, sharing_checks
-from kernelcache._cli.checks import FAULT, OK, WARNING, Finding
+from kernelcache._cli import fit, output
 from kernelcache._host import environment
 from kernelcache._host.settings import config
 from kernelcache._host.settings.quantities import as_typed
 from kernelcache._model.errors import cause
+from kernelcache._reports.health import checks
+from kernelcache._reports.health import sharing as sharing_checks
+from kernelcache._reports.health.checks import FAULT, OK, WARNING, Finding
 from kernelcache._store.tiers import directory_of
 
 # In the order of the output.

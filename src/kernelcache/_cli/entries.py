@@ -5,53 +5,21 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import click
 
-from kernelcache._cli import folder, options, output, tiers
-from kernelcache._cli.catalogue import Catalogue
-from kernelcache._cli.kernels import cubins
-from kernelcache._cli.kernels.contents import PROBLEMS, contents_of
-from kernelcache._cli.kernels.cubins import FIGURES, Kernel
-from kernelcache._cli.tiers import Stored
+from kernelcache._cli import options, output
 from kernelcache._host.settings.config import settings
-from kernelcache._model.entry import RESULT, Entry, Header
-from kernelcache._model.key import arguments_in
+from kernelcache._model.entry import RESULT, Entry
+from kernelcache._reports.entries import folder, tiers
+from kernelcache._reports.entries.catalogue import Catalogue
+from kernelcache._reports.entries.names import matcher
+from kernelcache._reports.entries.rows import Row
+from kernelcache._reports.kernels import cubins
+from kernelcache._reports.kernels.contents import PROBLEMS, contents_of
+from kernelcache._reports.kernels.cubins import FIGURES, Kernel
 
-# The kind of an entry whose header cannot be read.
-DAMAGED = "damaged"
 _MAX_PROBLEMS = 10
-
-
-class Row(NamedTuple):
-    """An entry in a listing. The fields are those of `ls --json`."""
-
-    entry: str
-    kind: str
-    op: str
-    dsl: str
-    key: str
-    target: str
-    bytes: int
-    cost_ms: float
-    used: float
-    # The cache folder, a layer, a bundle or the remote.
-    tier: str
-
-    @classmethod
-    def of(cls, stored: Stored, header: Header | None) -> Row:
-        header = header or Header(stored.address, kind=DAMAGED)
-        key, target = arguments_in(header.inputs), header.inputs.get("target", "")
-        about = (header.kind, header.op, header.dsl, key, target)
-        return cls(
-            stored.address.digest,
-            *about,
-            stored.size,
-            header.cost_ms,
-            stored.used,
-            stored.tier.name,
-        )
 
 
 @click.command()
@@ -96,17 +64,17 @@ def _chosen(words: tuple[str, ...], *, of_remote: bool, full: bool) -> Iterable[
         raise click.UsageError(f"expected {'' if of_remote else 'one bundle and '}one name at most")
     first = words[0] if words else None
     if of_remote:
-        from kernelcache._cli.remote_tier import connected
+        from kernelcache._reports.entries.remote_tier import connected
 
         with connected(to_write=False) as remote:
-            return remote.survey(options.matcher(first), full=full)
+            return remote.survey(matcher(first), full=full)
     if first and (
         len(words) == 2 or os.path.isfile(first) or re.search(r"/|\.(bundle|kcb)$", first)
     ):
         found, words = tiers.BundleTier(tiers.open_bundle(first)).listed(), words[1:]
     else:
         found = tiers.listed(tiers.local())
-    matches = options.matcher(words[0] if words else None)
+    matches = matcher(words[0] if words else None)
     return (one for one in tiers.described(found) if matches(one[1].op if one[1] else ""))
 
 

@@ -19,12 +19,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from kernelcache._cli import output
-from kernelcache._cli.checks import FAULT, OK, WARNING, Finding
 from kernelcache._host.adapters import table
 from kernelcache._host.memory_file import memory_file
 from kernelcache._host.settings.config import configure, origins, settings
 from kernelcache._inputs import programs
 from kernelcache._model.errors import Unsupported, cause
+from kernelcache._reports.health.checks import FAULT, OK, WARNING, Finding
 
 # torch takes a minute to import from a cold network file system.
 _TIMEOUT = 300

@@ -6,8 +6,11 @@ import dataclasses
 
 import click
 
-from kernelcache._cli import events, folder, options, output
+from kernelcache._cli import options, output
 from kernelcache._model.event import CompileEvent, Outcome
+from kernelcache._reports import events
+from kernelcache._reports.entries import folder
+from kernelcache._reports.entries.names import matcher
 
 # About a line for the arguments or a value, and three for a reason.
 _MAX_WIDTH, _MAX_REASON = 100, 300
@@ -30,7 +33,7 @@ def why(
     NAME is a part of a function's name, or a pattern. Errors and hits that had to trace
     are shown too.
     """
-    matches = options.matcher(name)
+    matches = matcher(name)
     found = events.latest(
         folder.current(),
         limit,

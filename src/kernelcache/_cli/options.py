@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import datetime
-import fnmatch
-import functools
 import re
 import time
 from collections.abc import Callable
 
 import click
 
-from kernelcache._cli import output
-from kernelcache._host import environment
-from kernelcache._host.settings import given, parse_job, quantities
+from kernelcache._host.settings import parse_job, quantities
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -61,30 +57,3 @@ remote_option = click.option(
 full_option = click.option(
     "--full", is_flag=True, help="With --remote, read every header, however many there are."
 )
-
-
-def refuse_bad_variables(*settings: str) -> None:
-    """A job goes on without such a setting. A command would act on what was not meant."""
-    for bad in given.read().problems:
-        if bad.setting in settings:
-            raise output.Failure(environment.redactor().text(f"bad {bad.text}."))
-
-
-def matcher(name: str | None, *, strict: bool = False) -> Callable[[str], bool]:
-    """Whether NAME means an op: it is a pattern, or a part of the op's name.
-
-    With `strict`, the part must be whole words, so that `gemm` does not delete `gemm_sm90`.
-    It then also means "tuning of gemm", and the kernel that Helion generates from `gemm`.
-    """
-
-    @functools.cache
-    def matches(op: str) -> bool:
-        if name is None or op == name or fnmatch.fnmatchcase(op, name):
-            return True
-        if strict:
-            return bool(
-                name and re.search(rf"(^|[.:]|^tuning of |_helion_){re.escape(name)}($|[.:])", op)
-            )
-        return name.lower() in op.lower()
-
-    return matches

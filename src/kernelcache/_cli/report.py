@@ -6,10 +6,14 @@ import re
 
 import click
 
-from kernelcache._cli import events, folder, options, output, page, page_kernels
-from kernelcache._cli.summary import Summary
+from kernelcache._cli import options, output
 from kernelcache._model.errors import cause
 from kernelcache._model.event import Outcome
+from kernelcache._reports import events
+from kernelcache._reports.entries import folder
+from kernelcache._reports.page import kernels as page_kernels
+from kernelcache._reports.page import render as page
+from kernelcache._reports.summary import Summary
 
 # A browser stays quick with a few thousand bars. The totals count every event.
 _MAX_DRAWN = 2000

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from kernelcache._cli import output, tiers
+from kernelcache._cli import output
 from kernelcache._host.environment import RUN_USES
 from kernelcache._host.settings.config import settings
 from kernelcache._model.key import Address
+from kernelcache._reports.entries import tiers
 from kernelcache._store import bundle
 from kernelcache._store.local import uses
 from kernelcache._store.local.directory import Directory

@@ -12,13 +12,14 @@ from typing import NamedTuple, NoReturn
 
 import click
 
-from kernelcache._cli import events, output
+from kernelcache._cli import output
 from kernelcache._cli.run_bundle import Uses
-from kernelcache._cli.summary import Summary
 from kernelcache._engine.sinks.summary import summarise
 from kernelcache._host.settings.config import RUN_EVENTS, settings
 from kernelcache._jobs import supervisor
 from kernelcache._model.errors import cause
+from kernelcache._reports import events
+from kernelcache._reports.summary import Summary
 from kernelcache._store import bundle
 
 # A job may compile without end, and the counts still cover all.

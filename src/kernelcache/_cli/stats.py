@@ -9,13 +9,16 @@ from typing import Any
 
 import click
 
-from kernelcache._cli import events, folder, metrics, options, output
+from kernelcache._cli import options, output
 from kernelcache._cli.output import counted, duration
-from kernelcache._cli.summary import Summary
 from kernelcache._host.settings.config import settings
 from kernelcache._host.settings.quantities import as_typed
 from kernelcache._model.entry import RESULT
 from kernelcache._model.errors import cause
+from kernelcache._reports import events, metrics
+from kernelcache._reports.entries import folder
+from kernelcache._reports.entries.names import matcher
+from kernelcache._reports.summary import Summary
 from kernelcache._store.local import listing, tally
 from kernelcache._store.local.directory import ENTRIES, Directory
 
@@ -88,13 +91,13 @@ def stats(
 
 
 def _of_remote(*, full: bool, prometheus: bool, as_json: bool) -> None:
-    from kernelcache._cli.remote_tier import connected
+    from kernelcache._reports.entries.remote_tier import connected
 
     with connected(to_write=False) as remote:
         found = (
             [(stored, None) for stored in remote.listed()]
             if prometheus
-            else remote.survey(options.matcher(None), full=full)
+            else remote.survey(matcher(None), full=full)
         )
     size, times = sum(one.size for one, _ in found), [one.used for one, _ in found if one.used]
     if prometheus:

@@ -1,0 +1,71 @@
+"""`bundle` and `import`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from typing import Any
+
+import click
+
+from kernelcache._cli import output
+from kernelcache._cli.output import counted
+from kernelcache._cli.shipping import transfers
+from kernelcache._model.errors import cause
+from kernelcache._reports import events
+from kernelcache._reports.entries import tiers
+from kernelcache._reports.entries.selection import EXACTLY, Selection
+from kernelcache._store.bundle import BadBundle, why_not
+from kernelcache._store.local.directory import Directory
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False))
+@transfers.selection_options
+@output.json_option
+def bundle(file: str, as_json: bool, **selection: Any) -> None:
+    """Write the cache, or a part of it, to one file.
+
+    NAME is a part of a function's name, or a pattern. Shortcuts go with their entries.
+    """
+    transfer = transfers.start()
+    if age := selection["used_within"]:
+        _refuse_if_layers_served(transfer.directory, time.time() - age)
+    addresses = Selection(**selection).addresses(transfer)
+    try:
+        count = transfer.pack(file, output.progress(addresses, "Packing"))
+        size = os.path.getsize(file)
+    except (BadBundle, OSError) as error:
+        raise output.Failure(f"cannot write the bundle {file}: {why_not(error)}.") from None
+    said = f"Wrote {counted(count, 'entry')} ({output.size(size)}) to {file}."
+    transfers.finish(transfer, said, {"entries": count, "bytes": size}, as_json)
+
+
+def _refuse_if_layers_served(directory: Directory, since: float) -> None:
+    if count := sum(event.in_layer for event in events.read(directory, since)):
+        raise output.Failure(
+            f"read-only layers served {counted(count, 'hit')} in that time, and --used-within "
+            f"would leave their entries out. {EXACTLY}"
+        )
+
+
+@click.command("import")
+@click.argument("file", type=click.Path())
+@output.json_option
+def import_(file: str, as_json: bool) -> None:
+    """Merge a bundle into the cache. The status is 1 if an entry is left out."""
+    transfer, source = transfers.start(), tiers.open_bundle(file)
+    transfers.warn_if_too_much(source.status.st_size, len(source))
+    added = 0
+    try:
+        for address in output.progress(list(source), "Importing"):
+            read = functools.partial(source.get, address)
+            added += transfer.merge(address, read, source.size(address))
+    except OSError as error:
+        raise output.Failure(
+            f"cannot copy from {file} to {transfer.directory.path} ({cause(error)})."
+        ) from None
+    present = len(source) - added - len(transfer.problems)
+    said = f"Imported {counted(added, 'entry')} from {file}; {present:,} already here."
+    transfers.finish(transfer, said, {"imported": added, "present": present}, as_json)

@@ -1,0 +1,1 @@
+"""Lists, finds and selects the entries of every tier."""

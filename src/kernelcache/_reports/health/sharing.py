@@ -1,0 +1,79 @@
+"""The doctor's checks of layers, keys and the remote. What is not set up is not mentioned."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+
+from kernelcache._host.settings import PUBLIC_KEY
+from kernelcache._host.settings.config import settings
+from kernelcache._reports import words
+from kernelcache._reports.health.checks import FAULT, OK, WARNING, Finding
+from kernelcache._store import layers, signing
+from kernelcache._store.bundle import BadBundle, Bundle, why_not
+from kernelcache._store.local.directory import ENTRIES
+from kernelcache._store.remote.backend import Unavailable
+from kernelcache._store.remote.link import LEASE, READ, WRITE, Link
+
+_REMEDIES = {
+    READ: "Check KERNELCACHE_REMOTE, the network, and the credentials in the store's variables.",
+    "list": "Check that the bucket exists, and allow listing it: `pull` and fetching ahead do.",
+    WRITE: "Allow writing and deleting, or set KERNELCACHE_REMOTE_MODE=read.",
+    LEASE: "The store needs conditional writes, or racing hosts each compile.",
+}
+
+
+def read_only() -> Iterator[Finding]:
+    now = settings()
+    for path in now.read_only:
+        try:
+            layer = layers.opened(path, checks_signatures=bool(now.trusted_keys))
+        except (BadBundle, OSError) as error:
+            remedy = "Replace it, or drop it from KERNELCACHE_READ_ONLY."
+            yield Finding("read-only", FAULT, f"{path}: {why_not(error)}", remedy)
+            continue
+        if isinstance(layer, Bundle):
+            yield Finding("read-only", OK, f"{path} holds {words.counted(len(layer), 'entry')}")
+        elif os.access(f"{path}/{ENTRIES}", os.R_OK | os.X_OK):
+            yield Finding("read-only", OK, f"{path} is a cache folder")
+        else:
+            remedy = "Name the folder that was KERNELCACHE_DIR, and make it readable."
+            yield Finding("read-only", WARNING, f"{path} has no entries that can be read", remedy)
+
+
+def keys() -> Iterator[Finding]:
+    now = settings()
+    try:
+        if now.signing_key:
+            public = signing.Signer(now.signing_key).public
+            yield Finding("keys", OK, f"new entries are signed for {PUBLIC_KEY}{public.hex()}")
+        if now.trusted_keys:
+            count = len(signing.verifiers(now.trusted_keys))
+            detail = f"entries from elsewhere need a signature. Trusted keys: {count}"
+            yield Finding("keys", OK, detail)
+    except signing.KeyProblem as problem:
+        yield Finding("keys", FAULT, str(problem), "`kernelcache keygen` makes a pair of keys.")
+
+
+def remote() -> Iterator[Finding]:
+    now = settings()
+    if now.remote is None:
+        return
+    use = READ
+    try:
+        link = Link(now)
+        link.probe(READ)
+        started = time.perf_counter()
+        link.probe(READ)  # the first has paid for the connection
+        took = words.duration((time.perf_counter() - started) * 1e3)
+        use = "list"
+        next(link.listing("0" * 16), None)
+        for use in (WRITE, LEASE) if link.writes else ():
+            link.probe(use)
+    except Unavailable as error:
+        status = WARNING if use == LEASE else FAULT
+        yield Finding("remote", status, f"cannot {use} {now.remote}: {error}", _REMEDIES[use])
+    else:
+        able = "read and written" if link.writes else "read"
+        yield Finding("remote", OK, f"{now.remote} can be {able}, and answers in {took}")

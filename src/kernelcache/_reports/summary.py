@@ -1,0 +1,176 @@
+"""Sums events, in all and for each function."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import re
+from collections.abc import Collection
+from typing import Any
+
+from kernelcache._model import explain
+from kernelcache._model.event import Outcome
+from kernelcache._model.key import ARGUMENT
+from kernelcache._model.spent import PHASES, TUNING, Spent
+from kernelcache._reports.events import Brief
+from kernelcache._reports.words import duration
+
+# A second compile is a second shape. A third starts to look like a habit.
+MIN_RECOMPILES = 2
+# Bounds memory where every reason is different.
+_MAX_CAUSES = 100
+
+_HITS = (Outcome.DISK_HIT.value, Outcome.REMOTE_HIT.value, Outcome.WAITED.value)
+LAYER_HIT = "layer_hit"
+# Takes apart what `explain.describe` put together.
+_SUBJECT = re.compile(r"(?!the )(.+?) (?:was .*, now .*|changed|is (?:now )?\w+)")
+_NO_CAUSE = re.compile(r"and \d+ more|no shortcut: .*")
+
+
+@functools.lru_cache(maxsize=1024)
+def causes(reason: str) -> tuple[str, ...]:
+    """What a reason blames, without the values: `argument n`, `quack/utils.py`."""
+    found = []
+    for part in reason.split("; "):
+        if part.startswith(ARGUMENT):
+            found.append(ARGUMENT + part[len(ARGUMENT) :].partition(" ")[0])
+        elif subject := _SUBJECT.fullmatch(part):
+            found.append(subject[1])
+        elif part and not _NO_CAUSE.fullmatch(part):
+            found.append(part)
+    return tuple(dict.fromkeys(found))
+
+
+class Function:
+    def __init__(self, op: str, dsl: str) -> None:
+        self.op, self.dsl = op, dsl
+        self.outcomes: dict[str, int] = collections.defaultdict(int)
+        self.causes: dict[str, int] = collections.defaultdict(int)
+        self.compiled = self.recompiled = 0
+        self.spent, self.saved_ms = Spent(), 0.0
+
+    @property
+    def hits(self) -> int:
+        return sum(self.outcomes.get(outcome, 0) for outcome in _HITS)
+
+    def blamed(self) -> str:
+        return max(self.causes, key=self.causes.__getitem__, default="unknown")
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "op": self.op,
+            "dsl": self.dsl,
+            **_sums([self]),
+        }
+
+
+def _sums(functions: Collection[Function]) -> dict[str, Any]:
+    spent = Spent(function.spent for function in functions)
+    times = {"wall": spent.total, **spent.phases(), "saved": sum(f.saved_ms for f in functions)}
+    return {
+        "compiled": sum(function.compiled for function in functions),
+        "hits": sum(function.hits for function in functions),
+        **{f"{name}_ms": round(ms, 3) for name, ms in times.items()},
+    }
+
+
+class Summary:
+    def __init__(self) -> None:
+        self._functions: dict[str, Function] = {}
+        # By outcome or LAYER_HIT, and by whether the hit needed a trace.
+        self.hits: dict[tuple[str, bool], int] = collections.defaultdict(int)
+        self.remote_failures = 0
+
+    def add(self, event: Brief) -> None:
+        (_, op, dsl, outcome, compiled, reason, _, compile, wait, saved, trace, load, own,
+         _, in_layer, remote_failed, is_candidate, _) = event  # fmt: skip
+        function = self._functions.get(op)
+        if function is None:
+            function = self._functions[op] = Function(op, dsl)
+        function.outcomes[outcome] += 1
+        function.spent.add(
+            own, trace, compile, wait, load, tuned=compiled and op.startswith(TUNING)
+        )
+        function.saved_ms += saved
+        self.remote_failures += remote_failed
+        if outcome in _HITS:
+            self.hits[LAYER_HIT if in_layer else outcome, trace > 0] += 1
+        if compiled:
+            function.dsl = dsl
+            function.compiled += 1
+            if not (is_candidate or reason.startswith(explain.FIRST)):
+                function.recompiled += 1
+                for cause in causes(reason):
+                    if cause in function.causes or len(function.causes) < _MAX_CAUSES:
+                        function.causes[cause] += 1
+
+    def costliest(self) -> list[Function]:
+        return sorted(self._functions.values(), key=lambda function: -function.spent.total)
+
+    def compilers(self) -> list[dict[str, Any]]:
+        """The sums for each `dsl`, the costliest first."""
+        groups: dict[str, list[Function]] = {}
+        for function in self._functions.values():
+            groups.setdefault(function.dsl, []).append(function)
+        found = [{"dsl": dsl, **_sums(functions)} for dsl, functions in groups.items()]
+        return sorted(found, key=lambda sums: -sums["wall_ms"])
+
+    def recompiling(self) -> list[Function]:
+        found = [function for function in self.costliest() if function.recompiled >= MIN_RECOMPILES]
+        return sorted(found, key=lambda function: -function.recompiled)
+
+    def totals(self) -> dict[str, Any]:
+        functions = self._functions.values()
+
+        def count(outcome: Outcome) -> int:
+            return sum(function.outcomes.get(outcome.value, 0) for function in functions)
+
+        sums = _sums(functions)
+        compiled, hits = sums.pop("compiled"), sums.pop("hits")
+        return {
+            "compiled": compiled,
+            "disk_hits": count(Outcome.DISK_HIT),
+            "remote_hits": count(Outcome.REMOTE_HIT),
+            "waited": count(Outcome.WAITED),
+            "lock_timeouts": count(Outcome.LOCK_TIMEOUT),
+            "uncacheable": count(Outcome.UNCACHEABLE),
+            "errors": count(Outcome.ERROR),
+            "layer_hits": sum(n for (tier, _), n in self.hits.items() if tier == LAYER_HIT),
+            "shortcut_hits": sum(n for (_, traced), n in self.hits.items() if not traced),
+            "traced_hits": sum(n for (_, traced), n in self.hits.items() if traced),
+            "remote_failures": self.remote_failures,
+            "hit_rate": round(hits / (hits + compiled), 4) if hits + compiled else None,
+            **sums,
+        }
+
+    def time_table(self) -> tuple[list[str], list[list[str]]]:
+        """Titles, and a row for each compiler and for the total. Empty phases are left out."""
+        total = {"dsl": "total", **_sums(self._functions.values())}
+        phases = [phase for phase in PHASES if total[f"{phase}_ms"]]
+        rows = [
+            [
+                sums["dsl"],
+                *(f"{sums[name]:,}" for name in ("compiled", "hits")),
+                *(duration(ms) if (ms := sums[f"{p}_ms"]) else "" for p in (*phases, "wall")),
+            ]
+            for sums in (*self.compilers(), total)
+        ]
+        return ["compiler", "compiles", "hits", *phases, "spent"], rows
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            **self.totals(),
+            "compilers": self.compilers(),
+            "functions": [function.as_dict() for function in self.costliest()],
+            "recompiling": [_recompiling(function) for function in self.recompiling()],
+        }
+
+
+def _recompiling(function: Function) -> dict[str, Any]:
+    cause = function.blamed()
+    return {
+        "op": function.op,
+        "compiled": function.compiled,
+        "cause": cause,
+        "argument": cause.removeprefix(ARGUMENT) if cause.startswith(ARGUMENT) else None,
+    }
