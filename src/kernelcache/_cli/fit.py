@@ -22,7 +22,7 @@ from kernelcache._cli import output
 from kernelcache._host.adapters import table
 from kernelcache._host.memory_file import memory_file
 from kernelcache._host.settings.config import configure, origins, settings
-from kernelcache._inputs import programs
+from kernelcache._inputs.files import executables
 from kernelcache._model.errors import Unsupported, cause
 from kernelcache._reports.health.checks import FAULT, OK, WARNING, Finding
 
@@ -54,10 +54,10 @@ def adapters() -> Iterator[Finding]:
 
 
 def _stand_in() -> Finding:
-    ours, real = programs.stand_in(), programs.real_nvcc()
+    ours, real = executables.stand_in(), executables.real_nvcc()
     if ours is None:
         return Finding(
-            "nvcc", OK, f"{programs.STAND_IN} is not installed, so DeepGEMM is not cached"
+            "nvcc", OK, f"{executables.STAND_IN} is not installed, so DeepGEMM is not cached"
         )
     absent = "" if shutil.which(real) else ", which is absent"
     return Finding("nvcc", OK, f"{ours} stands in for {real}{absent}")

@@ -29,7 +29,7 @@ from kernelcache._host.settings import given, parse_path, parse_target, settings
 from kernelcache._host.settings.config import PREFIX, settings
 from kernelcache._host.target import current as current_target
 from kernelcache._host.target import gpu_model
-from kernelcache._inputs import programs
+from kernelcache._inputs.files import executables
 from kernelcache._jobs import launch
 from kernelcache._model.errors import Uncacheable, cause
 
@@ -46,12 +46,12 @@ def variables() -> dict[str, str]:
 
 def for_deepgemm() -> dict[str, str]:
     """DeepGEMM starts nvcc from C++, so it gets ours. That runs any that the user has chosen."""
-    ours, chosen = programs.stand_in(), os.environ.get(_DEEPGEMM_NVCC, "")
+    ours, chosen = executables.stand_in(), os.environ.get(_DEEPGEMM_NVCC, "")
     # DeepGEMM puts the path in a shell command without quotes.
     if not ours or ours != shlex.quote(ours) or "nvcc" not in settings().adapters:
         return {}
-    is_users = chosen and os.path.basename(chosen) != programs.STAND_IN
-    theirs = {programs.CHOSEN_NVCC: os.path.abspath(chosen)} if is_users else {}
+    is_users = chosen and os.path.basename(chosen) != executables.STAND_IN
+    theirs = {executables.CHOSEN_NVCC: os.path.abspath(chosen)} if is_users else {}
     return {_DEEPGEMM_NVCC: ours, **theirs}
 
 

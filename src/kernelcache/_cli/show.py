@@ -9,8 +9,8 @@ import click
 
 from kernelcache._cli import output
 from kernelcache._inputs.absent import TOOLCHAIN_FILE
+from kernelcache._inputs.kinds import FILE
 from kernelcache._inputs.manifest import Input
-from kernelcache._inputs.states import FILE
 from kernelcache._model.entry import Entry
 from kernelcache._reports.entries import folder
 from kernelcache._reports.entries.catalogue import Catalogue

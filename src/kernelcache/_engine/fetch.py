@@ -19,8 +19,8 @@ from kernelcache._host.messages import warn_once
 from kernelcache._host.settings.config import settings
 from kernelcache._inputs.files import digests, packages
 from kernelcache._inputs.inputs import Inputs
+from kernelcache._inputs.kinds import HOST, PROGRAM
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.states import HOST, PROGRAM
 from kernelcache._model import entry as entries
 from kernelcache._model.errors import BadEntry, Miss, Uncacheable, cause
 from kernelcache._model.event import Outcome

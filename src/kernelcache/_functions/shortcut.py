@@ -19,12 +19,12 @@ from kernelcache._host.settings.config import careful, setting
 from kernelcache._inputs.arguments import Arguments
 from kernelcache._inputs.files import roots
 from kernelcache._inputs.inputs import Inputs
+from kernelcache._inputs.kinds import PATHS, PLACE
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.python.found import Found
 from kernelcache._inputs.python.kept import Scans
 from kernelcache._inputs.python.ownership import opaque_package_of
 from kernelcache._inputs.python.recipe import Recipe, StandIn, outline
-from kernelcache._inputs.states import PATHS, PLACE
 from kernelcache._model import explain
 from kernelcache._model.errors import CompileForbidden, Miss, Uncacheable
 from kernelcache._model.key import Key

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from kernelcache._inputs.states import EXISTS, PROGRAM, VARIABLE
+from kernelcache._inputs.kinds import EXISTS, PROGRAM, VARIABLE
 
 if TYPE_CHECKING:
     from kernelcache._inputs.manifest import Input

@@ -10,7 +10,7 @@ from kernelcache._host.collector import collector_paused
 from kernelcache._inputs import files
 from kernelcache._inputs.absent import TOOLCHAIN_FILE
 from kernelcache._inputs.files import digests
-from kernelcache._inputs.states import FILE
+from kernelcache._inputs.kinds import FILE
 
 if TYPE_CHECKING:
     from kernelcache._inputs.manifest import Input

@@ -8,10 +8,10 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from kernelcache._inputs import states
+from kernelcache._inputs import kinds
 from kernelcache._inputs.files import packages
+from kernelcache._inputs.files.executables import FOR_THIS_HOST, identify
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.programs import FOR_THIS_HOST, identify
 from kernelcache._model.errors import Uncacheable
 from kernelcache._model.key import ARGUMENT, Key, digest, to_json
 from kernelcache._model.redact import shown_variable
@@ -49,7 +49,7 @@ class Inputs:
 
     def file(self, path: StrPath) -> None:
         """By its content, or by its absence."""
-        self.manifest.add(states.FILE, os.fspath(path))
+        self.manifest.add(kinds.FILE, os.fspath(path))
 
     def folder(self, path: StrPath) -> str:
         """For `key`: a folder that may lie elsewhere next time, such as one for headers.
@@ -80,15 +80,15 @@ class Inputs:
         compilers.add_run(self.manifest, (), flags, "", {}).add_text(text, "")
 
     def variable(self, name: str) -> None:
-        self.manifest.add(states.VARIABLE, name)
+        self.manifest.add(kinds.VARIABLE, name)
 
     def program(self, *programs: StrPath, name: str = "") -> None:
         """Paths, or names on PATH. Wrappers and a compiler's own tools count with each."""
         for program in map(str, programs):
             self.places.append(program)
-            self.manifest.add(states.PROGRAM, program, name and f"compiler {name}")
+            self.manifest.add(kinds.PROGRAM, program, name and f"compiler {name}")
             if FOR_THIS_HOST.search(identify(program).scripts):
-                self.manifest.add(states.HOST, "CPU", "CPU features")
+                self.manifest.add(kinds.HOST, "CPU", "CPU features")
 
     def package(self, name: str) -> None:
         """An importable top-level package or module, by the content of its files."""
@@ -113,7 +113,7 @@ class Inputs:
         parts = dict(self._parts)
         for one in self.manifest.inputs.values():
             # These go in the manifest, which can trust a compiler that is absent.
-            if one.kind in (states.PROGRAM, states.HOST):
+            if one.kind in (kinds.PROGRAM, kinds.HOST):
                 continue
             if one.label in parts:  # two files may have one name
                 parts[one.label] = digest(f"{parts[one.label]} {one.state}")[:32]
@@ -124,5 +124,5 @@ class Inputs:
     def as_manifest(self) -> Manifest:
         """A value that was found during the compile only tells its entry from the key's others."""
         for name, text in self._parts.items():
-            self.manifest.add(states.VALUE, digest(name + text)[:32], name)
+            self.manifest.add(kinds.VALUE, digest(name + text)[:32], name)
         return self.manifest

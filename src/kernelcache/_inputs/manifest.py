@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 
 from kernelcache._host.collector import collector_paused
 from kernelcache._host.settings.config import settings
-from kernelcache._inputs import absent, files, states
+from kernelcache._inputs import absent, files, kinds
 from kernelcache._inputs.file_groups import FileGroup, grouped
 from kernelcache._inputs.files import roots
+from kernelcache._inputs.kinds import DEFAULT, EXISTS, FILE, PATHS, PROGRAM
 from kernelcache._inputs.outputs import Outputs
-from kernelcache._inputs.states import DEFAULT, EXISTS, FILE, PATHS, PROGRAM
 from kernelcache._model.errors import BadEntry
 from kernelcache._model.key import to_json
 from kernelcache._model.reason import Cause, Reason
@@ -68,7 +68,7 @@ class Manifest:
                 self.outputs.noted_early.add((kind, subject))
             word = _WORDS.get(kind, kind)
             label = label or f"{word} {os.path.basename(subject.rstrip('/')) or '.'}"
-            self.inputs[kind, subject] = Input(kind, subject, states.OF[kind](subject), label)
+            self.inputs[kind, subject] = Input(kind, subject, kinds.OF[kind](subject), label)
 
     def add_left_behind(self, path: str) -> None:
         """For a path in a result. If the compile made it, a hit needs it to be as it is now."""
@@ -78,7 +78,7 @@ class Manifest:
         for kind, subject in [(EXISTS, path), *((FILE, one) for one in inner or [path])]:
             label = f"its output {os.path.basename(subject)}"
             self.inputs.pop((DEFAULT, subject), None)
-            self.inputs[kind, subject] = Input(kind, subject, states.OF[kind](subject), label)
+            self.inputs[kind, subject] = Input(kind, subject, kinds.OF[kind](subject), label)
 
     def include(self, other: Manifest) -> None:
         for name, found in list(other.inputs.items()):
@@ -100,7 +100,7 @@ class Manifest:
                 del self.inputs[name]
             elif one.kind in (FILE, EXISTS) and not one.state and self.outputs.holds(one.subject):
                 del self.inputs[name]
-                if state := states.OF[FILE](one.subject):
+                if state := kinds.OF[FILE](one.subject):
                     self.inputs[DEFAULT, one.subject] = one._replace(kind=DEFAULT, state=state)
         for path in sorted(self.outputs.optional):
             if not os.access(path, os.F_OK):
@@ -122,7 +122,7 @@ class Manifest:
         changed = {
             one: now
             for one in (*listed, *earlier, *self._seconds)
-            if (now := states.OF[one.kind](one.subject)) != one.state
+            if (now := kinds.OF[one.kind](one.subject)) != one.state
             and (now or one.kind != DEFAULT)
         }
         toolchain = absent.of_toolchain([one for one, now in changed.items() if not now])
@@ -164,7 +164,7 @@ class Manifest:
         else:
             self._move(listed, zip(earlier, places, strict=True), then, now)
         self._checked = grouped(self.inputs.values())
-        if not {one.kind for one in self._checked[1]} <= states.OF.keys():
+        if not {one.kind for one in self._checked[1]} <= kinds.OF.keys():
             raise BadEntry("its manifest is of a later release")
 
     def _move(

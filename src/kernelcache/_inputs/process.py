@@ -8,7 +8,7 @@ from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 from kernelcache._host import environment, target
-from kernelcache._inputs import programs
+from kernelcache._inputs.files import executables
 from kernelcache._model.key import digest
 
 LOG_LEVEL_QUERIES = ("isEnabledFor", "getEffectiveLevel")
@@ -68,7 +68,7 @@ class ProcessInputs:
         if self._queries:
             found["GPU model"] = target.gpu_model(self._queries)
         if self._uses_nvrtc:
-            found["compiler nvrtc"] = programs.nvrtc()
+            found["compiler nvrtc"] = executables.nvrtc()
         return found
 
     def _read_variables(self, variables: Mapping[str, str]) -> dict[str, str]:

@@ -31,7 +31,8 @@ def start(environment: Mapping[str, str]) -> None:
 def _work() -> None:
     from kernelcache._engine import fetch  # noqa: F401 (it connects digests to the folder)
     from kernelcache._engine.artifact import MANIFEST
-    from kernelcache._inputs import file_groups, programs, states
+    from kernelcache._inputs import file_groups, kinds
+    from kernelcache._inputs.files import executables
     from kernelcache._inputs.manifest import Input
     from kernelcache._store.local.lock import Got
     from kernelcache._store.opening import open_store
@@ -43,15 +44,15 @@ def _work() -> None:
         manifests: set[bytes] = set()
         for entry in _bundled() if got is Got.AT_ONCE else ():
             if "compiler nvrtc" in entry.header.parts:
-                programs.nvrtc()
+                executables.nvrtc()
             if entry.header.kind != entries.MANIFEST or len(manifests) == _MAX_MANIFESTS:
                 continue
             if (data := entry.payload(MANIFEST)) not in manifests:
                 manifests.add(data)
                 groups, others = file_groups.grouped(map(Input._make, json.loads(data)["inputs"]))
                 for one in others:
-                    if one.kind == states.PROGRAM:
-                        programs.identify(one.subject)
+                    if one.kind == kinds.PROGRAM:
+                        executables.identify(one.subject)
                 for group in groups:
                     group.is_unchanged()
 

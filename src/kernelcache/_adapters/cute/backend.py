@@ -28,8 +28,8 @@ from kernelcache._engine.compiles import serve
 from kernelcache._engine.lookup import Lookup, current
 from kernelcache._host import imports
 from kernelcache._host.settings.config import setting
+from kernelcache._inputs.kinds import HOST
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.states import HOST
 from kernelcache._model.errors import cause
 from kernelcache._model.key import Address
 from kernelcache._store.local import extract

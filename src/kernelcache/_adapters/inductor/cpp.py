@@ -22,8 +22,8 @@ import torch
 from torch._inductor import async_compile, codecache, config, cpp_builder, cpu_vec_isa
 
 from kernelcache._host.settings.config import settings
+from kernelcache._inputs.files.executables import identify
 from kernelcache._inputs.process import cpu_features
-from kernelcache._inputs.programs import identify
 from kernelcache._model.key import digest
 from kernelcache._store.local import extract
 from kernelcache.adapter import (

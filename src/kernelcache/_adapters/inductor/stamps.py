@@ -16,7 +16,7 @@ from torch._inductor import config, cpu_vec_isa
 from torch._library import custom_ops, simple_registry
 
 from kernelcache._adapters.inductor import rules
-from kernelcache._inputs import states
+from kernelcache._inputs import kinds
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._model import explain
 from kernelcache._model.key import digest
@@ -124,7 +124,7 @@ def _observed(code: list[Any], found: dict[str, str]) -> Iterator[None]:
 
 def _read_now(name: str) -> str:
     kind, _, subject = name.partition(" ")
-    return (states.OF[kind](subject) or "absent") if kind in states.OF else "not known"
+    return (kinds.OF[kind](subject) or "absent") if kind in kinds.OF else "not known"
 
 
 def of_ops(names: Iterable[str], *, is_autograd: bool) -> dict[str, str]:

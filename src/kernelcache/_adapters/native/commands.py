@@ -13,9 +13,10 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
 from kernelcache._host import environment
-from kernelcache._inputs import files, programs
+from kernelcache._inputs import files
+from kernelcache._inputs.files import executables
+from kernelcache._inputs.kinds import FILE
 from kernelcache._inputs.programs import compilers, flags
-from kernelcache._inputs.states import FILE
 from kernelcache._model.errors import cause
 from kernelcache._model.key import digest, to_json
 from kernelcache._model.patterns import pattern
@@ -29,9 +30,9 @@ _CHOOSES_TARGET = pattern(r"--?(?:gencode|generate-code|(?:gpu-|offload-)?arch|(
 def _place_of_compiler(words: Sequence[str]) -> int:
     """A launcher, such as ccache or env, comes before it."""
     for index, word in enumerate(words):
-        is_launcher = word.endswith(programs.STAND_IN) or "=" in word
+        is_launcher = word.endswith(executables.STAND_IN) or "=" in word
         is_host_compiler = words[index - 1] in flags.HOST_COMPILER
-        if programs.C_COMPILER.search(word) and not (is_launcher or is_host_compiler):
+        if executables.C_COMPILER.search(word) and not (is_launcher or is_host_compiler):
             return index
     return 0
 
@@ -48,7 +49,9 @@ class Command:
         at = _place_of_compiler(words)
         named = dict.fromkeys([words[0], words[at]])
         names = [os.path.join(cwd, word) if "/" in word else word for word in named]
-        self.programs = [names[-1]] if os.path.basename(words[0]) in programs.LAUNCHERS else names
+        self.programs = (
+            [names[-1]] if os.path.basename(words[0]) in executables.LAUNCHERS else names
+        )
         inputs.program(*self.programs)
         # A compiler takes headers from the folder above its own.
         self._path = os.path.realpath(shutil.which(names[-1]) or names[-1])
@@ -62,7 +65,7 @@ class Command:
     def add_reads(self, inputs: Inputs) -> None:
         """Adds the programs, headers, libraries and variables."""
         inputs.program(*self.programs)
-        found, paths = programs.identify(*self.programs), []
+        found, paths = executables.identify(*self.programs), []
         for path in found.compilers or [self._path]:
             home, *below = path.rsplit("/", 2)
             moves = f"{home}/." == self._home and home != "/usr"

@@ -17,7 +17,7 @@ from typing import NamedTuple, NoReturn
 
 from kernelcache._adapters.native import answers, commands
 from kernelcache._host.settings.config import settings
-from kernelcache._inputs import programs
+from kernelcache._inputs.files import executables
 from kernelcache._inputs.programs import compilers
 from kernelcache._model.errors import CompileForbidden
 from kernelcache._model.patterns import pattern
@@ -217,7 +217,7 @@ def run(nvcc: str, words: list[str]) -> None:
 def main() -> None:
     words = sys.argv[1:]
     is_launcher = bool(words) and re.fullmatch(r"(.*/)?nvcc", words[0])
-    nvcc = words.pop(0) if is_launcher else programs.real_nvcc()
+    nvcc = words.pop(0) if is_launcher else executables.real_nvcc()
     try:
         run(nvcc, words)
     except _Failed as failure:

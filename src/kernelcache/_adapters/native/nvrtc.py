@@ -15,9 +15,9 @@ from kernelcache._host.settings.config import settings
 from kernelcache._inputs import files
 from kernelcache._inputs.absent import TOOLCHAIN_FILE
 from kernelcache._inputs.files import digests
+from kernelcache._inputs.kinds import FILE
 from kernelcache._inputs.manifest import Input, Manifest
 from kernelcache._inputs.programs import compilers, flags, headers
-from kernelcache._inputs.states import FILE
 from kernelcache._model.key import digest, to_json
 from kernelcache._model.patterns import pattern
 from kernelcache.adapter import Artifact, Compile, Inputs, Output, Uncacheable, cached, is_on

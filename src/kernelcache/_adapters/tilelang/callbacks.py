@@ -18,8 +18,8 @@ import tvm_ffi
 
 from kernelcache._adapters.tilelang import registry
 from kernelcache._engine import hooks
+from kernelcache._inputs.kinds import DEFAULT, FILE
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.states import DEFAULT, FILE
 from kernelcache._model.errors import Unencodable
 from kernelcache._model.key import digest, to_json
 from kernelcache.adapter import (

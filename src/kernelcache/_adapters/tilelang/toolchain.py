@@ -12,8 +12,8 @@ from tilelang import tvm
 from tilelang.contrib import cc
 
 from kernelcache._host import environment
-from kernelcache._inputs import files, programs
-from kernelcache._inputs.files import digests, packages, roots
+from kernelcache._inputs import files
+from kernelcache._inputs.files import digests, executables, packages, roots
 from kernelcache._inputs.programs import flags
 from kernelcache._model.patterns import pattern
 from kernelcache.adapter import (
@@ -76,7 +76,7 @@ def add(inputs: Inputs, compilers: Collection[str], given: Iterable[str]) -> Non
         if name.startswith(("TILELANG_", "TL_")) and now[name] and not _HARMLESS.fullmatch(name):
             inputs.variable(name)
     if "nvrtc" in compilers:
-        inputs.value("compiler nvrtc", programs.nvrtc() or _nvrtc_version())
+        inputs.value("compiler nvrtc", executables.nvrtc() or _nvrtc_version())
     if "nvcc" in compilers:
         inputs.program(f"{CUDA_HOME}/bin/nvcc")
     if compilers != {"nvrtc"}:

@@ -17,8 +17,7 @@ from kernelcache._engine.compiles import serve
 from kernelcache._engine.lookup import Lookup
 from kernelcache._host import environment
 from kernelcache._host.settings import config
-from kernelcache._inputs import programs
-from kernelcache._inputs.files import packages
+from kernelcache._inputs.files import executables, packages
 from kernelcache._model.entry import SOURCES
 from kernelcache.adapter import (
     Artifact,
@@ -108,7 +107,7 @@ def add(
     inputs.values({f"variable {name}": value for name, value in settings.items()})
     inputs.values({"target": architecture(target), "compiler triton": compiler()})
     if target.backend == "cuda":
-        inputs.value("compiler ptxas", programs.identify(_ptxas(target, of_tuning)).digest)
+        inputs.value("compiler ptxas", executables.identify(_ptxas(target, of_tuning)).digest)
 
 
 def _ptxas(target: Any, of_tuning: bool) -> str:

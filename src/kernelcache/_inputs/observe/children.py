@@ -19,7 +19,7 @@ from typing import Any
 
 from kernelcache._host import environment, imports
 from kernelcache._host.memory_file import memory_file
-from kernelcache._inputs import states
+from kernelcache._inputs import kinds
 from kernelcache._inputs.manifest import Input, Manifest
 from kernelcache._inputs.observe import observations, watchers
 from kernelcache._inputs.observe.observations import Observation, action
@@ -53,7 +53,7 @@ def _report_file(observation: Observation, *, is_due: bool) -> str:
         for inputs, made, optional, untracked, unknown_programs, is_declared in reports:
             with observation.noting() as found:
                 for one in map(Input._make, inputs):
-                    if one.kind in states.PATHS:
+                    if one.kind in kinds.PATHS:
                         found.inputs[one.kind, one.subject] = one
                     else:  # a later process can only check its own variables and packages
                         found.add(one.kind, one.subject, one.label)

@@ -14,11 +14,11 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from kernelcache._host.settings.config import setting
+from kernelcache._inputs.kinds import EXISTS, FILE, FOLDER
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.observe import children, observations, watchers
 from kernelcache._inputs.observe.observations import Observation, active, memo_reads
 from kernelcache._inputs.programs import commands
-from kernelcache._inputs.states import EXISTS, FILE, FOLDER
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.scan import Scan

@@ -16,12 +16,12 @@ from types import CodeType, FrameType
 from typing import Any
 
 from kernelcache._host.settings.config import PREFIX
-from kernelcache._inputs import files, states
+from kernelcache._inputs import files, kinds
 from kernelcache._inputs.files import packages
+from kernelcache._inputs.kinds import EXISTS, FILE, FOLDER, HOST, VARIABLE
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.observe import observations
 from kernelcache._inputs.observe.observations import Observation, action
-from kernelcache._inputs.states import EXISTS, FILE, FOLDER, HOST, VARIABLE
 
 _ONLY_LOOK = {
     *(f"genericpath.{name}" for name in ("exists", "lexists", "isfile", "isdir", "islink")),
@@ -47,7 +47,7 @@ def _note(frame: FrameType | None, kind: str, path: Any) -> None:
             name = observation.path(path)
             if (which := act.through.get("shutil.which")) and which.f_locals["path"]:
                 is_usual = which.f_locals["path"] == os.environ.get("PATH", "").split(":")
-                found.add(states.PROGRAM, os.fsdecode(which.f_locals["cmd"]) if is_usual else name)
+                found.add(kinds.PROGRAM, os.fsdecode(which.f_locals["cmd"]) if is_usual else name)
             elif name == "/proc/cpuinfo":
                 found.add(HOST, "CPU", "CPU features")
             elif is_input(name):
@@ -87,7 +87,7 @@ def _loaded(frame: FrameType, given: Any) -> None:
                 found.add(HOST, "GPU", "GPU model")
             elif not _OF_THE_SYSTEM.match(os.path.basename(name)):
                 path = observation.path(name) if "/" in name else ""
-                found.add(*((FILE, path) if path else (states.LIBRARY, name)))
+                found.add(*((FILE, path) if path else (kinds.LIBRARY, name)))
                 observation.at_end.append(functools.partial(_add_loaded, observation, path or name))
 
 
@@ -178,7 +178,7 @@ def add_environment_loops(observation: Observation, manifest: Manifest) -> None:
     if len(loops) > observation.environment_copies:
         manifest.untracked.append("it reads the whole environment")
     elif loops and (words := [w for w in observation.words if re.fullmatch(r"[A-Z_][A-Z\d_]+", w)]):
-        manifest.add(states.VARIABLES, " ".join(sorted(words)), "a variable that it copies")
+        manifest.add(kinds.VARIABLES, " ".join(sorted(words)), "a variable that it copies")
 
 
 class _Finder:
@@ -193,10 +193,10 @@ class _Finder:
         ):
             frame = frame.f_back
         if frame and frame.f_globals.get("__name__") == "importlib.util":
-            self._note(frame, states.MODULE, name)
+            self._note(frame, kinds.MODULE, name)
 
     def find_distributions(self, context: Any = None) -> list[Any]:
-        self._note(sys._getframe(1), states.PACKAGE, getattr(context, "name", None) or "")
+        self._note(sys._getframe(1), kinds.PACKAGE, getattr(context, "name", None) or "")
         return []
 
     def invalidate_caches(self) -> None: ...
@@ -212,7 +212,7 @@ def add_imported_modules(observation: Observation, manifest: Manifest) -> None:
     if observation.scan and "find_spec" in observation.scan.names:
         for name in sorted(observation.words & sys.modules.keys()):
             if packages.opaque(name) != packages.STANDARD and not name.startswith("__"):
-                manifest.add(states.MODULE, name)
+                manifest.add(kinds.MODULE, name)
 
 
 @contextlib.contextmanager

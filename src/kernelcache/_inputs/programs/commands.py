@@ -10,17 +10,18 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from kernelcache._host import environment
-from kernelcache._inputs import files, programs
+from kernelcache._inputs import files
 from kernelcache._inputs.absent import TOOLCHAIN_FILE
+from kernelcache._inputs.files import executables
+from kernelcache._inputs.kinds import EXISTS, FILE, FOLDER, HOST, PROGRAM, VARIABLE
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.programs import compilers, headers, shell
-from kernelcache._inputs.states import EXISTS, FILE, FOLDER, HOST, PROGRAM, VARIABLE
 
 _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
 _PYTHON = re.compile(r"python[\d.]*t?")
 # These run the command that follows their own arguments.
 _RUNNERS = {"env", "timeout", "nice", "nohup", "time", "stdbuf", "setsid", "taskset", "ionice"}
-_RUNNERS |= {"flock", "numactl", *programs.LAUNCHERS}
+_RUNNERS |= {"flock", "numactl", *executables.LAUNCHERS}
 # These read no file, whatever their arguments look like.
 _READ_NOTHING = {
     *("echo", "printf", "true", "false", "sleep", "expr", "seq", "dirname", "basename", "pwd"),
@@ -111,8 +112,8 @@ class Command:
         self, path: str, given: list[str], cwd: str, env: Mapping[str, str], source: str
     ) -> None:
         name, manifest = os.path.basename(path), self.manifest
-        is_compiler = programs.C_COMPILER.search(name) or name in _LINKERS
-        if any(map(programs.FOR_THIS_HOST.search, given)):
+        is_compiler = executables.C_COMPILER.search(name) or name in _LINKERS
+        if any(map(executables.FOR_THIS_HOST.search, given)):
             manifest.add(HOST, "CPU", "CPU features")
         if _PYTHON.fullmatch(name):  # it reports its own reads, unless it ignores PYTHONPATH
             options = itertools.takewhile(lambda word: word[:1] == "-" and word != "-c", given)
@@ -128,7 +129,7 @@ class Command:
                 self._add_compiler(path, given, cwd, env, source, is_wrapper=not is_opaque)
             if not is_opaque:
                 self.add([*interpreter, os.path.abspath(path), *given], cwd, env, source)
-        elif is_compiler or programs.C_COMPILER.search(os.path.realpath(path)):
+        elif is_compiler or executables.C_COMPILER.search(os.path.realpath(path)):
             self._add_compiler(path, given, cwd, env, source, is_wrapper=False)
         elif name in _RUNNERS:
             self._add_runner(name, given, cwd, dict(env), source)
@@ -182,7 +183,7 @@ class Command:
         *,
         is_wrapper: bool,
     ) -> None:
-        manifest, found = self.manifest, programs.identify(os.path.abspath(path)).compilers
+        manifest, found = self.manifest, executables.identify(os.path.abspath(path)).compilers
         if any(shell.UNKNOWN in word and word[:2] != "-D" for word in given):
             raise ValueError("it computes the compiler's flags")
         given = [word.replace(shell.UNKNOWN, "") for word in given]

@@ -6,12 +6,12 @@ import glob
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from kernelcache._inputs import files, programs
+from kernelcache._inputs import files
 from kernelcache._inputs.absent import TOOLCHAIN_FILE
-from kernelcache._inputs.files import roots
+from kernelcache._inputs.files import executables, roots
+from kernelcache._inputs.kinds import FILE, HOST, LINKED, PROGRAM, VARIABLE
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.programs import flags, headers
-from kernelcache._inputs.states import FILE, HOST, LINKED, PROGRAM, VARIABLE
 from kernelcache._model.patterns import pattern
 
 _HEADER_FOLDERS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
@@ -46,7 +46,7 @@ def add_run(
     variables: Mapping[str, str],
 ) -> headers.Search:
     """`compilers` are paths. The result takes any source that is in no file."""
-    kinds = {found[1] for path in compilers if (found := programs.C_COMPILER.search(path))}
+    kinds = {found[1] for path in compilers if (found := executables.C_COMPILER.search(path))}
     with_flags = [name for kind in kinds for name in _VARIABLES.get(kind, ())]
     for name in (*_OF_ALL, *with_flags) if compilers else ():
         manifest.add(VARIABLE, name)
@@ -63,8 +63,8 @@ def add_run(
     if "nvcc" in kinds:
         host = [*_HOST_COMPILER.findall(named.text), variables.get("NVCC_CCBIN") or "gcc"][0]
         manifest.add(PROGRAM, host)
-        compilers = [*compilers, *programs.identify(host).compilers]
-    if programs.FOR_THIS_HOST.search(named.text):
+        compilers = [*compilers, *executables.identify(host).compilers]
+    if executables.FOR_THIS_HOST.search(named.text):
         manifest.add(HOST, "CPU", "CPU features")
         if kinds & _VARIABLES.keys():
             manifest.add(HOST, "GPU", "GPU model")

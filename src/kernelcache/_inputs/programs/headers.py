@@ -17,8 +17,8 @@ from collections.abc import Iterable, Sequence
 from kernelcache._inputs import files
 from kernelcache._inputs.absent import TOOLCHAIN_FILE
 from kernelcache._inputs.files import digests
+from kernelcache._inputs.kinds import EXISTS, FILE, HEADER_SUFFIXES, HEADERS
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.states import EXISTS, FILE, HEADER_SUFFIXES, HEADERS
 from kernelcache._model.patterns import pattern
 
 # A pattern that starts with fixed text is ten times as fast, so each start has its own.

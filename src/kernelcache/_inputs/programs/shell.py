@@ -14,8 +14,8 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+from kernelcache._inputs.kinds import EXISTS, FILE, FOLDER, PROGRAM, VARIABLE
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.states import EXISTS, FILE, FOLDER, PROGRAM, VARIABLE
 
 _T = TypeVar("_T")
 UNKNOWN = "\0"

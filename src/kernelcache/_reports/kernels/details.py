@@ -8,8 +8,8 @@ from typing import Any
 
 from kernelcache._engine import reasons
 from kernelcache._engine.artifact import MANIFEST
+from kernelcache._inputs.kinds import VALUE
 from kernelcache._inputs.manifest import Input
-from kernelcache._inputs.states import VALUE
 from kernelcache._model.entry import Entry, Header
 from kernelcache._model.errors import BadEntry, cause
 from kernelcache._reports import terminal

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 
 from kernelcache._host import environment, imports, target
-from kernelcache._inputs import files, process, programs
-from kernelcache._inputs.files import digests, linked, roots
+from kernelcache._inputs import files, process
+from kernelcache._inputs.files import digests, executables, linked, roots
 from kernelcache._model.key import digest, to_json
 from kernelcache._model.redact import shown_variable
 
@@ -107,7 +107,7 @@ OF: dict[str, Callable[[str], str]] = {
     FOLDER: _folder,
     HEADERS: _headers,
     EXISTS: _exists,
-    PROGRAM: lambda name: programs.identify(name).digest,
+    PROGRAM: lambda name: executables.identify(name).digest,
     LIBRARY: lambda name: _file(library_path(name)),
     VARIABLE: _variable,
     VARIABLES: _variables,
