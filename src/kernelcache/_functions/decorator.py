@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from kernelcache._functions.shortcut import Call
     from kernelcache._model.codec import Codec
 
+    SlowPath = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, bool]]
+
     _P = ParamSpec("_P")
     _R = TypeVar("_R")
     _R_co = TypeVar("_R_co", covariant=True)
@@ -129,17 +131,36 @@ def _is_codec(codec: object) -> bool:
     )
 
 
+class _OwnMemory(Memory):
+    def __init__(self, owner: Cached) -> None:
+        super().__init__(lambda arguments: owner.function.identify(arguments))
+        self._owner = owner
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._owner, "memory")
+
+
 class Cached:
-    """The state of one cached function. Several wrappers may share it."""
+    """The state of one cached function. Several wrappers may share it.
+
+    cloudpickle copies a wrapper of `__main__` with its closure and attributes. So a wrapper reaches
+    all state through this object, which is pickled without its results and counts.
+    """
 
     def __init__(self, recipe: Recipe, op: str | None, call_type: type[Call] | None = None) -> None:
         self.recipe = recipe
         self.is_careful: Callable[[], object] = careful.get
         self._call_type = call_type
         self.totals = Totals()
-        self.memory = Memory(lambda arguments: self.function.identify(arguments))
+        self.memory = _OwnMemory(self)
+        self.first = self.memory.repeats.first
         recipe.forget = self.memory.repeats.clear
         self._op = op
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from kernelcache._model.encoding import module_name
+
+        return _received, (module_name("__main__"), self.recipe, self._op, self._call_type)
 
     @lazy
     def function(self) -> Function:
@@ -166,34 +187,32 @@ class Cached:
         self.memory.clear()
         self.totals.hits = self.totals.misses = 0
 
-    def wrapper(
-        self, call: Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, bool]] | None = None
-    ) -> Any:
-        repeats, totals, is_careful = self.memory.repeats, self.totals, self.is_careful
-        first, slow = repeats.first, call or self.call
-
-        def otherwise(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if is_careful():
-                return slow(args, kwargs)[0]
-            result = repeats.find(args, kwargs)
-            if result is not MISSING:
-                totals.hits += 1
-                return result
-            result, may_repeat = slow(args, kwargs)
-            if may_repeat:
-                repeats.add(args, kwargs, result)
+    def repeat_or_call(self, slow: SlowPath, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.is_careful():
+            return slow(args, kwargs)[0]
+        result = self.memory.repeats.find(args, kwargs)
+        if result is not MISSING:
+            self.totals.hits += 1
             return result
+        result, may_repeat = slow(args, kwargs)
+        if may_repeat:
+            self.memory.repeats.add(args, kwargs, result)
+        return result
+
+    def wrapper(self, call: SlowPath | None = None) -> Any:
+        slow = call or self.call
 
         def cached(*args: Any, **kwargs: Any) -> Any:
+            is_careful = self.is_careful  # calling an attribute directly is slower
             if not (kwargs or is_careful()):
                 try:
-                    place, kind, test, result = first[args]
+                    place, kind, test, result = self.first[args]
                     if type(args[place]) is kind and (test is None or test(args)):
-                        totals.hits += 1
+                        self.totals.hits += 1
                         return result
                 except Exception:  # new or unhashable arguments
                     pass
-            return otherwise(args, kwargs)
+            return self.repeat_or_call(slow, args, kwargs)
 
         functools.update_wrapper(cached, self.recipe.function)
         vars(cached).update(
@@ -204,3 +223,11 @@ class Cached:
             _kernelcache_cached=(self, cached),
         )
         return cached
+
+
+def _received(script: str, *fields: Any) -> Cached:
+    """Keys name a script by its file, so a worker needs the sender's name to hit its entries."""
+    from kernelcache._model import encoding
+
+    encoding.sending_script = script
+    return Cached(*fields)

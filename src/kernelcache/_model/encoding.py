@@ -35,10 +35,16 @@ _SETS: dict[type, str] = {set: "set", frozenset: "frozenset"}
 _BASES: tuple[Any, ...] = (int, float, str, bytes, tuple, frozenset)
 
 
+# In a worker of Ray or Dask: the script whose functions were sent here as those of `__main__`.
+sending_script: str | None = None
+
+
 def module_name(name: str | None) -> str:
-    """A script has one name, whether it is run, spawned or imported."""
+    """A script has one name, whether it is run, spawned, imported or sent to a worker."""
     if name not in ("__main__", "__mp_main__"):
         return name or "?"
+    if sending_script is not None:
+        return sending_script
     namespace = getattr(sys.modules.get(name), "__dict__", {})
     spec, path = namespace.get("__spec__"), namespace.get("__file__")
     if spec is not None:

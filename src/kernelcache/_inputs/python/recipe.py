@@ -55,6 +55,9 @@ class Recipe(StandIn):
         self.callers: list[object] = []
         self.forget: Callable[[], None] = lambda: None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recipe, (self.function, self.sources, self.shortcut, self.codec)
+
     def describe_to(self, scan: Scan, name: str) -> object:
         scan.sources(name, self.sources)
         if not name.startswith("root 0#"):

@@ -262,6 +262,10 @@ class Scan:
         self, parsed: bytecode.Parsed, namespace: dict[str, Any], *, was_read: bool
     ) -> None:
         path = parsed.code.co_filename
+        if path == "<dynamic-code>" and isinstance(script := namespace.get("__file__"), str):
+            # cloudpickle has replaced the file's name. The sender's key counts that file.
+            self.file(script, namespace.get("__name__"), is_loaded=True)
+            return
         state = self.file(path, namespace.get("__name__"), is_loaded=True)
         if state is not None and not bytecode.still_matches(parsed, state, was_read):
             self.give_up(
