@@ -3,7 +3,9 @@
 Each case's `value()` gives 2. After the change it gives 3, and so must the cache.
 """
 
+import opcode
 import shutil
+import sys
 import textwrap
 
 import pytest
@@ -19,6 +21,8 @@ def build(n):
 
 probe.report([build(1), build(2)])
 """
+# One that no compiler emits, and that Python 3.12 and later do not rewrite.
+NEW_OPCODE = opcode.opmap.get("RESERVED", 200)
 KNOB = "import os\nKNOB = int(os.environb[bytes.fromhex('4b4e4f42')])\n"
 
 # No file changes in these. KNOB comes from a variable that no reached string names, so only
@@ -558,3 +562,25 @@ def test_local_imports_whose_memos_lead_to_each_other(project):
         start = f"build({n})\nimport left, right\n{change}\nprobe.report("
         project.write("main.py", main.replace("probe.report(", start))
         assert project.run().result == ["3", "3"]
+
+
+def test_code_with_an_opcode_that_the_scan_does_not_know_is_not_stored(project):
+    """As a later Python has them. This one is in a function that does not run."""
+    kernel = f"""
+def rare(): pass
+raw = rare.__code__.co_code
+rare.__code__ = rare.__code__.replace(co_code=raw + bytes([{NEW_OPCODE}, 0]))
+def value(): return rare and KNOB"""
+    knob_project(project, kernel)
+    assert (project.run().result, project.entries("result")) == (["2", "2"], [])
+    assert "kernel.rare has bytecode that we cannot read" in project.reason()
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="lazy imports came with Python 3.15")
+@pytest.mark.parametrize("start", ["lazy from helper import N", "__lazy_modules__ = ['helper']"])
+def test_an_edit_behind_a_lazy_import_is_seen(start, project):
+    start += "\nfrom helper import N" * ("__" in start)
+    edit_project(project, {"helper.py": "N = 2", "kernel.py": f"{start}\ndef value(): return N"})
+    assert project.run().result == ["2", "2"]
+    project.edit("helper.py", "2", "3")
+    assert project.run().result == ["3", "3"]

@@ -7,58 +7,50 @@ import contextlib
 import functools
 import hashlib
 import marshal
-import opcode
 import re
-import sys
 import warnings
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
 from kernelcache._inputs import files
+from kernelcache._inputs.python import opcodes
+from kernelcache._inputs.python.opcodes import (
+    ATTRIBUTE,
+    CONSTANT,
+    EXTENDED,
+    FILLER,
+    FREE,
+    GLOBAL,
+    IMPORT,
+    OP,
+)
 from kernelcache._model.patterns import pattern
 
 Chain = tuple[str, ...]
 # Ends a chain that is only ever added to, as in `count += 1`.
 INCREMENT = "+="
 
-_OP = opcode.opmap
-
-
-def _ops(*names: str) -> bytes:
-    """Those that this Python has. Larger numbers stand for nothing in finished code."""
-    return bytes(_OP[name] for name in names if _OP.get(name, 256) < 256)
-
 
 def _any(ops: bytes) -> bytes:
     return b"[" + re.escape(ops) + b"]"
 
 
-_GLOBAL = _ops("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
-_FREE = _ops("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
-_ATTRIBUTE = _ops("LOAD_ATTR", "LOAD_METHOD")
-_CONSTANT = _ops("LOAD_CONST", "LOAD_SMALL_INT")
-_EXTENDED = _OP["EXTENDED_ARG"]
-_FILLER = _any(_ops("CACHE", "EXTENDED_ARG")) + b"*"
+_FILLER = _any(FILLER) + b"*"
 # `dis` takes 5 µs for an instruction, and a GEMM reaches 100,000. So we match on opcodes.
 _USE = pattern(
-    _any(_GLOBAL + _FREE)
+    _any(GLOBAL + FREE)
     + b"(?:((?:%b%b)+)|%b%b%b%b(%b))?"
     % (
-        *(_FILLER, _any(_ATTRIBUTE)),
-        _FILLER + _any(_CONSTANT),
+        *(_FILLER, _any(ATTRIBUTE)),
+        _FILLER + _any(CONSTANT),
         _FILLER,
-        _any(_ops("INPLACE_ADD", "BINARY_OP")),
+        _any(opcodes.numbers("INPLACE_ADD", "BINARY_OP")),
         _FILLER,
-        _any(_ops("STORE_GLOBAL", "STORE_DEREF")),
+        _any(opcodes.numbers("STORE_GLOBAL", "STORE_DEREF")),
     )
 )
-_IMPORT = pattern(b"(%b)%b(%b)%b%b" % (*(_any(_CONSTANT), _FILLER) * 2, _any(_ops("IMPORT_NAME"))))
-# These keep a flag in the lowest bit of their argument.
-_SHIFTED = _ops(
-    *(["LOAD_GLOBAL"] if sys.version_info >= (3, 11) else []),
-    *(["LOAD_ATTR"] if sys.version_info >= (3, 12) else []),
-)
+_IMPORT = pattern(b"(%b)%b(%b)%b%b" % (*(_any(CONSTANT), _FILLER) * 2, _any(IMPORT)))
 _DOTTED = pattern(r"[A-Za-z_]\w*(?:\.\w+)*")
 _ANNOTATION = pattern(r"[\w.]+(?:[\[\],|'\"]+ ?[\w.]*| \| [\w.]+)*")
 
@@ -81,6 +73,7 @@ class Parsed:
         "names",
         "stored",
         "strings",
+        "unreadable",
         "vouched",
     )
 
@@ -93,47 +86,42 @@ class Parsed:
         self.imports: dict[Import, None] = {}
         self.names: set[str] = set()
         self.strings: set[str] = set()
+        # The name of an opcode that we cannot read. The rest is then incomplete.
+        self.unreadable: str | None = None
         # The state of its file when we last knew that the two agreed.
         self.vouched: object = None
         self.digest = self._read(code).hex()
 
     def _read(self, code: CodeType) -> bytes:
         raw, names = code.co_code, code.co_names
-        ops, args = raw[::2], raw[1::2]
-
-        def argument(index: int) -> int:
-            value, shift = args[index], 8
-            while ops[index - shift // 8] == _EXTENDED:
-                value |= args[index - shift // 8] << shift
-                shift += 8
-            return value >> 1 if ops[index] in _SHIFTED else value
-
-        def constant(index: int) -> Any:
-            value = argument(index)
-            return code.co_consts[value] if ops[index] == _OP["LOAD_CONST"] else value
-
+        ops, argument = raw[::2], functools.partial(opcodes.argument, raw)
+        self.unreadable = self.unreadable or opcodes.unknown(ops)
         seen = set()
         for use in _USE.finditer(ops):
             start, end = use.span()
-            if ops[start - 1] != _EXTENDED:
+            if ops[start - 1] != EXTENDED:
                 text = raw[2 * start : 2 * end]
                 if text in seen:
                     continue
                 seen.add(text)
-            is_free = ops[start] in _FREE
-            chain = [_variable(code, argument(start)) if is_free else names[argument(start)]]
+            is_free = ops[start] in FREE
+            chain = [opcodes.variable(code, argument(start)) if is_free else names[argument(start)]]
             if use[1]:
-                chain += [names[argument(at)] for at in range(start, end) if ops[at] in _ATTRIBUTE]
+                chain += [names[argument(at)] for at in range(start, end) if ops[at] in ATTRIBUTE]
             elif use[2]:
-                stored = (ops[end - 1] == _OP["STORE_DEREF"], argument(end - 1))
+                stored = (ops[end - 1] == OP["STORE_DEREF"], argument(end - 1))
                 chain += [INCREMENT] if stored == (is_free, argument(start)) else []
             (self.free if is_free else self.globals)[tuple(chain)] = None
-        if _OP["IMPORT_NAME"] in ops:
-            for found in _IMPORT.finditer(ops):
-                level, wanted = constant(found.start(1)), constant(found.start(2))
+        if count := ops.count(IMPORT):
+            statements = list(_IMPORT.finditer(ops))
+            if len(statements) != count:
+                self.unreadable = self.unreadable or "IMPORT_NAME"
+            for found in statements:
+                places = found.start(1), found.start(2)
+                level, wanted = (opcodes.constant(code, ops[at], argument(at)) for at in places)
                 self.imports[Import(names[argument(found.end() - 1)], level, wanted or ())] = None
-        if _OP["STORE_GLOBAL"] in ops:
-            places = (at for at, op in enumerate(ops) if op == _OP["STORE_GLOBAL"])
+        if OP["STORE_GLOBAL"] in ops:
+            places = (at for at, op in enumerate(ops) if op == OP["STORE_GLOBAL"])
             self.stored.update(dict.fromkeys((names[argument(at)],) for at in places))
         self.names.update(names)
         constants = [self._constant(value) for value in code.co_consts]
@@ -172,12 +160,6 @@ class Parsed:
 
 def chains_in(annotation: str) -> list[Chain]:
     return [tuple(name.split(".")) for name in _DOTTED.findall(annotation)]
-
-
-def _variable(code: CodeType, index: int) -> str:
-    if sys.version_info >= (3, 11):
-        return str(code._varname_from_oparg(index))  # type: ignore[attr-defined]
-    return (code.co_cellvars + code.co_freevars)[index]
 
 
 # Far more than a program has, unless it makes code in a loop.
@@ -233,7 +215,7 @@ def _find_import_uses(code: CodeType) -> dict[Import, list[Chain]]:
     bound: list[tuple[Import, Chain, str | None]] = []
     uses: dict[str, dict[Chain, None]] = {}
     for inner in nested(code):
-        steps = [step for step in dis.get_instructions(inner) if step.opcode != _EXTENDED]
+        steps = [step for step in dis.get_instructions(inner) if step.opcode != EXTENDED]
         statement = None
         path: list[str] = []
         for index, step in enumerate(steps):
@@ -247,12 +229,12 @@ def _find_import_uses(code: CodeType) -> dict[Import, list[Chain]]:
                 is_local = step.opname.startswith(("STORE_FAST", "STORE_DEREF"))
                 bound.append((statement, tuple(path), variables[0] if is_local else None))
                 statement, path = statement if statement.names else None, []
-            if "LOAD_FAST" in step.opname or step.opcode in _FREE:
+            if "LOAD_FAST" in step.opname or step.opcode in FREE:
                 if step.opname.count("LOAD_FAST") == 2:
                     uses.setdefault(variables[0], {})[()] = None
                 chain = []
                 for later in range(index + 1, len(steps)):
-                    if steps[later].opcode not in _ATTRIBUTE:
+                    if steps[later].opcode not in ATTRIBUTE:
                         break
                     chain.append(steps[later].argval)
                 # Closures are built with LOAD_FAST from 3.13 on, which makes this too careful.

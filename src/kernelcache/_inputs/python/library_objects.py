@@ -121,6 +121,8 @@ def _standard(values: Values, value: Any, package: str) -> str | None:
         return f"view({values.pairs(values.guards.mapping(value))})"
     if kind is types.CodeType:
         return bytecode.parse(value).digest
+    if kind is getattr(types, "LazyImportType", None):
+        raise Undescribable(", a lazy import that has not run yet (use the name beforehand)")
     if kind is struct.Struct:
         return f"Struct({guards.fixed(value, 'format')!r})"
     if kind is weakref.ReferenceType:

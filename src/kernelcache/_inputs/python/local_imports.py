@@ -234,7 +234,7 @@ def settle(scan: Scan) -> None:
 
 
 def _is_unfollowable(parsed: bytecode.Parsed) -> bool:
-    return not parsed.names.isdisjoint((*UNFOLLOWABLE, "modules"))
+    return bool(parsed.unreadable) or not parsed.names.isdisjoint((*UNFOLLOWABLE, "modules"))
 
 
 def _loaded(scan: Scan, name: str) -> Any:

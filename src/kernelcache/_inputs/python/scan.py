@@ -248,6 +248,8 @@ class Scan:
                     chains.from_value(self, cell, f"{label}.{name}", value, chain[1:])
         if not parsed.names.isdisjoint(UNFOLLOWABLE):
             self.give_up(f"{label} {UNFOLLOWABLE[min(parsed.names & UNFOLLOWABLE.keys())]}")
+        if parsed.unreadable:
+            self.give_up(f"{label} has bytecode that we cannot read ({parsed.unreadable})")
         if parsed.imports:
             self._follow_import(self, parsed, namespace)
 

@@ -70,6 +70,9 @@ class Settings:
                 and _is_setting(owner, chain[0])
             ):
                 scan.note(f"mode {name}", scan.guards.ask(_shown, owner, chain[0]))
+        elif chain[0] in ("group", "GroupMember") and name.startswith("torch.distributed"):
+            for question in ("get_rank", "get_world_size"):  # their WORLD tells both
+                self.add_chain(scan, name.rpartition(".")[0], owner, (question,))
         elif callable(value):
             self.add_function(scan, name, value)
         elif str(getattr(value, "__name__", type(value).__module__)).startswith(PACKAGES):

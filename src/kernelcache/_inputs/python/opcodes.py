@@ -1,0 +1,91 @@
+"""The opcodes of CPython 3.10 to 3.15, by what they mean to a scan."""
+
+from __future__ import annotations
+
+import opcode
+import sys
+from types import CodeType
+from typing import Any
+
+OP = opcode.opmap
+
+
+def numbers(*names: str) -> bytes:
+    """Of those that this Python has. Larger numbers stand for nothing in finished code."""
+    return bytes(OP[name] for name in names if OP.get(name, 256) < 256)
+
+
+GLOBAL = numbers("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+FREE = numbers("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+ATTRIBUTE = numbers("LOAD_ATTR", "LOAD_METHOD")
+CONSTANT = numbers("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
+IMPORT = numbers("IMPORT_NAME")
+FILLER = numbers("CACHE", "EXTENDED_ARG")
+EXTENDED = OP["EXTENDED_ARG"]
+
+# These work only on the stack and the frame, or on what one of the above has loaded.
+_LOCAL = """
+    ASYNC_GEN_WRAP BEFORE_ASYNC_WITH BEFORE_WITH BINARY_ADD BINARY_AND BINARY_FLOOR_DIVIDE
+    BINARY_LSHIFT BINARY_MATRIX_MULTIPLY BINARY_MODULO BINARY_MULTIPLY BINARY_OP BINARY_OR
+    BINARY_POWER BINARY_RSHIFT BINARY_SLICE BINARY_SUBSCR BINARY_SUBTRACT BINARY_TRUE_DIVIDE
+    BINARY_XOR BUILD_CONST_KEY_MAP BUILD_INTERPOLATION BUILD_LIST BUILD_MAP BUILD_SET
+    BUILD_SLICE BUILD_STRING BUILD_TEMPLATE BUILD_TUPLE CALL CALL_FUNCTION CALL_FUNCTION_EX
+    CALL_FUNCTION_KW CALL_INTRINSIC_1 CALL_INTRINSIC_2 CALL_KW CALL_METHOD CHECK_EG_MATCH
+    CHECK_EXC_MATCH CLEANUP_THROW COMPARE_OP CONTAINS_OP CONVERT_VALUE COPY
+    COPY_DICT_WITHOUT_KEYS COPY_FREE_VARS DELETE_ATTR DELETE_DEREF DELETE_FAST DELETE_GLOBAL
+    DELETE_NAME DELETE_SUBSCR DICT_MERGE DICT_UPDATE DUP_TOP DUP_TOP_TWO END_ASYNC_FOR END_FOR
+    END_SEND FORMAT_SIMPLE FORMAT_VALUE FORMAT_WITH_SPEC FOR_ITER GEN_START GET_AITER GET_ANEXT
+    GET_AWAITABLE GET_ITER GET_LEN GET_YIELD_FROM_ITER IMPORT_FROM IMPORT_STAR INPLACE_ADD
+    INPLACE_AND INPLACE_FLOOR_DIVIDE INPLACE_LSHIFT INPLACE_MATRIX_MULTIPLY INPLACE_MODULO
+    INPLACE_MULTIPLY INPLACE_OR INPLACE_POWER INPLACE_RSHIFT INPLACE_SUBTRACT
+    INPLACE_TRUE_DIVIDE INPLACE_XOR IS_OP JUMP_ABSOLUTE JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT
+    JUMP_FORWARD JUMP_IF_FALSE_OR_POP JUMP_IF_NOT_EXC_MATCH JUMP_IF_TRUE_OR_POP KW_NAMES
+    LIST_APPEND LIST_EXTEND LIST_TO_TUPLE LOAD_ASSERTION_ERROR LOAD_BUILD_CLASS LOAD_CLOSURE
+    LOAD_FAST LOAD_FAST_AND_CLEAR LOAD_FAST_BORROW LOAD_FAST_BORROW_LOAD_FAST_BORROW
+    LOAD_FAST_CHECK LOAD_FAST_LOAD_FAST LOAD_LOCALS LOAD_SPECIAL LOAD_SUPER_ATTR MAKE_CELL
+    MAKE_FUNCTION MAP_ADD MATCH_CLASS MATCH_KEYS MATCH_MAPPING MATCH_SEQUENCE NOP NOT_TAKEN
+    POP_BLOCK POP_EXCEPT POP_ITER POP_JUMP_BACKWARD_IF_FALSE POP_JUMP_BACKWARD_IF_NONE
+    POP_JUMP_BACKWARD_IF_NOT_NONE POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_FORWARD_IF_FALSE
+    POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE POP_JUMP_FORWARD_IF_TRUE
+    POP_JUMP_IF_FALSE POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE POP_JUMP_IF_TRUE POP_TOP PRECALL
+    PREP_RERAISE_STAR PRINT_EXPR PUSH_EXC_INFO PUSH_NULL RAISE_VARARGS RERAISE RESUME
+    RETURN_CONST RETURN_GENERATOR RETURN_VALUE ROT_FOUR ROT_N ROT_THREE ROT_TWO SEND
+    SETUP_ANNOTATIONS SETUP_ASYNC_WITH SETUP_FINALLY SETUP_WITH SET_ADD SET_FUNCTION_ATTRIBUTE
+    SET_UPDATE STORE_ATTR STORE_DEREF STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST
+    STORE_GLOBAL STORE_NAME STORE_SLICE STORE_SUBSCR SWAP TO_BOOL UNARY_INVERT UNARY_NEGATIVE
+    UNARY_NOT UNARY_POSITIVE UNPACK_EX UNPACK_SEQUENCE WITH_EXCEPT_START YIELD_FROM YIELD_VALUE
+"""
+_KNOWN = GLOBAL + FREE + ATTRIBUTE + CONSTANT + IMPORT + FILLER + numbers(*_LOCAL.split())
+
+# How many low bits of the argument hold flags, and the Python that began it.
+_FLAGS = {"LOAD_GLOBAL": (1, (3, 11)), "LOAD_ATTR": (1, (3, 12)), "IMPORT_NAME": (2, (3, 15))}
+_SHIFTS = {OP[name]: bits for name, (bits, since) in _FLAGS.items() if sys.version_info >= since}
+
+
+def unknown(ops: bytes) -> str | None:
+    """The name of an opcode that was not reviewed. It may read something that a scan must see."""
+    others = ops.translate(None, _KNOWN)
+    return opcode.opname[others[0]] if others else None
+
+
+def argument(raw: bytes, index: int) -> int:
+    """Of the instruction with this index in `co_code`, without its flags."""
+    value, shift, at = raw[2 * index + 1], 8, 2 * index - 2
+    while raw[at] == EXTENDED:
+        value |= raw[at + 1] << shift
+        shift, at = shift + 8, at - 2
+    return value >> _SHIFTS.get(raw[2 * index], 0)
+
+
+def constant(code: CodeType, op: int, index: int) -> Any:
+    """What one of CONSTANT loads, given its argument."""
+    if op == OP["LOAD_CONST"]:
+        return code.co_consts[index]
+    return index if op == OP["LOAD_SMALL_INT"] else vars(opcode)["_common_constants"][index]
+
+
+def variable(code: CodeType, index: int) -> str:
+    """The name that one of FREE loads, given its argument."""
+    if sys.version_info >= (3, 11):
+        return str(code._varname_from_oparg(index))  # type: ignore[attr-defined]
+    return (code.co_cellvars + code.co_freevars)[index]
