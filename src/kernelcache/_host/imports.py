@@ -65,7 +65,7 @@ def find_dotted(name: str) -> ModuleSpec | None:
         path = above.submodule_search_locations if above else None
     try:
         return find_spec(name, path) if path else None
-    except KeyError:  # a namespace package, whose path asks for its unimported parent
+    except (KeyError, ModuleNotFoundError):  # a namespace package asks for its unimported parent
         spec = ModuleSpec(name, None, is_package=True)
         spec.submodule_search_locations = [
             f"{folder}/{name.rpartition('.')[2]}" for folder in path or ()

@@ -117,8 +117,8 @@ def _standard(values: Values, value: Any, package: str) -> str | None:
         return guards.once(repr, value)
     if package == "pathlib":
         return f"Path({values.text(guards.once(str, value))})"
-    if kind is types.MappingProxyType:
-        return f"view({values.pairs(values.guards.mapping(value))})"
+    if kind is types.MappingProxyType or (kind.__name__, package) == ("frozendict", "builtins"):
+        return f"{kind.__name__}({values.pairs(values.guards.mapping(value))})"
     if kind is types.CodeType:
         return bytecode.parse(value).digest
     if kind is getattr(types, "LazyImportType", None):
