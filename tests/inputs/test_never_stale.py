@@ -21,8 +21,8 @@ def build(n):
 
 probe.report([build(1), build(2)])
 """
-# One that no compiler emits, and that Python 3.12 and later do not rewrite.
-NEW_OPCODE = opcode.opmap.get("RESERVED", 200)
+# Before 3.12 the scan knows every opcode, so an import in an unknown form stands in.
+NEW_OPCODE = opcode.opmap.get("RESERVED", opcode.opmap["IMPORT_NAME"])
 KNOB = "import os\nKNOB = int(os.environb[bytes.fromhex('4b4e4f42')])\n"
 
 # No file changes in these. KNOB comes from a variable that no reached string names, so only

@@ -117,8 +117,8 @@ class Parsed:
             if len(statements) != count:
                 self.unreadable = self.unreadable or "IMPORT_NAME"
             for found in statements:
-                places = found.start(1), found.start(2)
-                level, wanted = (opcodes.constant(code, ops[at], argument(at)) for at in places)
+                pair = found.start(1), found.start(2)
+                level, wanted = (opcodes.constant(code, ops[at], argument(at)) for at in pair)
                 self.imports[Import(names[argument(found.end() - 1)], level, wanted or ())] = None
         if OP["STORE_GLOBAL"] in ops:
             places = (at for at, op in enumerate(ops) if op == OP["STORE_GLOBAL"])
