@@ -106,7 +106,8 @@ def cute_check(project):
 @pytest.mark.parametrize(
     ("source", "said"),
     [
-        ("print('noise', end=''); __version__ = '9.9'", "cutlass 9.9: the adapter does not fit"),
+        ("print('noise', end=''); __version__ = '9.9'", "9.9 is not among the tested releases"),
+        ("__version__ = '4.9.0'", "cutlass 4.9.0: the adapter does not fit"),
         ("import some_missing_dependency", "No module named 'some_missing_dependency'"),
         ("import os; os.kill(os.getpid(), 9)", "it ends the process (Killed)"),
     ],

@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from kernelcache._cli import output
+from kernelcache._host import releases, signatures
 from kernelcache._host.adapters import table
 from kernelcache._host.memory_file import memory_file
 from kernelcache._host.settings.config import configure, origins, settings
@@ -29,6 +30,7 @@ from kernelcache._reports.health.checks import FAULT, OK, WARNING, Finding
 # torch takes a minute to import from a cold network file system.
 _TIMEOUT = 300
 _ABSENT, _BROKEN, _UNSUPPORTED, _FITS = "absent", "broken", "unsupported", "fits"
+_UNTESTED = "untested"
 _ANSWER = "\nkernelcache-fit "
 # A folder named like a library in the working directory must not be taken for it.
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as fit; fit.answer()"
@@ -46,11 +48,25 @@ def adapters() -> Iterator[Finding]:
             if name in wanted
         ]
         found = [(name, job.result()) for name, job in output.progress(asked, "Importing DSLs")]
+    yield _python()
     for name in known:
         nothing = "not installed" if name in wanted else f"left out by {origins()['adapters']}"
         own = [finding for adapter, finding in found if adapter == name and finding]
         own += [_stand_in()] if name == "nvcc" and name in wanted else []
         yield from own or [Finding(name, OK, nothing)]
+
+
+def _python() -> Finding:
+    if found := releases.untested("scan"):
+        return _untested("scan", " ".join(found), "whatever depends on Python code is not cached")
+    return Finding("scan", OK, f"Python {releases.version_of('python')} is a tested release")
+
+
+def _untested(name: str, why: str, effect: str, status: str = FAULT) -> Finding:
+    way_out = "Install a tested release, or upgrade kernelcache."
+    if settings().untested:
+        return Finding(name, WARNING, f"{why}, and KERNELCACHE_UNTESTED is on", way_out)
+    return Finding(name, status, f"{why}, so {effect}", f"{way_out} {releases.WAY_OUT}")
 
 
 def _stand_in() -> Finding:
@@ -74,6 +90,9 @@ def _examine(name: str, module: str) -> Finding | None:
         return None
     verdict, version, why = _ask(name, module)
     library = f"{package} {version}".strip()
+    if verdict == _UNTESTED:
+        status = WARNING if "._vendor." in module else FAULT
+        return _untested(name, why, "its compiles are not cached", status)
     if "._vendor." in module:
         return _of_copy(name, f"the copy in {library}", verdict, why)
     if verdict == _FITS:
@@ -143,17 +162,27 @@ def _verdict(name: str, module: str) -> tuple[str, str, str]:
         return _ABSENT if is_absent else _BROKEN, "", cause(error)
     version = _version(_package_of(module))
     try:
-        getattr(table(search=True)[name].load(), "check", id)(imported)
+        _import_hooked(name)
+        untested = releases.untested(name, module)
+        if not untested or settings().untested:
+            getattr(table()[name].load(), "check", id)(imported)
     except Exception as error:
         return _UNSUPPORTED, version, str(error) if isinstance(error, Unsupported) else cause(error)
-    return _FITS, version, ""
+    return (_UNTESTED, version, " ".join(untested)) if untested else (_FITS, version, "")
+
+
+def _import_hooked(name: str) -> None:
+    """A job compares each module of a vendor's build when it imports it. We compare all now."""
+    table(search=True)
+    for package, listed in releases.tested_by(name).items():
+        version = releases.version_of(package) if package in sys.modules else ""
+        release = releases.release_of(version, listed)
+        if release and not releases.is_makers_build(version, release):
+            for place in signatures.places(name, package, release):
+                with contextlib.suppress(ImportError):  # the adapter's own check will miss it
+                    importlib.import_module(place.partition(":")[0])
 
 
 def _version(package: str) -> str:
-    version = getattr(sys.modules[package], "__version__", None)
-    if version is None:
-        with contextlib.suppress(LookupError):
-            version = importlib.metadata.version(
-                importlib.metadata.packages_distributions()[package][0]
-            )
-    return str(version or "")
+    inner = [name for name in releases.PROJECTS if name.startswith(f"{package}.")]
+    return releases.version_of(next(filter(sys.modules.get, inner), package))

@@ -62,10 +62,14 @@ def _changed() -> None:
 
 def _install(adapter: adapters.Adapter, module: ModuleType) -> None:
     from kernelcache._engine import hooks
+    from kernelcache._host import releases
     from kernelcache._host.collector import collector_paused
 
     @collector_paused()
     def install(module: ModuleType) -> None:
+        if not releases.may_run(adapter.name, module.__name__):
+            _passed_over.append((adapter, module))
+            return
         getattr(adapter.load(), "check", id)(module)
         adapter.load().install(module)
 

@@ -49,7 +49,8 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 def is_on(adapter: str) -> bool:
     """Whether `kernelcache run` or `enable()` wants this adapter now."""
-    return adapters.enabled and adapter in settings().adapters
+    is_wanted = adapters.enabled and adapter in (now := settings()).adapters
+    return is_wanted and (adapter not in adapters.stepped_aside or now.untested)
 
 
 def step_aside(adapter: str, why: object) -> None:
@@ -63,7 +64,8 @@ def step_aside(adapter: str, why: object) -> None:
 def guarded(adapter: str, hook: Callable[[Any], None], module: Any) -> None:
     """Calls `hook(module)`. The library's import must succeed whatever we do."""
     try:
-        hook(module)
+        if adapter not in adapters.stepped_aside or settings().untested:
+            hook(module)
     except Exception as error:
         step_aside(adapter, error if isinstance(error, Unsupported) else cause(error))
 

@@ -19,6 +19,8 @@ RESOLVED = "_KERNELCACHE_ADAPTERS"
 
 # Whether `kernelcache run` or `enable()` has turned the adapters on.
 enabled = False
+# Those that have found a difference from the tested releases after they were installed.
+stepped_aside: set[str] = set()
 _table: dict[str, Adapter] = {}
 _is_complete = False
 
@@ -28,6 +30,7 @@ class Adapter:
 
     `module` has `install(library)`, which is called once a module in `after` has been imported,
     and may have `check(library)`, which is called first and raises Unsupported.
+    `tested` maps packages to the releases that it was tested on. Ours are in `releases.TESTED`.
     `aliases` are other names for it in settings. Without the packages in `needs` it has no use.
     `compilers` maps the top-level packages that compile to their projects. A scan does not enter
     those, and counts them by the content of their files.
@@ -41,6 +44,7 @@ class Adapter:
         module: str,
         *,
         after: Iterable[str],
+        tested: Mapping[str, Iterable[str]] | None = None,
         aliases: Iterable[str] = (),
         needs: Iterable[str] = (),
         compilers: Mapping[str, str] | None = None,
@@ -49,6 +53,10 @@ class Adapter:
     ) -> None:
         self.name, self.module, self.traces = name, module, traces
         self.after = [after] if isinstance(after, str) else list(after)
+        self.tested = {
+            package: [releases] if isinstance(releases, str) else list(map(str, releases))
+            for package, releases in (tested or {}).items()
+        }
         self.aliases, self.needs = list(aliases), list(needs)
         self.compilers, self.replays = dict(compilers or {}), dict(replays or {})
 

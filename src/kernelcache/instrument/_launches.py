@@ -11,6 +11,7 @@ from kernelcache._adapters import triton
 from kernelcache._engine import hooks
 from kernelcache._engine.instrumented import InstrumentedCall
 from kernelcache._engine.sinks import dispatch
+from kernelcache._host import releases
 from kernelcache._host.settings import config
 from kernelcache._model.errors import Unsupported
 from kernelcache._model.fast_path import Totals
@@ -31,6 +32,8 @@ config.on_change.append(lambda: setattr(Audience, "may_listen", True))
 @functools.cache
 def _watch_triton() -> None:
     """Without the cache, Triton's compiles still have to be seen."""
+    if not releases.may_run("triton"):
+        return
     try:
         triton.check(sys.modules["triton"])
     except Unsupported as unsupported:

@@ -26,7 +26,7 @@ from kernelcache._adapters.cute.origin import Origin
 from kernelcache._engine import hooks
 from kernelcache._engine.compiles import serve
 from kernelcache._engine.lookup import Lookup, current
-from kernelcache._host import imports
+from kernelcache._host import imports, releases
 from kernelcache._host.settings.config import setting
 from kernelcache._inputs.kinds import HOST
 from kernelcache._inputs.manifest import Manifest
@@ -97,7 +97,7 @@ def check(cutlass: ModuleType) -> None:
 
 def _install(cutlass: ModuleType) -> None:
     global _signature
-    if _signature is not None:
+    if _signature is not None or not releases.may_run("cute"):
         return
     try:
         check(cutlass)

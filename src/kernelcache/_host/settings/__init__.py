@@ -52,6 +52,7 @@ class Settings(NamedTuple):
     jobs: int = 0  # 0: as many as the host has room for
     full_tuning: bool = False
     trust_toolchain: bool = False
+    untested: bool = False
     read_only: tuple[str, ...] = ()
     remote: Secret | None = None
     remote_mode: str = "readwrite"
@@ -263,6 +264,7 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "jobs": _parse_jobs,
     "full_tuning": parse_switch,
     "trust_toolchain": parse_switch,
+    "untested": parse_switch,
     "read_only": _parse_paths,
     "remote": parse_remote,
     "remote_mode": _parse_remote_mode,

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from kernelcache._host import target
+from kernelcache._host import releases, target
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.process import ProcessInputs
 from kernelcache._inputs.python.guards import Guards
@@ -58,7 +58,7 @@ class Found:
         Without `of_host`, the caller's key has the target and the compiler, and uses `inputs`.
         """
         if why := self.uncacheable:
-            raise Uncacheable(why)
+            raise Uncacheable(why, quiet=not releases.may_run("scan"))  # which has warned
         try:
             parts: dict[str, str] = {}
             owned = {packages.STANDARD}

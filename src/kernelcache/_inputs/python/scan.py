@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+from kernelcache._host import releases
 from kernelcache._inputs import files
 from kernelcache._inputs.files import digests, listed
 from kernelcache._inputs.python import bytecode, chains, internals
@@ -64,7 +65,7 @@ class Scan:
     ) -> None:
         self.by_file, self.by_field, self.tensors_by_type = by_file, by_field, tensors_by_type
         self.inputs: dict[str, str] = {}
-        self.uncacheable: str | None = None
+        self.uncacheable = None if releases.may_run("scan") else "this Python is not a tested one"
         self.names: set[str] = set()
         self.strings: set[str] = set()
         self.packages: set[str] = set()
