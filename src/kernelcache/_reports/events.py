@@ -59,6 +59,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "float": (float, int),
     "float | None": (float, int),
     "int | None": (int, type(None)),
+    "tuple[str, ...]": (list,),
 }
 _FIELDS = {field.name: _TYPES[str(field.type)] for field in dataclasses.fields(CompileEvent)}
 _NUMBERS = [name for name, types in _FIELDS.items() if float in types]
