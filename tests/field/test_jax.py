@@ -1,5 +1,8 @@
 """JAX on the CPU."""
 
+import os
+import sys
+
 import servers
 from field_harness import cold, for_all, only, pytest_generate_tests, warm  # noqa: F401
 
@@ -20,7 +23,7 @@ def test_the_users_folder_is_filled_and_used_and_may_move(cold):
         cold.check(cold.job(before=folder + "without_caches()"), [222], 0)
     other = {"KERNELCACHE_DIR": cold.base / "other", "KERNELCACHE_ON_COMPILE": "error"}
     cold.check(cold.job(before=first, **other), [222], 0)
-    cold.check(cold.job(**other), [222], 0)
+    assert not list((cold.base / "other").glob("entries-v1/*/*")), "JAX's key is no proof"
 
 
 SERIALISED = """
@@ -65,7 +68,9 @@ def test_jaxs_off_switch_and_a_dump_get_a_real_compile(warm):
 RANK = """
 import jax, numpy
 jax.config.update("jax_cpu_collectives_implementation", None)
-jax.distributed.initialize("127.0.0.1:{0}", 2, {1}, coordinator_bind_address="127.0.0.1:{0}")
+jax.distributed.initialize(
+    "127.0.0.1:{0}", 2, {1}, coordinator_bind_address="127.0.0.1:{0}",
+    cluster_detection_method="deactivate")
 probe.report([int(jax.jit(lambda x: x * 2)(numpy.int32(1)))])
 """
 
@@ -91,3 +96,96 @@ def test_ranks_never_wait_for_each_other_and_each_stores_its_own(cold):
     assert [r.finish().compiles for r in start("one", "two")] == [0, 1]
     runs = [rank.finish() for rank in start("one", "two")]
     assert [(run.result, run.compiles) for run in runs] == [([2], 0)] * 2
+
+
+# The CPU's compiler does not tune, so a barrier in the compile stands for XLA's sharded tuning.
+SPANNING = """
+import jax, numpy
+from jax._src import compiler, distributed, xla_bridge
+from jax._src.lib import xla_client
+jax.distributed.initialize(
+    "127.0.0.1:{0}", 2, {1}, coordinator_bind_address="127.0.0.1:{0}",
+    cluster_detection_method="deactivate")
+client = distributed.global_state.client
+gloo = xla_client._xla.make_gloo_tcp_collectives(client, hostname="127.0.0.1")
+xla_bridge.register_backend_factory("cpu", lambda: xla_bridge.make_cpu_client(gloo))
+mesh = jax.sharding.Mesh(numpy.array(jax.devices()), ["x"])
+rows, whole = (jax.NamedSharding(mesh, jax.P(*axes)) for axes in (["x"], []))
+x = jax.make_array_from_process_local_data(rows, numpy.int32([10 + {1}]))
+original = compiler.backend_compile_and_load
+
+def together(backend, module, devices, options, *more):
+    assert "shard_autotuning" not in str(options.env_option_overrides)
+    client.wait_at_barrier("tuning", 60_000)
+    return original(backend, module, devices, options, *more)
+
+compiler.backend_compile_and_load = together
+total = jax.jit(lambda x: x.sum(), out_shardings=whole)(x)
+probe.report([int(total.addressable_data(0))])
+"""
+
+
+@for_all
+@only("xla")
+def test_a_program_that_spans_processes_is_loaded_by_all_or_by_none(cold):
+    def compiles(*folders, second="", warnings=0):
+        port = servers.free_port()
+        ranks = [
+            cold.fork(
+                SPANNING.format(port, rank),
+                before=second * rank,
+                KERNELCACHE_DIR=cold.base / folder,
+                KERNELCACHE_LOCK_TIMEOUT=1 if warnings else None,
+            )
+            for rank, folder in enumerate(folders)
+        ]
+        runs = [rank.finish(timeout=200) for rank in ranks]
+        assert [run.result for run in runs] == [[21], [21]]
+        assert len(runs[0].warnings) == warnings, runs[0].stderr
+        return [run.compiles for run in runs]
+
+    assert compiles("a", "b") == [1, 1]
+    assert compiles("a", "b") == [0, 0]
+    assert compiles("a", "new") == [1, 1]
+    assert compiles("a", "b") == [1, 1], "their entries are of two compiles"
+    assert compiles("a", "b") == [0, 0]
+    assert compiles("a", "b", second="kernelcache.disable()", warnings=1) == [1, 1]
+
+
+SCOPED = """
+import jax, numpy
+def step(x):
+    with jax.named_scope({!r}):
+        return jax.numpy.sin(x)
+text = jax.jit(step).lower(numpy.ones(4)).compile().as_text()
+probe.report([name for name in ("first", "second") if f"/{{name}}/" in text])
+"""
+
+
+@for_all
+@only("xla")
+def test_what_jaxs_key_misses_is_an_input(cold):
+    cold.check(cold.job(SCOPED.format("first")), ["first"], 1)
+    cold.check(cold.job("\n\n" + SCOPED.format("first")), ["first"], 0)
+    cold.check(cold.job(SCOPED.format("second")), ["second"], 1)
+
+    profile = {"XLA_FLAGS": "--xla_gpu_pgle_profile_file_or_directory_path=profiles"}
+    for text, compiles in [("a", 1), ("a", 0), ("b", 1)]:
+        cold.write("profiles/step.pbtxt", text)
+        cold.check(cold.job(**profile), [222], compiles)
+    assert cold.reason() == "step.pbtxt changed"
+
+    if len(cores := os.sched_getaffinity(0)) > 1:
+        cold.check(cold.job(before=f"os.sched_setaffinity(0, [{min(cores)}])"), [222], 1)
+        cold.check(cold.job(), [222], 1)
+        assert cold.reason() == f"CPU threads was 1, now {len(cores)}"
+
+
+@only("xla")
+def test_a_bundle_from_a_host_with_a_warm_folder_is_whole(cold):
+    folder = OWN_FOLDER.format("own")
+    cold.job(before=folder + "kernelcache.disable()")
+    job = ("--", sys.executable, "main.py", "ask(1)", folder)
+    assert cold.cli("run", "--bundle", "job.kcb", *job).compiles == 1
+    host = {"KERNELCACHE_DIR": cold.base / "new", "KERNELCACHE_READ_ONLY": cold.root / "job.kcb"}
+    cold.check(cold.job(**host), [222], 0)

@@ -372,3 +372,22 @@ def test_the_users_rules_and_what_they_read_are_inputs(job, cold, rule, call):
     assert "factor changed" in cold.reasons()
     assert run("int(open('factor').read())") == [5, {}]
     assert abs(run("")[0]) == 1
+
+
+DTENSOR = """
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+dist.init_process_group("fake", rank=RANK, world_size=2, store=FakeStore())
+mesh = init_device_mesh("cpu", (2,))
+whole = DTensor.from_local(torch.tensor([[10.0], [20.0], [30.0], [40.0]]), mesh, [Replicate()])
+report(torch.compile(lambda x: x.redistribute(mesh, [Shard(0)]))(whole).to_local().flatten())
+"""
+
+
+@for_all
+@only("inductor")
+def test_a_rank_never_gets_the_slice_of_another(job):
+    assert [job(DTENSOR, before=f"RANK = {rank}")[0] for rank in (0, 1)] == [[10, 20], [30, 40]]
+    assert "graphs" not in job(DTENSOR, before="RANK = 1")[1]

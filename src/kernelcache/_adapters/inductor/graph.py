@@ -15,8 +15,8 @@ from kernelcache._host.settings.config import settings
 from kernelcache._model.errors import cause
 from kernelcache.adapter import Artifact, Compile, Inputs, Miss, Output, SplitLookup, Uncacheable
 
-# As torch passes them around: the object, its pickle, and whether it is from torch's folder.
-Candidate = tuple[Any, bytes, bool]
+# torch's object, and its pickle.
+Candidate = tuple[Any, bytes]
 
 _STAMP, _PICKLE = "_kernelcache_stamp", "pickle"
 
@@ -64,7 +64,7 @@ class Graph(Compile[Candidate]):
         if guards and not self._holds(guards):
             raise Miss(f"dynamic sizes were {sizes}, now {self._sizes}, which need other code")
         content = artifact[_PICKLE]
-        return pickle.loads(content), content, True
+        return pickle.loads(content), content
 
     def build(self, out: Output, inputs: Inputs) -> Candidate:
         entry, content = self._made
@@ -73,7 +73,7 @@ class Graph(Compile[Candidate]):
             out.add(_PICKLE, content)
             out.meta |= {"guards": guards, "sizes": self._sizes, "stamp": stamp}
             inputs.value("variant", [guards, stamp])
-        return entry, content, True
+        return entry, content
 
     def find(self, key: str, evaluate: Any, hints: list[int], *, lock: bool) -> None:
         """Asks our cache, before torch looks through the candidates."""
@@ -91,15 +91,16 @@ class Graph(Compile[Candidate]):
     def end_trace(self) -> None:
         self._observed.close()
 
-    def candidates(self, theirs: Iterator[Candidate]) -> Iterator[Candidate]:
-        if self._ours is not None:
-            yield self._ours
-        if not settings().recompile:
-            yield from filter(self._is_usable, theirs)
+    def ours(self) -> Candidate | None:
+        return self._ours
 
-    def _is_usable(self, candidate: Candidate) -> bool:
+    def usable(self, theirs: Iterator[Any], *, is_in_folder: bool) -> Iterator[Any]:
+        """A candidate of torch's starts with its object. The rest differs between releases."""
+        if not settings().recompile:
+            yield from (one for one in theirs if self._is_usable(one[0], is_in_folder))
+
+    def _is_usable(self, entry: Any, is_in_folder: bool) -> bool:
         """What the user has handed to torch is used as without us, unless it is known stale."""
-        entry, _, is_in_folder = candidate
         stamp, is_given = getattr(entry, _STAMP, None), mega_cache.is_loaded or not is_in_folder
         if stamp is None:
             return is_given or not any(self._stamp.values())

@@ -119,15 +119,22 @@ def _find(cache: Any, original: Any, key: str, local: bool, remote: Any, *guards
     # Ranks may talk to each other while they compile, so none may wait for another.
     lock = graph.details is not None and not graph.is_autograd and not has_several_ranks()
     graph.find(key, *guards, lock=lock)
-    entry, content, _ = found = original(key, local, remote, *guards)
+    if ours := graph.ours():
+        entry, content, _ = found = (*ours, {"cache_status_detailed": "hit"})
+    else:
+        entry, content, _ = found = original(key, local, remote, *guards)
     if entry is not None:
         graph.found(entry, content)
     return found
 
 
 def _candidates(cache: Any, original: Any, local: bool, remote: Any, key: str) -> Any:
-    graph, theirs = _open(cache), original(local, remote, key)
-    return graph.candidates(theirs) if graph and graph.torch_key == key else theirs
+    graph = _open(cache)
+    if graph is None or graph.torch_key != key:
+        yield from original(local, remote, key)
+    else:
+        yield from graph.usable(original(local, None, key), is_in_folder=True)
+        yield from graph.usable(original(False, remote, key), is_in_folder=False)
 
 
 def _save(graph: Graph | None, original: Any, key: str, entry: Any, *args: Any, **more: Any) -> Any:

@@ -76,6 +76,11 @@ def of_graph(details: Any, *, is_autograd: bool) -> Stamp:
     names, found = {op for op, _ in calls}, {}
     if is_autograd:
         found = {f"class {kind.__name__}": _state([kind]) for kind in _subclasses(details)}
+        # A DTensor's trace takes this rank's slices, and torch's key may not hold the rank.
+        used = [*map(type, details.example_inputs)]
+        used += [node.target for one in graphs for node in one.graph.nodes]
+        if any(str(getattr(one, "__module__", "")).startswith("torch.distributed") for one in used):
+            found["torch.distributed"] = UNKNOWN
     elif calls:
         results = torch.utils._pytree.tree_leaves([node.meta.get("val") for _, node in calls])
         tensors = [one for one in results if isinstance(one, torch.Tensor)]

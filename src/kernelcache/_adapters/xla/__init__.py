@@ -1,6 +1,6 @@
 """JAX's executables, and XLA's tuning results for each fusion.
 
-JAX asks the folder that the user gave it first, if there is one, and then us.
+We are asked first, and then the folder that the user gave JAX, if there is one.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 
 from kernelcache._adapters.xla import serialised
 from kernelcache._adapters.xla.executable import Executable
-from kernelcache._host.settings.config import setting, settings
+from kernelcache._host.settings.config import setting
 from kernelcache.adapter import is_on, require, wrap
 
 _current: ContextVar[Executable | None] = ContextVar("executable", default=None)
@@ -52,7 +52,7 @@ def _compile(
     one = Executable(*given)
     with one.lookup, setting(_current, one), one.cleanup:
         if not sys.modules["jax._src.compilation_cache"].is_cache_used(backend):
-            one.lookup.compiling("JAX's compilation cache is off")
+            one.compiling("JAX's compilation cache is off")
         result = original(*given, *args, **kwargs)
         one.keep(result)
         return result
@@ -62,6 +62,4 @@ def _read(original: Any, name: str, key: str, options: Any, *args: Any, **kwargs
     one = _current.get()
     if one is None:
         return original(name, key, options, *args, **kwargs)
-    is_skipped = settings().recompile
-    theirs = (None, None) if is_skipped else original(name, key, options, *args, **kwargs)
-    return one.find(key, options, *theirs)
+    return one.find(key, options, lambda: original(name, key, options, *args, **kwargs))

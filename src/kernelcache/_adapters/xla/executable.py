@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from kernelcache._adapters.xla import serialised, toolchain
+from kernelcache._adapters.xla import names, serialised, toolchain
 from kernelcache._adapters.xla.fusions import FOLDER_OPTION, Fusions
+from kernelcache._adapters.xla.ranks import Vote
 from kernelcache._host import environment
+from kernelcache._host.environment import RUN_USES
 from kernelcache._host.settings.config import settings
 from kernelcache._model.errors import cause
 from kernelcache._tuning.tuning import has_several_ranks
@@ -27,16 +30,15 @@ from kernelcache.adapter import (
 )
 
 _EXECUTABLE = "executable"
-_SHARDING = "xla_gpu_shard_autotuning"
+# As JAX's cache answers: the loaded executable, and the whole seconds that it took to compile.
+Found = tuple[Any, Any]
 
 
 def _compiler() -> Any:
     return sys.modules["jax._src.compiler"]
 
 
-class Executable(Compile[tuple[Any, int]]):
-    """Its result is the loaded executable, and the whole seconds that it took to compile."""
-
+class Executable(Compile[Any]):
     dsl = "xla"
 
     def __init__(
@@ -46,22 +48,22 @@ class Executable(Compile[tuple[Any, int]]):
         self._options, self._callbacks, self._targets = options, callbacks, targets
         self.op = module.operation.attributes["sym_name"].value
         self.lookup, self.cleanup = SplitLookup(self.op, self.dsl), contextlib.ExitStack()
-        self._spans_ranks = len({device.process_index for device in devices.flat}) > 1
-        self._jax_key, self._seconds, self._started = "", 0, 0.0
-        self._executable: Any = None
-        self._is_ours, self._serialised = False, b""
+        processes = {device.process_index for device in devices.flat}
+        self._vote = Vote(module, processes) if len(processes) > 1 else None
+        self._jax_key, self._started, self._serialised = "", 0.0, b""
+        self._compiled: Any = None
 
     def key(self, inputs: Inputs) -> None:
         options, config = self._options, _compiler().config
         debug = options.executable_build_options.debug_options
-        if debug.xla_dump_to or "xla_dump_to" in dict(options.env_option_overrides):
+        if debug.xla_dump_to:
             raise Uncacheable("a dump was asked for", quiet=True)
         if any("Sharding" in type(callback).__name__ for callback in self._callbacks):
             raise Uncacheable("XLA calls Python code to partition it", quiet=True)
         if "CompileOnly" in type(self._backend).__name__:
             raise Uncacheable("its devices are not present, so it could not be loaded", quiet=True)
-        if self._spans_ranks and config.share_binary_between_hosts.value:
-            # The other ranks would wait for ever for a first rank that has a hit.
+        if self._vote and config.share_binary_between_hosts.value:
+            # The other processes get a loaded copy, which may not serialise whole.
             raise Uncacheable("jax_share_binary_between_hosts is set", quiet=True)
         key = self._jax_key
         if getattr(debug, FOLDER_OPTION):  # in JAX 0.10 the path of the user's folder is in its key
@@ -70,6 +72,7 @@ class Executable(Compile[tuple[Any, int]]):
             cache = _compiler().compilation_cache
             key = cache.get_cache_key(self._module, self._devices, options, self._backend)
         inputs.value("traced program", key.encode())
+        inputs.value("traced names", names.with_names(self._module).encode())
         toolchain.add(inputs, self._backend, options)
 
     def describe(self) -> Mapping[str, str]:
@@ -93,82 +96,76 @@ class Executable(Compile[tuple[Any, int]]):
         return found
 
     def load(self, artifact: Artifact) -> tuple[Any, int]:
-        if self._executable is not None:  # JAX's folder has answered
-            return self._executable, self._seconds
         given = (artifact[_EXECUTABLE], self._targets, self._options)
         callbacks = [self._callbacks] if self._callbacks else []
         executable = self._backend.deserialize_executable(*given, *callbacks)
+        # Only now, since a process that has voted for the entry must be able to use it.
+        if self._vote and not self._vote.all_have(artifact.meta.get("compile", "")):
+            raise Miss("another of its processes has to compile it")
         self._serialised = given[0]
         if self._backend.platform == "cpu":
             serialised.remember(executable, given[0])
         return executable, artifact.meta["seconds"]
 
-    def build(self, out: Output, inputs: Inputs) -> tuple[Any, int]:
+    def build(self, out: Output, inputs: Inputs) -> None:
         try:
             if out.is_wanted:
-                is_fresh = bool(self._started)
-                data = self._executable.serialize() if is_fresh else self._from_users_folder()
-                out.add(_EXECUTABLE, data)
-                out.meta["seconds"] = self._seconds
+                out.add(_EXECUTABLE, self._compiled.serialize())
+                out.meta["seconds"] = int(time.monotonic() - self._started)
+                out.meta["compile"] = self._vote.decision if self._vote else ""
         except Exception as error:
             out.discard(f"XLA cannot serialise it ({cause(error)})")
-        return self._executable, self._seconds
 
-    def find(self, key: str, options: Any, theirs: Any, seconds: int | None) -> tuple[Any, Any]:
+    def find(self, key: str, options: Any, ask_jax: Callable[[], Found]) -> Found:
         self._jax_key, self._options = key, options
-        self._executable, self._seconds = theirs, seconds or 0
-        # Ranks compile together, so none may wait for another.
-        lock = theirs is None and not self._spans_ranks and not has_several_ranks()
         try:
-            found = self.lookup.get(self, lock=lock)
+            # Ranks compile together, so none may wait for another.
+            found = self.lookup.get(self, lock=not self._vote and not has_several_ranks())
         except Miss:
-            if theirs is None:
-                self.lookup.compiling()
-                self._prepare_compile()
-            else:
-                self.lookup.found_elsewhere("from JAX's own cache")
-            return theirs, seconds
-        self._is_ours = True
-        if theirs is None:
-            self._fill_users_folder(found[1])
+            return self._from_users_folder(ask_jax) or self._begin_compile()
+        self._fill_users_folder(found[1])
         return found
+
+    def _from_users_folder(self, ask_jax: Callable[[], Found]) -> Found | None:
+        """JAX's key misses inputs, so this is used as it would be without us, and never stored."""
+        if settings().recompile or RUN_USES in os.environ:
+            return None
+        found = ask_jax()
+        if found[0] is None or (self._vote and not self._vote.all_have("JAX's own")):
+            return None
+        self.lookup.found_elsewhere("from JAX's own cache")
+        return found
+
+    def compiling(self, why: str = "") -> None:
+        if self._vote:
+            self._vote.refuse()
+        self.lookup.compiling(why)
 
     def keep(self, executable: Any) -> None:
         """Every rank stores its own, since each may have a folder of its own."""
-        if self._jax_key and not self._is_ours:
-            if self._executable is None:
-                self._executable, self._seconds = executable, int(time.monotonic() - self._started)
-            self.lookup.put(self, 0.0 if self._started else self._seconds * 1e3)
-
-    def _from_users_folder(self) -> Any:
-        cache = _compiler().compilation_cache
-        data = cache.decompress_executable(cache._get_cache(self._backend).get(self._jax_key))
-        return cache.extract_executable_and_time(data)[0]
+        if self._started:
+            self._compiled = executable
+            self.lookup.put(self)
 
     def _fill_users_folder(self, seconds: int) -> None:
         """As JAX would have, after compiling it."""
         jax, executable = _compiler(), SimpleNamespace(serialize=lambda: self._serialised)
         is_slow = seconds >= jax.config.persistent_cache_min_compile_time_secs.value
         if is_slow and jax.distributed.global_state.process_id == 0:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception):  # JAX too goes on if its folder is broken
                 put = jax.compilation_cache.put_executable_and_time
                 put(self._jax_key, self.op, executable, self._backend, seconds)
 
-    def _prepare_compile(self) -> None:
-        """The keys are made, so these changes to the options are in neither."""
+    def _begin_compile(self) -> Found:
+        self.compiling()
         self._started, options = time.monotonic(), self._options
-        if self._backend.platform != "gpu" or settings().disable:
-            return
-        if self._spans_ranks:
-            overrides = options.env_option_overrides
-            if _SHARDING in environment.snapshot().get("XLA_FLAGS", "") + str(overrides):
-                return
-            # XLA divides its tuning among the ranks, and would wait for one that has a hit.
-            options.env_option_overrides = [*overrides, (_SHARDING, False)]
-            self.cleanup.callback(setattr, options, "env_option_overrides", overrides)
-        debug = options.executable_build_options.debug_options
-        enabled = _compiler().config.persistent_cache_enable_xla_caches.value or ""
-        if not getattr(debug, FOLDER_OPTION) and (enabled == "all" or FOLDER_OPTION in enabled):
-            with contextlib.suppress(OSError):
-                fusions = Fusions(self.op, self._backend, self._devices.flat[0], options)
-                self.cleanup.enter_context(fusions.in_folder(debug))
+        # Processes that tune together must not know different results beforehand.
+        if self._backend.platform == "gpu" and not settings().disable and not self._vote:
+            debug = options.executable_build_options.debug_options
+            enabled = _compiler().config.persistent_cache_enable_xla_caches.value or ""
+            if not getattr(debug, FOLDER_OPTION) and (enabled == "all" or FOLDER_OPTION in enabled):
+                # The keys are made, so this change to the options is in neither.
+                with contextlib.suppress(OSError):
+                    fusions = Fusions(self.op, self._backend, self._devices.flat[0], options)
+                    self.cleanup.enter_context(fusions.in_folder(debug))
+        return None, None

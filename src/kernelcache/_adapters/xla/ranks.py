@@ -1,0 +1,89 @@
+"""The processes of one program agree on whether they all load it, or all compile it.
+
+XLA divides its tuning among them, so a process that compiles would wait for ever for one that has
+a hit. And two compiles may tune differently, so all must load the result of the same compile.
+
+They vote in the key-value store of JAX's coordinator. The decision is written once, by a process
+that has no entry, by the last one to vote, or by one that is tired of waiting.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import sys
+from typing import Any
+
+from kernelcache._host.messages import warn_once
+from kernelcache._host.settings.config import settings
+from kernelcache._model.key import digest
+
+# A slower process is probably not under kernelcache at all. After that we hardly wait again.
+_FIRST_WAIT_S, _LATER_WAIT_S = 120.0, 2.0
+_has_waited_in_vain = False
+# One program may be compiled several times, in the same order in each process.
+_times: collections.Counter[tuple[int, str]] = collections.Counter()
+
+
+class Vote:
+    """On one compile of a module, which is the same in all `processes`."""
+
+    def __init__(self, module: Any, processes: set[int]) -> None:
+        state = sys.modules["jax._src.distributed"].global_state
+        self._client: Any = state.client
+        self._rank, self._size = state.process_id, len(processes)
+        program = digest(module.operation.get_asm(large_elements_limit=8))
+        name = f"kernelcache/{program}/{'-'.join(map(str, sorted(processes)))}"
+        _times[id(self._client), name] += 1
+        self._name = f"{name}/{_times[id(self._client), name]}"
+        # The id of the compile whose result they will all have: a stored one, or a new one.
+        self.decision = ""
+
+    def all_have(self, compile_id: str) -> bool:
+        """Votes for a stored result, and waits for the others. Only the first vote counts."""
+        if not self.decision and compile_id and self._client is not None:
+            try:
+                self._vote(compile_id)
+            except Exception as error:
+                _warn_of(error)
+        self.refuse()
+        return self.decision == compile_id
+
+    def refuse(self) -> None:
+        """Makes them all compile, unless they have decided. It waits for nobody."""
+        if not self.decision:
+            self.decision = os.urandom(12).hex()
+            if self._client is not None:
+                try:
+                    self._propose(self.decision)
+                    self._read(_FIRST_WAIT_S)
+                except Exception as error:
+                    _warn_of(error)
+
+    def _vote(self, compile_id: str) -> None:
+        self._client.key_value_set(f"{self._name}/votes/{self._rank}", compile_id, True)
+        votes = [vote for _, vote in self._client.key_value_dir_get(f"{self._name}/votes")]
+        if set(votes) == {compile_id}:
+            if len(votes) == self._size:
+                self._propose(compile_id)
+            wait = _LATER_WAIT_S if _has_waited_in_vain else _FIRST_WAIT_S
+            self._read(min(wait, max(settings().lock_timeout, _LATER_WAIT_S)))
+
+    def _propose(self, decision: str) -> None:
+        with contextlib.suppress(RuntimeError):  # another process was first
+            self._client.key_value_set(f"{self._name}/decision", decision)
+
+    def _read(self, seconds: float) -> None:
+        key = f"{self._name}/decision"
+        self.decision = self._client.blocking_key_value_get(key, int(seconds * 1e3))
+
+
+def _warn_of(error: Exception) -> None:
+    global _has_waited_in_vain
+    _has_waited_in_vain = True
+    warn_once(
+        "JAX's ranks",
+        f"JAX's other processes did not say in time whether they have a program "
+        f"({str(error).partition(':')[0]}), so all compile it. Turn the cache on in each of them.",
+    )
