@@ -2,6 +2,9 @@
 
 import collections
 import functools
+import inspect
+import sys
+import types
 
 import probe
 
@@ -9,17 +12,27 @@ import probe
 counts = collections.Counter()
 
 
-def _count(owner, name, kind, is_compile=False):
-    original = getattr(owner, name)
+def _note(kind, is_compile):
+    counts[kind] += 1
+    if is_compile:
+        probe.compiled()
 
-    @functools.wraps(original)
+
+def _count(owner, name, kind, is_compile=False):
+    """By way of an audit hook, and as the library's own code, so that counting is no input."""
+    original, audit = getattr(owner, name), sys.audit
+
     def counted(*args, **kwargs):
-        counts[kind] += 1
-        if is_compile:
-            probe.compiled()
+        audit("graph_probe.counted", kind, is_compile)
         return original(*args, **kwargs)
 
-    setattr(owner, name, counted)
+    home = inspect.unwrap(original).__globals__
+    code = counted.__code__.replace(co_filename=home["__file__"])
+    counting = types.FunctionType(code, home, closure=counted.__closure__)
+    setattr(owner, name, functools.update_wrapper(counting, original))
+
+
+sys.addaudithook(lambda event, args: event == "graph_probe.counted" and _note(*args))
 
 
 @functools.cache
@@ -33,8 +46,8 @@ def count_inductor():
     _count(aot_autograd, "aot_stage1_graph_capture", "traces")
     _count(cpp_builder, "run_compile_cmd", "c++")
     _count(triton_heuristics.CachingAutotuner, "bench", "benchmarks")
-    _count(AlgorithmSelectorCache, "autotune", "benchmarks")
-    _count(benchmarking.benchmarker, "benchmark_gpu", "benchmarks")
+    _count(AlgorithmSelectorCache, "make_benchmark_fn", "benchmarks")
+    _count(type(benchmarking.benchmarker), "benchmark_gpu", "benchmarks")
 
 
 @functools.cache
