@@ -21,10 +21,10 @@ def child():
 
     import kernelcache
     from kernelcache._adapters.cute import stages
-    from kernelcache._engine import fetch
+    from kernelcache._engine import storing
 
     build = kernelcache.jit_cache(Softmax.compile.__wrapped__)
-    keep = fetch.keep
+    keep = storing.keep
 
     def keep_no_stages(lookup, key, out, *rest):
         out.stages.clear()
@@ -42,7 +42,7 @@ def child():
         with (
             mock.patch.object(stages, "dumping_ptx", lambda same, _: contextlib.nullcontext(same)),
             mock.patch.object(stages, "launch_shared_memory", lambda *_: {}),
-            mock.patch.object(fetch, "keep", keep_no_stages),
+            mock.patch.object(storing, "keep", keep_no_stages),
         ):
             return seconds()
 

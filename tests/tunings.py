@@ -1,14 +1,14 @@
 """A tuning with no library behind it."""
 
-from kernelcache._engine.lookup import Lookup
-from kernelcache._tuning.tuning import Tuning
+from kernelcache import adapter
 
 
 def tuned(name, tune, restore=str, dsl="test", n="1"):
-    class Given(Tuning):
+    class Given(adapter.Tuner):
         def key(self, inputs):
             inputs.argument("n", n)
 
-    tuning = Given(name, dsl)
-    tuning.tune, tuning.restore, tuning.untuned = tune, restore, restore
-    return tuning.result(Lookup(tuning.op, dsl))
+    tuner = Given()
+    tuner.name, tuner.dsl = name, dsl
+    tuner.search, tuner.restore, tuner.untuned = tune, restore, restore
+    return adapter.tune(tuner)

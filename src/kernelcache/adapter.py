@@ -1,29 +1,100 @@
 """The interface for caching another compiler. See docs/adapters.md."""
 
-from kernelcache._engine.artifact import Artifact, Output
-from kernelcache._engine.compiles import Compile, cached
-from kernelcache._engine.hooks import is_on, require, wrap
-from kernelcache._engine.prefetching import prefetch
-from kernelcache._engine.split import SplitLookup, get, put
-from kernelcache._host.adapters import Adapter
-from kernelcache._inputs.inputs import Inputs
-from kernelcache._model.errors import Miss, Uncacheable, Unsupported
+from __future__ import annotations
 
-__all__ = [
-    "Adapter",
-    "Artifact",
-    "Compile",
-    "Inputs",
-    "Miss",
-    "Output",
-    "SplitLookup",
-    "Uncacheable",
-    "Unsupported",
-    "cached",
-    "get",
-    "is_on",
-    "prefetch",
-    "put",
-    "require",
-    "wrap",
-]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kernelcache._engine.ahead import missing as missing
+    from kernelcache._engine.ahead import prefetch as prefetch
+    from kernelcache._engine.artifact import Artifact as Artifact
+    from kernelcache._engine.artifact import Output as Output
+    from kernelcache._engine.attempt import cached as cached
+    from kernelcache._engine.compile import Compile as Compile
+    from kernelcache._engine.compile import Policy as Policy
+    from kernelcache._engine.failures import is_hosts_fault as is_hosts_fault
+    from kernelcache._engine.frame import Frame as Frame
+    from kernelcache._engine.frame import InWorker as InWorker
+    from kernelcache._engine.frame import Trial as Trial
+    from kernelcache._engine.frame import current_trial as current_trial
+    from kernelcache._engine.frame import enclosing as enclosing
+    from kernelcache._engine.frame import is_instrumented as is_instrumented
+    from kernelcache._engine.hooks import is_on as is_on
+    from kernelcache._engine.hooks import rebind as rebind
+    from kernelcache._engine.hooks import require as require
+    from kernelcache._engine.hooks import step_aside as step_aside
+    from kernelcache._engine.hooks import when_imported as when_imported
+    from kernelcache._engine.hooks import wrap as wrap
+    from kernelcache._engine.inheritance import with_settings as with_settings
+    from kernelcache._engine.split import SplitLookup as SplitLookup
+    from kernelcache._engine.split import get as get
+    from kernelcache._engine.split import put as put
+    from kernelcache._engine.workers import pool as pool
+    from kernelcache._functions.library_cache import LibraryCache as LibraryCache
+    from kernelcache._functions.shortcut import name_of as name_of
+    from kernelcache._functions.unchanged import Tracer as Tracer
+    from kernelcache._functions.unchanged import shortcut as shortcut
+    from kernelcache._host.adapters import Adapter as Adapter
+    from kernelcache._host.messages import warn_once as warn_once
+    from kernelcache._host.modes import compile_only_mode as compile_only_mode
+    from kernelcache._host.modes import is_compile_only as is_compile_only
+    from kernelcache._host.ranks import has_several_ranks as has_several_ranks
+    from kernelcache._host.settings.config import override as override
+    from kernelcache._host.settings.config import setting as setting
+    from kernelcache._host.settings.config import settings as settings
+    from kernelcache._inputs.inputs import Inputs as Inputs
+    from kernelcache._model.errors import CompileForbidden as CompileForbidden
+    from kernelcache._model.errors import Miss as Miss
+    from kernelcache._model.errors import Uncacheable as Uncacheable
+    from kernelcache._model.errors import Unsupported as Unsupported
+    from kernelcache._model.errors import cause as cause
+    from kernelcache._model.key import digest as digest
+    from kernelcache._model.reason import Cause as Cause
+    from kernelcache._model.reason import Reason as Reason
+    from kernelcache._tuning.tuner import FULL as FULL
+    from kernelcache._tuning.tuner import NOT_KNOWN as NOT_KNOWN
+    from kernelcache._tuning.tuner import Candidate as Candidate
+    from kernelcache._tuning.tuner import Table as Table
+    from kernelcache._tuning.tuner import Tuner as Tuner
+    from kernelcache._tuning.tuning import tune as tune
+
+# Each name is imported when it is first used, so that a hit loads little.
+_HOMES = {
+    "_engine.ahead": "missing prefetch",
+    "_engine.artifact": "Artifact Output",
+    "_engine.attempt": "cached",
+    "_engine.compile": "Compile Policy",
+    "_engine.failures": "is_hosts_fault",
+    "_engine.frame": "Frame InWorker Trial current_trial enclosing is_instrumented",
+    "_engine.hooks": "is_on rebind require step_aside when_imported wrap",
+    "_engine.inheritance": "with_settings",
+    "_engine.split": "SplitLookup get put",
+    "_engine.workers": "pool",
+    "_functions.library_cache": "LibraryCache",
+    "_functions.shortcut": "name_of",
+    "_functions.unchanged": "Tracer shortcut",
+    "_host.adapters": "Adapter",
+    "_host.messages": "warn_once",
+    "_host.modes": "compile_only_mode is_compile_only",
+    "_host.ranks": "has_several_ranks",
+    "_host.settings.config": "override setting settings",
+    "_inputs.inputs": "Inputs",
+    "_model.errors": "CompileForbidden Miss Uncacheable Unsupported cause",
+    "_model.key": "digest",
+    "_model.reason": "Cause Reason",
+    "_tuning.tuner": "Candidate FULL NOT_KNOWN Table Tuner",
+    "_tuning.tuning": "tune",
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOME_OF)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOME_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = __import__(f"kernelcache.{_HOME_OF[name]}", fromlist=[name])
+        value = globals()[name] = getattr(home, name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -8,6 +8,7 @@ import triton_harness
 import tunings as plain
 from harness import needs
 
+from kernelcache._host import ranks
 from kernelcache._tuning import tuning
 
 project = triton_harness.project
@@ -151,7 +152,7 @@ def tune_counting(calls, result=7):
 
 @pytest.fixture
 def alone(monkeypatch):
-    for rank_variable, sizes in tuning._LAUNCHERS.items():
+    for rank_variable, sizes in ranks._LAUNCHERS.items():
         for name in (rank_variable, *sizes):
             monkeypatch.delenv(name, raising=False)
 

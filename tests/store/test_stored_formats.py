@@ -7,6 +7,7 @@ import pytest
 import tunings
 from harness import TESTS, needs
 
+from kernelcache._engine import failures
 from kernelcache._host.settings import config
 from kernelcache._inputs import files
 from kernelcache._inputs.files import digests
@@ -15,7 +16,7 @@ from kernelcache._model.entry import Entry
 from kernelcache._store import signing
 from kernelcache._store.local import evicted, tally
 from kernelcache._store.local.directory import Directory
-from kernelcache._tuning import choices, failures, tuning
+from kernelcache._tuning import tuner, tuning
 
 # Its secret half was thrown away.
 SIGNER = "kernelcache-public-c7a47374e64c8dcdfb6bb0c927e1b6f45b9143c43421585d0d936a1f2f424b0c"
@@ -48,10 +49,10 @@ def test_a_tuning_lists_its_candidates_and_a_failure_keeps_its_text():
     tuned, failed = (
         Entry((TESTS / f"fixtures/{name}-v1").read_bytes()) for name in ("tuning", "failure")
     )
-    table = choices.Table.decode(tuned.payload("candidates"))
+    table = tuner.Table.decode(tuned.payload("candidates"))
     assert (table.winner, [one.ms for one in table.candidates]) == (1, [1 / 16, 1 / 32, None])
     assert table.candidates[2].failure.endswith("too wide") and table.may_wait == ""
-    error = failures.Fallible().error_like(**json.loads(failed.payload("failure")))
+    error = failures._builtin_like(**json.loads(failed.payload("failure")))
     assert str(error).endswith("too wide")
 
 

@@ -10,15 +10,16 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from kernelcache._adapters import cute
-from kernelcache._engine import hooks
-from kernelcache._engine.lookup import Lookup
-from kernelcache._functions.function import family_of, op_of
-from kernelcache._functions.unchanged import Given, UnchangedCall
 from kernelcache._inputs.process import cpu_features
 from kernelcache._inputs.python.recipe import StandIn, Text
 from kernelcache._model.encoding import fields_of
 from kernelcache.adapter import (
+    Tracer,
     Unsupported,
+    is_on,
+    require,
+    shortcut,
+    wrap,
 )
 
 if TYPE_CHECKING:
@@ -29,11 +30,11 @@ _RESULT_FIELDS = {"module", "fingerprint", "spec", "workspace_requirements"}
 
 
 def check(primitive: ModuleType) -> None:
-    hooks.require(primitive, "get_or_compile_kernel", ("fn", "spec"))
+    require(primitive, "get_or_compile_kernel", ("fn", "spec"))
     module = sys.modules.get(_COMPILE)
-    hooks.require(module, "_CUTLASS_COMPILE_CACHE")
+    require(module, "_CUTLASS_COMPILE_CACHE")
     unknown = {
-        field.name for field in dataclasses.fields(hooks.require(module, "CompileResult"))
+        field.name for field in dataclasses.fields(require(module, "CompileResult"))
     } - _RESULT_FIELDS
     if unknown:
         raise Unsupported(f"its CompileResult has {', '.join(sorted(unknown))}")
@@ -41,8 +42,8 @@ def check(primitive: ModuleType) -> None:
 
 
 def install(primitive: ModuleType) -> None:
-    hooks.wrap(primitive, "get_or_compile_kernel", _get_or_compile)
-    hooks.wrap(sys.modules[_COMPILE], "get_or_compile_kernel", _get_or_compile)
+    wrap(primitive, "get_or_compile_kernel", _get_or_compile)
+    wrap(sys.modules[_COMPILE], "get_or_compile_kernel", _get_or_compile)
 
 
 class _Codec(StandIn):
@@ -90,38 +91,36 @@ def _arguments(spec: Any, keywords: dict[str, Any]) -> dict[str, object]:
 
 
 def _get_or_compile(original: Any, fn: Any, spec: Any, **keywords: Any) -> Any:
-    if not hooks.is_on("cute_jax"):
+    if not is_on("cute_jax"):
         return original(fn, spec, **keywords)
-    jax_compile = sys.modules[_COMPILE]
-    # Its own memory holds our results too, so that `release_compile_cache()` frees them.
-    memory = jax_compile._CUTLASS_COMPILE_CACHE
+    return shortcut(_JaxCall(original, fn, spec, keywords))
 
-    def compile_afresh() -> Any:
-        """Its memory could answer with a kernel from before a global changed."""
-        if call.shortcut_key() is None:  # its own rules for memory are then the best there are
-            return original(fn, spec, **keywords)
+
+class _JaxCall(Tracer[Any]):
+    dsl = cute.NAME
+
+    def __init__(self, original: Any, fn: Any, spec: Any, keywords: dict[str, Any]) -> None:
+        self._original, self.function, self._spec, self._keywords = original, fn, spec, keywords
+        self.code, self.arguments = (fn, sys.modules["cutlass"]), _arguments(spec, keywords)
+        self.codec = _Codec(spec)
+        # Its own memory holds our results too, so that `release_compile_cache()` frees them.
+        self.memory = self._own_memory = sys.modules[_COMPILE]._CUTLASS_COMPILE_CACHE
+
+    def run(self) -> Any:
+        """Past its own memory, which could answer with a kernel from before a global changed."""
+        original, fn, spec, memory = self._original, self.function, self._spec, self._own_memory
+        if not self.has_key:  # its own rules for memory are then the best there are
+            self.always_compiles = False
+            return original(fn, spec, **self._keywords)
         token = object()
-        if hasattr(jax_compile, "CompileCacheKey"):
+        if hasattr(sys.modules[_COMPILE], "CompileCacheKey"):
             try:
                 return original(fn, spec, compile_key=token)  # which also spares it a trace
             finally:
-                for key in [
-                    key for key in list(memory) if getattr(key, "compile_key", None) is token
-                ]:
+                for key in [k for k in list(memory) if getattr(k, "compile_key", None) is token]:
                     memory.pop(key, None)
         memory.pop((fn, spec), None)
         try:
             return original(fn, spec)
         finally:
             memory.pop((fn, spec), None)
-
-    family = family_of(fn)
-    with Lookup(op_of(family), cute.NAME) as lookup:
-        given = Given((fn, sys.modules["cutlass"]), _arguments(spec, keywords))
-        call = _JaxCall(lookup, f"cutlass_call {family}", given, compile_afresh, _Codec(spec))
-        return call.through(memory)
-
-
-class _JaxCall(UnchangedCall):
-    def always_compiles(self) -> bool:
-        return self.shortcut_key() is not None

@@ -11,22 +11,22 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache._adapters import cute
-from kernelcache._engine import hooks
+from kernelcache.adapter import is_on, require, wrap
 
 _DISK = ("_try_load_from_storage", "_try_export_to_storage")
 
 
 def check(module: ModuleType) -> None:
     for name in _DISK:
-        hooks.require(module, f"JITPersistentCache.{name}")
+        require(module, f"JITPersistentCache.{name}")
     cute.check(sys.modules["cutlass"])
 
 
 def install(module: ModuleType) -> None:
     cute.install(sys.modules["cutlass"])
     for name in _DISK:
-        hooks.wrap(module.JITPersistentCache, name, _unless_on)
+        wrap(module.JITPersistentCache, name, _unless_on)
 
 
 def _unless_on(original: Any, *args: Any, **kwargs: Any) -> Any:
-    return False if hooks.is_on("flash_attention") else original(*args, **kwargs)
+    return False if is_on("flash_attention") else original(*args, **kwargs)

@@ -14,7 +14,6 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache._engine import hooks
-from kernelcache._engine.instrumented import lookup_for
 from kernelcache._engine.workers import pool
 from kernelcache._host import capacity
 from kernelcache._host.modes import is_compile_only
@@ -23,11 +22,13 @@ from kernelcache._model.encoding import module_name
 from kernelcache._model.errors import CompileForbidden, cause
 from kernelcache._model.key import digest, to_json
 from kernelcache._model.patterns import pattern
-from kernelcache._tuning.choices import Candidate, Choice, Stored, Table
-from kernelcache._tuning.tuning import Tuning
 from kernelcache.adapter import (
+    Candidate,
     Inputs,
+    Table,
+    Tuner,
     Unsupported,
+    tune,
 )
 
 NAME = "helion"
@@ -79,11 +80,9 @@ def _autotune(
     if not _is_ours(bound):
         return original(bound, args, force=force, **options)
     listed = [] if force or bound.settings.force_autotune else bound.kernel.configs
-    kind = _ListedSearch if len(listed) > 1 else _Search
-    search = kind(bound, args, force, lambda: original(bound, args, force=force, **options))
-    if not _is_plain_search(bound, listed):
-        return search.untuned() if is_compile_only() else search.tune()[0]
-    return search.result(lookup_for(bound.kernel, search.op, NAME))
+    search = _Search(bound, args, force, lambda: original(bound, args, force=force, **options))
+    search.is_off = not _is_plain_search(bound, listed)
+    return tune(search)
 
 
 def _jobs(original: Any, provider: Any) -> Any:
@@ -99,15 +98,16 @@ def _benchmark_batch(original: Any, *args: Any, **kwargs: Any) -> Any:
     return results
 
 
-class _Search(Tuning[Any]):
-    compiles = True
+class _Search(Tuner[Any]):
+    dsl, compiles = NAME, True
 
     def __init__(self, bound: Any, args: Sequence[object], force: bool, run: Any) -> None:
-        function = bound.kernel.fn
-        super().__init__(f"{module_name(function.__module__)}.{function.__qualname__}", NAME)
+        function, self.function = bound.kernel.fn, bound.kernel
+        self.name = f"{module_name(function.__module__)}.{function.__qualname__}"
         self._bound, self._args, self._search, self._hits = bound, args, run, _own_hits()
         self.again = force or bound.settings.force_autotune
         self._configs = [] if self.again else bound.kernel.configs
+        self.count = len(self._configs) if len(self._configs) > 1 else 0
 
     def key(self, inputs: Inputs) -> None:
         search = [repr(config) for config in self._configs] or [
@@ -132,17 +132,21 @@ class _Search(Tuning[Any]):
 
     def _run(self) -> Any:
         with pool.quiet():
-            return self._search()
+            config = self._search()
+        if _own_hits() > self._hits:
+            self.tuning.found_elsewhere("from the library's own cache")
+        return config
 
-    def tune(self) -> tuple[Any, Any]:
+    def search(self) -> tuple[Any, Any]:
         config = self._run()
         return config, _data(config)
 
     def restore(self, data: Any) -> Any:
-        return sys.modules["helion"].Config.from_json(json.dumps(data))
+        return None if self.count else sys.modules["helion"].Config.from_json(json.dumps(data))
 
-    def use(self, found: Any) -> Any:
+    def use(self, data: Any, table: Table | None) -> Any:
         """Its kernel compiles and loads in its first call, so we watch that call."""
+        found = self._configs[table.winner] if table else data
         if is_compile_only():
             return found
         bound = self._bound
@@ -158,7 +162,7 @@ class _Search(Tuning[Any]):
                 raise
             except Exception as error:
                 why = cause(error)
-            self.without_stored_winner(why)
+            self.tuning.without_stored_winner(why)
             return bound._run(*args)
 
         bound._run = watched
@@ -167,17 +171,8 @@ class _Search(Tuning[Any]):
     def untuned(self) -> Any:
         return self._configs[0] if self._configs else self._bound.config_spec.default_config()
 
-    def was_own_hit(self) -> bool:
-        return _own_hits() > self._hits
-
-
-class _ListedSearch(Choice[Any], _Search):
     def loose_key(self, inputs: Inputs) -> None:
         self._add_kernel(inputs, self._bound.config_spec.default_config())
-
-    @property
-    def count(self) -> int:  # type: ignore[override]
-        return len(self._configs)
 
     def listed(self) -> list[tuple[str, str]]:
         return [(digest(repr(config))[:32], repr(config)) for config in self._configs]
@@ -200,9 +195,6 @@ class _ListedSearch(Choice[Any], _Search):
 
     def data_of(self, table: Table) -> Any:
         return _data(self._configs[table.winner])
-
-    def use(self, found: Stored) -> Any:
-        return super().use(self._configs[found.table.winner])
 
 
 def _own_hits() -> int:

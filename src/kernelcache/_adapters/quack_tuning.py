@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
+from kernelcache._adapters import autotuner
 from kernelcache._adapters.cute import toolchain
 from kernelcache._engine import hooks
 from kernelcache._host import environment
@@ -17,9 +18,11 @@ from kernelcache._inputs import files
 from kernelcache._model.encoding import Encoder, module_name, show
 from kernelcache._model.errors import CompileForbidden, Unencodable, cause
 from kernelcache._model.key import digest, to_json
-from kernelcache._tuning import failures, rounds, tuners
 from kernelcache.adapter import (
+    FULL,
     Inputs,
+    current_trial,
+    is_hosts_fault,
 )
 
 _GRAPH_BENCHMARK = "_bench_cuda_graph_l2_rotate"
@@ -35,8 +38,8 @@ _round: ContextVar[tuple[_QuackTimings, float] | None] = ContextVar("round", def
 @functools.cache
 def install(module: ModuleType) -> None:
     """Takes `quack.autotuner`. Raises Unsupported."""
-    tuners.check(hooks.require(module, "Autotuner"), "__call__")
-    tuners.install(module.Autotuner, _QuackTimings)
+    autotuner.check(hooks.require(module, "Autotuner"), "__call__")
+    autotuner.install(module.Autotuner, _QuackTimings)
     hooks.wrap(module.Autotuner, "_bench", _bench)
     hooks.require(module, _GRAPH_BENCHMARK, ("warmup_target_ms", "n_timed_calls"))
     hooks.wrap(module, _GRAPH_BENCHMARK, _graph_benchmark)
@@ -52,7 +55,7 @@ def _bench(original: Any, tuner: Any, *args: Any, config: Any, **kwargs: Any) ->
     if now is None or now[0].tuner is not tuner:
         return original(tuner, *args, config=config, **kwargs)
     trial = now[0].trial_of[id(config)]
-    with failures.trying(trial):
+    with trial.running():
         timing = original(tuner, *args, config=config, **kwargs)
     if isinstance(trial.error, CompileForbidden):  # quack takes any error for a lost candidate
         raise trial.error
@@ -61,19 +64,19 @@ def _bench(original: Any, tuner: Any, *args: Any, config: Any, **kwargs: Any) ->
 
 
 def _graph_benchmark(original: Any, *args: Any, **kwargs: Any) -> Any:
-    now, trial = _round.get(), failures.current()
-    if now is not None and now[1] < rounds.FULL:
+    now, trial = _round.get(), current_trial()
+    if now is not None and now[1] < FULL:
         kwargs["warmup_target_ms"] = _WARMUP_MS * now[1]
         kwargs["n_timed_calls"] = max(round(_CALLS * now[1]), _FEWEST_CALLS)
     try:
         return original(*args, **kwargs)
     except Exception as error:
         if trial is not None:
-            trial.fail(error, is_own=not failures.is_hosts_fault(error))
+            trial.fail(error, is_own=not is_hosts_fault(error))
         raise
 
 
-class _QuackTimings(tuners.Timings):
+class _QuackTimings(autotuner.Timings):
     """What is tuned is any Python function, so ranks share a result only where it is named."""
 
     adapter, dsl = "quack", "cutedsl"
@@ -125,7 +128,7 @@ class _QuackTimings(tuners.Timings):
         """In a benchmark, quack's own pool compiles them."""
         for index in indices if all_of_them else ():
             try:
-                with failures.trying(self.trials[index]):
+                with self.trials[index].running():
                     self.function(*self.args, **self.kwargs, **self.configs[index].all_kwargs())
             except Exception as error:
                 self.trials[index].fail(error, is_own=False)
@@ -162,7 +165,7 @@ class _QuackTimings(tuners.Timings):
             except Exception as error:
                 why = cause(error)
             tuner.cache.pop(self.tuning_key, None)
-            self.without_stored_winner(why)
+            self.tuning.without_stored_winner(why)
             tuner.best_config = config = tuner.cache[self.tuning_key]
             return tuner.fn(*self.args, **self.kwargs, **config.all_kwargs())
 

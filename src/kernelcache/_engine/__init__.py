@@ -1,1 +1,1 @@
-"""From a call to its event. Read `compiles`, then `fetch`, then `lookup`."""
+"""From a call to its result and its event. `attempt.py` has the whole flow."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from kernelcache._inputs import files
 from kernelcache._model import entry as entries
+from kernelcache._model.errors import BadEntry
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -20,11 +22,16 @@ MANIFEST, _EXECUTABLE = ".manifest", "executable"
 class Output:
     """What a compile wants stored. `meta` takes JSON data. Nothing is stored unless `is_wanted`."""
 
-    def __init__(self, *, is_wanted: bool) -> None:
-        self.is_wanted = is_wanted
+    def __init__(
+        self,
+        *,
+        is_wanted: bool,
+        refuse: Callable[[str], None] | None = None,
+        is_listed: bool = True,
+    ) -> None:
+        self.is_wanted, self._refuse = is_wanted, refuse if is_wanted else None
         self.meta: dict[str, Any] = {}
-        self.kind, self.codec = entries.RESULT, ""
-        self.why_discarded = ""
+        self.kind, self.codec = entries.RESULT if is_listed else entries.SOURCES, ""
         self.compressed: set[str] = set()
         # Text for `kernelcache show`. It gets an entry of its own, which no hit reads.
         self.stages: dict[str, bytes] = {}
@@ -49,7 +56,13 @@ class Output:
 
     def discard(self, why: str = "") -> None:
         """The result is good, but is not to be stored. With a reason, the user is warned once."""
-        self._payloads, self._scratch, self.why_discarded = {}, None, why
+        self._payloads, self._scratch = {}, None
+        if why and self._refuse is not None:
+            self._refuse(why)
+
+    def link(self, entry: str) -> None:
+        """Makes this a shortcut to the entry with that name. `Artifact.linked` follows it."""
+        self.kind, self.meta["entry"] = entries.SHORTCUT, entry
 
     def payloads(self) -> dict[str, bytes]:
         """Raises OSError."""
@@ -66,10 +79,18 @@ class Output:
 class Artifact:
     """What an earlier compile stored. It has passed the checksum and the trust check."""
 
-    def __init__(self, entry: entries.Entry) -> None:
-        self._entry = entry
+    def __init__(
+        self, entry: entries.Entry, follow: Callable[[entries.Entry], Artifact] | None = None
+    ) -> None:
+        self._entry, self._follow = entry, follow
         self.header, self.meta = entry.header, entry.header.meta
         self._scratch: Scratch | None = None
+
+    def linked(self) -> Artifact:
+        """What this shortcut leads to. Raises Miss if that is gone."""
+        if self._follow is None:
+            raise BadEntry("a shortcut leads to another")
+        return self._follow(self._entry)
 
     def names(self) -> list[str]:
         return [name for name in self._entry.sizes() if name != MANIFEST]

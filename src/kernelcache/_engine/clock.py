@@ -1,22 +1,14 @@
-"""Shares out time among lookups that run inside each other, so that no moment counts twice."""
+"""Shares out time among frames that run inside each other, so that no moment counts twice."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterator
-from contextvars import ContextVar, Token
-
-from kernelcache._host.settings.config import setting
-
-_current: ContextVar[Clock | None] = ContextVar("clock", default=None)
-_in_worker: ContextVar[bool] = ContextVar("in_worker", default=False)
 
 
 class _Tree:
-    """A lookup and all those in it. Time goes in equal parts to those with none in them."""
+    """A frame and all those in it. Time goes in equal parts to those with none in them."""
 
     def __init__(self, started: float) -> None:
         self.pid, self.lock, self._last = os.getpid(), threading.RLock(), started
@@ -31,9 +23,9 @@ class _Tree:
 
 
 class Clock:
-    """One lookup's time in milliseconds.
+    """One frame's time in milliseconds.
 
-    `alone` leaves out the lookups in it. `own` is also divided with those on other threads.
+    `alone` leaves out the frames in it. `own` is also divided with those on other threads.
     """
 
     # All the time that this process has put into events.
@@ -45,14 +37,13 @@ class Clock:
         self._tree: _Tree | None = None
         self._inner = 0
         self.alone = self.own = self.inner_saved = 0.0
-        # Whether another lookup's event covers the time around this one.
+        # Whether another frame's event covers the time around this one.
         self.is_nested = self.is_in_worker = False
 
-    def start(self) -> Token[Clock | None]:
-        parent = _current.get()
+    def start(self, parent: Clock | None, is_in_worker: bool) -> None:
         tree = parent._tree if parent else None
         is_forked = tree is not None and tree.pid != os.getpid()
-        self.is_in_worker = is_forked or _in_worker.get() or bool(parent and parent.is_in_worker)
+        self.is_in_worker = is_forked or is_in_worker or bool(parent and parent.is_in_worker)
         self.is_nested = tree is not None or self.is_in_worker
         if tree is None or is_forked:
             self._parent, self._tree = None, _Tree(self._made or time.perf_counter())
@@ -65,7 +56,6 @@ class Clock:
                 tree.innermost.discard(parent)
                 tree.innermost.add(self)
         self._made = 0.0
-        return _current.set(self)
 
     def stop(self) -> None:
         tree, parent = self._tree, self._parent
@@ -87,22 +77,15 @@ class Clock:
         return self.alone
 
     def report(self, saved_ms: float) -> None:
-        """The lookup has ended in an event."""
+        """The frame has ended in an event."""
         Clock.reported += self.own
         if self._parent is not None:
             self._parent.inner_saved += self.inner_saved + saved_ms
 
     def hand_back(self) -> None:
-        """The lookup has no event of its own, so its time is that of the one around it."""
+        """The frame has no event of its own, so its time is that of the one around it."""
         if self._parent is not None:
             self._parent.alone += self.alone
             self._parent.own += self.own
             self._parent.inner_saved += self.inner_saved
             self.alone = self.own = self.inner_saved = 0.0
-
-
-@contextlib.contextmanager
-def in_worker() -> Iterator[None]:
-    """For a job of a process pool. The lookup that waits for it reports the time."""
-    with setting(_in_worker, True):
-        yield

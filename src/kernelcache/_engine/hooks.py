@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from kernelcache._host import adapters
+from kernelcache._host import adapters, imports
 from kernelcache._host.messages import warn_once
 from kernelcache._host.settings.config import settings
 from kernelcache._model.errors import Unsupported, cause
@@ -43,7 +43,8 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(original, *args, **kwargs)
 
     vars(hooked)["_kernelcache_hook"] = original
-    setattr(owner, name, hooked)
+    is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+    setattr(owner, name, staticmethod(hooked) if is_static and isinstance(owner, type) else hooked)
     installed.append(hooked)
 
 
@@ -68,6 +69,11 @@ def guarded(adapter: str, hook: Callable[[Any], None], module: Any) -> None:
             hook(module)
     except Exception as error:
         step_aside(adapter, error if isinstance(error, Unsupported) else cause(error))
+
+
+def when_imported(adapter: str, module: str, hook: Callable[[Any], None]) -> None:
+    """Calls `hook(module)` now, or right after its import. An error costs one warning."""
+    imports.when_imported(module, functools.partial(guarded, adapter, hook))
 
 
 def rebind(replaced: Mapping[Any, object], package: str = "") -> None:

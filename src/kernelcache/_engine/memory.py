@@ -2,55 +2,94 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, MutableMapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from kernelcache._engine.lookup import Lookup
-from kernelcache._functions import tracers
-from kernelcache._functions.memory_table import Kept
+from kernelcache._engine import dsls
+from kernelcache._engine.frame import Frame
 from kernelcache._host import target
 from kernelcache._model.event import Outcome
+from kernelcache._model.fast_path import Kept
+from kernelcache._model.key import Key
 from kernelcache._store.local.lock import Got, thread_lock
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _T = TypeVar("_T")
 
 
-def through(
-    lookup: Lookup,
-    table: MutableMapping[Any, Any],
-    identity: object,
-    compute: Callable[[], _T],
-    *,
-    state: Callable[[], object] = lambda: True,
-    check: bool = True,
-    held: tuple[tuple[Any, ...], object] = ((), None),
-) -> _T:
-    """`compute()`, once for all threads. With `check`, again if its state or an input changed."""
-    recompiling = lookup.settings if lookup.settings.recompile else None
+class Hit(Generic[_T]):
+    """A result that was found. It may itself be None."""
 
-    def remembered() -> Kept | None:
-        kept: Kept | None = table.get(identity)
-        if kept is None or (recompiling and kept.recompiled != recompiling):
-            return None
-        if check and (kept.state is None or kept.state != state() or kept.manifest.changes()):
-            return None
-        lookup.dsl, lookup.entry = kept.dsl, kept.entry
-        if check:
-            lookup.manifest.include(kept.manifest)
-        return kept
+    def __init__(self, value: _T) -> None:
+        self.value = value
 
-    if kept := remembered():
-        return kept.result  # type: ignore[no-any-return]
-    timeout = lookup.settings.lock_timeout if tracers.may_wait() else None
-    with thread_lock((id(table), identity), timeout) as got:
-        lookup.note_wait(got)
-        if kept := remembered():
-            if got is Got.AFTER_WAITING:
-                lookup.ms["wait"] = lookup.elapsed_ms()
-                lookup.reached(Outcome.WAITED)
-            return kept.result  # type: ignore[no-any-return]
-        generation, result = target.generation, compute()
-        if generation == target.generation:
-            known = (lookup.dsl, lookup.entry, state(), lookup.manifest, recompiling)
-            table[identity] = Kept(result, held, *known)
-        return result
+
+class Slot:
+    """The place of one result in a table. After a miss, other threads wait until the block ends.
+
+    With `check`, a result is used only while `state()` and its inputs are unchanged. A state of
+    None means that this cannot be told. `held` keeps alive what `identity` names by id.
+    """
+
+    def __init__(
+        self,
+        frame: Frame,
+        table: MutableMapping[Any, Any],
+        identity: object,
+        state: Callable[[], object],
+        *,
+        check: bool = True,
+        held: tuple[tuple[Any, ...], object] = ((), None),
+    ) -> None:
+        self._frame, self._table, self._identity = frame, table, identity
+        self._state, self._check, self._held = state, check, held
+        self._recompiling = frame.settings if frame.settings.recompile else None
+        self._lock, self._generation = contextlib.ExitStack(), target.generation
+
+    @classmethod
+    def of(cls, frame: Frame, table: MutableMapping[Any, Any], key: Key) -> Slot:
+        """For a key's result. One that could not be stored may be stale, and is not used again."""
+        identity = (key.address, key.places, frame.settings.dir)
+        return cls(frame, table, identity, lambda: not frame.why_not_stored() or None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
+
+    def recall(self) -> Hit[Any] | None:
+        if (found := self._look()) is not None:
+            return found
+        frame = self._frame
+        timeout = frame.settings.lock_timeout if dsls.may_wait() else None
+        got = self._lock.enter_context(thread_lock((id(self._table), self._identity), timeout))
+        if got is Got.TIMED_OUT:
+            frame.timed_out()
+        found, self._generation = self._look(), target.generation
+        if found is not None and got is Got.AFTER_WAITING:
+            frame.account.ms["wait"] = frame.elapsed_ms()
+            frame.account.reached(Outcome.WAITED)
+        return found
+
+    def remember(self, value: _T) -> _T:
+        """Unless the target changed meanwhile, since it may then be for either."""
+        frame = self._frame
+        if self._generation == target.generation:
+            known = (frame.dsl, frame.account.entry, self._state(), frame.inputs, self._recompiling)
+            self._table[self._identity] = Kept(value, self._held, *known)
+        return value
+
+    def _look(self) -> Hit[Any] | None:
+        kept: Kept | None = self._table.get(self._identity)
+        if kept is None or (self._recompiling and kept.recompiled != self._recompiling):
+            return None
+        if self._check:
+            if kept.state is None or kept.state != self._state() or kept.manifest.changes():
+                return None
+            self._frame.include(kept.manifest)
+        self._frame.dsl, self._frame.account.entry = kept.dsl, kept.entry
+        return Hit(kept.result)

@@ -4,17 +4,55 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
+from typing import Any
 
+from kernelcache._engine.compile import Compile, Policy
+from kernelcache._engine.frame import Frame
 from kernelcache._host import environment
+from kernelcache._host.messages import warn_once
 from kernelcache._model import entry as entries
 from kernelcache._model import explain
 from kernelcache._model.entry import sources_address
-from kernelcache._model.errors import BadEntry
-from kernelcache._model.key import ARGUMENTS_LENGTH, Address, to_json
+from kernelcache._model.errors import BadEntry, cause
+from kernelcache._model.key import ARGUMENTS_LENGTH, Address, Key, to_json
+from kernelcache._model.reason import Cause, Reason
+from kernelcache._model.redact import shortened
 from kernelcache._store.local import evicted, neighbours
 from kernelcache._store.tiers import Store
 
 _LIST = "list"
+
+
+def readable(key: Key) -> dict[str, str]:
+    """The key's parts as they may be stored and shown."""
+    return _shown(key.readable())
+
+
+def _shown(named: Mapping[str, str]) -> dict[str, str]:
+    redactor = environment.redactor()
+    return {name: shortened(redactor.text(value)) for name, value in named.items()}
+
+
+def explain_miss(
+    frame: Frame, key: Key, known: Reason | None, compile: Compile[Any], policy: Policy
+) -> None:
+    """Gives the frame its reason. `known` is what the look itself found wrong, if anything."""
+    store, account = frame.store, frame.account
+    try:
+        frame.notes = _shown(compile.describe()) or frame.notes
+    except Exception as error:
+        warn_once(("describe", frame.dsl), f"{frame.op} has a poorer reason ({cause(error)}).")
+    if known or store is None:
+        account.reason = known
+    # A shortcut's reason, found earlier on the way, is in the user's terms and beats this one.
+    elif account.reason is None or account.reason.cause is Cause.FIRST:
+        # A function that never gets a shortcut has its earlier versions only under this key.
+        inputs, op = {**frame.notes, **readable(key)}, frame.op if account.reason else None
+        account.reason = why_missing(store, key.address, inputs, frame.sources, op=op)
+    if known and known.cause is Cause.NO_TOOLCHAIN:  # the library's own error may not say so
+        warn_once(known.cause, f"{frame.op} is not taken from the cache: {known}.")
+    if store is not None and policy.work == "compile":
+        account.trouble = store.trouble()
 
 
 def _readable(sources: Mapping[str, str]) -> dict[str, str]:
@@ -69,16 +107,16 @@ def why_missing(
     sources: Mapping[str, str],
     *,
     op: str | None = None,
-) -> str:
+) -> Reason:
     """`inputs` are the readable parts and notes, and `sources` the list behind one of them.
 
     With `op`, an entry that another function made explains nothing.
     """
     if evicted.has(store.directory, address):
-        return explain.EVICTED
+        return Reason(Cause.EVICTED)
     nearest = _nearest(store, address, inputs)
     if nearest is None or op not in (None, nearest.op):
-        return explain.FIRST
+        return Reason(Cause.FIRST)
     old, new = nearest.inputs, dict(inputs)
     if "sources" not in new:  # a direct call knows nothing of a shortcut's parts
         old = {name: value for name, value in old.items() if name in new or name in nearest.parts}
@@ -89,4 +127,4 @@ def why_missing(
             new |= _readable(sources)
             if len(explain.differences(old, new)) > 1:
                 del old["sources"], new["sources"]
-    return explain.explain(old, new) or explain.FIRST
+    return Reason.between(old, new) or Reason(Cause.FIRST)

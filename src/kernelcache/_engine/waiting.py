@@ -14,10 +14,12 @@ import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from kernelcache._engine import progress
+from kernelcache._engine.frame import Frame
 from kernelcache._host import environment
 from kernelcache._host.settings.config import setting
 from kernelcache._model.errors import Busy
-from kernelcache._model.key import Address
+from kernelcache._model.key import Address, Key
 from kernelcache._store.local.lock import Got
 from kernelcache._store.tiers import Store
 
@@ -39,6 +41,21 @@ def pause_socket(folder: str) -> Iterator[str]:
         yield f"/proc/self/fd/{descriptor}/{_PAUSE_SOCKET}"
     finally:
         os.close(descriptor)
+
+
+def take_lock(held: contextlib.ExitStack, frame: Frame, key: Key, may_wait: bool) -> bool:
+    """Puts the key's lock into `held`. Returns whether someone else had it first."""
+    held.enter_context(progress.shown(f"waiting for {frame.op}"))
+    if frame.store is None:
+        return False
+    timeout = frame.settings.lock_timeout if may_wait else None
+    with frame.timing("wait"):
+        # One timeout for the whole call, however many locks a stopped process holds.
+        timeout = 0 if frame.account.timed_out else timeout
+        got = held.enter_context(lock(frame.store, key.address, timeout))
+    if got is Got.TIMED_OUT:
+        frame.timed_out()
+    return got is Got.AFTER_WAITING
 
 
 @contextlib.contextmanager

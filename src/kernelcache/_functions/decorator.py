@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
     from kernelcache._functions.function import Function
-    from kernelcache._functions.shortcut import Call
     from kernelcache._model.codec import Codec
 
     SlowPath = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, bool]]
@@ -147,10 +146,11 @@ class Cached:
     all state through this object, which is pickled without its results and counts.
     """
 
-    def __init__(self, recipe: Recipe, op: str | None, call_type: type[Call] | None = None) -> None:
+    is_foreign = False
+
+    def __init__(self, recipe: Recipe, op: str | None) -> None:
         self.recipe = recipe
         self.is_careful: Callable[[], object] = careful.get
-        self._call_type = call_type
         self.totals = Totals()
         self.memory = _OwnMemory(self)
         self.first = self.memory.repeats.first
@@ -160,13 +160,17 @@ class Cached:
     def __reduce__(self) -> tuple[Any, ...]:
         from kernelcache._model.encoding import module_name
 
-        return _received, (module_name("__main__"), self.recipe, self._op, self._call_type)
+        return _received, (module_name("__main__"), self.recipe, self._op)
 
     @lazy
     def function(self) -> Function:
         from kernelcache._functions.function import Function
 
-        return Function(self.recipe, self._op, self.memory, self.totals, self._call_type)
+        missed = self.missed if self.is_foreign else None
+        return Function(self.recipe, self._op, self.memory, self.totals, missed)
+
+    def missed(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """For `LibraryCache`: no entry has that name, and the function is about to run."""
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
         """The result, and whether the fast path may repeat it."""

@@ -27,15 +27,16 @@ def without_cache(op: str | None, function: object, run: Callable[[], Any]) -> A
     if "kernelcache._functions.function" not in sys.modules:
         _say_once()
         return run()
-    from kernelcache._engine.lookup import Lookup
-    from kernelcache._functions.function import family_of, op_of
+    from kernelcache._engine.compile import Policy
+    from kernelcache._engine.frame import Frame
+    from kernelcache._functions.shortcut import name_of
     from kernelcache._host import modes
     from kernelcache._host.settings import config
 
-    op = op or op_of(family_of(function))
-    with Lookup(op, "", settings=config.settings()._replace(disable=True)) as lookup:
-        lookup.cannot_store(_WHY)
-        with lookup.compiling():
+    op = op or name_of(function)
+    with Frame(op, "", Policy(settings=config.settings()._replace(disable=True))) as frame:
+        frame.refuse(_WHY)
+        with frame.compiling():
             return modes.for_caller(modes.real(run()))
 
 

@@ -8,30 +8,19 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kernelcache._engine import memory
-from kernelcache._engine.lookup import Lookup
+from kernelcache._engine.frame import Frame
+from kernelcache._engine.memory import Slot
+from kernelcache._engine.sinks import dispatch
 from kernelcache._functions.memory_table import Memory
-from kernelcache._functions.shortcut import Call
+from kernelcache._functions.shortcut import Call, family_of, op_of
 from kernelcache._host import modes, target
 from kernelcache._inputs.arguments import Arguments
 from kernelcache._inputs.python.recipe import Recipe
-from kernelcache._model.encoding import Encoder, reference
+from kernelcache._model.encoding import Encoder
 from kernelcache._model.errors import Unencodable
 from kernelcache._model.fast_path import Totals
 
 _Parameter = inspect.Parameter
-
-
-def family_of(function: Any) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return reference(function if hasattr(function, "__qualname__") else type(function))
-
-
-def op_of(family: str) -> str:
-    """`softmax.Softmax.compile` for `quack.softmax:Softmax.compile`."""
-    module, _, qualname = family.partition(":")
-    return f"{module.rpartition('.')[2]}.{qualname.replace('<locals>.', '')}"
 
 
 class Function:
@@ -41,9 +30,10 @@ class Function:
         op: str | None,
         results: Memory,
         totals: Totals,
-        call_type: type[Call] | None,
+        missed: Callable[[str, tuple[Any, ...], dict[str, Any]], None] | None,
     ) -> None:
-        self._call_type = call_type or Call
+        """Only a function that was written for another cache has `missed`."""
+        self._missed = missed
         self._recipe, self._memory, self._totals = recipe, results, totals
         self._function: Any = recipe.function
         self._family = family_of(self._function)
@@ -95,29 +85,29 @@ class Function:
         if arguments is None:
             return self._function(*args, **kwargs), False  # for Python's own message
         request = ("jit_cache", lambda: self.request(args, kwargs))
-        with Lookup(self.op, "", arguments.text, self._totals, request=request) as lookup:
+        recipe, tell = self._recipe, self._missed
+        with Frame(self.op, "", text=arguments.text, totals=self._totals, request=request) as frame:
             run = functools.partial(self._function, *args, **kwargs)
-            call = self._call_type(
-                lookup, self._family, self._recipe, id(self._recipe), arguments, run
+            call = Call(
+                frame, self._family, recipe, id(recipe), arguments, run, is_foreign=bool(tell)
             )
             if arguments.problem and not call.is_foreign:
                 return modes.for_caller(call.result()), False
             values, kept = tuple(arguments.values.values()), self._memory.kept
             # Other caches take any hashable argument, so those still hit in memory.
             identity = (target.chosen, values if arguments.problem else arguments.identity())
-            earlier = kept.get(identity)
-            result = memory.through(
-                lookup,
-                kept,
-                identity,
-                call.result,
-                state=call.state,
-                check=lookup.parent is not None or bool(self._recipe.callers),
-                held=(values, arguments.roots),
-            )
+            earlier, held = kept.get(identity), (values, arguments.roots)
+            check = frame.parent is not None or bool(recipe.callers)
+            with Slot(frame, kept, identity, call.state, check=check, held=held) as slot:
+                if (found := slot.recall()) is not None:
+                    result = found.value
+                else:
+                    missed = None if tell is None else lambda name: tell(name, args, kwargs)
+                    result = slot.remember(call.result(missed))
         if earlier is not None and earlier.result is not result:
             self._memory.repeats.clear()
-        is_plain = not (self._recipe.callers or lookup.is_heard or modes.is_compile_only())
+        is_heard = dispatch.wants_memory_hits(frame.settings)
+        is_plain = not (recipe.callers or is_heard or modes.is_compile_only())
         return modes.for_caller(result), is_plain and identity in kept
 
     def request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -139,9 +129,9 @@ def call_keyed(key: object, recipe: Recipe, op: str | None) -> Any:
     """`compile_and_cache`. Its function is often a new closure each time."""
     function: Any = recipe.function
     family, arguments = family_of(function), Arguments({"key": key})
-    with Lookup(op or op_of(family), "", arguments.text) as lookup:
+    with Frame(op or op_of(family), "", text=arguments.text) as frame:
         identity = (_identity(function), recipe.shortcut, id(recipe.codec))
-        call = Call(lookup, family, recipe, identity, arguments, function)
+        call = Call(frame, family, recipe, identity, arguments, function)
         result = call.through(_keyed.kept)
     return modes.for_caller(result)
 

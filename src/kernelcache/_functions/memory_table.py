@@ -7,31 +7,11 @@ from collections.abc import Callable, Iterator, MutableMapping
 
 from kernelcache._functions.repeats import Repeats
 from kernelcache._model import fast_path
+from kernelcache._model.fast_path import Kept
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-
-class Kept:
-    """`held` has the arguments, and whatever keeps alive the objects whose ids identify the call.
-
-    `state` and `manifest` tell whether it has gone stale. With no state, that cannot be told.
-    `recompiled` is the settings under which it was compiled again, if it was.
-    """
-
-    def __init__(
-        self,
-        result: Any,
-        held: tuple[tuple[Any, ...], object],
-        dsl: str = "",
-        entry: str = "",
-        state: object = None,
-        manifest: Any = None,
-        recompiled: object = None,
-    ) -> None:
-        self.result, self.held, self.dsl, self.entry = result, held, dsl, entry
-        self.state, self.manifest, self.recompiled = state, manifest, recompiled
 
 
 class Memory(MutableMapping["tuple[Any, ...]", "Any"]):

@@ -6,13 +6,11 @@ import json
 import os
 from typing import Any
 
+from kernelcache._engine import dsls
 from kernelcache._engine.artifact import Artifact, Output
-from kernelcache._engine.lookup import Lookup
-from kernelcache._functions import tracers
 from kernelcache._model import entry as entries
 from kernelcache._model.codec import Codec
-from kernelcache._model.errors import BadEntry, Miss, Uncacheable, cause
-from kernelcache._model.explain import EVICTED
+from kernelcache._model.errors import Uncacheable, cause
 from kernelcache._model.key import to_json
 from kernelcache._model.patterns import pattern
 
@@ -22,7 +20,7 @@ _MAX_TEXT = 4096
 _WORD = pattern(r"[\w+@~-]*[./][\w./+@~-]+")
 
 
-def pack(result: Any, codec: Codec | None, out: Output) -> tracers.Tracer | None:
+def pack(result: Any, codec: Codec | None, out: Output) -> dsls.TracingDsl | None:
     """Returns the DSL whose kernel it is, if any. Raises Uncacheable."""
     if codec is not None:
         try:
@@ -37,29 +35,21 @@ def pack(result: Any, codec: Codec | None, out: Output) -> tracers.Tracer | None
         out.add(_DATA, to_json(_without_data(result, out)).encode())
         out.codec = _VALUE
     else:
-        for tracer in tracers.imported():
-            if tracer.shortcut_to(result, out):
-                out.kind, out.codec = entries.SHORTCUT, tracer.NAME
-                return tracer
+        for dsl in dsls.imported():
+            if dsl.shortcut_to(result, out):
+                out.kind, out.codec = entries.SHORTCUT, dsl.NAME
+                return dsl
         raise Uncacheable(f"a {type(result).__qualname__} cannot be stored without codec=")
     return None
 
 
-def load(artifact: Artifact, codec: Codec | None, lookup: Lookup) -> Any:
+def load(artifact: Artifact, codec: Codec | None) -> Any:
     header = artifact.header
     if header.codec == _VALUE:
         return _with_data(json.loads(artifact[_DATA]), artifact)
     if header.kind == entries.RESULT:
         return codec.decode(artifact[_DATA]) if codec else artifact[_DATA]
-    if header.points_to is None or lookup.store is None:
-        raise BadEntry("it points nowhere")
-    found = lookup.store.get(header.points_to)
-    if found is None:
-        raise Miss(EVICTED)
-    lookup.entry = header.points_to.digest
-    result = tracers.named(header.codec).follow(artifact, Artifact(found.entry))
-    lookup.reached(found.outcome)
-    return result
+    return dsls.named(header.codec).follow(artifact, artifact.linked())
 
 
 def texts_in(result: Any, out: Output) -> list[str]:

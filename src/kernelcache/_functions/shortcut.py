@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
 from collections.abc import Callable, MutableMapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from kernelcache._engine import fetch, memory
+from kernelcache._engine import dsls
 from kernelcache._engine.artifact import Artifact, Output
-from kernelcache._engine.compiles import Compile
-from kernelcache._engine.lookup import Lookup
-from kernelcache._functions import results, tracers
+from kernelcache._engine.attempt import Attempt
+from kernelcache._engine.compile import Compile, Policy
+from kernelcache._engine.frame import Frame
+from kernelcache._engine.memory import Slot
+from kernelcache._functions import results
 from kernelcache._host import environment, modes
 from kernelcache._host.messages import warn_once
 from kernelcache._host.settings.config import careful, setting
@@ -25,9 +27,10 @@ from kernelcache._inputs.python.found import Found
 from kernelcache._inputs.python.kept import Scans
 from kernelcache._inputs.python.ownership import opaque_package_of
 from kernelcache._inputs.python.recipe import Recipe, StandIn, outline
-from kernelcache._model import explain
-from kernelcache._model.errors import CompileForbidden, Miss, Uncacheable
+from kernelcache._model.encoding import reference
+from kernelcache._model.errors import CompileForbidden, Uncacheable
 from kernelcache._model.key import Key
+from kernelcache._model.reason import Cause, Reason
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.reachable import PythonInputs
@@ -35,6 +38,23 @@ if TYPE_CHECKING:
 
 # Off for a mere look at the cache: then a call that has no shortcut raises CompileForbidden.
 may_trace: ContextVar[bool] = ContextVar("may_trace", default=True)
+
+
+def family_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return reference(function if hasattr(function, "__qualname__") else type(function))
+
+
+def op_of(family: str) -> str:
+    """`softmax.Softmax.compile` for `quack.softmax:Softmax.compile`."""
+    module, _, qualname = family.partition(":")
+    return f"{module.rpartition('.')[2]}.{qualname.replace('<locals>.', '')}"
+
+
+def name_of(function: Any) -> str:
+    """A function or a callable object, as events name it."""
+    return op_of(family_of(function))
 
 
 class _Packages(StandIn):
@@ -52,23 +72,25 @@ class _Packages(StandIn):
 
 
 class Call(Compile[Any]):
-    """`identity` stands for the recipe's function, so that a scan from it can be kept."""
+    """`identity` stands for the recipe's function, so that a scan from it can be kept.
 
-    # Whether the function was written for another cache. Its user then gets no advice, and an
-    # argument that has no encoding costs only the shortcut.
-    is_foreign = False
+    `is_foreign` says that the function was written for another cache. Its user then gets no
+    advice, and an argument that has no encoding costs only the shortcut.
+    """
 
     def __init__(
         self,
-        lookup: Lookup,
+        frame: Frame,
         family: str,
         recipe: Recipe,
         identity: object,
         arguments: Arguments,
         run: Callable[[], Any],
+        *,
+        is_foreign: bool = False,
     ) -> None:
-        self.lookup, self.recipe, self.arguments = lookup, recipe, arguments
-        self.family, self.run = family, run
+        self.frame, self.recipe, self.arguments = frame, recipe, arguments
+        self.family, self.run, self.is_foreign = family, run, is_foreign
         owners = [opaque_package_of(root) for root in arguments.roots]
         own = [root for root, owner in zip(arguments.roots, owners, strict=True) if owner is None]
         packages = tuple(sorted(set(filter(None, owners))))
@@ -76,22 +98,17 @@ class Call(Compile[Any]):
         self._scans = Scans(
             (recipe, _Packages(packages), *own),
             identity and (identity, recipe.sources, packages, *map(id, own)),
-            tracers.among,
+            dsls.among,
         )
         self._found: Found | None = None
         self._key: Key | None = None
-        # Why there is no key, and why there is to be no shortcut in any case.
-        self._no_key, self._forgone = "", "" if recipe.shortcut else "shortcut=False"
+        # Why there is no key, and why there is to be no shortcut even with one.
+        self._no_key = ""
+        self.no_shortcut = arguments.problem or ("" if recipe.shortcut else "shortcut=False")
         self._is_blind = False
         self._module = str(getattr(recipe.function, "__module__", "__main__"))
         # The paths in its arguments that the key counts from a root, each with that root.
         self._paths: dict[str, str] = {}
-
-    def forgo_shortcut(self, why: str) -> None:
-        self._forgone = why
-
-    def missed(self) -> None:
-        """For subclasses: no shortcut was found, and the function is about to run."""
 
     def subject(self) -> str:
         """Tells its scan's memo from those of other calls."""
@@ -99,12 +116,12 @@ class Call(Compile[Any]):
 
     @property
     def found(self) -> Found:
-        subject = None if self.lookup.settings.verify else self.subject
+        subject = None if self.frame.settings.verify else self.subject
         return self._found or self._take(self._scans.quickest(subject))
 
     @property
     def scanned(self) -> PythonInputs:
-        """A kept scan is enough for a lookup, but running the function takes a new one."""
+        """A kept scan is enough to look for an entry, but running the function takes a new one."""
         if (fresh := self._scans.fresh()) is not self._found:
             self._take(fresh)
         return fresh
@@ -116,7 +133,7 @@ class Call(Compile[Any]):
     def _take(self, found: Found) -> Found:
         self._found = found
         stored_as = results.CODEC if self.recipe.codec else results.BYTES
-        self.lookup.dsl = found.dsls[0].NAME if found.dsls else stored_as
+        self.frame.dsl = found.dsls[0].NAME if found.dsls else stored_as
         try:
             self._key = self._key_with(found.parts())
         except Uncacheable as error:
@@ -124,14 +141,18 @@ class Call(Compile[Any]):
         return found
 
     def _key_with(self, parts: dict[str, str]) -> Key:
-        inputs, redact = Inputs(), environment.redactor().constant
-        inputs.values(parts)
+        (inputs := Inputs()).values(parts)
+        self.key(inputs)
+        return inputs.as_key(self.family)
+
+    def key(self, inputs: Inputs) -> None:
+        """The arguments. The scan supplies the other parts."""
+        redact = environment.redactor().constant
         for name, value in self.found.arguments.items():
             inputs.value(name, value, shown=redact(value))
         exact, self._paths = self.arguments.portable(self._module)
         for name, shown in self.arguments.shown().items():
             inputs.value(name, exact[name], shown=shown)
-        return inputs.as_key(self.family)
 
     def state(self) -> str | None:
         """Changes with anything that the call reaches. None if a result may be stale anyway."""
@@ -143,84 +164,84 @@ class Call(Compile[Any]):
         state = None if self.arguments.problem else self.state()
         if state is None:
             return self.result()
-        return memory.through(self.lookup, table, state, self.result, state=self.state)
+        with Slot(self.frame, table, state, self.state) as slot:
+            found = slot.recall()
+            return slot.remember(self.result()) if found is None else found.value
 
-    def result(self) -> Any:
-        lookup = self.lookup
+    def result(self, missed: Callable[[str], None] | None = None) -> Any:
+        """`missed` hears the name of an entry that is missing, before the function runs."""
+        frame = self.frame
         if self.arguments.problem and not self.is_foreign:
             return self._uncached()
-        self._forgone = self.arguments.problem or self._forgone
-        key, earlier = self.shortcut_key(), None
-        if key is not None and not self._forgone:
-            with contextlib.suppress(Miss):
-                if not lookup.settings.verify:
-                    return fetch.find(lookup, key, self.load)
-                earlier = key.address, fetch.find(lookup, key, lambda artifact: artifact)
-            self.missed()
-        if not may_trace.get():
-            raise CompileForbidden(lookup.op, "it has no shortcut")
-        key, traces = self._prepare(), self.found.traces
-        if earlier is not None and key is not None and earlier[0] == key.address:
-            return self._verify(earlier[1])
-        if key is None:
-            with lookup.timing("trace") if traces else lookup.compiling():
-                result = self.build(Output(is_wanted=False), Inputs())
-        else:
-            may_wait = tracers.may_wait()
-            result = fetch.fetch(lookup, key, self, compiles=not traces, may_wait=may_wait)
-        if lookup.reason == explain.FIRST and not lookup.compiled:
-            lookup.reason = "" if lookup.untracked else "traced: first call with this key"
-        elif lookup.reason and not lookup.compiled:
-            lookup.reason = f"traced again: {lookup.reason}"
-        return result
+        policy = Policy(
+            work="trace" if self.found.traces else "compile",
+            wait=dsls.may_wait(),
+            verify=frame.settings.verify,
+            remember_failure=self.is_foreign,
+        )
+        with Attempt(self, policy, frame, self._wanted_key) as attempt:
+            if (found := attempt.peek()) is not None:
+                return found.value
+            if missed is not None and (key := self._wanted_key()) is not None:
+                missed(key.address.digest)
+            if not may_trace.get():
+                raise CompileForbidden(frame.op, "it has no shortcut")
+            self._prepare()
+            if (found := attempt.find()) is not None:
+                return found.value
+            frame.account.lost_shortcut = True
+            return attempt.build()
 
-    def _prepare(self) -> Key | None:
-        """Before the function runs. Returns the key to store under, if any."""
+    def _wanted_key(self) -> Key | None:
+        return None if self.no_shortcut else self.shortcut_key()
+
+    def _prepare(self) -> None:
+        """Scans afresh before the function runs, which may change the key."""
+        from kernelcache._engine import reasons
+
         found = self.scanned
-        lookup, key = self.lookup, self._key
-        for tracer in {*found.dsls, *tracers.imported()}:
-            tracer.activate()
-        lookup.notes = fetch.readable(key or self._key_with({})) | {"sources": found.digest}
-        lookup.sources = found.inputs
+        frame, key = self.frame, self._key
+        for dsl in {*found.dsls, *dsls.imported()}:
+            dsl.activate()
+        frame.notes = reasons.readable(key or self._key_with({})) | {"sources": found.digest}
+        frame.sources = found.inputs
         if name := self.arguments.with_address():
             warn_once(
-                ("address", lookup.op, name),
-                f"{name} of {lookup.op} holds a memory address, so every run will miss. "
+                ("address", frame.op, name),
+                f"{name} of {frame.op} holds a memory address, so every run will miss. "
                 "Pass a value that says what the object is.",
             )
-        if key is None or self._forgone:
-            lookup.forgo_shortcut(self._forgone or self._no_key)
-            return None
-        return key
+        if self._wanted_key() is None:
+            frame.refuse(Reason(Cause.NO_SHORTCUT, self.no_shortcut or self._no_key))
 
     def _uncached(self) -> Any:
-        lookup, problem = self.lookup, self.arguments.problem
-        lookup.cannot_store(problem, quiet=True)
+        frame, problem = self.frame, self.arguments.problem
+        frame.refuse(problem, quiet=True)
         warn_once(
-            ("argument", lookup.op, problem.partition(":")[0]),
-            f"{lookup.op} compiles on every call, since {problem}. Pass plain "
+            ("argument", frame.op, problem.partition(":")[0]),
+            f"{frame.op} compiles on every call, since {problem}. Pass plain "
             "values, such as a shape and a dtype, or give the object a __kernelcache_key__.",
         )
         self.shortcut_key()  # for the name of its DSL
-        with lookup.compiling(), setting(careful, True):
+        with frame.compiling(), setting(careful, True):
             return modes.real(self.run())
 
     def build(self, out: Output, inputs: Inputs) -> Any:
-        lookup, manifest = self.lookup, inputs.manifest
+        frame, manifest = self.frame, inputs.manifest
         # A cached function that this one calls must not answer from a stale memory.
         with setting(careful, True):
             words = self.arguments.strings()
-            result = self.scanned.run(self.run, manifest, words) if lookup.store else self.run()
+            result = self.scanned.run(self.run, manifest, words) if frame.store else self.run()
         result = modes.real(result)
         if changes := manifest.changes():
             manifest.untracked.append(f"during the call, {changes}")
         self._is_blind = bool(manifest.untracked)
-        lookup.manifest.include(manifest)
-        if self.found.traces and lookup.outcome is None and self.always_compiles():
+        frame.include(manifest)
+        if self.found.traces and frame.account.outcome is None and self.always_compiles():
             # Its DSL's back end never came into it.
-            lookup.check_policy()  # late, but it could not be told before
-            lookup.did_compile()
-        if lookup.store is not None and not lookup.uncacheable:
+            frame.check_policy()  # late, but it could not be told before
+            frame.did_compile()
+        if frame.store is not None and not frame.why_not_stored():
             try:
                 self.pack(result, out)
                 self._tie_to_roots(out, manifest)
@@ -256,41 +277,25 @@ class Call(Compile[Any]):
 
     def pack(self, result: Any, out: Output) -> None:
         """Raises Uncacheable."""
-        tracer, untracked = results.pack(result, self.recipe.codec, out), self.lookup.untracked
-        if tracer is not None and tracer not in self.found.dsls:
-            untracked.append(f"it uses {tracer.NAME} in a way that we cannot follow")
-        if untracked:  # a kernel has its own entry, so only its trace is lost
-            raise Uncacheable(untracked[0], quiet=tracer is not None)
+        dsl = results.pack(result, self.recipe.codec, out)
+        if dsl is not None and dsl not in self.found.dsls:
+            unseen = f"it uses {dsl.NAME} in a way that we cannot follow"
+            self.frame.refuse(Reason(Cause.NO_SHORTCUT, unseen))
+        if why := self.frame.why_no_shortcut():
+            # A kernel has its own entry, so only its trace is lost.
+            raise Uncacheable(why.detail, quiet=dsl is not None)
 
     def _unstorable(self, why: str, quiet: bool) -> None:
-        lookup = self.lookup
+        frame = self.frame
         if not (quiet or self.is_foreign):
-            if not (lookup.entry and self.found.traces):
-                lookup.cannot_store(why)
+            if not (frame.account.entry and self.found.traces):
+                frame.refuse(why)
                 return
-            warn_once(("unstorable", lookup.op), f"{lookup.op} is traced in every process: {why}.")
-        lookup.forgo_shortcut(why)
+            warn_once(("unstorable", frame.op), f"{frame.op} is traced in every process: {why}.")
+        frame.refuse(Reason(Cause.NO_SHORTCUT, why))
 
     def load(self, artifact: Artifact) -> Any:
-        return results.load(artifact, self.recipe.codec, self.lookup)
+        return results.load(artifact, self.recipe.codec)
 
-    def _verify(self, earlier: Artifact) -> Any:
-        lookup, address, out = self.lookup, earlier.header.address, Output(is_wanted=True)
-        lookup.outcome, lookup.found_ms, lookup.entry = None, 0.0, ""
-        with lookup.timing("trace" if self.found.traces else "compile"):
-            result = self.build(out, Inputs())
-        if not self.found.traces:
-            lookup.did_compile()
-        agrees = results.are_same(out, earlier)
-        lookup.entry = lookup.entry or address.digest
-        lookup.reason = "verified" if agrees else "KERNELCACHE_VERIFY found a stale shortcut"
-        if not agrees and lookup.store is not None:
-            lookup.store.remove(address)
-            warn_once(
-                address,
-                f"KERNELCACHE_VERIFY found a mismatch: the shortcut of {lookup.op}"
-                f"({self.arguments.text()}) was stale, and is dropped. The function depends on "
-                "something that a shortcut cannot see. Name it with depends_on(), or use "
-                "shortcut=False.",
-            )
-        return result
+    def agrees(self, out: Output, stored: Artifact) -> bool:
+        return results.are_same(out, stored)

@@ -13,7 +13,7 @@ import functools
 import json
 import operator
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from kernelcache._host.collector import collector_paused
@@ -202,6 +202,16 @@ class Manifest:
     def _put(self, one: Input) -> None:
         if self.inputs.setdefault(one[:2], one).state != one.state:
             self._seconds.append(one)
+
+
+# The observer adds itself when it is imported. Before that, no compile is being observed.
+on_report: list[Callable[[Manifest], None]] = []
+
+
+def report(manifest: Manifest) -> None:
+    """Makes these inputs count for any compile around this one."""
+    for tell in on_report:
+        tell(manifest)
 
 
 @functools.lru_cache(maxsize=8)  # a library's kernels mostly read the same headers

@@ -29,7 +29,7 @@ def start(environment: Mapping[str, str]) -> None:
 
 
 def _work() -> None:
-    from kernelcache._engine import fetch  # noqa: F401 (it connects digests to the folder)
+    from kernelcache._engine import finding  # noqa: F401 (it connects digests to the folder)
     from kernelcache._engine.artifact import MANIFEST
     from kernelcache._inputs import file_groups, kinds
     from kernelcache._inputs.files import executables

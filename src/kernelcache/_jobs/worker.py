@@ -13,6 +13,7 @@ import sys
 import time
 
 from kernelcache._engine import activation, waiting
+from kernelcache._engine.frame import Trial, Trying
 from kernelcache._engine.sinks.subscribers import capture
 from kernelcache._functions import shortcut
 from kernelcache._host import adapters, recording
@@ -23,7 +24,6 @@ from kernelcache._jobs import task as tasks
 from kernelcache._jobs.task import Precompiled, Task
 from kernelcache._model.decoding import resolve
 from kernelcache._model.errors import Busy, CompileForbidden, Malformed, Unencodable, cause
-from kernelcache._tuning import failures
 
 # New objects between collections. Python's default makes importing a DSL a fifth slower.
 _COLLECT_AFTER = 100_000
@@ -39,9 +39,9 @@ def _replay(task: Task) -> None:
         if close := difflib.get_close_matches(task.kind.lower(), kinds, 1, _SLIP):
             raise Malformed(f"{task.kind!r} is no kind of request, but {close[0]!r} is")
         raise Unencodable(f"this release cannot replay a request of the kind {task.kind!r}")
-    trial = failures.Trial()
+    trial = Trial()
     try:
-        with failures.trying(trial if task.request.get(recording.FAILS) else None):
+        with Trying(trial if task.request.get(recording.FAILS) else None):
             resolve(kinds[task.kind])(task.request, task.is_retargeted)
     except Exception:
         if trial.error is None or not trial.is_own:

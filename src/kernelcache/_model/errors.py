@@ -2,13 +2,21 @@
 
 import re
 
+from kernelcache._model.reason import Cause, Reason
+
 
 class BadEntry(Exception):
     """Stored bytes are damaged, or an entry exceeds a limit. Always a miss with a reason."""
 
 
 class Miss(Exception):
-    """No entry serves this compile. The text says why, if that is already known."""
+    """No entry serves this compile. `reason` says why, if that is already known."""
+
+    def __init__(self, reason: str | Reason | None = None) -> None:
+        if isinstance(reason, str):
+            reason = Reason(Cause.REJECTED, reason) if reason else None
+        self.reason = reason
+        super().__init__(*[self.reason] if self.reason else [])
 
 
 class Busy(BaseException):

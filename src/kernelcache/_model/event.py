@@ -6,6 +6,9 @@ import dataclasses
 import enum
 from typing import Any
 
+# How the name of a tuning begins.
+TUNING = "tuning of "
+
 
 class Outcome(str, enum.Enum):
     """How a lookup ended. Members compare equal to their strings."""
@@ -59,6 +62,9 @@ class CompileEvent:
     candidate: bool = False  # a compile that an autotuner asked for
     cause: str = ""  # the code behind `reason`, a `Cause`. Events of older releases have none.
     changed: tuple[str, ...] = ()  # the names of the inputs that differ, the likeliest first
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "changed", tuple(self.changed))  # JSON gives a list
 
     def as_dict(self) -> dict[str, Any]:
         fields = dict(vars(self))

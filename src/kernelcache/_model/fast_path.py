@@ -25,3 +25,24 @@ class Totals:
 
     def __init__(self) -> None:
         self.hits = self.misses = 0
+
+
+class Kept:
+    """`held` has the arguments, and whatever keeps alive the objects whose ids identify the call.
+
+    `state` and `manifest` tell whether it has gone stale. With no state, that cannot be told.
+    `recompiled` is the settings under which it was compiled again, if it was.
+    """
+
+    def __init__(
+        self,
+        result: Any,
+        held: tuple[tuple[Any, ...], object],
+        dsl: str = "",
+        entry: str = "",
+        state: object = None,
+        manifest: Any = None,
+        recompiled: object = None,
+    ) -> None:
+        self.result, self.held, self.dsl, self.entry = result, held, dsl, entry
+        self.state, self.manifest, self.recompiled = state, manifest, recompiled

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 PHASES = ("trace", "compile", "tune", "wait", "load", "other")
-# How the name of a tuning begins.
-TUNING = "tuning of "
 
 
 class Spent:

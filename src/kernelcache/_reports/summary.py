@@ -9,9 +9,9 @@ from collections.abc import Collection
 from typing import Any
 
 from kernelcache._model import explain
-from kernelcache._model.event import Outcome
+from kernelcache._model.event import TUNING, Outcome
 from kernelcache._model.key import ARGUMENT
-from kernelcache._model.spent import PHASES, TUNING, Spent
+from kernelcache._model.spent import PHASES, Spent
 from kernelcache._reports.events import Brief
 from kernelcache._reports.words import duration
 

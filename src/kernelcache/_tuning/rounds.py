@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
-FULL = 1.0
+from kernelcache._tuning.tuner import FULL
+
 # Shares of the library's own benchmark. For Triton they are 5 and 25 ms, or about 40 and 200
 # launches of a short kernel.
 _BRIEF, _CLOSER = 0.04, 0.2

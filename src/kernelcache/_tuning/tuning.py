@@ -11,49 +11,41 @@ import contextlib
 import fnmatch
 import json
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
-from kernelcache._engine import fetch
+from kernelcache._engine import finding
 from kernelcache._engine.artifact import Artifact, Output
-from kernelcache._engine.compiles import Compile, remembered
-from kernelcache._engine.lookup import Lookup
-from kernelcache._host import environment, target
+from kernelcache._engine.attempt import Attempt
+from kernelcache._engine.compile import Compile, Policy
+from kernelcache._engine.frame import Frame
+from kernelcache._host import target
 from kernelcache._host.messages import warn_once
 from kernelcache._host.modes import is_compile_only
+from kernelcache._host.ranks import has_several_ranks
 from kernelcache._host.settings.config import settings
 from kernelcache._inputs.inputs import Inputs
 from kernelcache._model.errors import CompileForbidden, Miss, cause
-from kernelcache._model.key import Address, Key, to_json
+from kernelcache._model.event import TUNING
+from kernelcache._model.key import Key, to_json
+from kernelcache._model.lazy import lazy
+from kernelcache._model.reason import Cause, Reason
 from kernelcache._store.opening import open_store
+from kernelcache._tuning.choices import Choices
+from kernelcache._tuning.tuner import CODEC, FULL, PAYLOAD, Table, Tuner
+
+if TYPE_CHECKING:
+    from kernelcache._engine.progress import Step
 
 _T = TypeVar("_T")
-
-CODEC = "tuning"
 _RESULT = "result"
-# Each launcher's variable that marks a rank, and those for how many ranks there are.
-_LAUNCHERS = {
-    "RANK": ("WORLD_SIZE",),
-    "LOCAL_RANK": ("WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    "SLURM_STEP_ID": ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
-    "OMPI_COMM_WORLD_RANK": ("OMPI_COMM_WORLD_SIZE",),
-    "PMI_RANK": ("PMI_SIZE",),
-    "PMIX_RANK": ("OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"),
-}
 
 
-def has_several_ranks() -> bool:
-    """In doubt it does: a rank that is not told how many there are may be one of many."""
-    variables = environment.snapshot()
-    for rank, sizes in _LAUNCHERS.items():
-        size = next((variables[name].strip() for name in sizes if variables.get(name)), None)
-        if size != "1" and (size is not None or variables.get(rank)):
-            return True
-    distributed: Any = sys.modules.get("torch.distributed")
-    if hasattr(distributed, "is_initialized") and distributed.is_initialized():
-        return bool(distributed.get_world_size() > 1)
-    jax = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
-    return (getattr(jax, "num_processes", None) or 1) > 1
+def tune(tuner: Tuner[_T]) -> _T:
+    """The tuner's result, found once across processes and hosts."""
+    tuning = Tuning(tuner)
+    tuner.tuning = tuning
+    return tuning.result()
 
 
 def is_shared(name: str) -> bool:
@@ -76,87 +68,103 @@ def gpu_model() -> str:
     return target.gpu_model()
 
 
-class Tuning(Compile[_T]):
-    """The tuning of the kernel `name`. A subclass has `key`, `tune`, `restore` and `untuned`.
+class _Tuned(NamedTuple):
+    """What this process found by its own benchmark."""
 
-    `compiles` says that `tune` compiles candidates past the cache, so `on_compile` applies to it
-    as a whole. `again` replaces a stored result.
-    """
+    result: Any
 
-    compiles = again = has_tuned = is_shared = False
-    address: Address | None = None
-    why_unstored = "tuning gave no usable result"
 
-    def __init__(self, name: str, dsl: str) -> None:
-        self.name, self.op, self.dsl = name, f"tuning of {name}", dsl
-        self.family = f"tuning {dsl} {name}"
+class _Loaded(NamedTuple):
+    data: Any
+    table: Table | None
+
+
+class Tuning(Compile["_Tuned | _Loaded"], Generic[_T]):
+    """A compile whose build is a benchmark, and whose artifact is plain data."""
+
+    def __init__(self, tuner: Tuner[_T]) -> None:
+        self._tuner, self.op, self.dsl = tuner, TUNING + tuner.name, tuner.dsl
+        self.family, self.memory = f"tuning {tuner.dsl} {tuner.subject or tuner.name}", tuner.memory
+        self._choices = Choices(tuner) if tuner.count else None
+        self.has_key = self.has_tuned = False
+        self.is_shared = not has_several_ranks() if tuner.is_off else is_shared(tuner.name)
+        self._policy = Policy(work="other", wait=self.is_shared, settings=tuner.settings)
+        self._key: Key | None = None
+        self._where_found = ""
         # Why each stored result that was tried is of no use, and the last one that was loaded.
-        self.rejected: dict[bytes, str] = {}
+        self._rejected: dict[bytes, str] = {}
         self._loaded = b""
 
-    def tune(self) -> tuple[_T, Any]:
-        """Benchmarks. Returns the result, and JSON data for it or None to store nothing."""
-        raise NotImplementedError
-
-    def restore(self, data: Any) -> Any:
-        raise NotImplementedError
-
-    def use(self, found: Any) -> _T:
-        """The result from what `restore` gave. Raises if the winner does not compile or load."""
-        return found  # type: ignore[no-any-return]
-
-    def untuned(self) -> _T:
-        """Stands in for `tune` in compile-only mode."""
-        raise NotImplementedError
-
-    def was_own_hit(self) -> bool:
-        """Whether `tune` took its result from the library's own cache."""
-        return False
-
-    def has_hooks(self) -> bool:
-        """Whether code of the user's may run in the benchmark, and so may call a collective."""
-        return True
-
-    def unpack(self, data: Any, artifact: Artifact) -> Any:
-        return self.restore(data)
-
-    def pack(self, out: Output) -> None:
-        """Adds to the entry, beside the data."""
-
-    def find_related(self, lookup: Lookup) -> Any:
-        """A result under another key that serves this one too. Raises Miss."""
-        raise Miss
-
-    def after_store(self, lookup: Lookup) -> None:
-        """Lets `find_related` find the new entry."""
-
-    def result(self, lookup: Lookup) -> _T:
-        """Found once across processes where the tuning is shared. `lookup` has not begun."""
-        self._lookup, self.is_shared = lookup, is_shared(self.name)
-        may_reuse = self.is_shared or (lookup.store is not None and not self.has_hooks())
-        key = lookup.key = self._full_key() if may_reuse else None
-        if key is None:
-            self.has_tuned = not is_compile_only()
-            return self.tune()[0] if self.has_tuned else self.untuned()
-        self.address = key.address
+    def result(self) -> _T:
+        tuner, has_store = self._tuner, open_store(self._tuner.settings or settings()) is not None
+        if not tuner.is_off and (self.is_shared or (has_store and not tuner.has_hooks())):
+            self._key = self._key_from(tuner.key, self.family)
+        self.has_key = self._key is not None
         if is_compile_only():
-            try:
-                return self.use(fetch.find(lookup, key, self.load))
-            except CompileForbidden:
-                raise
-            except Exception:
-                pass
-            return self.untuned()
-        with lookup:
-            found = remembered(lookup, key, self, lambda: self._from_store(lookup, key))
-        return self._checked(found)
+            return self._stored_or_untuned()
+        if self.has_key:
+            return self._use(self._find_or_tune())
+        self.has_tuned = True
+        return self._search()[0]
 
-    def _checked(self, found: Any) -> _T:
-        """Outside the lookup, since what a compile raises must not pass for a damaged entry."""
-        if self.has_tuned:
-            return found  # type: ignore[no-any-return]
+    def _key_from(self, add: Callable[[Inputs], None], family: str) -> Key | None:
         try:
-            return self.use(found)
+            add(inputs := Inputs())
+            if self._tuner.is_on_gpu:
+                inputs.value("GPU model", gpu_model())
+            return inputs.as_key(family)
+        except Exception as error:
+            warn_once(self.family, f"the {self.op} is not stored ({cause(error)}).")
+            return None
+
+    @lazy
+    def _loose_key(self) -> Key | None:
+        is_listed = self._choices is not None
+        return self._key_from(self._tuner.loose_key, f"latest {self.family}") if is_listed else None
+
+    def _stored_or_untuned(self) -> _T:
+        self.memory = None
+        with Attempt(self, self._policy._replace(report=False), key=lambda: self._key) as attempt:
+            found = attempt.peek()
+        try:
+            if found is not None and isinstance(found.value, _Loaded):
+                return self._tuner.use(*found.value)
+        except CompileForbidden:
+            raise
+        except Exception:  # the winner does not compile here, which a real run will report
+            pass
+        return self._tuner.untuned()
+
+    def _find_or_tune(self) -> _Tuned | _Loaded:
+        frame = self._frame = Frame(self.op, self.dsl, self._policy, function=self._tuner.function)
+        frame.key = self._key
+        with frame, Attempt(self, self._policy, frame, lambda: self._key) as attempt:
+            if (found := attempt.peek()) is not None:
+                return found.value
+            if self._loose_key is not None:
+                with contextlib.suppress(Miss):
+                    latest = finding.find(frame, self._loose_key, lambda a: self.load(a.linked()))
+                    return attempt.remember(latest)
+            if (found := attempt.find()) is not None:
+                return found.value
+            tuned = attempt.build()
+            if frame.account.entry and self._key is not None and self._loose_key is not None:
+                self._store_link(self._key, self._loose_key)
+            return tuned
+
+    def _store_link(self, key: Key, loose_key: Key) -> None:
+        link = Attempt(self, self._policy, self._frame, lambda: loose_key)
+        out = link.new_output()
+        out.link(key.address.name)
+        out.add("entry", b"")
+        link.store(out, Inputs(), self._frame.elapsed_ms())
+
+    def _use(self, found: _Tuned | _Loaded) -> _T:
+        """Outside the frame, since what a compile raises must not pass for a damaged entry."""
+        if isinstance(found, _Tuned):
+            return found.result  # type: ignore[no-any-return]
+        try:
+            return self._tuner.use(*found)
         except CompileForbidden:
             raise
         except Exception as error:
@@ -165,66 +173,99 @@ class Tuning(Compile[_T]):
 
     def without_stored_winner(self, why: str) -> _T:
         """Tunes again, unless another process has done so meanwhile."""
-        self.rejected[self._loaded], key = f"the stored winner failed ({why})", self._lookup.key
-        assert key is not None
-        with Lookup(self._lookup.op, self.dsl, settings=self._lookup.settings) as self._lookup:
-            self._lookup.key = key
-            found = self._from_store(self._lookup, key)
-        return self._checked(found)
+        self._rejected[self._loaded], self.memory = f"the stored winner failed ({why})", None
+        return self._use(self._find_or_tune())
 
-    def _from_store(self, lookup: Lookup, key: Key) -> Any:
-        with contextlib.suppress(Miss):
-            return fetch.find(lookup, key, self.load)
-        with contextlib.suppress(Miss):
-            return self.find_related(lookup)
-        found = fetch.fetch(lookup, key, self, compiles=False, may_wait=self.is_shared)
-        lookup.ms["trace"] = 0.0  # a benchmark is neither a trace nor a compile
-        if self.has_tuned and lookup.entry:
-            self.after_store(lookup)
-        return found
+    def found_elsewhere(self, where: str) -> None:
+        self._where_found = where
 
-    def key_from(self, add: Callable[[Inputs], None], family: str) -> Key:
-        add(inputs := Inputs())
-        inputs.value("GPU model", gpu_model())
-        return inputs.as_key(family)
+    @contextlib.contextmanager
+    def benchmark(self, count: int = 0) -> Iterator[Step]:
+        from kernelcache._engine import progress
+        from kernelcache._engine.workers import pool
 
-    def _full_key(self) -> Key | None:
-        try:
-            return self.key_from(self.key, self.family)
-        except Exception as error:
-            warn_once(self.family, f"the {self.op} is not stored ({cause(error)}).")
-            return None
+        with pool.quiet(), progress.shown("timed", count) as step:
+            yield step
 
-    def load(self, artifact: Artifact) -> Any:
-        if self.again:
-            raise Miss("tuning was forced")
+    def time(
+        self,
+        indices: list[int],
+        measure: Callable[[list[int], float], list[Any]],
+        *,
+        may_shorten: bool,
+        kernel_of: Callable[[int], Hashable] = int,
+    ) -> dict[int, tuple[Any, float]]:
+        from kernelcache._tuning import rounds
+
+        if may_shorten and not settings().full_tuning:
+            return rounds.shortened(indices, measure, kernel_of)
+        timings = measure(indices, FULL)
+        return {index: (timing, FULL) for index, timing in zip(indices, timings, strict=True)}
+
+    def load(self, artifact: Artifact) -> _Loaded:
+        if self._tuner.again:
+            raise Miss(Reason(Cause.FORCED, "tuning was forced"))
         content = b"".join(artifact[name] for name in artifact.names())
-        if content in self.rejected:
-            raise Miss(self.rejected[content])
-        found = self.unpack(json.loads(artifact[_RESULT]), artifact)
+        if content in self._rejected:
+            raise Miss(self._rejected[content])
+        table = None
+        if self._choices is not None:
+            if PAYLOAD not in artifact:
+                raise Miss("an earlier release stored it")
+            is_exact = self._key is not None and artifact.header.address == self._key.address
+            table = Table.decode(artifact[PAYLOAD])
+            table = self._choices.usable(table, is_exact=is_exact, is_shared=self.is_shared)
+        found = _Loaded(self._tuner.restore(json.loads(artifact[_RESULT])), table)
         self._loaded = content
         return found
 
-    def build(self, out: Output, inputs: Inputs) -> _T:
-        lookup = self._lookup
-        if self.compiles:
-            lookup.check_policy()
-        # Candidates that pass through the cache report their own time.
-        with lookup.timing("compile") if self.compiles else contextlib.nullcontext():
-            result, data = self.tune()
-        self.has_tuned = True
-        if self.was_own_hit():
-            lookup.hit_elsewhere("from the library's own cache")
+    def _search(self) -> tuple[_T, dict[str, bytes] | Reason]:
+        """The result, and its payloads or why it has none."""
+        unusable, table = Reason(Cause.NOT_STORED, "tuning gave no usable result"), None
+        if self._choices is None:
+            result, data = self._tuner.search()
         else:
-            lookup.did_compile()
+            if self._rejected:
+                self._choices.incomplete = None
+            result, measured, winner, may_wait = self._choices.measure()
+            if may_wait and not self.is_shared:
+                why = f"a kernel may wait for another rank: {may_wait}"
+                return result, Reason(Cause.NOT_STORED, why)
+            if winner is None or not self.has_key:
+                return result, unusable
         try:
+            if self._choices is not None and winner is not None:
+                table = self._choices.table(measured, winner, may_wait)
+                data = self._tuner.data_of(table)
             if data is None:
-                lookup.cannot_store(f"not stored: {self.why_unstored}", quiet=True)
-            else:
-                out.add(_RESULT, to_json(data).encode())
-                self.pack(out)
-                out.codec = CODEC
-        except (TypeError, ValueError) as error:
-            out.discard()
-            lookup.cannot_store(f"it is not plain data ({cause(error)})")
-        return result
+                return result, unusable
+            listed = {PAYLOAD: table.encode()} if table else {}
+            return result, {_RESULT: to_json(data).encode(), **listed}
+        except Exception as error:
+            why = f"it is not plain data ({cause(error)})"
+            warn_once(self.family, f"the {self.op} is not stored: {why}.")
+            return result, Reason(Cause.NOT_STORED, why)
+
+    def build(self, out: Output, inputs: Inputs) -> _Tuned:
+        frame, compiles = self._frame, self._tuner.compiles
+        if compiles:
+            frame.check_policy()
+        try:
+            # Candidates that pass through the cache report their own time.
+            with frame.timing("compile") if compiles else contextlib.nullcontext():
+                result, payloads = self._search()
+        except Miss:
+            frame.put_off()
+            raise
+        self.has_tuned = True
+        if self._where_found:
+            frame.found_elsewhere(self._where_found)
+        else:
+            frame.did_compile()
+        if isinstance(payloads, Reason):
+            frame.refuse(payloads, quiet=True)
+        else:
+            out.codec = CODEC
+            for name, payload in payloads.items():
+                out.add(name, payload, compress=name == PAYLOAD)
+        return _Tuned(result)

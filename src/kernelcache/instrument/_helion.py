@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from kernelcache._engine import lookup
+from kernelcache._engine.frame import Launch, innermost
 from kernelcache._host.settings.config import careful
 from kernelcache.instrument._keys import KeyFn
 from kernelcache.instrument._launches import Audience, Instrument, Proxy
@@ -15,11 +15,11 @@ from kernelcache.instrument._launches import Audience, Instrument, Proxy
 def _launcher(kernel: Any, instrument: Instrument) -> staticmethod[..., Any]:
     """The proxy's `__call__`. It reads no attribute of the proxy, which would be slow."""
     call, is_careful = kernel.__call__, careful.get
-    enter, leave = lookup.launch.set, lookup.launch.reset
+    enter, leave = innermost.set, innermost.reset
 
     def launch(*args: Any, **kwargs: Any) -> Any:
         instrument.launches += 1
-        token = enter((instrument, args, kwargs))
+        token = enter(Launch(instrument, args, kwargs))
         try:
             if Audience.may_listen or is_careful():
                 return instrument.observe(functools.partial(call, *args, **kwargs), args, kwargs)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from kernelcache._engine import lookup
+from kernelcache._engine.frame import Launch, innermost
 from kernelcache._host.settings.config import careful
 from kernelcache.instrument._keys import KeyFn
 from kernelcache.instrument._launches import Audience, Instrument, Proxy
@@ -20,12 +20,12 @@ def _launcher(kernel: Any, instrument: Instrument) -> Callable[[Any, Any], Calla
         from kernelcache._adapters.triton import launches
 
         is_plain = launches.is_one_line(type(kernel).__getitem__)
-    is_careful, enter, leave = careful.get, lookup.launch.set, lookup.launch.reset
+    is_careful, enter, leave = careful.get, innermost.set, innermost.reset
 
     def getitem(_proxy: Any, grid: Any) -> Callable[..., Any]:
         def launch(*args: Any, **kwargs: Any) -> Any:
             instrument.launches += 1
-            token = enter((instrument, args, kwargs))
+            token = enter(Launch(instrument, args, kwargs))
             try:
                 if Audience.may_listen or is_careful():
                     run = functools.partial(kernel[grid], *args, **kwargs)

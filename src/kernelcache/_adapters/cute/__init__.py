@@ -1,4 +1,4 @@
-"""CuTe DSL. It traces, so it also has what `tracers.Tracer` and `reachable.Dsl` list."""
+"""CuTe DSL. It traces, so it also has what `dsls.TracingDsl` and `reachable.Dsl` list."""
 
 from __future__ import annotations
 

@@ -24,27 +24,30 @@ from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
 from kernelcache._adapters.cute.export import export
 from kernelcache._adapters.cute.origin import Origin
 from kernelcache._engine import hooks
-from kernelcache._engine.compiles import serve
-from kernelcache._engine.lookup import Lookup, current
 from kernelcache._host import imports, releases
 from kernelcache._host.settings.config import setting
 from kernelcache._inputs.kinds import HOST
-from kernelcache._inputs.manifest import Manifest
+from kernelcache._inputs.manifest import Manifest, report
 from kernelcache._model.errors import cause
 from kernelcache._model.key import Address
 from kernelcache._store.local import extract
 from kernelcache.adapter import (
     Artifact,
+    Cause,
     Compile,
+    Frame,
     Inputs,
     Output,
+    Reason,
     Unsupported,
+    cached,
+    enclosing,
 )
 
 # The DSL keeps a compile's state in one object. Since 4.9 it has a lock; this serves before.
 lock = threading.RLock()
-# Set by `kernelcache.enable()`: makes a lookup for a compile outside any cached function.
-lookup_outside: Callable[[dict[str, Any]], Lookup | None] | None = None
+# Set by `kernelcache.enable()`: makes a frame for a compile outside any cached function.
+frame_outside: Callable[[dict[str, Any]], Frame | None] | None = None
 
 _activated = False
 _signature: inspect.Signature | None = None
@@ -53,8 +56,8 @@ _signature: inspect.Signature | None = None
 class _Traced:
     """One compile, from the outer hook to the inner one."""
 
-    def __init__(self, lookup: Lookup, given: dict[str, Any]) -> None:
-        self.lookup = lookup
+    def __init__(self, frame: Frame, given: dict[str, Any]) -> None:
+        self.frame = frame
         self.family = getattr(given.get("funcBody"), "__qualname__", "")
         self.display_name = given.get("original_function_name")
         self.converted: Any = None
@@ -116,9 +119,8 @@ def _install(cutlass: ModuleType) -> None:
 
 def _asks_gpu(original: Any, *args: Any, **kwargs: Any) -> Any:
     """With `min_blocks_per_mp`, a trace depends on whether the target's GPU is present."""
-    if report := getattr(sys.modules.get("kernelcache._inputs.observe.observer"), "report", None):
-        (asked := Manifest()).add(HOST, "get_compute_capability_major_minor", "GPU model")
-        report(asked)
+    (asked := Manifest()).add(HOST, "get_compute_capability_major_minor", "GPU model")
+    report(asked)
     return original(*args, **kwargs)
 
 
@@ -128,33 +130,33 @@ def _alone(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _compile_and_cache(original: Any, dsl: Any, *args: Any, **kwargs: Any) -> Any:
-    lookup = current()
-    if (lookup is None and lookup_outside is None) or _signature is None:
+    frame = enclosing()
+    if (frame is None and frame_outside is None) or _signature is None:
         return original(dsl, *args, **kwargs)
     bound = _signature.bind(dsl, *args, **kwargs)
     with contextlib.ExitStack() as stack:
-        if lookup is None:
-            lookup = lookup_outside(bound.arguments) if lookup_outside else None
-            if lookup is None:
+        if frame is None:
+            frame = frame_outside(bound.arguments) if frame_outside else None
+            if frame is None:
                 return original(dsl, *args, **kwargs)
-            stack.enter_context(lookup)
-        if lookup.is_compiling:  # the caller counts this compile
+            stack.enter_context(frame)
+        if frame.is_compiling:  # the caller counts this compile
             return original(dsl, *args, **kwargs)
-        return _cached(original, dsl, bound, lookup)
+        return _cached(original, dsl, bound, frame)
 
 
-def _cached(original: Any, dsl: Any, bound: inspect.BoundArguments, lookup: Lookup) -> Any:
+def _cached(original: Any, dsl: Any, bound: inspect.BoundArguments, frame: Frame) -> Any:
     given = bound.arguments
     why = ir_key.why_real_compile(dsl, given.get("no_jit_engine", False), not given["no_cache"])
     if not why and dsl.compile_options.enable_tvm_ffi:
         why = hook_tvm_ffi(dsl)
     if why:
-        lookup.cannot_store(why, quiet=True)
-        with lookup.compiling():
+        frame.refuse(why, quiet=True)
+        with frame.compiling():
             return original(*bound.args, **bound.kwargs)
-    if lookup.notes.get("target", dsl.envar.arch) != dsl.envar.arch:
-        lookup.forgo_shortcut(f"the DSL chose the target {dsl.envar.arch}")
-    job = _Traced(lookup, given)
+    if frame.notes.get("target", dsl.envar.arch) != dsl.envar.arch:
+        frame.refuse(Reason(Cause.NO_SHORTCUT, f"the DSL chose the target {dsl.envar.arch}"))
+    job = _Traced(frame, given)
     # The DSL's own file cache would answer before us, and its key has no argument checks.
     keeps, given["no_cache"] = not given["no_cache"], True
     with setting(_traced, job), _converter_heard(dsl, job):
@@ -242,9 +244,9 @@ def _compile_and_jit(
     compile = (_BackEndWithPtx if ptxas.chosen() else _BackEnd)(
         job, dsl, module, pipeline, shared_libs, function_name, lower
     )
-    engine, lowered = serve(job.lookup, compile)
-    if isinstance(engine, Engine) and job.lookup.key:
-        job.address = job.lookup.key.address
+    engine, lowered = cached(compile, frame=job.frame)
+    if isinstance(engine, Engine) and job.frame.key:
+        job.address = job.frame.key.address
     return (engine, lowered) if return_module else engine
 
 

@@ -11,18 +11,20 @@ from typing import Any
 
 from kernelcache._adapters.cute import backend, hardware, monkeypatches, operands, toolchain
 from kernelcache._engine import hooks
-from kernelcache._engine.lookup import Lookup, current
-from kernelcache._functions.function import op_of
-from kernelcache._functions.unchanged import Given, UnchangedCall
 from kernelcache._host import modes
 from kernelcache._model.decoding import decode
-from kernelcache._model.encoding import fields_of, reference
+from kernelcache._model.encoding import fields_of
 from kernelcache._model.errors import Unencodable
 from kernelcache._model.fast_path import MISSING
 from kernelcache.adapter import (
     Artifact,
+    Frame,
     Output,
+    Tracer,
     Uncacheable,
+    enclosing,
+    name_of,
+    shortcut,
 )
 
 # These make the DSL return something else, or call the program back.
@@ -49,7 +51,7 @@ def install(cutlass: ModuleType) -> None:
     backend.activate()
     if backend.is_installed() and not _installed:
         _installed = True
-        backend.lookup_outside = _lookup_outside
+        backend.frame_outside = _frame_outside
         hooks.wrap(cutlass.base_dsl.compiler.CompileCallable, "_compile", _compile)
         base = cutlass.base_dsl.dsl.BaseDSL
         signature = inspect.signature(hooks.require(base, "generate_mlir", ("compile_only",)))
@@ -75,7 +77,7 @@ def _is_wanted(function: Any) -> bool:
     return hooks.is_on("flash_attention" if _is_flash_attention(function) else "cute")
 
 
-def _lookup_outside(given: dict[str, Any]) -> Lookup | None:
+def _frame_outside(given: dict[str, Any]) -> Frame | None:
     """For a `@cute.jit` function that is called directly, and so has been traced already."""
     function = given.get("funcBody")
     if function is None or not _is_wanted(function):
@@ -85,9 +87,9 @@ def _lookup_outside(given: dict[str, Any]) -> Lookup | None:
         given.get("full_kwargs") or {}
     )
     shown = {name: operands.shown(value) for name, value in values.items()}
-    lookup = Lookup(op_of(reference(function)), toolchain.NAME)
-    lookup.note_arguments(shown)
-    return lookup
+    frame = Frame(name_of(function), toolchain.NAME)
+    frame.note_arguments(shown)
+    return frame
 
 
 def _compile(
@@ -101,30 +103,34 @@ def _compile(
     if function is None and "func" in kwargs:
         return original(compiler, **kwargs)
     if (
-        current() is not None
+        enclosing() is not None
         or hardware.is_probe(function)
         or not _is_wanted(function)
         or not _NOT_A_PLAIN_COMPILE.isdisjoint(kwargs)
     ):
         return run()
     try:
-        request = (
-            None if ir.Context.current is not None else _Request(compiler, function, args, kwargs)
-        )
+        is_plain = ir.Context.current is None
+        request = _Request(compiler, function, args, kwargs, run) if is_plain else None
     except Exception:  # the DSL will say what is wrong with the call
         request = None
-    if request is None:
-        return run()
-    with Lookup(op_of(request.family), toolchain.NAME) as lookup:
-        return modes.for_caller(_BareCall(lookup, request, run).result())
+    return run() if request is None else shortcut(request)
 
 
-class _Request:
-    """A call of `cute.compile`, with its live tensors replaced by their types."""
+class _Request(Tracer[Any]):
+    """A call of `cute.compile`, with its live tensors replaced by their types.
+
+    A trace often sets attributes on its kernel object, and the program may read them. So a
+    shortcut repeats those assignments. If they are not plain data there is no shortcut, except for
+    FlashAttention, which drops the object.
+    """
+
+    dsl = toolchain.NAME
 
     def __init__(
-        self, compiler: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, compiler: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Any
     ) -> None:
+        self._run = run
         self.owner = (
             None if inspect.isfunction(function) else getattr(function, "__self__", function)
         )
@@ -134,9 +140,10 @@ class _Request:
             else function.__call__
         )
         body = inspect.unwrap(getattr(method, "__func__", method))
-        self.family = reference(type(function) if method is not function else body)
+        self.function = type(function) if method is not function else body
         self.is_flash_attention = _is_flash_attention(function)
-        self.has_hooks = kwargs.get("trace_finalize_hooks") is not None
+        if kwargs.get("trace_finalize_hooks") is not None:
+            self.no_shortcut = "it has a trace hook"
         others = {name: kwargs[name] for name in _FOR_THE_COMPILER if name in kwargs}
         keywords = {
             name: value
@@ -162,48 +169,27 @@ class _Request:
             if option.value not in (None, "")
         }
         more = {name: value for name, value in vars(chosen).items() if name != "options"}
-        code = (body, options, more, sys.modules["cutlass"], list(self.fields))
-        self.given = Given(code, arguments | others)
+        self.code = (body, options, more, sys.modules["cutlass"], list(self.fields))
+        self.arguments = arguments | others
 
+    def run(self) -> Any:
+        return self._run()
 
-class _BareCall(UnchangedCall):
-    """A trace often sets attributes on its kernel object, and the program may read them.
-
-    So a shortcut repeats those assignments. If they are not plain data there is no shortcut,
-    except for FlashAttention, which drops the object.
-    """
-
-    def __init__(self, lookup: Lookup, request: _Request, run: Any) -> None:
-        super().__init__(lookup, request.family, request.given, run)
-        self._request = request
-        if request.has_hooks:
-            self.forgo_shortcut("it has a trace hook")
-
-    def pack(self, result: Any, out: Output) -> None:
-        request = self._request
-        is_kept = not request.is_flash_attention and operands.is_plain_object(request.owner)
-        # First, since this names the attribute where a second scan would only name `self`.
-        assigned = self._assigned() if is_kept and not self.lookup.untracked else {}
-        super().pack(result, out)
-        if is_kept:
-            out.add(_ASSIGNED, json.dumps(assigned).encode())
-
-    def _assigned(self) -> dict[str, Any]:
-        request, assigned = self._request, {}
-        now = fields_of(request.owner)
-        for name in now | request.fields:
-            if now.get(name, MISSING) is not request.fields.get(name, MISSING):
+    def save(self, out: Output) -> None:
+        if self.is_flash_attention or not operands.is_plain_object(self.owner):
+            return
+        now, assigned = fields_of(self.owner), {}
+        for name in now | self.fields:
+            if now.get(name, MISSING) is not self.fields.get(name, MISSING):
                 try:
                     assigned[name] = operands.storable(now[name])
                 except (Unencodable, KeyError):
                     why = f"the trace sets self.{name}, which is not plain data"
                     raise Uncacheable(why) from None
-        return assigned
+        out.add(_ASSIGNED, json.dumps(assigned).encode())
 
-    def load(self, artifact: Artifact) -> Any:
+    def restore(self, artifact: Artifact) -> None:
         assigned = json.loads(artifact[_ASSIGNED]) if _ASSIGNED in artifact else {}
         values = {name: decode(value) for name, value in assigned.items()}
-        result = super().load(artifact)
         for name, value in values.items():
-            object.__setattr__(self._request.owner, name, value)
-        return result
+            object.__setattr__(self.owner, name, value)

@@ -11,14 +11,16 @@ from types import SimpleNamespace
 from typing import Any
 
 from kernelcache._adapters.cute import toolchain
-from kernelcache._engine import hooks
-from kernelcache._engine.compiles import serve
-from kernelcache._engine.lookup import Lookup, current
 from kernelcache.adapter import (
     Artifact,
     Compile,
+    Frame,
     Inputs,
     Output,
+    Policy,
+    cached,
+    enclosing,
+    is_on,
 )
 
 KIND = "cute_hardware_probe"
@@ -42,12 +44,12 @@ def is_probe(function: Any) -> bool:
 
 def compile_probe(original: Any, compiler: Any, *args: Any, **kwargs: Any) -> Any:
     is_wanted = args and is_probe(args[0]) and "--keep-cubin" in str(kwargs.get("options"))
-    if not is_wanted or not (current() or any(map(hooks.is_on, ("cute", "quack")))):
+    if not is_wanted or not (enclosing() or any(map(is_on, ("cute", "quack")))):
         return original(compiler, *args, **kwargs)
     probe = _Probe(lambda: original(compiler, *args, **kwargs))
-    with Lookup("cutlass.HardwareInfo", toolchain.NAME, request=(KIND, dict)) as lookup:
+    with Frame("cutlass.HardwareInfo", toolchain.NAME, request=(KIND, dict)) as frame:
         # The holder of this key's lock needs the DSL's lock, which our caller may hold.
-        return serve(lookup, probe, may_wait=not toolchain.holds_lock())
+        return cached(probe, Policy(wait=not toolchain.holds_lock()), frame)
 
 
 class _Probe(Compile[Any]):

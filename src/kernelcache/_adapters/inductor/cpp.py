@@ -135,9 +135,9 @@ def _library(original: Any, lock_path: str, builders: Sequence[Any]) -> None:
     with SplitLookup(library.op, library.dsl) as lookup:
         try:
             lookup.get(library, lock=True)
-        except Miss:
+        except Miss as miss:
             # If an input of our entry has changed, torch's file is as stale as that entry.
-            is_stale = any(word in lookup.reason for word in (" changed", ", now ", " is new"))
+            is_stale = bool(miss.reason and miss.reason.changes)
             if not is_stale and library.is_in_torchs_folder():
                 lookup.found_elsewhere("from torch's own cache")
             else:

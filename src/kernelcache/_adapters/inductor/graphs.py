@@ -24,8 +24,7 @@ from kernelcache._adapters.inductor import dynamo, stamps
 from kernelcache._adapters.inductor.graph import Graph
 from kernelcache._engine.hooks import rebind
 from kernelcache._host.settings.config import setting
-from kernelcache._tuning.tuning import has_several_ranks
-from kernelcache.adapter import is_on, require, wrap
+from kernelcache.adapter import has_several_ranks, is_on, require, wrap
 
 _current: ContextVar[Graph | None] = ContextVar("graph", default=None)
 # Why the AOTAutograd lookup around this graph missed.
@@ -157,7 +156,10 @@ def _graph(original: Any, *args: Any, **kwargs: Any) -> Any:
     if outer := _open(AOTAutogradCache):
         outer.end_trace()
     graph = Graph(FxGraphCache, is_backward=kwargs.get("is_backward", False))
-    with setting(_outer_reason, outer.lookup.reason if outer else ""), _looking_up(graph):
+    with (
+        setting(_outer_reason, str(outer.lookup.reason or "") if outer else ""),
+        _looking_up(graph),
+    ):
         return original(*args, **kwargs)
 
 

@@ -11,10 +11,19 @@ from torch._inductor import codecache, config
 
 from kernelcache._adapters.inductor import stamps
 from kernelcache._inputs.process import cpu_features
+from kernelcache._model.event import TUNING
 from kernelcache._model.key import to_json
-from kernelcache._model.spent import TUNING
-from kernelcache._tuning import tuning
-from kernelcache.adapter import Artifact, Compile, Inputs, Miss, Output, SplitLookup, is_on
+from kernelcache._tuning import tuner, tuning
+from kernelcache.adapter import (
+    Artifact,
+    Compile,
+    Inputs,
+    Miss,
+    Output,
+    SplitLookup,
+    has_several_ranks,
+    is_on,
+)
 
 _RESULT = "result"
 
@@ -57,7 +66,7 @@ class Measured(Compile[Any]):
         try:
             if self._data is not None:
                 out.add(_RESULT, to_json(self._data).encode())
-                out.codec = tuning.CODEC
+                out.codec = tuner.CODEC
         except (TypeError, ValueError):
             out.discard("it is not plain data")
 
@@ -67,7 +76,7 @@ class Measured(Compile[Any]):
         """On a miss, `measure` gives the result, and data for it or None to store nothing."""
         with SplitLookup(self.op, self.dsl) as lookup:
             try:
-                return lookup.get(self, lock=lock and not tuning.has_several_ranks())
+                return lookup.get(self, lock=lock and not has_several_ranks())
             except Miss:
                 pass
             result, self._data = measure(lookup)

@@ -14,8 +14,7 @@ from torch._inductor import codecache
 from kernelcache._adapters.inductor import measured
 from kernelcache._adapters.inductor.measured import Measured
 from kernelcache._model.key import digest
-from kernelcache._tuning.tuning import has_several_ranks
-from kernelcache.adapter import SplitLookup, require, wrap
+from kernelcache.adapter import SplitLookup, has_several_ranks, require, wrap
 
 # A model asks twice for each of its layers.
 _known: dict[tuple[object, ...], dict[str, float]] = {}

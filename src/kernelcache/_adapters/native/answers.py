@@ -9,13 +9,11 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from kernelcache._engine.compiles import serve
-from kernelcache._engine.lookup import Lookup
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._model.entry import SOURCES
-from kernelcache._model.explain import ABSENT
 from kernelcache._model.key import to_json
-from kernelcache.adapter import Artifact, Compile, Inputs, Output
+from kernelcache.adapter import Artifact, Cause, Compile, Frame, Inputs, Output, Policy, cached
+
+_QUIETLY = Policy(work="other", report=False, helper=True)
 
 
 class Question(Compile[Any]):
@@ -26,16 +24,15 @@ class Question(Compile[Any]):
 
     def ask(self) -> tuple[Any, Manifest]:
         """The answer, and what it depends on."""
-        # The lookup is never entered, so it has no event.
-        self._lookup = Lookup(self.op, self.dsl, apart=True)
-        return serve(self._lookup, self, compiles=False), self._lookup.manifest
+        self._frame = Frame(self.op, self.dsl, _QUIETLY)
+        with self._frame:
+            return cached(self, _QUIETLY, self._frame), self._frame.inputs
 
     def build(self, out: Output, inputs: Inputs) -> Any:
         answer = self.find(inputs)
         # What is found while the toolchain is absent must not hide the recorded answer.
-        if ABSENT not in self._lookup.reason:
+        if self._frame.explanation().cause != Cause.NO_TOOLCHAIN:
             out.add("answer", to_json(answer).encode())
-            out.kind = SOURCES
         return answer
 
     def load(self, artifact: Artifact) -> Any:

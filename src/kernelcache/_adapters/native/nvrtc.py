@@ -10,17 +10,25 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from kernelcache._adapters.native import answers, commands
-from kernelcache._engine import lookup
 from kernelcache._host.settings.config import settings
 from kernelcache._inputs import files
 from kernelcache._inputs.absent import TOOLCHAIN_FILE
 from kernelcache._inputs.files import digests
 from kernelcache._inputs.kinds import FILE
-from kernelcache._inputs.manifest import Input, Manifest
+from kernelcache._inputs.manifest import Input, Manifest, report
 from kernelcache._inputs.programs import compilers, flags, headers
 from kernelcache._model.key import digest, to_json
 from kernelcache._model.patterns import pattern
-from kernelcache.adapter import Artifact, Compile, Inputs, Output, Uncacheable, cached, is_on
+from kernelcache.adapter import (
+    Artifact,
+    Compile,
+    Inputs,
+    Output,
+    Uncacheable,
+    cached,
+    enclosing,
+    is_on,
+)
 
 _LOG = "log"
 _KEEP_THEIR_OWN = ("tilelang", "cuda_core")
@@ -51,7 +59,7 @@ class Result(NamedTuple):
 
 def is_wanted(adapter: str) -> bool:
     """False inside another library's compile, whose entry holds the result already."""
-    around = lookup.current()
+    around = enclosing()
     is_inner = around is not None and around.is_compiling and around.dsl in _KEEP_THEIR_OWN
     return is_on(adapter) and not settings().disable and not is_inner
 
@@ -108,7 +116,7 @@ class _Program(Compile[Result]):
         self._found = _headers_of(self.dsl, program)
         inputs.values({**self._found.parts, **self._settings, "compiler nvrtc": self._compiler()})
         inputs.manifest.untracked += self._found.read.untracked
-        lookup.report(self._found.read)
+        report(self._found.read)
 
     def build(self, out: Output, inputs: Inputs) -> Result:
         result = self._run()
@@ -141,7 +149,7 @@ class _Found(NamedTuple):
 _found: dict[object, _Found] = {}
 
 
-def _changes(read: Manifest) -> str:
+def _changes(read: Manifest) -> object:
     """It compares content only once a file's state has changed."""
     paths = [one.subject for one in read.inputs.values()]
     return files.while_unchanged(read, lambda: (read.changes(), paths))

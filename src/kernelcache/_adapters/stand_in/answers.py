@@ -12,10 +12,11 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 
-from kernelcache._engine import lookup
+from kernelcache._engine.frame import enclosing
 from kernelcache._host import target
 from kernelcache._host.environment import DEVICE
 from kernelcache._host.profiles import Profile, of_target
+from kernelcache._model.reason import Cause, Reason
 
 # Those of `_inputs.process.DEVICE_QUERIES` that we answer, by the way that they come to us.
 TORCH = ("get_device_properties", "mem_get_info")
@@ -59,8 +60,9 @@ def model(queries: set[str]) -> str | None:
 
 def guess(what: str, queries: tuple[str, ...]) -> None:
     _guessed.update(queries)
-    if (now := lookup.current()) is not None:
-        now.forgo_shortcut(f"the GPU's {what.replace('_', ' ')} is only a guess")
+    if (now := enclosing()) is not None:
+        why = f"the GPU's {what.replace('_', ' ')} is only a guess"
+        now.refuse(Reason(Cause.NO_SHORTCUT, why))
 
 
 def value(name: str, queries: tuple[str, ...]) -> int | None:

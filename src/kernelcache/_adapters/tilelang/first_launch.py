@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from kernelcache._adapters.tilelang import switches, toolchain
 from kernelcache._engine import hooks
-from kernelcache._engine.lookup import uncounted
 from kernelcache._model.key import digest
 from kernelcache._store.local import extract
 from kernelcache.adapter import (
     Artifact,
+    Frame,
     Inputs,
     Output,
+    Policy,
     Uncacheable,
 )
 
@@ -59,7 +61,7 @@ class _Cubin(switches.Compiled[None]):
         inputs.value("compiler tilelang", toolchain.compiler())
 
     def build(self, out: Output, inputs: Inputs) -> None:
-        with uncounted():
+        with _left_alone():
             self._run()
         if out.is_wanted:
             out.add(_CUBIN, self._path.read_bytes())
@@ -94,3 +96,12 @@ def rehearse(kernel: Any) -> None:
 
 def _sizes(parameter: Any) -> list[Any]:
     return [getattr(size, "value", size) for size in parameter.shape]
+
+
+@contextlib.contextmanager
+def _left_alone() -> Iterator[None]:
+    """Other adapters ignore the compiles in this block, since its caller counts and keeps them."""
+    with Frame("", "", Policy(helper=True)) as frame, frame.compiling():
+        frame.put_off()
+        frame.refuse("its caller keeps the result", quiet=True)
+        yield

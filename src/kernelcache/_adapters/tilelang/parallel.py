@@ -15,13 +15,14 @@ from typing import Any
 import tilelang
 
 from kernelcache._adapters.tilelang import kernels, key, switches
+from kernelcache._adapters.tilelang.kernels import Kernel
 from kernelcache._adapters.tilelang.request import Request, is_supported, resolve
-from kernelcache._engine import fetch, hooks
+from kernelcache._engine import hooks
 from kernelcache._engine.inheritance import with_settings
-from kernelcache._engine.lookup import Lookup
 from kernelcache._host import capacity
 from kernelcache._host.settings import config
-from kernelcache._model.errors import Miss, cause
+from kernelcache._model.errors import cause
+from kernelcache.adapter import missing as missing_entry
 
 
 class _Threads(concurrent.futures.ThreadPoolExecutor):
@@ -73,22 +74,15 @@ def _in_processes(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _missing(funcs: list[Any], given: dict[str, Any]) -> dict[str, list[int]]:
     """For each entry that a worker could add, which functions want it."""
-    lookup = switches.new_lookup("")
+    policy = switches.policy()
     missing: dict[str, list[int]] = {}
-    if lookup.store is None or lookup.settings.on_compile == "error":
+    if config.settings().on_compile == "error":
         return missing
     for index, func in enumerate(funcs):
         with contextlib.suppress(Exception):  # the usual path will meet the same error
-            if name := _missing_key(lookup, Request.of(func, given)):
+            if name := missing_entry(Kernel(Request.of(func, given)), policy):
                 missing.setdefault(name, []).append(index)
     return missing
-
-
-def _missing_key(lookup: Lookup, request: Request) -> str | None:
-    wanted = key.key_of(request)
-    with contextlib.suppress(Miss):
-        return fetch.find(lookup, wanted, lambda artifact: None)
-    return wanted.address.digest
 
 
 def _fill(missing: dict[str, list[int]], funcs: list[Any], given: dict[str, Any]) -> set[int]:

@@ -10,13 +10,12 @@ from typing import Any, TypeVar
 
 import tilelang
 
+from kernelcache import adapter
 from kernelcache._adapters.tilelang import toolchain
-from kernelcache._engine.lookup import Lookup
 from kernelcache._host.settings.config import settings
 from kernelcache._model.errors import CompileForbidden
 from kernelcache._model.patterns import pattern
-from kernelcache._tuning import failures
-from kernelcache.adapter import Uncacheable
+from kernelcache.adapter import Compile, Frame, Policy, Uncacheable
 
 _T = TypeVar("_T")
 _FROM_COMPILER = pattern(r"compil\w+ (?:kernel )?(?:error|failed)", re.IGNORECASE)
@@ -44,27 +43,29 @@ def assigned_folder() -> str | None:
     return None if assigned == os.environ.get(variable.key, variable._get_default()) else assigned
 
 
-def new_lookup(op: str, text: Callable[[], str] | None = None, **options: Any) -> Lookup:
+def policy(**options: Any) -> Policy:
     """An assigned folder holds a cache of its own, which shares nothing with any other."""
     now = settings()
     if assigned := assigned_folder():
         first, *rest = (f"{os.path.abspath(root)}/kernelcache" for root in assigned.split(":"))
         now = now._replace(dir=first, read_only=tuple(filter(os.path.isdir, rest)), remote=None)
-    return Lookup(op, toolchain.NAME, text, settings=now, **options)
+    return Policy(settings=now, **options)
 
 
-class Compiled(failures.Fallible[_T]):
+class Compiled(Compile[_T]):
+    dsl = toolchain.NAME
+
     def is_own_fault(self, error: Exception) -> bool:
         """TileLang raises the same whether a compiler objects to the source or is killed."""
         text = str(error)
-        is_explained = not _FROM_COMPILER.search(text) or bool(_DIAGNOSTIC.search(text))
-        return is_explained and super().is_own_fault(error)
+        return not _FROM_COMPILER.search(text) or bool(_DIAGNOSTIC.search(text))
 
 
 def cached(compile: Compiled[_T], text: Callable[[], str], **options: Any) -> _T:
     try:
-        with new_lookup(compile.op, text, **options) as lookup:
-            return failures.serve(lookup, compile)
+        chosen = policy(remember_failure=True)
+        with Frame(compile.op, compile.dsl, chosen, text=text, **options) as frame:
+            return adapter.cached(compile, chosen, frame)
     except CompileForbidden as error:
         if (heard := forbidden.get()) is not None:
             heard.append(error)

@@ -15,8 +15,7 @@ from kernelcache._engine.workers import pool
 from kernelcache._host import capacity, environment
 from kernelcache._host.settings.config import setting, settings
 from kernelcache._model.errors import CompileForbidden, cause
-from kernelcache._tuning import failures, rounds
-from kernelcache._tuning.choices import Candidate
+from kernelcache.adapter import FULL, Candidate, Trial, is_hosts_fault
 
 _tuner = sys.modules["tilelang.autotuner.tuner"]
 _CPU_VARIABLES = ("TILELANG_AUTO_TUNING_CPU_COUNTS", "TILELANG_AUTO_TUNING_CPU_UTILITIES")
@@ -66,7 +65,7 @@ class Trials:
     def __init__(self, tuner: Any, given: dict[str, Any], run: Callable[..., Any]) -> None:
         self._tuner, self._given, self._run = tuner, given, run
         self._configs, self._indices = list(tuner.configs), list[int]()
-        self._trials = [failures.Trial() for _ in self._configs]
+        self._trials = [Trial() for _ in self._configs]
         self.outcomes: dict[int, Candidate] = {}
         # What each run returned, by its winner, and why the last one had none.
         self.results: dict[int, Any] = {}
@@ -78,7 +77,7 @@ class Trials:
         if status == "ok":
             self.outcomes[index] = Candidate(ms=latency, timing=latency, entry=trial.entry)
         else:
-            is_own = trial.is_own and status != "timeout" and not failures.is_hosts_fault(error)
+            is_own = trial.is_own and status != "timeout" and not is_hosts_fault(error)
             why = cause(error) if isinstance(error, Exception) else str(error or status).strip()
             failure = why.rpartition("\n")[2]
             self.outcomes[index] = Candidate(entry=trial.entry, failure=failure, is_settled=is_own)
@@ -86,7 +85,7 @@ class Trials:
 
     def time(self, indices: list[int], effort: float) -> list[float]:
         tuner, given, self._indices = self._tuner, dict(self._given), indices
-        if effort < rounds.FULL:
+        if effort < FULL:
             given["warmup"] = math.ceil(given["warmup"] * effort)
             given["rep"] = max(round(given["rep"] * effort), _FEWEST_LAUNCHES)
         whole, compile = tuner.configs, tuner._ensure_jit_functions()[0]
@@ -116,5 +115,5 @@ class Trials:
             return all(own.get(name) is keywords.get(name) for name in own | keywords)
 
         index = next(filter(is_it, self._indices), None)
-        with failures.trying(failures.Trial() if index is None else self._trials[index]):
+        with (Trial() if index is None else self._trials[index]).running():
             return compile(**keywords)

@@ -16,7 +16,6 @@ from kernelcache._adapters.tilelang import switches, toolchain, trials, waits
 from kernelcache._adapters.tilelang.key import key_of, traced
 from kernelcache._adapters.tilelang.request import Request, plain
 from kernelcache._engine import hooks
-from kernelcache._engine.compiles import serve
 from kernelcache._engine.workers import pool
 from kernelcache._host.modes import is_compile_only
 from kernelcache._host.settings.config import settings
@@ -25,14 +24,19 @@ from kernelcache._model.encoding import module_name
 from kernelcache._model.errors import CompileForbidden, Unencodable
 from kernelcache._model.key import ARGUMENT, Key, digest, to_json
 from kernelcache._model.lazy import lazy
-from kernelcache._tuning import failures, rounds
-from kernelcache._tuning.choices import NOT_KNOWN, Candidate, Choice, Stored, Table
-from kernelcache._tuning.tuning import has_several_ranks
 from kernelcache.adapter import (
+    FULL,
+    NOT_KNOWN,
     Artifact,
+    Candidate,
     Compile,
     Inputs,
     Output,
+    Table,
+    Trial,
+    Tuner,
+    cached,
+    tune,
 )
 
 _tuner = sys.modules["tilelang.autotuner.tuner"]
@@ -100,21 +104,20 @@ def _will_tune(tuner: Any) -> bool:
     ) and (given.isdisjoint(tuner.configs[0]))
 
 
-class _Tuning(Choice[Any]):
+class _Tuning(Tuner[Any]):
     def __init__(self, tuner: Any, given: dict[str, Any], run: Any) -> None:
         self._tuner, self._given, self._run = tuner, given, run
         self._compile, self._trace = tuner._ensure_jit_functions()
         self._function = function = getattr(tuner.fn, "orig_func", tuner.fn)
-        super().__init__(f"{module_name(function.__module__)}.{function.__name__}", toolchain.NAME)
+        self.name = f"{module_name(function.__module__)}.{function.__name__}"
+        self.dsl, self.settings = toolchain.NAME, switches.policy().settings
+        self.is_off = switches.is_off() or tilelang.env.is_autotune_cache_disabled()
         self._configs, self.memory = tuner.configs, tuner._memory_cache
         self.count, self._ref_latency = len(self._configs), None
 
     def winner(self) -> Any:
-        if switches.is_off() or tilelang.env.is_autotune_cache_disabled():
-            self.is_shared = not has_several_ranks()
-            return self.untuned() if is_compile_only() else self.tune()[0]
-        result = self.result(switches.new_lookup(self.op))
-        if not self.has_tuned and result.latency is not None:
+        result = tune(self)
+        if not self.tuning.has_tuned and result.latency is not None:
             _tuner.TrialReporter(self._given["on_trial"], _tuner.logger).emit("cache_hit")
         return result
 
@@ -183,7 +186,7 @@ class _Tuning(Choice[Any]):
         return any(hook is not None for hook in (*programs, self._given["on_trial"]))
 
     def may_wait(self) -> str:
-        if self.address is None:
+        if not self.tuning.has_key:
             return NOT_KNOWN
         if any("postproc" in name for name in self._first.parts):
             return "a callback changes its source"
@@ -191,30 +194,26 @@ class _Tuning(Choice[Any]):
 
     def _candidates(self, known: list[str]) -> str:
         """Hundreds of traces take seconds, so what the function reaches is a shortcut to them."""
-        lookup = switches.new_lookup(f"candidates of {self.name}")
-        if len(self._configs) < 4 or lookup.settings.verify:
+        if len(self._configs) < 4 or settings().verify:
             return self._trace_all()
         roots = {"kernel": self._function, "call": [str(self._tuner._kernel_parameters), known]}
         found = PythonInputs(roots)
         if found.scan.uncacheable:
             return self._trace_all()
-        candidates = _Candidates(lookup.op, found, self._trace_all)
-        return serve(lookup, candidates, compiles=False, may_wait=False)
+        candidates = _Candidates(f"candidates of {self.name}", found, self._trace_all)
+        return cached(candidates, switches.policy(work="trace", wait=False, report=False))
 
     def measure(self, indices: list[int]) -> tuple[Any, dict[int, Candidate], int | None]:
         runs = trials.Trials(self._tuner, self._given, self._run)
         is_own = _USUAL.items() <= self._given.items() and not self.has_hooks()
-        is_short = is_own and len(indices) >= _FEWEST_TO_SHORTEN and not settings().full_tuning
-        if is_short and (self.is_shared or not self.may_wait()):
-            found = rounds.shortened(indices, runs.time, lambda index: index)
-        else:
-            times = runs.time(indices, rounds.FULL)
-            found = {i: (ms, rounds.FULL) for i, ms in zip(indices, times, strict=True)}
+        is_long = is_own and len(indices) >= _FEWEST_TO_SHORTEN
+        may_shorten = is_long and (self.tuning.is_shared or not self.may_wait())
+        found = self.tuning.time(indices, runs.time, may_shorten=may_shorten)
         measured = {
             index: runs.outcomes.get(index, Candidate())._replace(effort=effort)
             for index, (_, effort) in found.items()
         }
-        in_full = [i for i in runs.results if found[i][1] == rounds.FULL and found[i][0] < math.inf]
+        in_full = [i for i in runs.results if found[i][1] == FULL and found[i][0] < math.inf]
         winner = min(in_full, key=lambda index: found[index][0], default=None)
         if winner is None:
             if len(indices) == self.count:
@@ -231,12 +230,12 @@ class _Tuning(Choice[Any]):
             "ref_latency": self._ref_latency,
         }
 
-    def use(self, found: Any) -> Any:
-        if not isinstance(found, Stored):  # from memory, as this process has tuned it
-            return found
-        candidates, winner, *_ = found.table
-        with failures.trying(failures.Trial()):
-            return self._rebuilt(winner, candidates[winner].ms, found.data["ref_latency"])
+    def use(self, data: Any, table: Table | None) -> Any:
+        assert table is not None
+        with Trial().running():
+            return self._rebuilt(
+                table.winner, table.candidates[table.winner].ms, data["ref_latency"]
+            )
 
     def _rebuilt(self, index: int, latency: float | None, ref_latency: float | None) -> Any:
         kernel, config = self._compile(**self._keywords(index)), dict(self._configs[index])
@@ -256,7 +255,7 @@ class _Tuning(Choice[Any]):
         ended: dict[int, tuple[Any, Exception | None]] = {}
 
         def compile(index: int) -> Any:
-            with failures.trying(failures.Trial()):
+            with Trial().running():
                 return self._rebuilt(index, None, None)
 
         tasks = [functools.partial(compile, index) for index in range(self.count)]
@@ -283,7 +282,7 @@ def _shown(config: dict[str, Any]) -> dict[str, Any]:
 
 class _Candidates(Compile[str]):
     def __init__(self, name: str, found: PythonInputs, trace_all: Callable[[], str]) -> None:
-        self.family, self._found, self._trace_all = f"tilelang {name}", found, trace_all
+        self.op, self.dsl, self._found, self._trace_all = name, toolchain.NAME, found, trace_all
 
     def key(self, inputs: Inputs) -> None:
         inputs.values(self._found.parts())

@@ -15,7 +15,7 @@ _COMPILE_USES = {"get_cache_key", "get_cache_manager", "get_group", "put_group",
 
 def check(triton: ModuleType) -> None:
     """Raises Unsupported unless Triton has every private name that we need."""
-    from kernelcache._tuning import tuners
+    from kernelcache._adapters import autotuner as tuners
 
     compiler = hooks.require(triton, "compiler.compiler")
     for function, used in (("compile", _COMPILE_USES), ("CompiledKernel.__init__", {"Path"})):
@@ -47,6 +47,7 @@ def check(triton: ModuleType) -> None:
 
 @functools.cache
 def install(triton: ModuleType) -> None:
+    from kernelcache._adapters import autotuner as tuners
     from kernelcache._adapters.triton import (
         autotune,
         driver,
@@ -56,7 +57,6 @@ def install(triton: ModuleType) -> None:
         parallel,
         stubs,
     )
-    from kernelcache._tuning import tuners
 
     kernels.install()
     stubs.install()

@@ -12,15 +12,17 @@ from typing import Any
 import triton
 from triton.runtime import _async_compile, autotuner, jit
 
+from kernelcache._adapters.autotuner import Timings
 from kernelcache._adapters.triton import errors, launchers, parallel, toolchain, waits
 from kernelcache._adapters.triton.key import add_reached
 from kernelcache._adapters.triton.scan import LINE, KernelScan, name_of
 from kernelcache._model.errors import Uncacheable
 from kernelcache._model.key import digest, to_json
-from kernelcache._tuning import failures, rounds, tuners
-from kernelcache._tuning.choices import NOT_KNOWN
 from kernelcache.adapter import (
+    FULL,
+    NOT_KNOWN,
     Inputs,
+    Trial,
 )
 
 # Milliseconds, as `triton.testing.do_bench` has them by default.
@@ -44,7 +46,7 @@ def innermost(kernel: Any) -> Any:
     return list(_layers(kernel))[-1]
 
 
-class TritonTimings(tuners.Timings):
+class TritonTimings(Timings):
     adapter = dsl = toolchain.NAME
     name_of = staticmethod(name_of)
 
@@ -134,13 +136,13 @@ class TritonTimings(tuners.Timings):
 
     def check_winner(self, index: int) -> None:
         if self._can_bind():
-            with failures.trying(failures.Trial()):
+            with Trial().running():
                 kernel = self._bind(index)
             kernel = kernel.result() if hasattr(kernel, "result") else kernel
             if kernel is not None:
                 launchers.load(kernel)
                 # Triton makes a constant of an argument that is 1, which no key of ours shows.
-                if not self.is_shared and (why := waits.why_may_wait(kernel)):
+                if not self.tuning.is_shared and (why := waits.why_may_wait(kernel)):
                     raise RuntimeError(f"it may wait for another rank: {why}")
 
     def after_choice(self, config: Any) -> None:
@@ -169,8 +171,8 @@ class TritonTimings(tuners.Timings):
                 # The GPU has idled while the candidates compiled, and may have slowed its clock.
                 warmup = _WARMUP * effort if self._is_warm else _WARMUP
                 short = functools.partial(own, warmup=warmup, rep=_REP * effort)
-                tuner.do_bench, self._is_warm = own if effort == rounds.FULL else short, True
-            with failures.trying(self.trials[index]):
+                tuner.do_bench, self._is_warm = own if effort == FULL else short, True
+            with self.trials[index].running():
                 timings.append(tuner._bench(*self.args, config=self.configs[index], **self.kwargs))
             self.step.done += 1
         return timings

@@ -8,7 +8,6 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from kernelcache._model.patterns import pattern
-from kernelcache._tuning import failures
 
 PASSED_OVER = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 # ptxas ends with the same status when the disk is full, and Triton raises the same for a kill.
@@ -20,7 +19,7 @@ _OWN_TO_PTXAS = pattern(
 
 def is_own_fault(error: Exception) -> bool:
     if isinstance(error, PTXASError):
-        return bool(_OWN_TO_PTXAS.search(str(error))) and not failures.is_hosts_fault(error)
+        return bool(_OWN_TO_PTXAS.search(str(error)))
     return isinstance(error, CompileTimeAssertionFailure)
 
 

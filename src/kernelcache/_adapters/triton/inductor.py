@@ -9,10 +9,11 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache._adapters.triton import inductor_bundles
-from kernelcache._engine import activation, clock, hooks
+from kernelcache._engine import activation, hooks
 from kernelcache._engine.inheritance import with_settings
 from kernelcache._host import imports
 from kernelcache._host.settings import config
+from kernelcache.adapter import InWorker
 
 _has_enabled_workers = False
 
@@ -78,5 +79,5 @@ class _WorkerFunction:
 
 
 def _for_a_graph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with clock.in_worker():
+    with InWorker():
         return function(*args, **kwargs)

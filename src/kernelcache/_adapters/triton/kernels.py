@@ -22,15 +22,17 @@ from kernelcache._adapters.triton.files import LAUNCHED, Files, Group, HeldPath
 from kernelcache._adapters.triton.scan import KernelScan, is_generated, name_of
 from kernelcache._adapters.triton.specialisation import Specialisation
 from kernelcache._engine import hooks
-from kernelcache._engine.instrumented import lookup_for
-from kernelcache._engine.lookup import Lookup, launch
 from kernelcache._engine.workers import pool
 from kernelcache._host.settings.config import setting
-from kernelcache._tuning import failures
 from kernelcache.adapter import (
     Artifact,
+    Compile,
+    Frame,
     Inputs,
     Output,
+    Policy,
+    cached,
+    is_instrumented,
 )
 
 # Helion tunes in a folder with this prefix, and deletes it afterwards.
@@ -99,19 +101,21 @@ def _compile(
     is_on = hooks.is_on("triton")
     function = getattr(src, "fn", None)
     is_known = function is not None or isinstance(src, str)
-    if not is_known or not (is_on or launch.get()) or _is_throw_away(function):
+    if not is_known or not (is_on or is_instrumented()) or _is_throw_away(function):
         with setting(_hooked, None):
             return original(src, target, options, **more)
     target = target or triton.runtime.driver.active.get_current_target()
     one = _Kernel(src, target, options, lambda: original(src, target, options, **more))
     request = one.given and ("triton", functools.partial(_described, one.given))
-    with lookup_for(function, one.op, one.dsl, lambda: one.text(lookup), request=request) as lookup:
+    with Frame(
+        one.op, one.dsl, text=lambda: one.text(frame), request=request, function=function
+    ) as frame:
         # Inductor compiles each kernel for all the configurations that it may time.
-        lookup.is_candidate |= wants_files and is_generated(function)
-        why = _why_left_to_triton(lookup, src, target) if is_on else "kernelcache is not enabled"
+        frame.is_candidate |= wants_files and is_generated(function)
+        why = _why_left_to_triton(frame, src, target) if is_on else "kernelcache is not enabled"
         if why:
-            return one.by_triton(lookup, why, may_hit=True)
-        return one.by_us(lookup, more.get("_env_vars"), wants_files)
+            return one.by_triton(frame, why, may_hit=True)
+        return one.by_us(frame, more.get("_env_vars"), wants_files)
 
 
 def _described(given: Specialisation) -> dict[str, Any]:
@@ -126,9 +130,9 @@ def _is_throw_away(function: Any) -> bool:
     return is_helions and os.path.basename(triton.knobs.cache.dir).startswith(_THROW_AWAY)
 
 
-def _why_left_to_triton(lookup: Lookup, src: Any, target: Any) -> str:
-    if lookup.store is None:
-        return lookup.why_no_store
+def _why_left_to_triton(frame: Frame, src: Any, target: Any) -> str:
+    if frame.store is None:
+        return str(frame.why_no_store)
     if getattr(target, "backend", None) not in toolchain.BACKENDS:
         return "its back end is not supported"
     if not isinstance(src, str) and not type(src).__module__.startswith("triton."):
@@ -147,7 +151,7 @@ def _names_values(function: Any, scan: KernelScan) -> bool:
     return scan.names_values
 
 
-class _Kernel(failures.Fallible[tuple[Any, Files]]):
+class _Kernel(Compile[tuple[Any, Files]]):
     """Its result is Triton's kernel, or None on a hit, and the kernel's files."""
 
     dsl = toolchain.NAME
@@ -158,44 +162,44 @@ class _Kernel(failures.Fallible[tuple[Any, Files]]):
         self.op = name_of(src.fn) if self.given else os.path.basename(src)
         self._scan = KernelScan()
 
-    def text(self, lookup: Lookup) -> str:
-        parts = lookup.key.readable() if lookup.key else {}
+    def text(self, frame: Frame) -> str:
+        parts = frame.key.readable() if frame.key else {}
         if not parts and self.given:
             with contextlib.suppress(Exception):
                 exact, shown = key.describe_arguments(self.given, KernelScan())
                 parts = exact | shown
         return key.in_brief(parts)
 
-    def by_triton(self, lookup: Lookup, why: str, *, may_hit: bool) -> Any:
+    def by_triton(self, frame: Frame, why: str, *, may_hit: bool) -> Any:
         """With Triton's own key and cache manager, while we look on."""
         with contextlib.ExitStack() as stack:
 
             def missed() -> None:
-                lookup.cannot_store(why, quiet=True)
-                stack.enter_context(lookup.compiling())
+                frame.refuse(why, quiet=True)
+                stack.enter_context(frame.compiling())
 
             job = _Hooked(self._src, None, lambda real, name: _Watched(real(name), may_hit, missed))
             with setting(_hooked, job):
                 kernel = self._run()
-        if not lookup.compiled:
-            lookup.hit_elsewhere("from Triton's own cache")
+        if not frame.account.compiled:
+            frame.found_elsewhere("from Triton's own cache")
         return kernel
 
-    def by_us(self, lookup: Lookup, variables: Mapping[str, str] | None, wants_files: bool) -> Any:
-        self._lookup, self._backend = lookup, compiler.make_backend(self._target)
+    def by_us(self, frame: Frame, variables: Mapping[str, str] | None, wants_files: bool) -> Any:
+        self._frame, self._backend = frame, compiler.make_backend(self._target)
         self._parsed = self._backend.parse_options(dict(self._options or {}))
         self._settings = toolchain.variables(self._target, variables)
         why = toolchain.why_real_compile(self._settings)
         if why or getattr(self._parsed, "ir_override", None):
-            return self.by_triton(lookup, why or "it has an ir_override", may_hit=False)
+            return self.by_triton(frame, why or "it has an ir_override", may_hit=False)
         # Triton's own key is half of a hit, which needs it only for its check of changed globals.
         if self.given and _names_values(self.given.function, self._scan):
             self._let_triton_look()
-        kernel, files = failures.serve(lookup, self)
+        kernel, files = cached(self, Policy(remember_failure=True), frame)
         # Not in `load`, where an error in the user's listener would pass for a damaged entry.
-        with lookup.timing("load"):
+        with frame.timing("load"):
             kernel = kernel or self._through(files)
-        kernel.metadata_group = Group(files, lookup.entry)
+        kernel.metadata_group = Group(files, frame.account.entry)
         if wants_files:
             files.unpack(name for name in files.held if name.endswith(LAUNCHED))
         return kernel
@@ -232,7 +236,7 @@ class _Kernel(failures.Fallible[tuple[Any, Files]]):
 
     def _from_fork(self) -> Files:
         """Empty if this process must compile, as where Python code of the user's runs."""
-        key = self._lookup.key
+        key = self._frame.key
         answer = pool.in_fork(key.address.name) if key and not self._scan.runs_python else None
         # A constant may have changed since the fork was made.
         if answer is None or not answer[1].items() <= self._scan.inputs.items():
@@ -242,7 +246,7 @@ class _Kernel(failures.Fallible[tuple[Any, Files]]):
         return Files(answer[0])
 
     def _through(self, files: Files) -> Any:
-        name = self._lookup.key.address.name if self._lookup.key else os.urandom(16).hex()
+        name = self._frame.key.address.name if self._frame.key else os.urandom(16).hex()
         return _through(files, self._run, self._src, name)
 
     def _let_triton_look(self) -> None:

@@ -21,8 +21,7 @@ from kernelcache._adapters.triton.specialisation import Specialisation
 from kernelcache._engine import hooks
 from kernelcache._engine.workers import pool
 from kernelcache._host.settings.config import setting
-from kernelcache._tuning import failures
-from kernelcache._tuning.failures import Trial
+from kernelcache.adapter import Trial
 
 
 class _Deferred(NamedTuple):
@@ -103,7 +102,7 @@ def compile_all(
 def _bound(
     bind: Callable[[], Any], trial: Trial, collector: _Collector | None
 ) -> tuple[Any, Exception | None]:
-    with setting(_async_compile.active_mode, collector), failures.trying(trial):
+    with setting(_async_compile.active_mode, collector), trial.running():
         return pool.attempt(bind)
 
 
@@ -125,7 +124,7 @@ def _compile(deferred: _Deferred, trial: Trial, device: Any) -> Any:
     driver = triton.runtime.driver.active
     if isinstance(device, int) and driver.get_current_device() != device:
         driver.set_current_device(device)
-    with failures.trying(trial):
+    with trial.running():
         return deferred.compile()
 
 

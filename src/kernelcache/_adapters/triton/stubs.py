@@ -19,16 +19,17 @@ from triton.runtime import build as builder
 
 from kernelcache._adapters.triton import toolchain
 from kernelcache._engine import hooks
-from kernelcache._engine.compiles import serve
-from kernelcache._engine.lookup import Lookup
 from kernelcache._host.memory_file import memory_file, path_for_loader
 from kernelcache._model.errors import cause
 from kernelcache._model.key import digest
 from kernelcache.adapter import (
     Artifact,
     Compile,
+    Frame,
     Inputs,
     Output,
+    Policy,
+    cached,
 )
 
 _BUILDERS = ("compile_module_from_src", "compile_module_from_file")
@@ -51,12 +52,13 @@ def _compile_module(original: Any, *args: Any, **kwargs: Any) -> Any:
     if hooks.is_on("triton") and not toolchain.why_left_to_triton():
         given = _signature(original).bind(*args, **kwargs).arguments
         # A stub links against the GPU's driver, so no warm-up without a GPU can cover it.
-        lookup = Lookup(
-            f"triton.{given['name'].removeprefix('__triton_')}", "triton", str, apart=True
-        )
-        if (source := _own_source(given)) and lookup.store:
-            with lookup:
-                return serve(lookup, _Stub(given, source, lambda: original(*args, **kwargs)))
+        name, policy = given["name"].removeprefix("__triton_"), Policy(helper=True)
+        frame = Frame(f"triton.{name}", "triton", policy, text=str)
+        if (source := _own_source(given)) and frame.store:
+            with frame:
+                return cached(
+                    _Stub(given, source, lambda: original(*args, **kwargs)), policy, frame
+                )
     return original(*args, **kwargs)
 
 

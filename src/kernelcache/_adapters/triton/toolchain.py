@@ -13,17 +13,16 @@ import triton
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
 
-from kernelcache._engine.compiles import serve
-from kernelcache._engine.lookup import Lookup
 from kernelcache._host import environment
 from kernelcache._host.settings import config
 from kernelcache._inputs.files import executables, packages
-from kernelcache._model.entry import SOURCES
 from kernelcache.adapter import (
     Artifact,
     Compile,
     Inputs,
     Output,
+    Policy,
+    cached,
 )
 
 NAME = "triton"
@@ -123,6 +122,7 @@ def _ptxas(target: Any, of_tuning: bool) -> str:
 
 
 class _OwnKey(Compile[str]):
+    op, dsl = "triton_key", NAME
     family = "triton_key"
 
     def __init__(self, compute: Callable[[], str]) -> None:
@@ -133,7 +133,6 @@ class _OwnKey(Compile[str]):
 
     def build(self, out: Output, inputs: Inputs) -> str:
         out.add("key", (found := self._compute()).encode())
-        out.kind = SOURCES
         return found
 
     def load(self, artifact: Artifact) -> str:
@@ -145,6 +144,4 @@ def tritons_own_key(compute: Callable[[], str]) -> str:
     """What `triton_key()` takes 0.4 s to find. Inductor's graph caches still depend on it."""
     # Inductor asks just before it forks its workers, and a connection would not survive that.
     local = config.settings()._replace(remote=None)
-    # No kernel is compiled, so this lookup is never entered and has no event.
-    lookup = Lookup("triton_key", NAME, settings=local, apart=True)
-    return serve(lookup, _OwnKey(compute), compiles=False)
+    return cached(_OwnKey(compute), Policy(work="other", report=False, helper=True, settings=local))

@@ -18,7 +18,6 @@ from kernelcache._host import environment
 from kernelcache._host.environment import RUN_USES
 from kernelcache._host.settings.config import settings
 from kernelcache._model.errors import cause
-from kernelcache._tuning.tuning import has_several_ranks
 from kernelcache.adapter import (
     Artifact,
     Compile,
@@ -27,6 +26,7 @@ from kernelcache.adapter import (
     Output,
     SplitLookup,
     Uncacheable,
+    has_several_ranks,
 )
 
 _EXECUTABLE = "executable"

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from kernelcache._adapters.xla import toolchain
+from kernelcache._model.event import TUNING
 from kernelcache._model.key import digest
-from kernelcache._model.spent import TUNING
 from kernelcache.adapter import (
     Artifact,
     Compile,

@@ -7,8 +7,8 @@ import contextlib
 import json
 from collections.abc import Iterable, Mapping
 
-from kernelcache._model.event import Outcome
-from kernelcache._model.spent import TUNING, Spent
+from kernelcache._model.event import TUNING, Outcome
+from kernelcache._model.spent import Spent
 
 # Less than this would be printed as 0.0 s.
 _LEAST_MS = 50

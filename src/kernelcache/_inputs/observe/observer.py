@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelcache._host.settings.config import setting
 from kernelcache._inputs.kinds import EXISTS, FILE, FOLDER
-from kernelcache._inputs.manifest import Manifest
+from kernelcache._inputs.manifest import Manifest, on_report
 from kernelcache._inputs.observe import children, observations, watchers
 from kernelcache._inputs.observe.observations import Observation, active, memo_reads
 from kernelcache._inputs.programs import commands
@@ -96,6 +96,9 @@ def report(manifest: Manifest) -> None:
     for observation in _around() if manifest.inputs or manifest.untracked else ():
         with observation.noting() as found:
             found.include(manifest)
+
+
+on_report.append(report)
 
 
 def declare(path: str) -> None:

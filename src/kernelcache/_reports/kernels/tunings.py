@@ -11,8 +11,7 @@ from kernelcache._model.entry import Entry
 from kernelcache._reports.entries.catalogue import Catalogue
 from kernelcache._reports.kernels.contents import PROBLEMS, contents_of
 from kernelcache._reports.kernels.cubins import Kernel
-from kernelcache._tuning.choices import PAYLOAD, Table
-from kernelcache._tuning.tuning import CODEC
+from kernelcache._tuning.tuner import CODEC, PAYLOAD, Table
 
 _RESULT = "result"
 

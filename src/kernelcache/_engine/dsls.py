@@ -10,7 +10,7 @@ from kernelcache._engine.artifact import Artifact, Output
 from kernelcache._host import adapters
 
 
-class Tracer(Protocol):
+class TracingDsl(Protocol):
     """The adapter's module. It also has what `reachable.Dsl` lists."""
 
     NAME: str
@@ -33,14 +33,14 @@ def among(packages: Collection[str]) -> list[Any]:
     return [one.load() for one in found if one.traces and one.after[0] in packages]
 
 
-def imported() -> list[Tracer]:
+def imported() -> list[TracingDsl]:
     return among(sys.modules)
 
 
-def named(name: str) -> Tracer:
-    return cast("Tracer", adapters.table()[adapters.named(name) or name].load())
+def named(name: str) -> TracingDsl:
+    return cast("TracingDsl", adapters.table()[adapters.named(name) or name].load())
 
 
 def may_wait() -> bool:
     """Waiting for another thread could deadlock while this one holds a DSL's lock."""
-    return not any(tracer.holds_lock() for tracer in imported())
+    return not any(dsl.holds_lock() for dsl in imported())

@@ -12,27 +12,35 @@ from collections.abc import Callable, Hashable
 from types import CellType
 from typing import Any
 
-from kernelcache._engine import hooks, progress
-from kernelcache._engine.instrumented import lookup_for
-from kernelcache._engine.workers import pool
-from kernelcache._host.modes import is_compile_only
-from kernelcache._host.settings.config import settings
-from kernelcache._model.errors import CompileForbidden, Unsupported, cause
-from kernelcache._store.opening import open_store
-from kernelcache._tuning import rounds
-from kernelcache._tuning.choices import Candidate, Choice, Stored, Table
-from kernelcache._tuning.failures import Trial
+from kernelcache.adapter import (
+    FULL,
+    Candidate,
+    CompileForbidden,
+    Table,
+    Trial,
+    Tuner,
+    Unsupported,
+    cause,
+    is_compile_only,
+    is_on,
+    pool,
+    require,
+    settings,
+    tune,
+    wrap,
+)
 
 _FAILED = [math.inf] * 3
 
 
-class Timings(Choice[bool]):
+class Timings(Tuner[bool]):
     """One call that needs tuning. Its result says whether it needed no benchmark.
 
     `configs` are those left after pruning, and `benchmark` is the library's own for all of them.
     """
 
     adapter: str
+    function: Any
 
     @staticmethod
     def function_of(tuner: Any) -> Any:
@@ -73,7 +81,7 @@ class Timings(Choice[bool]):
         self, original: Any, tuner: Any, tuning_key: Any, configs: Any, bench_fn: Callable[[], None]
     ) -> None:
         self.function = self.function_of(tuner)
-        super().__init__(self.name_of(self.function), self.dsl)
+        self.name = self.name_of(self.function)
         self._original, self.tuning_key = original, tuning_key
         self.tuner, self.configs, self.benchmark = tuner, list(configs), bench_fn
         self.count, self.cells = len(self.configs), _cells(bench_fn)
@@ -91,23 +99,21 @@ class Timings(Choice[bool]):
             self.compile(list(range(self.count)))
             self.benchmark()
             return False
-        return self.result(lookup_for(self.function, self.op, self.dsl))
+        return tune(self)
 
     def measure(self, indices: list[int]) -> tuple[bool, dict[int, Candidate], int | None]:
-        if not self.is_shared and self.has_hooks():
+        if not self.tuning.is_shared and self.has_hooks():
             return self._as_the_library_would(lambda: self.compile(indices)), {}, None
         self.compile(indices)
-        if not self.is_shared and (why := self.may_wait()):
-            self.why_unstored = f"a kernel may wait for another rank: {why}"
+        if not self.tuning.is_shared and self.may_wait():
             return self._as_the_library_would(lambda: None), {}, None
         started, self.tuner.nargs = time.time(), self.positional
-        with pool.quiet(), progress.shown("timed", len(indices)) as self.step:
-            if self.can_shorten(len(indices)) and not settings().full_tuning:
-                found = rounds.shortened(indices, self.time, self.kernel_of)
-            else:
-                timings = self.time(indices, rounds.FULL)
-                found = {i: (t, rounds.FULL) for i, t in zip(indices, timings, strict=True)}
-        in_full = [index for index in indices if found[index][1] == rounds.FULL]
+        with self.tuning.benchmark(len(indices)) as self.step:
+            is_long = self.can_shorten(len(indices))
+            found = self.tuning.time(
+                indices, self.time, may_shorten=is_long, kernel_of=self.kernel_of
+            )
+        in_full = [index for index in indices if found[index][1] == FULL]
         winner = min(in_full or indices, key=lambda index: found[index][0])
         self._choose(winner, {index: timing for index, (timing, _) in found.items()})
         self.tuner.bench_time = time.time() - started
@@ -131,7 +137,7 @@ class Timings(Choice[bool]):
         trial = self.trials[index]
         try:
             plain = list(map(float, timing)) if isinstance(timing, list | tuple) else float(timing)
-            if math.isfinite(ms := rounds.median(plain)):
+            if math.isfinite(ms := plain[0] if isinstance(plain, list) else plain):
                 return Candidate(ms=ms, timing=plain, effort=effort, entry=trial.entry)
         except (TypeError, ValueError, IndexError):
             pass
@@ -144,9 +150,10 @@ class Timings(Choice[bool]):
         self.tuner.bench_time = 0
         self.after_choice(self.configs[winner])
 
-    def use(self, found: Stored) -> bool:
-        self.check_winner(found.table.winner)
-        self._choose(found.table.winner, dict(enumerate(self.data_of(found.table))))
+    def use(self, data: Any, table: Table | None) -> bool:
+        assert table is not None
+        self.check_winner(table.winner)
+        self._choose(table.winner, dict(enumerate(self.data_of(table))))
         return True
 
     def data_of(self, table: Table) -> list[Any]:
@@ -170,9 +177,9 @@ class Timings(Choice[bool]):
 
 
 def check(tuner_class: Any, method: str) -> None:
-    hooks.require(tuner_class, "check_disk_cache", ("tuning_key", "configs", "bench_fn"))
-    hooks.require(tuner_class, "_bench", ("config",))
-    code = hooks.require(tuner_class, f"{method}.__code__")
+    require(tuner_class, "check_disk_cache", ("tuning_key", "configs", "bench_fn"))
+    require(tuner_class, "_bench", ("config",))
+    code = require(tuner_class, f"{method}.__code__")
     cells = {"args", "kwargs", "pruned_configs"}
     if "cache_results" not in code.co_names or not cells <= set(code.co_cellvars):
         raise Unsupported(f"its Autotuner.{method} has changed")
@@ -181,16 +188,16 @@ def check(tuner_class: Any, method: str) -> None:
 def install(tuner_class: Any, timings: type[Timings]) -> None:
     def is_ours(tuner: Any) -> bool:
         is_inherited = type(tuner).check_disk_cache is tuner_class.check_disk_cache
-        if not (is_inherited and hooks.is_on(timings.adapter)):
+        if not (is_inherited and is_on(timings.adapter)):
             return False
-        return is_compile_only() or (timings.is_supported() and open_store(settings()) is not None)
+        return is_compile_only() or (timings.is_supported() and not settings().disable)
 
     def check_disk_cache(original: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_ours(tuner):
             return original(tuner, *args, **kwargs)
         return timings(original, tuner, *args, **kwargs).run()
 
-    hooks.wrap(tuner_class, "check_disk_cache", check_disk_cache)
+    wrap(tuner_class, "check_disk_cache", check_disk_cache)
     tuner_class.cache_results = property(
         lambda tuner: vars(tuner).get("cache_results") or is_ours(tuner),
         lambda tuner, value: vars(tuner).update(cache_results=value),

@@ -1,0 +1,32 @@
+"""Whether this process is one of several ranks."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from kernelcache._host import environment
+
+# Each launcher's variable that marks a rank, and those for how many ranks there are.
+_LAUNCHERS = {
+    "RANK": ("WORLD_SIZE",),
+    "LOCAL_RANK": ("WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    "SLURM_STEP_ID": ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
+    "OMPI_COMM_WORLD_RANK": ("OMPI_COMM_WORLD_SIZE",),
+    "PMI_RANK": ("PMI_SIZE",),
+    "PMIX_RANK": ("OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"),
+}
+
+
+def has_several_ranks() -> bool:
+    """In doubt it does: a rank that is not told how many there are may be one of many."""
+    variables = environment.snapshot()
+    for rank, sizes in _LAUNCHERS.items():
+        size = next((variables[name].strip() for name in sizes if variables.get(name)), None)
+        if size != "1" and (size is not None or variables.get(rank)):
+            return True
+    distributed: Any = sys.modules.get("torch.distributed")
+    if hasattr(distributed, "is_initialized") and distributed.is_initialized():
+        return bool(distributed.get_world_size() > 1)
+    jax = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    return (getattr(jax, "num_processes", None) or 1) > 1
