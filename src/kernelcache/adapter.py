@@ -34,6 +34,9 @@ if TYPE_CHECKING:
     from kernelcache._functions.unchanged import Tracer as Tracer
     from kernelcache._functions.unchanged import shortcut as shortcut
     from kernelcache._host.adapters import Adapter as Adapter
+    from kernelcache._host.capacity import process_count as process_count
+    from kernelcache._host.memory_file import memory_file as memory_file
+    from kernelcache._host.memory_file import path_for_loader as path_for_loader
     from kernelcache._host.messages import warn_once as warn_once
     from kernelcache._host.modes import compile_only_mode as compile_only_mode
     from kernelcache._host.modes import is_compile_only as is_compile_only
@@ -41,15 +44,24 @@ if TYPE_CHECKING:
     from kernelcache._host.settings.config import override as override
     from kernelcache._host.settings.config import setting as setting
     from kernelcache._host.settings.config import settings as settings
+    from kernelcache._inputs.files.packages import is_library as is_library
     from kernelcache._inputs.inputs import Inputs as Inputs
+    from kernelcache._model.decoding import decode as decode
+    from kernelcache._model.decoding import resolve as resolve
+    from kernelcache._model.encoding import encode as encode
+    from kernelcache._model.encoding import fields_of as fields_of
+    from kernelcache._model.encoding import reference as reference
+    from kernelcache._model.encoding import show as show
     from kernelcache._model.errors import CompileForbidden as CompileForbidden
     from kernelcache._model.errors import Miss as Miss
     from kernelcache._model.errors import Uncacheable as Uncacheable
     from kernelcache._model.errors import Unsupported as Unsupported
     from kernelcache._model.errors import cause as cause
     from kernelcache._model.key import digest as digest
+    from kernelcache._model.lazy import lazy as lazy
     from kernelcache._model.reason import Cause as Cause
     from kernelcache._model.reason import Reason as Reason
+    from kernelcache._store.local.extract import write_file as write_file
     from kernelcache._tuning.tuner import FULL as FULL
     from kernelcache._tuning.tuner import NOT_KNOWN as NOT_KNOWN
     from kernelcache._tuning.tuner import Candidate as Candidate
@@ -73,14 +85,21 @@ _HOMES = {
     "_functions.shortcut": "name_of",
     "_functions.unchanged": "Tracer shortcut",
     "_host.adapters": "Adapter",
+    "_host.capacity": "process_count",
+    "_host.memory_file": "memory_file path_for_loader",
     "_host.messages": "warn_once",
     "_host.modes": "compile_only_mode is_compile_only",
     "_host.ranks": "has_several_ranks",
     "_host.settings.config": "override setting settings",
+    "_inputs.files.packages": "is_library",
     "_inputs.inputs": "Inputs",
+    "_model.decoding": "decode resolve",
+    "_model.encoding": "encode fields_of reference show",
     "_model.errors": "CompileForbidden Miss Uncacheable Unsupported cause",
     "_model.key": "digest",
+    "_model.lazy": "lazy",
     "_model.reason": "Cause Reason",
+    "_store.local.extract": "write_file",
     "_tuning.tuner": "Candidate FULL NOT_KNOWN Table Tuner",
     "_tuning.tuning": "tune",
 }

@@ -103,7 +103,7 @@ class Call(Compile[Any]):
         self._found: Found | None = None
         self._key: Key | None = None
         # Why there is no key, and why there is to be no shortcut even with one.
-        self._no_key = ""
+        self._no_key = Uncacheable("")
         self.no_shortcut = arguments.problem or ("" if recipe.shortcut else "shortcut=False")
         self._is_blind = False
         self._module = str(getattr(recipe.function, "__module__", "__main__"))
@@ -137,7 +137,7 @@ class Call(Compile[Any]):
         try:
             self._key = self._key_with(found.parts())
         except Uncacheable as error:
-            self._key, self._no_key = None, str(error)
+            self._key, self._no_key = None, error
         return found
 
     def _key_with(self, parts: dict[str, str]) -> Key:
@@ -212,7 +212,7 @@ class Call(Compile[Any]):
                 "Pass a value that says what the object is.",
             )
         if self._wanted_key() is None:
-            frame.refuse(Reason(Cause.NO_SHORTCUT, self.no_shortcut or self._no_key))
+            frame.refuse(Reason(Cause.NO_SHORTCUT, self.no_shortcut or str(self._no_key)))
 
     def _uncached(self) -> Any:
         frame, problem = self.frame, self.arguments.problem
@@ -283,7 +283,7 @@ class Call(Compile[Any]):
             self.frame.refuse(Reason(Cause.NO_SHORTCUT, unseen))
         if why := self.frame.why_no_shortcut():
             # A kernel has its own entry, so only its trace is lost.
-            raise Uncacheable(why.detail, quiet=dsl is not None)
+            raise Uncacheable(why.detail, quiet=dsl is not None or self._no_key.quiet)
 
     def _unstorable(self, why: str, quiet: bool) -> None:
         frame = self.frame

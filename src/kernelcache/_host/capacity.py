@@ -35,6 +35,11 @@ def jobs(bytes_each: int = THREAD_BYTES) -> int:
     return max(int(share), 1)
 
 
+def process_count() -> int:
+    """`jobs`, for a library's pool of processes that each import the compiler."""
+    return jobs(PROCESS_BYTES)
+
+
 def resident_bytes() -> int:
     """The memory that is this process's own, and that a fork must map again."""
     return _field(_read(f"{PROC}/self/status"), "RssAnon:") << 10

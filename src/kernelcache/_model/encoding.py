@@ -254,6 +254,11 @@ class Encoder:
         return None
 
 
+def encode(value: object) -> Any:
+    """JSON data that tells `1` from `True`, and names classes and functions. Raises Unencodable."""
+    return Encoder().encode(value)
+
+
 def show(encoded: Any) -> str:
     """An encoded value, much as its author would write it."""
     if not isinstance(encoded, list):

@@ -19,9 +19,10 @@ ARGUMENTS_LENGTH = 12
 to_json = json.JSONEncoder(separators=(",", ":"), sort_keys=True, check_circular=False).encode
 
 
-def digest(data: bytes | str) -> str:
-    if isinstance(data, str):
-        data = data.encode("utf-8", "surrogatepass")
+def digest(data: object) -> str:
+    """The SHA-256 of bytes, text or JSON data, in hexadecimal."""
+    if not isinstance(data, bytes | bytearray | memoryview):
+        data = (data if isinstance(data, str) else to_json(data)).encode("utf-8", "surrogatepass")
     return hashlib.sha256(data).hexdigest()
 
 

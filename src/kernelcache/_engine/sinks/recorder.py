@@ -12,9 +12,9 @@ from typing import Any
 from kernelcache._host import device, environment, recording, target
 from kernelcache._host.messages import warn_once
 from kernelcache._host.profiles import Profile
-from kernelcache._model.errors import Unencodable, cause
+from kernelcache._model.errors import Uncacheable, cause
 
-# A kind of request, and a function that describes it or raises Unencodable.
+# A kind of request, and a function that describes it or raises Uncacheable.
 Request = tuple[str, Callable[[], dict[str, Any]]]
 
 _NO_REQUEST = "only its own program can ask for it: use `kernelcache run --compile-only`"
@@ -29,7 +29,7 @@ def record(path: str, op: str, request: Request | None, cost_ms: float, fails: b
         try:
             kind, described, problem = request[0], request[1](), ""
             described |= {recording.FAILS: True} if fails else {}
-        except Unencodable as error:
+        except Uncacheable as error:
             kind, problem = request[0], environment.redactor().text(str(error))
     variables = environment.snapshot()
     arch = target.chosen or variables.get("CUTE_DSL_ARCH") or target.present_arch()

@@ -40,6 +40,11 @@ asked: dict[str, bool] = {}
 
 
 @functools.cache
+def is_library(module: str) -> bool:
+    """Whether that module counts with its whole package, so that no scan enters it."""
+    return opaque(module) is not None
+
+
 def opaque(module: str) -> str | None:
     """The opaque package that `module` belongs to, or None if it is to be scanned."""
     top = module.partition(".")[0]

@@ -55,6 +55,11 @@ def _note_use(root: str, name: str) -> bool:
     return True
 
 
+def write_file(path: str | os.PathLike[str], data: bytes, mode: int = 0o666) -> None:
+    """`write`, for a path that the caller trusts."""
+    write(os.path.dirname(path) or ".", os.path.basename(path), data, mode)
+
+
 def write(folder: str, name: str, data: bytes, mode: int = 0o666) -> None:
     """Makes the file hold `data`. It appears by rename, so no reader sees half of it."""
     if name.startswith("/") or ".." in name.split("/"):
