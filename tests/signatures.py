@@ -49,6 +49,8 @@ def hooked_by(adapter):
             if name.startswith(tuple(releases.tested_by(adapter.name))) or name in adapter.after:
                 with contextlib.suppress(ImportError, AttributeError):  # not in this release
                     importlib.import_module(name)
+                    for deferred in list(hooks.FirstUse.waiting):
+                        deferred.install()
     return found
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from kernelcache._engine.frame import current_trial as current_trial
     from kernelcache._engine.frame import enclosing as enclosing
     from kernelcache._engine.frame import is_instrumented as is_instrumented
+    from kernelcache._engine.hooks import FirstUse as FirstUse
     from kernelcache._engine.hooks import is_on as is_on
     from kernelcache._engine.hooks import rebind as rebind
     from kernelcache._engine.hooks import require as require
@@ -77,7 +78,7 @@ _HOMES = {
     "_engine.compile": "Compile Policy",
     "_engine.failures": "is_hosts_fault",
     "_engine.frame": "Frame InWorker Trial current_trial enclosing is_instrumented",
-    "_engine.hooks": "is_on rebind require step_aside when_imported wrap",
+    "_engine.hooks": "FirstUse is_on rebind require step_aside when_imported wrap",
     "_engine.inheritance": "with_settings",
     "_engine.split": "SplitLookup get put",
     "_engine.workers": "pool",

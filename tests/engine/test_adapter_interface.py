@@ -163,3 +163,29 @@ def test_a_depfile_names_inputs(tmp_path):
         header.write_text(text)
         assert int(adapter.cached(Preprocess())) == int(text)
     assert len(builds) == 2
+
+
+@pytest.mark.parametrize("meanwhile", ["", "from lib import compile", "wrap"])
+def test_an_adapter_loads_at_first_use_and_sees_every_call(project, meanwhile):
+    project.write("lib.py", "def compile(n):\n    return [n]\n")
+    wrapped = "inner = lib.compile\nlib.compile = lambda n: [*inner(n), 'theirs']"
+    project.write(
+        "main.py",
+        f"""
+import kernelcache, lib, probe
+from kernelcache import adapter
+
+def install():
+    installs.append(1)
+    adapter.wrap(lib, "compile", lambda original, n: [*original(n), "ours"])
+
+installs = []
+kernelcache.enable()
+adapter.FirstUse("lib", ["lib:compile"], install)
+compile = lambda n: lib.compile(n)
+{wrapped if meanwhile == "wrap" else meanwhile}
+probe.report([len(installs), compile(1), compile(2), len(installs)])
+""",
+    )
+    last = ["ours", "theirs"] if meanwhile == "wrap" else ["ours"]
+    assert project.run().result == [0, [1, *last], [2, *last], 1]

@@ -60,7 +60,12 @@ TORCH_EXTENSIONS = Adapter(
     aliases=["cpp_extension", "torch_extension", "torch_utils_cpp_extension"],
 )
 FLASHINFER = Adapter("flashinfer", f"{__name__}.flashinfer", after="flashinfer.jit.core")
-TVM_FFI = Adapter("tvm_ffi", f"{__name__}.tvm_ffi", after="tvm_ffi.cpp.extension")
+TVM_FFI = Adapter(
+    "tvm_ffi",
+    f"{__name__}.tvm_ffi",
+    after="tvm_ffi.cpp.extension",
+    first_use=["tvm_ffi.cpp.extension:_build_impl", "tvm_ffi.cpp.extension:build_ninja"],
+)
 CUPY = Adapter("cupy", f"{__name__}.cupy", after="cupy.cuda.compiler")
 WARP = Adapter("warp", f"{__name__}.warp", after="warp")
 NVRTC = Adapter("nvrtc", f"{__name__}.nvrtc_bindings", after="cuda.bindings.nvrtc")

@@ -33,7 +33,7 @@ def start() -> None:
         __import__("kernelcache._adapters.stand_in", fromlist=["install"]).install()
     while_off, _passed_over[:] = list(_passed_over), []
     for adapter, module in while_off:
-        _install(adapter, module)
+        _install_now(adapter, module)
     for adapter in [one for one in adapters.table().values() if one.name not in _watched]:
         _watched.add(adapter.name)
         for name in adapter.after:
@@ -61,6 +61,15 @@ def _changed() -> None:
 
 
 def _install(adapter: adapters.Adapter, module: ModuleType) -> None:
+    if adapter.first_use:
+        from kernelcache._engine.hooks import FirstUse
+
+        FirstUse(adapter.name, adapter.first_use, lambda: _install_now(adapter, module))
+    else:
+        _install_now(adapter, module)
+
+
+def _install_now(adapter: adapters.Adapter, module: ModuleType) -> None:
     from kernelcache._engine import hooks
     from kernelcache._host import releases
     from kernelcache._host.collector import collector_paused

@@ -5,13 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from kernelcache._host import adapters, imports
 from kernelcache._host.messages import warn_once
 from kernelcache._host.settings.config import settings
 from kernelcache._model.errors import Unsupported, cause
+
+# Seconds. Installing takes a few milliseconds.
+_INSTALL_TIMEOUT = 10
 
 installed: list[Callable[..., Any]] = []
 
@@ -74,6 +78,70 @@ def guarded(adapter: str, hook: Callable[[Any], None], module: Any) -> None:
 def when_imported(adapter: str, module: str, hook: Callable[[Any], None]) -> None:
     """Calls `hook(module)` now, or right after its import. An error costs one warning."""
     imports.when_imported(module, functools.partial(guarded, adapter, hook))
+
+
+class FirstUse:
+    """Puts off `install` until the library is really used, so that importing it costs nothing.
+
+    Each place is a module, whose import counts as a use, or "module:function" with a dotted name.
+    Such a function is replaced by a stub until then. `install` finds the library as if there were
+    no stubs, and a stub that was imported by name or wrapped meanwhile leads to the hook.
+    """
+
+    # Those that have not installed yet.
+    waiting: ClassVar[list[FirstUse]] = []
+
+    def __init__(self, adapter: str, places: Iterable[str], install: Callable[[], None]) -> None:
+        self._adapter, self._install = adapter, install
+        self._lock, self._has_begun = threading.RLock(), False
+        # By owner and name: the stub, and the function that it leads to.
+        self._stubs: dict[tuple[Any, str], Any] = {}
+        self._targets: dict[tuple[Any, str], Any] = {}
+        self.waiting.append(self)
+        for place in places:
+            module, _, path = place.partition(":")
+            imports.when_imported(module, functools.partial(self._add_stub, path))
+
+    def _add_stub(self, path: str, owner: Any) -> None:
+        *parents, name = path.split(".")
+        for parent in parents:
+            owner = getattr(owner, parent, None)
+        original = getattr(owner, "__dict__", {}).get(name)
+        if self._has_begun or not inspect.isroutine(original) or not callable(original):
+            self.install()  # a module, or a release that the adapter itself must judge
+            return
+
+        @functools.wraps(original)
+        def stub(*args: Any, **kwargs: Any) -> Any:
+            if self in self.waiting and adapters.enabled:
+                self.install()
+            return self._targets[owner, name](*args, **kwargs)
+
+        vars(stub)["_kernelcache_hook"] = original
+        self._stubs[owner, name], self._targets[owner, name] = stub, original
+        setattr(owner, name, stub)
+
+    def install(self) -> None:
+        # The thread that installs may be waiting for an import that this one is running.
+        if not self._lock.acquire(timeout=_INSTALL_TIMEOUT):
+            return
+        try:
+            if not self._has_begun:
+                self._has_begun = True
+                self._install_in_place_of_stubs()
+                self.waiting.remove(self)
+        finally:
+            self._lock.release()
+
+    def _install_in_place_of_stubs(self) -> None:
+        outermost = {place: vars(place[0]).get(place[1]) for place in self._stubs}
+        for place, original in self._targets.items():
+            setattr(*place, original)
+        guarded(self._adapter, lambda _: self._install(), None)
+        for place, stub in self._stubs.items():
+            self._targets[place] = getattr(*place)
+            if outermost[place] is not stub:  # someone has wrapped or replaced the stub
+                setattr(*place, outermost[place])
 
 
 def rebind(replaced: Mapping[Any, object], package: str = "") -> None:
