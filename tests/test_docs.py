@@ -22,7 +22,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-_VARIABLES = {f"KERNELCACHE_{name.upper()}" for name in Settings._fields}
+_VARIABLES = {f"KERNELCACHE_{name.upper()}" for name in (*Settings._fields, "enable")}
 _CONTEXT = click.Context(_cli.main)
 _FLAGS = {
     name: {"--help"}.union(*(param.opts for param in _cli.main.get_command(_CONTEXT, name).params))

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from kernelcache._model.errors import CompileForbidden
     from kernelcache._model.event import CompileEvent
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each name is imported when first used: `kernelcache run` loads this package into every process.
 _HOMES = {
@@ -78,6 +78,21 @@ if not TYPE_CHECKING:
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]
 
-    # The libraries read their architecture when they are imported, which may come next.
-    if __import__("os").environ.get("KERNELCACHE_TARGET"):
-        __import__(f"{__name__}._host.settings.config", fromlist=["settings"]).settings()
+    def _follow_variables() -> None:
+        """These act on the import of libraries, which may come next."""
+        import os
+
+        if "_KERNELCACHE_DEVICE" in os.environ or "_KERNELCACHE_RECORD" in os.environ:
+            from kernelcache._jobs import stand_in
+
+            stand_in.install()
+        if os.environ.get("KERNELCACHE_ENABLE"):
+            from kernelcache._engine import activation
+
+            activation.at_startup()
+        if os.environ.get("KERNELCACHE_TARGET"):
+            from kernelcache._host.settings import config
+
+            config.settings()
+
+    _follow_variables()

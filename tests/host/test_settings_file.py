@@ -45,7 +45,6 @@ def read(project, monkeypatch):
     [
         ("kernelcache.toml", 'dir = "kernels"\nmax_size = "2G"'),
         ("kernelcache.toml", '\ufeffDIR = "kernels"\r\nmax-size = 2147483648\r\n'),
-        ("kernelcache.toml", 'dir = "kernels"\nmax_size = "2G"'.encode("utf-16")),
         ("kernelcache.toml", '[tool.kernelcache]\ndir = "kernels"\nmax_size = "2G"'),
         ("kernelcache.toml", '[kernelcache]\ndir = "kernels"\nmax_size = "2G"'),
         ("pyproject.toml", '[ tool . "kernelcache" ]\ndir = "kernels"\nmax_size = "2G"'),
@@ -87,6 +86,13 @@ def test_a_mistake_is_named_with_its_file_and_deletes_nothing(project, read, tex
     values, _, (problem,) = read(text)
     assert said in problem.message and str(project.root / "kernelcache.toml") in problem.message
     assert values == instead and "hunter2" not in problem.message
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])
+def test_a_file_that_is_not_utf8_is_named_and_grants_nothing(read, encoding):
+    values, _, problems = read('# é\ntrusted_keys = "ci.pub"\nmax_size = "1T"'.encode(encoding))
+    assert "line 1 is not UTF-8" in problems[0].message
+    assert (values["trusted_keys"], values["max_size"]) == (("",), NO_LIMIT)
 
 
 def test_a_mistyped_folder_stops_commands_that_delete(read):

@@ -203,6 +203,26 @@ def test_other_targets_get_a_warning_and_go_into_the_bundle(job):
     assert job.run("main.py", "build('not recorded')", check=False).status == 1
 
 
+def test_a_bundle_that_would_lack_a_kernel_is_written_only_on_request(job):
+    record(job, "main.py", "build(1), closure(2)()")
+    run, _ = precompile(job, "--bundle", "job.bundle")
+    assert run.status == 1 and not (job.root / "job.bundle").exists()
+    assert "would lack main.closure.<lambda>, which" in run.stderr and "--partial" in run.stderr
+    assert precompile(job, "--bundle", "job.bundle", "--partial")[0].status == 0
+    shutil.rmtree(job.cache)
+    job.run("main.py", "build(1)", env=FORBID | {"KERNELCACHE_READ_ONLY": "job.bundle"})
+
+
+@needs("jax")
+@pytest.mark.slow
+def test_a_recording_of_jax_gives_no_empty_bundle(job):
+    job.write("arrays.py", "import jax; jax.jit(lambda x: x + 1)(1.0)")
+    job.env |= {"JAX_PLATFORMS": "cpu", "KERNELCACHE_TARGET": None}
+    record(job, "arrays.py")
+    run, _ = precompile(job, "--bundle", "job.bundle")
+    assert run.status == 1 and "lambda" in run.stderr and not (job.root / "job.bundle").exists()
+
+
 @pytest.mark.parametrize("executor", ["None", "ThreadPoolExecutor(2)", "ProcessPoolExecutor(2)"])
 def test_a_sweep_in_code(executor, job):
     job.write("hostile", "")

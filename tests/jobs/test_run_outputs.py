@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import servers
-from harness import needs
+from harness import needs, wait_until
 from hosts import CUTE_PROGRAM, Fleet, outcomes
 
 import kernelcache
@@ -38,19 +38,88 @@ def test_the_bundle_has_what_was_used_from_each_tier_and_no_more(project):
             os.kill(os.getpid(), 9)
         os.wait()
         shutil.rmtree(os.environ["KERNELCACHE_DIR"], ignore_errors=True)
-        raise SystemExit(7)
         """,
     )
     flags = ("--bundle", "job.bundle", "--summary-json", "summary.json")
     command = ("run", *flags, "--", sys.executable, "job.py")
     run = fleet.cli("ours", *command, check=False, read_only="job.bundle", job="nightly")
-    assert (run.status, numbers(project.root / "job.bundle")) == (7, [1, 3, 5, 10, 11, 12, 13])
+    assert (run.status, numbers(project.root / "job.bundle")) == (0, [1, 3, 5, 10, 11, 12, 13])
     summary = json.loads((project.root / "summary.json").read_text())
     names = ("exit_status", "compiled", "disk_hits", "layer_hits", "remote_hits", "job")
-    assert [summary[name] for name in names] == [7, 1, 2, 1, 4, "nightly"]
+    assert [summary[name] for name in names] == [0, 1, 2, 1, 4, "nightly"]
     assert [event["key"] for event in summary["compiles"]] == ["n=5"]
     new = fleet.run("new", 1, 5, 13, remote=None, read_only="job.bundle")
     assert (new.compiles, outcomes(new)) == (0, {"disk_hit": 3})
+
+
+@pytest.fixture
+def tasks(project):
+    """Starts `run --bundle` on kernels of these numbers. The file `gate` lets it end."""
+    fleet = Fleet(project)
+    project.write(
+        "task.py",
+        """
+        import os, sys, time, kernels
+        status, gate, *numbers = sys.argv[1:]
+        kernels.main(numbers)
+        while gate and not os.path.exists(gate):
+            time.sleep(0.01)
+        sys.exit(int(status))
+        """,
+    )
+
+    def start(*numbers, status=0, gate="", **settings):
+        command = ("run", "--bundle", "job.bundle", sys.executable, "task.py", status, gate)
+        started = fleet.start("a", "kernelcache", *command, *numbers, script="-m", **settings)
+        wait_until(lambda: started.so_far().results)
+        return started
+
+    start(1, 2, 3).finish()
+    return start
+
+
+def test_a_job_that_fails_drops_nothing_and_one_that_succeeds_does(project, tasks):
+    failed = tasks(2, 4, status=7).finish(check=False)
+    assert (failed.status, numbers(project.root / "job.bundle")) == (7, [1, 2, 3, 4])
+    tasks(2, 5).finish()
+    assert numbers(project.root / "job.bundle") == [2, 5]
+    assert not list(project.root.glob(".*"))
+
+
+@pytest.mark.parametrize("ending", ["succeeds", "fails", "is killed"])
+def test_tasks_that_overlap_add_to_one_bundle(project, tasks, ending):
+    bundle = project.root / "job.bundle"
+    longest = tasks(1, gate="last", status=int(ending == "fails"))
+    together = [tasks(*kernels, gate="go") for kernels in ([4], [5], [4, 5])]
+    project.write("go", "")
+    for task in together:
+        task.finish()
+    tasks(6).finish()  # it overlaps only the longest
+    assert numbers(bundle) == [1, 2, 3, 4, 5, 6]
+    longest.stop() if ending == "is killed" else project.write("last", "")
+    longest.finish(check=False)
+    assert numbers(bundle) == ([1, 4, 5, 6] if ending == "succeeds" else [1, 2, 3, 4, 5, 6])
+    tasks(6).finish()
+    assert (numbers(bundle), list(project.root.glob(".*"))) == ([6], [])
+
+
+def test_tasks_that_share_a_name_add_to_one_bundle_and_a_late_failure_drops_nothing(project, tasks):
+    bundle = project.root / "job.bundle"
+    for number in (1, 4):
+        tasks(number, job="17").finish()
+    assert numbers(bundle) == [1, 4]
+    tasks(status=1, job="17").finish(check=False)
+    assert numbers(bundle) == [1, 2, 3, 4]
+    tasks(5, job="17").finish()
+    assert numbers(bundle) == [1, 2, 3, 4, 5]
+    tasks(2, job="18").finish()
+    assert numbers(bundle) == [2]
+
+
+def test_where_tasks_cannot_meet_a_job_only_adds(project, tasks):
+    project.write(".job.bundle.tasks", "a file")
+    assert "unused entries stay in it" in tasks(4).finish().warnings[0]
+    assert numbers(project.root / "job.bundle") == [1, 2, 3, 4]
 
 
 def test_only_the_variant_that_was_used_is_packed_and_it_hits(project):

@@ -26,6 +26,7 @@ from kernelcache._model.errors import cause
 from kernelcache._model.key import to_json
 
 _STATUSES = (tasks.COMPILED, tasks.CACHED, tasks.FAILED, tasks.SKIPPED)
+_MAX_NAMED = 20
 # By how the reason of a failure starts.
 _REMEDIES = {
     "ModuleNotFoundError": (
@@ -70,6 +71,7 @@ def _warn(text: str) -> None:
     help="For one kernel, imports included. 10m by default.",
 )
 @click.option("--bundle", type=click.Path(dir_okay=False), help="Pack the kernels into this file.")
+@click.option("--partial", is_flag=True, help="Write the bundle even if some requests are skipped.")
 @click.option("--dask", metavar="ADDRESS", help="Compile on the workers of this Dask scheduler.")
 @output.json_option
 def precompile(
@@ -79,14 +81,17 @@ def precompile(
     jobs: int | None,
     timeout: float,
     bundle: str | None,
+    partial: bool,
     dask: str | None,
     as_json: bool,
 ) -> None:
     """Compile what `run --record` has listed, from today's source and with no GPU.
 
     It calls only cached functions and kernels, but importing their modules runs their code.
-    The status is 1 if a kernel failed or a line was bad.
+    The status is 1 if a kernel failed, a line was bad, or the bundle would lack a kernel.
     """
+    if partial and not bundle:
+        raise click.UsageError("--partial goes with --bundle")
     started, recorded, bad_lines = time.monotonic(), [], 0
     lines: dict[str, str] = {}
     for file in recordings:
@@ -117,7 +122,7 @@ def precompile(
     cute_targets = {task.target for task in planned if task.kind == "jit_cache"}
     for warning in sorted(filter(None, map(target_warning, cute_targets))):
         _warn(warning)
-    uses = _collect_uses() if bundle else None
+    uses = _collect_uses(bundle) if bundle else None
     try:
         with (
             _executor(dask) as executor,
@@ -147,15 +152,32 @@ def precompile(
         _print(results, counts, time.monotonic() - started)
     for remedy in _remedies(results, targets):
         _warn(remedy)
-    if bundle and uses:
-        click.echo(f"Wrote {uses.pack(bundle)}", err=True)
-    sys.exit(1 if counts[tasks.FAILED] or bad_lines else 0)
+    has_failed = bool(counts[tasks.FAILED] or bad_lines)
+    if uses:
+        skipped = [result for result in results if result.status == tasks.SKIPPED]
+        if skipped and not partial:
+            uses.give_up()
+            raise output.Failure(_why_incomplete(bundle, skipped))
+        said = uses.pack(succeeded=not has_failed)
+        click.echo(output.printable(said[0].upper() + said[1:]), err=True)
+    sys.exit(int(has_failed))
 
 
-def _collect_uses() -> Uses:
+def _why_incomplete(bundle: str | None, skipped: Sequence[Precompiled]) -> str:
+    names = sorted({result.op for result in skipped})
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return (
+        f"not writing {bundle}: it would lack {', '.join(names[:_MAX_NAMED])}{more}, which cannot "
+        f"be replayed. Pack them with `kernelcache run --bundle {bundle} -- COMMAND` where the "
+        "job runs, or add --partial to do without them."
+    )
+
+
+def _collect_uses(bundle: str) -> Uses:
     """From now until the command ends. The workers inherit our variables."""
     context = click.get_current_context()
-    uses = Uses(context.with_resource(tempfile.TemporaryDirectory(prefix="kernelcache-run-")))
+    folder = context.with_resource(tempfile.TemporaryDirectory(prefix="kernelcache-run-"))
+    uses = Uses(folder, bundle)
     os.environ.update(uses.variables)
     return uses
 

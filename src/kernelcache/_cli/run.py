@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import click
 
-from kernelcache._engine.activation import SITE
+from kernelcache._engine.activation import ENABLE, SITE
 from kernelcache._host import adapters, profiles, recording
 from kernelcache._host.environment import (
     COMPILE_ONLY,
@@ -21,8 +21,8 @@ from kernelcache._host.environment import (
     HIDDEN_GPUS,
     RECORD,
     RECORD_BASE,
-    RUN,
     SETTINGS_FILE,
+    working_folder,
 )
 from kernelcache._host.imports import find_spec
 from kernelcache._host.settings import given, parse_path, parse_target, settings_file
@@ -30,18 +30,18 @@ from kernelcache._host.settings.config import PREFIX, settings
 from kernelcache._host.target import current as current_target
 from kernelcache._host.target import gpu_model
 from kernelcache._inputs.files import executables
-from kernelcache._jobs import launch
+from kernelcache._jobs import launch, reach
 from kernelcache._model.errors import Uncacheable, cause
 
 _DEEPGEMM_NVCC, _WITH_DEEPGEMM = "DG_JIT_NVCC_COMPILER", ("deep_gemm", "vllm", "sglang")
 
 
 def variables() -> dict[str, str]:
-    """What makes a Python process start with the adapters on."""
+    """What turns the cache on. PYTHONPATH is for a Python that has no kernelcache installed."""
     earlier = os.environ.get("PYTHONPATH")
     others = [entry for entry in earlier.split(os.pathsep) if entry != SITE] if earlier else []
     found = {} if (resolved := adapters.resolved()) == "[]" else {adapters.RESOLVED: resolved}
-    return {"PYTHONPATH": os.pathsep.join([SITE, *others]), **found}
+    return {ENABLE: "1", "PYTHONPATH": os.pathsep.join([SITE, *others]), **found}
 
 
 def for_deepgemm() -> dict[str, str]:
@@ -59,8 +59,10 @@ def for_deepgemm() -> dict[str, str]:
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object.")
 @click.option("--export", is_flag=True, help='Put "export" before each line, for a shell\'s eval.')
 def env(as_json: bool, export: bool) -> None:
-    """Print the variables that do what `run` does, for a Dockerfile or a pod."""
-    # Most users get one line, which they may paste.
+    """Print the variables that do what `run` does, for a Dockerfile or a pod.
+
+    A Python that has kernelcache installed does not need the PYTHONPATH.
+    """
     found = variables() | (for_deepgemm() if any(map(find_spec, _WITH_DEEPGEMM)) else {})
     if as_json:
         click.echo(json.dumps(found))
@@ -111,18 +113,15 @@ def run(
         kernelcache run -- python train.py
     """
     _warn_of_misspelt_variables()
-    environment, ours = launch.inherited(), variables()
-    # Setting it would change what `${PYTHONPATH:-src}` comes to. Our .pth file has to do.
-    if not environment.get("PYTHONPATH") and launch.reads_pythonpath(command):
-        del ours["PYTHONPATH"]
-    environment |= ours | for_deepgemm() | {RUN: "1"}
+    environment = launch.inherited()
+    environment |= _variables_for(command, environment) | for_deepgemm()
     with contextlib.suppress(KeyError, ValueError):  # so that it holds wherever a child moves to
         if environment["KERNELCACHE_DIR"].strip():
             environment["KERNELCACHE_DIR"] = parse_path(environment["KERNELCACHE_DIR"])
     recorded = _read_recording(ahead) if ahead is not None else []
     if record:
         _prepare_recording(record)
-        environment |= {RECORD: os.path.abspath(record), RECORD_BASE: os.getcwd()}
+        environment |= {RECORD: os.path.abspath(record), RECORD_BASE: working_folder()}
     if file := settings_file.search().found:
         environment[SETTINGS_FILE] = file.path
     environment |= _for_target(target, device, compile_only)
@@ -140,6 +139,18 @@ def run(
         prehash.start(environment)
     launch.restore_signals()
     start()
+
+
+def _variables_for(command: tuple[str, ...], environment: dict[str, str]) -> dict[str, str]:
+    ours, use = variables(), reach.use_of_pythonpath(command)
+    # Setting it would change what `${PYTHONPATH:-src}` comes to.
+    if use is reach.PythonPath.READ and not environment.get("PYTHONPATH"):
+        del ours["PYTHONPATH"]
+    is_lost = use is reach.PythonPath.REPLACED or "PYTHONPATH" not in ours
+    if is_lost and (python := reach.python_without_us(command)):
+        said = f"the command sets PYTHONPATH itself, so {python} will run uncached."
+        click.echo(f"kernelcache: {said} {reach.INSTALL}", err=True)
+    return ours
 
 
 def _warn_of_misspelt_variables() -> None:

@@ -14,9 +14,10 @@ import click
 
 from kernelcache._cli import output
 from kernelcache._cli.run_bundle import Uses
+from kernelcache._engine.activation import UNREACHED
 from kernelcache._engine.sinks.summary import summarise
 from kernelcache._host.settings.config import RUN_EVENTS, settings
-from kernelcache._jobs import supervisor
+from kernelcache._jobs import reach, supervisor
 from kernelcache._model.errors import cause
 from kernelcache._reports import events
 from kernelcache._reports.summary import Summary
@@ -24,6 +25,8 @@ from kernelcache._store import bundle
 
 # A job may compile without end, and the counts still cover all.
 _MAX_LISTED = 1000
+# The exit statuses of a command that could not be run.
+_NOT_STARTED = (126, 127)
 
 
 class Wanted(NamedTuple):
@@ -72,21 +75,26 @@ def run(
     """Ends as the command ended, or with 1 if that succeeded and a file could not be written."""
     try:
         own = tempfile.TemporaryDirectory(prefix="kernelcache-run-", ignore_cleanup_errors=True)
-        copies = Path(own.name, "events")
+        copies, unreached = Path(own.name, "events"), Path(own.name, "unreached")
         copies.touch()
-        uses = Uses(own.name)
+        unreached.touch()
+        uses = Uses(own.name, wanted.bundle) if wanted.bundle else None
     except OSError as error:
         if wanted.bundle or wanted.summary_json:
             raise output.Failure(f"cannot make a temporary folder ({cause(error)}).") from None
         _say(f"there will be no summary ({error}).")
         become()
     with own:
-        outer = environment.get(RUN_EVENTS)
-        environment[RUN_EVENTS] = os.pathsep.join(filter(None, [outer, str(copies)]))
-        environment |= uses.variables if wanted.bundle else {}
+        for name, path in ((RUN_EVENTS, copies), (UNREACHED, unreached)):
+            outer = environment.get(name)  # this may be a run inside another
+            environment[name] = os.pathsep.join(filter(None, [outer, str(path)]))
+        environment |= uses.variables if uses else {}
         status = supervisor.supervise(command, become)
+        with contextlib.suppress(OSError):  # the job may have deleted the folder
+            if unreached.exists() and not copies.stat().st_size and status not in _NOT_STARTED:
+                _say(f"no Python process was reached. {reach.why_none_was_reached(command)}")
         is_written = [
-            not wanted.bundle or _write_bundle(wanted.bundle, uses, status),
+            not uses or _write_bundle(uses, status),
             not wanted.summary_json or _write_summary(wanted.summary_json, copies, status),
         ]
         if wanted.summary:
@@ -95,16 +103,9 @@ def run(
     supervisor.end_with(status or int(not all(is_written)))
 
 
-def _write_bundle(path: str, uses: Uses, status: int) -> bool:
-    if status and not uses.addresses():
-        _say(f"not writing {path}: the command failed before it used a kernel.")
-        return False
-    is_empty = uses.is_complete() and not uses.addresses()
-    if is_empty and os.path.isfile(path) and os.path.getsize(path):
-        _say(f"leaving {path} as it is: the command used no kernel.")
-        return True
+def _write_bundle(uses: Uses, status: int) -> bool:
     try:
-        _say(f"wrote {uses.pack(path)}")
+        _say(uses.pack(succeeded=status == 0))
     except output.Failure as failure:
         _say(failure.message)
         return False

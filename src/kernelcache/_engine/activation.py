@@ -1,4 +1,4 @@
-"""Turns the adapters on. It runs in every process below `kernelcache run`, so it imports little."""
+"""Turns the adapters on. It runs at the start of every process of a job, so it imports little."""
 
 from __future__ import annotations
 
@@ -9,28 +9,88 @@ from kernelcache._host import adapters, imports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import ModuleType
 
 # A Python that has this folder on PYTHONPATH starts with the adapters on.
 SITE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_jobs", "site")
+ENABLE = "KERNELCACHE_ENABLE"
+# Private: files that a process deletes to tell `kernelcache run` that the cache has started.
+UNREACHED = "_KERNELCACHE_RUN_UNREACHED"
 
+_has_started = False
 _watched: set[str] = set()
 # The adapters whose library is imported, but which were off at that time.
 _passed_over: list[tuple[adapters.Adapter, ModuleType]] = []
 
 
+def at_startup() -> None:
+    """Called as Python starts, by way of KERNELCACHE_ENABLE or of SITE. It never raises."""
+    global _has_started
+    if not _has_started:
+        _has_started = True
+        _or_warn(_start_unless_off)
+
+
+def _or_warn(step: Callable[[], None]) -> None:
+    try:
+        step()
+    except Exception as error:
+        from kernelcache._host.messages import warn_once
+        from kernelcache._model.errors import cause
+
+        warn_once(ENABLE, f"the cache cannot start in this process ({cause(error)}).")
+
+
+def _start_unless_off() -> None:
+    if (value := os.environ.get(ENABLE, "").strip()) not in ("", "1"):
+        from kernelcache._host.settings import parse_switch
+
+        try:
+            if not parse_switch(value):
+                return
+        except ValueError as error:
+            raise ValueError(f"{ENABLE}={value!r}: {error}") from None
+    _watch_imports()
+    _tell_run()
+    # `site` looks for sitecustomize last. Until then, sys.path lacks what later .pth files add.
+    site = getattr(sys.modules.get("site"), "__spec__", None)
+    if getattr(site, "_initializing", False) and "sitecustomize" not in sys.modules:
+        imports.before_search("sitecustomize", lambda: _or_warn(_add_other_adapters))
+    else:
+        _add_other_adapters()
+
+
+def _add_other_adapters() -> None:
+    known = len(adapters.table())
+    if len(adapters.table(search=True)) > known:
+        start()
+
+
+def _tell_run() -> None:
+    for path in filter(None, os.environ.get(UNREACHED, "").split(os.pathsep)):
+        try:  # noqa: SIM105 (contextlib takes longer to import than all of this)
+            os.unlink(path)
+        except OSError:  # another process was first
+            pass
+
+
 def enable() -> None:
     """Caches the kernels of every supported library, whether it is imported now or later."""
-    adapters.table(search=not adapters.enabled)
+    adapters.table(search=True)
     start()
+    _tell_run()
     _tell_children()
 
 
 def start() -> None:
     """`enable`, for the adapters that are already known."""
+    _watch_imports()
+    _changed()
+
+
+def _watch_imports() -> None:
     adapters.enabled = True
-    if "_KERNELCACHE_DEVICE" in os.environ or "_KERNELCACHE_RECORD" in os.environ:
-        __import__("kernelcache._adapters.stand_in", fromlist=["install"]).install()
     while_off, _passed_over[:] = list(_passed_over), []
     for adapter, module in while_off:
         _install_now(adapter, module)
@@ -38,7 +98,6 @@ def start() -> None:
         _watched.add(adapter.name)
         for name in adapter.after:
             imports.when_imported(name, lambda module, one=adapter: _install(one, module))  # type: ignore[misc]
-    _changed()
 
 
 def disable() -> None:
@@ -50,14 +109,21 @@ def disable() -> None:
 
 def _tell_children() -> None:
     from kernelcache._host import children
+    from kernelcache._host.settings import config
 
-    children.arrange()
+    children.pass_on(lambda: adapters.enabled, _follow_parent)
+    config.pass_to_children()
+
+
+def _follow_parent(is_enabled: bool) -> None:
+    (enable if is_enabled else disable)()
 
 
 def _changed() -> None:
-    if "kernelcache._host.settings.config" in sys.modules:
-        sys.modules["kernelcache._host.settings.config"].configure()  # there may be new adapters
-        sys.modules["kernelcache._host.settings.config"].changed()
+    from kernelcache._host.settings import config
+
+    config.configure()  # there may be new adapters
+    config.changed()
 
 
 def _install(adapter: adapters.Adapter, module: ModuleType) -> None:

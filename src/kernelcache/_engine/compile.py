@@ -68,8 +68,8 @@ class Policy(NamedTuple):
     wait: bool = True
     # Without a report there is no event, and the entry is not listed as a kernel.
     report: bool = True
-    # A helper, such as a launcher: it keeps its own name in an instrumented call, and may
-    # compile where kernels may not.
+    # A helper, such as a launcher: it keeps its own name in an instrumented call, is not
+    # recorded, and may compile where kernels may not.
     helper: bool = False
     # Build even after a hit, compare the two, and drop the entry if they differ.
     verify: bool = False

@@ -339,7 +339,7 @@ class Frame(Block):
         if self._trial is not None:  # a tuned function's first kernel stands for it
             self._trial.entry = self._trial.entry or account.entry
         is_wanted = account.has_known_failure or isinstance(error, CompileForbidden | None)
-        if outcome is not Outcome.MEMORY_HIT and is_wanted:
+        if outcome is not Outcome.MEMORY_HIT and is_wanted and not self._policy.helper:
             cost_ms, is_nested = account.found_ms or self.elapsed_ms(), self.parent is not None
             dispatch.record(self.op, self._request, cost_ms, is_nested, account.has_known_failure)
 

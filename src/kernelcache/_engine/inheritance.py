@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kernelcache._engine import activation
-from kernelcache._host import adapters, children
+from kernelcache._host import adapters
 from kernelcache._host.settings import config
 
 
@@ -17,13 +17,6 @@ def with_settings(function: Callable[..., Any], *leave_out: str) -> functools.pa
     if not adapters.enabled:
         variables[f"{config.PREFIX}ADAPTERS"] = "none"
     return functools.partial(_in_worker, variables, function)
-
-
-def inherit(variables: Mapping[str, str], enabled: bool) -> children.Heritage:
-    """In a child of multiprocessing, after its import of the main module."""
-    (activation.enable if enabled else activation.disable)()
-    config.adopt(variables)
-    return children.Heritage()
 
 
 def _in_worker(variables: Mapping[str, str], function: Any, /, *args: Any, **kwargs: Any) -> Any:

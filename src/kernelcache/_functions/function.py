@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import types
@@ -21,6 +22,14 @@ from kernelcache._model.errors import Unencodable
 from kernelcache._model.fast_path import Totals
 
 _Parameter = inspect.Parameter
+
+
+def _room(frame: Frame) -> contextlib.AbstractContextManager[None]:
+    if frame.parent is None:
+        return contextlib.nullcontext()
+    from kernelcache._functions.recursion import room_for_our_frames
+
+    return room_for_our_frames()
 
 
 class Function:
@@ -86,7 +95,10 @@ class Function:
             return self._function(*args, **kwargs), False  # for Python's own message
         request = ("jit_cache", lambda: self.request(args, kwargs))
         recipe, tell = self._recipe, self._missed
-        with Frame(self.op, "", text=arguments.text, totals=self._totals, request=request) as frame:
+        with (
+            Frame(self.op, "", text=arguments.text, totals=self._totals, request=request) as frame,
+            _room(frame),
+        ):
             run = functools.partial(self._function, *args, **kwargs)
             call = Call(
                 frame, self._family, recipe, id(recipe), arguments, run, is_foreign=bool(tell)
@@ -129,7 +141,7 @@ def call_keyed(key: object, recipe: Recipe, op: str | None) -> Any:
     """`compile_and_cache`. Its function is often a new closure each time."""
     function: Any = recipe.function
     family, arguments = family_of(function), Arguments({"key": key})
-    with Frame(op or op_of(family), "", text=arguments.text) as frame:
+    with Frame(op or op_of(family), "", text=arguments.text) as frame, _room(frame):
         identity = (_identity(function), recipe.shortcut, id(recipe.codec))
         call = Call(frame, family, recipe, identity, arguments, function)
         result = call.through(_keyed.kept)

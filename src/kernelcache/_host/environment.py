@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from kernelcache._model.redact import Redactor
 
 # Private variables, by which `kernelcache run` and the pytest plugin reach child processes.
-RUN = "_KERNELCACHE_RUN"  # read by _jobs/site/kernelcache.pth
 RUN_USES = "_KERNELCACHE_RUN_USES"  # the folders of `run --bundle`
 SETTINGS_FILE = "_KERNELCACHE_SETTINGS_FILE"  # for a child that starts outside the project
 NOT_FROM_FILE = "_KERNELCACHE_NOT_FROM_FILE"  # settings that the project's file must not give
@@ -36,6 +35,14 @@ def snapshot() -> Mapping[str, str]:
         raw = dict(raw)
         seen = _seen = (raw, {os.fsdecode(name): os.fsdecode(raw[name]) for name in raw})
     return seen[1]
+
+
+def working_folder() -> str:
+    """Like os.getcwd, but a folder that was deleted still has a path."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return "/proc/self/cwd"
 
 
 def redactor() -> Redactor:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     Around = Callable[[ModuleType, Callable[[], None]], None]
 
 _hooks: dict[str, list[Around]] = {}
+_before_search: dict[str, Callable[[], None]] = {}
 
 
 def around_import(name: str, hook: Around) -> None:
@@ -23,6 +24,16 @@ def around_import(name: str, hook: Around) -> None:
     hooks = _hooks.setdefault(name, [])
     if hook not in hooks:
         hooks.append(hook)
+    _go_first()
+
+
+def before_search(name: str, callback: Callable[[], None]) -> None:
+    """Calls back once, when Python next looks for the module `name`, which need not exist."""
+    _before_search[name] = callback
+    _go_first()
+
+
+def _go_first() -> None:
     if sys.meta_path[0] is not _finder:
         sys.meta_path[:] = [_finder, *(other for other in sys.meta_path if other is not _finder)]
 
@@ -104,6 +115,8 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if callback := _before_search.pop(name, None):
+            callback()
         if name not in _hooks or name in self._asking:
             return None
         self._asking.add(name)

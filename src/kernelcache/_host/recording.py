@@ -9,7 +9,6 @@ A request with "fails" is for a candidate of a tuning, whose failure is to be st
 
 from __future__ import annotations
 
-import codecs
 import json
 from typing import Any, NamedTuple
 
@@ -22,7 +21,6 @@ FAILS = "fails"
 MAX_LINE = 64 << 20
 
 _MAX_TARGET = 100
-_BOM = codecs.BOM_UTF8
 
 
 class Recorded(NamedTuple):
@@ -51,7 +49,7 @@ def parse_line(line: bytes) -> Recorded:
     if len(line) > MAX_LINE:
         raise ValueError(f"it is longer than {MAX_LINE >> 20} MiB")
     try:
-        fields = json.loads(line.decode())
+        fields = json.loads(line.decode("utf-8-sig"))  # after `cat`, any line may have a mark
     except (ValueError, RecursionError):
         raise ValueError("it is not JSON in UTF-8") from None
     if not isinstance(fields, dict) or "version" not in fields:
@@ -86,14 +84,10 @@ def parse_line(line: bytes) -> Recorded:
 
 def parse(data: bytes) -> tuple[list[Recorded], dict[int, str]]:
     """The distinct requests, and what is wrong with each bad line, by its number."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell saves it
-        data = data.decode("utf-16", "replace").encode()
     found: dict[str, Recorded] = {}
     bad = {}
     for number, line in enumerate(data.splitlines(), 1):
-        # After `cat`, a mark can stand before any line.
-        line = line.removeprefix(_BOM).strip()
-        if line:
+        if line.strip():
             try:
                 recorded = parse_line(line)._replace(number=number)
                 found.setdefault(recorded.identity(), recorded)

@@ -34,8 +34,10 @@ RESOLVERS = {
 chosen: str | None = None
 # Counts changes, so that a compile can tell whether the target moved under it.
 generation = 0
-# Under `_adapters/stand_in`: the model for code that names these queries, if not this host's.
+# Under `_jobs/stand_in`: the model for code that names these queries, if not this host's.
 stand_in: Callable[[set[str]], str | None] | None = None
+# And what it answers in the place of Triton's driver, by the name of the driver's attribute.
+stand_in_for_triton: Callable[[], dict[str, Any]] = dict
 _displaced: dict[str, str | None] = {}
 
 

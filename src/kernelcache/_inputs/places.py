@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from kernelcache._host.environment import RECORD_BASE
+from kernelcache._host.environment import RECORD_BASE, working_folder
 from kernelcache._model.encoding import module_name
 from kernelcache._model.errors import Unencodable
 
@@ -49,7 +49,7 @@ def _place(home: str, name: str) -> dict[str, Any]:
         root = os.path.abspath(path).rsplit(
             "/", module.count(".") + 1 + path.endswith("__init__.py")
         )[0]
-        relative = os.path.relpath(root or "/", os.environ.get(RECORD_BASE) or os.getcwd())
+        relative = os.path.relpath(root or "/", os.environ.get(RECORD_BASE) or working_folder())
         is_installed = not {"site-packages", "dist-packages"}.isdisjoint(root.split("/"))
         if (
             not is_installed

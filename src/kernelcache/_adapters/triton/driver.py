@@ -28,10 +28,7 @@ class _TargetDriver:
             "get_current_device": lambda: arch,
             "get_current_stream": lambda *_: 0,
         }
-        if target.stand_in:
-            from kernelcache._adapters.stand_in import libraries
-
-            self._answers |= libraries.for_triton()
+        self._answers |= target.stand_in_for_triton()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -12,11 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from kernelcache._host import (
-    children,
-    environment,
-    target,
-)
+from kernelcache._host import environment, target
 from kernelcache._host.adapters import table
 from kernelcache._host.messages import warn_once
 from kernelcache._host.settings import PARSERS, given, joined
@@ -109,6 +105,18 @@ def adopt(variables: Mapping[str, str]) -> None:
     _reload()
 
 
+def pass_to_children() -> None:
+    """For changes made in code: spawned children inherit only the environment, which lacks them."""
+    from kernelcache._host import children
+
+    children.pass_on(as_variables, _follow_parent)
+
+
+def _follow_parent(variables: Mapping[str, str]) -> None:
+    adopt(variables)
+    pass_to_children()
+
+
 def _parsed(keywords: Mapping[str, object]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, value in keywords.items():
@@ -133,7 +141,7 @@ def configure(**settings: object) -> None:
             _configured.pop(name, None)
         else:
             _configured.update(_over(_configured, {name: value}))
-            children.arrange()
+            pass_to_children()
     _reload()
 
 
@@ -144,7 +152,7 @@ def override(**settings: object) -> Iterator[None]:
     `target` is the exception: libraries keep theirs for the whole process, so it holds there.
     """
     values = {name: value for name, value in _parsed(settings).items() if value is not None}
-    children.arrange()
+    pass_to_children()
     block_target = [values.pop("target", None)]
     with (
         setting(_overridden, _over(_overridden.get() or {}, values)),

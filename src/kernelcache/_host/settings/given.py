@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kernelcache._host import environment
@@ -13,6 +13,8 @@ from kernelcache._host.settings.quantities import NO_LIMIT
 
 PREFIX = "KERNELCACHE_"
 
+# KERNELCACHE_ENABLE acts before any setting is read, so it has no key in the file.
+_VARIABLES = (*PARSERS, "enable")
 # A bad value of these may still hold a credential.
 _NEVER_QUOTED = {"remote", "signing_key", "trusted_keys"}
 _LISTS = {"adapters", "share_tuning", "read_only", "trusted_keys"}
@@ -68,15 +70,15 @@ def unknown_variables(likeness: float = 0.6) -> dict[str, str | None]:
     found: dict[str, str | None] = {}
     for variable in environment.snapshot():
         name = variable.removeprefix(PREFIX)
-        if name != variable and (name.lower() not in PARSERS or not name.isupper()):
-            found[variable] = _nearest(name.lower(), likeness)
+        if name != variable and (name.lower() not in _VARIABLES or not name.isupper()):
+            found[variable] = _nearest(name.lower(), _VARIABLES, likeness)
     return found
 
 
-def _nearest(name: str, likeness: float) -> str | None:
+def _nearest(name: str, names: Iterable[str], likeness: float) -> str | None:
     import difflib
 
-    return next(iter(difflib.get_close_matches(name, PARSERS, 1, likeness)), None)
+    return next(iter(difflib.get_close_matches(name, names, 1, likeness)), None)
 
 
 def quoted(name: str, value: object) -> str:
@@ -116,6 +118,8 @@ def _add_file(given: Given, taken: set[str]) -> None:
     if file.table is None:
         text = _as_setting(file.text)
         named = [name for name in _IF_BAD if re.search(rf"(?m)^\W*{name}\b", text)]
+        if not text:  # it may hold any setting, so assume those whose loss does harm
+            named = ["dir", "remote_mode", "trusted_keys"]
         for name in [name for name in named if name not in taken] or [""]:
             report(name, f"{file.path}: {file.error}")
         return
@@ -125,6 +129,8 @@ def _add_file(given: Given, taken: set[str]) -> None:
         if name not in PARSERS:
             meant = _meant(name)
             hint = f"the nearest is {meant}" if meant else f"there are {', '.join(PARSERS)}"
+            if name in ("enable", "enabled"):
+                hint = f"set the variable {PREFIX}ENABLE=1"
             is_risky = meant in _IF_BAD and meant not in names
             report(
                 str(meant) if is_risky else "", f"{key!r} in {file.path}: no such setting; {hint}"
@@ -147,7 +153,7 @@ def _as_setting(key: str) -> str:
 def _meant(name: str) -> str | None:
     """A word may be added, as in cache_dir and KERNELCACHE_DIR."""
     name = re.sub("^(kernel)?cache_", "", name)
-    return _nearest(name, 0.6)
+    return _nearest(name, PARSERS, 0.6)
 
 
 def _plain(name: str, value: object) -> object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import functools
 import os
 import re
@@ -15,11 +16,14 @@ from kernelcache._model.errors import cause
 _OWN, _SHARED = "kernelcache.toml", "pyproject.toml"
 _MAX_SIZE = 1 << 20
 # Most pyproject.toml files name us only as a dependency, and then no parser is imported.
-_MAY_HAVE_TABLE = r"""(?m)^[\s\[]*(["']?tool["']?\s*\.\s*)?["']?kernelcache["']?\s*[]=.]"""
+_MAY_HAVE_TABLE = rb"""(?m)^[\s\[]*(["']?tool["']?\s*\.\s*)?["']?kernelcache["']?\s*[]=.]"""
 
 
 class SettingsFile(NamedTuple):
-    """`table` is None if the file does not parse, and `error` then says why."""
+    """`table` is None if the file does not parse, and `error` then says why.
+
+    `text` is empty if it cannot even be decoded.
+    """
 
     path: str
     table: dict[str, Any] | None
@@ -51,37 +55,39 @@ def search() -> Search:
         if not os.access(path, os.F_OK, follow_symlinks=False):
             continue
         try:
-            text, distrust = _read(path)
+            data, distrust = _read(path)
         except OSError as error:
-            text, distrust = "", f"it cannot be read ({cause(error)})"
+            data, distrust = b"", f"it cannot be read ({cause(error)})"
         if path.endswith(_SHARED) and not (
-            "kernelcache" in text and re.search(_MAY_HAVE_TABLE, text)
+            b"kernelcache" in data
+            and re.search(_MAY_HAVE_TABLE, data.removeprefix(codecs.BOM_UTF8))
         ):
             continue
         if distrust:
             ignored[path] = distrust
-        elif found := _parsed(path, text):
+        elif found := _parsed(path, data):
             return Search(found, ignored)
     return Search(None, ignored)
 
 
-def _read(path: str) -> tuple[str, str]:
-    """Its text, and why it must not be used. Settings choose the entries, and those are code."""
+def _read(path: str) -> tuple[bytes, str]:
+    """Its content, and why it must not be used. Settings choose the entries, and those are code."""
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_SIZE:
-            return "", "it is not a small text file"
+            return b"", "it is not a small text file"
         data = file.read()
-    is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")  # as PowerShell saves it
-    text = data.decode(
-        "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape" if not is_utf16 else "replace"
-    )
     if others := {status.st_uid, os.lstat(path).st_uid} - {os.geteuid()}:
-        return text, f"it belongs to another user (uid {min(others)})"
-    return text, "any user can change it" if status.st_mode & stat.S_IWOTH else ""
+        return data, f"it belongs to another user (uid {min(others)})"
+    return data, "any user can change it" if status.st_mode & stat.S_IWOTH else ""
 
 
-def _parsed(path: str, text: str) -> SettingsFile | None:
+def _parsed(path: str, data: bytes) -> SettingsFile | None:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        return SettingsFile(path, None, "", f"line {line} is not UTF-8; save the file as UTF-8")
     try:
         if sys.version_info >= (3, 11):
             import tomllib

@@ -29,7 +29,11 @@ def locate(root: str) -> str:
         nvcc = shutil.which("nvcc")
         folder = environment.snapshot().get("CUDA_HOME") or (f"{nvcc}/../.." if nvcc else "")
     else:
-        folder = {"cwd": ".", "home": os.path.expanduser("~"), "prefix": sys.prefix}.get(kind, "")
+        folder = {
+            "cwd": environment.working_folder(),
+            "home": os.path.expanduser("~"),
+            "prefix": sys.prefix,
+        }.get(kind, "")
     return os.path.abspath(folder).rstrip("/") if folder else ""
 
 

@@ -79,7 +79,8 @@ def _starting(
             }
             if given is not None and given is not os.environ:
                 observation.environment_copies += 2 * len(env.keys() & usual.keys()) > len(usual)
-            folder = observation.path(cwd) if cwd or os.getcwd() != observation.cwd else ""
+            has_moved = environment.working_folder() != observation.cwd
+            folder = observation.path(cwd) if cwd or has_moved else ""
             commands.append(command := Command(found))
             command.add(list(map(os.fsdecode, words)), folder, env)
             observation.at_end.append(functools.partial(_check_input, command, observation))

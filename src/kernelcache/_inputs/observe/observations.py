@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from kernelcache._host import environment
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._model.errors import cause
@@ -59,7 +60,7 @@ class Observation:
         self.only_programs, self.with_compilers = only_programs, with_compilers or only_programs
         # The strings in its code and arguments.
         self.words = {*words, *(scan.strings if scan else ())}
-        self.cwd, self._earlier_threads = os.getcwd(), set(sys._current_frames())
+        self.cwd, self._earlier_threads = environment.working_folder(), set(sys._current_frames())
         # The module and the name of each class or function, and the code of each string.
         self.unpickled: list[tuple[str, str]] = []
         self.evaluated: list[CodeType] = []
@@ -115,7 +116,8 @@ class Observation:
     def path(self, path: object) -> str:
         """As a manifest lists it. A relative path counts from where the compile began."""
         text = os.fsdecode(path or ".")  # type: ignore[arg-type]
-        return text if os.getcwd() == self.cwd else os.path.join(os.getcwd(), text)
+        now = environment.working_folder()
+        return text if now == self.cwd else os.path.join(now, text)
 
 
 here: ContextVar[Observation | None] = ContextVar("observation", default=None)

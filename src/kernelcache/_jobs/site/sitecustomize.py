@@ -1,6 +1,7 @@
-"""`kernelcache run` puts this folder on PYTHONPATH, and so every Python below it comes here.
+"""Turns the cache on in a Python that may not have kernelcache installed.
 
-Any Python may, so this file keeps to the syntax of all of them, and never raises.
+`kernelcache run` puts this folder on PYTHONPATH. Any Python may therefore run this file, so it
+keeps to the syntax of all of them, and never raises.
 """
 
 import os
@@ -9,27 +10,44 @@ import sys
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-def _enable():  # type: () -> None
-    try:
-        __import__("kernelcache")
-    except ImportError:
-        # Another environment. The cache itself needs only the standard library.
+def _import_kernelcache():  # type: () -> None
+    """The environment's own copy, or else this one, which needs only the standard library."""
+    import importlib.machinery
+
+    specs = (finder.find_spec("kernelcache", None) for finder in sys.meta_path)
+    found = next((spec for spec in specs if spec is not None), None)
+    # A clone or a cache folder of that name is found too, as a namespace package with no origin.
+    if found is None or found.origin is None:
+        home = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
+        ours = importlib.machinery.PathFinder.find_spec("kernelcache", [home])
         import importlib.util
 
-        folder = os.path.dirname(os.path.dirname(_HERE))
-        spec = importlib.util.spec_from_file_location("kernelcache", folder + "/__init__.py")
-        assert spec and spec.loader
-        kernelcache = sys.modules["kernelcache"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(kernelcache)
-    __import__("kernelcache._engine.activation", fromlist=["start"]).start()
+        assert ours and ours.loader
+        module = sys.modules["kernelcache"] = importlib.util.module_from_spec(ours)
+        ours.loader.exec_module(module)
 
 
-sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-if sys.version_info >= (3, 10) and sys.platform == "linux":
-    try:  # noqa: SIM105
-        _enable()
-    except Exception:
-        pass
+def _start():  # type: () -> str
+    """Returns why the cache cannot start, if it cannot."""
+    if sys.version_info < (3, 10) or sys.platform != "linux":
+        return "it needs Python 3.10 or newer on Linux, and this is " + sys.executable
+    try:
+        if "kernelcache" not in sys.modules:
+            _import_kernelcache()
+        from kernelcache._engine.activation import at_startup
+
+        at_startup()
+    except Exception as error:
+        path = getattr(sys.modules.get("kernelcache"), "__file__", None) or "kernelcache"
+        return path + " is damaged or of another version: " + repr(error)
+    return ""
+
+
+sys.path[:] = [entry for entry in sys.path if os.path.normpath(entry) != _HERE]
+if not hasattr(sys, "_kernelcache_tried"):  # by kernelcache.pth
+    _why = _start()
+    if _why and sys.stderr:
+        sys.stderr.write("kernelcache: the cache cannot start in this process (" + _why + ").\n")
 
 # The sitecustomize that this one hides. If there is none, `site` expects the ImportError.
 # Python 2 would empty a module that nothing refers to.

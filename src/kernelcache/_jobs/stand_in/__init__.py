@@ -18,8 +18,8 @@ def install() -> None:
 
     def after(module: str, name: str) -> None:
         def patch(library: object) -> None:
-            from kernelcache._adapters.stand_in import libraries
             from kernelcache._engine import hooks
+            from kernelcache._jobs.stand_in import libraries
 
             hooks.guarded("GPU stand-in", getattr(libraries, name), library)
 
@@ -28,14 +28,20 @@ def install() -> None:
     if DEVICE not in os.environ:  # a job that is being recorded
         after("cutlass.utils.hardware_info", "record_clusters")
         return
-    target.stand_in = _model
+    target.stand_in, target.stand_in_for_triton = _model, _for_triton
     after("torch.cuda", "answer_torch")
     after("cuda.bindings.driver", "answer_driver")
     after("cuda.bindings.runtime", "answer_runtime")
     after("cutlass.utils.hardware_info", "answer_hardware_info")
 
 
+def _for_triton() -> dict[str, object]:
+    from kernelcache._jobs.stand_in import libraries
+
+    return libraries.for_triton()
+
+
 def _model(queries: set[str]) -> str | None:
-    from kernelcache._adapters.stand_in import answers
+    from kernelcache._jobs.stand_in import answers
 
     return answers.model(queries)

@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from kernelcache._adapters.stand_in import answers
-from kernelcache._adapters.stand_in.answers import DRIVER, TORCH, Properties, profile
 from kernelcache._engine import hooks
-from kernelcache._host import device
+from kernelcache._host import adapters, device
+from kernelcache._jobs.stand_in import answers
+from kernelcache._jobs.stand_in.answers import DRIVER, TORCH, Properties, profile
+from kernelcache._model.decoding import resolve
 
 # Each value's name in torch, in cudaDeviceProp and in Triton.
 _NAMES = {
@@ -173,9 +174,7 @@ def answer_runtime(runtime: Any) -> None:
 def _build_probe() -> None:
     """On the GPU's host, HardwareInfo compiles an empty kernel to ask about clusters."""
     if hooks.is_on("cute"):
-        from kernelcache._adapters.cute import hardware
-
-        hardware.replay({}, False)
+        resolve(adapters.table()["cute"].replays["cute_hardware_probe"])({}, False)
 
 
 def answer_hardware_info(module: Any) -> None:
