@@ -13,14 +13,14 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from kernelcache._adapters import cute
-from kernelcache._host import capacity
-from kernelcache._host.environment import WORKER
 from kernelcache.adapter import (
+    FirstUse,
     LibraryCache,
     Unsupported,
     enclosing,
     is_on,
     override,
+    process_count,
     rebind,
     require,
     settings,
@@ -30,7 +30,8 @@ from kernelcache.adapter import (
 )
 
 _NAME = "quack"
-_IS_WORKER = WORKER in os.environ
+# Set in the workers of `kernelcache precompile`, which see no GPU.
+_IS_WORKER = "_KERNELCACHE_WORKER" in os.environ
 
 
 def check(module: ModuleType) -> None:
@@ -52,7 +53,7 @@ def install(module: ModuleType) -> None:
         _convert_earlier(original, jit_cache)
     module.jit_cache = jit_cache  # type: ignore[attr-defined]
     if module.__name__.startswith("quack."):
-        when_imported("quack tuning", "quack.autotuner", _install_tuning)
+        when_imported(_NAME, "quack.autotuner", _await_tuning)
         when_imported(_NAME, "quack.cache.async_compile", _size_its_pool)
 
 
@@ -62,7 +63,7 @@ def _size_its_pool(pools: ModuleType) -> None:
     def shared_executor(original: Any) -> Any:
         is_new = pools._shared_executor is None and pools._active_pool is None
         if is_new and is_on(_NAME) and "QUACK_COMPILE_WORKERS" not in os.environ:
-            executor = pools._make_executor(capacity.jobs(capacity.PROCESS_BYTES))
+            executor = pools._make_executor(process_count())
             atexit.register(executor.shutdown, wait=False, cancel_futures=True)
             vars(pools)["_shared_executor"] = executor
         return original()
@@ -78,10 +79,13 @@ def _stand_in_for_the_gpu() -> None:
         sys.modules["quack.cache.async_compile"]._install_gpu_blind_device_attrs()
 
 
-def _install_tuning(module: ModuleType) -> None:
-    from kernelcache._adapters import quack_tuning
+def _await_tuning(module: ModuleType) -> None:
+    def install_tuning() -> None:
+        from kernelcache._adapters import quack_tuning
 
-    quack_tuning.install(module)
+        quack_tuning.install(module)
+
+    FirstUse("quack tuning", ["quack.autotuner:Autotuner.prune_configs"], install_tuning)
 
 
 def _convert_earlier(original: Any, jit_cache: Callable[[Any], Any]) -> None:

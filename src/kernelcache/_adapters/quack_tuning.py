@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import threading
 from contextvars import ContextVar
 from types import ModuleType
@@ -11,18 +12,22 @@ from typing import Any
 
 from kernelcache._adapters import autotuner
 from kernelcache._adapters.cute import toolchain
-from kernelcache._engine import hooks
-from kernelcache._host import environment
-from kernelcache._host.settings.config import setting
 from kernelcache._inputs import files
-from kernelcache._model.encoding import Encoder, module_name, show
-from kernelcache._model.errors import CompileForbidden, Unencodable, cause
-from kernelcache._model.key import digest, to_json
 from kernelcache.adapter import (
     FULL,
+    CompileForbidden,
     Inputs,
+    Uncacheable,
+    cause,
     current_trial,
+    digest,
+    encode,
     is_hosts_fault,
+    reference,
+    require,
+    setting,
+    show,
+    wrap,
 )
 
 _GRAPH_BENCHMARK = "_bench_cuda_graph_l2_rotate"
@@ -38,11 +43,11 @@ _round: ContextVar[tuple[_QuackTimings, float] | None] = ContextVar("round", def
 @functools.cache
 def install(module: ModuleType) -> None:
     """Takes `quack.autotuner`. Raises Unsupported."""
-    autotuner.check(hooks.require(module, "Autotuner"), "__call__")
+    autotuner.check(require(module, "Autotuner"), "__call__")
     autotuner.install(module.Autotuner, _QuackTimings)
-    hooks.wrap(module.Autotuner, "_bench", _bench)
-    hooks.require(module, _GRAPH_BENCHMARK, ("warmup_target_ms", "n_timed_calls"))
-    hooks.wrap(module, _GRAPH_BENCHMARK, _graph_benchmark)
+    wrap(module.Autotuner, "_bench", _bench)
+    require(module, _GRAPH_BENCHMARK, ("warmup_target_ms", "n_timed_calls"))
+    wrap(module, _GRAPH_BENCHMARK, _graph_benchmark)
     hooked = module.Autotuner.check_disk_cache
     # Dynamo must not trace ours either. It would unwrap anything but a new function.
     module.Autotuner.check_disk_cache = module.torch.compiler.disable(
@@ -83,7 +88,7 @@ class _QuackTimings(autotuner.Timings):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.again = bool(environment.snapshot().get("QUACK_FORCE_CACHE_UPDATE"))
+        self.again = bool(os.environ.get("QUACK_FORCE_CACHE_UPDATE"))
         self.trial_of = dict(zip(map(id, self.configs), self.trials, strict=True))
 
     @staticmethod
@@ -92,15 +97,15 @@ class _QuackTimings(autotuner.Timings):
 
     @staticmethod
     def name_of(function: Any) -> str:
-        name = getattr(function, "__qualname__", type(function).__name__)
-        return f"{module_name(getattr(function, '__module__', None))}.{name}"
+        named = function if hasattr(function, "__qualname__") else type(function)
+        return reference(named).replace(":", ".")
 
     def key(self, inputs: Inputs) -> None:
         self.loose_key(inputs)
         for name, text in self._switches().items():
             inputs.argument(name, text)
         configs = [_text(config.all_kwargs()) for config in self.configs]
-        inputs.value("list of configurations", digest(to_json(configs)))
+        inputs.value("list of configurations", digest(configs))
 
     def loose_key(self, inputs: Inputs) -> None:
         for name, value in self.named.items():
@@ -119,7 +124,7 @@ class _QuackTimings(autotuner.Timings):
         return {n: _text(v) for n, v in self.named.items() if isinstance(v, bool | str | None)}
 
     def call_digest(self) -> str:
-        return digest(to_json(self._switches()))
+        return digest(self._switches())
 
     def listed(self) -> list[tuple[str, str]]:
         return [(digest(_text(one.all_kwargs()))[:32], str(one)) for one in self.configs]
@@ -178,8 +183,8 @@ def _is_tensor(value: Any) -> bool:
 
 def _text(value: Any) -> str:
     try:
-        return show(Encoder().encode(value))
-    except Unencodable:
+        return show(encode(value))
+    except Uncacheable:
         if " at 0x" in repr(value):
             raise
         return repr(value)
@@ -189,5 +194,5 @@ def _source(function: Any) -> str:
     """Of the tuned function's file. Every configuration computes the same, so this is enough."""
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None:
-        raise Unencodable("the tuned object has no source")
+        raise Uncacheable("the tuned object has no source")
     return files.source_digest(code.co_filename) or digest(code.co_code)

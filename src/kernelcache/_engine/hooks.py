@@ -76,8 +76,17 @@ def guarded(adapter: str, hook: Callable[[Any], None], module: Any) -> None:
 
 
 def when_imported(adapter: str, module: str, hook: Callable[[Any], None]) -> None:
-    """Calls `hook(module)` now, or right after its import. An error costs one warning."""
-    imports.when_imported(module, functools.partial(guarded, adapter, hook))
+    """Calls `hook(module)` now, or right after its import. An error costs one warning.
+
+    It is not called for a release that the adapter was not tested on.
+    """
+    from kernelcache._host import releases
+
+    def if_tested(imported: Any) -> None:
+        if releases.may_run(adapter, module):
+            hook(imported)
+
+    imports.when_imported(module, functools.partial(guarded, adapter, if_tested))
 
 
 class FirstUse:

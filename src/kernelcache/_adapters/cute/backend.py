@@ -8,29 +8,22 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import io
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from kernelcache._adapters.cute import hardware, ir_key, ptxas, stages, toolchain
+from kernelcache._adapters.cute import ir_key, operands, ptxas, stages, toolchain
 from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
 from kernelcache._adapters.cute.export import export
-from kernelcache._adapters.cute.origin import Origin
-from kernelcache._engine import hooks
-from kernelcache._host import imports, releases
-from kernelcache._host.settings.config import setting
+from kernelcache._adapters.cute.kernel import Origin
 from kernelcache._inputs.kinds import HOST
 from kernelcache._inputs.manifest import Manifest, report
-from kernelcache._model.errors import cause
-from kernelcache._model.key import Address
-from kernelcache._store.local import extract
 from kernelcache.adapter import (
     Artifact,
     Cause,
@@ -41,16 +34,15 @@ from kernelcache.adapter import (
     Reason,
     Unsupported,
     cached,
+    cause,
     enclosing,
+    name_of,
+    require,
+    setting,
+    step_aside,
+    wrap,
+    write_file,
 )
-
-# The DSL keeps a compile's state in one object. Since 4.9 it has a lock; this serves before.
-lock = threading.RLock()
-# Set by `kernelcache.enable()`: makes a frame for a compile outside any cached function.
-frame_outside: Callable[[dict[str, Any]], Frame | None] | None = None
-
-_activated = False
-_signature: inspect.Signature | None = None
 
 
 class _Traced:
@@ -61,60 +53,26 @@ class _Traced:
         self.family = getattr(given.get("funcBody"), "__qualname__", "")
         self.display_name = given.get("original_function_name")
         self.converted: Any = None
-        self.address: Address | None = None
+        self.entry = ""
 
 
 _traced: ContextVar[_Traced | None] = ContextVar("cute_traced", default=None)
 
 
-def activate() -> None:
-    global _activated
-    with lock if not _activated else contextlib.nullcontext():
-        if not _activated:
-            imports.when_imported("cutlass", _install)
-            _activated = True
+def install() -> None:
+    if not _hook.cache_info().currsize:
+        with toolchain.lock:
+            _hook()
 
 
-def is_installed() -> bool:
-    return _signature is not None
-
-
-def check(cutlass: ModuleType) -> None:
-    """Raises Unsupported unless the DSL has every private name that we need."""
-    dsl = hooks.require(cutlass, "cutlass_dsl.CuTeDSL")
-    hooks.require(
-        cutlass,
-        "cutlass_dsl.cutlass.CutlassBaseDSL.compile_and_cache",
-        ("module_hash", "no_cache", "no_jit_engine", "funcBody"),
-    )
-    hooks.require(
-        cutlass,
-        "base_dsl.dsl.BaseDSL.compile_and_jit",
-        ("pipeline", "shared_libs", "function_name", "return_module"),
-    )
-    hooks.require(cutlass, "base_dsl.compiler.CompileCallable._compile")
-    hooks.require(cutlass, "base_dsl.compiler.Compiler.jit", ("module",))
-    hooks.require(cutlass, "base_dsl.compiler.CompileOptions.debug_launch_check")
-    hooks.require(dsl, "_runtime_can_run_compiled")
-
-
-def _install(cutlass: ModuleType) -> None:
-    global _signature
-    if _signature is not None or not releases.may_run("cute"):
-        return
-    try:
-        check(cutlass)
-    except Unsupported as unsupported:
-        hooks.step_aside("cute", unsupported)
-        return
+@functools.cache
+def _hook() -> None:
+    cutlass = sys.modules["cutlass"]
     base = cutlass.cutlass_dsl.cutlass.CutlassBaseDSL
-    _signature = inspect.signature(base.compile_and_cache)
-    hooks.wrap(base, "compile_and_cache", _compile_and_cache)
-    hooks.wrap(cutlass.base_dsl.dsl.BaseDSL, "compile_and_jit", _compile_and_jit)
-    if "cutlass.base_dsl.dsl_lock" not in sys.modules:
-        hooks.wrap(cutlass.base_dsl.compiler.CompileCallable, "_compile", _alone)
-    hooks.wrap(cutlass.base_dsl.compiler.CompileCallable, "_compile", hardware.compile_probe)
-    hooks.wrap(cutlass.base_dsl.runtime.cuda, "get_compute_capability_major_minor", _asks_gpu)
+    signature = inspect.signature(base.compile_and_cache)
+    wrap(base, "compile_and_cache", functools.partial(_compile_and_cache, signature))
+    wrap(cutlass.base_dsl.dsl.BaseDSL, "compile_and_jit", _compile_and_jit)
+    wrap(cutlass.base_dsl.runtime.cuda, "get_compute_capability_major_minor", _asks_gpu)
 
 
 def _asks_gpu(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -124,25 +82,27 @@ def _asks_gpu(original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _alone(original: Any, *args: Any, **kwargs: Any) -> Any:
-    with lock:
-        return original(*args, **kwargs)
-
-
-def _compile_and_cache(original: Any, dsl: Any, *args: Any, **kwargs: Any) -> Any:
-    frame = enclosing()
-    if (frame is None and frame_outside is None) or _signature is None:
-        return original(dsl, *args, **kwargs)
-    bound = _signature.bind(dsl, *args, **kwargs)
-    with contextlib.ExitStack() as stack:
-        if frame is None:
-            frame = frame_outside(bound.arguments) if frame_outside else None
-            if frame is None:
-                return original(dsl, *args, **kwargs)
-            stack.enter_context(frame)
+def _compile_and_cache(
+    signature: inspect.Signature, original: Any, dsl: Any, *args: Any, **kwargs: Any
+) -> Any:
+    bound = signature.bind(dsl, *args, **kwargs)
+    if (frame := enclosing()) is not None:
         if frame.is_compiling:  # the caller counts this compile
             return original(dsl, *args, **kwargs)
         return _cached(original, dsl, bound, frame)
+    function = bound.arguments.get("funcBody")
+    if function is None or not toolchain.is_wanted(function):
+        return original(dsl, *args, **kwargs)
+    with Frame(name_of(function), toolchain.NAME) as frame:
+        frame.note_arguments(_arguments_of_direct_call(bound.arguments))
+        return _cached(original, dsl, bound, frame)
+
+
+def _arguments_of_direct_call(given: dict[str, Any]) -> dict[str, str]:
+    """Of a `@cute.jit` function that has been traced already, for its event and its reason."""
+    values = dict(zip(given["signature"].parameters, given.get("full_args") or (), strict=False))
+    values |= given.get("full_kwargs") or {}
+    return {name: operands.shown(value) for name, value in values.items()}
 
 
 def _cached(original: Any, dsl: Any, bound: inspect.BoundArguments, frame: Frame) -> Any:
@@ -163,9 +123,9 @@ def _cached(original: Any, dsl: Any, bound: inspect.BoundArguments, frame: Frame
         function = original(*bound.args, **bound.kwargs)
     if keeps:
         dsl.jit_cache.set(given["module_hash"], function, funcBody=given.get("funcBody"))
-    if job.address is not None:
+    if job.entry:
         vars(function)["_kernelcache"] = Origin(
-            job.address, job.converted[1:] if job.converted else None
+            job.entry, job.converted[1:] if job.converted else None
         )
     return function
 
@@ -176,16 +136,14 @@ def hook_tvm_ffi(dsl: Any) -> str:
         from cutlass.cute import _tvm_ffi_args_spec_converter as converter
         from cutlass.cutlass_dsl import tvm_ffi_provider
 
-        create = hooks.require(
-            tvm_ffi_provider, "TVMFFIJitCompiledFunctionBase._create_tvm_ffi_function"
-        )
+        create = require(tvm_ffi_provider, "TVMFFIJitCompiledFunctionBase._create_tvm_ffi_function")
         if dsl._tvm_ffi_args_spec_converter is None:
             converter.attach_args_spec_converter(dsl)
     except (ImportError, AttributeError, Unsupported) as unsupported:
-        hooks.step_aside("cute", unsupported)
+        step_aside("cute", unsupported)
         return "this version of CuTe DSL is not supported"
     if not hasattr(create, "_kernelcache_hook"):
-        hooks.wrap(
+        wrap(
             tvm_ffi_provider.TVMFFIJitCompiledFunctionBase,
             "_create_tvm_ffi_function",
             _create_function,
@@ -246,7 +204,7 @@ def _compile_and_jit(
     )
     engine, lowered = cached(compile, frame=job.frame)
     if isinstance(engine, Engine) and job.frame.key:
-        job.address = job.frame.key.address
+        job.entry = job.frame.key.address.name
     return (engine, lowered) if return_module else engine
 
 
@@ -310,7 +268,7 @@ class _BackEnd(Compile[tuple[Any, Any]]):
 class _BackEndWithPtx(_BackEnd):
     def load(self, artifact: Artifact) -> tuple[Any, Any]:
         path = self.instance.compile_options.full_ptx_path
-        extract.write(os.path.dirname(path) or ".", os.path.basename(path), artifact[ptxas.PTX])
+        write_file(path, artifact[ptxas.PTX])
         lowered = lowered_module(artifact[MODULE], (artifact.meta["name"], self.name))
         with _replaced(self.instance.compiler_provider, "compile", lambda module, *_, **__: module):
             return self.lower(lowered)
@@ -324,12 +282,3 @@ class _BackEndWithPtx(_BackEnd):
             out.meta["name"] = self.name
             self._describe(out, built[1])
         return built
-
-
-def _new_lock() -> None:
-    global lock
-    if not lock._is_owned():  # type: ignore[attr-defined]
-        lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_new_lock)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import json
@@ -9,22 +10,19 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from kernelcache._adapters.cute import backend, hardware, monkeypatches, operands, toolchain
-from kernelcache._engine import hooks
-from kernelcache._host import modes
-from kernelcache._model.decoding import decode
-from kernelcache._model.encoding import fields_of
-from kernelcache._model.errors import Unencodable
-from kernelcache._model.fast_path import MISSING
+from kernelcache._adapters.cute import operands, toolchain
 from kernelcache.adapter import (
     Artifact,
-    Frame,
     Output,
     Tracer,
     Uncacheable,
+    decode,
     enclosing,
-    name_of,
+    fields_of,
+    is_compile_only,
+    is_on,
     shortcut,
+    wrap,
 )
 
 # These make the DSL return something else, or call the program back.
@@ -40,27 +38,21 @@ _FOR_THE_COMPILER = (
     "compile_only",
 )
 _ASSIGNED = "assigned"
-
-_installed = False
+_MISSING = object()
 
 
 def install(cutlass: ModuleType) -> None:
-    global _installed
-    if not _installed:
-        monkeypatches.note_import(cutlass)
-    backend.activate()
-    if backend.is_installed() and not _installed:
-        _installed = True
-        backend.frame_outside = _frame_outside
-        hooks.wrap(cutlass.base_dsl.compiler.CompileCallable, "_compile", _compile)
-        base = cutlass.base_dsl.dsl.BaseDSL
-        signature = inspect.signature(hooks.require(base, "generate_mlir", ("compile_only",)))
-        hooks.wrap(base, "generate_mlir", functools.partial(_unless_idle, signature))
+    wrap(cutlass.base_dsl.compiler.CompileCallable, "_compile", _compile)
+    base = cutlass.base_dsl.dsl.BaseDSL
+    wrap(base, "generate_mlir", functools.partial(_trace, inspect.signature(base.generate_mlir)))
 
 
-def _unless_idle(signature: inspect.Signature, original: Any, *args: Any, **kwargs: Any) -> Any:
+def _trace(signature: inspect.Signature, original: Any, *args: Any, **kwargs: Any) -> Any:
     """In compile-only mode, a direct call ends after its compile."""
-    if modes.is_compile_only() and hooks.is_on("cute"):
+    from kernelcache._adapters.cute import backend
+
+    backend.install()
+    if is_compile_only() and is_on("cute"):
         bound = signature.bind(*args, **kwargs)
         if not bound.arguments["compile_only"]:
             bound.arguments["compile_only"] = True
@@ -69,45 +61,25 @@ def _unless_idle(signature: inspect.Signature, original: Any, *args: Any, **kwar
     return original(*args, **kwargs)
 
 
-def _is_flash_attention(function: Any) -> bool:
-    return str(getattr(function, "__module__", "")).startswith("flash_attn.")
-
-
-def _is_wanted(function: Any) -> bool:
-    return hooks.is_on("flash_attention" if _is_flash_attention(function) else "cute")
-
-
-def _frame_outside(given: dict[str, Any]) -> Frame | None:
-    """For a `@cute.jit` function that is called directly, and so has been traced already."""
-    function = given.get("funcBody")
-    if function is None or not _is_wanted(function):
-        return None
-    names = given["signature"].parameters
-    values = dict(zip(names, given.get("full_args") or (), strict=False)) | (
-        given.get("full_kwargs") or {}
-    )
-    shown = {name: operands.shown(value) for name, value in values.items()}
-    frame = Frame(name_of(function), toolchain.NAME)
-    frame.note_arguments(shown)
-    return frame
-
-
 def _compile(
     original: Any, compiler: Any, function: Any = None, /, *args: Any, **kwargs: Any
 ) -> Any:
     from cutlass._mlir import ir
 
     def run() -> Any:
-        return original(compiler, function, *args, **kwargs)
+        # The DSL keeps a compile's state in one object, and has its own lock only since 4.9.
+        has_lock = "cutlass.base_dsl.dsl_lock" in sys.modules
+        with contextlib.nullcontext() if has_lock else toolchain.lock:
+            if function is None and "func" in kwargs:
+                return original(compiler, **kwargs)
+            return original(compiler, function, *args, **kwargs)
 
-    if function is None and "func" in kwargs:
-        return original(compiler, **kwargs)
-    if (
-        enclosing() is not None
-        or hardware.is_probe(function)
-        or not _is_wanted(function)
-        or not _NOT_A_PLAIN_COMPILE.isdisjoint(kwargs)
-    ):
+    if getattr(function, "__qualname__", "") == "HardwareInfo._host_function":
+        from kernelcache._adapters.cute import hardware
+
+        return hardware.compile_probe(function, kwargs, run)
+    is_plain = function is not None and _NOT_A_PLAIN_COMPILE.isdisjoint(kwargs)
+    if not is_plain or enclosing() is not None or not toolchain.is_wanted(function):
         return run()
     try:
         is_plain = ir.Context.current is None
@@ -141,7 +113,7 @@ class _Request(Tracer[Any]):
         )
         body = inspect.unwrap(getattr(method, "__func__", method))
         self.function = type(function) if method is not function else body
-        self.is_flash_attention = _is_flash_attention(function)
+        self.is_flash_attention = toolchain.is_flash_attention(function)
         if kwargs.get("trace_finalize_hooks") is not None:
             self.no_shortcut = "it has a trace hook"
         others = {name: kwargs[name] for name in _FOR_THE_COMPILER if name in kwargs}
@@ -180,10 +152,10 @@ class _Request(Tracer[Any]):
             return
         now, assigned = fields_of(self.owner), {}
         for name in now | self.fields:
-            if now.get(name, MISSING) is not self.fields.get(name, MISSING):
+            if now.get(name, _MISSING) is not self.fields.get(name, _MISSING):
                 try:
                     assigned[name] = operands.storable(now[name])
-                except (Unencodable, KeyError):
+                except (Uncacheable, KeyError):
                     why = f"the trace sets self.{name}, which is not plain data"
                     raise Uncacheable(why) from None
         out.add(_ASSIGNED, json.dumps(assigned).encode())

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import _ctypes
 import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Sequence
+import re
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelcache._adapters.cute.toolchain import RUNTIME
 from kernelcache._inputs.process import cpu_features
-from kernelcache._model.patterns import pattern
-from kernelcache._store.native import Library
 from kernelcache.adapter import (
     Artifact,
     Miss,
+    memory_file,
+    path_for_loader,
 )
 
 LIBRARY, OBJECT, MODULE = "library", "object", "module"
@@ -25,7 +28,7 @@ _BEFORE_NAME = tuple(
     for start in ("@", '@"', 'sym_name = "')
     for prefix in ("", "_mlir_ciface_", "__tvm_ffi_", "_mlir_ciface___tvm_ffi_", "__")
 )
-_AFTER_NAME = pattern(r"_cuda_state|[^\w$.]")
+_AFTER_NAME = r"_cuda_state|[^\w$.]"
 _PACKED = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -36,6 +39,33 @@ def _load_runtime(path: str) -> None:
     for name in ("libm.so.6", "libgcc_s.so.1"):
         with contextlib.suppress(OSError):
             ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
+
+
+class _Library:
+    """A shared library, which stays loaded for as long as this object lives.
+
+    Its copy is in anonymous memory, so trimming, a network file system or a `noexec` mount cannot
+    take it away, and a kill leaves nothing behind.
+    """
+
+    _handle = 0
+
+    def __init__(self, data: bytes) -> None:
+        descriptor = memory_file(data)
+        try:
+            self._handle = _ctypes.dlopen(path_for_loader(descriptor), os.RTLD_NOW | os.RTLD_LOCAL)
+        finally:
+            os.close(descriptor)
+
+    def lookup(self, symbol: str) -> int | None:
+        try:
+            return int(_ctypes.dlsym(self._handle, symbol))
+        except OSError:
+            return None
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._handle and not is_finalizing():
+            _ctypes.dlclose(self._handle)
 
 
 class Engine:
@@ -60,7 +90,7 @@ class Engine:
         if LIBRARY in files and [os.path.basename(path) for path in libraries] == [RUNTIME]:
             with contextlib.suppress(OSError, AttributeError):
                 _load_runtime(libraries[0])
-                self._code: Any = Library(files[LIBRARY])
+                self._code: Any = _Library(files[LIBRARY])
                 return
         from cutlass._mlir._mlir_libs._cutlass_ir._execution_engine import BinaryExecutionEngine
 
@@ -117,6 +147,6 @@ def renamed(text: str, old: str, new: str) -> str:
     first, *rest = text.split(old)
     pieces = [first]
     for after in rest:
-        is_symbol = pieces[-1].endswith(_BEFORE_NAME) and _AFTER_NAME.match(after)
+        is_symbol = pieces[-1].endswith(_BEFORE_NAME) and re.match(_AFTER_NAME, after)
         pieces += [new if is_symbol else old, after]
     return "".join(pieces)

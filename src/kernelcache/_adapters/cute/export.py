@@ -12,10 +12,10 @@ from typing import Any
 
 from kernelcache._adapters.cute.engine import LIBRARY, MODULE, OBJECT, Engine
 from kernelcache._adapters.cute.toolchain import NAME
-from kernelcache._host.memory_file import memory_file
 from kernelcache._inputs.process import cpu_features
 from kernelcache.adapter import (
     Output,
+    memory_file,
 )
 
 # The host code only checks arguments and launches, so the oldest CPU costs it nothing.

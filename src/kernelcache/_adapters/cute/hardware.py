@@ -36,17 +36,12 @@ def replay(_request: object, _is_retargeted: bool) -> None:
         cute.compile(function, options=f"--dump-dir={folder} --keep-cubin")
 
 
-def is_probe(function: Any) -> bool:
-    return getattr(function, "__qualname__", "") == "HardwareInfo._host_function" and (
-        function.__module__.startswith("cutlass.")
-    )
-
-
-def compile_probe(original: Any, compiler: Any, *args: Any, **kwargs: Any) -> Any:
-    is_wanted = args and is_probe(args[0]) and "--keep-cubin" in str(kwargs.get("options"))
-    if not is_wanted or not (enclosing() or any(map(is_on, ("cute", "quack")))):
-        return original(compiler, *args, **kwargs)
-    probe = _Probe(lambda: original(compiler, *args, **kwargs))
+def compile_probe(function: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+    options = str(kwargs.get("options"))
+    is_probe = function.__module__.startswith("cutlass.") and "--keep-cubin" in options
+    if not is_probe or not (enclosing() or any(map(is_on, ("cute", "quack")))):
+        return run()
+    probe = _Probe(run)
     with Frame("cutlass.HardwareInfo", toolchain.NAME, request=(KIND, dict)) as frame:
         # The holder of this key's lock needs the DSL's lock, which our caller may hold.
         return cached(probe, Policy(wait=not toolchain.holds_lock()), frame)

@@ -8,10 +8,9 @@ from typing import Any
 
 from kernelcache._adapters.cute import ptxas, toolchain
 from kernelcache._adapters.cute.engine import renamed
-from kernelcache._model.key import digest, to_json
-from kernelcache._model.patterns import pattern
 from kernelcache.adapter import (
     Inputs,
+    digest,
 )
 
 _DUMP_OPTIONS = (
@@ -25,10 +24,10 @@ _DUMP_OPTIONS = (
     "DeviceTarget",
 )
 _DUMP_SETTINGS = ("keep_ir", "keep_ir_clean", "print_ir", "remarks")
-_DUMP_FLAGS = pattern(r"dump|print|diagnostic|remark")
+_DUMP_FLAGS = re.compile(r"dump|print|diagnostic|remark")
 # With these, files and lines end up in the code.
 _LOCATED_OPTIONS = ("GenerateLineInfo", "EnableAssertions")
-_OPTION = pattern(r"([\w-]+)=('[^']*'|[^\s{}]+)")
+_OPTION = re.compile(r"([\w-]+)=('[^']*'|[^\s{}]+)")
 
 
 def _options(dsl: Any) -> dict[str, Any]:
@@ -83,7 +82,7 @@ def add(inputs: Inputs, dsl: Any, module: Any, name: str, pipeline: str, checks:
     inputs.value("compiler cutlass", toolchain.compiler())
     if checks is not None:
         # The checks are added after tracing: shapes (n, n) and (n, m) trace alike.
-        inputs.value("traced argument checks", digest(to_json(_described(checks, {}))))
+        inputs.value("traced argument checks", digest(_described(checks, {})))
         inputs.package("tvm_ffi")
     return str(text)
 

@@ -10,15 +10,43 @@ from typing import Any
 
 from kernelcache._adapters.cute import toolchain
 from kernelcache._adapters.cute.engine import Engine
-from kernelcache._adapters.cute.origin import STATE, Origin, wrapper_arguments
-from kernelcache._model.decoding import resolve
+from kernelcache._inputs.python.recipe import StandIn
 from kernelcache.adapter import (
     Artifact,
     Output,
     Uncacheable,
+    decode,
+    resolve,
 )
 
+STATE = "state"
 _ERROR = "CUDADialectError"
+
+
+class Origin(StandIn):
+    """Marks a compiled function with its entry. `wrapper` is how tvm-ffi takes keywords."""
+
+    __slots__ = ("entry", "shortcut", "wrapper")
+    COUNTED = ("entry",)
+
+    def __init__(self, entry: str, wrapper: Any = None, shortcut: Artifact | None = None) -> None:
+        self.entry = entry
+        self.wrapper = wrapper
+        self.shortcut = shortcut
+
+    def describe_to(self, scan: Any, name: str) -> object:
+        scan.packages.add("cutlass")
+        return self.entry
+
+
+def wrapper_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "arg_names": call["names"],
+        "arg_defaults": decode(call["defaults"]),
+        "kwonly_names": call["keywords"],
+        "kwonly_defaults": decode(call["keyword_defaults"]),
+        "map_dataclass_to_tuple": call["dataclasses"],
+    }
 
 
 class Kernel(functools.partial[Any]):
@@ -51,7 +79,7 @@ class Kernel(functools.partial[Any]):
         return self._function
 
     def __repr__(self) -> str:
-        return f"<cached CuTe kernel {self._kernelcache.address.digest[-12:]}>"
+        return f"<cached CuTe kernel {self._kernelcache.entry[-12:]}>"
 
 
 def shortcut_to(result: object, out: Output) -> bool:
@@ -66,7 +94,7 @@ def shortcut_to(result: object, out: Output) -> bool:
         meta, saved = origin.shortcut.meta, origin.shortcut[STATE]
     else:
         raise Uncacheable("it sets attributes on a kernel from another cached function")
-    out.meta = {**meta, "entry": origin.address.name}
+    out.meta = {**meta, "entry": origin.entry}
     out.add(STATE, saved)
     return True
 
@@ -75,7 +103,7 @@ def follow(shortcut: Artifact, entry: Artifact) -> Any:
     meta = shortcut.meta
     call = meta["call"]
     engine = Engine.of(entry, toolchain.runtime_libraries(), meta["name"], tvm_ffi=call is not None)
-    origin = Origin(entry.header.address, None, shortcut)
+    origin = Origin(meta["entry"], None, shortcut)
     made: list[Any] = []
 
     def restored() -> Any:

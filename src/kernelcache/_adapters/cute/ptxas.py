@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelcache._adapters.cute import toolchain
-from kernelcache._engine import hooks
-from kernelcache._model.key import digest
-from kernelcache.adapter import Artifact, Compile, Inputs, Output, cached
+from kernelcache.adapter import Artifact, Compile, Inputs, Output, cached, digest, wrap
 
 PTX, _CUBIN = "ptx", "cubin"
 _MODULES = ("quack.dsl.cute_dsl_ptxas", "flash_attn.cute.cute_dsl_ptxas")
@@ -26,7 +24,7 @@ def chosen() -> str | None:
         if getattr(module, "_original_load_cuda_library", None):
             path = module.CUTE_DSL_PTXAS_PATH
             if not hasattr(module._compile_ptx, "_kernelcache_hook"):
-                hooks.wrap(module, "_compile_ptx", lambda *a, own=path: cached(_Assembly(own, *a)))
+                wrap(module, "_compile_ptx", lambda *a, own=path: cached(_Assembly(own, *a)))
     return path
 
 

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import resource
 from collections.abc import Iterator
 from typing import Any
 
 from kernelcache._adapters.cute import toolchain
 from kernelcache._adapters.cute.export import content, scratch
-from kernelcache._model.patterns import pattern
 
 _PASS = "cute-to-nvvm{"
 # A dump that cannot be opened fails the compile, so only the versions that were tried get one.
 _DUMPS_TO_MEMORY = ("4.7.", "4.8.", "4.9.")
-_CONSTANT = pattern(r"(%\d+) = llvm\.mlir\.constant\((\d+) : i64\)")
+_CONSTANT = re.compile(r"(%\d+) = llvm\.mlir\.constant\((\d+) : i64\)")
 # The third field of a cudaLaunchConfig_t is set, and then the kernel is named.
-_LAUNCH = pattern(
+_LAUNCH = re.compile(
     r"\[0, 2\] [^\n]*struct<\(array<3 x i32>, array<3 x i32>, i64,[^\n]*\s+llvm\.store (%\w+)"
     r"|addressof @kernels_(\w+)"
 )

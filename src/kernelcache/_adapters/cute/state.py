@@ -14,14 +14,14 @@ from typing import Any
 
 from kernelcache._adapters.cute import backend, toolchain
 from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
+from kernelcache._adapters.cute.kernel import STATE, Origin, wrapper_arguments
 from kernelcache._adapters.cute.operands import storable
-from kernelcache._adapters.cute.origin import STATE, Origin, wrapper_arguments
-from kernelcache._model.decoding import decode, resolve
-from kernelcache._model.encoding import reference
-from kernelcache._model.errors import Unencodable
-from kernelcache._model.key import to_json
 from kernelcache.adapter import (
     Artifact,
+    Uncacheable,
+    decode,
+    reference,
+    resolve,
 )
 
 # The constructors make these. Every other attribute must be plain data.
@@ -37,8 +37,8 @@ _SPECS = ("_pointer_address_arg_specs", "_tvm_ffi_wrapped_arg_specs")
 def _plain(what: str, value: object) -> Any:
     try:
         return storable(value)
-    except Unencodable as error:
-        raise Unencodable(f"{what} cannot be stored: {error}") from None
+    except Uncacheable as error:
+        raise Uncacheable(f"{what} cannot be stored: {error}") from None
 
 
 def _attributes(owner: object) -> dict[str, Any]:
@@ -75,7 +75,7 @@ def save(function: Any, wrapper: Any) -> tuple[dict[str, Any], bytes]:
         "arguments": _attributes(arguments),
     }
     meta = {"name": function.function_name, "class": reference(type(function)), "call": call}
-    return meta, to_json(saved).encode()
+    return meta, json.dumps(saved).encode()
 
 
 def _call(arguments: Any, spec: Any, dataclasses: list[str]) -> dict[str, Any]:

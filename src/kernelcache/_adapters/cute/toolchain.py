@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
+import threading
 from collections.abc import Mapping
 from typing import Any
 
 from kernelcache._host import environment, target
 from kernelcache._inputs.files import packages
-from kernelcache._model.patterns import pattern
+from kernelcache.adapter import is_on
 
 NAME = "cutedsl"
 RUNTIME = "libcute_dsl_runtime.so"
@@ -34,7 +36,19 @@ _SETTINGS: dict[str, object] = {
 }
 # What the DSL compiles for when it finds no GPU.
 _FALLBACK_ARCH = "sm_100a"
-_FLAVOUR = pattern(r"_cutlass_ir(?:\.|_version_)cu(\d+)\.")
+_FLAVOUR = re.compile(r"_cutlass_ir(?:\.|_version_)cu(\d+)\.")
+
+# Keeps compiles apart where the DSL has no lock of its own, and guards the installing of hooks.
+lock: Any = threading.RLock()
+
+
+def _free_lock() -> None:
+    """In a forked child, whose parent's other threads are gone."""
+    if not lock._is_owned():
+        lock._at_fork_reinit()
+
+
+os.register_at_fork(after_in_child=_free_lock)
 
 
 @functools.cache
@@ -113,9 +127,16 @@ def variables() -> dict[str, str]:
 
 
 def holds_lock() -> bool:
-    holders = (("cutlass.base_dsl.dsl_lock", "dsl_lock"), (f"{__package__}.backend", "lock"))
-    locks = [getattr(sys.modules.get(module), name, None) for module, name in holders]
-    return any(lock is not None and lock._is_owned() for lock in locks)
+    own = getattr(sys.modules.get("cutlass.base_dsl.dsl_lock"), "dsl_lock", None)
+    return any(one is not None and one._is_owned() for one in (own, lock))
+
+
+def is_flash_attention(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("flash_attn.")
+
+
+def is_wanted(function: Any) -> bool:
+    return is_on("flash_attention" if is_flash_attention(function) else "cute")
 
 
 def _settings() -> Any:

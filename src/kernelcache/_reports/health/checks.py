@@ -180,7 +180,7 @@ def locks() -> Iterator[Finding]:
 
 
 def noexec() -> Iterator[Finding]:
-    """As `_store.native` loads a library: from a file in memory, through /proc."""
+    """As the CuTe adapter loads a library: from a file in memory, through /proc."""
     try:
         with open(memory_file(), "wb") as memory:
             memory.truncate(mmap.PAGESIZE)
