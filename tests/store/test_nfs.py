@@ -5,7 +5,7 @@ from harness import lock_waiters, wait_until
 from hosts import Fleet, checked, outcomes
 
 from kernelcache._model.key import Address
-from kernelcache._store.remote.mount import Mount
+from kernelcache._store.remote.backends.mount import Mount
 
 # As Linux's client does, a host trusts "no such file" until it opens or changes that folder. Each
 # process is a host, and there is no timeout.

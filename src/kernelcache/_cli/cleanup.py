@@ -7,7 +7,6 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Callable
 
 import click
 
@@ -17,7 +16,6 @@ from kernelcache._cli.shipping import remote_trim, transfers
 from kernelcache._host.settings.config import settings
 from kernelcache._model.entry import Entry
 from kernelcache._model.errors import BadEntry, cause
-from kernelcache._model.key import Address
 from kernelcache._reports.entries import folder, remote_tier, tiers
 from kernelcache._reports.entries.removal import named
 from kernelcache._reports.failure import refuse_bad_variables
@@ -169,19 +167,6 @@ def clear(yes: bool, dry_run: bool, as_json: bool) -> None:
     _report(directory, removal, as_json, dry_run)
 
 
-def damage(read: Callable[[], bytes | None], address: Address) -> str | None:
-    """What is wrong with an entry, checked as a hit would and with every payload inflated."""
-    try:
-        data = read()
-        if data is not None:
-            entry = Entry(data, address)
-            for name in entry.sizes():
-                entry.payload(name)
-    except BadEntry as error:
-        return str(error)
-    return None
-
-
 @click.command()
 @click.argument("bundle", required=False)
 @click.option("--repair", is_flag=True, help="Delete damaged entries. They compile when next used.")
@@ -198,10 +183,12 @@ def verify(bundle: str | None, repair: bool, as_json: bool) -> None:
     damaged: dict[listing.File, str] = {}
     unreadable: dict[listing.File, str] = {}  # perhaps only to this user, so never deleted
     for file in output.progress(files, "Verifying"):
-        read = functools.partial(directory.read, f"{file.folder}/{file.name}", touch=False)
+        address = folder.address_of(file)
         try:
-            if problem := damage(read, folder.address_of(file)):
-                damaged[file] = problem
+            if (data := directory.get(address, touch=False)) is not None:
+                Entry(data, address).check_payloads()
+        except BadEntry as error:
+            damaged[file] = str(error)
         except OSError as error:
             unreadable[file] = f"it cannot be read ({cause(error)})"
     removal = _remove(directory, list(damaged)) if repair and damaged else None
@@ -217,18 +204,8 @@ def verify(bundle: str | None, repair: bool, as_json: bool) -> None:
 
 def _verify_bundle(path: str, as_json: bool) -> None:
     """With trusted keys set, it checks signatures too."""
-    bundle, keys, problems = tiers.open_bundle(path), transfers.checked_keys(), {}
-    for address in output.progress(list(bundle), "Verifying"):
-        try:
-            data = bundle.get(address) or b""
-            objection = keys.objection(Entry(data, address))
-            problem = (
-                f"it {objection}" if objection else damage(functools.partial(bytes, data), address)
-            )
-        except (BadEntry, OSError) as error:
-            problem = cause(error) if isinstance(error, OSError) else str(error)
-        if problem:
-            problems[address.digest] = problem
+    bundle = tiers.open_bundle(path)
+    problems = tiers.BundleTier(bundle).problems(transfers.checked_keys())
     print_verdict(len(bundle), problems, 0, as_json)
     if problems:
         sys.exit(1)

@@ -17,17 +17,25 @@ import hashlib
 import json
 import struct
 import zlib
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelcache._model.errors import BadEntry
 from kernelcache._model.key import Address, Key, to_json
 
+if TYPE_CHECKING:
+    from kernelcache._model.blob import Data
+
 MAGIC = b"kernelcache\0"
 VERSION = 1
-# A GEMM's entry is under 1 MiB and its header under 4 KiB.
-MAX_ENTRY_SIZE = 1 << 30
+# A GEMM's entry is under 1 MiB and its header under 4 KiB. A bundle has 32 bits for a size.
+MAX_ENTRY_SIZE = (1 << 32) - 1
 MAX_HEADER_SIZE = 1 << 20
+# A larger entry is a `Blob`: it stays in its file, and is read piece by piece.
+MAX_IN_MEMORY = 8 << 20
+# Deflating needs memory for the result, so what goes beyond this in one entry is stored raw.
+_MAX_DEFLATED = 64 << 20
+_INFLATED_AT_ONCE = 4 << 20
 # Costs are summed as floats, so one beyond reason (three years) counts as unknown.
 _MAX_COST_MS = 1e11
 
@@ -84,25 +92,36 @@ class Header(NamedTuple):
 
 
 class Entry:
-    """A verified entry. Payloads are inflated when asked for."""
+    """A verified entry. Payloads are inflated when asked for.
 
-    __slots__ = ("_end", "_table", "data", "header")
+    Reading from a large one raises BadEntry if its file has changed since it was verified.
+    """
 
-    def __init__(self, data: bytes, expected: Address | None = None) -> None:
-        if len(data) > MAX_ENTRY_SIZE:
-            raise BadEntry(f"it is larger than {MAX_ENTRY_SIZE} bytes")
-        self.header, rows = parse_header(data)
-        self.data = data
+    __slots__ = ("_end", "_table", "_trailer", "data", "header")
+
+    def __init__(self, data: Data, expected: Address | None = None) -> None:
+        check_size(len(data))
+        start = data[: header_end(data)]
+        self.header, rows = parse_header(start)
         self._table: dict[str, tuple[int, int, int, bool]] = {}
-        end = header_end(data)
+        end = header_end(start)
         for name, size, stored, deflated in rows:
             self._table[name] = (end, stored, size, deflated)
             end += stored
         self._end = end
-        trailer = data[end : end + _TRAILER_SIZE]
-        if len(data) != end + _TRAILER_SIZE + int.from_bytes(trailer[32:], "big"):
+        trailer = self._trailer = data[end : end + _TRAILER_SIZE + 0xFFFF]
+        if len(data) != end + _TRAILER_SIZE + int.from_bytes(trailer[32:_TRAILER_SIZE], "big"):
             raise BadEntry("its length is wrong")
-        if hashlib.sha256(memoryview(data)[:end]).digest() != trailer[:32]:
+        if isinstance(data, bytes):
+            self.data: Data = data
+            checksum = hashlib.sha256(memoryview(data)[:end]).digest()
+        else:
+            from kernelcache._model import blob
+
+            body, checksum = blob.hashed(blob.part(data, 0, end))
+            self.data = blob.joined([body, trailer])
+            self.data.file = data.file
+        if checksum != trailer[:32] or self.data[: len(start)] != start:
             raise BadEntry("its checksum is wrong")
         if expected is not None and self.header.address != expected:
             raise BadEntry("it was stored for another key")
@@ -112,53 +131,105 @@ class Entry:
 
     @property
     def checksum(self) -> bytes:
-        return self.data[self._end : self._end + 32]
+        return self._trailer[:32]
 
     @property
     def signature(self) -> bytes:
-        return self.data[self._end + _TRAILER_SIZE :]
+        return self._trailer[_TRAILER_SIZE:]
 
-    def with_signature(self, signature: bytes) -> bytes:
-        return self.data[: self._end + 32] + len(signature).to_bytes(2, "big") + signature
+    def with_signature(self, signature: bytes) -> Data:
+        trailer = self.checksum + len(signature).to_bytes(2, "big") + signature
+        if len(self.data) <= MAX_IN_MEMORY:
+            return self.data[: self._end] + trailer
+        from kernelcache._model import blob
+
+        return blob.joined([blob.part(self.data, 0, self._end), trailer])
 
     def sizes(self) -> dict[str, int]:
         return {name: row[2] for name, row in self._table.items()}
 
     def payload(self, name: str) -> bytes:
+        return self.view(name)[:]
+
+    def view(self, name: str) -> Data:
+        """A payload, which is left in the entry's file if it is large and raw."""
         if name not in self._table:
             raise BadEntry(f"it has no payload {name!r}")
         start, stored, size, deflated = self._table[name]
-        data = self.data[start : start + stored]
         if deflated:
-            try:
-                data = zlib.decompressobj().decompress(data, size + 1)
-            except zlib.error as error:
-                raise BadEntry(f"payload {name!r} does not inflate") from error
-        if len(data) != size:
+            return b"".join(self._inflated(name))
+        if stored != size:
             raise BadEntry(f"payload {name!r} has the wrong size")
-        return data
+        return _part(self.data, start, start + stored)
+
+    def check_payloads(self) -> None:
+        """Raises BadEntry if `payload` would, and holds none of them in memory."""
+        for name, (_, _, _, deflated) in self._table.items():
+            for _ in self._inflated(name) if deflated else [self.view(name)]:
+                pass
+
+    def _inflated(self, name: str) -> Iterator[bytes]:
+        start, stored, left, _ = self._table[name]
+        inflater = zlib.decompressobj()
+        try:
+            for chunk in chunks(_part(self.data, start, start + stored)):
+                while not inflater.eof and (piece := inflater.decompress(chunk, _INFLATED_AT_ONCE)):
+                    chunk, left = inflater.unconsumed_tail, left - len(piece)
+                    if left < 0:
+                        raise BadEntry(f"payload {name!r} has the wrong size")
+                    yield piece
+        except zlib.error as error:
+            raise BadEntry(f"payload {name!r} does not inflate") from error
+        if left:
+            raise BadEntry(f"payload {name!r} has the wrong size")
 
 
-def pack(header: Header, payloads: Mapping[str, bytes], deflate: Collection[str] = ()) -> bytes:
+def chunks(data: Data) -> Iterable[bytes]:
+    return [data] if isinstance(data, bytes) else data.chunks()
+
+
+def _part(data: Data, start: int, end: int) -> Data:
+    if end - start <= MAX_IN_MEMORY:
+        return data[start:end]
+    from kernelcache._model import blob
+
+    return blob.part(data, start, end)
+
+
+def check_size(size: int) -> None:
+    if size > MAX_ENTRY_SIZE:
+        raise BadEntry("it is larger than the limit of 4 GiB for an entry")
+
+
+def pack(header: Header, payloads: Mapping[str, Data], deflate: Collection[str] = ()) -> Data:
     """The bytes of an entry. Name in `deflate` the payloads that a hit seldom reads."""
-    if sum(map(len, payloads.values())) > MAX_ENTRY_SIZE - 2 * MAX_HEADER_SIZE:
-        raise BadEntry(f"it is larger than the limit of {MAX_ENTRY_SIZE >> 30} GiB for an entry")
-    stored = {
-        name: zlib.compress(data, 1) if name in deflate else data for name, data in payloads.items()
-    }
-    table = [[name, len(payloads[name]), len(stored[name]), name in deflate] for name in stored]
+    check_size(sum(map(len, payloads.values())) + 2 * MAX_HEADER_SIZE)
+    stored, table, room = [], [], _MAX_DEFLATED
+    for name, data in payloads.items():
+        is_deflated = name in deflate and len(data) <= room
+        room -= len(data) * is_deflated
+        stored.append(zlib.compress(data[:], 1) if is_deflated else data)
+        table.append([name, len(data), len(stored[-1]), is_deflated])
     text = to_json({**header.as_dict(), "payloads": table}).encode()
     if len(text) > MAX_HEADER_SIZE:
         raise BadEntry(f"its header is larger than the limit of {MAX_HEADER_SIZE >> 20} MiB")
-    body = b"".join([_PREFIX.pack(MAGIC, VERSION, len(text)), text, *stored.values()])
-    return body + hashlib.sha256(body).digest() + b"\0\0"
+    parts = [_PREFIX.pack(MAGIC, VERSION, len(text)), text, *stored]
+    if sum(map(len, parts)) <= MAX_IN_MEMORY:
+        body = b"".join(one[:] for one in parts)
+        return body + hashlib.sha256(body).digest() + b"\0\0"
+    from kernelcache._model import blob
+
+    checksum = hashlib.sha256()
+    for chunk in blob.joined(parts).chunks():
+        checksum.update(chunk)
+    return blob.joined([*parts, checksum.digest() + b"\0\0"])
 
 
-def header_end(data: bytes) -> int:
+def header_end(data: Data) -> int:
     """How many bytes `parse_header` needs, given the first `PREFIX_SIZE`."""
     if len(data) < PREFIX_SIZE:
         raise BadEntry("it is cut short" if data else "it is empty")
-    magic, version, size = _PREFIX.unpack_from(data)
+    magic, version, size = _PREFIX.unpack(data[:PREFIX_SIZE])
     if magic != MAGIC:
         raise BadEntry("it is not an entry")
     if version != VERSION:
@@ -180,7 +251,7 @@ _FIELDS = {
 }
 
 
-def parse_header(data: bytes) -> tuple[Header, list[tuple[str, int, int, bool]]]:
+def parse_header(data: Data) -> tuple[Header, list[tuple[str, int, int, bool]]]:
     """The header and payload table, well-formed but not yet verified by the checksum."""
     try:
         raw = json.loads(data[PREFIX_SIZE : header_end(data)].decode())

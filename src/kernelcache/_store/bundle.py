@@ -19,10 +19,11 @@ import hashlib
 import os
 import stat
 import struct
-import weakref
 from collections.abc import Iterable, Iterator
 
+from kernelcache._model import blob
 from kernelcache._model import entry as entries
+from kernelcache._model.blob import Data
 from kernelcache._model.errors import BadEntry, cause
 from kernelcache._model.key import Address
 
@@ -32,6 +33,7 @@ VERSION = 1
 MAX_ENTRIES = 4_000_000
 
 _START = struct.Struct(f">{len(MAGIC)}sHQQ32s")
+START_SIZE = _START.size
 _ROW = struct.Struct(">8s32sQI")
 _NAME_SIZE = 40
 
@@ -44,36 +46,48 @@ def why_not(error: BadBundle | OSError) -> str:
     return cause(error) if isinstance(error, OSError) else str(error)
 
 
+def _parse_start(start: bytes) -> tuple[int, int, bytes]:
+    """The number of rows, where they begin, and their checksum."""
+    if not MAGIC.startswith(start[: len(MAGIC)]):
+        raise BadBundle("it is not a bundle")
+    if len(start) < _START.size:
+        raise BadBundle("it is cut short" if start else "it is empty")
+    _, version, count, index_start, checksum = _START.unpack_from(start)
+    if version != VERSION:
+        advice = "; upgrade kernelcache" if version > VERSION else ""
+        raise BadBundle(
+            f"it has format version {version}, and this release reads {VERSION}{advice}"
+        )
+    if count > MAX_ENTRIES:
+        raise BadBundle(f"it claims {count} entries, and the limit is {MAX_ENTRIES}")
+    return count, index_start, checksum
+
+
+def stated_size(start: bytes) -> int:
+    """The length of the bundle that begins with these START_SIZE bytes. Raises BadBundle."""
+    count, index_start, _ = _parse_start(start)
+    return index_start + count * _ROW.size
+
+
 class Bundle:
     """Raises BadBundle or OSError. Threads and forked children may share one."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
-        # Not mapped, or a file that shrinks would end the process with SIGBUS.
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self.status = os.fstat(self._descriptor)
+    def __init__(self, path: str, name: str | None = None) -> None:
+        """`name` is what messages call it, if that is not its path."""
+        self.path, self.name = path, name or path
+        self._file = blob.OpenFile(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        self.status = os.fstat(self._file.descriptor)
         if not stat.S_ISREG(self.status.st_mode):
             raise BadBundle("it is not a regular file")
-        start = self._read(0, _START.size)
-        if not MAGIC.startswith(start[: len(MAGIC)]):
-            raise BadBundle("it is not a bundle")
-        if len(start) < _START.size:
-            raise BadBundle("it is cut short" if start else "it is empty")
-        _, version, count, self._index_start, checksum = _START.unpack(start)
-        if version != VERSION:
-            advice = "; upgrade kernelcache" if version > VERSION else ""
-            raise BadBundle(
-                f"it has format version {version}, and this release reads {VERSION}{advice}"
-            )
-        if count > MAX_ENTRIES:
-            raise BadBundle(f"it claims {count} entries, and the limit is {MAX_ENTRIES}")
-        excess = self.status.st_size - self._index_start - count * _ROW.size
-        if excess:
+        count, self._index_start, checksum = _parse_start(self._file.read(0, _START.size))
+        if excess := self.status.st_size - self._index_start - count * _ROW.size:
             raise BadBundle("it is cut short" if excess < 0 else "its length is wrong")
-        self._rows = self._read(self._index_start, count * _ROW.size)
+        self._rows = self._file.read(self._index_start, count * _ROW.size)
         if hashlib.sha256(self._rows).digest() != checksum:
             raise BadBundle("its index is damaged")
+
+    def whole(self) -> blob.Blob:
+        return blob.Blob(self.status.st_size, self._file.read)
 
     def __len__(self) -> int:
         return len(self._rows) // _ROW.size
@@ -90,15 +104,17 @@ class Bundle:
     def size(self, address: Address) -> int:
         return (self._place(address) or (0, 0))[1]
 
-    def get(self, address: Address) -> bytes | None:
+    def get(self, address: Address) -> Data | None:
         """Not yet verified. Raises BadEntry or OSError."""
         place = self._place(address)
         if place is None:
             return None
         offset, size = place
-        if size > entries.MAX_ENTRY_SIZE or not _START.size <= offset <= self._index_start - size:
+        if not _START.size <= offset <= self._index_start - size:
             raise BadEntry("its place in the bundle is wrong")
-        return self._read(offset, size)
+        if size > entries.MAX_IN_MEMORY:
+            return blob.part(self.whole(), offset, offset + size)
+        return self._file.read(offset, size)
 
     def _place(self, address: Address) -> tuple[int, int] | None:
         row = self._first(bytes.fromhex(address.family + address.digest))
@@ -115,16 +131,8 @@ class Bundle:
         family, digest, _, _ = _ROW.unpack_from(self._rows, row * _ROW.size)
         return Address(family.hex(), digest.hex())
 
-    def _read(self, offset: int, size: int) -> bytes:
-        data = os.pread(self._descriptor, size, offset)
-        while len(data) < size and (
-            more := os.pread(self._descriptor, size - len(data), offset + len(data))
-        ):
-            data += more
-        return data
 
-
-def write(path: str, contents: Iterable[tuple[Address, bytes]]) -> int:
+def write(path: str, contents: Iterable[tuple[Address, Data]]) -> int:
     """`contents` ascend by address. The file appears whole or not at all. Returns their count."""
     path = os.path.realpath(path)
     if os.path.exists(path) and not os.path.isfile(path):
@@ -139,7 +147,10 @@ def write(path: str, contents: Iterable[tuple[Address, bytes]]) -> int:
             file.seek(_START.size)
             for address, data in contents:
                 rows.append(_ROW.pack(*map(bytes.fromhex, address), file.tell(), len(data)))
-                file.write(data)
+                try:
+                    file.writelines(entries.chunks(data))
+                except BadEntry as error:
+                    raise BadBundle(f"the entry {address.digest} failed: {error}") from None
             if len(rows) > MAX_ENTRIES:
                 raise BadBundle(f"a bundle holds {MAX_ENTRIES} entries at most")
             index, index_start = b"".join(rows), file.tell()

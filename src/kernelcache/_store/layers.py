@@ -8,14 +8,15 @@ import stat
 from collections.abc import Iterator
 
 from kernelcache._host.messages import warn_once
+from kernelcache._model.blob import Data
 from kernelcache._model.key import Address
 from kernelcache._store.bundle import BadBundle, Bundle, why_not
 from kernelcache._store.local.directory import Directory
 
 
 class _Folder(Directory):
-    def get(self, address: Address) -> bytes | None:
-        return self.read(self.relative(address), touch=False)
+    def get(self, address: Address, *, touch: bool = False) -> Data | None:
+        return super().get(address, touch=False)
 
 
 Layer = _Folder | Bundle

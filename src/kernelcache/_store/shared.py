@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from kernelcache._host.settings.config import Settings
+from kernelcache._model.blob import Data
 from kernelcache._model.entry import Entry, Header, parse_header
 from kernelcache._model.errors import BadEntry, cause
 from kernelcache._model.event import Outcome
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 # Bounds what one explanation reads from a layer.
 _MAX_NEIGHBOURS = 8
+# An entry's checksum and signature lie within this many bytes of its end.
+_TAIL = 256
 
 
 class SharedStore(Store):
@@ -116,15 +119,25 @@ class SharedStore(Store):
             warn(f"an entry in {place} {objection}. It is not used (KERNELCACHE_TRUSTED_KEYS).")
             raise Refused(f"the entry in {place} {objection}")
 
-    def put(self, address: Address, data: bytes) -> bool:
+    def put(self, address: Address, data: Data) -> bool:
         """For what was compiled here, and so may be signed."""
         if self._keys.signer:
             data = self._keys.signer.sign(Entry(data, address))
-        if self._remote and self._settings.remote_mode == "readwrite":
-            # If the copy here was of no use, the remote's is no better.
-            replace = self._settings.recompile or self.directory.has(address)
-            self._remote.put(address, data, replace=replace)
-        return super().put(address, data)
+        if not self._remote or self._settings.remote_mode != "readwrite":
+            return super().put(address, data)
+        # If the copy here was of no use, the remote's is no better.
+        replace = self._settings.recompile or self.directory.has(address)
+        is_stored = super().put(address, data)
+        self._remote.put(address, self._as_file(address, data), replace=replace)
+        return is_stored
+
+    def _as_file(self, address: Address, data: Data) -> Data:
+        """The helper takes a large entry as an open file, and the folder's copy saves making one."""
+        with contextlib.suppress(OSError, BadEntry):
+            kept = None if isinstance(data, bytes) else self.directory.get(address)
+            if kept and kept[-_TAIL:] == data[-_TAIL:]:
+                return kept
+        return data
 
     def remove(self, address: Address) -> None:
         super().remove(address)
@@ -164,7 +177,7 @@ class SharedStore(Store):
                 if not (self._keys.are_required and self._keys.objection(Entry(data))):
                     yield parse_header(data)[0]
 
-    def _similar(self, address: Address, ask_remote: bool) -> Iterator[bytes]:
+    def _similar(self, address: Address, ask_remote: bool) -> Iterator[Data]:
         alike = f"{address.family}-{address.digest[:ARGUMENTS_LENGTH]}"
         for layer in self._layers:
             names = sorted(layer.family(address.family))
@@ -172,7 +185,9 @@ class SharedStore(Store):
                 other = Address.parse(name)
                 with contextlib.suppress(BadEntry, OSError):
                     if other is not None and other != address:
-                        yield Entry(layer.get(other) or b"", other).data
+                        data = layer.get(other) or b""
+                        # Hashing a large entry would take longer than a reason is worth.
+                        yield Entry(data, other).data if isinstance(data, bytes) else data
         if self._remote and ask_remote:
             yield from self._remote.similar(address)
 

@@ -19,6 +19,7 @@ from typing import Any
 
 from kernelcache._host.messages import warn_once
 from kernelcache._host.settings import PUBLIC_KEY, SECRET_KEY, Secret, Settings
+from kernelcache._model.blob import Data
 from kernelcache._model.entry import Entry
 from kernelcache._model.errors import cause
 
@@ -51,8 +52,10 @@ def _keys_in(source: str, prefix: str, variable: str) -> list[bytes]:
     """`source` is a key, or a file with one on each line."""
     if os.path.isabs(source):
         try:
-            with open(source, encoding="latin-1") as file:
+            with open(source, encoding="utf-8-sig") as file:
                 source = file.read(_MAX_KEY_FILE)
+        except UnicodeDecodeError:
+            raise KeyProblem(f"the file in {variable} is not UTF-8 text") from None
         except OSError as error:
             raise KeyProblem(f"cannot read the file in {variable} ({cause(error)})") from None
     found = re.findall(rf"^\s*{prefix}([0-9a-f]{{64}})\b", source, re.MULTILINE)
@@ -75,12 +78,12 @@ def is_unsigned_copy(entry: Entry) -> bool:
     return entry.signature == _COPIED
 
 
-def as_copy(entry: Entry) -> bytes:
+def as_copy(entry: Entry) -> Data:
     """The bytes to keep of an entry from elsewhere. Keys that are set later must still know."""
     return entry.data if entry.signature else entry.with_signature(_COPIED)
 
 
-def as_original(entry: Entry) -> bytes:
+def as_original(entry: Entry) -> Data:
     """The bytes to pass on."""
     return entry.with_signature(b"") if is_unsigned_copy(entry) else entry.data
 
@@ -92,7 +95,7 @@ class Signer:
         self._key = _ed25519().Ed25519PrivateKey.from_private_bytes(secret)
         self.public: bytes = self._key.public_key().public_bytes_raw()
 
-    def sign(self, entry: Entry) -> bytes:
+    def sign(self, entry: Entry) -> Data:
         return entry.with_signature(_ED25519 + self.public + self._key.sign(_message(entry)))
 
 

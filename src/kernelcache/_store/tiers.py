@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache._host import environment
 from kernelcache._host.environment import RUN_USES
@@ -17,6 +17,9 @@ from kernelcache._model.key import Address
 from kernelcache._store.local import listing, neighbours, trim
 from kernelcache._store.local.directory import HASHES, Directory, default_path
 from kernelcache._store.local.lock import Got
+
+if TYPE_CHECKING:
+    from kernelcache._model.blob import Data
 
 
 class Found(NamedTuple):
@@ -50,13 +53,16 @@ class Store:
             return None
         return None if data is None else Found(Entry(data, address), Outcome.DISK_HIT)
 
-    def put(self, address: Address, data: bytes) -> bool:
+    def put(self, address: Address, data: Data) -> bool:
         if RUN_USES in environment.snapshot():
             self.note_use(Entry(data, address))
         try:
             self.directory.put(address, data)
         except OSError as error:
             self._cannot_write(error)
+            return False
+        except BadEntry as error:  # the file that a large entry is read from has failed
+            self.warn(f"an entry was not stored in {self.directory.path}: {error}.")
             return False
         self.account(len(data), 1)
         return True

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 
 from kernelcache._host.settings.config import Settings
+from kernelcache._model.blob import Data
 from kernelcache._model.entry import SHORTCUT, Entry, Header, sources_address, stages_address
 from kernelcache._model.errors import BadEntry, cause
 from kernelcache._model.key import Address
@@ -38,7 +39,7 @@ class Transfer:
         self._keys = signing.Keys(now)
         self._max_size = now.max_size
 
-    def _checked(self, address: Address, data: bytes, *, is_local: bool) -> Entry:
+    def _checked(self, address: Address, data: Data, *, is_local: bool) -> Entry:
         try:
             entry = Entry(data, address)
         except BadEntry as error:
@@ -48,7 +49,7 @@ class Transfer:
         return entry
 
     def _local(self, address: Address) -> Entry | None:
-        data = self.directory.read(self.directory.relative(address), touch=False)
+        data = self.directory.get(address, touch=False)
         return None if data is None else self._checked(address, data, is_local=True)
 
     def outgoing(self, address: Address) -> Entry | None:
@@ -66,7 +67,7 @@ class Transfer:
             return self._local(address)
         return None
 
-    def merge(self, address: Address, read: Callable[[], bytes | None], size: int) -> bool:
+    def merge(self, address: Address, read: Callable[[], Data | None], size: int) -> bool:
         """Whether an entry from elsewhere was added. Raises OSError."""
         try:
             if size > self._max_size:
@@ -82,7 +83,11 @@ class Transfer:
         # What is here stays, unless it is an unsigned copy and the new one may serve more jobs.
         if here and not (signing.is_unsigned_copy(here) and signing.is_signed(entry)):
             return False
-        self.directory.put(address, signing.as_copy(entry))
+        try:
+            self.directory.put(address, signing.as_copy(entry))
+        except BadEntry as error:
+            self.problems[address] = str(error)
+            return False
         self._store.account(len(data), 1)
         return True
 

@@ -57,6 +57,7 @@ class Settings(NamedTuple):
     remote: Secret | None = None
     remote_mode: str = "readwrite"
     remote_timeout: float = 1.5  # outlasts one lost TCP handshake, which costs a second
+    http_token: Secret | None = None
     signing_key: Secret | None = None
     trusted_keys: tuple[str, ...] = ()
 
@@ -65,6 +66,7 @@ _TRUE = ("1", "true", "yes", "y", "on")
 _FALSE = ("0", "false", "no", "n", "off")
 # Every event holds it.
 _MAX_JOB = 200
+_REMOTES = ("s3", "gs", "az", "https", "http", "redis", "rediss", "file")
 _URL = pattern(r"\w\w+://|(s3|gs|az|rediss?|file):/")
 # What a shell would have dealt with. An env file, a unit file or a pod's spec leaves it in.
 _SHELL_SYNTAX = {
@@ -197,8 +199,8 @@ def parse_remote(value: object) -> Secret:
     text = value.text if isinstance(value, Secret) else str(value).strip()
     scheme, _, rest = text.partition("://")
     scheme = scheme.lower()
-    if scheme not in ("s3", "gs", "az", "redis", "rediss", "file") or not rest:
-        raise ValueError("expected a URL with s3://, gs://, az://, redis://, rediss:// or file://")
+    if scheme not in _REMOTES or not rest:
+        raise ValueError(f"expected a URL with one of {', '.join(f'{s}://' for s in _REMOTES)}")
     if scheme == "file":
         if not rest.startswith("/"):
             raise ValueError("expected an absolute path, as in file:///mnt/kernels")
@@ -208,11 +210,22 @@ def parse_remote(value: object) -> Secret:
     # Parsers would take the start of such a password for the host, and print it.
     if re.search(r"[/?#\[\]]", user):
         raise ValueError("percent-encode each of / ? # [ ] @ in a password or a path")
-    if not scheme.startswith("redis") and (user or "?" in place):
+    if scheme.startswith("http"):
+        if re.search(r"""[?#\s"']""", place):
+            raise ValueError("expected a server and a path only")
+    elif not scheme.startswith("redis") and (user or "?" in place):
         raise ValueError(
             "expected a bucket and a path only; credentials go in the cloud's variables"
         )
     return Secret(f"{scheme}://{rest}", f"{scheme}://{re.split('[?#]', place)[0]}")
+
+
+def parse_token(value: object) -> Secret:
+    text = value.text if isinstance(value, Secret) else str(value)
+    text = re.sub(r"(?i)^(authorization:\s*)?bearer\s+", "", text.strip())
+    if not re.fullmatch(r"[!-~]+", text) or re.search(r"""^["'`$]|["'`]$""", text):
+        raise ValueError("expected the token alone, with no quotes, spaces or unexpanded $")
+    return Secret(text, "(set)")
 
 
 def _parse_remote_mode(value: object) -> str:
@@ -269,6 +282,7 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "remote": parse_remote,
     "remote_mode": _parse_remote_mode,
     "remote_timeout": _parse_remote_timeout,
+    "http_token": parse_token,
     "signing_key": _parse_signing_key,
     "trusted_keys": _parse_trusted_keys,
 }

@@ -16,7 +16,7 @@ PREFIX = "KERNELCACHE_"
 # KERNELCACHE_ENABLE acts before any setting is read, so it has no key in the file.
 _VARIABLES = (*PARSERS, "enable")
 # A bad value of these may still hold a credential.
-_NEVER_QUOTED = {"remote", "signing_key", "trusted_keys"}
+_NEVER_QUOTED = {"remote", "http_token", "signing_key", "trusted_keys"}
 _LISTS = {"adapters", "share_tuning", "read_only", "trusted_keys"}
 # What holds after a typing error, where the default would grant too much or delete entries.
 _IF_BAD: dict[str, tuple[dict[str, Any], str]] = {

@@ -8,13 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from kernelcache._host.settings import config
+from kernelcache._model.blob import Data
 from kernelcache._model.entry import Header
 from kernelcache._model.key import Address
 from kernelcache._reports import terminal, words
 from kernelcache._reports.entries.tiers import Described, Stored
 from kernelcache._reports.failure import Failure, refuse_bad_variables
+from kernelcache._store.network.failures import Unavailable
 from kernelcache._store.remote import headers
-from kernelcache._store.remote.backend import PARALLEL, Listed, Unavailable
+from kernelcache._store.remote.backend import PARALLEL, Listed
 from kernelcache._store.remote.link import Link
 
 _T = TypeVar("_T")
@@ -52,8 +54,11 @@ class RemoteTier:
                 if start or not stored.size:
                     yield stored, headers.parsed(start)
 
-    def get(self, address: Address, size: int = 0) -> bytes | None:
-        return self.link.once(lambda: self.link.backend.get(address), self.link.deadline_for(size))
+    def get(
+        self,
+        address: Address,
+    ) -> Data | None:
+        return self.link.once(lambda: self.link.get(address))
 
     def path_of(self, address: Address) -> str:
         return self.name

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from kernelcache._host.settings.config import settings
-from kernelcache._model.entry import Entry, Header
-from kernelcache._model.errors import BadEntry
+from kernelcache._model.blob import Data
+from kernelcache._model.entry import Entry, Header, parse_header
+from kernelcache._model.errors import BadEntry, cause
 from kernelcache._model.key import Address
 from kernelcache._reports import terminal
 from kernelcache._reports.entries import folder
@@ -19,6 +20,7 @@ from kernelcache._store import layers
 from kernelcache._store.bundle import BadBundle, Bundle, why_not
 from kernelcache._store.local import listing
 from kernelcache._store.local.directory import ENTRIES, Directory
+from kernelcache._store.signing import Keys
 
 
 class Stored(NamedTuple):
@@ -46,7 +48,7 @@ class Tier(Protocol):
     def headers(self, among: Sequence[Stored]) -> Iterator[Described]:
         """An entry that has gone meanwhile is left out."""
 
-    def get(self, address: Address) -> bytes | None:
+    def get(self, address: Address) -> Data | None:
         """Not yet verified. Raises BadEntry or OSError."""
 
     def path_of(self, address: Address) -> str: ...
@@ -70,8 +72,8 @@ class FolderTier:
             except (OSError, BadEntry):
                 yield stored, None
 
-    def get(self, address: Address) -> bytes | None:
-        return self.directory.read(Directory.relative(address), touch=False)
+    def get(self, address: Address) -> Data | None:
+        return self.directory.get(address, touch=False)
 
     def path_of(self, address: Address) -> str:
         return f"{self.name}/{Directory.relative(address)}"
@@ -89,15 +91,33 @@ class BundleTier:
     def headers(self, among: Sequence[Stored]) -> Iterator[Described]:
         for stored in terminal.progress(among, "Reading entries"):
             try:
-                yield stored, Entry(self.get(stored.address) or b"", stored.address).header
+                data = self.get(stored.address) or b""
+                if isinstance(data, bytes):
+                    yield stored, Entry(data, stored.address).header
+                else:  # too large to verify for a listing
+                    yield stored, parse_header(data)[0]
             except (BadEntry, OSError):
                 yield stored, None
 
-    def get(self, address: Address) -> bytes | None:
+    def get(self, address: Address) -> Data | None:
         return self.bundle.get(address)
 
     def path_of(self, address: Address) -> str:
         return self.name
+
+    def problems(self, keys: Keys) -> dict[str, str]:
+        """What is wrong with each entry that is damaged or untrusted, by its digest."""
+        found = {}
+        for address in terminal.progress(list(self.bundle), "Verifying"):
+            try:
+                entry = Entry(self.get(address) or b"", address)
+                if objection := keys.objection(entry):
+                    found[address.digest] = f"it {objection}"
+                else:
+                    entry.check_payloads()
+            except (BadEntry, OSError) as error:
+                found[address.digest] = cause(error) if isinstance(error, OSError) else str(error)
+        return found
 
 
 def open_bundle(path: str) -> Bundle:

@@ -13,7 +13,7 @@ from kernelcache._reports.health.checks import FAULT, OK, WARNING, Finding
 from kernelcache._store import layers, signing
 from kernelcache._store.bundle import BadBundle, Bundle, why_not
 from kernelcache._store.local.directory import ENTRIES
-from kernelcache._store.remote.backend import Unavailable
+from kernelcache._store.network.failures import Unavailable
 from kernelcache._store.remote.link import LEASE, READ, WRITE, Link
 
 _REMEDIES = {

@@ -6,6 +6,7 @@ import re
 import struct
 from collections.abc import Iterator
 
+from kernelcache._model.blob import Data
 from kernelcache._reports.kernels import cubins, tools
 
 _FATBIN = b"\x50\xed\x55\xba\x01\x00"
@@ -16,11 +17,11 @@ _PTX, _ELF = 1, 2
 _PTX_START = re.compile(rb"(?:\s|//[^\n]*\n){0,200}\.version \d")
 
 
-def _fatbins(data: bytes) -> Iterator[tuple[int, int]]:
+def _fatbins(data: Data) -> Iterator[tuple[int, int]]:
     """The start and end of each."""
     at = 0
     while 0 <= (at := data.find(_FATBIN, at)) <= len(data) - _FATBIN_HEADER.size:
-        header, size = _FATBIN_HEADER.unpack_from(data, at)
+        header, size = _FATBIN_HEADER.unpack(data[at : at + _FATBIN_HEADER.size])
         if header == _FATBIN_HEADER.size and at + header + size <= len(data):
             yield at, at + header + size
             at += size
@@ -42,14 +43,14 @@ def _members(fatbin: bytes, wanted: int) -> list[bytes]:
     return found
 
 
-def _bare_cubins(data: bytes, at: int, end: int) -> Iterator[bytes]:
+def _bare_cubins(data: Data, at: int, end: int) -> Iterator[bytes]:
     while (at := data.find(cubins.MAGIC, at, end)) >= 0:
         if length := cubins.length_at(data, at):
             yield data[at : at + length]
         at += length or 1
 
 
-def cubins_in(data: bytes) -> Iterator[bytes]:
+def cubins_in(data: Data) -> Iterator[bytes]:
     """Raises Absent."""
     at = 0
     for start, end in _fatbins(data):
@@ -60,9 +61,9 @@ def cubins_in(data: bytes) -> Iterator[bytes]:
     yield from _bare_cubins(data, at, len(data))
 
 
-def ptx_in(data: bytes) -> Iterator[bytes]:
+def ptx_in(data: Data) -> Iterator[bytes]:
     """Raises Absent."""
-    found = [data] if _PTX_START.match(data) else []
+    found = [data[:]] if _PTX_START.match(data[: 1 << 16]) else []
     for start, end in _fatbins(data):
         found += _members(data[start:end], _PTX)
     return (text.rstrip(b"\0") for text in found)

@@ -6,12 +6,13 @@ import contextlib
 import json
 import pickletools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
 from kernelcache._adapters.triton import packing
 from kernelcache._engine.artifact import MANIFEST
+from kernelcache._model.blob import Data
 from kernelcache._model.entry import Entry, stages_address
 from kernelcache._model.errors import BadEntry
 from kernelcache._reports.entries.catalogue import Catalogue
@@ -46,8 +47,8 @@ class Contents:
         self.entry, self.header, self._catalogue = entry, entry.header, catalogue
 
     @cached_property
-    def files(self) -> dict[str, bytes]:
-        return {name: self.entry.payload(name) for name in self.entry.sizes() if name != MANIFEST}
+    def files(self) -> Mapping[str, Data]:
+        return {name: self.entry.view(name) for name in self.entry.sizes() if name != MANIFEST}
 
     @cached_property
     def cubins(self) -> list[bytes]:
@@ -124,7 +125,7 @@ class _Cute(Contents):
     def cubins(self) -> list[bytes]:
         """Each of its files has the same ones, and the library is not compressed."""
         name = "library" if "library" in self.entry else "module"
-        return list(dict.fromkeys(binaries.cubins_in(self.entry.payload(name))))
+        return list(dict.fromkeys(binaries.cubins_in(self.entry.view(name))))
 
     def _beside(self, name: str, language: str) -> Stage:
         kept = self._catalogue.entry_at(stages_address(self.header.address))
@@ -145,12 +146,14 @@ class _TileLang(Contents):
     def _ir(self) -> Stage:
         """The source that TileLang lowers a kernel to."""
         is_python = self.header.parts.get("back end") == "cutedsl"
-        return _joined([self.files[tilelang.SOURCE]], "py" if is_python else "cu", "it is empty.")
+        return _joined(
+            [self.entry.payload(tilelang.SOURCE)], "py" if is_python else "cu", "it is empty."
+        )
 
     def _ptx(self) -> Stage:
         with contextlib.suppress(Absent):
             return super()._ptx()
-        ptx = tilelang.compile_to_ptx(self.files[tilelang.SOURCE], self.header.parts)
+        ptx = tilelang.compile_to_ptx(self.entry.payload(tilelang.SOURCE), self.header.parts)
         return Stage(ptx, "ptx", "TileLang keeps no PTX, so nvcc made this from the stored source.")
 
 
@@ -159,7 +162,7 @@ class _Graph(Contents):
 
     @cached_property
     def _sources(self) -> list[str]:
-        texts = (value for _, value, _ in pickletools.genops(self.files["pickle"]))
+        texts = (value for _, value, _ in pickletools.genops(self.entry.payload("pickle")))
         return [text for text in texts if isinstance(text, str) and "def call(" in text]
 
     @cached_property

@@ -10,6 +10,8 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from kernelcache._model.blob import Data
+
 MAGIC = b"\x7fELF\x02\x01"
 _MACHINE_CUDA = 190
 # The ABI's version, the machine, the tables' offsets, the flags, and the tables' shapes.
@@ -68,11 +70,13 @@ def largest(kernels: Iterable[Kernel]) -> Kernel:
     return max(kernels, key=severity)
 
 
-def length_at(data: bytes, start: int) -> int:
+def length_at(data: Data, start: int) -> int:
     """Of the cubin that starts there, or 0 if none does."""
     if start + _HEADER.size > len(data):
         return 0
-    _, machine, programs, sections, _, *shapes, _ = _HEADER.unpack_from(data, start)
+    _, machine, programs, sections, _, *shapes, _ = _HEADER.unpack(
+        data[start : start + _HEADER.size]
+    )
     length: int = max(programs + shapes[0] * shapes[1], sections + shapes[2] * shapes[3])
     return length if machine == _MACHINE_CUDA and start + length <= len(data) else 0
 

@@ -3,6 +3,7 @@
     entries-v1/<ff>/<family>-<key>     entries; ff is the start of the family
     events-v1/<day>-<host>-<uid>.jsonl
     hashes-v1/<digest>                 memos of large files' hashes, of scans and of large folders
+    bundles-v1/<digest>[.json]         copies of the layers that are URLs, and their versions
     evicted-v1                         the keys that were trimmed last
     lock                               the locks, and a running total of the folder's size
 
@@ -19,8 +20,8 @@ import functools
 import os
 import stat
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 from kernelcache._host import environment
 from kernelcache._model import entry as entries
@@ -28,9 +29,13 @@ from kernelcache._model.errors import BadEntry
 from kernelcache._model.key import Address
 from kernelcache._store.local.lock import FileLock
 
+if TYPE_CHECKING:
+    from kernelcache._model.blob import Data
+
 ENTRIES = "entries-v1"
 EVENTS = "events-v1"
 HASHES = "hashes-v1"
+BUNDLES = "bundles-v1"
 EVICTED = "evicted-v1"
 LOCK = "lock"
 TEMPORARY = ".kernelcache-tmp-"
@@ -107,8 +112,9 @@ class Directory:
     def relative(address: Address) -> str:
         return f"{ENTRIES}/{address.family[:2]}/{address.family}-{address.digest}"
 
-    def get(self, address: Address) -> bytes | None:
-        return self.read(self.relative(address))
+    def get(self, address: Address, *, touch: bool = True) -> Data | None:
+        """Not yet verified. A large entry stays in its file, which is kept open."""
+        return self._load(self.relative(address), touch)
 
     def has(self, address: Address) -> bool:
         try:
@@ -117,7 +123,7 @@ class Directory:
             return False
         return True
 
-    def put(self, address: Address, data: bytes) -> None:
+    def put(self, address: Address, data: Data) -> None:
         self.write(self.relative(address), data)
 
     def remove(self, address: Address) -> None:
@@ -147,6 +153,10 @@ class Directory:
         return entries.parse_header(data)[0]
 
     def read(self, relative: str, *, touch: bool = True) -> bytes | None:
+        data = self._load(relative, touch)
+        return None if data is None else data[:]
+
+    def _load(self, relative: str, touch: bool) -> Data | None:
         try:
             # Without O_NONBLOCK, a pipe in a file's place would hang the job.
             descriptor = open_afresh(f"{self.path}/{relative}", os.O_RDONLY | os.O_NONBLOCK)
@@ -156,24 +166,33 @@ class Directory:
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
                 raise BadEntry("it is not a regular file")
-            if status.st_size > entries.MAX_ENTRY_SIZE:
-                raise BadEntry(f"it is larger than {entries.MAX_ENTRY_SIZE} bytes")
-            data = os.read(descriptor, status.st_size)
-            while len(data) < status.st_size and (more := os.read(descriptor, status.st_size)):
-                data += more
+            entries.check_size(status.st_size)
             if touch and time.time() - status.st_mtime > TOUCH_INTERVAL:
                 with contextlib.suppress(OSError):
                     os.utime(descriptor)
+            if status.st_size > entries.MAX_IN_MEMORY:
+                from kernelcache._model import blob
+
+                return blob.of_file(blob.OpenFile(os.dup(descriptor)))
+            data = os.read(descriptor, status.st_size)
+            while len(data) < status.st_size and (more := os.read(descriptor, status.st_size)):
+                data += more
             return data
         finally:
             os.close(descriptor)
 
-    def write(self, relative: str, data: bytes) -> None:
+    def write(self, relative: str, data: Data) -> None:
+        with self.replacing(relative) as file:
+            file.writelines(entries.chunks(data))
+
+    @contextlib.contextmanager
+    def replacing(self, relative: str) -> Iterator[BinaryIO]:
+        """The file appears at the end of the block, and not at all if that raises."""
         folder = os.path.dirname(relative)
         temporary = os.path.join(folder, TEMPORARY + os.urandom(8).hex())
         try:
             with open(self.open(temporary, os.O_WRONLY | os.O_EXCL), "wb") as file:
-                file.write(data)
+                yield file
             os.replace(f"{self.path}/{temporary}", f"{self.path}/{relative}")
         except BaseException:
             with contextlib.suppress(OSError):

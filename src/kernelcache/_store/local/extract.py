@@ -12,12 +12,17 @@ import os
 import shutil
 import time
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from kernelcache._host.memory_file import memory_file
 from kernelcache._host.settings.config import Settings
+from kernelcache._model.entry import chunks
 from kernelcache._model.errors import BadEntry
 from kernelcache._model.patterns import pattern
 from kernelcache._store.local.directory import TEMPORARY
+
+if TYPE_CHECKING:
+    from kernelcache._model.blob import Data
 
 LEDGER = "kernelcache-unpacked"
 # Any copy can be made again in a millisecond, so a few large models' worth is plenty.
@@ -60,7 +65,7 @@ def write_file(path: str | os.PathLike[str], data: bytes, mode: int = 0o666) -> 
     write(os.path.dirname(path) or ".", os.path.basename(path), data, mode)
 
 
-def write(folder: str, name: str, data: bytes, mode: int = 0o666) -> None:
+def write(folder: str, name: str, data: Data, mode: int = 0o666) -> None:
     """Makes the file hold `data`. It appears by rename, so no reader sees half of it."""
     if name.startswith("/") or ".." in name.split("/"):
         raise BadEntry(f"the file name {name!r} leads out of its folder")
@@ -68,13 +73,13 @@ def write(folder: str, name: str, data: bytes, mode: int = 0o666) -> None:
     with contextlib.suppress(OSError):
         if os.stat(path).st_size == len(data):
             with open(path, "rb") as file:
-                if file.read() == data:
+                if all(file.read(len(chunk)) == chunk for chunk in chunks(data)):
                     return
     os.makedirs(os.path.dirname(path), exist_ok=True)
     temporary = f"{folder}/{TEMPORARY}{os.urandom(8).hex()}"
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as new:
-            new.write(data)
+            new.writelines(chunks(data))
         os.replace(temporary, path)
     except BaseException:
         with contextlib.suppress(OSError):
@@ -94,10 +99,10 @@ class Scratch:
         # Unlike weakref's, this one also runs in a pool's workers, and never in a forked child.
         self.remove = Finalize(self, _remove, (self.path, self._descriptors), exitpriority=0)
 
-    def write(self, name: str, data: bytes, mode: int) -> None:
+    def write(self, name: str, data: Data, mode: int) -> None:
         write(self.path, name, data, mode)
         if name.endswith(".so") and os.statvfs(self.path).f_flag & os.ST_NOEXEC:
-            self._descriptors.append(descriptor := memory_file(data))
+            self._descriptors.append(descriptor := memory_file(data[:]))
             os.unlink(f"{self.path}/{name}")
             os.symlink(f"/proc/self/fd/{descriptor}", f"{self.path}/{name}")
 

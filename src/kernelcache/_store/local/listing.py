@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from kernelcache._model.patterns import pattern
 from kernelcache._store.local.directory import (
+    BUNDLES,
     ENTRIES,
     EVENTS,
     HASHES,
@@ -23,6 +24,7 @@ _NAMES = {
     ENTRIES: pattern("[0-9a-f]{16}-[0-9a-f]{64}"),
     EVENTS: pattern(r"\d{4}-\d\d-\d\d-.+-\d+(\.old)?\.jsonl"),
     HASHES: pattern("[0-9a-f]{64}"),
+    BUNDLES: pattern(r"[0-9a-f]{64}(\.json)?"),
 }
 _HIT = pattern(rb'"compiled":false,.*"entry":"([0-9a-f]{64})".*"time":(\d+\.\d+)')
 
@@ -35,7 +37,7 @@ class File(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """ENTRIES, EVENTS, HASHES or TEMPORARY."""
+        """ENTRIES, EVENTS, HASHES, BUNDLES or TEMPORARY."""
         return TEMPORARY if self.name.startswith(TEMPORARY) else self.folder.partition("/")[0]
 
 

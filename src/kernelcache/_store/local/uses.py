@@ -34,7 +34,7 @@ def keep(paths: str, entry: Entry, get: Callable[[Address], Entry | None]) -> No
     for folder in _folders(paths):
         try:
             folder.put(header.address, entry.data)
-        except OSError as error:
+        except (OSError, BadEntry) as error:
             with contextlib.suppress(OSError):
                 os.unlink(f"{folder.path}/{COMPLETE}")
             warn_once(folder.path, f"cannot copy entries for --bundle ({cause(error)}).")

@@ -13,7 +13,9 @@ from kernelcache._host.settings.config import Settings
 from kernelcache._model.entry import Entry, Header
 from kernelcache._model.key import ARGUMENT, Address
 from kernelcache._store.local.lock import Got
-from kernelcache._store.remote.backend import Listed, Unavailable, in_background
+from kernelcache._store.network.failures import Unavailable
+from kernelcache._store.network.watch import in_background
+from kernelcache._store.remote.backend import MAX_BATCHED, Listed
 from kernelcache._store.remote.link import READ
 from kernelcache._store.remote.reader import Reader
 
@@ -65,7 +67,8 @@ class Ahead:
             here = set(self._reader.store.directory.family(family))
             if got is not Got.NOTHING and like.address.name in here:
                 listed = itertools.islice(self._link.listing(family), MAX_LISTED)
-                wanted = [item for item in listed if item.address.name not in here]
+                small = (item for item in listed if item.size <= MAX_BATCHED)
+                wanted = [item for item in small if item.address.name not in here]
                 wanted = sorted(wanted, key=_newest_first)[: self._max_entries]
                 self._announce([item.address for item in wanted])
                 self._fetch(wanted, _situation(like))

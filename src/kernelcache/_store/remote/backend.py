@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import _thread
-import re
-import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
-from kernelcache._host import environment
-from kernelcache._host.settings import Secret
-from kernelcache._model.errors import cause
+from kernelcache._model.blob import Data
 from kernelcache._model.key import Address
+from kernelcache._store.network.failures import Unavailable
 
 LEASES = "leases-v1"
 # A lease that was not renewed for this many seconds has lost its holder.
 LEASE_EXPIRY = 10.0
-# `link` keeps the real deadlines. This only ends the requests that it has abandoned.
-LAST_RESORT = 600
+# The largest entry that is fetched in a batch. For a larger one, round trips hardly matter.
+MAX_BATCHED = 2 << 20
 # Requests at a time.
 PARALLEL = 16
 
@@ -25,8 +21,8 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 
-class Unavailable(Exception):
-    """The remote cannot be used now. The text says why, and holds no credential."""
+class NoListing(Unavailable):
+    """The store serves entries by name only."""
 
 
 class Listed(NamedTuple):
@@ -44,16 +40,19 @@ class Held(NamedTuple):
 
 
 class Backend(Protocol):
-    def get(self, address: Address) -> bytes | None: ...
+    def read(self, address: Address) -> Iterable[bytes] | None:
+        """An entry's bytes as they arrive, or None if it is absent."""
 
-    def get_many(self, addresses: list[Address]) -> list[bytes | None]: ...
+    def get_many(self, addresses: list[Address]) -> list[bytes | None]:
+        """An entry that is larger than MAX_BATCHED is None, or cut short."""
 
     def get_starts(self, wanted: list[tuple[Address, int]]) -> list[bytes]:
         """The first so many bytes of each entry, or none if it is absent. It is not a use."""
 
     def has(self, address: Address) -> bool: ...
 
-    def put(self, address: Address, data: bytes) -> None: ...
+    def put(self, address: Address, data: Data) -> None:
+        """A large entry goes through `watched`, so that its upload is seen to move."""
 
     def remove(self, address: Address) -> None: ...
 
@@ -70,11 +69,6 @@ class Backend(Protocol):
     def release(self, name: str) -> None: ...
 
 
-def in_background(work: Callable[..., object], *args: object) -> None:
-    """Unlike `threading`, this does not wait for the thread to start, which takes 0.3 ms."""
-    _thread.start_new_thread(work, args)
-
-
 def each(request: Callable[[_T], _R], items: list[_T]) -> list[_R]:
     """For a store that has no request for many entries."""
     from concurrent.futures import ThreadPoolExecutor
@@ -83,19 +77,15 @@ def each(request: Callable[[_T], _R], items: list[_T]) -> list[_R]:
         return list(pool.map(request, items))
 
 
-def described(error: BaseException, url: Secret) -> str:
-    """A library's error in a few words. Its own text quotes requests, and whole responses."""
-    text = str(error) if isinstance(error, (Unavailable, ValueError)) else cause(error)
-    status = re.search(r"status code: (\d{3}[ A-Za-z]*)", str(error))
-    code = re.search(r"<Code>(\w+)</Code>", str(error))
-    system = re.search(r'Os \{[^}]*message: "([^"]+)"', str(error))
-    if status:
-        text = status[1].strip() + (f", {code[1]}" if code else "")
-    elif system:
-        text = system[1].lower()
-    text = re.sub(r"^.*Error performing \w+ \S+ in .*? - ", "", text)
-    text = re.sub(r"(?<=://)[^/\s]*@|(?<=\w)\?\S+=\S*", "", text.partition("\n")[0])
-    for password in re.findall(r"://[^@]*?([^:@]+)@|password=([^&]+)", url.text):
-        for spelling in filter(None, (*password, *map(urllib.parse.unquote, password))):
-            text = re.sub(rf"(?<!\w){re.escape(spelling)}(?!\w)", "***", text)
-    return environment.redactor().text(text)[:300].rstrip(".")
+def get_each(backend: Backend, addresses: list[Address]) -> list[bytes | None]:
+    """`get_many`, with a request for each."""
+
+    def get(address: Address) -> bytes | None:
+        data = bytearray()
+        for chunk in backend.read(address) or ():
+            data += chunk
+            if len(data) > MAX_BATCHED:
+                return None
+        return bytes(data) or None
+
+    return each(get, addresses)

@@ -22,32 +22,26 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 
-from kernelcache._host import environment
 from kernelcache._host.messages import warn_once
-from kernelcache._host.settings.config import PREFIX, Settings
-from kernelcache._model.errors import cause
+from kernelcache._host.settings.config import Settings
+from kernelcache._model.blob import Data
+from kernelcache._model.errors import BadEntry, cause
 from kernelcache._model.key import Address
+from kernelcache._store import detached
+from kernelcache._store.detached import START_TIMEOUT
+from kernelcache._store.local import spool
 from kernelcache._store.local.lock import Got
 from kernelcache._store.remote import wire
 from kernelcache._store.tiers import Refused
 
-# Starting takes a fraction of a second, but many times that when all ranks of a host do it at once.
-START_TIMEOUT = 30.0
 RESTART_AFTER = 60.0
 # While the remote is paused, even asking the helper about it is a waste.
 QUIET_FOR = 1.0
 # The longest that uploads delay an exit. The helper then goes on by itself.
 MAX_FLUSH = 10.0
 
-# It forks at once, so that it is no child of the job's, whose `os.wait()` would wait for it.
-_PROGRAM = """\
-import sys; sys.path[:] = sys.argv[2:]; import os
-if os.fork(): os._exit(0)
-from kernelcache._store.remote.helper import main; main()"""
 _MAX_ANNOUNCED = 1 << 16
 _PASSED = ("dir", "max_size", "max_files", "remote_mode", "remote_timeout", "trusted_keys")
-# What the helper fetches is not yet used.
-_NOT_PASSED = ("PYTHONPATH", "PYTHONINSPECT", environment.RUN_USES)
 
 _remotes: weakref.WeakValueDictionary[object, Remote] = weakref.WeakValueDictionary()
 _connections: set[socket.socket] = set()
@@ -57,7 +51,12 @@ _flushes_for = 0  # the process whose multiprocessing knows of `_flush`
 
 def remote_of(settings: Settings) -> Remote:
     """`settings.dir` and `settings.remote` are set."""
-    key = (settings.remote, *(getattr(settings, name) for name in _PASSED))
+    key = (
+        settings.remote,
+        settings.lock_timeout,
+        settings.http_token,
+        *(getattr(settings, name) for name in _PASSED),
+    )
     return _remotes.setdefault(key, Remote(settings))
 
 
@@ -67,32 +66,17 @@ class _Helper:
     _inode: int | None = None
 
     def __init__(self, settings: Settings) -> None:
-        import subprocess
-
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._control.settimeout(START_TIMEOUT)
         self._inode = os.fstat(self._control.fileno()).st_ino
-        variables = {
-            name: value
-            for name, value in environment.snapshot().items()
-            if not name.startswith(PREFIX) and name not in _NOT_PASSED
-        }
-        home = __file__.rsplit("/", 4)[0]
-        path = [entry for entry in sys.path if isinstance(entry, str)]
-        # If it is slow to fork, it will not answer in time either.
-        with theirs, contextlib.suppress(subprocess.TimeoutExpired):
-            subprocess.run(
-                [_python(), "-S", "-c", _PROGRAM, "kernelcache-courier", *path, home],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env=variables,
-                start_new_session=True,  # a signal for the job must not cut an upload short
-                timeout=START_TIMEOUT,
+        with theirs:
+            detached.start(
+                "kernelcache._store.remote.helper", "kernelcache-courier", theirs.fileno()
             )
         given = {name: getattr(settings, name) for name in _PASSED}
+        secrets = {"remote": settings.remote, "http_token": settings.http_token}
         with self.connect(START_TIMEOUT) as connection:
-            wire.send(connection, {**given, "remote": settings.remote and settings.remote.text})
+            wire.send(connection, given | {name: s and s.text for name, s in secrets.items()})
             self.problem = str(wire.receive(connection)[0]["problem"])
 
     def _is_ours(self, fstat: Callable[[int], os.stat_result] = os.fstat) -> bool:
@@ -131,13 +115,6 @@ class _Helper:
             self._control.detach()
 
 
-def _python() -> str:
-    """In an embedded or frozen interpreter, `sys.executable` is the application."""
-    if os.path.basename(sys.executable or "").startswith("python"):
-        return sys.executable
-    return "{}/bin/python{}.{}".format(sys.base_exec_prefix, *sys.version_info)
-
-
 class Remote:
     """No method fails or blocks for long: a remote in trouble is one that has no entries."""
 
@@ -148,15 +125,19 @@ class Remote:
         self._helper: _Helper | None = None
         self._start_after = self._quiet_until = 0.0
         self._brought: set[str] = set()
+        self._too_slow: set[str] = set()
         self._is_flushed = False
 
-    def get(self, address: Address) -> bytes | None:
+    def get(self, address: Address) -> Data | None:
         """Not yet verified. The helper has left a copy in the cache folder. Raises Refused."""
         reply, data = self._ask("get", address)
         self.has_brought(address)  # this is its first use
         if reply.get("damage"):
             self.warn(f"an entry in {self.name} is damaged ({reply['damage']}). It is not used.")
             raise Refused(f"the entry in {self.name} is damaged ({reply['damage']})")
+        if failed := reply.get("failed"):
+            self.warn(f"an entry in {self.name} could not be read ({failed}). It is compiled.")
+            raise Refused(f"the entry in {self.name} could not be read ({failed})")
         return data or None
 
     def has_brought(self, address: Address) -> bool:
@@ -170,13 +151,13 @@ class Remote:
     def similar(self, address: Address) -> list[bytes]:
         """Entries of the same function: whole with trusted keys, and otherwise their headers."""
         reply, data = self._ask("similar", address)
-        return list(map(io.BytesIO(data).read, reply.get("sizes", ())))
+        return list(map(io.BytesIO(data[:]).read, reply.get("sizes", ())))
 
     def family(self, family: str) -> list[str]:
         """The names of its newest entries."""
-        return self._ask("family", Address(family, ""))[1].decode().split()
+        return self._ask("family", Address(family, ""))[1][:].decode().split()
 
-    def put(self, address: Address, data: bytes, *, replace: bool) -> None:
+    def put(self, address: Address, data: Data, *, replace: bool) -> None:
         """Returns once the helper has the bytes."""
         global _flushes_for
         self._is_flushed = False
@@ -184,6 +165,12 @@ class Remote:
         if workers is not None and _flushes_for != os.getpid():  # its workers skip atexit
             _flushes_for = os.getpid()
             workers.Finalize(None, _flush, exitpriority=0)
+        if not isinstance(data, bytes) and data.file is None:
+            try:
+                data = spool.to_file(data.chunks(), self._settings.dir or "")
+            except (OSError, BadEntry) as error:
+                self.warn(f"a large entry is not uploaded to {self.name} ({cause(error)}).")
+                return
         self._ask("put", address, data, replace=replace)
 
     def remove(self, address: Address) -> None:
@@ -217,27 +204,32 @@ class Remote:
         warn_once(("remote", self.name), message)
 
     def _ask(
-        self, op: str, address: Address, data: bytes = b"", **more: object
-    ) -> tuple[wire.Message, bytes]:
+        self, op: str, address: Address, data: Data = b"", **more: object
+    ) -> tuple[wire.Message, Data]:
         with self._exchange({"op": op, "address": address.name, **more}, data, 0) as answer:
             return answer[1:]
 
     @contextlib.contextmanager
     def _exchange(
-        self, request: wire.Message, data: bytes, wait: float
-    ) -> Iterator[tuple[socket.socket | None, wire.Message, bytes]]:
-        """The helper keeps the deadlines. Ours only guards against a helper that has frozen."""
-        connection, answer = None, b""
+        self, request: wire.Message, data: Data, wait: float
+    ) -> Iterator[tuple[socket.socket | None, wire.Message, Data]]:
+        """The helper keeps the time limits. Ours only guards against a helper that has frozen."""
+        connection = None
+        answer: Data = b""
+        is_wanted = request.get("address") not in self._too_slow
         reply: wire.Message = {}
         try:
             try:
-                if request["op"] in ("put", "flush") or time.monotonic() >= self._quiet_until:
+                if request["op"] in ("put", "flush") or (
+                    is_wanted and time.monotonic() >= self._quiet_until
+                ):
                     patience = min(wait, 1e8) + 4 * self._settings.remote_timeout + 2
                     connection = self._connect(patience)
                 if connection is not None:
                     _connections.add(connection)
                     wire.send(connection, request, data)
-                    reply, answer = wire.receive(connection)
+                    reply, answer = self._await(connection, request, patience)
+                if reply:
                     self.trouble, self.failure = reply["trouble"], reply["failure"]
                     self._quiet_until = time.monotonic() + QUIET_FOR if self.trouble else 0.0
             except OSError as error:
@@ -249,6 +241,21 @@ class Remote:
             if connection is not None:
                 _connections.discard(connection)
                 connection.close()
+
+    def _await(
+        self, connection: socket.socket, request: wire.Message, patience: float
+    ) -> tuple[wire.Message, Data]:
+        """A download that trickles gets as long as another process's compile would."""
+        end = time.monotonic() + patience + self._settings.lock_timeout
+        while (answer := wire.receive(connection))[0].get("busy"):
+            if time.monotonic() > end:
+                self._too_slow.add(request["address"])
+                self.warn(
+                    f"not waiting any longer for an entry from {self.name} "
+                    "(KERNELCACHE_LOCK_TIMEOUT). It is compiled instead."
+                )
+                return {}, b""
+        return answer
 
     def _connect(self, timeout: float) -> socket.socket | None:
         helper = self._helper

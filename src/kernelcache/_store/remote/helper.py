@@ -7,22 +7,27 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from typing import NoReturn
 
-from kernelcache._host.settings import Settings, parse_remote
+from kernelcache._host.settings import Settings, parse_remote, parse_token
+from kernelcache._model.blob import Data
 from kernelcache._model.errors import BadEntry
 from kernelcache._model.key import Address
+from kernelcache._store.network.failures import Unavailable
+from kernelcache._store.network.watch import LAST_RESORT, in_background
 from kernelcache._store.remote import wire
 from kernelcache._store.remote.ahead import Ahead
-from kernelcache._store.remote.backend import Unavailable, in_background
 from kernelcache._store.remote.lease import RENEW_EVERY, Lease
 from kernelcache._store.remote.link import READ, WRITE, Link
 from kernelcache._store.remote.reader import Reader
 from kernelcache._store.remote.similar import Similar
 from kernelcache._store.remote.uploads import Uploads
 
-# How long it goes on uploading for a job that has ended.
-MAX_AFTERLIFE = 60.0
+# How long its last try may take, for a job that has ended while the remote was paused.
+MAX_LAST_TRY = 60.0
+# So often it tells a waiting job that it is still at work.
+BUSY_EVERY = 0.5
 
 
 class Helper:
@@ -35,6 +40,28 @@ class Helper:
         self._uploads = Uploads(self._link)
         self._held: set[Lease] = set()
         self._ending: set[Lease] = set()
+        self._waiting: set[socket.socket] = set()
+        self._guard = threading.Lock()
+        in_background(self._tell_those_waiting)
+
+    def _tell_those_waiting(self) -> None:
+        while True:
+            time.sleep(BUSY_EVERY)
+            with self._guard:
+                for connection in self._waiting:
+                    with contextlib.suppress(OSError):
+                        wire.send(connection, {"busy": True})
+
+    @contextlib.contextmanager
+    def _busy(self, connection: socket.socket) -> Iterator[None]:
+        """A job takes a silent helper for frozen, and a download may be long."""
+        with self._guard:
+            self._waiting.add(connection)
+        try:
+            yield
+        finally:
+            with self._guard:
+                self._waiting.remove(connection)
 
     def serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):  # the job has ended
@@ -47,7 +74,8 @@ class Helper:
                 self._lease(connection, address, request["timeout"])
                 return
             try:
-                answer = self._answer(request, address, data)
+                with self._busy(connection):
+                    answer = self._answer(request, address, data)
             except (Unavailable, BadEntry):
                 answer = {}, b""
             self._reply(connection, *answer)
@@ -59,20 +87,20 @@ class Helper:
                 names = " ".join(address.name for address in addresses).encode()
                 self._control.send(names, socket.MSG_DONTWAIT)
 
-    def _reply(self, connection: socket.socket, reply: wire.Message, data: bytes = b"") -> None:
+    def _reply(self, connection: socket.socket, reply: wire.Message, data: Data = b"") -> None:
         link = self._link
         state = {"warning": link.warning, "trouble": link.trouble, "failure": link.failure}
         wire.send(connection, reply | state, data)
 
     def _answer(
-        self, request: wire.Message, address: Address, data: bytes
-    ) -> tuple[wire.Message, bytes]:
+        self, request: wire.Message, address: Address, data: Data
+    ) -> tuple[wire.Message, Data]:
         reader, link, entry = self._reader, self._link, None
         reply: wire.Message = {}
         match request["op"]:
             case "get":
                 answer = reader.fetch(address)
-                reply, entry = {"damage": answer.damage}, answer.entry
+                reply, entry = {"damage": answer.damage, "failed": answer.failure}, answer.entry
                 if entry and answer.is_usable and answer.was_downloaded:
                     self._ahead.note_hit(entry)
             case "similar":
@@ -94,7 +122,8 @@ class Helper:
     def _lease(self, connection: socket.socket, address: Address, timeout: float | None) -> None:
         """Held until the job says so or dies, and until what it stored is uploaded."""
         lease = Lease(self._reader, address)
-        lease.acquire(timeout)
+        with self._busy(connection):
+            lease.acquire(timeout)
         if lease.has_arrived:
             self._announce([address])
         reply = {"held": lease.is_held, "waited": lease.waited and lease.waited.name}
@@ -110,8 +139,7 @@ class Helper:
                     lease.renew()
                 self._ending.add(lease)
                 wire.send(connection, {})
-            stored = self._uploads.added
-            while not self._uploads.wait(stored, RENEW_EVERY):
+            while not self._uploads.wait(RENEW_EVERY, address):
                 lease.renew()
             lease.release()
         finally:
@@ -119,19 +147,23 @@ class Helper:
             self._ending.discard(lease)
 
     def _flush(self, timeout: float) -> bool:
-        """Gives up early on a remote that makes no progress."""
-        uploads, patience = self._uploads, self._link.timeout + 0.25
-        end, stored = time.monotonic() + timeout, uploads.added
-        while uploads.done < stored and self._link.allows(WRITE):
-            if not uploads.wait(uploads.done + 1, min(patience, end - time.monotonic())):
-                return False
-        end = min(end, time.monotonic() + patience)
+        """A remote that falls silent is paused, which ends the wait early."""
+        end = time.monotonic() + timeout
+        if not self._uploads.wait(timeout):
+            return False
+        end = min(end, time.monotonic() + 2 * self._link.timeout)
         while self._ending and self._link.allows(WRITE) and time.monotonic() < end:
             time.sleep(0.002)
         return True
 
     def finish(self) -> None:
-        self._uploads.wait(self._uploads.added, MAX_AFTERLIFE)
+        """Uploads that are moving go on, however long the job has been gone."""
+        self._uploads.wait(LAST_RESORT)
+        ending = threading.Thread(target=self._end, daemon=True)
+        ending.start()
+        ending.join(MAX_LAST_TRY)
+
+    def _end(self) -> None:
         self._uploads.last_try()
         while self._held:
             time.sleep(0.01)
@@ -163,6 +195,7 @@ def _accept(control: socket.socket) -> socket.socket | None:
 def _start(connection: socket.socket, control: socket.socket) -> Helper | None:
     given, _ = wire.receive(connection)
     given |= {"remote": parse_remote(given["remote"]), "trusted_keys": tuple(given["trusted_keys"])}
+    given["http_token"] = given["http_token"] and parse_token(given["http_token"])
     try:
         helper, problem = Helper(Settings(**given), control), ""
     except Unavailable as error:
@@ -181,8 +214,6 @@ def main() -> NoReturn:
         if helper is not None:
             while connection := _accept(control):
                 in_background(helper.serve, connection)
-            finishing = threading.Thread(target=helper.finish, daemon=True)
-            finishing.start()
-            finishing.join(MAX_AFTERLIFE)
+            helper.finish()
     finally:
         os._exit(0)  # requests that hang must not keep it alive

@@ -13,7 +13,8 @@ import time
 
 from kernelcache._model.key import Address
 from kernelcache._store.local.lock import Got
-from kernelcache._store.remote.backend import LEASE_EXPIRY, Held, Unavailable
+from kernelcache._store.network.failures import Unavailable
+from kernelcache._store.remote.backend import LEASE_EXPIRY, Held
 from kernelcache._store.remote.link import LEASE, READ, WRITE
 from kernelcache._store.remote.reader import Reader
 
@@ -25,6 +26,8 @@ MAX_HOLDERS = 2
 FIRST_POLL, SLOWEST_POLL = 0.1, 2.0
 # A lease that is this old by our clock has expired, even if the clocks disagree somewhat.
 SURELY_EXPIRED = 120.0
+# What a holder writes in a lease that the store will not delete.
+RELEASED = "released"
 
 
 class Lease:
@@ -71,7 +74,7 @@ class Lease:
         """Until this holder is done. Returns the lease if it has expired instead."""
         holder, changed, pause = held.text.partition(" ")[0], time.monotonic(), FIRST_POLL
         while (now := time.monotonic()) - changed < LEASE_EXPIRY:
-            if time.time() - held.written > SURELY_EXPIRED:
+            if held.text == RELEASED or time.time() - held.written > SURELY_EXPIRED:
                 break
             if now >= deadline:
                 self.waited = Got.TIMED_OUT
@@ -100,5 +103,13 @@ class Lease:
 
     def release(self) -> None:
         """Tried even during a pause, since others are waiting."""
-        with contextlib.suppress(Unavailable):
-            self._link.once(lambda: self._link.backend.release(self._address.name))
+        link, name = self._link, self._address.name
+        try:
+            link.once(lambda: link.backend.release(name))
+        except Unavailable as error:
+            link.warn(
+                f"cannot delete a lease in the remote {link.name} ({error}). Allow deleting, or "
+                "old leases pile up there."
+            )
+            with contextlib.suppress(Unavailable):
+                link.once(lambda: link.backend.renew(name, RELEASED))

@@ -1,7 +1,8 @@
-"""A backend with deadlines, and a pause after each failure.
+"""A backend with time limits, and a pause after each failure.
 
 A paused remote is tried again in the background, and used again only once that has worked.
-So a dead one costs one deadline, however long the job runs.
+So a dead one costs one time limit, however long the job runs. If a request for one entry fails
+while the remote answers others, only that entry goes without.
 """
 
 from __future__ import annotations
@@ -11,25 +12,25 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from kernelcache._host.settings import Secret
 from kernelcache._host.settings.config import Settings
+from kernelcache._model.blob import Data
 from kernelcache._model.errors import BadEntry
 from kernelcache._model.key import Address
-from kernelcache._store.remote.backend import (
-    Backend,
-    Listed,
-    Unavailable,
-    described,
-    in_background,
-)
+from kernelcache._store.local import spool
+from kernelcache._store.local.directory import default_path
+from kernelcache._store.network.failures import Late, Unavailable, described
+from kernelcache._store.network.watch import Watch, in_background, unseen_time, watched
+from kernelcache._store.remote.backend import Backend, Listed, NoListing
 
 _T = TypeVar("_T")
 
 FIRST_PAUSE, LONGEST_PAUSE = 5.0, 300.0
-# Bytes a second. Off the job's path, a transfer gets this much longer than a request.
-SLOWEST_RATE = 128 << 10
+# Each silent entry costs the job a time limit, so after this many the remote itself is blamed.
+MAX_SILENT_ENTRIES = 3
+# No job waits for an upload, so a server that answers other requests gets this long for one.
+PATIENCE_FOR_UPLOADS = 30.0
 
 # Each fails by itself: credentials may only read, and a store may lack conditional writes.
 READ, WRITE, LEASE = "read from", "write to", "take a lease on"
@@ -43,8 +44,8 @@ _ADVICE = {
 _NOWHERE = Address("0" * 16, "0" * 64)
 
 
-class Late(Unavailable):
-    pass
+class EntryFailed(Unavailable):
+    """The remote works, but not for this entry."""
 
 
 class Link:
@@ -52,55 +53,95 @@ class Link:
 
     def __init__(self, settings: Settings) -> None:
         assert settings.remote is not None
-        self._url = settings.remote
+        self._url, self._folder = settings.remote.text, settings.dir or default_path()
         self.name = str(settings.remote)
         self.timeout = settings.remote_timeout
         self.writes = settings.remote_mode == "readwrite"
-        self.backend = _open_backend(
-            self._url, writes=self.writes, checks_signatures=bool(settings.trusted_keys)
-        )
+        self.backend = _open_backend(self._url, settings)
         self.warning = ""
         self._paused: dict[str, str] = {}
         self._pauses: dict[str, tuple[float, float]] = {}  # the last one's start and length
+        self._silent_entries = 0
         self._guard = threading.Lock()
 
-    def deadline_for(self, size: int) -> float:
-        return self.timeout + size / SLOWEST_RATE
+    def warn(self, message: str) -> None:
+        """The job hears the first."""
+        self.warning = self.warning or message
 
-    def once(self, request: Callable[[], _T], deadline: float | None = None) -> _T:
-        """One request, paused or not. A thread makes it, for a hung mount has no timeout."""
-        done = threading.Event()
-        outcome: list[Any] = [None, None]
+    def limit_for_upload(self, size: int) -> float:
+        return self.timeout + unseen_time(size)
 
-        def make() -> None:
-            try:
-                outcome[0] = request()
-            except BaseException as error:  # a panic in Rust is no Exception
-                outcome[1] = error
-            done.set()
+    def get(self, address: Address) -> Data | None:
+        """A request, for `once` or `transfer` to make."""
+        chunks = self.backend.read(address)
+        return None if chunks is None else spool.collect(watched(chunks), self._folder)
 
-        in_background(make)
-        if not done.wait(self.timeout if deadline is None else deadline):
-            raise Late(f"no answer in {max(deadline or 0, self.timeout):.2g} s")
-        if isinstance(outcome[1], BadEntry):
-            raise outcome[1]
-        if outcome[1] is not None:
-            raise Unavailable(described(outcome[1], self._url))
-        result: _T = outcome[0]
-        return result
+    def once(self, request: Callable[[], _T], limit: float | None = None) -> _T:
+        """One request, paused or not. It fails after `limit` seconds of silence."""
+        return self._result(Watch(request), limit or self.timeout)
 
-    def call(self, use: str, request: Callable[[], _T], deadline: float | None = None) -> _T:
+    def _result(self, watch: Watch[_T], limit: float) -> _T:
+        try:
+            return watch.result(limit)
+        except (Late, BadEntry, NoListing):
+            raise
+        except BaseException as error:
+            if error is not watch.error:  # Ctrl-C
+                raise
+            raise Unavailable(described(error, self._url)) from None
+
+    def call(self, use: str, request: Callable[[], _T]) -> _T:
+        """A request whose failure pauses the remote."""
+        self._require(use)
+        try:
+            return self.once(request)
+        except Unavailable as error:
+            self._fail(use, error)
+            raise
+
+    def transfer(
+        self,
+        use: str,
+        request: Callable[[], _T],
+        limit: float | None = None,
+        is_moving: Callable[[], object] = object,
+    ) -> _T:
+        """A request for one entry. If it fails, a probe tells whether the remote is to blame.
+
+        `is_moving` is called now and then while a slow transfer goes on.
+        """
+        self._require(use)
+        watch, probe, limit = Watch(request), None, limit or self.timeout
+        # The probe starts early, so that a dead remote does not cost a second time limit.
+        while not watch.done.wait(self.timeout / 4) and watch.silent_for < limit:
+            if watch.has_moved:
+                is_moving()
+            if probe is None and watch.silent_for >= self.timeout / 2:
+                probe = Watch(lambda: self._probe(use))
+            if use == WRITE and _has_worked(probe):
+                limit = max(limit, PATIENCE_FOR_UPLOADS)
+        try:
+            return self._result(watch, limit)
+        except Unavailable as error:
+            if isinstance(error, Late):
+                self._silent_entries += 1
+            else:
+                probe = Watch(lambda: self._probe(use))
+                probe.done.wait(self.timeout)
+            if _has_worked(probe) and self._silent_entries < MAX_SILENT_ENTRIES:
+                raise EntryFailed(str(error)) from None
+            self._silent_entries = 0
+            self._fail(use, error)
+            raise
+
+    def _require(self, use: str) -> None:
         if not self.allows(use):
             raise Unavailable(self._paused.get(use, "it is paused"))
-        try:
-            return self.once(request, deadline)
-        except Unavailable as error:
-            self.warning = self.warning or (
-                f"cannot {use} the remote {self.name} ({error}). {_ADVICE[use]}"
-            )
-            for paused in _ADVICE if isinstance(error, Late) else [use]:
-                self._pause(paused, str(error))
-            raise
+
+    def _fail(self, use: str, error: Unavailable) -> None:
+        self.warn(f"cannot {use} the remote {self.name} ({error}). {_ADVICE[use]}")
+        for paused in _ADVICE if isinstance(error, Late) else [use]:
+            self._pause(paused, str(error))
 
     def listing(self, family: str | None = None) -> Iterator[Listed]:
         pages = self.backend.pages(family)
@@ -125,14 +166,18 @@ class Link:
 
     def probe(self, use: str) -> None:
         """A request of this kind that leaves nothing behind."""
+        self.once(lambda: self._probe(use), self.timeout * (1 if use == READ else 2))
+
+    def _probe(self, use: str) -> None:
         backend, name = self.backend, f"probe-{os.urandom(8).hex()}"
         if use == READ:
-            self.once(lambda: backend.get(_NOWHERE))
+            self.get(_NOWHERE)
             return
-        self.once(
-            lambda: backend.claim(name, "", None) if use == LEASE else backend.renew(name, "")
-        )
-        self.once(lambda: backend.release(name))
+        if use == LEASE:
+            backend.claim(name, "", None)
+        else:
+            backend.renew(name, "")
+        backend.release(name)
 
     def _pause(self, use: str, why: str) -> None:
         with self._guard:
@@ -156,21 +201,31 @@ class Link:
             return
 
 
-def _open_backend(url: Secret, *, writes: bool, checks_signatures: bool) -> Backend:
+def _has_worked(probe: Watch[None] | None) -> bool:
+    return probe is not None and probe.done.is_set() and probe.error is None
+
+
+def _open_backend(url: str, settings: Settings) -> Backend:
     """Makes no request. Raises Unavailable."""
-    scheme = url.text.partition("://")[0]
+    scheme = url.partition("://")[0]
+    writes, checks_signatures = settings.remote_mode == "readwrite", bool(settings.trusted_keys)
     try:
         if scheme == "file":
-            from kernelcache._store.remote.mount import Mount
+            from kernelcache._store.remote.backends.mount import Mount
 
-            return Mount(url.text, writes=writes, checks_signatures=checks_signatures)
+            return Mount(url, writes=writes, checks_signatures=checks_signatures)
+        if scheme.startswith("http"):
+            from kernelcache._store.remote.backends.webdav import WebDav
+
+            token = settings.http_token and settings.http_token.text
+            return WebDav(url, token, checks_signatures=checks_signatures)
         if scheme.startswith("redis"):
-            from kernelcache._store.remote.redis_server import RedisServer
+            from kernelcache._store.remote.backends.redis_server import RedisServer
 
-            return RedisServer(url.text, writes=writes)
-        from kernelcache._store.remote.objects import ObjectStore
+            return RedisServer(url, writes=writes)
+        from kernelcache._store.remote.backends.objects import ObjectStore
 
-        return ObjectStore(url.text)
+        return ObjectStore(url)
     except ImportError:
         library = "redis" if scheme.startswith("redis") else "obstore"
         raise Unavailable(f"{scheme}:// needs a library: pip install {library}") from None

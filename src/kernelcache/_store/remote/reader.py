@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kernelcache._host.settings.config import Settings
@@ -13,15 +14,19 @@ from kernelcache._model.errors import BadEntry
 from kernelcache._model.key import Address
 from kernelcache._store import signing
 from kernelcache._store.local.lock import Got
-from kernelcache._store.remote.link import READ, Link
+from kernelcache._store.network.watch import LAST_RESORT
+from kernelcache._store.remote.link import READ, EntryFailed, Link
 from kernelcache._store.tiers import Store, directory_of
 
 # One miss looks several times in a row. Whoever goes on to compile looks afresh.
 REMEMBERED_FOR = 1.0
 # No job waits for a batch: it asks by itself when it has waited for a lock in vain.
 BATCH_TIMEOUT = 30.0
-# Compiles lock the offsets below this one.
-_FETCH_LOCKS = 1 << 61
+# A miss asks several times, and an entry that the remote fails to send must cost one time limit.
+FAILURE_REMEMBERED_FOR = 60.0
+# Compiles lock the offsets below these. Whoever asks the remote for an entry holds the first kind
+# of lock, and takes the second too while a slow download is moving.
+_FETCH_LOCKS, _MOVING_LOCKS = 1 << 61, 1 << 62
 
 
 class Answer(NamedTuple):
@@ -31,6 +36,7 @@ class Answer(NamedTuple):
     is_usable: bool = False
     damage: str = ""
     was_downloaded: bool = False
+    failure: str = ""
 
 
 class Reader:
@@ -39,6 +45,7 @@ class Reader:
         self.store = Store(directory_of(settings), settings)
         self.keys = signing.Keys(settings)
         self.downloaded: set[Address] = set()
+        self._failed: dict[Address, tuple[float, Answer]] = {}
         self._recent: dict[Address, tuple[float, Answer]] = {}
 
     def fetch(self, address: Address, *, afresh: bool = False) -> Answer:
@@ -47,16 +54,24 @@ class Reader:
         when, answer = self._recent.get(address, (-REMEMBERED_FOR, Answer()))
         if not afresh and started - when < REMEMBERED_FOR:
             return answer
-        with self.host_lock(address.digest, 0.75 * timeout) as got:
-            here = self._local(address)
-            if here is not None:
+        when, answer = self._failed.get(address, (-FAILURE_REMEMBERED_FOR, Answer()))
+        if started - when < FAILURE_REMEMBERED_FOR:
+            return answer
+        with contextlib.ExitStack() as locks:
+            got = locks.enter_context(self.host_lock(address.digest, 0.75 * timeout))
+            if got is Got.TIMED_OUT:
+                with self.host_lock(address.digest, LAST_RESORT, _MOVING_LOCKS):
+                    pass
+            if (here := self._local(address)) is not None:
                 return Answer(here, is_usable=True)
-            waited = time.monotonic() - started
             # Another rank has just asked in vain. After a long wait, it may have had no answer.
-            if got is Got.AFTER_WAITING and not afresh and waited < timeout / 8:
+            if got is Got.AFTER_WAITING and not afresh and time.monotonic() - started < timeout / 8:
                 answer = Answer()
             else:
-                answer = self.download(address, timeout - waited)
+                moving = self.host_lock(address.digest, None, _MOVING_LOCKS)
+                answer = self._download(
+                    address, functools.cache(lambda: locks.enter_context(moving))
+                )
             entry = answer.entry if answer.is_usable else None
             if entry and self.store.put(address, signing.as_copy(entry)):
                 self.forget(address)
@@ -69,7 +84,7 @@ class Reader:
         return answer
 
     def fetch_many(self, addresses: list[Address]) -> list[Entry]:
-        """Of those that are neither here nor on their way. Raises Unavailable.
+        """Of the small ones that are neither here nor on their way. Raises Unavailable.
 
         One thread does all but the requests: many would spend their time passing the GIL on.
         """
@@ -95,15 +110,19 @@ class Reader:
     def forget(self, address: Address) -> None:
         self._recent.pop(address, None)
 
-    def download(self, address: Address, deadline: float | None = None) -> Answer:
+    def _download(self, address: Address, is_moving: Callable[[], object]) -> Answer:
+        link = self.link
         try:
-            data = self.link.call(READ, lambda: self.link.backend.get(address), deadline)
+            data = link.transfer(READ, lambda: link.get(address), is_moving=is_moving)
             if data is None:
                 return Answer()
             entry = Entry(data, address)
         except BadEntry as error:
             self.downloaded.add(address)
             return Answer(damage=str(error))
+        except EntryFailed as error:
+            self._failed[address] = (time.monotonic(), answer := Answer(failure=str(error)))
+            return answer
         self.downloaded.add(address)
         return Answer(entry, self.keys.objection(entry) is None, was_downloaded=True)
 
@@ -115,12 +134,14 @@ class Reader:
         return None
 
     @contextlib.contextmanager
-    def host_lock(self, digest: str, timeout: float | None) -> Iterator[Got | None]:
+    def host_lock(
+        self, digest: str, timeout: float | None, kind: int = _FETCH_LOCKS
+    ) -> Iterator[Got | None]:
         """Yields None where the cache folder has no locks."""
         lock, got = None, None
         try:
             with contextlib.suppress(OSError):
-                lock = self.store.directory.lock(_FETCH_LOCKS + int(digest[-15:], 16))
+                lock = self.store.directory.lock(kind + int(digest[-15:], 16))
                 got = lock.acquire(timeout)
             yield got
         finally:

@@ -6,13 +6,13 @@ import contextlib
 
 from kernelcache._model.key import ARGUMENTS_LENGTH, Address
 from kernelcache._store.local.neighbours import MAX_READ
-from kernelcache._store.remote.backend import Listed
+from kernelcache._store.remote.backend import MAX_BATCHED, Listed
 from kernelcache._store.remote.headers import read_starts
 from kernelcache._store.remote.link import READ
 from kernelcache._store.remote.reader import Reader
 
 # A signature covers a whole entry, so with trusted keys a header alone will not do.
-_MAX_WHOLE, _MAX_WHOLE_SIZE = 4, 2 << 20
+_MAX_WHOLE = 4
 
 
 class Similar:
@@ -30,7 +30,7 @@ class Similar:
         arguments = address.digest[:ARGUMENTS_LENGTH]
         chosen = [item for item in others if item.address.digest.startswith(arguments)] or others
         if self._needs_whole:
-            chosen = [item for item in chosen if item.size <= _MAX_WHOLE_SIZE][:_MAX_WHOLE]
+            chosen = [item for item in chosen if item.size <= MAX_BATCHED][:_MAX_WHOLE]
         chosen = chosen[:MAX_READ]
         if new := [item for item in chosen if item.address not in self._read]:
             self._read.update(dict.fromkeys((item.address for item in new), b""))

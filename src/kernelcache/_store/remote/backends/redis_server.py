@@ -8,6 +8,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 import time
 import urllib.parse
@@ -20,12 +21,18 @@ from redis.exceptions import MasterDownError, ReadOnlyError
 from redis.retry import Retry
 
 from kernelcache._host.settings.quantities import parse_age
+from kernelcache._model.blob import Data
 from kernelcache._model.key import Address
 from kernelcache._store.local.directory import ENTRIES
-from kernelcache._store.remote.backend import LAST_RESORT, LEASE_EXPIRY, LEASES, Held, Listed
+from kernelcache._store.network.watch import LAST_RESORT, watched
+from kernelcache._store.remote.backend import LEASE_EXPIRY, LEASES, MAX_BATCHED, Held, Listed
 
 DEFAULT_EXPIRY = "30d"
 _PAGE = 1000
+# A range doubles while it takes less than _QUICK seconds. Most entries fit in the first.
+_FIRST_RANGE, _LARGEST_RANGE, _QUICK = 256 << 10, 4 << 20, 0.25
+# What a killed writer has sent of a large entry goes after this many milliseconds.
+_UNFINISHED_FOR = 3_600_000
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -92,14 +99,30 @@ class RedisServer:
     def _lease(self, name: str) -> str:
         return f"{self._prefix}:{LEASES}:{name}"
 
-    def get(self, address: Address) -> bytes | None:
-        return self.get_many([address])[0]
+    def read(self, address: Address) -> Iterator[bytes] | None:
+        (start,) = self._use([address], _FIRST_RANGE)
+        return self._ranges(self._entry(address), start) if start else None
+
+    def _ranges(self, key: str, chunk: bytes) -> Iterator[bytes]:
+        """Redis answers a command all at once, so a range must be short enough to show movement."""
+        at, size, wanted = 0, _FIRST_RANGE, 2 * _FIRST_RANGE
+        while len(chunk) == size:
+            yield chunk
+            at, size, started = at + size, wanted, time.monotonic()
+            chunk = self._client.getrange(key, at, at + size - 1)
+            is_quick = time.monotonic() - started < _QUICK
+            wanted = min(2 * size, _LARGEST_RANGE) if is_quick else max(size // 2, _FIRST_RANGE)
+        yield chunk
+
+    def get_many(self, addresses: list[Address]) -> list[bytes | None]:
+        return [start or None for start in self._use(addresses, MAX_BATCHED)]
 
     @_following_failover
-    def get_many(self, addresses: list[Address]) -> list[bytes | None]:
+    def _use(self, addresses: list[Address], size: int) -> list[bytes]:
+        """The first `size` bytes of each entry."""
         batch = self._client.pipeline(transaction=False)
         for address in addresses:
-            batch.get(self._entry(address))
+            batch.getrange(self._entry(address), 0, size - 1)
         if self._writes:  # what is in use stays
             for address in addresses:
                 batch.pexpire(self._entry(address), self._expiry_ms)
@@ -122,14 +145,33 @@ class RedisServer:
         return bool(self._client.exists(self._entry(address)))
 
     @_following_failover
-    def put(self, address: Address, data: bytes) -> None:
+    def put(self, address: Address, data: Data) -> None:
         family, now = self._family(address.family), time.time()
         batch = self._client.pipeline(transaction=False)
-        batch.set(self._entry(address), data, px=self._expiry_ms)
+        if isinstance(data, bytes):
+            batch.set(self._entry(address), data, px=self._expiry_ms)
+        else:
+            batch.rename(self._sent(data.chunks()), self._entry(address))
+            batch.pexpire(self._entry(address), self._expiry_ms)
         batch.zadd(family, {address.digest: now})
         batch.zremrangebyscore(family, 0, now - self._expiry_ms / 1000)
         batch.pexpire(family, self._expiry_ms)
         _checked(batch.execute(raise_on_error=False))
+
+    def _sent(self, chunks: Iterable[bytes]) -> str:
+        """A new key that holds them. The server refuses a value over 512 MiB by default."""
+        key, at = f"{self._prefix}:uploads-v1:{os.urandom(8).hex()}", 0
+        try:
+            for chunk in watched(chunks):
+                batch = self._client.pipeline(transaction=False)
+                # Unlike APPEND, this does no harm if it is sent again on a new connection.
+                batch.setrange(key, at, chunk).pexpire(key, _UNFINISHED_FOR)
+                at += len(chunk)
+                _checked(batch.execute(raise_on_error=False))
+        except redis.ResponseError:
+            self._client.delete(key)
+            raise
+        return key
 
     @_following_failover
     def remove(self, address: Address) -> None:
@@ -139,12 +181,12 @@ class RedisServer:
     def pages(self, family: str | None = None) -> Iterator[list[Listed]]:
         if family:
             newest = self._client.zrevrange(self._family(family), 0, _PAGE - 1)
-            yield self._listed(f"{family}-{key.decode('latin-1')}" for key in newest)
+            yield self._listed(f"{family}-{os.fsdecode(key)}" for key in newest)
             return
         cursor = None
         while cursor != 0:
             cursor, keys = self._client.scan(cursor or 0, f"{self._prefix}:{ENTRIES}:*", _PAGE)
-            yield self._listed(key.decode("latin-1").rpartition(":")[2] for key in keys)
+            yield self._listed(os.fsdecode(key).rpartition(":")[2] for key in keys)
 
     def _listed(self, names: Iterable[str]) -> list[Listed]:
         found = list(filter(None, map(Address.parse, names)))
@@ -159,7 +201,7 @@ class RedisServer:
     @_following_failover
     def lease(self, name: str) -> Held | None:
         text = self._client.get(self._lease(name))
-        return None if text is None else Held(text.decode("latin-1"), time.time())
+        return None if text is None else Held(os.fsdecode(text), time.time())
 
     @_following_failover
     def claim(self, name: str, text: str, expired: Held | None) -> bool:

@@ -7,13 +7,19 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from kernelcache._model import blob
+from kernelcache._model.blob import Data
+from kernelcache._model.entry import check_size, chunks
 from kernelcache._model.key import Address
 from kernelcache._store.local import listing
-from kernelcache._store.local.directory import ENTRIES, Directory, open_afresh
-from kernelcache._store.remote.backend import LEASES, Held, Listed, Unavailable, each
+from kernelcache._store.local.directory import ENTRIES, TOUCH_INTERVAL, Directory, open_afresh
+from kernelcache._store.network.failures import Unavailable
+from kernelcache._store.network.watch import watched
+from kernelcache._store.remote.backend import LEASES, Held, Listed, each, get_each
 
 
 class Mount:
@@ -28,11 +34,21 @@ class Mount:
             raise Unavailable(f"{distrust}, so its code could be anyone's")
         return self._folder
 
-    def get(self, address: Address) -> bytes | None:
-        return self._directory.read(Directory.relative(address), touch=self._writes)
+    def read(self, address: Address) -> Iterable[bytes] | None:
+        path = f"{self._directory.path}/{Directory.relative(address)}"
+        try:
+            file = blob.OpenFile(open_afresh(path, os.O_RDONLY | os.O_NONBLOCK))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        status = os.fstat(file.descriptor)
+        check_size(status.st_size)
+        if self._writes and time.time() - status.st_mtime > TOUCH_INTERVAL:
+            with contextlib.suppress(OSError):  # it may belong to another user
+                os.utime(file.descriptor)
+        return blob.of_file(file).chunks()
 
     def get_many(self, addresses: list[Address]) -> list[bytes | None]:
-        return each(self.get, addresses)
+        return get_each(self, addresses)
 
     def get_starts(self, wanted: list[tuple[Address, int]]) -> list[bytes]:
         folder = self._directory.path
@@ -50,8 +66,9 @@ class Mount:
     def has(self, address: Address) -> bool:
         return self._directory.has(address)
 
-    def put(self, address: Address, data: bytes) -> None:
-        self._directory.put(address, data)
+    def put(self, address: Address, data: Data) -> None:
+        with self._directory.replacing(Directory.relative(address)) as file:
+            file.writelines(watched(chunks(data)))
 
     def remove(self, address: Address) -> None:
         self._directory.remove(address)
@@ -67,10 +84,8 @@ class Mount:
 
     def lease(self, name: str) -> Held | None:
         try:
-            with open(
-                open_afresh(f"{self._directory.path}/{LEASES}/{name}"), encoding="latin-1"
-            ) as file:
-                return Held(file.read(1024), os.fstat(file.fileno()).st_mtime)
+            with open(open_afresh(f"{self._directory.path}/{LEASES}/{name}"), "rb") as file:
+                return Held(os.fsdecode(file.read(1024)), os.fstat(file.fileno()).st_mtime)
         except FileNotFoundError:
             return None
 

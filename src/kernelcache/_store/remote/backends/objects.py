@@ -1,9 +1,7 @@
-"""S3, Google Cloud Storage and Azure, through obstore.
+"""S3, Google Cloud Storage and Azure.
 
-    <path>/entries-v1/<family>/<key>
-    <path>/leases-v1/<family>-<key>
-
-Once obstore has made a request, it hangs in a forked child. So no job may import this.
+<path>/entries-v1/<family>/<key>
+<path>/leases-v1/<family>-<key>
 """
 
 from __future__ import annotations
@@ -12,19 +10,18 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from datetime import timedelta
 from typing import Any
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, PreconditionError
 
-from kernelcache._model.entry import MAX_ENTRY_SIZE
-from kernelcache._model.errors import BadEntry
+from kernelcache._model.blob import Data
+from kernelcache._model.entry import check_size
 from kernelcache._model.key import Address
 from kernelcache._store.local.directory import ENTRIES
-from kernelcache._store.remote.backend import LAST_RESORT, LEASES, Held, Listed, each
+from kernelcache._store.network import clouds
+from kernelcache._store.remote.backend import LEASES, Held, Listed, each, get_each
 
-_CLOUDS = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}
 _MAX_LEASE_SIZE = 1024
 
 
@@ -34,31 +31,20 @@ def _path(address: Address) -> str:
 
 class ObjectStore:
     def __init__(self, url: str) -> None:
-        # As variables, since `client_options` would cancel the user's own, such as a proxy.
-        cloud = _CLOUDS[url.partition("://")[0]]
-        os.environ.setdefault(f"{cloud}_TIMEOUT", f"{LAST_RESORT}s")
-        endpoints = (v for k, v in os.environ.items() if re.match(rf"{cloud}_\w*ENDPOINT", k))
-        # As in the clouds' own tools, naming such an endpoint is consent enough.
-        if any(endpoint.startswith("http://") for endpoint in endpoints):
-            os.environ.setdefault(f"{cloud}_ALLOW_HTTP", "true")
-        # Enough for a dropped connection or a "slow down", and within the first deadline.
-        backoff: Any = {"init_backoff": timedelta(milliseconds=50), "base": 2}
-        retries: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=5), "backoff": backoff}
-        self._store = obstore.store.from_url(url, retry_config=retries)
+        self._store = clouds.open_bucket(url)
 
-    def get(self, address: Address) -> bytes | None:
+    def read(self, address: Address) -> Iterator[bytes] | None:
         try:
             response = obstore.get(self._store, _path(address))
         except FileNotFoundError as error:
             if re.search("NoSuchBucket|ContainerNotFound", str(error)):
                 raise  # or a typing error in the URL would look like an empty remote
             return None
-        if response.meta["size"] > MAX_ENTRY_SIZE:
-            raise BadEntry(f"it is larger than {MAX_ENTRY_SIZE} bytes")
-        return bytes(response.bytes())
+        check_size(response.meta["size"])
+        return clouds.chunks_of(response)
 
     def get_many(self, addresses: list[Address]) -> list[bytes | None]:
-        return each(self.get, addresses)
+        return get_each(self, addresses)
 
     def get_starts(self, wanted: list[tuple[Address, int]]) -> list[bytes]:
         def start(one: tuple[Address, int]) -> bytes:
@@ -77,8 +63,8 @@ class ObjectStore:
             return False
         return True
 
-    def put(self, address: Address, data: bytes) -> None:
-        obstore.put(self._store, _path(address), data, use_multipart=False)
+    def put(self, address: Address, data: Data) -> None:
+        clouds.put(self._store, _path(address), data)
 
     def remove(self, address: Address) -> None:
         self._delete(_path(address))
@@ -95,7 +81,7 @@ class ObjectStore:
         except FileNotFoundError:
             return None
         meta = response.meta
-        text = bytes(response.bytes()).decode("latin-1") if meta["size"] < _MAX_LEASE_SIZE else ""
+        text = os.fsdecode(bytes(response.bytes())) if meta["size"] < _MAX_LEASE_SIZE else ""
         version = f"{meta['e_tag'] or ''} {meta['version'] or ''}"
         return Held(text, meta["last_modified"].timestamp(), version)
 
