@@ -51,7 +51,7 @@ def check(data):
         bundle.Bundle(str(path))
     path.write_bytes(sealed(data))
     opened = bundle.Bundle(str(path))
-    layers._bundle.cache_clear()  # inputs follow each other within a tick of the file's clock
+    layers._bundles.clear()  # inputs follow each other within a tick of the file's clock
     store = SharedStore(Directory(str(cache)), settings()._replace(read_only=(str(path),)))
     for address in opened:
         with contextlib.suppress(BadEntry):

@@ -172,7 +172,7 @@ def clear(yes: bool, dry_run: bool, as_json: bool) -> None:
 @click.option("--repair", is_flag=True, help="Delete damaged entries. They compile when next used.")
 @output.json_option
 def verify(bundle: str | None, repair: bool, as_json: bool) -> None:
-    """Check every entry of the cache, or of BUNDLE. The status is 1 if damage remains."""
+    """Check every entry of the cache, or of a BUNDLE or its URL. The status is 1 if damage remains."""
     if bundle is not None:
         if repair:
             raise click.UsageError("a bundle is never changed, so --repair does not apply")
@@ -204,7 +204,7 @@ def verify(bundle: str | None, repair: bool, as_json: bool) -> None:
 
 def _verify_bundle(path: str, as_json: bool) -> None:
     """With trusted keys set, it checks signatures too."""
-    bundle = tiers.open_bundle(path)
+    bundle = tiers.open_bundle(path, afresh=True)
     problems = tiers.BundleTier(bundle).problems(transfers.checked_keys())
     print_verdict(len(bundle), problems, 0, as_json)
     if problems:

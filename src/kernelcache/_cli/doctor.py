@@ -10,7 +10,7 @@ import click
 
 from kernelcache._cli import fit, output
 from kernelcache._host import environment
-from kernelcache._host.settings import config
+from kernelcache._host.settings import config, urls
 from kernelcache._host.settings.quantities import as_typed
 from kernelcache._model.errors import cause
 from kernelcache._reports.health import checks
@@ -60,7 +60,7 @@ def _plain(value: object) -> object:
         return as_typed(value) if isinstance(value, int) else value
     if isinstance(value, (frozenset, tuple)):
         return list(map(_plain, sorted(value) if isinstance(value, frozenset) else value))
-    return environment.redactor().text(str(value))
+    return environment.redactor().text(urls.shown(str(value)))
 
 
 def _findings() -> list[Finding]:

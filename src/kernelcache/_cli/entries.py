@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import click
 
 from kernelcache._cli import options, output
+from kernelcache._host.settings import urls
 from kernelcache._host.settings.config import settings
 from kernelcache._model.entry import RESULT, Entry
 from kernelcache._reports.entries import folder, tiers
@@ -71,7 +72,7 @@ def _chosen(words: tuple[str, ...], *, of_remote: bool, full: bool) -> Iterable[
     if first and (
         len(words) == 2 or os.path.isfile(first) or re.search(r"/|\.(bundle|kcb)$", first)
     ):
-        found, words = tiers.BundleTier(tiers.open_bundle(first)).listed(), words[1:]
+        found, words = tiers.listed(tiers.named(first)), words[1:]
     else:
         found = tiers.listed(tiers.local())
     matches = matcher(words[0] if words else None)
@@ -86,7 +87,10 @@ def print_rows(found: Iterable[Row], *, every_kind: bool, as_json: bool) -> None
         return
     if not rows:
         click.echo("No entries.", err=True)
-    layers = {row.tier for row in rows} & {*settings().read_only}
+    sources = tuple(map(urls.shown, settings().read_only))
+    layers = {
+        row.tier for row in rows if row.tier in sources or os.path.dirname(row.tier) in sources
+    }
     cells = [
         (
             row.entry[: folder.SHORT_KEY],

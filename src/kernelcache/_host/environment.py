@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from kernelcache._model.redact import Redactor
 
 # Private variables, by which `kernelcache run` and the pytest plugin reach child processes.
+RUN_STARTED = "_KERNELCACHE_RUN_STARTED"  # when `run` asked for the layers that are URLs
 RUN_USES = "_KERNELCACHE_RUN_USES"  # the folders of `run --bundle`
 SETTINGS_FILE = "_KERNELCACHE_SETTINGS_FILE"  # for a child that starts outside the project
 NOT_FROM_FILE = "_KERNELCACHE_NOT_FROM_FILE"  # settings that the project's file must not give

@@ -61,6 +61,6 @@ def _bundled() -> Iterator[entries.Entry]:
     from kernelcache._store import layers
     from kernelcache._store.bundle import Bundle
 
-    for layer in layers.usable(settings().read_only, checks_signatures=False):
+    for layer in layers.usable(settings()):
         for address in itertools.islice(layer, _MAX_ENTRIES) if isinstance(layer, Bundle) else ():
             yield entries.Entry(layer.get(address) or b"", address)

@@ -45,7 +45,7 @@ class SharedStore(Store):
 
     @property
     def _layers(self) -> Iterator[layers.Layer]:
-        return layers.usable(self._settings.read_only, checks_signatures=self._keys.are_required)
+        return layers.usable(self._settings)
 
     def get(self, address: Address) -> Found | None:
         """The first tier with a sound and trusted entry serves. Others' faults explain a miss."""
@@ -85,7 +85,7 @@ class SharedStore(Store):
         return found
 
     def _from_layer(self, layer: layers.Layer, address: Address) -> Found | None:
-        warn = functools.partial(layers.warn, layer.path)
+        warn = functools.partial(layers.warn, layer.name)
         try:
             data = layer.get(address)
             if data is None:
@@ -97,9 +97,10 @@ class SharedStore(Store):
                 if isinstance(error, OSError)
                 else f"is damaged ({error})"
             )
-            warn(f"an entry in {layer.path} {fault}. It is not used.")
-            raise Refused(f"the entry in {layer.path} {fault}") from None
-        self._admit(entry, layer.path, warn)
+            layers.note_damage(layer)
+            warn(f"an entry in {layer.name} {fault}. It is not used.")
+            raise Refused(f"the entry in {layer.name} {fault}") from None
+        self._admit(entry, layer.name, warn)
         return Found(entry, Outcome.DISK_HIT, in_layer=True)
 
     def _from_remote(self, address: Address) -> Found | None:
@@ -132,7 +133,7 @@ class SharedStore(Store):
         return is_stored
 
     def _as_file(self, address: Address, data: Data) -> Data:
-        """The helper takes a large entry as an open file, and the folder's copy saves making one."""
+        """The helper takes a large entry as an open file, such as the folder's own copy."""
         with contextlib.suppress(OSError, BadEntry):
             kept = None if isinstance(data, bytes) else self.directory.get(address)
             if kept and kept[-_TAIL:] == data[-_TAIL:]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from kernelcache._host.settings.config import Settings
 from kernelcache._model.blob import Data
@@ -11,6 +12,7 @@ from kernelcache._model.entry import SHORTCUT, Entry, Header, sources_address, s
 from kernelcache._model.errors import BadEntry, cause
 from kernelcache._model.key import Address
 from kernelcache._store import bundle, signing
+from kernelcache._store.layers import Layer
 from kernelcache._store.tiers import Store, directory_of
 
 
@@ -30,9 +32,10 @@ def with_companions(chosen: Iterable[Address], headers: Mapping[Address, Header]
 
 
 class Transfer:
-    """`problems` says why each entry that was left out was."""
+    """`problems` says why each entry that was left out was. Outgoing entries may lie in `layers`."""
 
-    def __init__(self, now: Settings) -> None:
+    def __init__(self, now: Settings, layers: Sequence[Layer] = ()) -> None:
+        self.layers = layers
         self.directory = directory_of(now)
         self.problems: dict[Address, str] = {}
         self._store = Store(self.directory, now)
@@ -52,13 +55,23 @@ class Transfer:
         data = self.directory.get(address, touch=False)
         return None if data is None else self._checked(address, data, is_local=True)
 
+    def _in_layer(self, layer: Layer, address: Address) -> Entry | None:
+        data = layer.get(address)
+        return None if data is None else self._checked(address, data, is_local=False)
+
     def outgoing(self, address: Address) -> Entry | None:
-        try:
-            return self._local(address)
-        except BadEntry as error:
-            self.problems[address] = str(error)
-        except OSError as error:
-            self.problems[address] = f"it cannot be read ({cause(error)})"
+        """The first copy that a job would use."""
+        problem = ""
+        for read in (self._local, *(functools.partial(self._in_layer, one) for one in self.layers)):
+            try:
+                if entry := read(address):
+                    return entry
+            except BadEntry as error:
+                problem = problem or str(error)
+            except OSError as error:
+                problem = problem or f"it cannot be read ({cause(error)})"
+        if problem:
+            self.problems[address] = problem
         return None
 
     def here(self, address: Address) -> Entry | None:

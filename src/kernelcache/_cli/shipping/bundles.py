@@ -25,11 +25,14 @@ from kernelcache._store.local.directory import Directory
 @transfers.selection_options
 @output.json_option
 def bundle(file: str, as_json: bool, **selection: Any) -> None:
-    """Write the cache, or a part of it, to one file.
+    """Write the cache and its layers, or a part of them, to one file.
 
     NAME is a part of a function's name, or a pattern. Shortcuts go with their entries.
     """
-    transfer = transfers.start()
+    if "://" in file:
+        raise click.UsageError("FILE is a path. `kernelcache publish` then uploads it to a URL.")
+    # A layer does not note use.
+    transfer = transfers.start(with_layers=not selection["used_within"])
     if age := selection["used_within"]:
         _refuse_if_layers_served(transfer.directory, time.time() - age)
     addresses = Selection(**selection).addresses(transfer)
@@ -51,10 +54,10 @@ def _refuse_if_layers_served(directory: Directory, since: float) -> None:
 
 
 @click.command("import")
-@click.argument("file", type=click.Path())
+@click.argument("file", metavar="BUNDLE")
 @output.json_option
 def import_(file: str, as_json: bool) -> None:
-    """Merge a bundle into the cache. The status is 1 if an entry is left out."""
+    """Merge a bundle or its URL into the cache. The status is 1 if an entry is left out."""
     transfer, source = transfers.start(), tiers.open_bundle(file)
     transfers.warn_if_too_much(source.status.st_size, len(source))
     added = 0
@@ -64,8 +67,8 @@ def import_(file: str, as_json: bool) -> None:
             added += transfer.merge(address, read, source.size(address))
     except OSError as error:
         raise output.Failure(
-            f"cannot copy from {file} to {transfer.directory.path} ({cause(error)})."
+            f"cannot copy from {source.name} to {transfer.directory.path} ({cause(error)})."
         ) from None
     present = len(source) - added - len(transfer.problems)
-    said = f"Imported {counted(added, 'entry')} from {file}; {present:,} already here."
+    said = f"Imported {counted(added, 'entry')} from {source.name}; {present:,} already here."
     transfers.finish(transfer, said, {"imported": added, "present": present}, as_json)

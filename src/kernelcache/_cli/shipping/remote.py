@@ -11,13 +11,14 @@ from kernelcache._cli import output
 from kernelcache._cli.output import counted
 from kernelcache._cli.shipping import transfers
 from kernelcache._host.settings import config
-from kernelcache._model.errors import cause
+from kernelcache._model.errors import BadEntry, cause
 from kernelcache._model.key import Address
 from kernelcache._reports.entries.remote_tier import RemoteTier, connected, in_parallel
 from kernelcache._reports.entries.selection import Selection
 from kernelcache._reports.entries.tiers import Stored
 from kernelcache._store import signing
 from kernelcache._store.remote.backend import PARALLEL
+from kernelcache._store.remote.link import WRITE, EntryFailed
 
 _jobs_option = click.option(
     "-j", "--jobs", type=click.IntRange(1, 256), default=PARALLEL, help="Requests at a time."
@@ -30,14 +31,14 @@ _jobs_option = click.option(
 @_jobs_option
 @output.json_option
 def push(force: bool, jobs: int, as_json: bool, **selection: Any) -> None:
-    """Upload the entries that the remote lacks. It signs none of them.
+    """Upload what the remote lacks of the cache and its layers. It signs nothing.
 
     NAME is a part of a function's name, or a pattern. Shortcuts go with their entries.
     """
     with connected(to_write=True) as remote:
-        transfer, link = transfers.start(), remote.link
+        transfer, link = transfers.start(with_layers=not selection["used_within"]), remote.link
         addresses = Selection(**selection).addresses(transfer)
-        there = set() if force else {item.address for item in remote.listed()}
+        there = set() if force else remote.present(addresses)
         unsigned = []
 
         def upload(address: Address) -> int:
@@ -45,7 +46,12 @@ def push(force: bool, jobs: int, as_json: bool, **selection: Any) -> None:
             if entry is None:
                 return 0
             data = signing.as_original(entry)
-            link.once(lambda: link.backend.put(address, data), link.deadline_for(len(data)))
+            try:
+                limit = link.limit_for_upload(len(data))
+                link.transfer(WRITE, lambda: link.backend.put(address, data), limit)
+            except (EntryFailed, BadEntry) as error:
+                transfer.problems[address] = f"the remote did not take it ({error})"
+                return 0
             if not signing.is_signed(entry):
                 unsigned.append(address)
             return len(data)
@@ -78,7 +84,7 @@ def pull(jobs: int, as_json: bool, **selection: Any) -> None:
 
         def download(item: Stored) -> int:
             is_added = not transfer.here(item.address) and transfer.merge(
-                item.address, lambda: remote.get(item.address, item.size), item.size
+                item.address, lambda: remote.get(item.address), item.size
             )
             return item.size if is_added else 0
 

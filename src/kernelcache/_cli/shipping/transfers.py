@@ -11,7 +11,7 @@ import click
 from kernelcache._cli import options, output
 from kernelcache._cli.output import counted
 from kernelcache._host.settings import config
-from kernelcache._reports.entries import folder
+from kernelcache._reports.entries import folder, tiers
 from kernelcache._reports.entries.selection import EXACTLY
 from kernelcache._reports.failure import refuse_bad_variables
 from kernelcache._store import signing
@@ -34,12 +34,15 @@ def checked_keys() -> signing.Keys:
     return signing.Keys(settings)
 
 
-def start() -> Transfer:
+def start(*, with_layers: bool = False) -> Transfer:
     checked_keys()
     directory = folder.current()
     if distrust := directory.distrust():
         raise output.Failure(f"not using {directory.path}: {distrust}. Set KERNELCACHE_DIR.")
-    return Transfer(config.settings())
+    if not with_layers:
+        return Transfer(config.settings())
+    refuse_bad_variables("read_only")
+    return Transfer(config.settings(), tiers.open_layers(tiers.refuse_layer))
 
 
 def finish(transfer: Transfer, said: str, figures: dict[str, int], as_json: bool) -> None:

@@ -185,10 +185,21 @@ def _items(value: object, separators: str) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
-def _parse_paths(value: object) -> tuple[str, ...]:
-    for word in _items(value, ":(?!//)"):
-        _refuse_url(str(word))
-    return joined((), tuple(map(parse_path, _items(value, ":"))))
+def _parse_layers(value: object) -> tuple[str, ...]:
+    if "://" not in str(value):
+        for word in _items(value, r"[,;\s]"):
+            _refuse_lost_slash(str(word))
+        return joined((), tuple(map(parse_path, _items(value, ":"))))
+    from kernelcache._host.settings import urls
+
+    items = urls.split(value) if isinstance(value, str) else _items(value, ":")
+    parsed = (urls.parse(one) if "://" in str(one) else one for one in items)
+    return joined((), tuple(one if type(one) is urls.Url else parse_path(one) for one in parsed))
+
+
+def _refuse_lost_slash(text: str) -> None:
+    if re.search(r"(?i)(^|:)(https?|s3|gs|az|oci|file):/", text):
+        raise ValueError("expected two slashes in the URL, as in https://host/kernels.bundle")
 
 
 def joined(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:
@@ -278,7 +289,7 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "full_tuning": parse_switch,
     "trust_toolchain": parse_switch,
     "untested": parse_switch,
-    "read_only": _parse_paths,
+    "read_only": _parse_layers,
     "remote": parse_remote,
     "remote_mode": _parse_remote_mode,
     "remote_timeout": _parse_remote_timeout,

@@ -82,7 +82,8 @@ def _nearest(name: str, names: Iterable[str], likeness: float) -> str | None:
 
 
 def quoted(name: str, value: object) -> str:
-    return "" if name in _NEVER_QUOTED else f"={value!r}"
+    is_secret = name in _NEVER_QUOTED or re.search(r":/.*[@?]", str(value))
+    return "" if is_secret else f"={value!r}"
 
 
 def _add_variables(given: Given, variables: Mapping[str, str]) -> None:

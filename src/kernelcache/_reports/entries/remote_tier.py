@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -10,14 +11,15 @@ from typing import TypeVar
 from kernelcache._host.settings import config
 from kernelcache._model.blob import Data
 from kernelcache._model.entry import Header
+from kernelcache._model.errors import BadEntry
 from kernelcache._model.key import Address
 from kernelcache._reports import terminal, words
 from kernelcache._reports.entries.tiers import Described, Stored
 from kernelcache._reports.failure import Failure, refuse_bad_variables
 from kernelcache._store.network.failures import Unavailable
 from kernelcache._store.remote import headers
-from kernelcache._store.remote.backend import PARALLEL, Listed
-from kernelcache._store.remote.link import Link
+from kernelcache._store.remote.backend import PARALLEL, Listed, NoListing
+from kernelcache._store.remote.link import READ, EntryFailed, Link
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -58,7 +60,18 @@ class RemoteTier:
         self,
         address: Address,
     ) -> Data | None:
-        return self.link.once(lambda: self.link.get(address))
+        try:
+            return self.link.transfer(READ, lambda: self.link.get(address))
+        except EntryFailed as error:
+            raise BadEntry(f"the remote did not send it ({error})") from None
+
+    def present(self, among: Sequence[Address]) -> set[Address]:
+        link = self.link
+        try:
+            return {stored.address for stored in self.listed()}
+        except NoListing:
+            has = in_parallel(lambda a: link.once(lambda: link.backend.has(a)), among, "Asking")
+            return set(itertools.compress(among, has))
 
     def path_of(self, address: Address) -> str:
         return self.name
@@ -98,7 +111,7 @@ class RemoteTier:
 @contextlib.contextmanager
 def connected(*, to_write: bool) -> Iterator[RemoteTier]:
     """Any failure of the remote ends the command."""
-    refuse_bad_variables("remote", "remote_mode", "remote_timeout")
+    refuse_bad_variables("remote", "remote_mode", "remote_timeout", "http_token")
     settings = config.settings()
     if settings.remote is None:
         raise Failure("there is no remote. Set KERNELCACHE_REMOTE, as to s3://bucket/path.")

@@ -45,13 +45,14 @@ class Selection(NamedTuple):
         return self == ((), (), (), None)
 
     def addresses(self, transfer: Transfer) -> list[Address]:
-        """Of the cache folder."""
-        tier = tiers.FolderTier(transfer.directory)
-        found = list(tier.headers(tier.listed()))
-        for stored, header in found:
-            if header is None and self.is_everything:
+        """Of the cache folder and the layers."""
+        among = [tiers.FolderTier(transfer.directory), *map(tiers.of_layer, transfer.layers)]
+        found = [one for tier in among for one in tier.headers(tier.listed())]
+        sound = {stored.address for stored, header in found if header}
+        for stored, _ in found:
+            if stored.address not in sound and self.is_everything:
                 transfer.problems[stored.address] = "it is damaged: its header cannot be read"
-        return self.among(found, tier.name, "kernelcache ls")
+        return self.among(found, " or ".join(tier.name for tier in among), "kernelcache ls")
 
     def among(self, found: Iterable[tiers.Described], place: str, lister: str) -> list[Address]:
         matchers = list(map(matcher, self.names))

@@ -5,9 +5,11 @@ Looking makes nothing, and does not count as a use.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+from kernelcache._host.settings import Settings, urls
 from kernelcache._host.settings.config import settings
 from kernelcache._model.blob import Data
 from kernelcache._model.entry import Entry, Header, parse_header
@@ -15,7 +17,7 @@ from kernelcache._model.errors import BadEntry, cause
 from kernelcache._model.key import Address
 from kernelcache._reports import terminal
 from kernelcache._reports.entries import folder
-from kernelcache._reports.failure import Failure
+from kernelcache._reports.failure import Failure, refuse_bad_variables
 from kernelcache._store import layers
 from kernelcache._store.bundle import BadBundle, Bundle, why_not
 from kernelcache._store.local import listing
@@ -81,7 +83,7 @@ class FolderTier:
 
 class BundleTier:
     def __init__(self, bundle: Bundle) -> None:
-        self.bundle, self.name = bundle, bundle.path
+        self.bundle, self.name = bundle, bundle.name
 
     def listed(self) -> list[Stored]:
         """A bundle holds no times, so the file's own stands for them."""
@@ -120,21 +122,59 @@ class BundleTier:
         return found
 
 
-def open_bundle(path: str) -> Bundle:
+def _copy_of(url: str, now: Settings, *, afresh: bool = False) -> Bundle:
+    from kernelcache._store.urls import download
+
+    return download.for_command(url, now, afresh=afresh)
+
+
+def parse_source(text: str) -> str:
+    """A path, or a URL as the settings hold it."""
     try:
-        return Bundle(path)
+        return urls.parse(text) if "://" in text else text
+    except ValueError as error:
+        raise Failure(f"bad URL: {error}.") from None
+
+
+def open_bundle(text: str, *, afresh: bool = False) -> Bundle:
+    """By its path or URL. With `afresh`, this host's copy of a URL does not count."""
+    source = parse_source(text)
+    try:
+        if "://" not in source:
+            return Bundle(source)
+        refuse_bad_variables("dir", "http_token", "trusted_keys")
+        return _copy_of(source, settings(), afresh=afresh)
     except (BadBundle, OSError) as error:
-        raise Failure(f"cannot read the bundle {path}: {why_not(error)}.") from None
+        raise Failure(f"cannot read the bundle {urls.shown(source)}: {why_not(error)}.") from None
+
+
+def open_layers(
+    complain: layers.Complain = layers.warn_unusable, sources: tuple[str, ...] | None = None
+) -> list[layers.Layer]:
+    """Those of the settings, unless others are given."""
+    now = settings() if sources is None else settings()._replace(read_only=sources)
+    return list(layers.usable(now, complain, _copy_of))
+
+
+def refuse_layer(name: str, why: str) -> None:
+    """For a command whose result would be incomplete without the layer."""
+    raise Failure(f"cannot read {name}: {why}.")
+
+
+def of_layer(layer: layers.Layer) -> Tier:
+    return BundleTier(layer) if isinstance(layer, Bundle) else FolderTier(layer)
+
+
+def named(text: str, *, afresh: bool = False) -> list[Tier]:
+    """The bundle at a path or URL, or all that a folder holds."""
+    if not os.path.isdir(text):
+        return [BundleTier(open_bundle(text, afresh=afresh))]
+    return list(map(of_layer, open_layers(refuse_layer, (os.path.abspath(text),))))
 
 
 def local() -> list[Tier]:
     """The cache folder and the read-only layers, in the order of a lookup."""
-    now = settings()
-    found = layers.usable(now.read_only, checks_signatures=bool(now.trusted_keys))
-    return [
-        FolderTier(folder.current()),
-        *(BundleTier(one) if isinstance(one, Bundle) else FolderTier(one) for one in found),
-    ]
+    return [FolderTier(folder.current()), *map(of_layer, open_layers())]
 
 
 def listed(tiers: Iterable[Tier]) -> list[Stored]:

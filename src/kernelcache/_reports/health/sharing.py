@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Iterator
 
 from kernelcache._host.settings import PUBLIC_KEY
 from kernelcache._host.settings.config import settings
 from kernelcache._reports import words
+from kernelcache._reports.entries import tiers
 from kernelcache._reports.health.checks import FAULT, OK, WARNING, Finding
-from kernelcache._store import layers, signing
-from kernelcache._store.bundle import BadBundle, Bundle, why_not
-from kernelcache._store.local.directory import ENTRIES
+from kernelcache._store import signing
 from kernelcache._store.network.failures import Unavailable
+from kernelcache._store.remote.backend import NoListing
 from kernelcache._store.remote.link import LEASE, READ, WRITE, Link
 
 _REMEDIES = {
@@ -25,21 +24,13 @@ _REMEDIES = {
 
 
 def read_only() -> Iterator[Finding]:
-    now = settings()
-    for path in now.read_only:
-        try:
-            layer = layers.opened(path, checks_signatures=bool(now.trusted_keys))
-        except (BadBundle, OSError) as error:
-            remedy = "Replace it, or drop it from KERNELCACHE_READ_ONLY."
-            yield Finding("read-only", FAULT, f"{path}: {why_not(error)}", remedy)
-            continue
-        if isinstance(layer, Bundle):
-            yield Finding("read-only", OK, f"{path} holds {words.counted(len(layer), 'entry')}")
-        elif os.access(f"{path}/{ENTRIES}", os.R_OK | os.X_OK):
-            yield Finding("read-only", OK, f"{path} is a cache folder")
-        else:
-            remedy = "Name the folder that was KERNELCACHE_DIR, and make it readable."
-            yield Finding("read-only", WARNING, f"{path} has no entries that can be read", remedy)
+    unusable: dict[str, str] = {}
+    opened = tiers.open_layers(unusable.__setitem__)
+    for name, why in unusable.items():
+        remedy = "Replace it, or drop it from KERNELCACHE_READ_ONLY."
+        yield Finding("read-only", FAULT, f"{name}: {why}", remedy)
+    for layer in opened:
+        yield Finding("read-only", OK, layer.name)
 
 
 def keys() -> Iterator[Finding]:
@@ -68,7 +59,11 @@ def remote() -> Iterator[Finding]:
         link.probe(READ)  # the first has paid for the connection
         took = words.duration((time.perf_counter() - started) * 1e3)
         use = "list"
-        next(link.listing("0" * 16), None)
+        try:
+            next(link.listing(None if link.name.startswith("http") else "0" * 16), None)
+        except NoListing as error:
+            remedy = "Allow PROPFIND: `pull`, `gc --remote` and fetching ahead need it."
+            yield Finding("remote", WARNING, f"{now.remote}: {error}", remedy)
         for use in (WRITE, LEASE) if link.writes else ():
             link.probe(use)
     except Unavailable as error:

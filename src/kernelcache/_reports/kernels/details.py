@@ -136,8 +136,8 @@ def write_files(contents: Contents, place: str) -> list[str]:
             suffix = "." + name.rpartition(".")[2]
             if not any(own.endswith(suffix) and data == held for own, held in files.items()):
                 files.setdefault(name, data)
-        for name, data in files.items():
-            extract.write(place or ".", name, data)
+        for name, held in files.items():
+            extract.write(place or ".", name, held)
     except (BadEntry, OSError, ValueError) as error:
         why = cause(error) if isinstance(error, OSError) else error
         raise Failure(f"cannot extract it to {place}: {why}.") from None

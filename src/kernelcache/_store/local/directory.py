@@ -61,6 +61,11 @@ def _default_path(cache_home: str | None, _home: str | None, temporary: str | No
                 existing = os.path.dirname(existing)
             if existing == path or base == cache_home or os.access(existing, os.W_OK):
                 return path
+    return temporary_path(temporary)
+
+
+def temporary_path(temporary: str | None) -> str:
+    """This user's folder in the temporary one."""
     path = os.path.join(temporary or "/tmp", f"kernelcache-{os.geteuid()}")
     with contextlib.suppress(OSError):
         os.mkdir(path, 0o700)

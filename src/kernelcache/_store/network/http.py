@@ -137,8 +137,12 @@ class Client:
         body: Data | None = None,
         *,
         stream: bool = False,
+        redirects: bool = True,
     ) -> Response:
-        """With `stream`, the body of a successful answer is left to `chunks`."""
+        """With `stream`, the body of a successful answer is left to `chunks`.
+
+        A request whose body holds a credential must follow no `redirects`.
+        """
         is_home = True
         for _ in range(_MAX_REDIRECTS):
             origin = Origin.of(url)
@@ -151,7 +155,7 @@ class Client:
             response = self._exchange(method, url, sent, body)
             if not (stream and response.status in (200, 206)):
                 response.read_body()
-            location = response.headers.get("Location")
+            location = redirects and response.headers.get("Location")
             is_moved = response.status in (301, 302, 307, 308)
             if not (location and (is_moved or (response.status == 303 and body is None))):
                 return response

@@ -70,14 +70,19 @@ class Watch(Generic[_T]):
         return self._value
 
 
+def movement() -> Callable[[], None]:
+    """A function that notes movement of this thread's request, whichever thread calls it."""
+    watch: Watch[object] | None = getattr(_local, "watch", None)
+    return watch.moved if watch else lambda: None
+
+
 def watched(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Each chunk counts as movement of this thread's request, whichever thread reads it."""
-    watch = getattr(_local, "watch", None)
+    """Each chunk counts as movement."""
+    moved = movement()
 
     def passing() -> Iterator[bytes]:
         for chunk in chunks:
-            if watch is not None:
-                watch.moved()
+            moved()
             yield chunk
 
     return passing()

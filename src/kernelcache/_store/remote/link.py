@@ -217,7 +217,7 @@ def _open_backend(url: str, settings: Settings) -> Backend:
         if scheme.startswith("http"):
             from kernelcache._store.remote.backends.webdav import WebDav
 
-            token = settings.http_token and settings.http_token.text
+            token = settings.http_token.text if settings.http_token else None
             return WebDav(url, token, checks_signatures=checks_signatures)
         if scheme.startswith("redis"):
             from kernelcache._store.remote.backends.redis_server import RedisServer

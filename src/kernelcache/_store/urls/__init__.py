@@ -1,0 +1,1 @@
+"""Bundles by URL: downloading them once for a host, and publishing them."""
