@@ -1,7 +1,10 @@
-"""Real MinIO and Valkey (or Redis) servers on loopback, and a relay that counts and delays."""
+"""MinIO, Valkey, nginx and a registry on loopback, and a relay that counts and delays."""
 
 import atexit
+import base64
 import contextlib
+import json
+import math
 import os
 import queue
 import re
@@ -16,18 +19,25 @@ import time
 import urllib.request
 import uuid
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from harness import wait_until
 
 USER, PASSWORD = "tester", "dummy-pa55word"
-_PLACES = os.pathsep.join([f"{sys.prefix}/servers/bin", os.environ.get("PATH", "")])
+TOKEN = "dummy-t0ken"
+_DEBIAN = f"{sys.prefix}/debian/usr"
+_OURS = [f"{sys.prefix}/servers/bin", f"{_DEBIAN}/bin", f"{_DEBIAN}/sbin"]
+_PLACES = os.pathsep.join([*_OURS, os.environ.get("PATH", "")])
+# All that Debian's programs get of an environment.
+_BARE = {"PATH": os.defpath, "LD_LIBRARY_PATH": f"{_DEBIAN}/lib/{os.uname().machine}-linux-gnu"}
 _CLOUD = re.compile(r"AWS_|GOOGLE_|AZURE_|SERVICE_ACCOUNT|(?i:(https?|all)_proxy)")
 
 
 def without_clouds(environment):
     """No test may find the machine's own credentials, endpoints or proxies."""
-    return {name: value for name, value in environment.items() if not _CLOUD.match(name)}
+    kept = {name: value for name, value in environment.items() if not _CLOUD.match(name)}
+    return kept | {"DOCKER_CONFIG": "/no/such/folder"}
 
 
 def program(*names):
@@ -74,6 +84,17 @@ class Server:
                 return self._answers()
 
         wait_until(is_up)
+
+    def _make_certificate(self):
+        request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key"
+        request += " -out cert -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+        command = [program("openssl"), *request.split()]
+        if not (self.folder / "cert").exists():
+            subprocess.run(command, cwd=self.folder, check=True, capture_output=True)
+
+    def _answers(self):
+        socket.create_connection(("127.0.0.1", self.port)).close()
+        return True
 
     def stop(self):
         if self.process is not None:
@@ -166,10 +187,7 @@ class Valkey(Server):
 
 class ValkeyOverTls(Valkey):
     def start(self):
-        request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key"
-        request += " -out cert -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-        command = [program("openssl"), *request.split()]
-        subprocess.run(command, cwd=self.folder, check=True, capture_output=True)
+        self._make_certificate()
         self.tls_port = free_port()
         options = f"--tls-port {self.tls_port} --tls-cert-file cert --tls-key-file key"
         super().start(*options.split(), "--tls-auth-clients", "no")
@@ -199,12 +217,140 @@ class Mount(Server):
             path.write_bytes(data)
 
 
-KINDS = {"minio": Minio, "valkey": Valkey, "mount": Mount}
+class Nginx(Mount):
+    """It serves one folder in several ways, over TLS at `port` and without at `plain_port`."""
+
+    DAV = "dav_methods PUT DELETE MKCOL MOVE; dav_ext_methods PROPFIND;"
+    WAYS = (
+        ("dav", f"{DAV} create_full_put_path on;"),
+        ("strict", DAV),
+        ("bare", "dav_methods PUT DELETE; create_full_put_path on;"),
+        ("undeleting", "dav_methods PUT; create_full_put_path on;"),
+        ("modest", f"{DAV} create_full_put_path on; client_max_body_size 1m;"),
+        ("slow", f"{DAV} limit_rate 10m;"),
+        ("private", f'{DAV} if ($http_authorization != "Bearer {TOKEN}") {{ return 401; }}'),
+    )
+
+    def start(self):
+        self._make_certificate()
+        self.plain_port = getattr(self, "plain_port", None) or free_port()
+        nginx = program("nginx")
+        module = Path(nginx).parents[1] / "lib/nginx/modules/ngx_http_dav_ext_module.so"
+        ways = (f"location /{way}/ {{ alias {self.folder}/; {how} }}" for way, how in self.WAYS)
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        (self.folder / "nginx.conf").write_text(f"""
+            load_module {module}; daemon off; master_process off; pid pid;
+            events {{ worker_connections 1024; }}
+            http {{
+                log_format ours '$request_method $uri $status $server_port $http_authorization';
+                access_log requests ours;
+                {" ".join(f"{kind}_temp_path temporary;" for kind in kinds)}
+                client_max_body_size 0;
+                server {{
+                    listen 127.0.0.1:{self.port} ssl; listen 127.0.0.1:{self.plain_port};
+                    ssl_certificate cert; ssl_certificate_key key;
+                    root {self.folder};
+                    location = /go {{ return 302 $arg_to; }}
+                    {" ".join(ways)}
+                }}
+            }}""")
+        self._launch([nginx, "-p", self.folder, "-c", "nginx.conf", "-e", "log"], _BARE)
+
+    def url(self, way="dav", *, plain=False, port=None):
+        port = port or (self.plain_port if plain else self.port)
+        return f"http{'' if plain else 's'}://127.0.0.1:{port}/{way}/{self.path}"
+
+    def variables(self, way="dav"):
+        return {"KERNELCACHE_REMOTE": self.url(way), "SSL_CERT_FILE": f"{self.folder}/cert"}
+
+    def requests(self):
+        """Of this part: the method, path, status, port and authorization of each."""
+        lines = (self.folder / "requests").read_text().splitlines()
+        return [line.split(" ", 4) for line in lines if self.path in line]
+
+
+class Registry(Server):
+    def start(self, **more):
+        http = {"addr": f"127.0.0.1:{self.port}", "secret": "dummy", **more.pop("http", {})}
+        storage = {"filesystem": {"rootdirectory": f"{self.folder}/data"}}
+        config = {"version": "0.1", "http": http, "storage": storage, **more}
+        (self.folder / "config.yml").write_text(json.dumps(config))
+        self._launch([program("docker-registry"), "serve", "config.yml"], _BARE)
+
+    def url(self, ending=":v1"):
+        return f"oci://127.0.0.1:{self.port}/team/{self.path}{ending}"
+
+    def requests(self):
+        log = (self.folder / "log").read_text()
+        return re.findall(rf'] "([A-Z]+) /v2/team/{self.path}/(\w+)', log)
+
+    def skopeo(self, *args):
+        """An independent client. It gets no login, policy or mirror of this machine."""
+        (self.folder / "registries.conf").touch()
+        own = {"HOME": self.folder, "CONTAINERS_REGISTRIES_CONF": self.folder / "registries.conf"}
+        own |= {"REGISTRY_AUTH_FILE": self.folder / "auth.json"}
+        words = [str(word).replace("oci://", "docker://") for word in args]
+        command = [program("skopeo"), "--insecure-policy", *words]
+        return subprocess.check_output(command, env=_BARE | own, text=True)
+
+
+class RegistryWithPassword(Registry):
+    def start(self):
+        (self.folder / "users").write_text(
+            f"{USER}:$2b$04$abcdefghijklmnopqrstuusWtCAKWVlgMpfrN4MDwnaVw5MPwlIHC\n"
+        )  # bcrypt of PASSWORD
+        super().start(auth={"htpasswd": {"realm": "test", "path": f"{self.folder}/users"}})
+
+
+class RegistryWithTokens(Registry):
+    """As the public ones work: over TLS, with another server that turns a login into a token."""
+
+    def start(self):
+        self._make_certificate()
+        self._issuer = Listener(self._issue)
+        token = {"realm": f"http://127.0.0.1:{self._issuer.port}/token", "service": "test"}
+        token |= {"issuer": "test", "rootcertbundle": f"{self.folder}/cert"}
+        tls = {"certificate": f"{self.folder}/cert", "key": f"{self.folder}/key"}
+        super().start(auth={"token": token}, http={"tls": tls})
+
+    def _issue(self, connection):
+        """Anyone may pull. Pushing needs the password, or TOKEN as a refresh token."""
+        from cryptography.hazmat.primitives import hashes, serialization
+        from cryptography.hazmat.primitives.asymmetric import ec, utils
+
+        def encoded(data):
+            data = data if type(data) is bytes else json.dumps(data).encode()
+            return base64.urlsafe_b64encode(data).rstrip(b"=")
+
+        request = b""
+        while b"scope=" not in request or b"\r\n\r\n" not in request:
+            request += connection.recv(65536)
+        name, actions = re.search(r"scope=repository:(\S+?):([a-z,]+)", unquote(request)).groups()
+        proofs = (base64.b64encode(f"{USER}:{PASSWORD}".encode()), f"token={TOKEN}".encode())
+        allowed = actions.split(",") if any(proof in request for proof in proofs) else ["pull"]
+        access = [{"type": "repository", "name": name, "actions": allowed}]
+        claims = {"iss": "test", "aud": "test", "exp": int(time.time()) + 300, "access": access}
+        certificate = "".join((self.folder / "cert").read_text().splitlines()[1:-1])
+        signed = encoded({"typ": "JWT", "alg": "ES256", "x5c": [certificate]})
+        signed += b"." + encoded(claims)
+        key = serialization.load_pem_private_key((self.folder / "key").read_bytes(), None)
+        pair = utils.decode_dss_signature(key.sign(signed, ec.ECDSA(hashes.SHA256())))
+        token = signed + b"." + encoded(b"".join(n.to_bytes(32, "big") for n in pair))
+        connection.sendall(b'HTTP/1.0 200 OK\r\n\r\n{"token": "%s"}' % token)
+
+
+KINDS = {"minio": Minio, "valkey": Valkey, "mount": Mount, "nginx": Nginx}
+_OTHERS = {
+    "valkey over TLS": ValkeyOverTls,
+    "registry": Registry,
+    "registry with a password": RegistryWithPassword,
+    "registry with tokens": RegistryWithTokens,
+}
 
 
 @contextlib.contextmanager
 def running(kind, folder):
-    server = (KINDS | {"valkey over TLS": ValkeyOverTls})[kind](folder)
+    server = (KINDS | _OTHERS)[kind](folder)
     try:
         server.start()
         yield server
@@ -255,9 +401,13 @@ class Listener:
 
 
 class Relay(Listener):
-    """Passes bytes on to a server, `delay` seconds late, and keeps what clients sent."""
+    """Passes bytes on to a server, `delay` seconds late, and keeps what clients sent.
 
-    def __init__(self, port, delay=0.0):
+    `rate` is in bytes a second, each way. It answers no request that `ignores` matches.
+    """
+
+    def __init__(self, port, delay=0.0, rate=math.inf, ignores=b"(?!)"):
+        self._rate, self._ignores = rate, ignores
         self._target, self._delay = ("127.0.0.1", port), delay
         self.sent, self.received, self.clients = [], [], []
         super().__init__(self._relay)
@@ -277,7 +427,9 @@ class Relay(Listener):
             with contextlib.suppress(OSError):
                 while data := client.recv(1 << 20):
                     self.sent.append(data)
-                    late.put((time.monotonic() + self._delay, data))
+                    if not re.search(self._ignores, data):
+                        late.put((time.monotonic() + self._delay, data))
+                    time.sleep(len(data) / self._rate)
             late.put((0, b""))
             server.shutdown(socket.SHUT_RDWR)
 
@@ -292,6 +444,7 @@ class Relay(Listener):
             while data := server.recv(1 << 20):
                 self.received.append(len(data))
                 client.sendall(data)
+                time.sleep(len(data) / self._rate)
         with contextlib.suppress(OSError):
             client.shutdown(socket.SHUT_RDWR)
 

@@ -174,7 +174,7 @@ def test_a_bundle_serves_an_empty_folder(job):
     shell(job, block_with("sharing.md", "KERNELCACHE_READ_ONLY="))
     assert outcomes(job) == ["disk_hit", "disk_hit"]
     shell(job, block_with("recipes.md", "--prometheus"))
-    assert re.search(r'tier="layer".*} 2\n', (job.root / "kernelcache.prom").read_text())
+    assert re.search(r'tier="layer".*} 2.0\n', (job.root / "kernelcache.prom").read_text())
 
 
 @pytest.mark.slow

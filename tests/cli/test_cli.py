@@ -12,8 +12,7 @@ from command_line import cli, data, in_terminal
 from harness import Project, needs
 
 import kernelcache
-from kernelcache._model import explain
-from kernelcache._reports import events, summary
+from kernelcache._model.reason import Reason
 
 PROGRAM = """
     import sys, kernelcache, probe, helper
@@ -92,9 +91,20 @@ def test_stats_counts_and_blames_the_argument(filled):
         ({"target": "1"}, {"target": "2", "argument m": "3"}, ["argument m", "target"]),
     ],
 )
-def test_blame_understands_each_form_of_reason(old, new, blamed):
-    assert list(summary.causes(explain.explain(old, new))) == blamed
-    assert summary.causes(explain.EVICTED) == (explain.EVICTED,)
+def test_blame_goes_by_the_cause_and_old_events_by_their_words(filled, old, new, blamed):
+    (path,) = filled.cache.glob("events-v1/*")
+    first, why = filled.events()[0], Reason.between(old, new)
+    changed = {"cause": "changed", "changed": [change.name for change in why.changes]}
+    before = {name: value for name, value in first.items() if name != "cause"}
+    for lines in (
+        [first | {"reason": "other words"}, *[first | changed | {"reason": "first compile"}] * 2],
+        [before, before, before | {"reason": str(why)}, before | {"reason": str(why)}],
+    ):
+        path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+        (function,) = data("stats")["recompiling"]
+        assert (function["compiled"], function["cause"]) == (len(lines), blamed[0])
+        path.write_text("".join(json.dumps(line) + "\n" for line in lines[:-1]))
+        assert data("stats")["recompiling"] == []
 
 
 def test_zero_restarts_the_counts_and_keeps_the_history(filled):
@@ -118,6 +128,7 @@ def test_torn_and_foreign_lines_are_skipped(filled):
     (path,) = filled.cache.glob("events-v1/*")
     line = path.read_bytes().splitlines()[0]
     wrong = [{"op": 3}, {"wall_ms": float("nan")}, {"time": "now"}, {"saved_ms": 1e300}]
+    wrong += [{"changed": [1]}, {"changed": "n"}]
     junk = [line[:cut] for cut in range(len(line))] + [line[:90] + line, bytes(999), b"\xff\xfe"]
     junk += [b"[]", b"3", b"null", b'"op"', b"{}", b"[" * 100_000]
     junk += [json.dumps(json.loads(line) | fields).encode() for fields in wrong]
@@ -130,7 +141,6 @@ def test_torn_and_foreign_lines_are_skipped(filled):
 
 def test_events_from_a_later_release_count_alike(filled):
     (path,) = filled.cache.glob("events-v1/*")
-    assert all(map(events._USUAL.match, path.read_text().splitlines())), "the fast path is lost"
     before = data("stats")["functions"]
     path.write_text("".join(json.dumps(e | {"more": 1}) + "\n" for e in filled.events()))
     assert data("stats")["functions"] == before

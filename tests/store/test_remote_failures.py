@@ -237,8 +237,8 @@ def test_a_server_that_hangs_is_asked_once(fleet, server):
         run = fleet.run("a", *range(20), remote_timeout="0.5", **server.variables(relay.port))
     assert (run.compiles, len(run.warnings)) == (20, 1)
     assert "no answer in 0.5 s" in run.warnings[0] and "could not be read" in reason(run)
-    # The second is the helper's last try, after the job.
-    assert 1 <= len(relay.clients) <= 2
+    # The others are the probe beside it, and the helper's last try after the job.
+    assert 1 <= len(relay.clients) <= 3
 
 
 @each_server

@@ -172,7 +172,7 @@ def clear(yes: bool, dry_run: bool, as_json: bool) -> None:
 @click.option("--repair", is_flag=True, help="Delete damaged entries. They compile when next used.")
 @output.json_option
 def verify(bundle: str | None, repair: bool, as_json: bool) -> None:
-    """Check every entry of the cache, or of a BUNDLE or its URL. The status is 1 if damage remains."""
+    """Check every entry of the cache, or of a BUNDLE or URL. The status is 1 if damage remains."""
     if bundle is not None:
         if repair:
             raise click.UsageError("a bundle is never changed, so --repair does not apply")

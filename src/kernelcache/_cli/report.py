@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 import click
 
 from kernelcache._cli import options, output
@@ -17,7 +15,6 @@ from kernelcache._reports.summary import Summary
 
 # A browser stays quick with a few thousand bars. The totals count every event.
 _MAX_DRAWN = 2000
-_ENTRY = re.compile(r'"entry": ?"(\w{64})"')
 
 
 @click.command()
@@ -46,7 +43,7 @@ def report(path: str, since: float | None, job: str | None, as_json: bool) -> No
         count += 1
         summary.add(event)
         if used is not None:
-            used.update(_ENTRY.findall(event.line))
+            used.add(event.entry)
         (slow if event.compiled or event.reason or event.outcome == waited else quick).add(event)
     drawn = slow.events() + quick.events()
     text = page.render(directory.path, summary, count, drawn, page_kernels.sections(used))

@@ -133,7 +133,11 @@ def run(
         wanted.check()
         start = functools.partial(run_outputs.run, wanted, command, environment, start)
     environment |= _start_ahead(recorded, environment) if recorded else {}
-    if any(map(os.path.isfile, settings().read_only)):
+    if any("://" in layer for layer in settings().read_only):
+        from kernelcache._store.urls import copies
+
+        environment |= copies.begin(settings())
+    if settings().read_only:
         from kernelcache._jobs import prehash
 
         prehash.start(environment)

@@ -68,7 +68,7 @@ def stats(
             _contents(directory),
         )
         gauges = {metrics.sample(name, job): held[field] for field, name in _GAUGES.items()}
-        click.echo(metrics.as_text(counters | gauges).encode(), nl=False)
+        click.echo(metrics.as_text(counters | gauges), nl=False)
         return
     summary = Summary()
     for event in events.read(directory, since, job):
@@ -101,8 +101,9 @@ def _of_remote(*, full: bool, prometheus: bool, as_json: bool) -> None:
         )
     size, times = sum(one.size for one, _ in found), [one.used for one, _ in found if one.used]
     if prometheus:
+        gauges = {"remote_size_bytes": size, "remote_files": len(found)}
         click.echo(
-            metrics.as_text({"remote_size_bytes": size, "remote_files": len(found)}), nl=False
+            metrics.as_text({metrics.sample(name, None): n for name, n in gauges.items()}), nl=False
         )
         return
     by_name: dict[tuple[str, str], collections.Counter[str]] = {}

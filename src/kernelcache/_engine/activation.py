@@ -91,6 +91,8 @@ def start() -> None:
 
 def _watch_imports() -> None:
     adapters.enabled = True
+    if "://" in os.environ.get("KERNELCACHE_READ_ONLY", ""):
+        __import__("kernelcache._store.urls.copies", fromlist=["begin"]).begin_unless_run_has()
     while_off, _passed_over[:] = list(_passed_over), []
     for adapter, module in while_off:
         _install_now(adapter, module)

@@ -13,6 +13,7 @@ from kernelcache._model.errors import BadEntry
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from kernelcache._model.blob import Data
     from kernelcache._store.local.extract import Scratch
 
 # The payload that holds an entry's manifest, and the field of `meta` that lists its programs.
@@ -35,7 +36,7 @@ class Output:
         self.compressed: set[str] = set()
         # Text for `kernelcache show`. It gets an entry of its own, which no hit reads.
         self.stages: dict[str, bytes] = {}
-        self._payloads: dict[str, bytes] = {}
+        self._payloads: dict[str, Data] = {}
         self._scratch: Scratch | None = None
 
     def add(self, name: str, data: bytes, *, compress: bool = False) -> None:
@@ -66,12 +67,20 @@ class Output:
 
     def payloads(self) -> dict[str, bytes]:
         """Raises OSError."""
-        if self._scratch is not None:
-            for name, _ in files.below(self._scratch.path):
-                self.add(name, (self.folder / name).read_bytes())
-                if os.access(self.folder / name, os.X_OK):
+        return {name: data[:] for name, data in self.contents().items()}
+
+    def contents(self) -> dict[str, Data]:
+        """`payloads`, with the folder's files left on disk if they are large. Raises OSError."""
+        if (scratch := self._scratch) is not None:
+            room = entries.MAX_IN_MEMORY
+            for name, _ in files.below(scratch.path):
+                path = self.folder / name
+                room -= path.stat().st_size
+                self._payloads[name] = path.read_bytes() if room >= 0 else scratch.blob(name)
+                if os.access(path, os.X_OK):
                     self.meta.setdefault(_EXECUTABLE, []).append(name)
-            self._scratch.remove()
+            if room >= 0:
+                scratch.remove()
             self._scratch = None
         return self._payloads
 
@@ -113,7 +122,7 @@ class Artifact:
         for name in self.names():
             mode = 0o777 if name in self.meta.get(_EXECUTABLE, ()) else 0o666
             if folder is None and scratch:
-                scratch.write(name, self[name], mode)
+                scratch.write(name, self._entry.view(name), mode)
             else:
-                extract.write(path, name, self[name], mode)
+                extract.write(path, name, self._entry.view(name), mode)
         return path

@@ -57,7 +57,7 @@ def find(frame: Frame, key: Key, load: Callable[[Artifact], _T]) -> _T:
             neighbours.last_used[key.address.family] = key.address.digest
             return value
     except Refused as refusal:
-        whys = [Reason(Cause.UNTRUSTED, str(refusal))]
+        whys = [Reason(refusal.cause, str(refusal))]
     except BadEntry as error:
         place = store.directory.path
         store.warn(f"an entry of {frame.op} in {place} is damaged ({error}). Replacing it.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernelcache._engine.compile import Compile, Policy
 from kernelcache._engine.frame import Frame
@@ -19,6 +19,9 @@ from kernelcache._model.reason import Cause, Reason
 from kernelcache._model.redact import shortened
 from kernelcache._store.local import evicted, neighbours
 from kernelcache._store.tiers import Store
+
+if TYPE_CHECKING:
+    from kernelcache._model.blob import Data
 
 _LIST = "list"
 
@@ -79,7 +82,7 @@ def keep_sources(store: Store, digest: str, sources: Mapping[str, str], op: str)
     store.put(address, entries.pack(header, {_LIST: to_json(_readable(sources)).encode()}, [_LIST]))
 
 
-def stored_sources(get: Callable[[Address], bytes | None], digest: str) -> dict[str, str] | None:
+def stored_sources(get: Callable[[Address], Data | None], digest: str) -> dict[str, str] | None:
     address = sources_address(digest)
     try:
         found = json.loads(entries.Entry(get(address) or b"", address).payload(_LIST))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from kernelcache._engine import reasons
 from kernelcache._engine.artifact import MANIFEST, Output
 from kernelcache._engine.frame import Frame
@@ -15,6 +17,9 @@ from kernelcache._model.key import Address, Key
 from kernelcache._model.reason import Cause, Reason
 from kernelcache._store.local import neighbours
 
+if TYPE_CHECKING:
+    from kernelcache._model.blob import Data
+
 
 def keep(frame: Frame, key: Key, out: Output, inputs: Inputs, cost_ms: float) -> None:
     """Stores the artifact, unless the compile left none or its inputs are not certain."""
@@ -25,7 +30,7 @@ def keep(frame: Frame, key: Key, out: Output, inputs: Inputs, cost_ms: float) ->
     for name in frame.inputs.inputs.keys() & of_programs:
         manifest.inputs[name] = frame.inputs.inputs[name]
     try:
-        if store is None or not out.payloads():
+        if store is None or not out.contents():
             return
         if manifest.untracked:
             raise Uncacheable(manifest.untracked[0])
@@ -49,7 +54,7 @@ def keep(frame: Frame, key: Key, out: Output, inputs: Inputs, cost_ms: float) ->
 
 def _pack(
     frame: Frame, key: Key, out: Output, manifest: Manifest, cost_ms: float
-) -> dict[Address, bytes]:
+) -> dict[Address, Data]:
     """The result's entry first, so that no link is stored before what it leads to."""
     parts = reasons.readable(key)
     notes = {name: value for name, value in frame.notes.items() if name not in parts}
@@ -58,7 +63,7 @@ def _pack(
     address = key.address.variant(listed[MANIFEST]) if listed else key.address
     header = about._replace(address=address, kind=out.kind, codec=out.codec or frame.dsl)
     header = header._replace(cost_ms=round(cost_ms, 1), meta=out.meta)
-    packed = {address: entries.pack(header, out.payloads() | listed, {*out.compressed, MANIFEST})}
+    packed = {address: entries.pack(header, out.contents() | listed, {*out.compressed, MANIFEST})}
     if len(packed[address]) > frame.settings.max_size:
         raise BadEntry("it is larger than KERNELCACHE_MAX_SIZE")
     if listed:

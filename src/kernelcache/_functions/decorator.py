@@ -85,6 +85,10 @@ def jit_cache(
         )
     if not callable(fn):
         raise TypeError(f"kernelcache caches a function, not {fn!r}. Give a name as op=...")
+    if "://" in os.environ.get("KERNELCACHE_READ_ONLY", ""):
+        from kernelcache._store.urls import copies
+
+        copies.begin_unless_run_has()
     return Cached(_recipe(fn, sources, shortcut, codec), op).wrapper()
 
 

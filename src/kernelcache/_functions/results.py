@@ -24,7 +24,8 @@ def pack(result: Any, codec: Codec | None, out: Output) -> dsls.TracingDsl | Non
     """Returns the DSL whose kernel it is, if any. Raises Uncacheable."""
     if codec is not None:
         try:
-            out.add(_DATA, bytes(memoryview(codec.encode(result))))
+            data = codec.encode(result)
+            out.add(_DATA, data if type(data) is bytes else bytes(memoryview(data)))
         except Exception as error:
             raise Uncacheable(f"its codec raised {cause(error)}") from None
         out.codec = CODEC

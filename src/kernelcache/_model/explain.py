@@ -7,11 +7,6 @@ from collections.abc import Mapping, Sequence
 from kernelcache._model.patterns import pattern
 from kernelcache._model.redact import masked
 
-FIRST = "first compile"
-EVICTED = "the entry was evicted"
-# What a reason says of a compiler that this host lacks.
-ABSENT = "is absent"
-
 # Causes first, by the first word of an input's name. Any other name ranks with the options.
 _RANKS = {"argument": 0, "target": 1, "compiler": 1, "variable": 2, "file": 4, "constant": 5}
 _OPTIONS = 3

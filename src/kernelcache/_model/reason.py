@@ -14,6 +14,7 @@ class Cause(str, enum.Enum):
     CHANGED = "changed"  # an input differs from that of the most similar entry
     EVICTED = "evicted"
     DAMAGED = "damaged"
+    UNREADABLE = "unreadable"  # the copy in a layer or the remote is damaged, or did not arrive
     UNLOADABLE = "unloadable"
     UNTRUSTED = "untrusted"  # the entry's signature, or the cache folder's owner
     REJECTED = "rejected"  # the adapter passed over an entry

@@ -5,22 +5,24 @@ from __future__ import annotations
 import calendar
 import contextlib
 import dataclasses
+import functools
 import heapq
+import itertools
 import json
-import re
+import operator
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kernelcache._model.event import CompileEvent
-from kernelcache._reports import terminal
+from kernelcache._reports import old_events, terminal
 from kernelcache._reports.entries import folder
 from kernelcache._store.local import listing
 from kernelcache._store.local.directory import EVENTS, Directory
 
 
 class Brief(NamedTuple):
-    """The fields that are summed. `parse(line)` gives the rest."""
+    """The fields that are summed. `event` gives the rest."""
 
     time: float
     op: str
@@ -28,7 +30,9 @@ class Brief(NamedTuple):
     outcome: str
     compiled: bool
     reason: str
-    wall_ms: float
+    cause: str
+    changed: Sequence[str]
+    entry: str
     compile_ms: float
     wait_ms: float
     saved_ms: float
@@ -37,21 +41,17 @@ class Brief(NamedTuple):
     own_ms: float
     job: str
     in_layer: bool
-    remote_failed: bool
+    remote_failure: str
     candidate: bool
-    line: str
+    fields: dict[str, Any]
+
+    def event(self) -> CompileEvent:
+        # A later release may write more fields.
+        known = {name: value for name, value in self.fields.items() if name in _FIELDS}
+        known["changed"] = tuple(known.get("changed", ()))
+        return CompileEvent(**known)
 
 
-# The usual line, matched in a third of the time that parsing takes. Any other is parsed.
-_USUAL = re.compile(
-    r'\{"op":"<text>","dsl":"<text>","outcome":"<text>","compiled":(true|false),'
-    r'"wall_ms":<number>,"key":"[^"]*","hits":[^"]*"misses":[^"]*"reason":"<text>",'
-    r'"entry":"[^"]*","trace_ms":<number>,"compile_ms":<number>,"wait_ms":<number>,'
-    r'"load_ms":<number>,"saved_ms":<number>,"time":<number>,"host":"[^"]*","pid":[^"]*'
-    r'"rank":\w+(?:,"own_ms":<number>)?(?:,"job":"<text>")?(,"in_layer":true)?\}$'.replace(
-        "<text>", r'([^"\\]*)'
-    ).replace("<number>", r"([0-9]{1,11}\.[0-9]+)")
-)
 _TYPES: dict[str, tuple[type, ...]] = {
     "str": (str,),
     "bool": (bool,),
@@ -61,47 +61,45 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "int | None": (int, type(None)),
     "tuple[str, ...]": (list,),
 }
-_FIELDS = {field.name: _TYPES[str(field.type)] for field in dataclasses.fields(CompileEvent)}
-_NUMBERS = [name for name, types in _FIELDS.items() if float in types]
+_DECLARED = dataclasses.fields(CompileEvent)
+_FIELDS = {field.name: _TYPES[str(field.type)] for field in _DECLARED}
+_DEFAULTS = {f.name: f.default for f in _DECLARED if f.default is not dataclasses.MISSING}
+_numbers_in = operator.itemgetter(*(name for name, types in _FIELDS.items() if float in types))
+_summed_in = operator.itemgetter(*Brief._fields[:-1])
 
 
-def parse(line: str) -> CompileEvent | None:
+@functools.lru_cache(maxsize=256)
+def _is_an_event(names: tuple[str, ...], types: tuple[type, ...]) -> bool:
+    """Millions of lines have a few shapes between them, so each shape is checked once."""
+    is_complete = _FIELDS.keys() <= {*names, *_DEFAULTS}
+    pairs = zip(names, types, strict=True)
+    return is_complete and all(kind in _FIELDS.get(name, [kind]) for name, kind in pairs)
+
+
+def _parse(line: bytes) -> Brief | None:
     try:
-        raw = json.loads(line)
-        # A later release may write more fields.
-        known: dict[str, Any] = {name: raw[name] for name in _FIELDS if name in raw}
-        event = CompileEvent(**known)
-    except (ValueError, TypeError, RecursionError):
+        raw = json.loads(line.decode())
+        if not _is_an_event(tuple(raw), tuple(map(type, raw.values()))):
+            return None
+    except (ValueError, TypeError, AttributeError, RecursionError):
         return None
-    is_sound = all(type(value) in _FIELDS[name] for name, value in known.items()) and all(
-        0 <= known.get(name, 0) < 1e11 for name in _NUMBERS
-    )
-    return event if is_sound else None
+    fields = {**_DEFAULTS, "own_ms": raw["wall_ms"], **raw}
+    for number in _numbers_in(fields):
+        if not 0 <= number < 1e11:
+            return None
+    if fields["changed"] and set(map(type, fields["changed"])) != {str}:
+        return None
+    if fields["reason"] and not fields["cause"]:
+        fields["cause"], fields["changed"] = old_events.cause_in(fields["reason"])
+    return Brief._make((*_summed_in(fields), raw))
 
 
 def in_file(path: str, since: float = 0.0, job: str | None = None) -> Iterator[Brief]:
-    match, make = _USUAL.match, tuple.__new__
     # Writers may rename or trim the file meanwhile.
-    with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as lines:
-        for line in lines:
-            if usual := match(line):
-                (op, dsl, outcome, compiled, wall, reason, trace, spent, wait, load, saved, when,
-                 own, label, in_layer) = usual.groups()  # fmt: skip
-                fields = (float(when), op, dsl, outcome, compiled == "true", reason, float(wall),
-                          float(spent), float(wait), float(saved), float(trace), float(load),
-                          float(own or wall), label or "", bool(in_layer), False, False,
-                          line)  # fmt: skip
-            elif event := parse(line):
-                own_ms = event.wall_ms if event.own_ms is None else event.own_ms
-                fields = (event.time, event.op, event.dsl, event.outcome, event.compiled,
-                          event.reason, event.wall_ms, event.compile_ms, event.wait_ms,
-                          event.saved_ms, event.trace_ms, event.load_ms, own_ms, event.job,
-                          event.in_layer, bool(event.remote_failure), event.candidate,
-                          line)  # fmt: skip
-            else:
-                continue
-            if fields[0] >= since and (job is None or fields[-5] == job):
-                yield make(Brief, fields)
+    with contextlib.suppress(OSError), open(path, "rb") as lines:
+        for brief in map(_parse, lines):
+            if brief and brief.time >= since and job in (None, brief.job):
+                yield brief
 
 
 def _end(file: listing.File) -> float:
@@ -131,21 +129,21 @@ class Latest:
     """Keeps the latest `count` of the events that it is given."""
 
     def __init__(self, count: int) -> None:
-        self._count = count
-        self._heap: list[Brief] = []
+        self._count, self._order = count, itertools.count()
+        self._heap: list[tuple[float, int, Brief]] = []
         # An earlier event would not be kept.
         self.threshold = 0.0
 
     def add(self, brief: Brief) -> None:
         if len(self._heap) < self._count:
-            heapq.heappush(self._heap, brief)
+            heapq.heappush(self._heap, (brief.time, next(self._order), brief))
         elif brief.time >= self.threshold:
-            heapq.heappushpop(self._heap, brief)
-            self.threshold = self._heap[0].time
+            heapq.heappushpop(self._heap, (brief.time, next(self._order), brief))
+            self.threshold = self._heap[0][0]
 
     def events(self) -> list[CompileEvent]:
         """The earliest first."""
-        return list(filter(None, (parse(brief.line) for brief in sorted(self._heap))))
+        return [brief.event() for _, _, brief in sorted(self._heap)]
 
 
 def latest(

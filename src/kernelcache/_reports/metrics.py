@@ -6,7 +6,8 @@ import collections
 import contextlib
 import json
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from kernelcache._host.settings.config import settings
 from kernelcache._model.event import Outcome
@@ -14,11 +15,15 @@ from kernelcache._model.key import digest, to_json
 from kernelcache._model.spent import PHASES
 from kernelcache._reports import events, words
 from kernelcache._reports.entries import folder
+from kernelcache._reports.failure import Failure
 from kernelcache._reports.summary import LAYER_HIT, Summary
 from kernelcache._store.local.directory import Directory
 from kernelcache._store.tiers import Store
 
-# Values by a sample's name and labels, as in `compiles_total{dsl="triton"}`.
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+# Values by what `sample` gives: a name and its labels as JSON, so that a memo can keep them.
 Samples = dict[str, float]
 
 _HELP = {
@@ -52,12 +57,7 @@ _GONE = "gone"
 def sample(name: str, job: str | None, **labels: str) -> str:
     """Prometheus keeps the label `job` for itself."""
     labels |= {"kernelcache_job": job} if job else {}
-    said = ",".join(f'{label}="{_escaped(text)}"' for label, text in labels.items())
-    return f"{name}{{{said}}}" if said else name
-
-
-def _escaped(text: str) -> str:
-    return words.printable(text).replace("\\", "\\\\").replace('"', '\\"')
+    return to_json([name, {label: words.printable(text) for label, text in labels.items()}])
 
 
 def _of(summary: Summary, dsl: str, job: str | None) -> Samples:
@@ -99,7 +99,7 @@ def counters(directory: Directory, since: float, job: str | None, *, lasting: bo
         days[day] |= _of(summary, dsl, job)
     if lasting:
         days |= _with_expired(
-            Store(directory, settings()), digest(to_json(["metrics", since, job])), days
+            Store(directory, settings()), digest(to_json(["samples", since, job])), days
         )
     return _sum(days.values()) or _of(Summary(), "", job)
 
@@ -121,12 +121,26 @@ def _with_expired(store: Store, memo: str, days: dict[str, Samples]) -> dict[str
     return past
 
 
-def as_text(samples: Samples) -> str:
-    lines = []
-    for name, meaning in _HELP.items():
-        own = sorted(one for one in samples if one.partition("{")[0] == name)
-        if own:
+class _Collector:
+    def __init__(self, samples: Samples) -> None:
+        self._samples = samples
+
+    def collect(self) -> Iterator[Metric]:
+        from prometheus_client import Metric
+
+        parsed = [[*json.loads(one), value] for one, value in sorted(self._samples.items())]
+        for name, meaning in _HELP.items():
             kind = "counter" if name.endswith("_total") else "gauge"
-            lines += [f"# HELP kernelcache_{name} {meaning}", f"# TYPE kernelcache_{name} {kind}"]
-            lines += [f"kernelcache_{one} {round(samples[one], 6):.15g}" for one in own]
-    return "".join(f"{line}\n" for line in lines)
+            metric = Metric(f"kernelcache_{name.removesuffix('_total')}", meaning, kind)
+            for _, labels, value in (one for one in parsed if one[0] == name):
+                metric.add_sample(f"kernelcache_{name}", labels, round(value, 6))
+            if metric.samples:
+                yield metric
+
+
+def as_text(samples: Samples) -> bytes:
+    try:
+        import prometheus_client
+    except ImportError:
+        raise Failure("--prometheus needs a library: pip install prometheus-client") from None
+    return prometheus_client.generate_latest(_Collector(samples))

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import collections
-import functools
-import re
 from collections.abc import Collection
 from typing import Any
 
-from kernelcache._model import explain
 from kernelcache._model.event import TUNING, Outcome
 from kernelcache._model.key import ARGUMENT
+from kernelcache._model.reason import Cause
 from kernelcache._model.spent import PHASES, Spent
 from kernelcache._reports.events import Brief
 from kernelcache._reports.words import duration
@@ -22,23 +20,11 @@ _MAX_CAUSES = 100
 
 _HITS = (Outcome.DISK_HIT.value, Outcome.REMOTE_HIT.value, Outcome.WAITED.value)
 LAYER_HIT = "layer_hit"
-# Takes apart what `explain.describe` put together.
-_SUBJECT = re.compile(r"(?!the )(.+?) (?:was .*, now .*|changed|is (?:now )?\w+)")
-_NO_CAUSE = re.compile(r"and \d+ more|no shortcut: .*")
 
 
-@functools.lru_cache(maxsize=1024)
-def causes(reason: str) -> tuple[str, ...]:
-    """What a reason blames, without the values: `argument n`, `quack/utils.py`."""
-    found = []
-    for part in reason.split("; "):
-        if part.startswith(ARGUMENT):
-            found.append(ARGUMENT + part[len(ARGUMENT) :].partition(" ")[0])
-        elif subject := _SUBJECT.fullmatch(part):
-            found.append(subject[1])
-        elif part and not _NO_CAUSE.fullmatch(part):
-            found.append(part)
-    return tuple(dict.fromkeys(found))
+def _blamed(event: Brief) -> list[str]:
+    """The inputs that changed, as `argument n` or `quack/utils.py`, or else the reason."""
+    return [name.removeprefix("file ") for name in event.changed] or [event.reason or "unknown"]
 
 
 class Function:
@@ -82,25 +68,23 @@ class Summary:
         self.remote_failures = 0
 
     def add(self, event: Brief) -> None:
-        (_, op, dsl, outcome, compiled, reason, _, compile, wait, saved, trace, load, own,
-         _, in_layer, remote_failed, is_candidate, _) = event  # fmt: skip
+        op, outcome, compiled = event.op, event.outcome, event.compiled
         function = self._functions.get(op)
         if function is None:
-            function = self._functions[op] = Function(op, dsl)
+            function = self._functions[op] = Function(op, event.dsl)
         function.outcomes[outcome] += 1
-        function.spent.add(
-            own, trace, compile, wait, load, tuned=compiled and op.startswith(TUNING)
-        )
-        function.saved_ms += saved
-        self.remote_failures += remote_failed
+        times = (event.own_ms, event.trace_ms, event.compile_ms, event.wait_ms, event.load_ms)
+        function.spent.add(*times, tuned=compiled and op.startswith(TUNING))
+        function.saved_ms += event.saved_ms
+        self.remote_failures += bool(event.remote_failure)
         if outcome in _HITS:
-            self.hits[LAYER_HIT if in_layer else outcome, trace > 0] += 1
+            self.hits[LAYER_HIT if event.in_layer else outcome, event.trace_ms > 0] += 1
         if compiled:
-            function.dsl = dsl
+            function.dsl = event.dsl
             function.compiled += 1
-            if not (is_candidate or reason.startswith(explain.FIRST)):
+            if not (event.candidate or event.cause == Cause.FIRST):
                 function.recompiled += 1
-                for cause in causes(reason):
+                for cause in _blamed(event):
                     if cause in function.causes or len(function.causes) < _MAX_CAUSES:
                         function.causes[cause] += 1
 

@@ -17,6 +17,7 @@ from kernelcache._model.entry import Entry, Header, parse_header
 from kernelcache._model.errors import BadEntry, cause
 from kernelcache._model.event import Outcome
 from kernelcache._model.key import ARGUMENTS_LENGTH, Address
+from kernelcache._model.reason import Cause
 from kernelcache._store import layers, signing
 from kernelcache._store.local.directory import Directory
 from kernelcache._store.local.lock import Got
@@ -118,7 +119,7 @@ class SharedStore(Store):
         objection = self._keys.objection(entry, is_local=is_local)
         if objection:
             warn(f"an entry in {place} {objection}. It is not used (KERNELCACHE_TRUSTED_KEYS).")
-            raise Refused(f"the entry in {place} {objection}")
+            raise Refused(f"the entry in {place} {objection}", Cause.UNTRUSTED)
 
     def put(self, address: Address, data: Data) -> bool:
         """For what was compiled here, and so may be signed."""

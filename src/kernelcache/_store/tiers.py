@@ -14,6 +14,7 @@ from kernelcache._model.entry import Entry, Header
 from kernelcache._model.errors import BadEntry, cause
 from kernelcache._model.event import Outcome
 from kernelcache._model.key import Address
+from kernelcache._model.reason import Cause
 from kernelcache._store.local import listing, neighbours, trim
 from kernelcache._store.local.directory import HASHES, Directory, default_path
 from kernelcache._store.local.lock import Got
@@ -32,6 +33,10 @@ class Found(NamedTuple):
 
 class Refused(BadEntry):
     """A tier has an entry that must not be used, and has warned. The text is a miss's reason."""
+
+    def __init__(self, text: str, cause: Cause = Cause.UNREADABLE) -> None:
+        super().__init__(text)
+        self.cause = cause
 
 
 class Store:

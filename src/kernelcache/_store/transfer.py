@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from kernelcache._host.settings.config import Settings
@@ -32,7 +31,7 @@ def with_companions(chosen: Iterable[Address], headers: Mapping[Address, Header]
 
 
 class Transfer:
-    """`problems` says why each entry that was left out was. Outgoing entries may lie in `layers`."""
+    """`problems` has why each entry was left out. Outgoing entries may lie in `layers` too."""
 
     def __init__(self, now: Settings, layers: Sequence[Layer] = ()) -> None:
         self.layers = layers
@@ -62,9 +61,13 @@ class Transfer:
     def outgoing(self, address: Address) -> Entry | None:
         """The first copy that a job would use."""
         problem = ""
-        for read in (self._local, *(functools.partial(self._in_layer, one) for one in self.layers)):
+        for layer in (None, *self.layers):
             try:
-                if entry := read(address):
+                if (
+                    entry := self._local(address)
+                    if layer is None
+                    else self._in_layer(layer, address)
+                ):
                     return entry
             except BadEntry as error:
                 problem = problem or str(error)

@@ -129,8 +129,9 @@ def _mount(path: str) -> tuple[str, set[str]]:
     """The type and options of the file system that holds a path."""
     path, longest = os.path.realpath(path), ""
     found: tuple[str, set[str]] = ("unknown", set())
-    with contextlib.suppress(OSError), open("/proc/self/mounts", errors="replace") as mounts:
-        for _, point, kind, options, *_ in map(str.split, mounts):
+    with contextlib.suppress(OSError), open("/proc/self/mounts", "rb") as mounts:
+        for line in mounts:
+            _, point, kind, options, *_ = map(os.fsdecode, line.split())
             point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), point)
             if os.path.commonpath([os.path.abspath(point), path]) == point >= longest:
                 longest, found = point, (kind, set(options.split(",")))

@@ -99,6 +99,17 @@ class Scratch:
         # Unlike weakref's, this one also runs in a pool's workers, and never in a forked child.
         self.remove = Finalize(self, _remove, (self.path, self._descriptors), exitpriority=0)
 
+    def blob(self, name: str) -> Data:
+        """A file in it, which is read when needed and keeps the folder alive until then."""
+        from kernelcache._model.blob import Blob
+
+        def read(at: int, size: int) -> bytes:
+            with open(f"{self.path}/{name}", "rb") as file:
+                file.seek(at)
+                return file.read(size)
+
+        return Blob(os.path.getsize(f"{self.path}/{name}"), read)
+
     def write(self, name: str, data: Data, mode: int) -> None:
         write(self.path, name, data, mode)
         if name.endswith(".so") and os.statvfs(self.path).f_flag & os.ST_NOEXEC:

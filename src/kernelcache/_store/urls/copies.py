@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from kernelcache._host import environment
 from kernelcache._host.messages import warn_once
-from kernelcache._host.settings import Settings, urls
+from kernelcache._host.settings import Settings, config, urls
 from kernelcache._model.errors import BadEntry
 from kernelcache._model.key import digest, to_json
 from kernelcache._store import detached
@@ -160,6 +160,12 @@ def begin(now: Settings) -> dict[str, str]:
             if not (now.disable or is_current(read_note(request), request)):
                 _start(request).close()
     return {environment.RUN_STARTED: repr(_job_started())}
+
+
+def begin_unless_run_has() -> None:
+    """For a job that turns the cache on by itself, and goes on to import its libraries."""
+    if environment.RUN_STARTED not in os.environ:
+        begin(config.settings())
 
 
 def _awaited(request: Request, patience: float) -> Note:
