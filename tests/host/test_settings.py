@@ -65,7 +65,7 @@ def test_a_bad_variable_is_named_once_and_the_job_goes_on(name, text, monkeypatc
         ("dir", "$HOME/cache", "no shell has expanded"),
         ("dir", "/scratch/${USER}/cache", "no shell has expanded"),
         ("dir", "cache # the fast disk", "comment"),
-        ("read_only", "/opt/kernels:gs://b", "a URL goes in"),
+        ("read_only", "/opt/kernels:gs://b", "the URL of a file"),
         ("remote", "file:///scratch/$USER", "no shell has expanded"),
     ],
 )

@@ -65,6 +65,13 @@ def _add_other_adapters() -> None:
     known = len(adapters.table())
     if len(adapters.table(search=True)) > known:
         start()
+    _start_downloads()
+
+
+def _start_downloads() -> None:
+    """So that layers that are URLs arrive while the job imports."""
+    if "://" in os.environ.get("KERNELCACHE_READ_ONLY", ""):
+        __import__("kernelcache._store.urls.copies", fromlist=["begin"]).begin_unless_run_has()
 
 
 def _tell_run() -> None:
@@ -79,6 +86,7 @@ def enable() -> None:
     """Caches the kernels of every supported library, whether it is imported now or later."""
     adapters.table(search=True)
     start()
+    _start_downloads()
     _tell_run()
     _tell_children()
 
@@ -91,8 +99,6 @@ def start() -> None:
 
 def _watch_imports() -> None:
     adapters.enabled = True
-    if "://" in os.environ.get("KERNELCACHE_READ_ONLY", ""):
-        __import__("kernelcache._store.urls.copies", fromlist=["begin"]).begin_unless_run_has()
     while_off, _passed_over[:] = list(_passed_over), []
     for adapter, module in while_off:
         _install_now(adapter, module)
