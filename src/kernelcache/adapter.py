@@ -47,6 +47,8 @@ if TYPE_CHECKING:
     from kernelcache._host.settings.config import settings as settings
     from kernelcache._inputs.files.packages import is_library as is_library
     from kernelcache._inputs.inputs import Inputs as Inputs
+    from kernelcache._inputs.python import Text as Text
+    from kernelcache._inputs.python import scan_as as scan_as
     from kernelcache._model.decoding import decode as decode
     from kernelcache._model.decoding import resolve as resolve
     from kernelcache._model.encoding import encode as encode
@@ -94,6 +96,7 @@ _HOMES = {
     "_host.settings.config": "override setting settings",
     "_inputs.files.packages": "is_library",
     "_inputs.inputs": "Inputs",
+    "_inputs.python": "Text scan_as",
     "_model.decoding": "decode resolve",
     "_model.encoding": "encode fields_of reference show",
     "_model.errors": "CompileForbidden Miss Uncacheable Unsupported cause",

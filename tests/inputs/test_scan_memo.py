@@ -41,6 +41,12 @@ def test_a_warm_process_scans_nothing_and_still_sees_each_change(project, run):
     assert run().result == [0, True, 0]
 
 
+def test_a_hit_through_a_memo_loads_five_modules_of_the_scan(run):
+    show = "print(*sorted(m for m in sys.modules if m.startswith('kernelcache._inputs.python')))"
+    loaded = run(after=show).stdout.splitlines()[0].replace("kernelcache._inputs.", "").split()
+    assert loaded == ["python", "python.guards", "python.internals", "python.kept", "python.memo"]
+
+
 def test_a_memo_does_not_use_up_what_has_taken_the_place_of_a_list(run):
     before = "import collections; kernel.TABLE['k'] = left = collections.UserList([1])"
     assert run(before).result == [3, True, 3]

@@ -30,7 +30,7 @@ def test_generated_programs_give_the_same_results_with_the_cache(project):
 def test_a_scan_that_overlooks_numbers_is_found_out(project):
     copy = project.base / "weakened" / "kernelcache"
     shutil.copytree(Path(kernelcache.__file__).parent, copy)
-    values = copy / "_inputs/python/values.py"
+    values = copy / "_inputs/python/scan/values.py"
     values.write_text(
         values.read_text().replace("if kind is int:", "if kind is int and (value := 1):")
     )

@@ -16,7 +16,7 @@ from generate import Dealer, Strand
 
 import kernelcache
 from kernelcache._inputs import files
-from kernelcache._inputs.python import scan_memo
+from kernelcache._inputs.python import memo
 
 # So that only the value that it ends up in can tell.
 HIDDEN_VARIABLE = "int(os.environb[bytes.fromhex('4b4e4f42')])"
@@ -31,8 +31,8 @@ def in_fork(strand, number, script, *, cached):
             for name in strand.modules:
                 module = importlib.import_module(name)
             exec(script, {})
-            recall = scan_memo.recall
-            scan_memo.recall = lambda *args: served.append(found := recall(*args)) or found
+            recall = memo.recall
+            memo.recall = lambda *args: served.append(found := recall(*args)) or found
 
             def build():
                 return repr(module.get())
@@ -51,7 +51,7 @@ def in_fork(strand, number, script, *, cached):
 
 def main():
     oracle.install()
-    for name in ("_functions.function", "_inputs.python.scan_plan", "_inputs.observe.observer"):
+    for name in ("_functions.function", "_inputs.python.plan", "_inputs.observe.observer"):
         importlib.import_module(f"kernelcache.{name}")  # once, for all forks
     sys.path.insert(0, os.getcwd())
     sys.dont_write_bytecode, dealer = True, Dealer(1)

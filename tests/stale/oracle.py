@@ -6,10 +6,10 @@ RECALLED = "@recalled"
 
 
 def install():
-    from kernelcache._inputs.python import scan_memo
+    from kernelcache._inputs.python import memo
     from kernelcache._inputs.python.reachable import PythonInputs
 
-    recall = scan_memo.recall
+    recall = memo.recall
 
     def checked(name, roots, find_dsls):
         if found := recall(name, roots, find_dsls):
@@ -20,4 +20,4 @@ def install():
             print(RECALLED, file=sys.stderr, flush=True)
         return found
 
-    scan_memo.recall = checked
+    memo.recall = checked

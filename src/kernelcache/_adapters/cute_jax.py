@@ -7,23 +7,22 @@ import hashlib
 import json
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kernelcache._adapters import cute
 from kernelcache._inputs.process import cpu_features
-from kernelcache._inputs.python.recipe import StandIn, Text
 from kernelcache._model.encoding import fields_of
 from kernelcache.adapter import (
+    Inputs,
+    Text,
     Tracer,
     Unsupported,
     is_on,
     require,
+    scan_as,
     shortcut,
     wrap,
 )
-
-if TYPE_CHECKING:
-    from kernelcache._inputs.python.scan import Scan
 
 _COMPILE = "cutlass.jax.compile"
 _RESULT_FIELDS = {"module", "fingerprint", "spec", "workspace_requirements"}
@@ -46,18 +45,13 @@ def install(primitive: ModuleType) -> None:
     wrap(sys.modules[_COMPILE], "get_or_compile_kernel", _get_or_compile)
 
 
-class _Codec(StandIn):
+class _Codec:
     """The workspace requirements on one line, then the module as it is."""
 
     __slots__ = ("spec",)
 
     def __init__(self, spec: Any) -> None:
         self.spec = spec
-
-    def describe_to(self, scan: Scan, name: str) -> object:
-        # The DSL exports the module's host code for this very CPU.
-        scan.bind("of this host", scan.guards.once(cpu_features)[:16], "CPU features")
-        return None
 
     def encode(self, result: Any) -> bytes:
         needs = [
@@ -74,6 +68,9 @@ class _Codec(StandIn):
         return jax_compile.CompileResult(
             module=module, fingerprint=fingerprint, spec=self.spec, **extra
         )
+
+
+scan_as(_Codec)
 
 
 def _arguments(spec: Any, keywords: dict[str, Any]) -> dict[str, object]:
@@ -105,6 +102,10 @@ class _JaxCall(Tracer[Any]):
         self.codec = _Codec(spec)
         # Its own memory holds our results too, so that `release_compile_cache()` frees them.
         self.memory = self._own_memory = sys.modules[_COMPILE]._CUTLASS_COMPILE_CACHE
+
+    def key(self, inputs: Inputs) -> None:
+        # The DSL exports the module's host code for this very CPU.
+        inputs.value("CPU features", cpu_features()[:16])
 
     def run(self) -> Any:
         """Past its own memory, which could answer with a kernel from before a global changed."""

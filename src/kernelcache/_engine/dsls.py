@@ -11,7 +11,7 @@ from kernelcache._host import adapters
 
 
 class TracingDsl(Protocol):
-    """The adapter's module. It also has what `reachable.Dsl` lists."""
+    """The adapter's module. It also has what `memo.Dsl` lists."""
 
     NAME: str
 

@@ -11,7 +11,7 @@ from types import FunctionType
 from kernelcache._functions import descriptors
 from kernelcache._functions.memory_table import Memory
 from kernelcache._host import forks  # noqa: F401 (its hook must be set before the first call imports)
-from kernelcache._inputs.python.recipe import Recipe
+from kernelcache._inputs.python import Recipe
 from kernelcache._model.fast_path import MISSING, Totals, careful
 from kernelcache._model.lazy import lazy
 

@@ -16,7 +16,7 @@ from kernelcache._functions.memory_table import Memory
 from kernelcache._functions.shortcut import Call, family_of, op_of
 from kernelcache._host import modes, target
 from kernelcache._inputs.arguments import Arguments
-from kernelcache._inputs.python.recipe import Recipe
+from kernelcache._inputs.python import Recipe
 from kernelcache._model.encoding import Encoder
 from kernelcache._model.errors import Unencodable
 from kernelcache._model.fast_path import Totals

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from kernelcache._functions.decorator import Cached
-from kernelcache._inputs.python.recipe import Recipe
+from kernelcache._inputs.python import Recipe
 from kernelcache._model.fast_path import careful
 
 

@@ -23,10 +23,10 @@ from kernelcache._inputs.files import roots
 from kernelcache._inputs.inputs import Inputs
 from kernelcache._inputs.kinds import PATHS, PLACE
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.python.found import Found
+from kernelcache._inputs.python import Packages, Recipe, outline
+from kernelcache._inputs.python.internals import opaque_package_of
 from kernelcache._inputs.python.kept import Scans
-from kernelcache._inputs.python.ownership import opaque_package_of
-from kernelcache._inputs.python.recipe import Recipe, StandIn, outline
+from kernelcache._inputs.python.memo import Found
 from kernelcache._model.encoding import reference
 from kernelcache._model.errors import CompileForbidden, Uncacheable
 from kernelcache._model.key import Key
@@ -34,7 +34,6 @@ from kernelcache._model.reason import Cause, Reason
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.reachable import PythonInputs
-    from kernelcache._inputs.python.scan import Scan
 
 # Off for a mere look at the cache: then a call that has no shortcut raises CompileForbidden.
 may_trace: ContextVar[bool] = ContextVar("may_trace", default=True)
@@ -55,20 +54,6 @@ def op_of(family: str) -> str:
 def name_of(function: Any) -> str:
     """A function or a callable object, as events name it."""
     return op_of(family_of(function))
-
-
-class _Packages(StandIn):
-    """The opaque packages that arguments came from. A new dtype then needs no new scan."""
-
-    __slots__ = ("names",)
-    COUNTED = __slots__
-
-    def __init__(self, names: tuple[str, ...]) -> None:
-        self.names = names
-
-    def describe_to(self, scan: Scan, name: str) -> object:
-        scan.packages.update(self.names)
-        return None
 
 
 class Call(Compile[Any]):
@@ -96,7 +81,7 @@ class Call(Compile[Any]):
         packages = tuple(sorted(set(filter(None, owners))))
         self._subject: tuple[object, ...] = (packages, *own)
         self._scans = Scans(
-            (recipe, _Packages(packages), *own),
+            (recipe, Packages(packages), *own),
             identity and (identity, recipe.sources, packages, *map(id, own)),
             dsls.among,
         )
@@ -263,7 +248,7 @@ class Call(Compile[Any]):
             if not manifest.outputs.holds(path)
             and not any(roots.holds(path.rstrip("/"), r) for r in read)
         }
-        folders = {*map(roots.locate, self._paths.values()), *self.scanned.scan.values.folders}
+        folders = {*map(roots.locate, self._paths.values()), *self.scanned.scan.folders}
         data = out.payloads().values()
         if named := [f for f in folders if any(os.fsencode(f) in part for part in data)]:
             project = roots.of_project([self._module, *manifest.modules])

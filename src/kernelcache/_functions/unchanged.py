@@ -15,12 +15,11 @@ from kernelcache._functions.shortcut import Call, family_of, op_of
 from kernelcache._host import environment, modes
 from kernelcache._inputs.arguments import Arguments
 from kernelcache._inputs.inputs import Inputs
-from kernelcache._inputs.python.recipe import Recipe, StandIn, outline
+from kernelcache._inputs.python import Given, Recipe, outline
 from kernelcache._model.errors import Uncacheable
-from kernelcache._model.key import ARGUMENT, arguments_in
+from kernelcache._model.key import arguments_in
 
 if TYPE_CHECKING:
-    from kernelcache._inputs.python.scan import Scan
     from kernelcache._model.codec import Codec
 
 _T = TypeVar("_T")
@@ -67,27 +66,10 @@ def shortcut(tracer: Tracer[_T]) -> _T:
     return modes.for_caller(result)  # type: ignore[no-any-return]
 
 
-class _Given(StandIn):
-    """Code, and arguments that are scanned since they need not have an encoding."""
-
-    __slots__ = ("arguments", "code")
-    COUNTED = __slots__
-
-    def __init__(self, code: object, arguments: Mapping[str, object]) -> None:
-        self.code = code
-        self.arguments = arguments
-
-    def describe_to(self, scan: Scan, name: str) -> object:
-        scan.notes_writes = True
-        for argument, value in scan.guards.mapping(self.arguments):
-            scan.bind(argument, value, ARGUMENT.strip())
-        return self.code
-
-
 class _UnchangedCall(Call):
     def __init__(self, frame: Frame, family: str, tracer: Tracer[Any]) -> None:
         self._tracer = tracer
-        recipe = Recipe(_Given(tracer.code, tracer.arguments), (), True, tracer.codec)
+        recipe = Recipe(Given(tracer.code, tracer.arguments), (), True, tracer.codec)
         super().__init__(frame, family, recipe, None, Arguments({}), self._run, is_foreign=True)
         self.no_shortcut = tracer.no_shortcut
         redact, arguments = environment.redactor().constant, self.found.arguments

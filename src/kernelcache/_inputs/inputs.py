@@ -94,7 +94,7 @@ class Inputs:
         """An importable top-level package or module, by the content of its files."""
         self.value(f"compiler {name}", packages.identity(name))
 
-    def python(self, name: str, value: object, **options: bool) -> None:
+    def python(self, name: str, value: object, **options: object) -> None:
         """A function or any other object, by all the code and values that it can reach."""
         from kernelcache._inputs.python.reachable import PythonInputs
 

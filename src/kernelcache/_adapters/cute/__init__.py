@@ -10,7 +10,8 @@ import functools
 from types import ModuleType
 
 from kernelcache._adapters.cute.kernel import follow, shortcut_to
-from kernelcache._adapters.cute.monkeypatches import add_roots, note_import
+from kernelcache._adapters.cute.monkeypatches import found as patches
+from kernelcache._adapters.cute.monkeypatches import note_import, obstacle
 from kernelcache._adapters.cute.toolchain import NAME, holds_lock, lock
 from kernelcache._adapters.cute.toolchain import shortcut_parts as key_parts
 from kernelcache.adapter import FirstUse, require, when_imported
@@ -25,12 +26,13 @@ __all__ = [
     "NAME",
     "PACKAGES",
     "activate",
-    "add_roots",
     "check",
     "follow",
     "holds_lock",
     "install",
     "key_parts",
+    "obstacle",
+    "patches",
     "shortcut_to",
 ]
 

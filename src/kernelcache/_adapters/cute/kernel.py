@@ -10,33 +10,31 @@ from typing import Any
 
 from kernelcache._adapters.cute import toolchain
 from kernelcache._adapters.cute.engine import Engine
-from kernelcache._inputs.python.recipe import StandIn
 from kernelcache.adapter import (
     Artifact,
     Output,
     Uncacheable,
     decode,
     resolve,
+    scan_as,
 )
 
 STATE = "state"
 _ERROR = "CUDADialectError"
 
 
-class Origin(StandIn):
+class Origin:
     """Marks a compiled function with its entry. `wrapper` is how tvm-ffi takes keywords."""
 
     __slots__ = ("entry", "shortcut", "wrapper")
-    COUNTED = ("entry",)
 
     def __init__(self, entry: str, wrapper: Any = None, shortcut: Artifact | None = None) -> None:
         self.entry = entry
         self.wrapper = wrapper
         self.shortcut = shortcut
 
-    def describe_to(self, scan: Any, name: str) -> object:
-        scan.packages.add("cutlass")
-        return self.entry
+
+scan_as(Origin, "entry", package="cutlass")
 
 
 def wrapper_arguments(call: dict[str, Any]) -> dict[str, Any]:

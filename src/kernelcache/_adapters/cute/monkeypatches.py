@@ -15,16 +15,13 @@ import types
 from collections.abc import Collection, Iterable
 from itertools import accumulate, chain, compress, count, repeat
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from kernelcache._adapters.cute import dict_versions as versions
+from kernelcache._adapters.cute.dict_versions import Versions
 from kernelcache._engine import hooks
 from kernelcache._host import target
 from kernelcache._inputs.files import packages
-from kernelcache._inputs.python import versions
-from kernelcache._inputs.python.versions import Versions
-
-if TYPE_CHECKING:
-    from kernelcache._inputs.python.scan import Scan
 
 # What holds a function, and where.
 _HOLDERS: dict[type, str] = {
@@ -213,18 +210,9 @@ def found() -> tuple[tuple[str, object], ...]:
     return _search.found
 
 
-def add_roots(scan: Scan) -> None:
-    for name, value in scan.guards.ask(found):
-        # A module that counts by its file adds these only once a miss has imported it.
-        if not scan.unimported.get(getattr(value, "__module__", "")):
-            scan.bind(name, value, "code")
-    if scan.guards.ask(_has_trace_hooks):
-        scan.give_up("a trace hook is registered")
-
-
-def _has_trace_hooks() -> bool:
+def obstacle() -> str:
     for dsl in target.cute_instances():
         scoped = getattr(dsl, "_scoped_trace_finalize_hooks", None)
         if getattr(dsl, "_trace_finalize_hooks", None) or (scoped and scoped.get()):
-            return True
-    return False
+            return "a trace hook is registered"
+    return ""

@@ -8,17 +8,14 @@ import inspect
 import re
 import sys
 import typing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kernelcache._inputs.python.ownership import is_native
-from kernelcache._inputs.python.recipe import Text
+from kernelcache._inputs.python.internals import is_native
 from kernelcache._model.decoding import decode
 from kernelcache._model.encoding import Encoder, fields_of, show
 from kernelcache._model.errors import Unencodable
 from kernelcache._model.key import digest
-
-if TYPE_CHECKING:
-    from kernelcache._inputs.python.scan import Scan
+from kernelcache.adapter import Text
 
 _RUNTIME = "cutlass.cute.runtime"
 _HANDLES = ("CUstream", "CUevent", "cudaStream_t", "cudaEvent_t")
@@ -75,7 +72,8 @@ def without_data(value: Any, annotation: Any = None, *, is_adapted: bool = True)
         fields = fields_of(value).items()
         return (kind, {name: _field(kind, name, item, is_adapted) for name, item in fields})
     if kind.__name__ == "_FakeTensor" and kind.__module__ == _RUNTIME:
-        return _FakeTensor(value)
+        # Its symbolic sizes may be shared with another's, which only the scan can tell.
+        return Text(f"{value.element_type}{value.shape}:{value.stride}".replace(" ", ""), value)
     text = _type_of(value) if is_adapted or kind.__module__ not in ("numpy", "torch") else None
     return value if text is None else Text(text)
 
@@ -85,20 +83,6 @@ def _field(record: type, name: str, value: Any, is_adapted: bool) -> Any:
     annotation = next((each[name] for each in annotations if name in each), "")
     # By its text, for it may be quoted.
     return value if "Constexpr" in str(annotation) else without_data(value, is_adapted=is_adapted)
-
-
-class _FakeTensor(Text):
-    """Its symbolic sizes may be shared with another's, which only the scan can tell."""
-
-    __slots__ = ("tensor",)
-    COUNTED = ("text", "tensor")
-
-    def __init__(self, tensor: Any) -> None:
-        super().__init__(f"{tensor.element_type}{tensor.shape}:{tensor.stride}".replace(" ", ""))
-        self.tensor = tensor
-
-    def text_for(self, scan: Scan) -> str:
-        return f"{self.text} #{digest(scan.values.describe(self.tensor))[:16]}"
 
 
 def _type_of(value: Any) -> str | None:

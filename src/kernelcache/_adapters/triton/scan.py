@@ -194,7 +194,7 @@ class KernelScan:
         self._python = found = PythonInputs(self._others, by_file=False)
         parts = found.parts(of_host=False)
         # The scan goes by bytecode, which lacks annotations. Triton goes by source.
-        for value in found.scan.values.objects():
+        for value in found.scan.objects():
             if isinstance(value, jit.JITFunction) and not _is_tritons(value):
                 self._label(value)
         roots = {f"code {name}": f"value of {name}" for name in self._others}

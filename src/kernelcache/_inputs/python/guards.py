@@ -1,6 +1,6 @@
 """Everything that a scan looked at. A later call checks it in microseconds.
 
-It is also the record from which `scan_plan` tells another process what to look at. So a scan
+It is also the record from which `plan` tells another process what to look at. So a scan
 reads through these methods even what cannot change within a process.
 """
 
@@ -9,24 +9,26 @@ from __future__ import annotations
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from typing import Any, TypeVar
 
-from kernelcache._inputs.python.versions import Versions
 from kernelcache._model.fast_path import MISSING
 
 _T = TypeVar("_T")
 # Owners, names and values.
 _Rows = tuple[list[Any], list[str], list[Any]]
+# Containers, their views, the lengths of those, and all their contents in one list.
+_Wholes = tuple[list[Any], list[Collection[Any]], list[int], list[Any]]
 # How it was read, its owner, a name or a call, and the values that came out.
 Read = tuple[str, Any, Any, Collection[Any]]
 
 ITEM, FIELD, ATTRIBUTE, FIXED = "item", "field", "attribute", "fixed"
+# All of a plain dict, and all of any other mapping.
 NAMES, MEMBERS, KEYS, VALUES = "names", "members", "keys", "values"
 CONTENTS, SET, TUPLE = "contents", "set", "tuple"
 ONCE, EQUAL, SAME = "once", "equal", "same"
 
-_GETTERS: dict[str, Any] = {ITEM: dict.get, FIELD: dict.get, ATTRIBUTE: getattr, FIXED: getattr}
+GETTERS: dict[str, Any] = {ITEM: dict.get, FIELD: dict.get, ATTRIBUTE: getattr, FIXED: getattr}
 
 
 def _base(mapping: object) -> Any:
@@ -60,40 +62,16 @@ def in_order(members: Collection[Any]) -> list[Any]:
     return list(members) if set(map(type, members)) == {int} else sorted(members, key=key)
 
 
-class _Contents:
-    def __init__(self) -> None:
-        self._containers: list[Collection[Any]] = []
-        self._lengths: list[int] = []
-        self._contents: list[Any] = []
-
-    def add(self, containers: list[Collection[Any]]) -> tuple[list[int], list[Any]]:
-        lengths, contents = list(map(len, containers)), list(chain.from_iterable(containers))
-        self._containers += containers
-        self._lengths += lengths
-        self._contents += contents
-        return lengths, contents
-
-    def hold(self) -> bool:
-        contents = chain.from_iterable(self._containers)
-        return list(map(len, self._containers)) == self._lengths and all(
-            map(operator.is_, contents, self._contents)
-        )
-
-
 class Guards:
     """The lists are flat, so that checking loops in C."""
 
     def __init__(self) -> None:
         # Whether `reads` is all that was looked at.
         self.is_complete = True
-        self._rows: dict[str, _Rows] = {how: ([], [], []) for how in _GETTERS}
-        self._containers = _Contents()
-        # The dicts of modules, classes and functions, whose versions can stand for them.
-        self._namespaces: list[dict[str, Any]] = []
-        self._members = _Contents()
-        self._versions: Versions | None = None
+        self._rows: dict[str, _Rows] = {how: ([], [], []) for how in GETTERS}
+        self._wholes: dict[str, _Wholes] = {how: ([], [], [], []) for how in VIEWS}
         self._probes: list[tuple[Callable[..., object], tuple[Any, ...], object, Any]] = []
-        self._others: list[Read] = []
+        self._calls: list[Read] = []
 
     def _row(self, how: str, owner: object, name: str, value: _T) -> _T:
         owners, names, values = self._rows[how]
@@ -107,7 +85,7 @@ class Guards:
         return self._row(ITEM, namespace, name, namespace.get(name, MISSING))
 
     def field(self, fields: dict[str, Any], name: str) -> Any:
-        """From an instance's dict, which the interpreter may change and not count it."""
+        """From an instance's dict."""
         return self._row(FIELD, fields, name, fields.get(name, MISSING))
 
     def attribute(self, owner: object, name: str) -> Any:
@@ -118,24 +96,31 @@ class Guards:
         value = self._row(FIXED, owner, name, getattr(owner, name, MISSING))
         return default if value is MISSING else value
 
-    def _whole(self, how: str, owner: object) -> list[Any]:
-        kept = self._members if how in (NAMES, MEMBERS) else self._containers
-        contents = kept.add([VIEWS[how](owner)])[1]
-        contents = in_order(contents) if how == SET else contents
-        self._others.append((how, owner, None, contents))
-        return contents
+    def _add_wholes(self, how: str, containers: list[Any]) -> tuple[list[int], list[Any]]:
+        views = list(map(VIEWS[how], containers))
+        lengths, contents = list(map(len, views)), list(chain.from_iterable(views))
+        if how != TUPLE:
+            parts = (containers, views, lengths, contents)
+            for kept, more in zip(self._wholes[how], parts, strict=True):
+                kept += more
+        return lengths, [*chain.from_iterable(map(in_order, views))] if how == SET else contents
 
-    def namespace(self, namespace: dict[str, Any]) -> list[tuple[str, Any]]:
-        """All of a module's, class's or function's own dict."""
-        self._namespaces.append(namespace)
-        names = self._whole(NAMES, namespace)
-        return list(zip(names, self._whole(MEMBERS, namespace), strict=True))
+    def _whole(self, how: str, owner: object) -> list[Any]:
+        view = VIEWS[how](owner)
+        owners, views, lengths, contents = self._wholes[how]
+        held = list(view)
+        owners.append(owner)
+        views.append(view)
+        lengths.append(len(held))
+        contents += held
+        return in_order(held) if how == SET else held
 
     def contents(self, container: Collection[_T]) -> list[_T]:
         return self._whole(SET if isinstance(container, (set, frozenset)) else CONTENTS, container)
 
     def mapping(self, mapping: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
-        return list(zip(self._whole(KEYS, mapping), self._whole(VALUES, mapping), strict=True))
+        keys, values = (NAMES, MEMBERS) if type(mapping) is dict else (KEYS, VALUES)
+        return list(zip(self._whole(keys, mapping), self._whole(values, mapping), strict=True))
 
     def fields(self, owner: object) -> list[tuple[str, Any]]:
         """All of an instance's dict."""
@@ -147,7 +132,7 @@ class Guards:
         `how` says whether a later answer must be EQUAL or the SAME object.
         """
         value = function(*args)
-        self._others.append((how, args[0] if args else MISSING, (function, args[1:]), (value,)))
+        self._calls.append((how, args[0] if args else MISSING, (function, args[1:]), (value,)))
         if how != ONCE:
             self._probes.append(
                 (function, args, value, operator.is_ if how == SAME else operator.eq)
@@ -171,23 +156,22 @@ class Guards:
     def reads(self) -> Iterator[Read]:
         for how, (owners, names, values) in self._rows.items():
             yield from zip(repeat(how), owners, names, zip(values))
-        yield from self._others
+        for how, (owners, _, lengths, contents) in self._wholes.items():
+            rest = iter(contents)
+            for owner, length in zip(owners, lengths, strict=True):
+                held = list(islice(rest, length))
+                yield how, owner, None, in_order(held) if how == SET else held
+        yield from self._calls
 
     def read_all(self, how: str, owners: list[Any], names: list[str]) -> list[Any]:
         """Many reads of one kind at once. Of containers, their lengths come first."""
-        if how in _GETTERS:
-            values = list(map(_GETTERS[how], owners, names, repeat(MISSING)))
-            for row, more in zip(self._rows[how], (owners, names, values), strict=True):
-                row += more
-            return values
-        views = list(map(VIEWS[how], owners))
-        if how == TUPLE:
-            return [tuple(map(len, views)), *chain.from_iterable(views)]
-        self._namespaces += owners if how == NAMES else ()
-        kept = self._members if how in (NAMES, MEMBERS) else self._containers
-        lengths, contents = kept.add(views)
-        ordered = chain.from_iterable(map(in_order, views)) if how == SET else contents
-        return [tuple(lengths), *ordered]
+        if how in VIEWS:
+            lengths, contents = self._add_wholes(how, owners)
+            return [tuple(lengths), *contents]
+        values = list(map(GETTERS[how], owners, names, repeat(MISSING)))
+        for row, more in zip(self._rows[how], (owners, names, values), strict=True):
+            row += more
+        return values
 
     def rebound(self) -> set[str]:
         """The names that held a number or a string, and now hold something else."""
@@ -202,10 +186,8 @@ class Guards:
         """Call it only once the scan is over."""
         try:
             return (
-                self._namespaces_hold()
-                and self._rows_hold(FIELD)
-                and self._rows_hold(ATTRIBUTE)
-                and self._containers.hold()
+                all(map(self._rows_hold, (ITEM, FIELD, ATTRIBUTE)))
+                and all(map(_wholes_hold, self._wholes.values()))
                 and all(same(read(*args), value) for read, args, value, same in self._probes)
             )
         except Exception:
@@ -213,17 +195,10 @@ class Guards:
 
     def _rows_hold(self, how: str) -> bool:
         owners, names, values = self._rows[how]
-        return all(map(operator.is_, map(_GETTERS[how], owners, names, repeat(MISSING)), values))
+        return all(map(operator.is_, map(GETTERS[how], owners, names, repeat(MISSING)), values))
 
-    def _namespaces_hold(self) -> bool:
-        if self._versions is None:
-            namespaces = self._rows[ITEM][0] + self._namespaces
-            self._versions = Versions(
-                dict(zip(map(id, namespaces), namespaces, strict=True)).values()
-            )
-        versions = self._versions.read()
-        if self._versions.unchanged(versions):
-            return True
-        same = self._rows_hold(ITEM) and self._members.hold()
-        self._versions.accept(versions if same else None)
-        return same
+
+def _wholes_hold(wholes: _Wholes) -> bool:
+    _, views, lengths, contents = wholes
+    now = chain.from_iterable(views)
+    return list(map(len, views)) == lengths and all(map(operator.is_, now, contents))

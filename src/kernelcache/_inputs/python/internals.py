@@ -7,22 +7,76 @@ of the scan than this.
 from __future__ import annotations
 
 import abc
+import contextlib
 import contextvars
 import copyreg
 import gc
-import re
+import marshal
 import sys
+import types
 import typing
+import warnings
 from collections.abc import Iterable
-from types import SimpleNamespace
 from typing import Any
 
 from kernelcache._host import imports, target
 from kernelcache._inputs import files
+from kernelcache._inputs.files import packages
 from kernelcache._inputs.python.guards import in_order
-from kernelcache._inputs.python.ownership import is_native
-from kernelcache._model.encoding import fields_of
+from kernelcache._model.encoding import fields_of, module_name
 from kernelcache._model.fast_path import MISSING
+from kernelcache._model.key import digest
+
+MAX_ARRAY_BYTES = 64 << 20
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+# Whose code a function or class is
+
+
+def class_dict(cls: type) -> dict[str, Any]:
+    """The dict behind the read-only view."""
+    return gc.get_referents(vars(cls))[0]  # type: ignore[no-any-return]
+
+
+def known_by_name(thing: Any, module: object) -> str | None:
+    """The opaque package that defines `thing` once and for all, under its own name."""
+    package = packages.opaque(module) if isinstance(module, str) else None
+    if package is None or "<locals>" in thing.__qualname__:
+        return None
+    if isinstance(thing, type):
+        found: Any = sys.modules.get(str(module))
+        for name in thing.__qualname__.split("."):
+            found = getattr(found, "__dict__", {}).get(name)
+        return package if found is thing or is_native(thing, inherited=False) else None
+    # A wrapper takes the name of what it wraps, so its own code must be opaque too.
+    home = getattr(thing, "__globals__", {"__name__": module}).get("__name__")
+    return package if packages.opaque(str(home)) else None
+
+
+def opaque_package_of(thing: Any) -> str | None:
+    """Of a class or function whose name says all about it."""
+    if isinstance(thing, (type, types.FunctionType)):
+        return known_by_name(thing, thing.__module__)
+    return None
+
+
+def is_native(cls: type, *, inherited: bool = True) -> bool:
+    """Whether instances may hold state that Python cannot see."""
+    return any(
+        base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE
+        or type(vars(base).get("__new__")) is types.BuiltinFunctionType
+        for base in (cls.__mro__ if inherited else (cls,))
+        if not inherited or (base not in (object, types.SimpleNamespace, typing.Generic))
+    )
+
+
+def name_of(cls: type) -> tuple[str | None, ...]:
+    """All that a scan takes from a class that it does not enter."""
+    return opaque_package_of(cls), module_name(str(cls.__module__)), cls.__qualname__, cls.__name__
+
+
+# Modules
 
 
 def loaded(name: str) -> Any:
@@ -72,9 +126,12 @@ def native_files(thing: Any) -> tuple[str, tuple[str, ...]] | None:
     return module, tuple(sorted(path for path in paths if path.endswith(".so")))
 
 
+# Objects
+
+
 def reads_own_dict(kind: Any) -> bool:
     """Whether an instance's attributes are looked up in the usual way."""
-    is_usual = kind is SimpleNamespace or kind.__getattribute__ is object.__getattribute__
+    is_usual = kind is types.SimpleNamespace or kind.__getattribute__ is object.__getattribute__
     is_callable = any("__call__" in vars(base) for base in kind.__mro__)
     return bool(kind.__dictoffset__ and is_usual and not is_callable)
 
@@ -119,6 +176,17 @@ def subclasses(cls: type) -> tuple[type, ...]:
     return tuple(type.__subclasses__(cls))
 
 
+def ordered_code(code: types.CodeType) -> bytes:
+    """Python 3.10 marshals a set in an order that differs between processes."""
+
+    def ordered(value: Any) -> Any:
+        if type(value) is types.CodeType:
+            return value.replace(co_consts=tuple(map(ordered, value.co_consts)))
+        return ("set", *sorted(map(repr, value))) if type(value) is frozenset else value
+
+    return marshal.dumps(ordered(code), 2)
+
+
 def reduced(value: Any) -> Any:
     """A native object's state, as it tells it to `copy`. Raises if it does not."""
     kind = type(value)
@@ -131,6 +199,39 @@ def reduced(value: Any) -> Any:
     if isinstance(state, str):
         return state
     return (*state[:3], *(tuple(items or ()) for items in state[3:5]))
+
+
+def array_digest(value: Any) -> str:
+    """Empty if the array is too large, or holds objects."""
+    if value.dtype.hasobject or value.nbytes > MAX_ARRAY_BYTES:
+        return ""
+    return digest(f"{value.dtype}{value.shape}{value.strides}".encode() + value.tobytes())
+
+
+def tree_parts(tree: Any) -> tuple[Any, ...]:
+    node = tree.node_data()
+    # A registered type brings the functions that take it apart and put it together.
+    registered = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {})
+    is_users = node is not None and opaque_package_of(node[0]) is None
+    return (node, registered.get(node[0]) if is_users else None, *tree.children())
+
+
+def is_output(file: Any) -> bool:
+    return not (file.closed or file.readable())
+
+
+def annotations_of(owner: Any) -> Any:
+    """From Python 3.14 on they are evaluated when asked for, and may name what is not imported."""
+    if sys.version_info < (3, 14):
+        return vars(owner).get("__annotations__")
+    annotationlib = __import__("annotationlib")
+
+    with contextlib.suppress(Exception):
+        return annotationlib.get_annotations(owner)
+    return annotationlib.get_annotations(owner, format=annotationlib.Format.STRING)
+
+
+# `functools.lru_cache`
 
 
 def _inside(memo: Any) -> tuple[dict[Any, Any], list[Any]]:
@@ -160,5 +261,46 @@ def memo_items(memo: Any) -> tuple[tuple[Any, Any], ...]:
 
 def other_targets(memo: Any, variable: str) -> tuple[str, ...]:
     """What a memo of a library's target holds, apart from what its variable now says."""
-    held = {re.sub(r"\D", "", str(value)) for _, value in memo_items(memo)}
-    return tuple(sorted(held - {re.sub(r"\D", "", target.resolved(variable))} if held else ()))
+    held = {_digits(value) for _, value in memo_items(memo)}
+    return tuple(sorted(held - {_digits(target.resolved(variable))} if held else ()))
+
+
+def _digits(value: object) -> str:
+    return "".join(filter(str.isdecimal, str(value)))
+
+
+# The settings of torch, NumPy and JAX
+
+
+def shown_setting(owner: object, name: str) -> str:
+    return repr(setting(owner, name))
+
+
+def setting(owner: object, name: str) -> Any:
+    if type(owner) is types.ModuleType:  # its __getattr__ may import
+        return vars(owner).get(name, MISSING)
+    with contextlib.suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return getattr(owner, name)
+    return MISSING
+
+
+def answers(function: Any) -> str | None:
+    """None if it needs other arguments than a kind of device, or answers with an object."""
+    import inspect
+
+    answers = []
+    for arguments in ((), ("cuda",), ("cpu",)):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                answers.append(repr(function(*arguments)))
+        except TypeError:
+            continue
+        except Exception as error:  # such as a rank before there is a process group
+            answers.append(type(error).__name__)
+        with contextlib.suppress(TypeError, ValueError):
+            if not any("device" in name for name in inspect.signature(function).parameters):
+                return answers[0] if not arguments and " at 0x" not in answers[0] else None
+    text = ", ".join(dict.fromkeys(answers)) if len(set(answers)) == 1 else ", ".join(answers)
+    return text if text and " at 0x" not in text else None

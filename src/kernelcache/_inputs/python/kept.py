@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kernelcache._host.collector import collector_paused
-from kernelcache._inputs.python import scan_memo
-from kernelcache._inputs.python.found import Found
+from kernelcache._inputs.python import memo
+from kernelcache._inputs.python.memo import Found
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.reachable import PythonInputs
@@ -41,18 +41,18 @@ class Scans:
         known = kept.get(self._identity)
         if known is not None and known.hold():
             return known
-        name = subject and scan_memo.name_for(subject())
+        name = subject and memo.name_for(subject())
         if not name or name in _tried:
             return self.fresh()
         _tried.add(name)
-        if recalled := scan_memo.recall(name, self._roots, self._find_dsls):
+        if recalled := memo.recall(name, self._roots, self._find_dsls):
             return self._keep(recalled)
-        from kernelcache._inputs.python import scan_plan
+        from kernelcache._inputs.python import plan
 
         found = self.fresh()
         with contextlib.suppress(Exception), collector_paused():
-            if memo := scan_plan.memo_of(found, self._roots):
-                scan_memo.write(name, memo)
+            if planned := plan.memo_of(found, self._roots):
+                memo.write(name, planned)
         return found
 
     def fresh(self) -> PythonInputs:

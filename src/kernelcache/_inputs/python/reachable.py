@@ -12,10 +12,10 @@ from kernelcache._host import target
 from kernelcache._host.collector import collector_paused
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.process import ProcessInputs
-from kernelcache._inputs.python import bytecode, local_imports, memos
-from kernelcache._inputs.python.found import Dsl, Found
-from kernelcache._inputs.python.local_imports import Follower
-from kernelcache._inputs.python.scan import Scan
+from kernelcache._inputs.python.bytecode import uses
+from kernelcache._inputs.python.memo import Dsl, Found
+from kernelcache._inputs.python.scan import local_imports, memos, walk
+from kernelcache._inputs.python.scan.local_imports import Follower
 from kernelcache._model.errors import cause
 from kernelcache._model.key import ARGUMENT, digest, to_json
 
@@ -29,12 +29,12 @@ class PythonInputs(Found):
         self,
         roots: Mapping[str, object],
         find_dsls: Callable[[Collection[str]], Sequence[Dsl]] = lambda packages: (),
-        **options: bool,
+        **options: Any,
     ) -> None:
         self._again = functools.partial(PythonInputs, roots, find_dsls, **options)
         super().__init__()
         self._held: dict[Any, set[int]] = {}
-        self.scan = scan = Scan(Follower(), **options)
+        self.scan = scan = walk.begin(Follower(), **options)
         with collector_paused():
             try:
                 self._scan_from(roots, find_dsls)
@@ -43,7 +43,7 @@ class PythonInputs(Found):
                 with contextlib.suppress(Exception):  # a DSL's back end can still hit
                     self.dsls = find_dsls(scan.packages)
                     self.traces = bool(self.dsls)
-        scan.close()
+        scan.queue.clear()
         self._memo_sizes = memos.sizes(scan)
         self.process, self.packages = ProcessInputs(scan.names, scan.strings), scan.packages
         self.guards, self.uncacheable = (scan.guards, scan.file_guards), scan.uncacheable
@@ -58,14 +58,19 @@ class PythonInputs(Found):
         scan = self.scan
         for name, root in roots.items():
             scan.bind(name, root, "code")
-        scan.run()
+        walk.finish(scan)
         self.dsls = find_dsls(scan.packages)
         # A dtype among its arguments does not make a function trace.
         is_named = scan.uncacheable or not scan.names.isdisjoint(("compile", "jit", "kernel"))
         self.traces = bool(self.dsls and (is_named or scan.dsl_modules))
         for dsl in self.dsls:
-            dsl.add_roots(scan)
-        scan.run()
+            for name, patch in scan.guards.ask(dsl.patches):
+                # A module that counts by its file adds these only once a miss has imported it.
+                if not scan.unimported.get(getattr(patch, "__module__", "")):
+                    scan.bind(name, patch, "code")
+            if why := scan.guards.ask(dsl.obstacle):
+                scan.give_up(why)
+        walk.finish(scan)
         self._held = memos.count(scan, _state_of)
 
     def changed(self) -> str | None:
@@ -105,7 +110,7 @@ class PythonInputs(Found):
         if not (scan.file_guards.hold() and scan.loaded_file_guards.hold()):
             untracked.append("a file that it depends on changed during the call")
         for name in sorted(scan.guards.rebound()):
-            if not any(bytecode.assigns(code, name) for code in scan.codes):
+            if not any(uses.assigns(code, name) for code in scan.codes):
                 untracked.append(f"{name} was reassigned during the call")
         if generation != target.generation:
             untracked.append("the target changed during the call")
@@ -123,11 +128,10 @@ class PythonInputs(Found):
 
 
 def _state_of(memo: Any) -> str | None:
-    scan = Scan(Follower())
+    scan = walk.begin(Follower())
     try:
         scan.bind("root", memo.__wrapped__)
-        scan.run()
-        scan.close()
+        walk.finish(scan)
         inputs = ProcessInputs(scan.names, scan.strings).inputs()
     except Exception:
         return None

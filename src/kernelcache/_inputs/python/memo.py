@@ -1,8 +1,8 @@
-"""The memo of a scan, with which a new process on this host skips that scan.
+"""What a scan found, and its memo, with which a new process on this host skips that scan.
 
-It holds the scan's result and a plan: all the reads that the scan made, in rounds. A round reads
-from the objects that the round before it found, with its loops in C. The memo serves if each round
-gives the same values, code and types as it did, and the same objects are one object.
+The memo holds the scan's result and a plan: all the reads that the scan made, in rounds. A round
+reads from the objects that the round before it found, with its loops in C. The memo serves if each
+round gives the same values, code and types as it did, and the same objects are one object.
 """
 
 from __future__ import annotations
@@ -19,34 +19,105 @@ import sys
 import zlib
 from collections.abc import Callable, Collection, Sequence
 from itertools import compress
-from types import CodeType, ModuleType
-from typing import Any
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any, Protocol
 
-from kernelcache._host import imports
+from kernelcache._host import imports, releases, target
 from kernelcache._host.collector import collector_paused
 from kernelcache._inputs import files
 from kernelcache._inputs.files import digests, packages
 from kernelcache._inputs.process import ProcessInputs
-from kernelcache._inputs.python.found import PYTHON, Found
+from kernelcache._inputs.python import WRAPPERS
 from kernelcache._inputs.python.guards import EQUAL, ONCE, SAME, Guards
+from kernelcache._model.errors import Uncacheable, cause
 from kernelcache._model.fast_path import MISSING
 from kernelcache._model.key import RULES, digest
 
+PYTHON = "{}.{}.{}".format(*sys.version_info) + " -O" * sys.flags.optimize
+_MACHINE = os.uname().machine
 # These count by value. A tuple does too, if it holds nothing else.
 PLAIN = {type(None), bool, int, float, complex, str, bytes, type(Ellipsis), CodeType}
+_PLAIN_OR_TUPLE = {*PLAIN, tuple}
 # The objects that every plan starts with, before its roots.
 KNOWN = (MISSING, NotImplemented, sys.modules)
 TYPE = "type"
+# The ids of the types that most objects have, each with a number.
+USUAL = {
+    id(kind): number
+    for number, kind in enumerate((dict, list, tuple, type, CellType, CodeType, FunctionType), 1)
+}
 # Ranks or runs may differ in a constant, so a memo holds its last few scans.
 _MAX_SCANS = 3
-_type_name = operator.attrgetter("__name__")
+
+
+class Dsl(Protocol):
+    """What a scan needs from the adapter of a DSL that traces. It must not import the DSL."""
+
+    # The opaque packages that `key_parts` accounts for.
+    PACKAGES: frozenset[str]
+
+    def patches(self) -> tuple[tuple[str, object], ...]:
+        """The monkeypatches in the DSL, each after its name. They are scanned too."""
+
+    def obstacle(self) -> str:
+        """Why no trace may be skipped just now, if there is a reason."""
+
+    def key_parts(self) -> dict[str, str]:
+        """The target, the toolchain and the settings, as a shortcut's key needs them."""
+
+
+class Found:
+    """What a scan found. It may come from the memo of an earlier process's scan."""
+
+    digest: str
+    # Scanned arguments are parts of the key, and not of the list behind its "sources".
+    arguments: dict[str, str]
+    packages: set[str]
+    process: ProcessInputs
+    guards: Sequence[Guards]
+
+    def __init__(self) -> None:
+        self.dsls: Sequence[Any] = ()
+        # Whether the call may only trace, so that its DSL's back end is a second place to hit.
+        self.traces = False
+        self.uncacheable: str | None = None
+
+    def hold(self) -> bool:
+        return all(map(Guards.hold, self.guards))
+
+    def parts(self, *, of_host: bool = True) -> dict[str, str]:
+        """Raises Uncacheable. Variables come with their raw values.
+
+        Without `of_host`, the caller's key has the target and the compiler, and uses `inputs`.
+        """
+        if why := self.uncacheable:
+            raise Uncacheable(why, quiet=not releases.may_run("scan"))  # which has warned
+        try:
+            parts: dict[str, str] = {}
+            owned = {packages.STANDARD}
+            for dsl in self.dsls:
+                parts |= dsl.key_parts()
+                owned |= dsl.PACKAGES
+            if of_host:
+                parts |= {"sources": self.digest, "python": PYTHON, "host": _MACHINE}
+                parts["target"] = parts.get("target") or target.current() or "no GPU"
+            for package in self.packages - owned:
+                if package not in packages.COMPILERS:
+                    parts[f"package {package}"] = packages.identity(package)
+                elif of_host:
+                    parts[f"compiler {package}"] = packages.identity(package)
+            return self.process.inputs() | parts
+        except Uncacheable:
+            raise
+        except Exception as error:
+            raise Uncacheable(f"its toolchain is unknown ({cause(error)})") from None
 
 
 def name_for(subject: str) -> str:
     """The name of the memo for scans of this kind. Other code of ours may scan otherwise."""
     if not _ours:
         _ours.append(repr(list(files.below(os.path.dirname(__file__)))))
-    around = (RULES, PYTHON, sys.prefix, sorted(packages.COMPILERS))
+    around = (RULES, PYTHON, sys.prefix, sorted(packages.COMPILERS), sorted(WRAPPERS.items()))
     return digest(f"scan {subject} {around} {_ours}")
 
 
@@ -54,10 +125,18 @@ _ours: list[str] = []
 
 
 def fingerprint(values: list[Any], new: list[Any]) -> bytes:
-    """Of a round's plain values, and of the kinds of the objects that it found."""
-    kinds = list(map(_type_name, map(type, new)))
+    """Of a round's plain values, and of the types of the objects that it found.
+
+    An unusual type counts by its name here, and by a read of its own in the next round.
+    """
+    kinds = list(map(type, new))
+    ids = list(map(id, kinds))
+    labels = {
+        key: USUAL.get(key) or kind.__name__
+        for key, kind in dict(zip(ids, kinds, strict=True)).items()
+    }
     # Version 2 does not record which objects are shared or interned.
-    return hashlib.blake2b(marshal.dumps((values, kinds), 2), digest_size=20).digest()
+    return hashlib.sha256(marshal.dumps((values, [*map(labels.get, ids)]), 2)).digest()
 
 
 def _read(name: str) -> list[bytes]:
@@ -87,7 +166,7 @@ def recall(
 class Strings:
     """Those that a scan came upon, by their digests, since one may be a secret."""
 
-    def __init__(self, tokens: set[str]) -> None:
+    def __init__(self, tokens: str) -> None:
         self._tokens = tokens
 
     @staticmethod
@@ -132,7 +211,7 @@ def _text(pieces: list[Any], plain: list[Any]) -> str:
 
 def _record_import(module: ModuleType, execute: Callable[[], None]) -> None:
     """Around the import of a module that a scan counted by its file."""
-    from kernelcache._inputs.python import local_imports
+    from kernelcache._inputs.python.scan import local_imports
 
     local_imports.record(module, execute)
 
@@ -164,13 +243,13 @@ def _follow(
             elif how == TYPE:
                 found += map(type, map(pick, owners))
             else:
-                found += guards.read_all(how, list(map(pick, owners)), names)
+                found += guards.read_all(how, [*map(pick, owners)], names)
         values, new = list(compress(found, is_plain)), list(compress(found, is_new))
         things += new
         plain += values
         if not (
             len(found) == len(is_plain)
-            and set(map(type, values)) <= {*PLAIN, tuple}
+            and _PLAIN_OR_TUPLE.issuperset(map(type, values))
             and all(map(operator.is_, compress(found, is_old), map(pick, places)))
             and fingerprint(values, new) == expected
         ):
@@ -181,6 +260,7 @@ def _follow(
     return things, plain
 
 
+@functools.cache
 def _function(module: str, name: str) -> Any:
     if module.startswith("kernelcache."):
         return getattr(sys.modules.get(module) or importlib.import_module(module), name)

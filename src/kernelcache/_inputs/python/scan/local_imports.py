@@ -22,10 +22,11 @@ from kernelcache._host import environment, imports
 from kernelcache._inputs import files
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.python import bytecode, chains, internals, settings
+from kernelcache._inputs.python import bytecode, internals
+from kernelcache._inputs.python.bytecode import uses
 from kernelcache._inputs.python.internals import loaded, memo_items
-from kernelcache._inputs.python.reflection import UNFOLLOWABLE
-from kernelcache._inputs.python.scan import Scan
+from kernelcache._inputs.python.scan import Scan, chains, settings, walk
+from kernelcache._inputs.python.scan.definitions import UNFOLLOWABLE
 from kernelcache._model.fast_path import MISSING
 
 if TYPE_CHECKING:
@@ -79,11 +80,11 @@ class Follower:
         for statement in parsed.imports:
             name = _absolute(statement, package)
             if name in _ALWAYS_LOADED:
-                for chain in bytecode.import_uses(parsed.code).get(statement, [()]):
+                for chain in uses.of_imports(parsed.code).get(statement, [()]):
                     if chain:
                         chains.from_module(scan, scan.guards.once(loaded, name), chain)
                     else:
-                        scan.values.at(name, scan.guards.once(loaded, name))
+                        scan.at(name, scan.guards.once(loaded, name))
             elif (
                 name
                 and name.partition(".")[0] in settings.PACKAGES
@@ -92,12 +93,12 @@ class Follower:
                 # One that is not imported yet has its default settings.
                 start = name if statement.names else name.partition(".")[0]
                 if (module := scan.guards.item(sys.modules, start)) not in (MISSING, None):
-                    for chain in filter(None, bytecode.import_uses(parsed.code).get(statement, ())):
-                        scan.settings.add_chain(scan, start, module, chain)
+                    for chain in filter(None, uses.of_imports(parsed.code).get(statement, ())):
+                        settings.add_chain(scan, start, module, chain)
             elif name is not None and not _is_opaque(scan, name, statement):
                 self._statement(scan, name, statement.names)
                 start = name if statement.names else name.partition(".")[0]
-                for chain in bytecode.import_uses(parsed.code).get(statement, [()]):
+                for chain in uses.of_imports(parsed.code).get(statement, [()]):
                     _use(scan, start, chain)
 
     def _statement(self, scan: Scan, name: str, members: tuple[str, ...]) -> None:
@@ -261,28 +262,22 @@ def _use(scan: Scan, name: str, chain: bytecode.Chain) -> None:
 
 def _by_file(name: str, assumed: frozenset[str]) -> Scan:
     follower = Follower(assumed)
-    scan = Scan(follower)
+    scan = walk.begin(follower)
     follower.module(scan, name)
-    return _finished(scan)
+    return walk.finish(scan)
 
 
 def _by_value(names: frozenset[str], assumed: frozenset[str]) -> Scan:
-    scan = Scan(Follower(assumed))
+    scan = walk.begin(Follower(assumed))
     for name in sorted(names & sys.modules.keys()):
         scan.module(sys.modules[name], submodules=False)
-    return _finished(scan)
+    return walk.finish(scan)
 
 
 def _by_memos(seen: _Import, assumed: frozenset[str] = frozenset()) -> Scan:
-    scan = Scan(Follower(assumed | seen.modules))
+    scan = walk.begin(Follower(assumed | seen.modules))
     scan.bind("memos", list(map(memo_items, seen.memos)))
-    return _finished(scan)
-
-
-def _finished(scan: Scan) -> Scan:
-    scan.run()
-    scan.close()
-    return scan
+    return walk.finish(scan)
 
 
 def _state(scan: Scan) -> str | None:

@@ -1,4 +1,4 @@
-"""Turns a finished scan into its memo. `scan_memo` follows the plan that is made here."""
+"""Turns a finished scan into its memo. `memo` follows the plan that is made here."""
 
 from __future__ import annotations
 
@@ -8,13 +8,23 @@ from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from kernelcache._host import environment
+from kernelcache._host import environment, releases
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.process import ProcessInputs
-from kernelcache._inputs.python import bytecode, ownership
-from kernelcache._inputs.python.guards import EQUAL, ONCE, SAME, TUPLE, VIEWS, Guards, Read
+from kernelcache._inputs.python import bytecode, internals
+from kernelcache._inputs.python.guards import (
+    ATTRIBUTE,
+    EQUAL,
+    FIXED,
+    ONCE,
+    SAME,
+    TUPLE,
+    VIEWS,
+    Guards,
+    Read,
+)
+from kernelcache._inputs.python.memo import KNOWN, PLAIN, TYPE, USUAL, Strings, fingerprint
 from kernelcache._inputs.python.reachable import PythonInputs
-from kernelcache._inputs.python.scan_memo import KNOWN, PLAIN, TYPE, Strings, fingerprint
 from kernelcache._model.fast_path import MISSING
 from kernelcache._model.patterns import pattern
 
@@ -26,13 +36,13 @@ _SCALARS = PLAIN - {bytes, CodeType}
 def memo_of(found: PythonInputs, roots: Sequence[object]) -> dict[str, Any] | None:
     """None if another process could not repeat all that the scan looked at."""
     scan = found.scan
-    if scan.uncacheable or not scan.guards.is_complete:
+    if scan.uncacheable or not scan.guards.is_complete or releases.untested("scan"):
         return None
     scan.guards.once(packages.users_among, tuple(packages.asked))
     planner = _Planner([*scan.guards.reads(), *scan.file_guards.reads()])
     plan = planner.plan(roots)
     arguments = _without_secrets(found.arguments, planner.plain)
-    if arguments is None or not planner.has_reached(scan.values.objects()):
+    if arguments is None or not planner.has_reached(scan.objects()):
         return None
     return {
         "digest": found.digest,
@@ -41,7 +51,7 @@ def memo_of(found: PythonInputs, roots: Sequence[object]) -> dict[str, Any] | No
         "packages": scan.packages,
         "dsls": [dsl.__name__ for dsl in found.dsls],
         "names": ProcessInputs.telling(scan.names),
-        "strings": set(map(Strings.token, scan.strings)),
+        "strings": " ".join(sorted(map(Strings.token, scan.strings))),
         "unimported": [name for name, path in scan.unimported.items() if path is not None],
         "files": [
             (path, None if state is None or state.is_racy else tuple(state), content, is_loaded)
@@ -123,7 +133,10 @@ class _Planner:
         return rounds
 
     def _sort_out(self, found: list[Any]) -> tuple[Any, ...]:
-        """Which of a round's results are plain, new and known, where those are, and its digest."""
+        """Sorts a round's results into plain values, new objects and objects seen before.
+
+        Returns a mask for each sort, the places of the objects seen before, and a fingerprint.
+        """
         is_plain, is_new, is_old = (bytearray(len(found)) for _ in range(3))
         values, places, known = [], [], len(self._things)
         for index, value in enumerate(found):
@@ -149,6 +162,8 @@ class _Planner:
             usual = () if owner is MISSING or owner is sys.modules else self._usual(owner)
             for how, _, what, values in (*usual, *self._waiting.pop(id(owner), ())):
                 by_kind[how].setdefault((self._places[id(owner)], what), values)
+        for read in by_kind.get(ATTRIBUTE, ()):
+            by_kind[FIXED].pop(read, None)
         steps: list[Any] = []
         found: list[Any] = []
         for how, reads in by_kind.items():
@@ -166,7 +181,8 @@ class _Planner:
     def _usual(self, thing: Any) -> Iterator[Read]:
         """What the scan takes from any object of a kind, with no record of its own."""
         kind, guards = type(thing), Guards()
-        yield TYPE, thing, None, (kind,)
+        if id(kind) not in USUAL:
+            yield TYPE, thing, None, (kind,)
         if kind is FunctionType:
             for name in ("__module__", "__qualname__", "__name__", "__globals__"):
                 guards.fixed(thing, name)
@@ -174,9 +190,9 @@ class _Planner:
                 for name in ("__dict__", "__closure__", "__code__", "__defaults__"):
                     guards.fixed(thing, name)
         elif issubclass(kind, type):
-            guards.once(ownership.name_of, thing)
-            if id(ownership.class_dict(thing)) in self._owners:
-                guards.once(ownership.class_dict, thing)
+            guards.once(internals.name_of, thing)
+            if id(internals.class_dict(thing)) in self._owners:
+                guards.once(internals.class_dict, thing)
         elif issubclass(kind, ModuleType):
             guards.fixed(thing, "__dict__")
         elif kind is dict and "__name__" in thing and id(thing) not in self._answers:
@@ -184,7 +200,7 @@ class _Planner:
         elif issubclass(kind, tuple):
             yield TUPLE, thing, None, VIEWS[TUPLE](thing)
         elif kind is CodeType and not _is_plain(thing):
-            guards.once(bytecode.digest_of, thing)
+            guards.once(internals.ordered_code, thing)
         elif id(thing) in self._answers and kind in (dict, list):
             guards.mapping(thing) if kind is dict else guards.contents(thing)
         yield from guards.reads()

@@ -14,7 +14,7 @@ from typing import Any
 from kernelcache._host import environment
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.python.internals import memo_items
-from kernelcache._inputs.python.scan import Scan
+from kernelcache._inputs.python.scan import Scan, walk
 from kernelcache._model.encoding import Encoder
 from kernelcache._model.errors import Unencodable
 from kernelcache._model.key import to_json
@@ -65,7 +65,7 @@ def count(scan: Scan, state_of: State) -> dict[Any, set[int]]:
         counted.sort(key=lambda item: item[0])
         if counted:
             scan.bind(f"{name}.cache", tuple(item[1:] for item in counted))
-        scan.run()
+        walk.finish(scan)
     return held
 
 

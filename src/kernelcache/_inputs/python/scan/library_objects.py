@@ -9,23 +9,16 @@ import functools
 import io
 import os
 import struct
-import sys
 import threading
 import types
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kernelcache._inputs import files
 from kernelcache._inputs.process import LOG_LEVEL_QUERIES
 from kernelcache._inputs.python import bytecode, internals
 from kernelcache._inputs.python.guards import ONCE, SAME
-from kernelcache._inputs.python.ownership import opaque_package_of
-from kernelcache._model.key import digest
-
-if TYPE_CHECKING:
-    from kernelcache._inputs.python.values import Values
-
-MAX_ARRAY_BYTES = 64 << 20
+from kernelcache._inputs.python.scan import Scan, Undescribable, settings
 
 # These are what the named attributes hold.
 _HOLDERS: dict[type, tuple[str, ...]] = {
@@ -63,62 +56,55 @@ _NAMED_VALUES = ("dtype", "device", "layout", "memory_format", "ufunc", "DType",
 _TRITON_OPTIONS = ("fn", "configs", "values", "do_not_specialize", "debug", "noinline")
 
 
-class Undescribable(Exception):
-    """The text continues the name of the binding: ".field, a socket, ..."."""
-
-
-def describe(values: Values, value: Any, place: str) -> str | None:
+def describe(scan: Scan, value: Any, place: str) -> str | None:
     """None for an object that its class and fields describe."""
-    kind, guards = type(value), values.guards
+    kind, guards = type(value), scan.guards
     name, package = kind.__name__, str(kind.__module__).partition(".")[0]
     if kind in _HOLDERS:
-        held = f"{name}({values.join(guards.fixed(value, field) for field in _HOLDERS[kind])})"
-        return held + values.extras(value) if kind in _EXTENSIBLE else held
-    values.scan.has_pool |= package in ("concurrent", "multiprocessing", "asyncio")
-    values.scan.has_queue |= package in ("queue", "_queue")
+        held = f"{name}({scan.join(guards.fixed(value, field) for field in _HOLDERS[kind])})"
+        return held + scan.extras(value) if kind in _EXTENSIBLE else held
+    scan.has_pool |= package in ("concurrent", "multiprocessing", "asyncio")
+    scan.has_queue |= package in ("queue", "_queue")
     if name == "_Looking" and package == "kernelcache":  # `os.stat`, while a compile is observed
-        return values.describe(guards.fixed(value, "__wrapped__"))
+        return scan.describe(guards.fixed(value, "__wrapped__"))
     if package == "jinja2" and name == "Environment":
-        return _template_environment(values, value)
+        return _template_environment(scan, value)
     if package in ("torch", "jax") and name.endswith(("Module", "Config")) and not callable(value):
-        values.scan.settings.add_holder(f"{kind.__module__}.{name}", value)
+        settings.add_holder(scan, f"{kind.__module__}.{name}", value)
     if f"{kind.__module__}.{name}" in _INERT:
         return "inert"
     if issubclass(kind, _DESCRIPTORS):
         return f"{name} {guards.fixed(value, '__qualname__')}"
     if kind is threading.Event:
-        values.scan.reflection.if_named(("is_set",), f"{place} is set", value.is_set)
+        scan.if_named.append((("is_set",), f"{place} is set", value.is_set))
         return name
     if package == "logging" and name in _LOGGERS:
-        values.scan.reflection.if_named(
-            LOG_LEVEL_QUERIES,
-            f"{place} level",
-            lambda: (value.getEffectiveLevel(), value.manager.disable),
-        )
-        return name + values.extras(value, _OF_LOGGER)
+        level = functools.partial(_level_of, value)
+        scan.if_named.append((LOG_LEVEL_QUERIES, f"{place} level", level))
+        return name + scan.extras(value, _OF_LOGGER)
     if package in ("numpy", "torch", "jaxlib"):
-        return _numeric(values, value, package)
+        return _numeric(scan, value, package)
     if package == "triton" and hasattr(value, "fn"):
-        values.scan.packages.add(package)
+        scan.packages.add(package)
         options = (guards.fixed(value, option, None) for option in _TRITON_OPTIONS)
-        return f"{name}({values.join(options)})"
+        return f"{name}({scan.join(options)})"
     if package in ("typing", "typing_extensions") or name in ("GenericAlias", "UnionType"):
-        return _annotation(values, value)
-    return _standard(values, value, package)
+        return _annotation(scan, value)
+    return _standard(scan, value, package)
 
 
-def _standard(values: Values, value: Any, package: str) -> str | None:
-    kind, guards = type(value), values.guards
+def _standard(scan: Scan, value: Any, package: str) -> str | None:
+    kind, guards = type(value), scan.guards
     if issubclass(kind, enum.Enum):
         fields = guards.fields(value)
-        extra = values.pairs(item for item in fields if not item[0][0] == item[0][-1] == "_")
-        return f"{values.describe(kind)}.{value._name_}({values.describe(value._value_)}{extra})"
+        extra = scan.pairs(item for item in fields if not item[0][0] == item[0][-1] == "_")
+        return f"{scan.describe(kind)}.{value._name_}({scan.describe(value._value_)}{extra})"
     if kind.__name__ == "_DataclassParams":
         return guards.once(repr, value)
     if package == "pathlib":
-        return f"Path({values.text(guards.once(str, value))})"
+        return f"Path({scan.text(guards.once(str, value))})"
     if kind is types.MappingProxyType or (kind.__name__, package) == ("frozendict", "builtins"):
-        return f"{kind.__name__}({values.pairs(values.guards.mapping(value))})"
+        return f"{kind.__name__}({scan.pairs(scan.guards.mapping(value))})"
     if kind is types.CodeType:
         return bytecode.parse(value).digest
     if kind is getattr(types, "LazyImportType", None):
@@ -126,81 +112,69 @@ def _standard(values: Values, value: Any, package: str) -> str | None:
     if kind is struct.Struct:
         return f"Struct({guards.fixed(value, 'format')!r})"
     if kind is weakref.ReferenceType:
-        values.scan.is_weak, guards.is_complete = True, False
-        return f"ref({values.describe(value())})"
+        scan.is_weak, guards.is_complete = True, False
+        return f"ref({scan.describe(value())})"
     if kind is contextvars.ContextVar:
-        return f"ContextVar({values.describe(guards.ask(internals.value_of, value, how=SAME))})"
+        return f"ContextVar({scan.describe(guards.ask(internals.value_of, value, how=SAME))})"
     if issubclass(kind, threading.local):
-        return f"{values.describe(kind)}({values.pairs(guards.fields(value), '.{}')})"
+        return f"{scan.describe(kind)}({scan.pairs(guards.fields(value), '.{}')})"
     if issubclass(kind, io.IOBase) and not issubclass(kind, (io.StringIO, io.BytesIO)):
-        return "output" if guards.once(_is_output, value) else None
+        return "output" if guards.once(internals.is_output, value) else None
     if package == "ctypes" and hasattr(kind, "_func_flags_"):
         guards.is_complete = False
-        return _shared_library(values, os.path.basename(str(value._name)))
+        return _shared_library(scan, os.path.basename(str(value._name)))
     return None
 
 
-def _is_output(file: Any) -> bool:
-    return not (file.closed or file.readable())
+def _level_of(logger: Any) -> tuple[int, int]:
+    return logger.getEffectiveLevel(), logger.manager.disable
 
 
-def _template_environment(values: Values, value: Any) -> str:
+def _template_environment(scan: Scan, value: Any) -> str:
     """With `auto_reload`, Jinja looks at a template's file each time, and that is observed."""
-    values.scan.packages.add("jinja2")
+    scan.packages.add("jinja2")
     loaders = ("FileSystemLoader", "PackageLoader", "DictLoader", "NoneType")
     reloads = value.auto_reload and type(value.loader).__name__ in loaders
-    fields = values.guards.fields(value)
+    fields = scan.guards.fields(value)
     counted = [(name, item) for name, item in fields if not (reloads and name == "cache")]
-    return f"Environment({values.pairs(counted, '.{}')})"
+    return f"Environment({scan.pairs(counted, '.{}')})"
 
 
-def _shared_library(values: Values, name: str) -> str:
+def _shared_library(scan: Scan, name: str) -> str:
     paths = files.loaded_with(name)
-    if not paths or not all(values.scan.file(path, None) for path in paths):
+    if not paths or not all(scan.file(path, None) for path in paths):
         raise Undescribable(f", the library {name}, whose file is unknown")
     return f"library {name}"
 
 
-def _annotation(values: Values, value: Any) -> str:
-    origin, parts = values.guards.once(internals.annotation_parts, value)
+def _annotation(scan: Scan, value: Any) -> str:
+    origin, parts = scan.guards.once(internals.annotation_parts, value)
     if type(origin) is str:
-        return f"{origin}({values.join(parts)})" if parts else origin
-    return f"{values.describe(origin)}[{values.join(parts)}]"
+        return f"{origin}({scan.join(parts)})" if parts else origin
+    return f"{scan.describe(origin)}[{scan.join(parts)}]"
 
 
-def _array_digest(value: Any) -> str:
-    if value.dtype.hasobject or value.nbytes > MAX_ARRAY_BYTES:
-        raise Undescribable(", an array that is too large or holds objects")
-    return digest(f"{value.dtype}{value.shape}{value.strides}".encode() + value.tobytes())
-
-
-def _tree_parts(tree: Any) -> tuple[Any, ...]:
-    node = tree.node_data()
-    # A registered type brings the functions that take it apart and put it together.
-    registered = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {})
-    is_users = node is not None and opaque_package_of(node[0]) is None
-    return (node, registered.get(node[0]) if is_users else None, *tree.children())
-
-
-def _numeric(values: Values, value: Any, package: str) -> str | None:
+def _numeric(scan: Scan, value: Any, package: str) -> str | None:
     kind = type(value)
-    values.scan.packages.add(package)
+    scan.packages.add(package)
     if package == "numpy" and hasattr(value, "tobytes"):
-        return values.guards.ask(_array_digest, value)
+        if content := scan.guards.ask(internals.array_digest, value):
+            return content
+        raise Undescribable(", an array that is too large or holds objects")
     if hasattr(kind, "__dlpack__"):
-        if values.scan.tensors_by_type and package == "torch":
+        if scan.tensors_by_type and package == "torch":
             return f"{value.dtype}{tuple(value.shape)}{value.stride()}"
         raise Undescribable(", a tensor, whose contents we do not read")
     if kind.__name__ == "ufunc" and value.__name__.endswith("(vectorized)"):
         raise Undescribable(", a ufunc, which hides its function")
     if kind.__name__.endswith(_NAMED_VALUES):
-        return values.guards.fixed(value, "__name__", "") or values.guards.once(str, value)
+        return scan.guards.fixed(value, "__name__", "") or scan.guards.once(str, value)
     if kind.__name__ == "PyTreeDef":
-        return f"tree({values.join(values.guards.once(_tree_parts, value))})"
+        return f"tree({scan.join(scan.guards.once(internals.tree_parts, value))})"
     if kind.__module__ == "torch._ops":
         raise Undescribable(", a torch operator, whose code we cannot find")
     if kind.__name__ == "CustomOpDef":
-        return f"custom_op({values.describe(values.guards.fixed(value, '_init_fn'))})"
+        return f"custom_op({scan.describe(scan.guards.fixed(value, '_init_fn'))})"
     return None
 
 
@@ -212,13 +186,13 @@ def _is_hashable(value: object) -> bool:
     return True
 
 
-def reduced(values: Values, value: Any) -> str:
+def reduced(scan: Scan, value: Any) -> str:
     kind = type(value)
     is_frozen = any("__hash__" in vars(base) for base in kind.__mro__[:-1]) and _is_hashable(value)
     try:
         # No guard can look inside one that is mutable, and no later answer is the same object.
-        state = values.guards.ask(internals.reduced, value, how=ONCE if is_frozen else SAME)
+        state = scan.guards.ask(internals.reduced, value, how=ONCE if is_frozen else SAME)
     except Exception:
         name = f"{kind.__module__}.{kind.__qualname__}"
         raise Undescribable(f", a {name} whose state we cannot see") from None
-    return f"({state if isinstance(state, str) else values.join(state)})"
+    return f"({state if isinstance(state, str) else scan.join(state)})"

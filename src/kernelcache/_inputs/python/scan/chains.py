@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import sys
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kernelcache._inputs.files import packages
-from kernelcache._inputs.python import internals, settings
+from kernelcache._inputs.python import internals
 from kernelcache._inputs.python.bytecode import INCREMENT, Chain
-from kernelcache._inputs.python.ownership import class_dict, opaque_package_of
+from kernelcache._inputs.python.scan import Scan, settings
 from kernelcache._model.fast_path import MISSING
-
-if TYPE_CHECKING:
-    from kernelcache._inputs.python.scan import Scan
 
 _DATA = {
     *(type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis)),
@@ -23,6 +20,19 @@ _MODULE_INTERNALS = {
     *("__file__", "__name__", "__spec__", "__path__", "__package__", "__loader__", "__cached__"),
     *("__builtins__", "__warningregistry__"),
 }
+
+
+def from_all(scan: Scan, namespace: dict[str, Any], *, submodules: bool = True) -> None:
+    """Every name of a module, for code that may read any."""
+    if not scan.first_time(id(namespace)):
+        return
+    prefix = f"{namespace.get('__name__')}."
+    for name, value in scan.guards.mapping(namespace):
+        is_submodule = (
+            isinstance(value, ModuleType) and vars(value).get("__name__") == prefix + name
+        )
+        if name not in ("__doc__", "__annotations__") and (submodules or not is_submodule):
+            from_globals(scan, namespace, (name,))
 
 
 def from_globals(scan: Scan, namespace: dict[str, Any], chain: Chain) -> None:
@@ -91,7 +101,7 @@ def _from_opaque(scan: Scan, module: ModuleType, name: str, chain: Chain) -> Non
     ):
         value = scan.guards.attribute(module, chain[0])
     elif name.partition(".")[0] in settings.PACKAGES:
-        scan.settings.add_chain(scan, name.rpartition(".")[0], module, chain)
+        settings.add_chain(scan, name.rpartition(".")[0], module, chain)
     if value is sys.modules:
         scan.give_up(f"it reaches {name}, and so any module")
     elif isinstance(value, ModuleType) and chain[1:]:
@@ -115,7 +125,7 @@ def may_be_monkeypatch(value: Any) -> bool:
     if type(value) is FunctionType:  # our hook must give the key that the library's function gives
         value = vars(value).get("_kernelcache_hook", value)
     if isinstance(value, (type, FunctionType)):
-        return opaque_package_of(value) is None
+        return internals.opaque_package_of(value) is None
     return value is not MISSING and packages.opaque(str(type(value).__module__)) is None
 
 
@@ -129,7 +139,7 @@ def _own_attributes(scan: Scan, value: object, name: str) -> dict[str, Any] | No
         return None
     guards.attribute(value, "__class__")
     for base in guards.fixed(kind, "__mro__")[:-1]:
-        member = guards.item(class_dict(base), name)
+        member = guards.item(internals.class_dict(base), name)
         if member is not MISSING and guards.once(internals.is_data_descriptor, member):
             return None
     return own

@@ -1,0 +1,133 @@
+"""Reads a function or a class: its code, its file, and every name that it uses."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import sys
+from types import FunctionType
+from typing import Any
+
+from kernelcache._inputs.python import bytecode, internals
+from kernelcache._inputs.python.scan import Scan, chains, file_label, is_bookkeeping
+from kernelcache._model.key import digest
+
+# Code that uses one of these names can reach what no scan finds.
+UNFOLLOWABLE = {
+    **dict.fromkeys(
+        (
+            *("import_module", "__import__", "spec_from_file_location", "run_path", "run_module"),
+            *("resolve_name", "entry_points"),
+        ),
+        "imports a module by a computed name",
+    ),
+    **dict.fromkeys(("f_globals", "f_locals", "getmodule"), "looks into frames or modules"),
+}
+# Code that uses these can read any of its module's names.
+_READ_GLOBALS = ("globals", "eval", "exec")
+# What Python keeps in a class for itself, or fills in later.
+_CLASS_INTERNALS = {
+    *("__dict__", "__weakref__", "__module__", "__firstlineno__", "__static_attributes__"),
+    *("__slotnames__", "__abstractmethods__", "_abc_impl", "__annotations__", "__doc__"),
+    *("__annotate_func__", "__annotations_cache__", "__orig_bases__", "__parameters__"),
+    *("_value2member_map_", "_unhashable_values_", "_unhashable_values_map_", "_hashable_values_"),
+}
+
+
+def add_function(scan: Scan, function: FunctionType, label: str) -> None:
+    guards, namespace = scan.guards, function.__globals__
+    attributes = dict(guards.mapping(function.__dict__))
+    # CuTe DSL swaps in rewritten code when it first traces a function.
+    code = attributes.get("_original_code") or guards.attribute(function, "__code__")
+    parsed = bytecode.parse(code)
+    name = guards.attribute(function, "__name__")
+    scan.note(f"code {label}", digest(f"{parsed.digest} {scan.namespace(namespace)} {name}"))
+    scan.codes.append(code)
+    scan.names |= parsed.names
+    scan.strings |= parsed.strings
+    if scan.by_file:
+        _source(scan, parsed, namespace, was_read="_original_code" in attributes)
+    for name in ("__defaults__", "__kwdefaults__"):
+        if guards.attribute(function, name):
+            scan.bind(f"{label}.{name}", getattr(function, name))
+    for name, value in attributes.items():
+        if not is_bookkeeping(name):
+            scan.bind(f"{label}.{name}", value)
+    if "_decorator_location" in attributes:  # a DSL reads its annotations
+        scan.dsl_modules.add(str(namespace.get("__name__")))
+        add_annotations(scan, label, annotations_of(scan, function), namespace)
+    for chain in (*parsed.globals, *(parsed.stored if scan.notes_writes else ())):
+        chains.from_globals(scan, namespace, chain)
+    is_reflective = any(
+        (name,) in parsed.globals and name not in namespace for name in _READ_GLOBALS
+    )
+    if is_reflective:
+        chains.from_all(scan, namespace)
+    if function.__closure__:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
+            used = [chain for chain in parsed.free if chain[0] == name and not is_reflective]
+            value = scan.cell(cell)
+            for chain in used or [(name,)]:
+                chains.from_value(scan, cell, f"{label}.{name}", value, chain[1:])
+    if not parsed.names.isdisjoint(UNFOLLOWABLE):
+        scan.give_up(f"{label} {UNFOLLOWABLE[min(parsed.names & UNFOLLOWABLE.keys())]}")
+    if parsed.unreadable:
+        scan.give_up(f"{label} has bytecode that we cannot read ({parsed.unreadable})")
+    if parsed.imports:
+        scan.follow_imports(scan, parsed, namespace)
+
+
+def _source(
+    scan: Scan, parsed: bytecode.Parsed, namespace: dict[str, Any], *, was_read: bool
+) -> None:
+    path = parsed.code.co_filename
+    if path == "<dynamic-code>" and isinstance(script := namespace.get("__file__"), str):
+        # cloudpickle has replaced the file's name. The sender's key counts that file.
+        scan.file(script, namespace.get("__name__"), is_loaded=True)
+        return
+    state = scan.file(path, namespace.get("__name__"), is_loaded=True)
+    if state is not None and not bytecode.still_matches(parsed, state, was_read):
+        scan.give_up(f"{file_label(path, namespace.get('__name__'))} changed after it was imported")
+
+
+def add_class(scan: Scan, cls: type, label: str) -> None:
+    members = scan.guards.mapping(internals.class_dict(cls))
+    scan.bind(
+        label,
+        (
+            type(cls),
+            scan.guards.attribute(cls, "__name__"),
+            scan.guards.attribute(cls, "__bases__"),
+            tuple(name for name, _ in members if name not in _CLASS_INTERNALS),
+        ),
+        "code",
+    )
+    for name, value in members:
+        if name not in _CLASS_INTERNALS:
+            scan.bind(f"{label}.{name}", value, "code" if callable(value) else "constant")
+    if isinstance(cls, abc.ABCMeta) and (others := scan.guards.ask(internals.registered, cls)):
+        scan.bind(f"{label}.register", others, "code")
+    annotations = dict(members).get("__annotations__")
+    if sys.version_info >= (3, 14):
+        annotations = scan.guards.once(internals.annotations_of, cls)
+    if isinstance(annotations, dict):
+        scan.guards.mapping(annotations)
+        module = scan.guards.once(internals.loaded, cls.__module__)
+        add_annotations(scan, label, annotations, getattr(module, "__dict__", {}))
+
+
+def annotations_of(scan: Scan, function: FunctionType) -> Any:
+    with contextlib.suppress(NameError):
+        return scan.guards.attribute(function, "__annotations__")
+    return scan.guards.once(internals.annotations_of, function)
+
+
+def add_annotations(
+    scan: Scan, label: str, annotations: dict[str, Any], namespace: dict[str, Any]
+) -> None:
+    if annotations:
+        scan.bind(f"{label}.__annotations__", annotations, "code")
+    for annotation in annotations.values():
+        text = getattr(annotation, "__forward_arg__", annotation)
+        for chain in bytecode.chains_in(text) if isinstance(text, str) else ():
+            chains.from_globals(scan, namespace, chain)

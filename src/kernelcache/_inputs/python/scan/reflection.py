@@ -1,0 +1,98 @@
+"""What only reflection can read. It counts if some reached code names a way to read it."""
+
+from __future__ import annotations
+
+import copyreg
+import dataclasses
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from kernelcache._inputs.python import internals
+from kernelcache._inputs.python.scan import Scan, chains, definitions
+
+# Common strings, and attributes of `sys` that hold paths.
+_PATHS = {"argv", "executable", "prefix"}
+
+
+def _annotations(scan: Scan, label: str, function: FunctionType) -> None:
+    if "_decorator_location" not in vars(function):  # a DSL's function has had its turn
+        annotations = definitions.annotations_of(scan, function)
+        definitions.add_annotations(scan, label, annotations, function.__globals__)
+
+
+def _signature(scan: Scan, label: str, function: FunctionType) -> None:
+    # A DSL states the signatures of its own functions when it traces them.
+    if "__signature__" in vars(function) and "_decorator_location" not in vars(function):
+        scan.bind(f"{label}.__signature__", vars(function)["__signature__"], "code")
+
+
+def _function_doc(scan: Scan, label: str, function: FunctionType) -> None:
+    scan.bind(f"{label}.__doc__", scan.guards.attribute(function, "__doc__"), "code")
+
+
+def _globals(scan: Scan, label: str, function: FunctionType) -> None:
+    chains.from_all(scan, function.__globals__)
+
+
+def _class_doc(scan: Scan, label: str, cls: type) -> None:
+    if not dataclasses.is_dataclass(cls):  # whose generated text may hold addresses
+        scan.bind(f"{label}.__doc__", vars(cls).get("__doc__"), "code")
+
+
+def _bases(scan: Scan, label: str, cls: type) -> None:
+    scan.bind(f"{label}.__orig_bases__", vars(cls).get("__orig_bases__"), "code")
+
+
+def _subclasses(scan: Scan, label: str, cls: type) -> None:
+    scan.bind(f"{label}.__subclasses__", scan.guards.ask(internals.subclasses, cls), "code")
+
+
+def _reducer(scan: Scan, label: str, cls: Any) -> None:
+    if scan.first_time(copyreg):
+        module = scan.guards.once(internals.loaded, "copyreg")
+        scan.guards.mapping(scan.guards.fixed(module, "dispatch_table"))
+    if reducer := copyreg.dispatch_table.get(cls):
+        scan.bind(f"{label}.__reduce__", reducer, "code")
+
+
+_DOC = ("__doc__", "getdoc")
+# What it applies to, the names by which code reads it, and how to count it.
+_ASPECTS: tuple[tuple[type, tuple[str, ...], Callable[[Scan, str, Any], None]], ...] = (
+    (
+        FunctionType,
+        ("__annotations__", "get_type_hints", "get_annotations", "annotation", "return_annotation"),
+        _annotations,
+    ),
+    (FunctionType, ("signature", "__signature__"), _signature),
+    (FunctionType, _DOC, _function_doc),
+    (FunctionType, ("__globals__",), _globals),
+    (type, _DOC, _class_doc),
+    (type, ("__orig_bases__", "get_original_bases"), _bases),
+    (type, ("__subclasses__",), _subclasses),
+    (type, ("copy", "deepcopy", "dumps"), _reducer),
+)
+
+
+def add_new(scan: Scan) -> bool:
+    """Returns whether there was anything new to look at."""
+    labelled, added = scan.labelled(), False
+    for index, (kind, readers, count) in enumerate(_ASPECTS):
+        if not scan.names.isdisjoint(readers):
+            new, scan.reflected[index] = labelled[scan.reflected.get(index, 0) :], len(labelled)
+            for label, thing in new:
+                if issubclass(type(thing), kind):
+                    count(scan, label, thing)
+                    added = True
+    for readers, name, read in list(scan.if_named):
+        if not scan.names.isdisjoint(readers) and scan.first_time(name, readers):
+            scan.bind(name, scan.guards.probe(read))
+    for module in list(scan.standard_modules):  # as in getattr(sys, "flag", None)
+        if scan.first_time(id(module), "size"):
+            scan.guards.ask(internals.size_of, module)
+            scan.guards.once(internals.names_in, module)
+        for name in sorted((scan.strings & vars(module).keys()) - _PATHS):
+            if not name.startswith("__") and scan.first_time(id(module), name, "getattr"):
+                chains.from_module(scan, module, (name,))
+                added = True
+    return added

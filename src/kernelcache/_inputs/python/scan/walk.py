@@ -1,0 +1,45 @@
+"""Begins a scan, and reads the code in its queue until there is no more."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from kernelcache._host import releases
+from kernelcache._inputs.python import bytecode
+from kernelcache._inputs.python.scan import Scan, chains, definitions, reflection, settings, values
+
+_POOLS = ("ThreadPoolExecutor", "ThreadPool", "Pool", "submit", "run_in_executor", "to_thread")
+# After a problem, the walk goes on for this many steps, only to learn which DSLs the code uses.
+_PATIENCE = 1000
+
+
+def begin(
+    follow_imports: Callable[[Scan, bytecode.Parsed, dict[str, Any]], None], **options: Any
+) -> Scan:
+    """The options are those of Scan. Bind its roots, and then `finish` it."""
+    scan = Scan(values.describe, follow_imports, **options)
+    if not releases.may_run("scan"):
+        scan.give_up("this Python is not a tested one")
+    return scan
+
+
+def finish(scan: Scan) -> Scan:
+    """It may be called again once more roots are bound."""
+    while scan.queue or reflection.add_new(scan):
+        scan.steps_in_vain += scan.uncacheable is not None
+        if scan.steps_in_vain > _PATIENCE:
+            return scan
+        if scan.queue:
+            thing, label, with_submodules = scan.queue.popleft()
+            if type(thing) is FunctionType:
+                definitions.add_function(scan, thing, label)
+            elif isinstance(thing, type):
+                definitions.add_class(scan, thing, label)
+            else:
+                chains.from_all(scan, thing, submodules=with_submodules)
+    settings.add_named(scan)
+    # A pool in a module that counts by its file is seen by its name only.
+    scan.has_pool |= not scan.names.isdisjoint(_POOLS)
+    return scan
