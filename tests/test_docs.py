@@ -216,3 +216,11 @@ def test_the_projects_file(project):
 def test_the_sample_of_a_recording_parses():
     (line,) = blocks("formats.md", "json")
     assert recording.parse_line(line.encode()).device.name == json.loads(line)["device"]["name"]
+
+
+def test_every_name_of_the_adapter_interface_is_in_the_manual():
+    text = (ROOT / "docs/adapters.md").read_text()
+    in_code = " ".join(re.findall(r"`+([^`]+)`+", text))
+    names = kernelcache.adapter.__all__
+    assert [name for name in names if not re.search(rf"\b{name}\b", in_code)] == []
+    assert all(getattr(kernelcache.adapter, name) is not None for name in names)
