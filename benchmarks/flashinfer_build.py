@@ -18,7 +18,7 @@ from common import environment, measure
 SLOW = os.path.join(sys.prefix, "slow")
 # It counts real compiles, since ccache runs nvcc only to preprocess on a hit.
 NVCC = """#!/bin/sh
-case " $* " in *" -c "*) echo >>"$COMPILES" ;; esac
+echo "$*" >>"$COMPILES"
 exec {} "$@"
 """
 

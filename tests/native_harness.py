@@ -6,11 +6,14 @@ import shutil
 from harness import CUDA_HOME, with_native_libraries
 
 TRUST = {"KERNELCACHE_TRUST_TOOLCHAIN": "1"}
-_WRAPPER = """#!/bin/sh
-echo "{name} $*" >>"$STARTS"
+# A launcher, as ccache is, is trusted to leave the output alone. So this one may have a loop.
+_LAUNCHER = """#!/bin/sh
+name=${1##*/} real=$1 && shift
+echo "$name $*" >>"$STARTS"
 case " $* " in *" -c "*|*" -cubin "*) while [ -e "$HOLD" ]; do sleep 0.05; done ;; esac
-exec {real} "$@"
+exec "$real" "$@"
 """
+_WRAPPER = '#!/bin/sh\nexec {launcher} {real} "$@"\n'
 
 
 class Tools:
@@ -21,9 +24,11 @@ class Tools:
         self.hold = project.base / "hold"  # compiles wait while this file exists
         self.folder.mkdir()
         self._log.touch()
+        (launcher := project.base / "ccache").write_text(_LAUNCHER)
+        launcher.chmod(0o755)
         real = {name: shutil.which(name) for name in ("c++", "ninja")}
         for name, path in (real | {"nvcc": f"{CUDA_HOME}/bin/nvcc"}).items():
-            (self.folder / name).write_text(_WRAPPER.format(name=name, real=path))
+            (self.folder / name).write_text(_WRAPPER.format(launcher=launcher, real=path))
             (self.folder / name).chmod(0o755)
         with_native_libraries(project).env |= {
             "PATH": f"{self.folder}:{project.env['PATH']}",

@@ -45,8 +45,12 @@ if TYPE_CHECKING:
     from kernelcache._host.settings.config import override as override
     from kernelcache._host.settings.config import setting as setting
     from kernelcache._host.settings.config import settings as settings
+    from kernelcache._inputs.files.executables import real_nvcc as real_nvcc
     from kernelcache._inputs.files.packages import is_library as is_library
     from kernelcache._inputs.inputs import Inputs as Inputs
+    from kernelcache._inputs.kinds import Input as Input
+    from kernelcache._inputs.kinds import Kind as Kind
+    from kernelcache._inputs.kinds import Origin as Origin
     from kernelcache._inputs.python import Text as Text
     from kernelcache._inputs.python import scan_as as scan_as
     from kernelcache._model.decoding import decode as decode
@@ -94,8 +98,10 @@ _HOMES = {
     "_host.modes": "compile_only_mode is_compile_only",
     "_host.ranks": "has_several_ranks",
     "_host.settings.config": "override setting settings",
+    "_inputs.files.executables": "real_nvcc",
     "_inputs.files.packages": "is_library",
     "_inputs.inputs": "Inputs",
+    "_inputs.kinds": "Input Kind Origin",
     "_inputs.python": "Text scan_as",
     "_model.decoding": "decode resolve",
     "_model.encoding": "encode fields_of reference show",

@@ -75,7 +75,9 @@ def test_a_header_counts_however_it_is_found(project, source, flags, env):
 def test_a_header_edited_during_the_compile_is_not_stored_as_the_old_one(project):
     project.write("change.h", times(2))
     project.write("edited.h", times(3))
-    project.write("cxx", '#!/bin/sh\n[ -e edited.h ] && mv edited.h change.h\nexec g++ "$@"')
+    project.write("cxx", '#!/bin/sh\nexec ./ccache g++ "$@"')
+    editing = '#!/bin/sh\n[ -e edited.h ] && mv edited.h change.h\nexec "$@"'
+    project.write("ccache", editing).chmod(0o755)
     (project.root / "cxx").chmod(0o755)
     program(
         project,
@@ -86,7 +88,7 @@ def test_a_header_edited_during_the_compile_is_not_stored_as_the_old_one(project
     )
     assert project.forked(env={"CXX": "./cxx"}).result == 3
     assert project.entries() == []
-    assert "during the compile, edited.h was a file, now absent" in project.reason()
+    assert "during the compile, change.h changed" in project.reason()
 
 
 def test_the_compiler_and_code_for_this_cpu_count(project):

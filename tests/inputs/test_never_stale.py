@@ -485,8 +485,10 @@ def test_a_swapped_compiler_or_flag_is_a_miss_that_names_it(project):
     kernel = (
         "import subprocess\ndef value(): return int(subprocess.check_output(['nvcc', '-cubin']))"
     )
-    nvcc = '#!/bin/sh\necho $(( $("${0%/*}/ptxas") + ${NVCC_APPEND_FLAGS:-0} ))'
-    edit_project(project, {"kernel.py": kernel, "bin/nvcc": nvcc, "bin/ptxas": "#!/bin/sh\necho 2"})
+    edit_project(project, {"kernel.py": kernel, "bin/ptxas": "#!/bin/sh\necho 2"})
+    sum = "echo $(($(ptxas) + ${NVCC_APPEND_FLAGS:-0}))"
+    project.write("nvcc.c", f'#include <stdlib.h>\nint main() {{ return system("{sum}"); }}')
+    project.spawn("gcc", "nvcc.c", "-o", "bin/nvcc").finish()
     for tool in (project.root / "bin").iterdir():
         tool.chmod(0o755)
     project.env["PATH"] = f"{project.root}/bin:{project.env['PATH']}"
@@ -522,7 +524,7 @@ def test_an_import_that_is_not_as_expected_stores_nothing(kernel, lazy, reason, 
 
 @pytest.mark.parametrize(
     "command",
-    ["'cd . && nvcc', shell=True", "['timeout', '60', 'nvcc']", "[f'{os.getcwd()}/bin/nvcc']"],
+    ["'nvcc 2>&1', shell=True", "['timeout', '60', 'nvcc']", "[f'{os.getcwd()}/bin/nvcc']"],
 )
 def test_a_compiler_is_seen_however_it_is_started(command, project):
     kernel = f"import os, subprocess as sp\ndef value(): return int(sp.check_output({command}))"

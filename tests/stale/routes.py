@@ -306,7 +306,7 @@ OBSERVED = _routes({
         "shutil.rmtree('~.d', True); os.mkdir('~.d')\n"
         "for n in range($): os.mkdir(f'~.d/{n}')", "len(os.listdir('~.d'))", "os.mkdir('~.d/x')"),
     "named file": _observed("subprocess.check_output(['cat', '~.txt'])"),
-    "shell": _observed("subprocess.check_output('cd ~ && head -c1 ../~.txt', shell=True)"),
+    "shell": _observed("subprocess.check_output('head -c1 ~/../~.txt', shell=True)"),
     "script": _observed(
         "subprocess.check_output(['sh', '~/tool'], env={**os.environ})", "",
         ("tool", "cat <~.txt")),

@@ -7,8 +7,7 @@ import os
 from typing import Any
 
 from kernelcache._adapters.native import nvrtc
-from kernelcache._engine.hooks import rebind
-from kernelcache.adapter import require
+from kernelcache.adapter import rebind, require
 
 NAME = "cuda_core"
 _FORMATS = ("ptx", "cubin", "ltoir")

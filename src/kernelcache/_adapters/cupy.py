@@ -10,8 +10,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from kernelcache._adapters.native import nvrtc
-from kernelcache._host.settings.config import setting
-from kernelcache.adapter import require, wrap
+from kernelcache.adapter import require, setting, wrap
 
 NAME = "cupy"
 _OUTER = "_compile_with_cache_cuda"

@@ -11,8 +11,7 @@ from typing import Any
 
 from kernelcache._adapters.native import answers, ninja
 from kernelcache._adapters.native.build_folder import NINJA_FILE
-from kernelcache._engine.hooks import rebind
-from kernelcache.adapter import is_on, require, wrap
+from kernelcache.adapter import is_on, rebind, require, wrap
 
 NAME = "flashinfer"
 _SUBNINJA = "subninja "

@@ -8,8 +8,7 @@ import os
 from typing import Any
 
 from kernelcache._adapters.native import nvrtc
-from kernelcache._engine.hooks import rebind
-from kernelcache.adapter import require, wrap
+from kernelcache.adapter import rebind, require, wrap
 
 NAME = "nvrtc"
 _OUTPUTS = ("PTX", "CUBIN", "LTOIR", "OptiXIR", "TileIR")

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import sys
 import sysconfig
+import time
 from typing import Any
 
 from kernelcache._adapters.native import ninja
-from kernelcache._host.settings.config import settings
-from kernelcache._store.local.lock import FileLock
-from kernelcache.adapter import is_on, require, wrap
+from kernelcache.adapter import is_on, require, settings, wrap
 
 NAME = "torch_extensions"
 _CHECKS = ("verify_ninja_availability", "get_compiler_abi_compatibility_and_version")
@@ -55,18 +55,23 @@ class _Baton:
 
     def __init__(self, path: str) -> None:
         self._path = f"{path}.kernelcache"  # torch without us would wait for `path` to go
-        self._lock: FileLock | None = None
+        self._descriptor: int | None = None
 
     def try_acquire(self) -> bool:
+        """Builds go on without the lock where there is none to be had."""
+        deadline = time.monotonic() + settings().lock_timeout
         with contextlib.suppress(OSError):
-            self._lock = FileLock(lambda: os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), 0)
-            try:
-                self._lock.acquire(settings().lock_timeout)
-            except KeyboardInterrupt:
-                self.release()
-                raise
+            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.05)
         return True
 
     def release(self) -> None:
-        if self._lock:
-            self._lock.release()
+        if (descriptor := self._descriptor) is not None:
+            self._descriptor = None
+            with contextlib.suppress(OSError):  # closing is not enough if a fork has a copy
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)

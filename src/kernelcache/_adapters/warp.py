@@ -12,18 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from kernelcache._adapters.native import nvrtc
-from kernelcache._inputs import files
-from kernelcache._inputs.files import digests
-from kernelcache._model.key import digest
-from kernelcache._model.patterns import pattern
-from kernelcache._store.local import extract
-from kernelcache.adapter import require, wrap
+from kernelcache.adapter import Inputs, digest, require, wrap, write_file
 
 NAME = "warp"
 # The first four count in other ways, and the last does not change the code.
 _NOT_SETTINGS = ("cu_path", "output_path", "arch", "extra_include_dirs", "pch_dir")
 # Warp's comments on where in the Python code a function or a statement is.
-_PLACE = pattern(r"^ *// (.*:\d+|.*<L \d+>)$", re.MULTILINE)
+_PLACE = re.compile(r"^ *// (.*:\d+|.*<L \d+>)$", re.MULTILINE)
 
 
 def check(warp: Any) -> None:
@@ -50,14 +45,14 @@ def _compile_module(original: Any, module: Any, *args: Any, **kwargs: Any) -> An
     with tempfile.TemporaryDirectory() as empty:
         call.arguments["output_dir"] = made = f"{empty}/module"
         compiled = original(*call.args, **call.kwargs)
-        for name, _ in files.below(made):
-            extract.write(os.fspath(folder), name, Path(made, name).read_bytes())
+        for path in filter(Path.is_file, Path(made).rglob("*")):
+            write_file(Path(folder, path.relative_to(made)), path.read_bytes())
     return compiled
 
 
 @functools.cache
 def _compiler(home: str) -> str:
-    return digests.of_file(f"{home}/bin/warp.so")[:32]
+    return Inputs().file(f"{home}/bin/warp.so")
 
 
 def _build(original: Any, *args: Any, **kwargs: Any) -> None:
@@ -78,9 +73,9 @@ def _build(original: Any, *args: Any, **kwargs: Any) -> None:
         settings[name] = [digest(data) for data in settings.get(name) or ()]
     target = f"sm_{given['arch']}{settings.pop('option arch_suffix', '')}"
     options = [f"-I{folder}" for folder in (f"{home}/native", *given["extra_include_dirs"])]
-    source = Path(given["cu_path"]).read_bytes().decode(errors="surrogateescape")
+    source = Path(given["cu_path"]).read_bytes()
     settings |= {"target": target, "format": output.suffix}
     module = re.sub(r"(_[0-9a-f]{7})?\.cu$", "", os.path.basename(given["cu_path"]))
-    program = nvrtc.Program(_PLACE.sub("", source), options, op=module)
+    program = nvrtc.Program(_PLACE.sub("", os.fsdecode(source)), options, op=module)
     result = nvrtc.compile(NAME, program, run, settings, functools.partial(_compiler, home))
-    extract.write(str(output.parent), output.name, result.outputs["code"])
+    write_file(output, result.outputs["code"])

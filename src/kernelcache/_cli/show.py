@@ -8,9 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from kernelcache._cli import output
-from kernelcache._inputs.absent import TOOLCHAIN_FILE
-from kernelcache._inputs.kinds import FILE
-from kernelcache._inputs.manifest import Input
+from kernelcache._inputs.kinds import FILE, Input, Origin
 from kernelcache._model.entry import Entry
 from kernelcache._reports.entries import folder
 from kernelcache._reports.entries.catalogue import Catalogue
@@ -76,10 +74,8 @@ def show(word: str, place: str | None, as_json: bool, **asked: bool) -> None:
 
 
 def _print_read(read: list[Input]) -> None:
-    def is_own(one: Input) -> bool:
-        return not one.label.startswith(TOOLCHAIN_FILE) and "-packages/" not in one.subject
-
-    own = [one for one in read if one.state and (is_own(one) or one.kind != FILE)][:_MAX_READ]
+    own = [one for one in read if one.state and (one.origin == Origin.PROJECT or one.kind != FILE)]
+    own = own[:_MAX_READ]
     if read:
         output.heading("Read while it compiled")
         output.table((), [(one.kind, one.subject) for one in own])

@@ -7,17 +7,8 @@ still match, and so must every file that is not the toolchain's.
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
 
-from kernelcache._inputs.kinds import EXISTS, PROGRAM, VARIABLE
-
-if TYPE_CHECKING:
-    from kernelcache._inputs.manifest import Input
-
-# How the label of a system header or library starts.
-TOOLCHAIN_FILE = "toolchain file "
-# Images with a compiler set these, and others do not.
-_SEARCH_PATHS = ("LIBRARY_PATH", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
+from kernelcache._inputs.kinds import EXISTS, PROGRAM, SEARCH_PATH, Input, Origin
 
 
 def of_toolchain(gone: list[Input]) -> list[Input]:
@@ -29,8 +20,8 @@ def of_toolchain(gone: list[Input]) -> list[Input]:
         for one in gone
         if one.kind != PROGRAM
         and (
-            one.label.startswith(("compiler ", TOOLCHAIN_FILE))
+            one.origin == Origin.TOOLCHAIN
             or (one.kind == EXISTS and os.path.basename(one.subject) in names)
-            or (one.kind == VARIABLE and one.subject in _SEARCH_PATHS and compilers)
+            or (one.kind == SEARCH_PATH and compilers)  # images with a compiler set LIBRARY_PATH
         )
     ]

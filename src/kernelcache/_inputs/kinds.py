@@ -1,44 +1,97 @@
-"""The kinds of input that a manifest can list, and how to find the present state of each."""
+"""An input, and the kinds of input. A kind knows how to find the state that a subject has now."""
 
 from __future__ import annotations
 
-import glob
+import enum
+import functools
 import os
+import posix
 import sys
 from collections.abc import Callable
+from typing import NamedTuple
 
 from kernelcache._host import environment, imports, target
-from kernelcache._inputs import files, process
-from kernelcache._inputs.files import digests, executables, linked, roots
+from kernelcache._inputs import files
+from kernelcache._inputs.files import digests, roots
+from kernelcache._model.errors import cause
 from kernelcache._model.key import digest, to_json
 from kernelcache._model.redact import shown_variable
 
-FILE, FOLDER, PROGRAM, LIBRARY = "file", "folder", "program", "library"
-# The headers and folders in a folder.
-HEADERS = "headers"
-# A library, as a linker reads it.
-LINKED = "linked"
-# Whether a path is a file or a folder, and a file that the compile writes if it is absent.
-EXISTS, DEFAULT = "exists", "default"
-# One variable, and all whose names start or end with one of some words.
-VARIABLE, VARIABLES = "variable", "variables"
-# Whether a module can be imported, and the version of an installed project.
-MODULE, PACKAGE = "module", "package"
-# The CPU or the GPU, where a root lies, and a value that only tells variants apart.
-HOST, PLACE, VALUE = "host", "place", "value"
-PATHS = (FILE, FOLDER, HEADERS, PROGRAM, EXISTS, DEFAULT, LINKED)
 HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def", ".cu")
-
 _OURS = os.path.dirname(os.path.dirname(__file__))
+
+KINDS: dict[str, Kind] = {}
+# The kinds whose subject is a path, which moves with its project or package.
+PATHS: set[str] = set()
+
+
+class Origin(str, enum.Enum):
+    """Whose an input is. Packages rarely change, and a runtime image lacks the toolchain."""
+
+    PROJECT, PACKAGE, TOOLCHAIN = "project", "package", "toolchain"
+
+
+class Input(NamedTuple):
+    kind: str
+    subject: str
+    state: str  # empty if the subject is absent
+    label: str  # its name in a reason
+    origin: str
+
+
+class Kind(str):
+    """A kind of input, equal to its name. Making one registers it for this process.
+
+    `read(subject)` returns the subject's present state as short text, or "" if it is absent.
+    Reasons show that text, so it should be a digest of anything secret.
+    """
+
+    read: Callable[[str], str]
+
+    def __new__(cls, name: str, read: Callable[[str], str], *, is_path: bool = False) -> Kind:
+        if name in KINDS and KINDS[name].read.__module__ != read.__module__:
+            raise ValueError(f"there is a kind of input called {name!r} already")
+        kind = KINDS[name] = super().__new__(cls, name)
+        kind.read = read
+        if is_path:
+            PATHS.add(name)
+        return kind
+
+
+def state_now(one: Input) -> str:
+    """Never raises. What cannot be read gets a state that no stored input has."""
+    if one.kind not in KINDS:
+        return "unknown to the adapters of this process"
+    try:
+        return KINDS[one.kind].read(one.subject)
+    except Exception as error:
+        return f"unreadable ({cause(error)})"
 
 
 def _file(path: str) -> str:
     return digests.of_file(path)[:32].replace("missing", "")
 
 
+def _linked(path: str) -> str:
+    from kernelcache._inputs.files import linked
+
+    return linked.content(path)
+
+
+def _program(name: str) -> str:
+    from kernelcache._inputs.files import executables
+
+    return executables.identify(name).digest
+
+
 def _folder(path: str) -> str:
-    names = [name for name in files.names_in(path) if name != "__pycache__"]
-    return digest("/".join(names))[:32] if os.path.isdir(path or ".") else ""
+    """A listing also tells its caller which of the names are folders and links."""
+    try:
+        with os.scandir(path or ".") as items:
+            names = [i.name + "/" * i.is_dir() + "@" * i.is_symlink() for i in items]
+    except (OSError, ValueError):
+        return ""
+    return digest("\0".join(sorted({*names} - {"__pycache__/"})))[:32]
 
 
 def _headers(path: str) -> str:
@@ -51,6 +104,17 @@ def _headers(path: str) -> str:
 
 def _exists(path: str) -> str:
     return "a folder" if os.path.isdir(path) else "a file" if os.path.exists(path) else ""
+
+
+def _link(path: str) -> str:
+    try:
+        return digest(posix.readlink(path))[:32]
+    except (OSError, ValueError):
+        return ""
+
+
+def _allows(mode: int, word: str, path: str) -> str:
+    return word if posix.access(path, mode) else ""
 
 
 def _variable(name: str) -> str:
@@ -69,12 +133,25 @@ def _variables(words: str) -> str:
     return digest(to_json({n: v for n, v in found if n.startswith(parts) or n.endswith(parts)}))
 
 
-def library_path(name: str) -> str:
-    """Where the loader finds a library by its bare name, as far as that can be told."""
+def search_path(value: str | None) -> list[str]:
+    """The folders that a variable such as CPATH lists. An empty item is the working folder."""
+    return [item or "." for item in value.split(os.pathsep)] if value else []
+
+
+def _search_path(name: str) -> str:
+    """A folder that does not exist adds nothing, unless it is relative to a compiler's own."""
+    listed = search_path(environment.snapshot().get(name))
+    there = [item for item in listed if not os.path.isabs(item) or os.path.isdir(item)]
+    return shown_variable(name, os.pathsep.join(there)) if there else ""
+
+
+def _library(name: str) -> str:
+    """The file that the loader finds by its bare name, as far as that can be told."""
     folders = environment.snapshot().get("LD_LIBRARY_PATH", "").split(os.pathsep)
-    folders += [f"{sys.base_prefix}/lib", "/usr/local/lib", *glob.glob("/usr/lib/*-linux-gnu")]
+    folders += [f"{sys.base_prefix}/lib", "/usr/local/lib"]
+    folders += [f"/usr/lib/{n}" for n in files.names_in("/usr/lib") if n.endswith("-linux-gnu")]
     paths = (f"{folder}/{name}" for folder in (*folders, "/usr/lib64", "/usr/lib") if folder)
-    return next(filter(os.path.isfile, paths), "")
+    return _file(next(filter(os.path.isfile, paths), ""))
 
 
 def _module(name: str) -> str:
@@ -95,25 +172,40 @@ def _package(name: str) -> str:
 def _host(part: str) -> str:
     """`part` is "CPU", "GPU", or the query by which Python code has asked about the GPU."""
     if part == "CPU":
+        from kernelcache._inputs import process
+
         return process.cpu_features()
     return target.gpu_model(None if part == "GPU" else {part})
 
 
-# The empty state means that the subject is absent.
-OF: dict[str, Callable[[str], str]] = {
-    FILE: _file,
-    DEFAULT: _file,
-    LINKED: linked.content,
-    FOLDER: _folder,
-    HEADERS: _headers,
-    EXISTS: _exists,
-    PROGRAM: lambda name: executables.identify(name).digest,
-    LIBRARY: lambda name: _file(library_path(name)),
-    VARIABLE: _variable,
-    VARIABLES: _variables,
-    MODULE: _module,
-    PACKAGE: _package,
-    HOST: _host,
-    PLACE: lambda root: digest(roots.locate(root)),
-    VALUE: str,
+FILE = Kind("file", _file, is_path=True)
+# A file that the compile writes if it is absent.
+DEFAULT = Kind("default", _file, is_path=True)
+# A library, as a linker reads it.
+LINKED = Kind("linked", _linked, is_path=True)
+PROGRAM = Kind("program", _program, is_path=True)
+# The names in a folder; only its headers and folders; and all the files below it.
+FOLDER = Kind("folder", _folder, is_path=True)
+HEADERS = Kind("headers", _headers, is_path=True)
+TREE = Kind("tree", lambda path: digests.of_tree(path)[:32], is_path=True)
+# Whether a path is a file or a folder, where a link leads, and what this user may do with it.
+EXISTS = Kind("exists", _exists, is_path=True)
+LINK = Kind("link", _link, is_path=True)
+ACCESS = {
+    mode: Kind(word, functools.partial(_allows, mode, word), is_path=True)
+    for mode, word in ((os.R_OK, "readable"), (os.W_OK, "writable"), (os.X_OK, "executable"))
 }
+# A path as text, for a result that holds it. It changes when the file moves.
+SPELLING = Kind("spelling", lambda path: digest(os.path.abspath(path))[:32], is_path=True)
+LIBRARY = Kind("library", _library)
+# One variable, all whose names start or end with one of some words, and a list of folders.
+VARIABLE = Kind("variable", _variable)
+VARIABLES = Kind("variables", _variables)
+SEARCH_PATH = Kind("search_path", _search_path)
+# Whether a module can be imported, and the version of an installed project.
+MODULE = Kind("module", _module)
+PACKAGE = Kind("package", _package)
+# The CPU or the GPU, where a root lies, and a value that only tells variants apart.
+HOST = Kind("host", _host)
+PLACE = Kind("place", lambda root: digest(roots.locate(root)))
+VALUE = Kind("value", lambda text: text)

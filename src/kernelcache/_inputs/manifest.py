@@ -1,7 +1,7 @@
 """A manifest: the inputs that one compile was seen to read, each with the state that it had.
 
     manifest = JSON {"roots": {name: folder}, "places": [...], "inputs": [...]}
-    input    = [kind, subject, state, label]
+    input    = [kind, subject, state, label, origin]
 
 `roots` says where each named folder was, so that a path can be found again after a move.
 `places` are the key's. A path with `/./` in it counts from the one that ends there, and no root.
@@ -13,36 +13,42 @@ import functools
 import json
 import operator
 import os
+import posix
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernelcache._host.collector import collector_paused
 from kernelcache._host.settings.config import settings
-from kernelcache._inputs import absent, files, kinds
-from kernelcache._inputs.file_groups import FileGroup, grouped
-from kernelcache._inputs.files import roots
-from kernelcache._inputs.kinds import DEFAULT, EXISTS, FILE, PATHS, PROGRAM
-from kernelcache._inputs.outputs import Outputs
+from kernelcache._inputs import files
+from kernelcache._inputs.files import digests, roots
+from kernelcache._inputs.kinds import (
+    DEFAULT,
+    EXISTS,
+    FILE,
+    KINDS,
+    LINK,
+    PATHS,
+    PROGRAM,
+    Input,
+    Origin,
+    state_now,
+)
 from kernelcache._model.errors import BadEntry
 from kernelcache._model.key import to_json
 from kernelcache._model.reason import Cause, Reason
 
-_WORDS = {PROGRAM: "compiler", EXISTS: "file"}
+_WORDS: dict[str, str] = {PROGRAM: "compiler", EXISTS: "file"}
 _name_of = operator.itemgetter(0, 1)
-
-
-class Input(NamedTuple):
-    kind: str
-    subject: str
-    state: str
-    label: str  # its name in a reason
 
 
 class Manifest:
     """`untracked` says why the compile may have read more than is listed."""
 
-    def __init__(self) -> None:
-        self.inputs: dict[tuple[str, str], Input] = {}
+    def __init__(self, inputs: Iterable[Input] = ()) -> None:
+        listed = list(inputs)
+        self.inputs: dict[tuple[str, str], Input] = dict(
+            zip(map(_name_of, listed), listed, strict=True)
+        )
         self.untracked: list[str] = []
         self.outputs = Outputs()
         # The modules whose code ran. Their folders are roots.
@@ -52,23 +58,30 @@ class Manifest:
         self.is_declared = False
         # Of a decoded manifest: its roots here, and its inputs as they are checked.
         self._roots: dict[str, str] = {}
-        self._checked: tuple[list[FileGroup], list[Input]] | None = None
+        self._groups: list[_Group] | None = None
         self._earlier_places: list[Input] = []
         # Where two places have become one, a subject can have a second state.
         self._seconds: list[Input] = []
 
-    def add(self, kind: str, subject: str, label: str = "") -> None:
-        """Notes the state that the subject has now, unless it was read before."""
-        if kind in PATHS and "/" in subject and self.outputs.holds(os.path.dirname(subject)):
-            subject = os.path.realpath(subject)  # a link in its own folder may lead out of it
-        if (kind, subject) not in self.inputs and not (
-            kind in PATHS and self.outputs.holds(subject)
-        ):
-            if kind in PATHS and self.outputs.is_expected(subject):
-                self.outputs.noted_early.add((kind, subject))
-            word = _WORDS.get(kind, kind)
-            label = label or f"{word} {os.path.basename(subject.rstrip('/')) or '.'}"
-            self.inputs[kind, subject] = Input(kind, subject, kinds.OF[kind](subject), label)
+    def add(self, kind: str, subject: str, label: str = "", origin: str = "") -> str:
+        """Notes the state that the subject has now, unless it was read before. Returns it."""
+        if kind in PATHS and self.outputs.before:
+            if kind != LINK and "/" in subject and self.outputs.holds(os.path.dirname(subject)):
+                subject = os.path.realpath(subject)  # a link in its own folder may lead out of it
+            if (kind, subject) not in self.inputs:
+                if self.outputs.holds(subject, follow=kind != LINK):
+                    return ""
+                if self.outputs.is_expected(subject):
+                    self.outputs.noted_early.add((kind, subject))
+        if (kind, subject) not in self.inputs:
+            self._note(kind, subject, label, origin)
+        return self.inputs[kind, subject].state
+
+    def _note(self, kind: str, subject: str, label: str, origin: str = "") -> None:
+        name = (os.path.basename(subject.rstrip("/")) or ".") if kind in PATHS else subject
+        label = label or f"{_WORDS.get(kind, kind)} {name}"
+        state, origin = KINDS[kind].read(subject), origin or _origin_of(kind, subject)
+        self.inputs[kind, subject] = Input(str(kind), subject, state, label, origin)
 
     def add_left_behind(self, path: str) -> None:
         """For a path in a result. If the compile made it, a hit needs it to be as it is now."""
@@ -76,15 +89,14 @@ class Manifest:
             return
         inner = [f"{path}/{name}" for name, _ in files.below(path)] if os.path.isdir(path) else []
         for kind, subject in [(EXISTS, path), *((FILE, one) for one in inner or [path])]:
-            label = f"its output {os.path.basename(subject)}"
             self.inputs.pop((DEFAULT, subject), None)
-            self.inputs[kind, subject] = Input(kind, subject, kinds.OF[kind](subject), label)
+            self._note(kind, subject, f"its output {os.path.basename(subject)}")
 
     def include(self, other: Manifest) -> None:
         for name, found in list(other.inputs.items()):
             # A default was made by the compile and still counts: see `settle`.
             may_be_output = self.outputs.before and found.kind in PATHS and found.kind != DEFAULT
-            if not (may_be_output and self.outputs.holds(found.subject)):
+            if not (may_be_output and self.outputs.holds(found.subject, follow=found.kind != LINK)):
                 self.inputs.setdefault(name, found)
         self.outputs.update(other.outputs.before)
         self.modules |= other.modules
@@ -100,12 +112,8 @@ class Manifest:
                 del self.inputs[name]
             elif one.kind in (FILE, EXISTS) and not one.state and self.outputs.holds(one.subject):
                 del self.inputs[name]
-                if state := kinds.OF[FILE](one.subject):
-                    self.inputs[DEFAULT, one.subject] = one._replace(kind=DEFAULT, state=state)
-        for path in sorted(self.outputs.optional):
-            if not os.access(path, os.F_OK):
-                label = f"file {os.path.basename(path)}"
-                self.inputs.setdefault((FILE, path), Input(FILE, path, "", label))
+                if state := FILE.read(one.subject):
+                    self.inputs[DEFAULT, one.subject] = one._replace(kind=str(DEFAULT), state=state)
         if self.unknown_programs and not self.is_declared:
             self.untracked.append(
                 f"it starts {self.unknown_programs[0]}, whose own reads cannot be seen "
@@ -115,28 +123,16 @@ class Manifest:
 
     def changes(self) -> Reason | None:
         """Which inputs are no longer as they were, if any."""
-        groups, others = self._checked or grouped(list(self.inputs.values()))
-        listed = others + [one for g in groups if not g.is_unchanged() for one in g.inputs]
+        groups = self._groups or _grouped(list(self.inputs.values()))
+        listed = [one for group in groups for one in group.doubtful()]
         # Code may name a path outright, and then reads the same place after a move.
         earlier = [one for one in self._earlier_places if os.access(one.subject, os.R_OK)]
         changed = {
             one: now
             for one in (*listed, *earlier, *self._seconds)
-            if (now := kinds.OF[one.kind](one.subject)) != one.state
-            and (now or one.kind != DEFAULT)
+            if (now := state_now(one)) != one.state and (now or one.kind != DEFAULT)
         }
-        toolchain = absent.of_toolchain([one for one, now in changed.items() if not now])
-        old: dict[str, str] = {}
-        new: dict[str, str] = {}
-        for one in toolchain:
-            del changed[one]
-        for one, now in changed.items():
-            if one.label not in old:
-                old[one.label], new[one.label] = one.state, now
-        rest = Reason.between(*({n: s for n, s in side.items() if s} for side in (old, new)))
-        if toolchain and not settings().trust_toolchain:
-            return Reason(Cause.NO_TOOLCHAIN, toolchain[0].label, rest.changes if rest else ())
-        return rest
+        return _reason(changed) if changed else None
 
     def encode(self, places: Sequence[str] = ()) -> bytes:
         listed = sorted(self.inputs.values())
@@ -154,18 +150,19 @@ class Manifest:
             return _decoded(data, tuple(places))
         return manifest
 
-    def _read(self, fields: dict[str, Any], places: tuple[str, ...]) -> None:
-        then, earlier = fields["roots"], fields.get("places", ())
-        self._roots = {name: roots.locate(name) for name in then}
-        now = {name: self._roots[name] or folder for name, folder in then.items()}
-        listed = list(map(Input._make, fields["inputs"]))
+    @classmethod
+    def _of(cls, fields: dict[str, Any], places: tuple[str, ...]) -> Manifest:
+        then, earlier, listed = fields["roots"], fields.get("places", ()), inputs_in(fields)
+        found = {name: roots.locate(name) for name in then}
+        now = {name: found[name] or folder for name, folder in then.items()}
         if now == then and tuple(earlier) == places:
-            self.inputs = dict(zip(map(_name_of, listed), listed, strict=True))
+            manifest = cls(listed)
         else:
-            self._move(listed, zip(earlier, places, strict=True), then, now)
-        self._checked = grouped(self.inputs.values())
-        if not {one.kind for one in self._checked[1]} <= kinds.OF.keys():
-            raise BadEntry("its manifest is of a later release")
+            (manifest := cls())._move(listed, zip(earlier, places, strict=True), then, now)
+        manifest._roots, manifest._groups = found, _grouped(manifest.inputs.values())
+        # So that a compile around this one, which includes these paths, finds their roots.
+        manifest.modules = {n.partition(" ")[2] for n in then if n.startswith(roots.OF_MODULES)}
+        return manifest
 
     def _move(
         self,
@@ -196,7 +193,9 @@ class Manifest:
         folder, mark, _ = one.subject.partition("/./")
         earlier = f"{folder}/." if mark and one.subject not in moved else one.subject
         for place in moved.get(earlier, ()):
-            self._put(Input(one.kind, place + one.subject[len(earlier) :], one.state, one.label))
+            subject = place + one.subject[len(earlier) :]
+            origin = _origin_of(one.kind, subject) if one.origin == Origin.PACKAGE else one.origin
+            self._put(Input(one.kind, subject, one.state, one.label, origin))
         return earlier in moved
 
     def _put(self, one: Input) -> None:
@@ -214,12 +213,119 @@ def report(manifest: Manifest) -> None:
         tell(manifest)
 
 
+def inputs_in(fields: dict[str, Any]) -> list[Input]:
+    """Those of a stored manifest, with their paths as they were."""
+    rows = fields["inputs"]
+    if rows and len(rows[0]) == 4:  # before release 0.2.0, only the label told the origin
+        words = ("toolchain file ", "compiler ")
+        rows = [
+            [*row, Origin.TOOLCHAIN if row[3].startswith(words) else _origin_of(*row[:2])]
+            for row in rows
+        ]
+    return list(map(Input._make, rows))
+
+
 @functools.lru_cache(maxsize=8)  # a library's kernels mostly read the same headers
 def _decoded(data: bytes, places: tuple[str, ...]) -> Manifest:
-    manifest = Manifest()
     try:
         with collector_paused():
-            manifest._read(json.loads(data), places)
+            return Manifest._of(json.loads(data), places)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise BadEntry("its manifest does not parse") from None
-    return manifest
+
+
+def _origin_of(kind: str, subject: str) -> str:
+    if kind == PROGRAM:
+        return Origin.TOOLCHAIN
+    return Origin.PACKAGE if kind in PATHS and "-packages/" in subject else Origin.PROJECT
+
+
+def _reason(changed: dict[Input, str]) -> Reason | None:
+    from kernelcache._inputs import absent
+
+    toolchain = absent.of_toolchain([one for one, now in changed.items() if not now])
+    for one in toolchain:
+        del changed[one]
+    old: dict[str, str] = {}
+    new: dict[str, str] = {}
+    for one, now in changed.items():
+        if one.label not in old:
+            old[one.label], new[one.label] = one.state, now
+    rest = Reason.between(*({n: s for n, s in side.items() if s} for side in (old, new)))
+    if toolchain and not settings().trust_toolchain:
+        return Reason(Cause.NO_TOOLCHAIN, toolchain[0].label, rest.changes if rest else ())
+    return rest
+
+
+class _Group:
+    """Inputs that are checked together. A manifest may list thousands of files."""
+
+    def __init__(self, inputs: list[Input]) -> None:
+        self._inputs = inputs
+        self._are_files = inputs[0].kind == FILE
+        present = sorted(one for one in inputs if one.state)
+        self._paths = tuple(one.subject for one in present)
+        self._digests = tuple(one.state for one in present)
+        self._absent = [one.subject for one in inputs if not one.state]
+
+    @collector_paused()
+    def doubtful(self) -> list[Input]:
+        """Those that must be looked at one by one."""
+        could_match = self._are_files and not files.has_any(self._absent)
+        return [] if could_match and digests.all_match(self._paths, self._digests) else self._inputs
+
+
+def _grouped(inputs: Iterable[Input]) -> list[_Group]:
+    """Files go by origin, so that an edit or an absent toolchain leaves the other groups whole."""
+    lists: dict[str, list[Input]] = {"": []}
+    for one in inputs:
+        lists.setdefault(one.origin if one.kind == FILE else "", []).append(one)
+    return [_Group(group) for group in lists.values() if group]
+
+
+class Outputs:
+    """The files and folders that a compile makes itself. What it reads back from them is no input.
+
+    We hear of a write before it happens, and it may fail or be skipped. So what lay at the path
+    before stays an input until it has been replaced.
+    """
+
+    def __init__(self) -> None:
+        # Real path -> the state of what lay there, or "" if nothing that counts did.
+        self.before: dict[str, str] = {}
+        # The kind and the subject of each input that was noted while its write was still to come.
+        self.noted_early: set[tuple[str, str]] = set()
+
+    def expect(self, path: str) -> None:
+        """A folder that is there already keeps its files, so it never becomes an output."""
+        path = os.path.realpath(path)
+        if not self.holds(path) and not posix.access(f"{path}/", os.F_OK):
+            self.before[path] = _written(path)
+
+    def add(self, path: str) -> None:
+        """For what has been made already."""
+        self.before[os.path.realpath(path)] = ""
+
+    def update(self, before: dict[str, str]) -> None:
+        self.before |= before | self.before
+
+    def is_expected(self, path: str) -> bool:
+        return bool(self.before) and os.path.realpath(path) in self.before
+
+    def holds(self, path: str, *, follow: bool = True) -> bool:
+        """Without `follow`, a link is judged by where it lies, and not by where it leads."""
+        if not self.before:
+            return False
+        folder, name = (path, "") if follow else os.path.split(path)
+        path = f"{os.path.realpath(folder)}/{name}".rstrip("/")
+        while path:
+            if (state := self.before.get(path)) == "" or (state and state != _written(path)):
+                return True
+            path = path.rpartition("/")[0]
+        return False
+
+
+def _written(path: str) -> str:
+    """Changes when the file is written or replaced."""
+    state = files.state(path)
+    return f"{state.inode} {state.size} {state.mtime}" if state else ""

@@ -8,7 +8,6 @@ from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 from kernelcache._host import environment, target
-from kernelcache._inputs.files import executables
 from kernelcache._model.key import digest
 
 LOG_LEVEL_QUERIES = ("isEnabledFor", "getEffectiveLevel")
@@ -68,6 +67,8 @@ class ProcessInputs:
         if self._queries:
             found["GPU model"] = target.gpu_model(self._queries)
         if self._uses_nvrtc:
+            from kernelcache._inputs.files import executables
+
             found["compiler nvrtc"] = executables.nvrtc()
         return found
 

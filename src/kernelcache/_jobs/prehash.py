@@ -31,9 +31,9 @@ def start(environment: Mapping[str, str]) -> None:
 def _work() -> None:
     from kernelcache._engine import finding  # noqa: F401 (it connects digests to the folder)
     from kernelcache._engine.artifact import MANIFEST
-    from kernelcache._inputs import file_groups, kinds
+    from kernelcache._inputs import kinds
     from kernelcache._inputs.files import executables
-    from kernelcache._inputs.manifest import Input
+    from kernelcache._inputs.manifest import Manifest, inputs_in
     from kernelcache._store.local.lock import Got
     from kernelcache._store.opening import open_store
 
@@ -49,12 +49,8 @@ def _work() -> None:
                 continue
             if (data := entry.payload(MANIFEST)) not in manifests:
                 manifests.add(data)
-                groups, others = file_groups.grouped(map(Input._make, json.loads(data)["inputs"]))
-                for one in others:
-                    if one.kind == kinds.PROGRAM:
-                        executables.identify(one.subject)
-                for group in groups:
-                    group.is_unchanged()
+                listed = inputs_in(json.loads(data))
+                Manifest(one for one in listed if one.kind in (kinds.FILE, kinds.PROGRAM)).changes()
 
 
 def _bundled() -> Iterator[entries.Entry]:

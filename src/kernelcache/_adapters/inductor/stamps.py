@@ -129,7 +129,7 @@ def _observed(code: list[Any], found: dict[str, str]) -> Iterator[None]:
 
 def _read_now(name: str) -> str:
     kind, _, subject = name.partition(" ")
-    return (kinds.OF[kind](subject) or "absent") if kind in kinds.OF else "not known"
+    return (kinds.KINDS[kind].read(subject) or "absent") if kind in kinds.KINDS else "not known"
 
 
 def of_ops(names: Iterable[str], *, is_autograd: bool) -> dict[str, str]:

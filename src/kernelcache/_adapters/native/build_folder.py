@@ -15,11 +15,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 
-from kernelcache._host.settings.config import settings
-from kernelcache._inputs import files
-from kernelcache._inputs.manifest import Manifest
-from kernelcache._model.errors import BadEntry
-from kernelcache._store.local import extract
+from kernelcache.adapter import Inputs, settings, write_file
 
 # Without its log, ninja runs every step again.
 _LOG, _NOTE = ".ninja_log", ".kernelcache-built"
@@ -31,14 +27,22 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
+def _state(path: str) -> list[int]:
+    """Changes when the file is written or replaced."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return []
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
 def drop_stale(folder: str, sources: Mapping[str, str]) -> None:
     """`sources` has a digest of the sources of each step, by its output."""
     try:
         with open(f"{folder}/{_NOTE}", "rb") as file:
             log, earlier = json.loads(file.readline())
-            is_sound = log == list(files.signature(f"{folder}/{_LOG}") or ())
-            is_sound = is_sound and not Manifest.decode(file.read()).changes()
-    except (OSError, ValueError, TypeError, BadEntry):
+            is_sound = log == _state(f"{folder}/{_LOG}") and not Inputs().restore(file.read())
+    except (OSError, ValueError, TypeError):
         is_sound = False
     for output in sources:
         if not is_sound or settings().recompile or earlier.get(output) != sources[output]:
@@ -46,19 +50,18 @@ def drop_stale(folder: str, sources: Mapping[str, str]) -> None:
     _remove(f"{folder}/{_NOTE}")
 
 
-def note_build(folder: str, sources: Mapping[str, str], read: Manifest) -> None:
+def note_build(folder: str, sources: Mapping[str, str], read: Inputs) -> None:
     """`read` is all that the build read but its sources."""
     with contextlib.suppress(OSError):
-        start = json.dumps([files.signature(f"{folder}/{_LOG}"), sources])
-        extract.write(folder, _NOTE, f"{start}\n".encode() + read.encode())
+        start = json.dumps([_state(f"{folder}/{_LOG}"), sources])
+        write_file(f"{folder}/{_NOTE}", f"{start}\n".encode() + read.saved())
 
 
-def place(folder: str, product: str, data: bytes) -> None:
-    """Writes the module by rename."""
-    path = os.path.join(folder, product)
-    before = files.signature(path)
-    extract.write(*os.path.split(path), data, 0o777)
-    if files.signature(path) != before:  # or ninja would take it for the link of its own objects
+def place(folder: str, output: str, data: bytes, mode: int = 0o777) -> None:
+    """Writes an output by rename."""
+    before = _state(path := os.path.join(folder, output))
+    write_file(path, data, mode)
+    if _state(path) != before:  # or ninja would take it for the link of its own objects
         _remove(f"{folder}/{_LOG}")
 
 
@@ -77,11 +80,11 @@ def stand_in(folder: str, outputs: list[str]) -> Iterator[str]:
     """A folder beside `folder` with the same files, whose ninja file writes only there."""
     other = tempfile.mkdtemp(dir=os.path.dirname(folder), prefix=".kernelcache-")
     try:
-        with open(f"{folder}/{NINJA_FILE}", encoding="utf-8", errors="surrogateescape") as file:
-            text = file.read()
+        with open(f"{folder}/{NINJA_FILE}", "rb") as file:
+            text = os.fsdecode(file.read())
         for output in filter(os.path.isabs, outputs):
             text = text.replace(output, os.path.basename(output))
-        extract.write(other, NINJA_FILE, text.encode(errors="surrogateescape"))
+        write_file(f"{other}/{NINJA_FILE}", os.fsencode(text))
         own = (NINJA_FILE, ".ninja", *map(os.path.basename, outputs))
         for name in os.listdir(folder):
             if not name.startswith(own) or name.endswith((".c", ".cpp", ".cu", ".cubin")):

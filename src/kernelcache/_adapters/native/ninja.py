@@ -5,26 +5,32 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import shlex
 import sys
-import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from kernelcache._adapters.native import build_folder, commands, ninja_file
-from kernelcache._host.settings.config import setting
-from kernelcache._inputs.files import digests
-from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.programs import compilers
-from kernelcache._model.errors import cause
-from kernelcache._model.lazy import lazy
-from kernelcache._model.patterns import pattern
-from kernelcache.adapter import Artifact, Compile, Inputs, Output, Uncacheable, cached, is_on
+from kernelcache._adapters.native import build_folder, host_code, ninja_file
+from kernelcache.adapter import (
+    Artifact,
+    Compile,
+    Inputs,
+    Output,
+    Uncacheable,
+    cached,
+    cause,
+    is_on,
+    lazy,
+    setting,
+)
 
 _MODULE = "module"
-_LITERAL = pattern(r"""\\.|'[^']*'|"(?:\\.|[^"\\$`])*\"""")
-_FOR_THE_SHELL = pattern(r"[`$*?;|&<>]|^\s*\w+=|\s~")
+_LITERAL = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\$`])*\"""")
+# Outside quotes, any other character may mean something to the shell.
+_PLAIN = re.compile(r"(?!\s*\w+=)(?:[\w @%+=:,./^-]|[^\x00-\x7f]|(?<=\S)[~#])*")
+_EMBED = [sys.executable, "-m", "tvm_ffi.utils.embed_cubin"]
 _USUAL_TOOLKIT = "/usr/local/cuda"
 
 _checks: ContextVar[list[Callable[[], object]] | None] = ContextVar("checks", default=None)
@@ -86,7 +92,6 @@ class _Build(Compile[None]):
             return ninja_file.parse(os.fsdecode(file.read()))
 
     def key(self, inputs: Inputs) -> None:
-        cwd = inputs.folder(self._folder)
         self._outputs = [step.output for step in self._file.steps]
         # FlashInfer names an object after its source's folder, so the key numbers them.
         numbered = {
@@ -94,24 +99,20 @@ class _Build(Compile[None]):
             for number, output in enumerate(self._outputs)
             for suffix in ("", ".d")
         }
-        self._commands: list[commands.Command] = []
         self._sources: dict[str, list[str]] = {}
         for step in self._file.steps:
-            if _FOR_THE_SHELL.search(_LITERAL.sub("", step.command)):
+            if not _PLAIN.fullmatch(_LITERAL.sub("x", step.command)):
                 raise Uncacheable(f"a shell decides on the command for {step.output}")
             words = [numbered.get(word, word) for word in shlex.split(step.command)]
-            if words[:2] == [sys.executable, "-m"]:  # tvm-ffi embeds cubins, with binutils
-                inputs.package(words[2].partition(".")[0])
+            if words[:3] == _EMBED:  # it reads the files that it is given, with binutils
+                inputs.package("tvm_ffi")
                 words = ["objcopy", *words[2:]]
-            self._commands.append(commands.Command(inputs, words, cwd, step.sources))
-            sources = [os.path.join(cwd, path) for path in step.sources if path not in numbered]
-            self._sources[step.output] = sources
-            for path in sources:
-                inputs.file(path)
-        commands.add_words(inputs, [command.words() for command in self._commands])
-        commands.add_host(inputs)
+            sources = [path for path in step.sources if path not in numbered]
+            inputs.command(words, self._folder, sources)
+            self._sources[step.output] = [os.path.join(self._folder, path) for path in sources]
+        host_code.add_host(inputs)
         inputs.values({**self._abi, "product": self._outputs.index(self._file.product)})
-        self._places = inputs.places
+        self._key = inputs
 
     def build(self, out: Output, inputs: Inputs) -> None:
         for check in self._checks:
@@ -123,6 +124,8 @@ class _Build(Compile[None]):
                 folder = None
                 out.discard(f"its build folder cannot be prepared ({cause(error)})")
             if folder is None:
+                inputs.unknown(f"it builds {self.op} with ninja, uncached")
+                inputs.report()  # a cached function around it cannot know what the build reads
                 self._run(self._folder)
                 return
             self._build_in(folder, inputs)
@@ -136,8 +139,7 @@ class _Build(Compile[None]):
     def _prepare(self, stack: contextlib.ExitStack) -> str:
         """The folder to build in."""
         self._digests = {
-            output: digests.of_listing(digests.listing_of(paths))
-            for output, paths in self._sources.items()
+            output: " ".join(map(Inputs().file, paths)) for output, paths in self._sources.items()
         }
         if build_folder.is_busy(self._folder):
             return stack.enter_context(build_folder.stand_in(self._folder, self._outputs))
@@ -145,27 +147,21 @@ class _Build(Compile[None]):
         return self._folder
 
     def _build_in(self, folder: str, inputs: Inputs) -> None:
-        started, sources = time.time_ns(), [p for paths in self._sources.values() for p in paths]
         try:
-            commands.while_scanning(inputs, self._commands, lambda: self._run(folder))
-        finally:  # after a failure too, so that the objects that did compile are kept
-            try:
-                reported = build_folder.reported_headers(folder)
-                paths = [os.path.join(self._folder, path) for path in reported]
-                compilers.add_reported(inputs.manifest, paths, self._places)
-                commands.refuse_edits(inputs, started, sources)
-            except Exception as error:
-                inputs.manifest.untracked.append(f"listing its headers raised {cause(error)}")
-            if folder == self._folder and not inputs.manifest.untracked:
-                build_folder.note_build(folder, self._digests, _without(inputs.manifest, sources))
+            with inputs.running(self._key) as reported:
+                try:
+                    self._run(folder)
+                finally:  # after a failure too, so that the objects that did compile are kept
+                    try:
+                        reported.headers.extend(build_folder.reported_headers(folder))
+                    except Exception as error:
+                        inputs.unknown(f"listing its headers raised {cause(error)}")
+        finally:
+            if folder == self._folder and not inputs.unknowns():
+                sources = {os.path.normpath(p) for paths in self._sources.values() for p in paths}
+                rest = Inputs()
+                rest.include(o for o in inputs.read() if os.path.normpath(o.subject) not in sources)
+                build_folder.note_build(folder, self._digests, rest)
 
     def load(self, artifact: Artifact) -> None:
         build_folder.place(self._folder, self._file.product, artifact[_MODULE])
-
-
-def _without(read: Manifest, sources: list[str]) -> Manifest:
-    rest, paths = Manifest(), set(map(os.path.normpath, sources))
-    rest.inputs = {
-        name: one for name, one in read.inputs.items() if os.path.normpath(one.subject) not in paths
-    }
-    return rest

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from kernelcache._model.patterns import pattern
 from kernelcache.adapter import Uncacheable
 
-_CONTINUED = pattern(r"(\$\$)|\$\n *")
-_ESCAPE = pattern(r"\$(?:([$ :])|\{([\w.-]+)\}|([\w-]+))")
-_TOKEN = pattern(r"(?:\$.|[^$ :|])+|:|\|\|?")
-_BINDING = pattern(r"( *)([\w.-]+) *= *(.*)")
+_CONTINUED = re.compile(r"(\$\$)|\$\n *")
+_ESCAPE = re.compile(r"\$(?:([$ :])|\{([\w.-]+)\}|([\w-]+))")
+_TOKEN = re.compile(r"(?:\$.|[^$ :|])+|:|\|\|?")
+_BINDING = re.compile(r"( *)([\w.-]+) *= *(.*)")
 
 
 class Step(NamedTuple):

@@ -11,18 +11,21 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
-from kernelcache._adapters.native import answers, commands
-from kernelcache._host.settings.config import settings
-from kernelcache._inputs.files import executables
-from kernelcache._inputs.programs import compilers
-from kernelcache._model.errors import CompileForbidden
-from kernelcache._model.patterns import pattern
-from kernelcache._store.local import extract
-from kernelcache.adapter import Artifact, Compile, Inputs, Output, cached
+from kernelcache._adapters.native import answers, host_code
+from kernelcache.adapter import (
+    Artifact,
+    Compile,
+    CompileForbidden,
+    Inputs,
+    Output,
+    cached,
+    real_nvcc,
+    settings,
+    write_file,
+)
 
 NAME = "nvcc"
 _MODES = {"-c": ".o", "--compile": ".o", "-cubin": ".cubin", "--cubin": ".cubin"}
@@ -30,18 +33,18 @@ _MODES |= {"-ptx": ".ptx", "--ptx": ".ptx"}
 _OUTPUTS = {"-o": "output", "--output-file": "output", "-MF": "depfile"}
 _OUTPUTS |= {"--dependency-output": "depfile"}
 _WITH_FLAGS = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
-_WITH_DEPFILE = pattern(r"-MM?D|--generate-(nonsystem-)?dependencies-with-compile")
-_SOURCE = pattern(r"[^-].*\.(cu|c|cc|cpp|cxx|ptx)", re.DOTALL)
+_WITH_DEPFILE = re.compile(r"-MM?D|--generate-(nonsystem-)?dependencies-with-compile")
+_SOURCE = re.compile(r"[^-].*\.(cu|c|cc|cpp|cxx|ptx)", re.DOTALL)
 _BEFORE_NO_SOURCE = ("-include", "--pre-include", "-MT", "--dependency-target-name", "-D")
 # Other phases, and options that print what nvcc does or that write more files.
-_NOT_CACHED = pattern(
+_NOT_CACHED = re.compile(
     r"--?(E|preprocess|MM?|generate-(nonsystem-)?dependencies|cuda|fatbin|optix-ir|ltoir|lib|run"
     r"|d[cw]|device-[cw]|dlink|device-link|link|v|verbose|dryrun|V|version|h|help|list-gpu-\w+"
     r"|keep[\w-]*|save-temps|clean[\w-]*|odir|output-directory|objtemp|objdir-as-tempdir|time"
     r"|optf|options-file|fdevice-time-trace)(=.*)?"
     r"|.*(-save-temps|-fprofile|coverage|-gsplit-dwarf|-fdump-|-fstack-usage|[=,]-M).*|@.*"
 )
-_RELOCATABLE = pattern(r"-rdc|--relocatable-device-code")
+_RELOCATABLE = re.compile(r"-rdc|--relocatable-device-code")
 _STREAMS = ("stdout", "stderr")
 
 
@@ -102,26 +105,22 @@ class _Run(Compile[None]):
 
     def key(self, inputs: Inputs) -> None:
         source, words = self._request.source, [self._nvcc, *self._request.arguments]
-        cwd = inputs.folder("")
-        self._command = commands.Command(inputs, words, cwd, [source])
-        inputs.file(source)
-        commands.add_words(inputs, [self._command.arguments])
+        inputs.command(words, sources=[source])
         if {"-c", "--compile"} & {*words}:
-            commands.add_host(inputs)
+            host_code.add_host(inputs)
         if any(map(_RELOCATABLE.match, words)):  # nvcc makes symbols unique by the source's path
             inputs.value("path", os.path.abspath(source))
-        self._places = inputs.places
+        self._key = inputs
 
     def _paths(self) -> list[str]:
         """Those that nvcc's messages and depfile may hold."""
-        return [self._request.output, *(place[:-1] for place in self._places if place[-2:] == "/.")]
+        return [self._request.output, *host_code.folders_of(self._key)]
 
     def build(self, out: Output, inputs: Inputs) -> None:
-        def compile() -> subprocess.CompletedProcess[bytes]:
-            return subprocess.run([self._nvcc, *self._words], capture_output=True, close_fds=False)
-
-        started, scanned = time.time_ns(), [self._command] if out.is_wanted else []
-        ran = commands.while_scanning(inputs, scanned, compile)
+        with inputs.running(self._key if out.is_wanted else Inputs()) as reported:
+            ran = subprocess.run([self._nvcc, *self._words], capture_output=True, close_fds=False)
+            if self._request.depfile and not ran.returncode:
+                reported.depfiles.append(self._request.depfile)
         for name in _STREAMS:
             _print(name, getattr(ran, name))
             out.add(name, getattr(ran, name))
@@ -129,50 +128,30 @@ class _Run(Compile[None]):
             raise _Failed(ran.returncode)
         try:
             if out.is_wanted:
-                self._hand_over(out, inputs, started)
+                self._hand_over(out)
         except OSError as error:
             out.discard(f"its output cannot be read ({error})")
 
-    def _hand_over(self, out: Output, inputs: Inputs, started: int) -> None:
+    def _hand_over(self, out: Output) -> None:
         for name in ("output", "depfile"):
             if path := getattr(self._request, name):
                 with open(path, "rb") as file:
                     out.add(name, file.read())
-        if self._request.depfile:
-            (reported := Inputs()).depfile(self._request.depfile)
-            paths = [os.path.abspath(one.subject) for one in reported.manifest.inputs.values()]
-            compilers.add_reported(inputs.manifest, paths, self._places)
-        commands.refuse_edits(inputs, started, [self._request.source])
         out.meta["paths"] = self._paths()
 
     def load(self, artifact: Artifact) -> None:
         moved = dict(zip(artifact.meta["paths"], self._paths(), strict=True))
         _write(self._request.output, artifact["output"])
         if self._request.depfile:
-            _write(self._request.depfile, _with_paths(artifact["depfile"], moved, space="\\ "))
+            rules = host_code.with_paths(artifact["depfile"], moved, space="\\ ")
+            _write(self._request.depfile, rules)
         for name in _STREAMS:
-            _print(name, _with_paths(artifact[name], moved))
+            _print(name, host_code.with_paths(artifact[name], moved))
 
 
 def _write(path: str, data: bytes) -> None:
-    extract.write(*os.path.split(os.path.realpath(path)), data)
+    write_file(os.path.realpath(path), data)
     os.utime(path)  # for make and ninja, even if it had this content
-
-
-def _with_paths(text: bytes, moved: dict[str, str], space: str = " ") -> bytes:
-    """Each path as it is now: under the innermost folder that has moved, and that has the file."""
-
-    def changed(match: re.Match[str]) -> str:
-        path = match[0].replace(space, " ")
-        for old in sorted(filter(path.startswith, moved), key=len, reverse=True):
-            new = moved[old] + path[len(old) :]
-            if (old.endswith("/") or old == path) and os.path.exists(new):
-                return new.replace(" ", space)
-        return match[0]
-
-    starts = "|".join(re.escape(old.replace(" ", space)) for old in sorted(moved, reverse=True))
-    pattern = rf"""(?<![\w./-])(?:{starts})(?:\\ |[^\s:()"'])*"""
-    return os.fsencode(re.sub(pattern, changed, os.fsdecode(text)))
 
 
 def _print(stream: str, data: bytes) -> None:
@@ -217,7 +196,7 @@ def run(nvcc: str, words: list[str]) -> None:
 def main() -> None:
     words = sys.argv[1:]
     is_launcher = bool(words) and re.fullmatch(r"(.*/)?nvcc", words[0])
-    nvcc = words.pop(0) if is_launcher else executables.real_nvcc()
+    nvcc = words.pop(0) if is_launcher else real_nvcc()
     try:
         run(nvcc, words)
     except _Failed as failure:

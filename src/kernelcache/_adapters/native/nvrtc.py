@@ -7,34 +7,28 @@ import glob
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from kernelcache._adapters.native import answers, commands
-from kernelcache._host.settings.config import settings
-from kernelcache._inputs import files
-from kernelcache._inputs.absent import TOOLCHAIN_FILE
-from kernelcache._inputs.files import digests
-from kernelcache._inputs.kinds import FILE
-from kernelcache._inputs.manifest import Input, Manifest, report
-from kernelcache._inputs.programs import compilers, flags, headers
-from kernelcache._model.key import digest, to_json
-from kernelcache._model.patterns import pattern
+from kernelcache._adapters.native import answers
 from kernelcache.adapter import (
     Artifact,
     Compile,
     Inputs,
+    Origin,
     Output,
     Uncacheable,
     cached,
+    digest,
     enclosing,
     is_on,
+    settings,
 )
 
 _LOG = "log"
 _KEEP_THEIR_OWN = ("tilelang", "cuda_core")
-_KERNEL = pattern(r"__global__\s+void\s+(?:__launch_bounds__\s*\([^)]*\)\s*)?(\w+)")
+_KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\s*\([^)]*\)\s*)?(\w+)")
 # These write files, or read some that no search finds.
-_SIDE_EFFECTS = pattern(r"--?(create-pch|use-pch|time\b|fdevice-time-trace|keep)")
+_SIDE_EFFECTS = re.compile(r"--?(create-pch|use-pch|time\b|fdevice-time-trace|keep)")
 
 
 class Program(NamedTuple):
@@ -67,12 +61,14 @@ def is_wanted(adapter: str) -> bool:
 @functools.cache
 def loaded() -> str:
     """The identity of the NVRTC in this process. Call it once a program exists."""
-    paths = [path for path in files.mapped() if "/libnvrtc.so" in path]
+    with open("/proc/self/maps", "rb") as maps:
+        lines = [os.fsdecode(line) for line in maps if b"/libnvrtc.so" in line]
+    paths = [line[line.find("/") : -1] for line in lines]
     if not paths or not all(map(os.path.exists, paths)):
         raise Uncacheable("the file of the loaded NVRTC is not found")
     for folder in set(map(os.path.dirname, paths)):
         paths += glob.glob(f"{glob.escape(folder)}/libnvrtc-builtins.so*")
-    return digest("".join(sorted({digests.of_file(os.path.realpath(p)) for p in paths})))[:32]
+    return digest(sorted(set(map(Inputs().file, map(os.path.realpath, paths)))))[:32]
 
 
 def compile(
@@ -112,11 +108,12 @@ class _Program(Compile[Result]):
         inputs.value("name expressions", ", ".join(sorted(program.expressions)))
         # NVRTC unpacks its own headers into the folder that this option names.
         options = [re.sub("(?<=--use-bundled-headers)=.*", "", word) for word in program.options]
-        commands.add_words(inputs, [flags.with_folders(options, lambda _: "<folder>")])
+        inputs.flags(options)
         self._found = _headers_of(self.dsl, program)
         inputs.values({**self._found.parts, **self._settings, "compiler nvrtc": self._compiler()})
-        inputs.manifest.untracked += self._found.read.untracked
-        report(self._found.read)
+        for why in self._found.read.unknowns():
+            inputs.unknown(why)
+        self._found.read.report()
 
     def build(self, out: Output, inputs: Inputs) -> Result:
         result = self._run()
@@ -125,7 +122,7 @@ class _Program(Compile[Result]):
                 out.add(name, data)
             out.add(_LOG, result.log.encode(errors="surrogateescape"))
             out.meta["lowered"] = dict(result.lowered)
-            if changes := _changes(self._found.read):
+            if changes := self._found.read.changes():
                 _found.clear()
                 out.discard(f"since its key was made, {changes}")
         return result
@@ -140,8 +137,8 @@ class _Found(NamedTuple):
     """The headers for some #include lines, and those of them that are no package's."""
 
     parts: dict[str, str]
-    read: Manifest
-    editable: Manifest
+    read: Inputs
+    editable: Inputs
 
 
 # CuPy's kernels share a few sets of 2,000 headers. Checking those for each kernel would cost as
@@ -149,50 +146,34 @@ class _Found(NamedTuple):
 _found: dict[object, _Found] = {}
 
 
-def _changes(read: Manifest) -> object:
-    """It compares content only once a file's state has changed."""
-    paths = [one.subject for one in read.inputs.values()]
-    return files.while_unchanged(read, lambda: (read.changes(), paths))
-
-
-def _is_editable(one: Input) -> bool:
-    return not one.label.startswith(TOOLCHAIN_FILE) and not headers.is_installed(one.subject)
-
-
 def _headers_of(dsl: str, program: Program) -> _Found:
-    question = _Headers(dsl, program)
-    identity = (question.includes, *program.options, question.beside, os.getcwd(), settings())
+    texts = (program.source, *program.headers.values())
+    includes, beside = "\n".join(map(Inputs.includes_of, texts)), os.path.dirname(program.name)
+    identity = (includes, *program.options, beside, os.getcwd(), settings())
     found = _found.get(identity)
     if found is None or found.editable.changes():
-        parts, read = question.ask()
-        editable = Manifest()
-        editable.inputs = {name: one for name, one in read.inputs.items() if _is_editable(one)}
+        parts, read = _search(dsl, includes, program.options, beside)
+        (editable := Inputs()).include(one for one in read.read() if one.origin == Origin.PROJECT)
         found = _found[identity] = _Found(parts, read, editable)
     return found
 
 
-class _Headers(answers.Question):
-    op = "headers"
+def _search(
+    dsl: str, includes: str, options: Sequence[str], beside: str
+) -> tuple[dict[str, str], Inputs]:
+    """The headers as parts of a key, and as inputs."""
+    placed: list[Any] = []
 
-    def __init__(self, dsl: str, program: Program) -> None:
-        self.dsl, self._options = dsl, program.options
-        self.beside = os.path.dirname(program.name)
-        self._parsed = [headers.includes_in(t) for t in (program.source, *program.headers.values())]
-        self.includes = to_json(self._parsed)
+    def key(inputs: Inputs) -> None:
+        placed[:] = inputs.flags(options), inputs.folder(beside), inputs.folder("")
+        inputs.value("includes", digest(includes)[:32])
 
-    def key(self, inputs: Inputs) -> None:
-        self._cwd, self._beside = inputs.folder(""), inputs.folder(self.beside)
-        self._words = flags.with_folders(self._options, inputs.folder)
-        inputs.value("includes", digest(self.includes)[:32])
-        commands.add_words(inputs, [self._words])
-
-    def find(self, inputs: Inputs) -> dict[str, str]:
-        search = compilers.add_run(inputs.manifest, (), self._words, self._cwd, {})
-        for includes in self._parsed:
-            search.add_includes(includes, self._beside)
-        listed = [one for one in inputs.manifest.inputs.values() if one.kind == FILE and one.state]
+    def find(inputs: Inputs) -> dict[str, str]:
+        inputs.source(includes, *placed)
         parts: dict[str, str] = {}
-        for one in listed:
-            label = one.label if _is_editable(one) else "installed headers"
+        for one in filter(lambda one: one.state, inputs.read()):
+            label = one.label if one.origin == Origin.PROJECT else "installed headers"
             parts[label] = digest(f"{parts.get(label)} {one.label} {one.state}")[:32]
         return parts
+
+    return answers.ask(dsl, "headers", key, find)

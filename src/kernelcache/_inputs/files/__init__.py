@@ -11,7 +11,7 @@ import re
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 from kernelcache._model.key import digest
@@ -87,27 +87,41 @@ STARTED = _process_start()
 
 _T = TypeVar("_T")
 # Question -> the paths behind its answer, their states at that time, and the answer.
-_answers: dict[object, tuple[list[str], list[tuple[int, ...]], Any]] = {}
+_answers: dict[object, tuple[Sequence[str], Sequence[Signature | None], Any]] = {}
 
 
-def while_unchanged(question: object, ask: Callable[[], tuple[_T, list[str]]]) -> _T:
-    """`ask` returns an answer and the paths that it read. It runs again when one has changed."""
-    known = _answers.get(question)
-    if known is None or known[1] != list(map(_state, known[0])):
-        settled = time.time_ns() - RACY_NS
-        answer, paths = ask()
-        known = paths, list(map(_state, paths)), answer
-        if all(state[0] < settled for state in known[1]):
-            _answers[question] = known
-    return cast("_T", known[2])
-
-
-def _state(path: str) -> tuple[int, ...]:
+def state(path: str) -> Signature | None:
+    """Like `signature`, but of a folder too."""
     try:
-        status = _stat(path)
+        return Signature.of(_stat(path))
     except (OSError, ValueError):
-        return (0,)
-    return status.st_ctime_ns, status.st_ino, status.st_size, status.st_mtime_ns
+        return None
+
+
+def while_unchanged(
+    question: object,
+    ask: Callable[[], tuple[_T, Sequence[str]]],
+    states: Sequence[Signature] | None = None,
+) -> _T:
+    """`ask` returns an answer and the paths that it read. It runs again when one has changed.
+
+    A caller that has just taken the states of those paths passes them.
+    """
+    known = _answers.get(question)
+    if known is not None and known[1] == (list(map(state, known[0])) if states is None else states):
+        return cast("_T", known[2])
+    asked = time.time_ns()
+    answer, paths = ask()
+    found = list(map(state, paths)) if states is None else states
+    if are_settled(found, asked):
+        _answers[question] = paths, found, answer
+    return answer
+
+
+def are_settled(states: Iterable[Signature | None], since: int) -> bool:
+    """Whether any change to these files from the time `since` on must show in their states."""
+    now = time.time_ns()
+    return not any(one and since - RACY_NS < one.ctime < now + RACY_NS for one in states)
 
 
 def computed(path: str, compute: Callable[[str], _T]) -> _T | None:
@@ -163,13 +177,18 @@ _name_of = operator.attrgetter("name")
 
 
 def below(
-    root: str, skip: Callable[[str], bool] = lambda name: False
+    root: str, skip: Callable[[str], bool] = lambda name: False, folders: list[str] | None = None
 ) -> Iterator[tuple[str, Signature]]:
-    """The files in a folder, by relative path and in a fixed order. Links are followed."""
+    """The files in a folder, by relative path and in a fixed order. Links are followed.
+
+    `folders` gets the path of each folder that was listed.
+    """
     pending = [""]
     seen: set[str] = set()
     while pending:
         folder = pending.pop()
+        if folders is not None:
+            folders.append(os.path.join(root, folder))
         with os.scandir(os.path.join(root, folder)) as listing:
             items = sorted(listing, key=_name_of)
         for item in items:
@@ -197,8 +216,8 @@ def names_in(folder: str) -> list[str]:
 
 def mapped() -> set[str]:
     """The files that this process has loaded. One that is gone ends with " (deleted)"."""
-    with open("/proc/self/maps", errors="surrogateescape") as maps:
-        return {line[line.find("/") : -1] for line in maps if "/" in line}
+    with open("/proc/self/maps", "rb") as maps:
+        return {os.fsdecode(line[line.find(b"/") : -1]) for line in maps if b"/" in line}
 
 
 def loaded_with(name: str) -> list[str]:
@@ -207,7 +226,7 @@ def loaded_with(name: str) -> list[str]:
     found = sorted(path for path in others if f"/{name}" in path)
     others = {p for p in others if "-packages/" not in p and not p.startswith(("/usr/", "/lib"))}
     for path in found:  # grows on the way
-        if path in others and (state := signature(path)) and state.size < 64 << 20:
+        if path in others and (at := signature(path)) and at.size < 64 << 20:
             with open(path, "rb") as file:
                 data = file.read()
             for other in sorted(others - {*found}):

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
-import threading
+import time
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
 from kernelcache._inputs import files
 from kernelcache._model.key import digest
 
 # A name for the digest, a path and the state of the file there.
 Listing = list[tuple[str, str, files.Signature]]
+# A path, an offset and a length.
+_Piece = tuple[str, int, int]
 # Less than this is quicker to hash than to look up.
 _LARGE, _MANY = 1 << 20, 32
 _PIECE, _MAX_THREADS = 8 << 20, 16
@@ -31,7 +34,6 @@ class Memos(Protocol):
 
 # The engine sets this, since inputs know nothing of the store.
 open_memos: Callable[[], Memos | None] = lambda: None  # noqa: E731
-_known: dict[str, str] = {}
 
 
 def listing_of(paths: Iterable[str]) -> Listing:
@@ -50,86 +52,99 @@ def of_module(path: str) -> str:
     )
 
 
+def of_tree(folder: str) -> str:
+    """Of the names and the content of all files below a folder. Empty if there is no folder."""
+
+    def ask() -> tuple[str, list[str]]:
+        if not os.path.isdir(folder):
+            return "", [folder]
+        folders: list[str] = []
+        listing = [(n, f"{folder}/{n}", at) for n, at in files.below(folder, folders=folders)]
+        return of_listing(listing), [*folders, *(path for _, path, _ in listing)]
+
+    return files.while_unchanged((of_tree, folder), ask)
+
+
 def of_listing(listing: Listing) -> str:
     def combine(contents: list[str]) -> str:
         pairs = zip(listing, contents, strict=True)
         return digest("\n".join(f"{name} {content}" for (name, _, _), content in pairs))
 
-    return _remembered(listing, combine)
+    names, paths, states = zip(*listing, strict=True) if listing else ((), (), ())
+    question = (of_listing, names, paths)
+    return files.while_unchanged(question, lambda: (_stored(listing, combine), paths), states)
 
 
-def all_match(listing: Listing) -> bool:
-    """Whether each name in the listing is the first half of `of_file` of its file."""
+def all_match(paths: tuple[str, ...], digests: tuple[str, ...]) -> bool:
+    """Whether each of the digests is the first half of `of_file` of its path."""
+    states = files.signatures(paths)
+    if states is None:
+        return False
 
     def combine(contents: list[str]) -> str:
-        pairs = zip(listing, contents, strict=True)
-        return digest(str(all(digest(f" {now}")[:32] == name for (name, _, _), now in pairs)))
+        return digest(str(tuple(digest(f" {now}")[:32] for now in contents) == digests))
 
-    return _remembered(listing, combine, "all match\n") == digest("True")
+    def ask() -> tuple[bool, tuple[str, ...]]:
+        listing = list(zip(digests, paths, states, strict=True))
+        return _stored(listing, combine, "all match\n") == digest("True"), paths
+
+    return files.while_unchanged((all_match, digests, paths), ask, states)
 
 
-def _remembered(listing: Listing, combine: Callable[[list[str]], str], question: str = "") -> str:
-    """A digest that comes of the files' contents, found once for each state of the files."""
-    lines = [f"{path} {a} {b} {c} {d} {name}" for name, path, (a, b, c, d) in listing]
-    memo, sizes = digest(question + "\n".join(lines)), [state.size for _, _, state in listing]
-    if max(sizes, default=0) > _PIECE:
-        memo = digest(f"{memo} in pieces")  # release 0.1.0 hashed such files whole
-    if memo in _known:
-        return _known[memo]
-    is_large = len(listing) > _MANY or sum(sizes) > _LARGE
+def _stored(listing: Listing, combine: Callable[[list[str]], str], question: str = "") -> str:
+    """A digest of the files' contents. The cache folder keeps it if it takes long to find."""
+    asked, states = time.time_ns(), [state for _, _, state in listing]
+    is_large = len(states) > _MANY or sum(state.size for state in states) > _LARGE
     # Some images zero all times, and then a patched file can have the very state of the original.
-    is_dated = not any(state.ctime == state.mtime < _Y2K for _, _, state in listing)
+    is_dated = not any(state.ctime == state.mtime < _Y2K for state in states)
     memos = open_memos() if is_large and is_dated else None
-    kept = memos.read_memo(memo).decode("latin-1") if memos else ""
-    if kept[64:] == digest(memo + kept[:64]):
-        return _known.setdefault(memo, kept[:64])
-    is_racy = any(state.is_racy for _, _, state in listing)
+    if memos is None:
+        return combine(_contents(listing))
+    lines = [f"{path} {a} {b} {c} {d} {name}" for name, path, (a, b, c, d) in listing]
+    memo = digest(question + "\n".join(lines))
+    if any(state.size > _PIECE for state in states):
+        memo = digest(f"{memo} in pieces")  # release 0.1.0 hashed such files whole
+    kept = memos.read_memo(memo)
+    if kept[64:] == digest(memo.encode() + kept[:64]).encode():
+        return kept[:64].decode()
     found = combine(_contents(listing))
-    if not is_racy:
-        _known[memo] = found
-        if memos:
-            memos.write_memo(memo, (found + digest(memo + found)).encode())
+    if files.are_settled(states, asked):
+        memos.write_memo(memo, (found + digest(memo + found)).encode())
     return found
 
 
 def _contents(listing: Listing) -> list[str]:
     """Large files are hashed in pieces on all cores, since a new host waits for this."""
-    if len(listing) == 1 and listing[0][2].size <= _PIECE:
-        return [files.hash_file(listing[0][1])]
-    small = [(path, 0, sys.maxsize) for _, path, at in listing if at.size <= _PIECE]
-    pending = [
-        [(path, start, _PIECE)]
-        for _, path, at in listing
-        if at.size > _PIECE
-        for start in range(0, at.size, _PIECE)
-    ]
+    pieces = [_pieces(path, state.size) for _, path, state in listing]
+    small = [each[0] for each in pieces if len(each) == 1]
     share = max(len(small) // _SMALL_THREADS + 1, 8 * _MANY)
-    pending += [small[start : start + share] for start in range(0, len(small), share)]
-    hashed: dict[tuple[Any, ...], str] = {}
-
-    def work() -> None:
-        with contextlib.suppress(IndexError, OSError):  # the caller's thread raises it below
-            while batch := pending.pop():
-                for piece in batch:
-                    hashed[piece] = files.hash_file(*piece)
-
-    def of(*piece: Any) -> str:
-        return hashed.get(piece) or files.hash_file(*piece)
-
-    count = min(len(os.sched_getaffinity(0)), _MAX_THREADS, len(pending)) - 1
-    threads = [threading.Thread(target=work) for _ in range(count)]
-    with contextlib.suppress(RuntimeError):  # no more threads may be had
-        for thread in threads:
-            thread.start()
-    work()
-    for thread in filter(threading.Thread.is_alive, threads):
-        thread.join()
+    batches = [[piece] for each in pieces if len(each) > 1 for piece in each]
+    batches += [small[start : start + share] for start in range(0, len(small), share)]
+    hashed = dict(itertools.chain.from_iterable(_in_threads(batches)))
     return [
-        of(path, 0, sys.maxsize)
-        if at.size <= _PIECE
-        else digest("".join(of(path, i, _PIECE) for i in range(0, at.size, _PIECE)))
-        for _, path, at in listing
+        hashed[each[0]] if len(each) == 1 else digest("".join(map(hashed.__getitem__, each)))
+        for each in pieces
     ]
+
+
+def _pieces(path: str, size: int) -> list[_Piece]:
+    if size <= _PIECE:
+        return [(path, 0, sys.maxsize)]
+    return [(path, start, _PIECE) for start in range(0, size, _PIECE)]
+
+
+def _in_threads(batches: list[list[_Piece]]) -> list[list[tuple[_Piece, str]]]:
+    def work(batch: list[_Piece]) -> list[tuple[_Piece, str]]:
+        return [(piece, files.hash_file(*piece)) for piece in batch]
+
+    if (count := min(len(os.sched_getaffinity(0)), _MAX_THREADS, len(batches))) > 1:
+        # At its limit of threads, or while it exits, the process hashes on this thread.
+        with contextlib.suppress(RuntimeError):
+            from concurrent.futures import ThreadPoolExecutor
+
+            with ThreadPoolExecutor(count) as pool:
+                return list(pool.map(work, batches))
+    return list(map(work, batches))
 
 
 @functools.cache

@@ -124,7 +124,7 @@ def script_of(path: str) -> str:
     """Empty unless the file starts with #!."""
     with contextlib.suppress(OSError), open(path, "rb") as file:
         if file.read(2) == b"#!":
-            return file.read(_MAX_SCRIPT).decode(errors="replace")
+            return os.fsdecode(file.read(_MAX_SCRIPT))
     return ""
 
 

@@ -122,6 +122,14 @@ def identity(package: str) -> str:
     return version(package, folder) + (f" #{build[:12]}" if build else "")
 
 
+def part_of(package: str, skip: Callable[[str], bool] | None, extra: Sequence[str]) -> str:
+    """Like `identity`, with some files left out and others added. Each call looks at them all."""
+    if (folder := location(package)) is None:
+        return ""
+    content = installed_digest(package, folder, skip or (lambda _: False), extra)
+    return f"{version(package, folder)} #{content[:16]}"
+
+
 def installed_digest(
     package: str, folder: str, skip: Callable[[str], bool], extra: Sequence[str] = ()
 ) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 from collections.abc import Iterable, Mapping
 
@@ -12,6 +11,8 @@ from kernelcache._model.patterns import pattern
 
 # An absolute path, alone or after an option.
 PATH_IN_ARGUMENT = pattern(r"(-[IL]|-isystem|--?[a-z-]+=|@|)(/[^\n]*)")
+# How the roots start that are named after a module of the project.
+OF_MODULES = ("beside ", "project ")
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
 
 
@@ -26,6 +27,8 @@ def locate(root: str) -> str:
         path = _place_of(name)
         folder = os.path.dirname(path) if kind == "beside" else path
     elif kind == "toolkit":
+        import shutil  # slow to import, and few manifests name the toolkit
+
         nvcc = shutil.which("nvcc")
         folder = environment.snapshot().get("CUDA_HOME") or (f"{nvcc}/../.." if nvcc else "")
     else:

@@ -20,10 +20,11 @@ from typing import Any
 from kernelcache._host import environment, imports
 from kernelcache._host.memory_file import memory_file
 from kernelcache._inputs import kinds
-from kernelcache._inputs.manifest import Input, Manifest
+from kernelcache._inputs.kinds import Input
+from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.observe import observations, watchers
 from kernelcache._inputs.observe.observations import Observation, action
-from kernelcache._inputs.programs.commands import Command
+from kernelcache._inputs.programs.commands import CommandReader
 
 # Private: the file to which a Python child reports, and the folder in which the compile began.
 REPORT = "_KERNELCACHE_REPORT"
@@ -34,7 +35,6 @@ def send(path: str, found: Manifest) -> None:
     lists = [
         [*found.inputs.values()],
         found.outputs.before,
-        sorted(found.outputs.optional),
         found.untracked,
         found.unknown_programs,
     ]
@@ -50,7 +50,7 @@ def _report_file(observation: Observation, *, is_due: bool) -> str:
             reports = list(map(json.loads, file))
         if is_due and not reports:
             manifest.unknown_programs.append("a Python that ignores PYTHONPATH")
-        for inputs, made, optional, untracked, unknown_programs, is_declared in reports:
+        for inputs, made, untracked, unknown_programs, is_declared in reports:
             with observation.noting() as found:
                 for one in map(Input._make, inputs):
                     if one.kind in kinds.PATHS:
@@ -58,7 +58,6 @@ def _report_file(observation: Observation, *, is_due: bool) -> str:
                     else:  # a later process can only check its own variables and packages
                         found.add(one.kind, one.subject, one.label)
                 found.untracked += untracked
-            manifest.outputs.optional.update(p for p in optional if not manifest.outputs.holds(p))
             manifest.outputs.update(made)
             manifest.unknown_programs += unknown_programs
             manifest.is_declared |= is_declared
@@ -69,7 +68,7 @@ def _report_file(observation: Observation, *, is_due: bool) -> str:
 
 def _starting(
     frame: FrameType | None, words: list[Any], cwd: Any, given: Any
-) -> tuple[dict[str, str], list[Command]]:
+) -> tuple[dict[str, str], list[CommandReader]]:
     """Returns the variables that the child needs besides its own."""
     usual, added, commands = environment.snapshot(), {}, []
     for observation in action(frame, is_program=True).observations:
@@ -81,7 +80,7 @@ def _starting(
                 observation.environment_copies += 2 * len(env.keys() & usual.keys()) > len(usual)
             has_moved = environment.working_folder() != observation.cwd
             folder = observation.path(cwd) if cwd or has_moved else ""
-            commands.append(command := Command(found))
+            commands.append(command := CommandReader(found))
             command.add(list(map(os.fsdecode, words)), folder, env)
             observation.at_end.append(functools.partial(_check_input, command, observation))
             if command.starts_python:
@@ -90,7 +89,7 @@ def _starting(
     return added, commands
 
 
-def _check_input(command: Command, observation: Observation) -> None:
+def _check_input(command: CommandReader, observation: Observation) -> None:
     observation.manifest.include(command.manifest)
     if command.reading_input:
         observation.manifest.unknown_programs.append("a compiler with its source in a pipe")

@@ -6,22 +6,19 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextvars import ContextVar
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from kernelcache._host import environment
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._model.errors import cause
 
-if TYPE_CHECKING:
-    from kernelcache._inputs.python.scan import Scan
-
 _T = TypeVar("_T")
 # What these open is code, which a scan counts.
-_IMPORTERS = ("importlib._bootstrap", "_frozen_importlib", "zipimport")
+IMPORTERS = ("importlib._bootstrap", "_frozen_importlib", "zipimport")
 # What these read serves only themselves.
 _SELF_CONTAINED = {
     *("tempfile", "logging", "warnings", "traceback", "sysconfig", "gettext", "locale", "site"),
@@ -35,8 +32,34 @@ _ADAPTERS = "kernelcache._adapters."
 # Our functions that stand in for a library's, and work for their caller as it would.
 _STAND_INS = ("_execute_child", "started")
 
-# What each memoised function has read, by its code. A later call gets the answer with no read.
-memo_reads: dict[CodeType, Manifest] = {}
+# What memoised code has read so far, since a later call may get its answer with no read. The key
+# is a function's code, which gets what is read while it runs, or else stands for a whole block.
+memo_reads: dict[Hashable, Manifest] = {}
+
+
+class ScannedCode(Protocol):
+    """What a scan has found out about the code that is observed."""
+
+    @property
+    def strings(self) -> set[str]: ...
+
+    @property
+    def names(self) -> Collection[str]: ...
+
+    @property
+    def modules(self) -> set[str]: ...
+
+    @property
+    def recipes(self) -> Collection[Any]:
+        """The cached functions that it calls."""
+
+    @property
+    def has_queue(self) -> bool: ...
+
+    @property
+    def has_pool(self) -> bool: ...
+
+    def may_run(self, frame: FrameType, evaluated: list[CodeType]) -> bool: ...
 
 
 class Observation:
@@ -49,10 +72,10 @@ class Observation:
     def __init__(
         self,
         manifest: Manifest,
-        scan: Scan | None = None,
+        scan: ScannedCode | None = None,
         *,
         words: Collection[str] = (),
-        memos: Collection[CodeType] = (),
+        memos: Collection[Hashable] = (),
         only_programs: bool = False,
         with_compilers: bool = False,
     ) -> None:
@@ -87,6 +110,7 @@ class Observation:
         found = Manifest()
         found.outputs = self.manifest.outputs
         found.unknown_programs = self.manifest.unknown_programs
+        known_before = len(found.unknown_programs)
         try:
             yield found
         except Exception as error:
@@ -97,17 +121,22 @@ class Observation:
         self.manifest.include(found)
         if self.send is not None:
             self.send(found)
-        for code in self._memos_at_work() if found.inputs or found.untracked else ():
-            known = memo_reads.setdefault(code, Manifest())
-            known.inputs.update(found.inputs)
-            known.untracked += found.untracked
-            known.unknown_programs += found.unknown_programs
+        has_news = found.inputs or found.untracked or len(found.unknown_programs) > known_before
+        for memo in self._memos_at_work() if has_news else ():
+            earlier = memo_reads.setdefault(memo, Manifest())
+            # The first state of a file stays, since the memo may still hold what it said then.
+            for name, one in found.inputs.items():
+                earlier.inputs.setdefault(name, one)
+            earlier.inputs.update(again)
+            earlier.untracked += [why for why in found.untracked if why not in earlier.untracked]
+            earlier.unknown_programs += found.unknown_programs[known_before:]
+            earlier.modules |= self.manifest.modules
 
-    def _memos_at_work(self) -> Collection[CodeType]:
+    def _memos_at_work(self) -> Collection[Hashable]:
         if here.get() is not self:  # another thread may work for any of them
             return self.memos
         frame: FrameType | None = sys._getframe()
-        running = []
+        running = [memo for memo in self.memos if not isinstance(memo, CodeType | None)]
         while frame is not None and self.memos:
             running += [frame.f_code] if frame.f_code in self.memos else []
             frame = frame.f_back
@@ -148,7 +177,7 @@ def action(frame: FrameType | None, *, is_program: bool = False) -> Action:
     owner = None
     while frame is not None and frame.f_code is not call.__code__:
         module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
-        is_import = module.startswith(_IMPORTERS) and not name.endswith("get_data")
+        is_import = module.startswith(IMPORTERS) and not name.endswith("get_data")
         own = here.get()
         if is_program and module.startswith(_ADAPTERS) and own in active and own.only_programs:
             return Action([own], None, through)  # the adapter has had a library start it

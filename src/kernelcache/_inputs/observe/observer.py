@@ -9,27 +9,27 @@ import glob
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
 
 from kernelcache._host.settings.config import setting
-from kernelcache._inputs.kinds import EXISTS, FILE, FOLDER
+from kernelcache._inputs.kinds import EXISTS, FILE, FOLDER, PATHS
 from kernelcache._inputs.manifest import Manifest, on_report
 from kernelcache._inputs.observe import children, observations, watchers
-from kernelcache._inputs.observe.observations import Observation, active, memo_reads
-from kernelcache._inputs.programs import commands
-
-if TYPE_CHECKING:
-    from kernelcache._inputs.python.scan import Scan
+from kernelcache._inputs.observe.observations import Observation, ScannedCode, active, memo_reads
 
 _audited = watchers.AUDITED | children.AUDITED
+# Events that come before any frame exists, as when a Python child opens its script.
+_of_the_interpreter: dict[str, Callable[..., None]] = {}
 _guard = threading.RLock()
 _installed = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
-def observe(manifest: Manifest, scan: Scan | None = None, **options: Any) -> Iterator[Observation]:
+def observe(
+    manifest: Manifest, scan: ScannedCode | None = None, **options: Any
+) -> Iterator[Observation]:
     """The options are those of Observation."""
     observation = Observation(manifest, scan, **options)
     manifest.modules |= scan.modules if scan else set()
@@ -44,10 +44,20 @@ def observe(manifest: Manifest, scan: Scan | None = None, **options: Any) -> Ite
             if not active:
                 _installed.close()
         _end(observation)
-        for code in memo_reads.keys() & observation.memos:
-            manifest.include(memo_reads[code])
-            manifest.unknown_programs += memo_reads[code].unknown_programs
+        for memo in memo_reads.keys() & observation.memos:
+            _add_earlier(manifest, memo_reads[memo])
         manifest.settle()
+
+
+def _add_earlier(manifest: Manifest, earlier: Manifest) -> None:
+    """Adds what memoised code has read, in this block or before it."""
+    for name, one in list(earlier.inputs.items()):
+        if one.kind in PATHS and manifest.outputs.holds(one.subject):
+            del earlier.inputs[name]  # it looked for the file, and then made it
+        elif manifest.inputs.get(name, one).state != one.state:
+            manifest.untracked.append(f"{one.label} changed after memoised code had read it")
+    manifest.include(earlier)
+    manifest.unknown_programs += earlier.unknown_programs
 
 
 def _begin(observation: Observation) -> None:
@@ -72,6 +82,8 @@ def _end(observation: Observation) -> None:
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if active and event in _audited and (frame := sys._getframe().f_back):
         _audited[event](frame, *args)
+    elif active and event in _of_the_interpreter:
+        _of_the_interpreter[event](*args)
 
 
 @functools.cache
@@ -112,7 +124,11 @@ def add_declared(manifest: Manifest, path: str) -> None:
     """A file, all the files in a folder, or those that match a pattern."""
     manifest.is_declared = True
     if os.path.isdir(path):
-        commands.add_folder(manifest, path)
+        for folder, inner, names in os.walk(path):
+            inner[:] = [name for name in inner if name not in ("__pycache__", ".git")]
+            manifest.add(FOLDER, folder)
+            for name in names:
+                manifest.add(FILE, os.path.join(folder, name))
     elif glob.has_magic(path) and not os.path.exists(path):
         for folder in glob.glob(os.path.dirname(path), recursive=True) or ["."]:
             manifest.add(FOLDER, folder)
@@ -128,10 +144,17 @@ def observe_this_process() -> None:
     observation = Observation(Manifest())
     observation.cwd, observation.send = cwd, functools.partial(children.send, path)
 
-    def evaluated(_frame: FrameType, code: CodeType) -> None:
-        if code.co_filename[:1] != "<" and watchers.is_input(code.co_filename):
+    def add_code(path: str) -> None:
+        if path[:1] != "<" and watchers.is_input(path):
             with observation.noting() as found:
-                found.add(FILE, observation.path(code.co_filename))
+                found.add(FILE, observation.path(path))
+
+    def opened(frame: FrameType, path: Any, *args: Any) -> None:
+        """An import opens compiled modules and zip archives, whose code names another file."""
+        is_import = str(frame.f_globals.get("__name__")).startswith(observations.IMPORTERS)
+        if is_import and isinstance(path, str) and "/__pycache__/" not in path:
+            add_code(path)
+        watchers.AUDITED["open"](frame, path, *args)
 
     def importing(_frame: FrameType, name: str, extension: str | None, *_: object) -> None:
         with observation.noting() as found:
@@ -146,7 +169,8 @@ def observe_this_process() -> None:
                     )
 
     children.send(path, Manifest())
-    _audited.update({"exec": evaluated, "import": importing})
+    _audited.update({"exec": lambda _, code: add_code(code.co_filename), "import": importing})
+    _audited["open"], _of_the_interpreter["cpython.run_file"] = opened, add_code
     observations.here.set(observation)
     _begin(observation)
     atexit.register(_end, observation)

@@ -1,4 +1,8 @@
-"""What a program that a compile starts will read, as far as its command line tells."""
+"""What a program that a compile starts will read, as far as its command line tells.
+
+Only the programs named here are understood. Any other is listed as unknown, and then nothing is
+stored unless the user has declared what it reads.
+"""
 
 from __future__ import annotations
 
@@ -7,87 +11,64 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from kernelcache._host import environment
 from kernelcache._inputs import files
-from kernelcache._inputs.absent import TOOLCHAIN_FILE
 from kernelcache._inputs.files import executables
-from kernelcache._inputs.kinds import EXISTS, FILE, FOLDER, HOST, PROGRAM, VARIABLE
+from kernelcache._inputs.kinds import EXISTS, FILE, HOST, PROGRAM, VARIABLE, Origin
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.programs import compilers, headers, shell
+from kernelcache._inputs.programs import compilers, headers, scripts, tools
+from kernelcache._model.patterns import pattern
 
-_SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
-_PYTHON = re.compile(r"python[\d.]*t?")
-# These run the command that follows their own arguments.
-_RUNNERS = {"env", "timeout", "nice", "nohup", "time", "stdbuf", "setsid", "taskset", "ionice"}
-_RUNNERS |= {"flock", "numactl", *executables.LAUNCHERS}
-# These read no file, whatever their arguments look like.
-_READ_NOTHING = {
-    *("echo", "printf", "true", "false", "sleep", "expr", "seq", "dirname", "basename", "pwd"),
-    *("readlink", "realpath", "mkdir", "rm", "rmdir", "touch", "chmod", "mktemp", "uname", "tr"),
-}
-# These read only the files that their arguments name.
-_READ_NAMED = {
-    *(
-        "cat",
-        "cp",
-        "mv",
-        "ln",
-        "install",
-        "tee",
-        "head",
-        "tail",
-        "cut",
-        "sort",
-        "uniq",
-        "wc",
-        "sed",
-    ),
-    *("awk", "mawk", "gawk", "grep", "ls", "cmp", "diff", "xxd", "od", "base64", "sha256sum"),
-    *("md5sum", "gzip", "xz", "zstd", "test", "ar", "as", "strip", "objcopy", "objdump", "nm"),
-    *("readelf", "ptxas", "fatbinary", "cuobjdump", "nvdisasm", "bin2c", "llc", "opt", "llvm-as"),
-    *("llvm-dis", "llvm-link", "mlir-opt", "mlir-translate", "tileiras", "clang-format"),
-}
-_LINKERS = ("ld", "lld", "ld.lld", "ld.gold", "ld.bfd", "nvlink", "cpp")
+_SHELLS = ("sh", "bash", "dash", "ash")
+_SHELL_OPTION = pattern(r"-[ceuxvo]+|pipefail")
+_PYTHON = pattern(r"python[\d.]*t?")
+# These run the command that follows their own options and numbers.
+_RUNNERS = {"env", "timeout", "nice", "nohup", "stdbuf", "setsid", "taskset", "ionice"}
+_OF_A_RUNNER = pattern(r"-\w+|(?:0x[\da-f]+|[\d.,-]+[smhd]?)")
+_LINKERS = ("ld", "ld.lld", "ld.gold", "ld.bfd")
 _ASK_THE_GPU = ("nvidia-smi", "__nvcc_device_query", "rocminfo", "amdgpu-arch", "nvptx-arch")
-_SOURCE = re.compile(r"[^-].*\.(c|cc|cpp|cxx|cu|hip)")
-_MAX_DEPTH, _MAX_FILES = 16, 2000
+# Hosts differ in the system's copies of these, to no effect.
+_COMMON = {*_SHELLS, *_RUNNERS, *executables.LAUNCHERS, *tools.READ_NOTHING, *tools.OF_UNIX}
+_COMMON |= tools.OF_TOOLCHAINS - {"ptxas"}
+_SOURCE = pattern(r"[^-].*\.(c|cc|cpp|cxx|cu|hip)")
+_MAX_DEPTH = 16
 
 
-class Command:
-    """Adds one command's inputs to a manifest, with those of the programs that it runs."""
+class CommandReader:
+    """Adds one command's inputs to a manifest, with those of the programs that it runs.
 
-    def __init__(self, manifest: Manifest) -> None:
-        self.manifest, self._label, self._depth = manifest, "", 0
+    `place` spells a compiler's path so that its headers are found again after a move.
+    """
+
+    def __init__(self, manifest: Manifest, place: Callable[[str], str] = lambda path: path) -> None:
+        self.manifest, self._place, self._label, self._depth = manifest, place, "", 0
         self.starts_python = False
         # For each compiler that reads its source from the standard input: its search and folder.
-        self.reading_input: list[tuple[headers.Search, str]] = []
+        self.reading_input: list[tuple[headers.HeaderSearch, str]] = []
 
-    def add(self, words: list[str], cwd: str, env: Mapping[str, str], source: str = "") -> None:
-        """`source` is the file that is its standard input."""
-        label, name = (
-            self._label,
-            os.path.basename(words[0]).replace(shell.UNKNOWN, "") or "a program",
-        )
+    def add(self, words: list[str], cwd: str, env: Mapping[str, str], source: str = "") -> bool:
+        """`source` is the file that is its standard input. False if there is no such program."""
+        label, name = self._label, os.path.basename(words[0])
         self._depth += 1
         try:
-            if self._depth > _MAX_DEPTH or shell.UNKNOWN in words[0] or name == "eval":
-                raise ValueError("it computes a command")
-            if path := self._find(words[0], cwd, env):
-                self._add_program(path, words[1:], cwd, env, source)
-        except (ValueError, IndexError) as error:
-            self.manifest.unknown_programs.append(
-                f"{label.partition(' ')[2] or name} ({error})" if error.args else name
-            )
+            if self._depth > _MAX_DEPTH:
+                raise ValueError("its wrappers call each other")
+            if not (path := self._find(words[0], cwd, env)):
+                return False
+            self._add_program(path, words[1:], cwd, env, source)
+        except ValueError as error:
+            self.manifest.unknown_programs.append(f"{name} ({error})" if error.args else name)
         finally:
             self._label, self._depth = label, self._depth - 1
+        return True
 
     def add_input(self, data: str | bytes) -> None:
         """What is written to the command's standard input."""
         while self.reading_input:
             search, cwd = self.reading_input.pop()
-            search.add_text(data if isinstance(data, str) else bytes(data).decode("latin-1"), cwd)
+            search.add_text(data if isinstance(data, str) else os.fsdecode(bytes(data)), cwd)
 
     def _find(self, word: str, cwd: str, env: Mapping[str, str]) -> str | None:
         name, search = os.path.basename(word), env.get("PATH", os.defpath)
@@ -98,9 +79,7 @@ class Command:
                     break
                 self.manifest.add(EXISTS, subject)
         path = shutil.which(subject)
-        # Hosts differ in the system's own tools, to no effect.
-        is_common = name in {*_SHELLS, *_RUNNERS, *_READ_NOTHING, *_READ_NAMED} - {"ptxas", "as"}
-        if is_common and path and os.path.dirname(path) in ("/bin", "/usr/bin"):
+        if name in _COMMON and path and os.path.dirname(path) in ("/bin", "/usr/bin"):
             return path
         if path != sys.executable:
             # A wrapper's tools go by its name in a reason.
@@ -111,133 +90,150 @@ class Command:
     def _add_program(
         self, path: str, given: list[str], cwd: str, env: Mapping[str, str], source: str
     ) -> None:
-        name, manifest = os.path.basename(path), self.manifest
-        is_compiler = executables.C_COMPILER.search(name) or name in _LINKERS
+        name, real = os.path.basename(path), os.path.basename(os.path.realpath(path))
+        is_compiler = executables.C_COMPILER.search(name) or executables.C_COMPILER.search(real)
         if any(map(executables.FOR_THIS_HOST.search, given)):
-            manifest.add(HOST, "CPU", "CPU features")
-        if _PYTHON.fullmatch(name):  # it reports its own reads, unless it ignores PYTHONPATH
-            options = itertools.takewhile(lambda word: word[:1] == "-" and word != "-c", given)
-            if any(re.fullmatch(r"-\w*[IES]\w*", option) for option in options):
-                raise ValueError
-            self.starts_python = True
-            manifest.add(VARIABLE, "PYTHONPATH")
+            self.manifest.add(HOST, "CPU", "CPU features")
+        if real == executables.STAND_IN:
+            is_launcher = bool(given) and os.path.basename(given[0]) == "nvcc"
+            self.add(given if is_launcher else [executables.real_nvcc(), *given], cwd, env, source)
+        elif _PYTHON.fullmatch(name):
+            self._add_python(given)
         elif name in _SHELLS:
-            self._add_shell(given, cwd, env)
-        elif interpreter := _interpreter_of(path):
-            is_opaque = is_compiler and "perl" in " ".join(interpreter)
-            if is_compiler:
-                self._add_compiler(path, given, cwd, env, source, is_wrapper=not is_opaque)
-            if not is_opaque:
-                self.add([*interpreter, os.path.abspath(path), *given], cwd, env, source)
-        elif is_compiler or executables.C_COMPILER.search(os.path.realpath(path)):
-            self._add_compiler(path, given, cwd, env, source, is_wrapper=False)
-        elif name in _RUNNERS:
-            self._add_runner(name, given, cwd, dict(env), source)
+            self._add_shell(name, given, cwd, env, source)
+        elif name in _RUNNERS or name in executables.LAUNCHERS:
+            self._add_runner(name, given, cwd, env, source)
+        elif (interpreter := _interpreter_of(path)) and not (
+            real in executables.LAUNCHERS or (name == "hipcc" and "perl" in " ".join(interpreter))
+        ):
+            self._add_script(path, interpreter, given, cwd, env, source)
+        elif is_compiler or name in (*_LINKERS, "cpp", "nvlink"):
+            self._add_compiler(path, given, cwd, env, source)
         elif name in _ASK_THE_GPU:
-            manifest.add(HOST, "GPU", "GPU model")
-        elif name not in _READ_NOTHING:
-            self._add_named(name, given, cwd)
-            if name not in _READ_NAMED:
-                raise ValueError
+            self.manifest.add(HOST, "GPU", "GPU model")
+        elif name not in tools.READ_NOTHING:
+            tools.add_run(self.manifest, name, given, cwd)
 
-    def _add_shell(self, given: list[str], cwd: str, env: Mapping[str, str]) -> None:
-        options = list(
-            itertools.takewhile(lambda word: word[:1] == "-" or word == "pipefail", given)
-        )
-        rest = given[len(options) :]
-        if not rest or any(re.fullmatch(r"-\w*[li]\w*|--login", option) for option in options):
-            raise ValueError("its commands come from elsewhere")
-        if any(re.fullmatch(r"-\w*c\w*", option) for option in options):
-            text, rest = rest[0], rest[1:] or ["sh"]
-        else:
-            path = os.path.join(cwd, rest[0])
-            self.manifest.add(FILE, path, self._label)
-            if not os.path.isfile(path):
-                return
-            with open(path, errors="replace") as file:
-                text = file.read()
-        shell.Script(self.manifest, self.add, rest, cwd, env).read(text)
+    def _add_python(self, given: list[str]) -> None:
+        """It reports its own reads, through a sitecustomize on its PYTHONPATH."""
+        options = itertools.takewhile(lambda word: word[:1] == "-" and word != "-c", given)
+        if any(re.fullmatch(r"-\w*[IES]\w*", option) for option in options):
+            raise ValueError("it ignores PYTHONPATH")
+        self.starts_python = True
+        self.manifest.add(VARIABLE, "PYTHONPATH")
 
     def _add_runner(
-        self, name: str, given: list[str], cwd: str, env: dict[str, str], source: str
+        self, name: str, given: list[str], cwd: str, env: Mapping[str, str], source: str
     ) -> None:
-        for index, word in enumerate(given):
-            if name == "env" and re.match(r"\w+=", word):
-                env.update([word.partition("=")[::2]])
-            elif name == "env" and given[index - 1] in ("-C", "--chdir"):
-                cwd = os.path.join(cwd, word)
-            elif name == "env" and word == "-S":
-                continue
-            elif "/" in word[1:] or shutil.which(word, path=env.get("PATH", os.defpath)):
-                self.add(given[index:], cwd, env, source)
-                return
-        raise ValueError
+        own = re.compile(r"(?s)\w+=.*") if name == "env" else _OF_A_RUNNER
+        count = len(list(itertools.takewhile(own.fullmatch, given)))
+        if count == len(given) or given[count].startswith("-"):
+            raise ValueError("its options are not known")
+        if name == "env":
+            env = {**env, **dict(word.partition("=")[::2] for word in given[:count])}
+        if not self.add(given[count:], cwd, env, source):
+            raise ValueError(f"{given[count]} is not a program")
 
-    def _add_compiler(
+    def _add_script(
         self,
         path: str,
+        interpreter: list[str],
         given: list[str],
         cwd: str,
         env: Mapping[str, str],
         source: str,
-        *,
-        is_wrapper: bool,
+    ) -> None:
+        shell = os.path.basename(interpreter[-1 if interpreter[0].endswith("/env") else 0])
+        words = [os.path.abspath(path), *given]
+        if shell in _SHELLS:  # its text is in the program's digest, wherever it lies
+            self._add_lines(shell, _text_of(path), words, cwd, env, source)
+        else:
+            self.add([*interpreter, *words], cwd, env, source)
+
+    def _add_shell(
+        self, name: str, given: list[str], cwd: str, env: Mapping[str, str], source: str
+    ) -> None:
+        options = list(itertools.takewhile(_SHELL_OPTION.fullmatch, given))
+        rest = given[len(options) :]
+        if not rest or rest[0].startswith("-"):
+            raise ValueError("its commands come from elsewhere")
+        if any("c" in option for option in options):
+            self._add_lines(name, rest[0], rest[1:] or [name], cwd, env, source)
+        elif self.manifest.add(FILE, path := os.path.join(cwd, rest[0])) or os.path.isfile(path):
+            self._add_lines(name, _text_of(path), rest, cwd, env, source)
+
+    def _add_lines(
+        self,
+        shell: str,
+        text: str,
+        arguments: list[str],
+        cwd: str,
+        env: Mapping[str, str],
+        source: str,
+    ) -> None:
+        def value_of(name: str) -> str:
+            if name == "PWD":
+                return os.path.abspath(cwd)
+            self.manifest.add(VARIABLE, name)
+            return env.get(name, "")
+
+        if shell == "bash" and (first := value_of("BASH_ENV")):
+            self.manifest.add(FILE, first)
+        for command in scripts.commands_in(text, arguments, value_of):
+            if not (words := command.words[command.words[:1] == ["exec"] :]):
+                raise ValueError("it redirects the shell's own streams")
+            given = os.path.join(cwd, command.source) if command.source else source
+            if command.source:
+                self.manifest.add(FILE, given)
+            for path in command.outputs:
+                self.manifest.outputs.expect(os.path.join(cwd, path))
+            variables = {**env, **command.variables}
+            if not (_is_harmless_builtin(words) or self.add(words, cwd, variables, given)):
+                raise ValueError(f"it uses the shell's {words[0]}")
+            if command.words[0] in ("exec", "exit"):
+                return
+
+    def _add_compiler(
+        self, path: str, given: list[str], cwd: str, env: Mapping[str, str], source: str
     ) -> None:
         manifest, found = self.manifest, executables.identify(os.path.abspath(path)).compilers
-        if any(shell.UNKNOWN in word and word[:2] != "-D" for word in given):
-            raise ValueError("it computes the compiler's flags")
-        given = [word.replace(shell.UNKNOWN, "") for word in given]
         sources = [word for word in given if _SOURCE.fullmatch(word)]
-        if self._depth > 1 and not all(os.path.exists(os.path.join(cwd, s)) for s in sources):
-            raise ValueError("it makes the source that it compiles")
-        search = compilers.add_run(manifest, found or [path], given, cwd, env)
-        if "-" in given and not is_wrapper:
-            if source:
-                search.add_file(source)
-            else:
-                self.reading_input.append((search, cwd))
+        if any(_is_to_come(manifest, os.path.join(cwd, name)) for name in sources):
+            raise ValueError("the same script makes its source")
+        placed = list(map(self._place, found or [path]))
+        is_linker = os.path.basename(path) in _LINKERS
+        search = compilers.add_run(manifest, placed, given, cwd, env, is_linker=is_linker)
+        if "-" in given and source:
+            search.add_file(source)
+        elif "-" in given:
+            self.reading_input.append((search, cwd))
         stems = [os.path.splitext(os.path.basename(word))[0] for word in sources]
         for made in ("a.out", *(stem + end for stem in stems for end in (".o", ".cubin", ".ptx"))):
             if not any(word.startswith("-o") for word in given):
                 manifest.outputs.expect(os.path.join(cwd, made))
-        for home in {os.path.dirname(os.path.dirname(os.path.realpath(p))) for p in (*found, path)}:
-            for name in files.names_in(f"{home}/nvvm/libdevice"):  # so that a reason can name it
-                manifest.add(FILE, f"{home}/nvvm/libdevice/{name}", TOOLCHAIN_FILE + name)
-
-    def _add_named(self, name: str, given: Sequence[str], cwd: str) -> None:
-        words = [word.partition("=")[2] if word[:1] == "-" else word.lstrip("@") for word in given]
-        paths = [os.path.join(cwd, word) if word else "" for word in words]
-        outputs = {index for index, before in enumerate(given[:-1], 1) if before == "-o"}
-        if given and name in ("cp", "mv", "ln", "install", "tee"):
-            outputs.add(len(given) - 1)
-        if name == "grep" or (name == "tee" and not {"-a", "--append"}.isdisjoint(given)):
-            outputs.clear()
-        for path in [path for index, path in enumerate(paths) if path and index not in outputs]:
-            if shell.UNKNOWN in path:
-                raise ValueError("it computes a path")
-            if os.path.isdir(path):
-                add_folder(self.manifest, path, _MAX_FILES)
-            elif os.path.exists(path) or re.fullmatch(r"[\w/+@~ .-]*[/.][\w-]+", path):
-                self.manifest.add(FILE, path)
-        for index in outputs:
-            self.manifest.outputs.expect(paths[index])
-        if name == "ls" and not any(paths):
-            self.manifest.add(FOLDER, cwd or ".")
+        for home in {os.path.dirname(os.path.dirname(one)) for one in placed}:
+            for name in files.names_in(folder := f"{home}/nvvm/libdevice"):  # for a reason to name
+                manifest.add(FILE, f"{folder}/{name}", f"toolchain file {name}", Origin.TOOLCHAIN)
 
 
-def add_folder(manifest: Manifest, root: str, most: int | None = None) -> None:
-    """All the files below it, and the listings that would show a new one."""
-    for folder, inner, names in os.walk(root, followlinks=most is not None):
-        inner[:] = [name for name in inner if name not in ("__pycache__", ".git")]
-        manifest.add(FOLDER, folder)
-        for name in names:
-            manifest.add(FILE, os.path.join(folder, name))
-        if most is not None and (most := most - len(names) - 1) < 0:
-            raise ValueError(f"{root} has too many files")
+def _is_harmless_builtin(words: list[str]) -> bool:
+    is_option = words[0] == "set" and all(map(_SHELL_OPTION.fullmatch, words[1:]))
+    return is_option or words[0] in ("echo", "true", ":", "exit")
+
+
+def _is_to_come(manifest: Manifest, path: str) -> bool:
+    """Whether an earlier line of the script writes the file, so that its text is not known yet."""
+    is_old = not manifest.outputs.holds(path) or not os.path.exists(path)
+    return is_old and manifest.outputs.is_expected(path)
+
+
+def _text_of(path: str) -> str:
+    with open(path, "rb") as file:
+        return os.fsdecode(file.read())
 
 
 def _interpreter_of(path: str) -> list[str]:
     """Empty for a binary. A shell runs any other file that has no #! line."""
     with open(path, "rb") as file:
-        line = file.readline(256).decode(errors="replace")
+        line = os.fsdecode(file.readline(256))
     return [] if line.startswith("\x7fELF") else line[2:].split() if line[:2] == "#!" else ["sh"]

@@ -6,19 +6,18 @@ import glob
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from kernelcache._inputs import files
-from kernelcache._inputs.absent import TOOLCHAIN_FILE
+from kernelcache._host import environment
+from kernelcache._inputs import files, kinds
 from kernelcache._inputs.files import executables, roots
-from kernelcache._inputs.kinds import FILE, HOST, LINKED, PROGRAM, VARIABLE
+from kernelcache._inputs.kinds import FILE, HOST, LINKED, PROGRAM, VARIABLE, Origin
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.programs import flags, headers
+from kernelcache._inputs.programs import archives, flags, headers, known_flags
 from kernelcache._model.patterns import pattern
 
 _HEADER_FOLDERS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
-_OF_ALL = (
-    *(*_HEADER_FOLDERS, "LIBRARY_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH", "LD_RUN_PATH"),
-    *("SOURCE_DATE_EPOCH", "CCC_OVERRIDE_OPTIONS"),
-)
+_OF_ALL = ("LD_RUN_PATH", "SOURCE_DATE_EPOCH")
+# These make a compiler run other tools, or change its flags in a language of their own.
+_REFUSED = ("GCC_EXEC_PREFIX", "COMPILER_PATH", "CCC_OVERRIDE_OPTIONS")
 # These hold flags, or choose tools.
 _VARIABLES = {
     "nvcc": (
@@ -32,9 +31,11 @@ _VARIABLES = {
 }
 _IMPLIED = {".cu": "cuda_runtime.h", ".hip": "hip/hip_runtime.h"}
 _HOST_COMPILER = pattern(r"(?:-ccbin|--compiler-bindir)[=\s]+(\S+)")
+_LINKER = pattern(r"-fuse-ld=([^\s,]+)")
 _OUTPUT = pattern(r"(?:^|\s)(?:-o|--output-file|-MF)[=\s]*([^\s<]\S*)")
 # Where linkers look by themselves, below the folder above a compiler's own.
 _LIBRARY_FOLDERS = ("local/lib", "lib/*-linux-gnu", "lib64", "lib", "*/sysroot/usr/lib*")
+_SOURCE = pattern(r"\.(c|cc|cpp|cxx|cu|hip|ptx|[sS]|h|hpp|cuh|py)$")
 _BINARY = pattern(r"\.(a|o|so|cubin|bc|fatbin)(\.\d+)*$")
 
 
@@ -44,49 +45,70 @@ def add_run(
     arguments: Sequence[str],
     cwd: str,
     variables: Mapping[str, str],
-) -> headers.Search:
+    *,
+    is_linker: bool = False,
+) -> headers.HeaderSearch:
     """`compilers` are paths. The result takes any source that is in no file."""
-    kinds = {found[1] for path in compilers if (found := executables.C_COMPILER.search(path))}
-    with_flags = [name for kind in kinds for name in _VARIABLES.get(kind, ())]
-    for name in (*_OF_ALL, *with_flags) if compilers else ():
-        manifest.add(VARIABLE, name)
-    quoted = map(flags.quoted, arguments)
-    text = "\n".join([*quoted, *(variables.get(name, "") for name in with_flags)])
+    names = {found[1] for path in compilers if (found := executables.C_COMPILER.search(path))}
+    with_flags = [variable for name in names for variable in _VARIABLES.get(name, ())]
+    for variable in (*_OF_ALL, *_REFUSED, *with_flags) if compilers else ():
+        manifest.add(VARIABLE, variable)
+    added = [variables.get(variable, "") for variable in with_flags]
+    text = "\n".join([*map(flags.quoted, arguments), *added])
     for path in _OUTPUT.findall(text):
         manifest.outputs.expect(os.path.join(cwd, path))
-
-    def listed(*names: str) -> list[str]:
-        values = filter(None, map(variables.get, names))
-        return [os.path.join(cwd, item) for value in values for item in value.split(os.pathsep)]
-
     named = flags.Flags(text, cwd)
-    if "nvcc" in kinds:
+
+    words = [*arguments, *named.from_files, *" ".join(added).split()]
+    program = os.path.basename(compilers[0]) if compilers else "a compiler"
+    if unknown := known_flags.unknown(["-Wl," + ",".join(words)] if is_linker else words, cwd):
+        manifest.unknown_programs.append(f"{program} (its flag {unknown} is not known)")
+    for variable in filter(variables.get, _REFUSED):
+        manifest.unknown_programs.append(f"{program} ({variable} is set)")
+
+    if "nvcc" in names:
         host = [*_HOST_COMPILER.findall(named.text), variables.get("NVCC_CCBIN") or "gcc"][0]
         manifest.add(PROGRAM, host)
         compilers = [*compilers, *executables.identify(host).compilers]
+    for linker in _LINKER.findall(named.text):
+        manifest.add(PROGRAM, linker if "/" in linker else f"ld.{linker}")
     if executables.FOR_THIS_HOST.search(named.text):
         manifest.add(HOST, "CPU", "CPU features")
-        if kinds & _VARIABLES.keys():
+        if names & _VARIABLES.keys():
             manifest.add(HOST, "GPU", "GPU model")
+
+    def listed(*variable_names: str) -> list[str]:
+        each = (_folders_in(manifest, name, variables) for name in variable_names if compilers)
+        return [os.path.join(cwd, folder) for folders in each for folder in folders]
+
     homes = [os.path.dirname(os.path.dirname(path)) for path in compilers]
     homes += ["/usr"] if compilers else []
     _add_libraries(manifest, named, listed("LIBRARY_PATH"), homes)
-    system = headers.system_folders(homes)
-    search = headers.Search(manifest, named.folders + listed(*_HEADER_FOLDERS), system)
-    first = [*named.headers, *headers.named_in_definitions(named.text)]
-    search.add_includes(([(True, name) for name in first], False), cwd)
-    given = [os.path.join(cwd, word) for word in arguments if not word.startswith("-")]
+    folders = named.folders + listed(*_HEADER_FOLDERS)
+    search = headers.HeaderSearch(manifest, folders, headers.system_folders(homes))
+    search.add_text(headers.as_source(named.headers, words), cwd)
+    given = [os.path.join(cwd, word) for word in words if not word.startswith("-")]
     for path in dict.fromkeys([*named.files, *filter(os.path.isfile, given)]):
-        manifest.add(
-            LINKED if ".so" in os.path.basename(path) else FILE,
-            path,
-            f"file {os.path.basename(path)}",
-        )
+        name = os.path.basename(path)
+        manifest.add(LINKED if ".so" in name else FILE, path, f"file {name}")
+        if not _SOURCE.search(path):
+            _add_named_by_library(manifest, path)
         if not _BINARY.search(path):
             search.add_file(path)
         if implied := _IMPLIED.get(os.path.splitext(path)[1]):
             search.add_text(f"#include <{implied}>", cwd)
     return search
+
+
+def _folders_in(manifest: Manifest, name: str, variables: Mapping[str, str]) -> list[str]:
+    """Those that exist of the folders in a variable such as CPATH."""
+    manifest.add(kinds.SEARCH_PATH, name, f"variable {name}")
+    listed = kinds.search_path(variables.get(name))
+    is_inherited = variables.get(name) == environment.snapshot().get(name)
+    # The state of this process's own variable changes when one of its folders appears.
+    return [
+        one for one in listed if not (is_inherited and os.path.isabs(one)) or os.path.isdir(one)
+    ]
 
 
 def _add_libraries(
@@ -101,8 +123,16 @@ def _add_libraries(
         is_toolchains = folder in system or os.path.exists(f"{folder}/libcudart_static.a")
         for name in named.libraries:
             if folder in given or os.path.exists(f"{folder}/{name}"):
-                label = (TOOLCHAIN_FILE if is_toolchains else "file ") + name
-                manifest.add(LINKED, f"{folder}/{name}", label)
+                origin = Origin.TOOLCHAIN if is_toolchains else ""
+                manifest.add(LINKED, f"{folder}/{name}", headers.label(name, origin), origin)
+                if not is_toolchains:  # whose scripts, such as libm.so, name its own libraries
+                    _add_named_by_library(manifest, f"{folder}/{name}")
+
+
+def _add_named_by_library(manifest: Manifest, path: str) -> None:
+    archives.add_members(manifest, path)
+    if archives.is_linker_script(path):
+        manifest.unknown_programs.append(f"a linker ({os.path.basename(path)} is a script)")
 
 
 def add_reported(manifest: Manifest, paths: Iterable[str], places: Iterable[str]) -> None:
@@ -113,13 +143,13 @@ def add_reported(manifest: Manifest, paths: Iterable[str], places: Iterable[str]
     known = {files.signature(one.subject) for one in listed} if paths else set()
     folders = {place: os.path.realpath(place) for place in places if place.endswith("/.")}
     toolchain = {os.path.realpath(folder) for folder in {
-        os.path.dirname(one.subject) for one in listed if one.label.startswith(TOOLCHAIN_FILE)
+        os.path.dirname(one.subject) for one in listed if one.origin == Origin.TOOLCHAIN
     }}  # fmt: skip
     for path in paths:
         if files.signature(path) not in known:
             folder, name = os.path.split(path)
             real = f"{os.path.realpath(folder)}/{name}"
             place = next(iter(roots.holding(real, folders)), "")
-            is_toolchains = any(roots.holds(above, real) for above in toolchain)
-            label = (TOOLCHAIN_FILE if is_toolchains else "file ") + name
-            manifest.add(FILE, place + real[len(folders[place]) :] if place else path, label)
+            origin = Origin.TOOLCHAIN if any(roots.holds(one, real) for one in toolchain) else ""
+            subject = place + real[len(folders[place]) :] if place else path
+            manifest.add(FILE, subject, headers.label(name, origin), origin)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+import shlex
+from collections.abc import Callable, Collection, Iterable, Sequence
 
+from kernelcache._model.key import digest, to_json
 from kernelcache._model.patterns import pattern
 
 _FOLDER = ("-isystem", "-iquote", "-idirafter", "-I", "--include-path", "--system-include")
@@ -25,6 +28,8 @@ _WITH_PATH = pattern(rf"({'|'.join((*_FOLDER, *_LIBRARY_FOLDER, *_HEADER))})(=?)
 # The linker copies these. A shared library's path may end up in the output, so it cannot move.
 _COPIED = (".a", ".o", ".cubin")
 HOST_COMPILER = ("-ccbin", "--compiler-bindir")
+_ARCHITECTURE = pattern(r"(?<![a-z])(?:(?:sm|compute|lto)_\d+[af]?|gfx[0-9a-f]+)")
+_CHOOSES_TARGET = pattern(r"--?(?:gencode|generate-code|(?:gpu-|offload-)?arch|(?:gpu-)?code)")
 
 
 def _paths(match: re.Match[str]) -> list[str]:
@@ -70,6 +75,28 @@ def with_folders(
     ]
 
 
+def as_parts(commands: Iterable[Sequence[str]], places: Iterable[str]) -> dict[str, str]:
+    """Parts of a key. Each flag is also a part of its own, so that a reason can name it."""
+    folders = sorted({place for place in places if place.endswith("/.")}, key=len, reverse=True)
+    any_folder = "|".join(map(re.escape, folders)) or "(?!)"
+    unplaced = functools.partial(re.compile(f"(?:{any_folder})(?![^/,])").sub, "<folder>")
+    portable = [list(map(unplaced, command)) for command in commands]
+    targets: set[str] = set()
+    given: dict[str, dict[str, None]] = {}
+    for word in dict.fromkeys(word for command in portable for word in command):
+        name, _, value = word.partition("=")
+        if (found := _ARCHITECTURE.findall(word)) and (
+            _CHOOSES_TARGET.match(word) or word.startswith(("arch=", *found))
+        ):
+            targets.update(found)
+        elif word.startswith("-") and "<folder>" not in word:
+            given.setdefault(f"flag {name}", {})[value or "set"] = None
+    parts = {name: " ".join(values) for name, values in given.items()}
+    if real := [name for name in targets if not name.startswith("compute_")] or targets:
+        parts["target"] = " ".join(sorted(real))
+    return parts | {"code of the commands": digest(to_json(portable))[:32]}
+
+
 def quoted(word: str) -> str:
     """An argument as `Flags` reads it, which takes a space for the end of a path."""
     if " " not in word:
@@ -82,7 +109,8 @@ def quoted(word: str) -> str:
 class Flags:
     """`text` includes the flags in option files, and `files` are those and what gets linked.
 
-    `libraries` are the names of the files that -l may stand for.
+    `libraries` are the names of the files that -l may stand for, and `from_files` the words in
+    the option files.
     """
 
     def __init__(self, text: str, cwd: str) -> None:
@@ -92,6 +120,7 @@ class Flags:
         self.files: list[str] = []
         self.library_folders: list[str] = []
         self.libraries: list[str] = []
+        self.from_files: list[str] = []
         self._read(text)
         self.files += [os.path.join(cwd, path) for path in _INPUT.findall(self.text)]
         for is_exact, name in _LIBRARY.findall(self.text):
@@ -111,6 +140,7 @@ class Flags:
             for path in paths if option in _MORE_FLAGS else ():
                 if path not in self.files and os.path.isfile(path):
                     self.files.append(path)
-                    with open(path, errors="replace") as file:
-                        self.text += "\n" + (more := file.read())
+                    with open(path, "rb") as file:
+                        self.text += "\n" + (more := os.fsdecode(file.read()))
+                    self.from_files += shlex.split(more)
                     self._read(more)

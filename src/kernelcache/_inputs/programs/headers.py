@@ -13,21 +13,30 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from kernelcache._inputs import files
-from kernelcache._inputs.absent import TOOLCHAIN_FILE
 from kernelcache._inputs.files import digests
-from kernelcache._inputs.kinds import EXISTS, FILE, HEADER_SUFFIXES, HEADERS
+from kernelcache._inputs.kinds import EXISTS, FILE, HEADER_SUFFIXES, HEADERS, SPELLING, TREE, Origin
 from kernelcache._inputs.manifest import Manifest
+from kernelcache._inputs.programs import macros
 from kernelcache._model.patterns import pattern
 
 # A pattern that starts with fixed text is ten times as fast, so each start has its own.
 _INCLUDES = [
     pattern(start + r"""\s*\\?(["<])([^"<>\\\n]+)""")
-    for start in (r"#\s*(?:include(?:_next)?|embed)", r"__has_include\s*\(", r"\.incbin")
+    for start in (
+        r"#\s*(?:include(?:_next)?|import|embed)",
+        r"__has_(?:include(?:_next)?|embed)\s*\(",
+        r"\.inc(?:bin|lude)",
+    )
 ]
-_BY_MACRO = pattern(r"#[ \t]*include[ \t]+[A-Za-z_]")
+_BY_MACRO = pattern(r"#[ \t]*include[ \t]+([A-Za-z_].*?)[ \t]*(?:[ \t]/[/*].*)?\r?$", re.MULTILINE)
 _LIKE_A_HEADER = pattern(rf"[\w./+-]+(?:{'|'.join(map(re.escape, HEADER_SUFFIXES))})\b")
+# With a line number beside it, a file's path is part of a message.
+_OWN_PATH = pattern(
+    r"__(?:FILE__|BASE_FILE__|builtin_FILE)(?![^;]{0,80}(?:__LINE__|__builtin_LINE))"
+)
 # Below the folder above a compiler's own.
 _SYSTEM = (
     *("local/include", "include", "include/*-linux-gnu", "include/cccl", "include/c++/*"),
@@ -39,27 +48,55 @@ _MARKS = ("cuda_runtime.h", "../cuda_runtime.h", "Python.h")
 # A folder with more is not a project's headers, and looking would cost as much as compiling.
 _MAX_FILES = 20_000
 
-# Each name with whether it is in quotes, and whether a macro spells another.
-Includes = tuple[list[tuple[bool, str]], bool]
+
+class Directives(NamedTuple):
+    """What one file's text says to the preprocessor."""
+
+    names: list[tuple[bool, str]]  # each with whether it is in quotes
+    by_macro: Sequence[str] = ()  # what follows each #include that spells no name
+    definitions: Sequence[macros.Definition] = ()
+    uses_own_path: bool = False
 
 
-def includes_in(text: str) -> Includes:
-    starts = (found.start() for found in _BY_MACRO.finditer(text))
-    has_macro = any(not text[text.rfind("\n", 0, at) + 1 : at].strip() for at in starts)
+def _parsed(text: str) -> Directives:
+    by_macro = [
+        found[1]
+        for found in _BY_MACRO.finditer(text)
+        if not text[text.rfind("\n", 0, found.start()) + 1 : found.start()].strip()
+    ]
     names = [(mark == '"', name) for one in _INCLUDES for mark, name in one.findall(text)]
-    names += [(True, name) for name in _LIKE_A_HEADER.findall(text)] if has_macro else []
-    return list(dict.fromkeys(names)), has_macro
+    names += [(True, name) for name in _LIKE_A_HEADER.findall(text)] if by_macro else []
+    uses_own_path = bool(_OWN_PATH.search(text))
+    return Directives([*dict.fromkeys(names)], by_macro, macros.defined_in(text), uses_own_path)
 
 
-def _read(path: str) -> Includes:
-    with open(path, encoding="latin-1") as file:
-        return includes_in(file.read())
+def _read(path: str) -> Directives:
+    with open(path, "rb") as file:
+        return _parsed(os.fsdecode(file.read()))
 
 
-def named_in_definitions(flags: str) -> list[str]:
-    """The headers that flags such as -DCONFIG="a.h" may have a macro include."""
-    values = re.findall(r"-D\s*\w+=(.*)", flags)
-    return [name for value in values for name in _LIKE_A_HEADER.findall(value)]
+def outline(text: str) -> str:
+    """Only the lines that decide which headers are read."""
+    found = _parsed(text)
+    lines = [f'#include "{n}"' if is_quoted else f"#include <{n}>" for is_quoted, n in found.names]
+    lines += [f"#include {use}" for use in found.by_macro]
+    # Kernels often differ only in their numbers, and should share one search.
+    defined = (one for one in found.definitions if found.by_macro or not one.body[0].isdigit())
+    return "\n".join(
+        [*lines, *(f"#define {one.name}{one.parameters} {one.body}" for one in defined)]
+    )
+
+
+def as_source(included: Sequence[str], words: Sequence[str]) -> str:
+    """The text that the flags -include and -D stand for. Any header in a -D value may be read."""
+    given = re.findall(r"(?:^|[\s,=])(?:-D|--define-macro=?)\s*(\w+)=(.*)", "\n".join(words))
+    names = [*included, *(name for _, value in given for name in _LIKE_A_HEADER.findall(value))]
+    lines = [f"#define {name} {value}" for name, value in given]
+    return "\n".join([*lines, *(f'#include "{name}"' for name in names)])
+
+
+def label(name: str, origin: str) -> str:
+    return f"toolchain file {name}" if origin == Origin.TOOLCHAIN else f"file {name}"
 
 
 def system_folders(homes: Iterable[str]) -> list[str]:
@@ -68,7 +105,7 @@ def system_folders(homes: Iterable[str]) -> list[str]:
     return [*dict.fromkeys(path for pattern in patterns for path in sorted(glob.glob(pattern)))]
 
 
-def is_installed(path: str) -> bool:
+def _is_installed(path: str) -> bool:
     if "-packages/" in path or path.startswith(("/usr/include", "/usr/lib", "/usr/local/cuda")):
         return True
     # As `pip install --target` leaves a package.
@@ -79,7 +116,7 @@ def is_installed(path: str) -> bool:
 _site_of = functools.lru_cache(256)(digests.site_of)
 
 
-class Search:
+class HeaderSearch:
     """Adds headers to a manifest. `folders` are those that flags and variables name."""
 
     def __init__(self, manifest: Manifest, folders: Sequence[str], system: Sequence[str]) -> None:
@@ -92,49 +129,92 @@ class Search:
             if real in real_system or any(os.path.isfile(f"{real}/{mark}") for mark in _MARKS)
         )
         self._named = [f for f in self._folders if f"{f}/" not in self._toolchain]
-        self._own = [f for f in self._named if not is_installed(f"{f}/")]
+        self._own = [f for f in self._named if not _is_installed(f"{f}/")]
         self._seen: set[object] = set()
+        self._definitions: dict[str, set[macros.Definition]] = {}
+        # What follows each such #include, the folder of its file, and whether that is the user's.
+        self._by_macro: dict[tuple[str, str, bool], None] = {}
         # Most names are looked for in vain, and in a folder that lacks even their first part.
         self._is_folder = functools.cache(
             lambda folder, top: os.path.isdir(os.path.join(folder, top))
         )
 
     def add_file(self, path: str) -> None:
-        if includes := files.computed(path, _read):
-            self.add_includes(includes, os.path.dirname(path))
+        if found := files.computed(path, _read):
+            self._add_own_path(path, found)
+            self._add(found, os.path.dirname(path))
 
     def add_text(self, text: str, folder: str) -> None:
-        self.add_includes(includes_in(text), folder)
+        self._add(_parsed(text), folder)
 
-    def add_includes(self, first: Includes, start: str) -> None:
+    def _add(self, first: Directives, start: str) -> None:
         pending = [(first, start, True)]
         while pending:
-            (names, has_macro), beside, is_own = pending.pop()
-            if has_macro and is_own:  # it can spell any name
-                names = [*names, *self._all_headers(beside)]
-            for is_quoted, name in names:
+            found, beside, is_own = pending.pop()
+            for definition in found.definitions:
+                self._definitions.setdefault(definition.name, set()).add(definition)
+            self._by_macro |= dict.fromkeys((use, beside, is_own) for use in found.by_macro)
+            # A project's macro may be defined in ways that we do not follow.
+            others = self._all_headers(beside) if found.by_macro and is_own else []
+            for is_quoted, name in (*found.names, *others):
                 folders = [beside] if is_quoted else []
                 folders += self._folders if self._is_new(name) else ()
-                top = name.partition("/")[0] if "/" in name else ""
                 for folder in folders:
                     is_users = (
                         folder in self._own or (is_own and folder == beside) or name[0] == "/"
                     )
-                    if top and not self._is_folder(folder, top):
-                        # One input for all the names below it: torch's headers have thousands.
-                        if (is_users or folder in self._named) and self._is_new((folder, top, "")):
-                            self._manifest.add(EXISTS, os.path.join(folder, top), f"folder {top}")
-                        continue
-                    if not self._is_new((path := os.path.join(folder, name),)):
-                        continue
-                    state = files.signature(path)
-                    if state or is_users or folder in self._named:
-                        is_toolchains = not is_users and self._is_toolchains(folder)
-                        shown = os.path.basename(name) if name[0] == "/" else name
-                        label = (TOOLCHAIN_FILE if is_toolchains else "file ") + shown
-                        self._manifest.add(FILE, path, label)
-                    if state and self._is_new(state) and (inner := files.computed(path, _read)):
+                    if inner := self._add_header(folder, name, is_users):
+                        path = os.path.join(folder, name)
                         pending.append((inner, os.path.dirname(path), is_users))
+            pending = pending or self._named_by_macros()
+
+    def _add_header(self, folder: str, name: str, is_users: bool) -> Directives | None:
+        """Returns its directives if it exists and is new."""
+        top = name.partition("/")[0] if "/" in name else ""
+        if top and not self._is_folder(folder, top):
+            # One input for all the names below it: torch's headers have thousands.
+            if (is_users or folder in self._named) and self._is_new((folder, top, "")):
+                self._manifest.add(EXISTS, os.path.join(folder, top), f"folder {top}")
+            return None
+        if not self._is_new((path := os.path.join(folder, name),)):
+            return None
+        state = files.signature(path)
+        if state or is_users or folder in self._named:
+            shown = os.path.basename(name) if name[0] == "/" else name
+            origin = self._origin(folder, path, is_users)
+            self._manifest.add(FILE, path, label(shown, origin), origin)
+        if not (state and self._is_new(state) and (found := files.computed(path, _read))):
+            return None
+        if is_users and not _is_installed(path):
+            self._add_own_path(path, found)
+            if os.path.exists(f"{path}.gch"):  # gcc reads this in the header's place
+                self._manifest.add(TREE if os.path.isdir(f"{path}.gch") else FILE, f"{path}.gch")
+        return found
+
+    def _add_own_path(self, path: str, found: Directives) -> None:
+        """Code that knows its own path can read a file beside it, so its binary cannot move."""
+        if found.uses_own_path:
+            name = f"the path of {os.path.basename(path)}, which uses __FILE__,"
+            self._manifest.add(SPELLING, path, name)
+
+    def _named_by_macros(self) -> list[tuple[Directives, str, bool]]:
+        """The names that are new, now that more definitions are known."""
+        pending = []
+        for use, beside, is_own in self._by_macro:
+            names = macros.headers_named(use, self._definitions)
+            if names is None and self._is_new((beside, "", "")):  # as in Boost: count the library
+                above = [f for f in self._folders if f"{beside}/".startswith(f"{f}/")] or [beside]
+                top = beside[len(above[-1]) :].strip("/").partition("/")[0]
+                origin = self._origin(above[-1], beside, is_own)
+                self._manifest.add(TREE, os.path.join(above[-1], top), f"folder {top}", origin)
+            if new := [name for name in names or () if self._is_new((beside, name))]:
+                pending.append((Directives(new), beside, is_own))
+        return pending
+
+    def _origin(self, folder: str, path: str, is_users: bool) -> str:
+        if not is_users and self._is_toolchains(folder):
+            return Origin.TOOLCHAIN
+        return Origin.PACKAGE if _is_installed(path) else Origin.PROJECT
 
     def _is_toolchains(self, folder: str) -> bool:
         return folder not in self._named and f"{folder}/".startswith(self._toolchain)

@@ -8,8 +8,8 @@ from typing import Any
 
 from kernelcache._engine import reasons
 from kernelcache._engine.artifact import MANIFEST
-from kernelcache._inputs.kinds import VALUE
-from kernelcache._inputs.manifest import Input
+from kernelcache._inputs.kinds import VALUE, Input
+from kernelcache._inputs.manifest import inputs_in
 from kernelcache._model.entry import Entry, Header
 from kernelcache._model.errors import BadEntry, cause
 from kernelcache._reports import terminal
@@ -85,8 +85,8 @@ def sections(entry: Entry, catalogue: Catalogue) -> dict[str, dict[str, Any]]:
 def _read_by(entry: Entry) -> list[Input]:
     """What its compile was seen to read, at the paths of that time."""
     try:
-        listed = json.loads(entry.payload(MANIFEST))["inputs"] if MANIFEST in entry else []
-        return [one for one in map(Input._make, listed) if one.kind != VALUE]
+        listed = inputs_in(json.loads(entry.payload(MANIFEST))) if MANIFEST in entry else []
+        return [one for one in listed if one.kind != VALUE]
     except (BadEntry, ValueError, KeyError, TypeError):
         terminal.note(f"The list of what {label(entry.header)} read is damaged.")
         return []
