@@ -48,7 +48,7 @@ def build(what, name, base, host, *launcher, **variables):
         FLASHINFER_EXTRA_LDFLAGS=f"-L{base}",
         **variables,
     )
-    compiles = len((base / "compiles").read_text())
+    compiles = (base / "compiles").read_text().split().count("-c")
     print(f"{what:44}{wall:8.2f} s {cpu:8.2f} s {compiles:9}", flush=True)
 
 
