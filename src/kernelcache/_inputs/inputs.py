@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from kernelcache._host.environment import working_folder
 from kernelcache._inputs import kinds
 from kernelcache._inputs.files import roots
 from kernelcache._inputs.kinds import Input, Kind
@@ -84,14 +85,16 @@ class Inputs:
 
         Files that are named below the returned path count from where the folder then is.
         """
-        names = (os.fspath(path) if os.path.isabs(path) else f"{os.getcwd()}/{path}").split("/")
+        names = os.path.join(working_folder(), path).split("/")
         self.places.append("/".join(["", *(name for name in names if name not in ("", ".")), "."]))
         return self.places[-1]
 
     @staticmethod
     def portable(path: StrPath) -> str:
         """The path as a key may hold it: counted from the working folder or the project."""
-        return roots.portable(os.path.abspath(path), {"cwd": os.getcwd()} | roots.of_project(()))
+        cwd = working_folder()
+        whole = os.path.normpath(os.path.join(cwd, path))
+        return roots.portable(whole, {"cwd": cwd} | roots.of_project(()))
 
     def made(self, *paths: StrPath) -> None:
         """Files or folders that the library wrote for this compile, and so are no inputs."""

@@ -149,7 +149,7 @@ _found: dict[object, _Found] = {}
 def _headers_of(dsl: str, program: Program) -> _Found:
     texts = (program.source, *program.headers.values())
     includes, beside = "\n".join(map(Inputs.includes_of, texts)), os.path.dirname(program.name)
-    identity = (includes, *program.options, beside, os.getcwd(), settings())
+    identity = (includes, *program.options, beside, Inputs().folder(""), settings())
     found = _found.get(identity)
     if found is None or found.editable.changes():
         parts, read = _search(dsl, includes, program.options, beside)
