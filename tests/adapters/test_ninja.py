@@ -115,6 +115,22 @@ def test_a_hit_in_another_checkout_and_home_starts_no_compiler_and_no_ninja(proj
     assert project.run(**elsewhere).result == 1131
 
 
+def test_code_that_reads_beside_its_own_path_does_not_move_but_messages_do(project, tools):
+    def in_copy(name):
+        other = shutil.copytree(project.root, project.base / name)
+        (other / "b.cc.txt").write_text("3")
+        return project.run(cwd=other).result, tools.compiles()
+
+    start = '#include <stdio.h>\nextern "C" int b() '
+    project.write("b.cc", start + '{ printf("%s:%d\\n", __FILE__, __LINE__); return 100; }')
+    project.run(), tools.take()
+    assert in_copy("message") == (1111, 0)
+    project.write("b.cc", start + '{ return fgetc(fopen(__FILE__ ".txt", "r")) - 48; }')
+    project.write("b.cc.txt", "2")
+    assert (project.run().result, in_copy("other")[0]) == (1013, 1014)
+    assert "uses __FILE__" in project.reason()
+
+
 def test_an_edited_source_compiles_alone_and_a_hit_misleads_no_plain_build(project, tools):
     project.run()
     tools.take()

@@ -5,6 +5,7 @@ Each case's `value()` gives 2. After the first file's 2 becomes 3, so must the c
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -86,6 +87,19 @@ CASES = {
         "def later():\n  import lazy\n  return lazy",
     ),
     "descriptor": reads(N, "os.read(os.open('n.txt', os.O_RDONLY), 1)"),
+    "below a descriptor": reads(
+        {"d/n": "2", "n": "1"}, "os.read(os.open('n', 0, dir_fd=os.open('d', 0)), 1)"
+    ),
+    "resolved": reads(N, "Path('n.txt').resolve().read_text()"),
+    "header that a library's macro names": reads(
+        {
+            "site-packages/lib/tiles/small": "#define N 2",
+            "site-packages/lib/names.h": "#define ROOT lib/tiles\n#define IN(name) <ROOT/name>",
+            "site-packages/lib/all.h": "#include <lib/names.h>\n#include IN(SIZE)",
+            "k.c": "#define SIZE small\n#include <lib/all.h>\nN",
+        },
+        "out('gcc -E -P -Isite-packages/ k.c'.split())",
+    ),
     "copy": reads(N, "open(shutil.copy('n.txt', tempfile.mkdtemp())).read()"),
     "link": reads(
         N, "os.symlink(HERE / 'n.txt', n := tempfile.mkdtemp() + '/n') or open(n).read()"
@@ -215,6 +229,8 @@ APPEARS = {
     "is_file": ("2 + (HERE / 'new').is_file()", "new"),
     "listing": ("1 + len(os.listdir('d'))", "d/new"),
     "glob": ("1 + len(glob.glob('d/*'))", "d/new"),
+    "glob of a name": ("2 + len([*HERE.glob('*/x.json')])", "d/x.json"),
+    "below a descriptor": ("2 + os.access('new', os.F_OK, dir_fd=os.open('d', 0))", "d/new"),
     "which": ("2 + bool(shutil.which('new-compiler'))", "bin/new-compiler"),
     "module": ("2 + bool(importlib.util.find_spec('fastpath'))", "fastpath.py"),
     "failed open": ("2 + (subprocess.call(['cat', 'new.txt'], stderr=-3) == 0)", "new.txt"),
@@ -267,6 +283,80 @@ def test_where_reads_cannot_be_seen_nothing_is_stored_and_the_reason_says_so(cas
     first = project.run("main.py", 1)
     assert (first.result, len(first.warnings), project.entries("result")) == (["2"], 1, [])
     assert reason in project.reason() and "depends_on" in project.reason()
+
+
+UNREPEATABLE = {
+    "kernel's file": ("open('/proc/uptime').read() and 2", "", "reads /proc/uptime"),
+    "device": ("open('/dev/urandom', 'rb').read(1) and 2", "", "reads /dev/urandom"),
+    "descriptor": ("os.pread(FD, 1, 0)", "FD = os.open('n.txt', 0)", "open before the call"),
+    "mapped": ("mmap(FD, 0)[:]", "from mmap import mmap\nFD = os.open('n.txt', 2)", "mmap|before"),
+    "attributes": ("2 + 0 * len(os.listxattr('n.txt'))", "", "listxattr"),
+}
+
+
+@pytest.mark.parametrize("case", UNREPEATABLE)
+def test_a_read_that_cannot_be_repeated_stores_nothing(case, project, run):
+    expression, setup, reason = UNREPEATABLE[case]
+    write(project, reads(N, expression, setup))
+    assert (run(1).result, project.entries("result")) == (["2"], [])
+    assert re.search(reason, project.reason())
+
+
+@pytest.mark.parametrize(
+    "expression", ["os.readlink('now')", "os.path.realpath('now')", "(HERE / 'now').resolve().name"]
+)
+def test_the_target_of_a_link_counts_where_it_is_used_as_text(expression, project, run):
+    write(project, reads({"v2/n": "", "v3/n": ""}, f"{expression}[-1]"))
+    for target, compiles in [("v2", 1), ("v2", 0), ("v3", 1)]:
+        (project.root / "now").unlink(missing_ok=True)
+        (project.root / "now").symlink_to(target)
+        assert ((now := run(1)).result, now.compiles) == ([target[-1]], compiles)
+
+
+def test_a_permission_and_the_size_of_a_listed_file_count(project, run):
+    sizes = "sum(item.stat().st_size for item in os.scandir('d'))"
+    write(project, reads({"d/n": "xx", "tool": ""}, f"{sizes} + 10 * os.access('tool', os.X_OK)"))
+    assert [run(1).compiles for _ in range(2)] == [1, 0]
+    project.write("d/n", "xxx")
+    assert run(1).result == ["13"]
+    (project.root / "tool").chmod(0o644)
+    assert run(1).result == ["3"]
+
+
+def test_a_file_that_native_code_is_given_by_path_counts(project, run):
+    project.write("n.c", '#include <stdio.h>\nint n(char* p) { return fgetc(fopen(p, "r")) - 48; }')
+    project.spawn("gcc", "-shared", "-fPIC", "n.c", "-o", "libn.so").finish()
+    call = "ctypes.CDLL(f'{HERE}/libn.so').n(f'{HERE}/{chr(110)}.txt'.encode())"
+    write(project, reads(N, call))
+    assert [run(1).compiles for _ in range(2)] == [1, 0]
+    project.write("n.txt", "3")
+    assert (run(1).result, project.reason()) == (["3"], "n.txt changed")
+
+
+def test_a_member_of_a_thin_archive_counts_and_a_linker_script_is_refused(project, run):
+    def build(number):
+        project.write("lib/n.c", f"int n() {{ return {number}; }}")
+        project.spawn("gcc", "-c", "n.c", cwd=project.root / "lib").finish()
+
+    build(2)
+    project.spawn("ar", "rcT", "libn.a", "n.o", cwd=project.root / "lib").finish()
+    link = "out(['gcc', '-shared', '-Wl,-u,n', '-Llib', '-ln', '-o', so := mkdtemp() + '/n.so'])"
+    write(project, reads({}, f"{link} or ctypes.CDLL(so).n()", "from tempfile import mkdtemp"))
+    assert [run(1).compiles for _ in range(2)] == [1, 0]
+    build(3)
+    assert (run(1).result, project.reason()) == (["3"], "n.o changed")
+    project.write("lib/libn.a", "INPUT(lib/n.o)")
+    assert run(1).result == ["3"] and "libn.a is a script" in project.reason()
+
+
+@pytest.mark.parametrize("variable", ["CPATH", "LIBRARY_PATH"])
+def test_a_folder_of_a_search_path_counts_only_once_it_exists(variable, project, run):
+    write(project, reads(HEADER, "out('gcc -E -P -idirafter include k.c'.split())"))
+    module = project.base / "module"
+    assert [run(1, **{variable: value}).compiles for value in (None, module, module)] == [1, 0, 0]
+    module.mkdir(), (module / "n.h").write_text("#define N 3")
+    appeared = run(1, **{variable: module})
+    assert (appeared.result, appeared.compiles) == (["3" if variable == "CPATH" else "2"], 1)
 
 
 def test_a_prefix_that_is_looked_up_in_copied_variables_counts(project, run):

@@ -21,7 +21,7 @@ from kernelcache._host.settings.config import careful, setting
 from kernelcache._inputs.arguments import Arguments
 from kernelcache._inputs.files import roots
 from kernelcache._inputs.inputs import Inputs
-from kernelcache._inputs.kinds import PATHS, PLACE
+from kernelcache._inputs.kinds import LINK, PATHS, PLACE
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.python import Packages, Recipe, outline
 from kernelcache._inputs.python.internals import opaque_package_of
@@ -240,7 +240,9 @@ class Call(Compile[Any]):
     def _tie_to_roots(self, out: Output, manifest: Manifest) -> None:
         """The key lets a path move. That is right only if it was read, and not used as text."""
         read = [
-            os.path.abspath(one.subject) for one in manifest.inputs.values() if one.kind in PATHS
+            os.path.abspath(one.subject)
+            for one in manifest.inputs.values()
+            if one.kind in PATHS - {LINK}
         ]
         tied = {
             root

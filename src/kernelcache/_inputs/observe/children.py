@@ -22,7 +22,7 @@ from kernelcache._host.memory_file import memory_file
 from kernelcache._inputs import kinds
 from kernelcache._inputs.kinds import Input
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.observe import observations, watchers
+from kernelcache._inputs.observe import observations
 from kernelcache._inputs.observe.observations import Observation, action
 from kernelcache._inputs.programs.commands import CommandReader
 
@@ -204,4 +204,4 @@ def install(undo: contextlib.ExitStack) -> None:
     _watch_multiprocessing()
     for name, wrap in (("_execute_child", _wrap_popen), ("communicate", _wrap_communicate)):
         original = getattr(subprocess.Popen, name)
-        undo.enter_context(watchers.replaced(subprocess.Popen, name, wrap(original)))
+        undo.enter_context(observations.replaced(subprocess.Popen, name, wrap(original)))

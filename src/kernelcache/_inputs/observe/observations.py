@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import posix
 import sys
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterator
@@ -12,7 +13,8 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from kernelcache._host import environment
-from kernelcache._inputs.files import packages
+from kernelcache._inputs import files
+from kernelcache._inputs.files import packages, roots
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._model.errors import cause
 
@@ -23,8 +25,10 @@ IMPORTERS = ("importlib._bootstrap", "_frozen_importlib", "zipimport")
 _SELF_CONTAINED = {
     *("tempfile", "logging", "warnings", "traceback", "sysconfig", "gettext", "locale", "site"),
     *("platform", "uuid", "getpass", "ctypes.util", "_pytest", "os.makedirs", "shutil.rmtree"),
-    *("pathlib.mkdir", "posixpath.realpath", "pathlib.resolve", "posixpath.expanduser"),
+    *("pathlib.mkdir", "posixpath.expanduser"),
 }
+# These ask for things that another kind of input stands for.
+ELSEWHERE = {"importlib.metadata", "subprocess", "asyncio", "multiprocessing.util"}
 # Only these parts of torch and JAX read files for their caller.
 _LOADERS = ("torch.serialization", "torch._ops", "torch.jit", "torch.utils.cpp_extension")
 
@@ -84,6 +88,10 @@ class Observation:
         # The strings in its code and arguments.
         self.words = {*words, *(scan.strings if scan else ())}
         self.cwd, self._earlier_threads = environment.working_folder(), set(sys._current_frames())
+        # The descriptors that were open before, each with its file's inode.
+        numbers = map(int, files.names_in("/proc/self/fd"))
+        self.earlier_descriptors = {n: inode for n in numbers if (inode := inode_of(n))}
+        self._starts: set[str] = set()
         # The module and the name of each class or function, and the code of each string.
         self.unpickled: list[tuple[str, str]] = []
         self.evaluated: list[CodeType] = []
@@ -142,11 +150,37 @@ class Observation:
             frame = frame.f_back
         return running
 
+    def is_above_the_code(self, path: str) -> bool:
+        """Whether the folder holds the project or its packages. Links there differ among hosts."""
+        if not self._starts:
+            folders = [self.cwd, os.path.expanduser("~"), sys.prefix, *map(str, sys.path)]
+            self._starts = {*map(os.path.abspath, folders), *map(os.path.realpath, folders)}
+        return any(roots.holds(os.path.abspath(path), start) for start in self._starts)
+
     def path(self, path: object) -> str:
         """As a manifest lists it. A relative path counts from where the compile began."""
         text = os.fsdecode(path or ".")  # type: ignore[arg-type]
         now = environment.working_folder()
         return text if now == self.cwd else os.path.join(now, text)
+
+
+def inode_of(descriptor: int) -> int | None:
+    try:
+        return posix.fstat(descriptor).st_ino
+    except OSError:
+        return None
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: object) -> Iterator[None]:
+    # In a class, the dict may hold a staticmethod, which must be put back as one.
+    earlier = vars(owner).get(name) or getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if getattr(owner, name) is value:  # or someone has wrapped ours, and needs it to stay
+            setattr(owner, name, earlier)
 
 
 here: ContextVar[Observation | None] = ContextVar("observation", default=None)

@@ -16,10 +16,10 @@ from typing import Any
 from kernelcache._host.settings.config import setting
 from kernelcache._inputs.kinds import EXISTS, FILE, FOLDER, PATHS
 from kernelcache._inputs.manifest import Manifest, on_report
-from kernelcache._inputs.observe import children, observations, watchers
+from kernelcache._inputs.observe import children, libraries, observations, paths, watchers
 from kernelcache._inputs.observe.observations import Observation, ScannedCode, active, memo_reads
 
-_audited = watchers.AUDITED | children.AUDITED
+_audited = paths.AUDITED | libraries.AUDITED | watchers.AUDITED | children.AUDITED
 # Events that come before any frame exists, as when a Python child opens its script.
 _of_the_interpreter: dict[str, Callable[..., None]] = {}
 _guard = threading.RLock()
@@ -65,8 +65,8 @@ def _begin(observation: Observation) -> None:
     with _guard:
         if not active:
             _installed.close()  # a fork may have inherited them
-            watchers.install(_installed)
-            children.install(_installed)
+            for module in (paths, libraries, watchers, children):
+                module.install(_installed)
         active.append(observation)
 
 
@@ -80,10 +80,15 @@ def _end(observation: Observation) -> None:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if active and event in _audited and (frame := sys._getframe().f_back):
-        _audited[event](frame, *args)
-    elif active and event in _of_the_interpreter:
+    # Taking the frame is an event itself, so the name is looked at first.
+    if not active:
+        return
+    if event in _of_the_interpreter:
         _of_the_interpreter[event](*args)
+    elif event in _audited and (frame := sys._getframe().f_back):
+        _audited[event](frame, *args)
+    elif event.startswith(("os.", "fcntl.")) and (frame := sys._getframe().f_back):
+        paths.unknown_event(frame, event)
 
 
 @functools.cache
@@ -145,7 +150,7 @@ def observe_this_process() -> None:
     observation.cwd, observation.send = cwd, functools.partial(children.send, path)
 
     def add_code(path: str) -> None:
-        if path[:1] != "<" and watchers.is_input(path):
+        if path[:1] != "<" and paths.is_input(path):
             with observation.noting() as found:
                 found.add(FILE, observation.path(path))
 
@@ -154,15 +159,15 @@ def observe_this_process() -> None:
         is_import = str(frame.f_globals.get("__name__")).startswith(observations.IMPORTERS)
         if is_import and isinstance(path, str) and "/__pycache__/" not in path:
             add_code(path)
-        watchers.AUDITED["open"](frame, path, *args)
+        paths.AUDITED["open"](frame, path, *args)
 
     def importing(_frame: FrameType, name: str, extension: str | None, *_: object) -> None:
         with observation.noting() as found:
-            if extension and watchers.is_input(extension):
+            if extension and paths.is_input(extension):
                 found.add(FILE, extension)
             # A new module could hide this one, or be the optional one that was missing.
             is_own = name.partition(".")[0] in (*sys.stdlib_module_names, "kernelcache")
-            for folder in () if is_own else filter(watchers.is_input, sys.path):
+            for folder in () if is_own else filter(paths.is_input, sys.path):
                 for end in ("", ".py"):
                     found.add(
                         EXISTS, observation.path(os.path.join(folder, *name.split(".")) + end)

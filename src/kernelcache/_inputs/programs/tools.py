@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
 
+from kernelcache._inputs import files
 from kernelcache._inputs.kinds import FILE, FOLDER, TREE
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.programs import archives
@@ -46,6 +48,8 @@ OF_TOOLCHAINS = {
 }
 # Options that name a file of more options, a plugin, or a folder to search.
 _INDIRECT = r"@.*|--?(optf|options-file|load.*|plugin.*|source|[LM])(=.*)?"
+# Hashing a folder with more would cost a hit as much as a compile.
+_MAX_FILES = 2000
 
 
 def add_run(manifest: Manifest, name: str, given: Sequence[str], cwd: str) -> None:
@@ -60,7 +64,7 @@ def add_run(manifest: Manifest, name: str, given: Sequence[str], cwd: str) -> No
         parts = [] if index in outputs else dict.fromkeys([word, *re.split("[=,@]", word)])
         for part in parts:
             if part and not part.startswith("-"):
-                _add_path(manifest, os.path.join(cwd, part))
+                add_path(manifest, os.path.join(cwd, part), lists=name == "ls")
     for index in outputs:
         manifest.outputs.expect(os.path.join(cwd, given[index]))
     if name == "ls" and all(word.startswith("-") for word in given):
@@ -76,9 +80,15 @@ def add_run(manifest: Manifest, name: str, given: Sequence[str], cwd: str) -> No
         raise ValueError(f"its option {unknown[0]} is not known")
 
 
-def _add_path(manifest: Manifest, path: str) -> None:
-    if os.path.isdir(path):
-        manifest.add(TREE, path, f"folder {os.path.basename(path)}")
+def add_path(manifest: Manifest, path: str, *, lists: bool = False) -> None:
+    """For a word that may be a path. With `lists`, only a folder's names are read."""
+    if lists and os.path.isdir(path):
+        manifest.add(FOLDER, path)
+    elif os.path.isdir(path):
+        if any(itertools.islice(files.below(path), _MAX_FILES, None)):
+            manifest.unknown_programs.append(f"a program on the large folder {path}")
+        else:
+            manifest.add(TREE, path, f"folder {os.path.basename(path)}")
     elif os.path.exists(path) or re.fullmatch(r"[\w/+~ .-]*[/.][\w-]+", path):
         manifest.add(FILE, path)
         archives.add_members(manifest, path)
