@@ -42,9 +42,13 @@ TRITON = Adapter(
     replays={"triton": f"{__name__}.triton.recording:replay"},
 )
 INDUCTOR = Adapter(
-    "inductor", f"{__name__}.inductor", after="torch", aliases=["torch_compile", "torchinductor"]
+    "inductor",
+    f"{__name__}.inductor",
+    after="torch",
+    slow_imports=["torch", "torch._dynamo", "torch._inductor.compile_fx"],
+    aliases=["torch_compile", "torchinductor"],
 )
-XLA = Adapter("xla", f"{__name__}.xla", after="jax._src.compiler")
+XLA = Adapter("xla", f"{__name__}.xla", after="jax._src.compiler", slow_imports=["jax"])
 HELION = Adapter("helion", f"{__name__}.helion", after="helion", compilers={"helion": "helion"})
 TILELANG = Adapter(
     "tilelang",

@@ -106,6 +106,18 @@ def _watch_imports() -> None:
         _watched.add(adapter.name)
         for name in adapter.after:
             imports.when_imported(name, lambda module, one=adapter: _install(one, module))  # type: ignore[misc]
+        for name in adapter.slow_imports:
+            imports.around_import(name, _import_without_collections)
+
+
+def _import_without_collections(module: ModuleType, execute: Callable[[], None]) -> None:
+    if adapters.enabled:
+        from kernelcache._host.collector import making_lasting_objects
+
+        with making_lasting_objects():
+            execute()
+    else:
+        execute()
 
 
 def disable() -> None:

@@ -31,6 +31,7 @@ class Adapter:
     `module` has `install(library)`, which is called once a module in `after` has been imported,
     and may have `check(library)`, which is called first and raises Unsupported.
     With `first_use`, both wait until one of those places is used: see `hooks.FirstUse`.
+    `slow_imports` are modules during whose import the garbage collector waits.
     `tested` maps packages to the releases that it was tested on. Ours are in `releases.TESTED`.
     `aliases` are other names for it in settings. Without the packages in `needs` it has no use.
     `compilers` maps the top-level packages that compile to their projects. A scan does not enter
@@ -46,6 +47,7 @@ class Adapter:
         *,
         after: Iterable[str],
         first_use: Iterable[str] = (),
+        slow_imports: Iterable[str] = (),
         tested: Mapping[str, Iterable[str]] | None = None,
         aliases: Iterable[str] = (),
         needs: Iterable[str] = (),
@@ -59,7 +61,7 @@ class Adapter:
             package: [releases] if isinstance(releases, str) else list(map(str, releases))
             for package, releases in (tested or {}).items()
         }
-        self.first_use = list(first_use)
+        self.first_use, self.slow_imports = list(first_use), list(slow_imports)
         self.aliases, self.needs = list(aliases), list(needs)
         self.compilers, self.replays = dict(compilers or {}), dict(replays or {})
 

@@ -16,7 +16,7 @@ from kernelcache._host import imports
 _PARTS = {
     "torch.compiler._cache": ["mega_cache"],
     "torch._dynamo.convert_frame": ["dynamo"],
-    "torch._inductor.compile_fx": ["graphs", "cpp", "timings", "winners"],
+    "torch._inductor.compile_fx": ["graphs", "cpp", "timings", "winners", "idle"],
     "torch._inductor.fx_passes.pad_mm": ["padding"],
 }
 

@@ -1,0 +1,75 @@
+"""A warm start does no work for a compiler that it never runs, and the job behaves the same."""
+
+from harness import needs
+
+pytestmark = needs("torch")
+
+FINALIZERS = """
+    import gc, sys, probe
+
+    class Cycle:
+        def __init__(self, name):
+            self.name, self.itself = name, self
+
+        def __del__(self):
+            print("finalized", self.name)
+
+    if "freeze" in sys.argv:
+        gc.freeze()
+    frozen, dropped, kept, collections = gc.get_freeze_count(), Cycle("early"), Cycle("at exit"), []
+    gc.callbacks.append(lambda phase, _: collections.append(phase))
+    import torch
+
+    count = collections.count("start")
+    gc.callbacks.pop()
+    del dropped
+    gc.collect()
+    print("collected")
+    probe.report([count, gc.isenabled(), gc.get_freeze_count() >= frozen // 2])
+"""
+
+
+def test_importing_torch_searches_for_no_garbage_and_finalizers_still_run(project):
+    project.write("main.py", FINALIZERS)
+    # The tests' own sitecustomize changes the collector.
+    project.write("plain/sitecustomize.py", "")
+    env = {"PYTHONPATH": f"{project.root / 'plain'}:{project.env['PYTHONPATH']}"}
+    for arguments in ((), ("freeze",)):
+        run = project.run_cached("main.py", *arguments, env=env)
+        count, is_enabled, is_still_frozen = run.result
+        assert count < 20 and is_enabled and is_still_frozen  # it is several hundred without us
+        said = [line for line in run.stdout.splitlines() if not line.startswith("@")]
+        # Python never collects a module that the program has frozen.
+        assert said == ["finalized early", "collected", "finalized at exit"][: 3 - len(arguments)]
+
+
+# With no GPU, the program does by hand what torch does for a graph on one.
+WORKERS = """
+    import sys, torch, probe
+    from torch._inductor import async_compile, codecache, compile_fx
+
+    hashed, hash_source = [], codecache.build_code_hash.__code__
+    sys.setprofile(lambda frame, *_: frame.f_code is hash_source and hashed.append(1))
+    key = codecache.torch_key().hex()
+    sys.setprofile(None)
+
+    compiler = async_compile.AsyncCompile()
+    compiler.wakeup()
+    kernel = codecache.LambdaFuture(lambda: "stored")
+    async_compile.CompiledTritonKernels.save("source", kernel)
+    assert compiler.triton("name", "source") == "stored"
+    torch.compile(lambda x: x @ x)(torch.ones(2, 2))
+    pools = list(async_compile._pool_set)
+    probe.report([len(pools), bool(hashed), key == codecache.torch_key.__wrapped__().hex()])
+    for pool in pools:  # they would take seconds to start, only to be told to end
+        pool.running = False
+        pool.process.kill()
+"""
+
+
+def test_workers_start_and_torch_is_hashed_only_where_something_compiles(project):
+    project.write("main.py", WORKERS)
+    env = {"TORCHINDUCTOR_COMPILE_THREADS": 2, "TORCHINDUCTOR_CACHE_DIR": project.base / "torch"}
+    assert project.run_cached(env=env).result == [1, True, True]
+    warm = project.run_cached(env=env)
+    assert (warm.result, warm.warnings) == ([0, False, True], [])
