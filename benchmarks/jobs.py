@@ -3,12 +3,18 @@
     python benchmarks/jobs.py [JOB ...] --results results.json
     python benchmarks/jobs.py --results results.json --chart docs/jobs.svg
 
-A time runs from the end of a job's imports to its exit. A new host has an empty HOME and TMPDIR.
-The jobs need fla-core and liger-kernel, besides torch, transformers, CuPy, JAX, quack and nvcc.
+A time is that of the whole process, imports included. A new host has an empty HOME and TMPDIR.
+Modules have their .pyc files, except in the runs that say otherwise. Compiles are counted at the
+compilers, in every process of a job: see site/sitecustomize.py.
+
+The jobs need fla-core and liger-kernel, besides torch, torchvision, transformers, CuPy, JAX, quack
+and nvcc.
 """
 
 import argparse
+import ast
 import collections
+import importlib.util
 import json
 import re
 import subprocess
@@ -27,6 +33,9 @@ TWO_RANKS = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
 # For each job: what comes after `python`, and its variables.
 JOBS = {
     "fla": ([PROGRAMS / "linear_attention.py"], {}),
+    "generate": ([PROGRAMS / "generate.py"], {"LAYERS": 8}),
+    "generate-36": ([PROGRAMS / "generate.py"], {"LAYERS": 36}),
+    "exported": ([PROGRAMS / "exported.py"], {}),
     "llama": ([PROGRAMS / "llama.py"], {}),
     "max-autotune": ([PROGRAMS / "llama.py"], {"MODE": "max-autotune-no-cudagraphs"}),
     "extension": ([PROGRAMS / "extension.py"], {}),
@@ -34,16 +43,30 @@ JOBS = {
     "xla": ([PROGRAMS / "xla.py"], {}),
     "mixed": ([*TWO_RANKS, PROGRAMS / "mixed.py"], {}),
 }
-STEPS = ("own-cold", "cold", "warm", "ahead", "ranks")
+WITH_MEGA_CACHE = ("generate", "generate-36", "llama", "max-autotune")
+WITH_EAGER = ("generate", "generate-36", "llama", "exported")
+# With --together, the steps of one group run side by side.
+STEPS = (("own-cold", "cold"), ("mega", "bytecode"), ("warm",), ("ahead",), ("ranks",))
+NO_PYC = "bundle, no .pyc"
+WARM = ("own restart", "bundle", "eager", NO_PYC, "own new host", "restart", "remote", "rank")
+# A job, one of its runs, the peer, and the most that their ratio should be.
+TARGETS = [
+    ("generate-36", "bundle", "own restart", 0.6),
+    *((job, "bundle", "own restart", 0.75) for job in ("generate", "llama")),
+    *((job, "bundle", "eager", 1.3) for job in ("generate", "generate-36")),
+    *((job, NO_PYC, "bundle", 1.1) for job in WITH_EAGER),
+    *((job, "cold", "own cold", 1.05) for job in WITH_EAGER),
+]
 
 
 class Job:
-    """A run whose name starts with "own" is without us."""
+    """A host whose name starts with "own" is without us."""
 
     def __init__(self, name, work, results, options):
         self.name, self.folder, self.results, self.options = name, work / name, results, options
         self.bundle, self.recording = self.folder / "job.kcb", self.folder / "job.jsonl"
-        self.remote, self.mega = self.folder / "remote", self.folder / "mega.bin"
+        self.remote, self.mega_file = self.folder / "remote", self.folder / "mega.bin"
+        self.pyc, self.with_bytecode = work / "pyc", self.folder / "with-bytecode.kcb"
         self.remote.mkdir(parents=True, exist_ok=True)
 
     def _environment(self, host, **variables):
@@ -56,23 +79,39 @@ class Job:
                 "TRITON_CACHE_AUTOTUNING": 1,
             }
         places = {"HOME": home, "XDG_CACHE_HOME": home / ".cache", "TMPDIR": home / "tmp"}
-        variables["TORCHINDUCTOR_WORKER_SUPPRESS_LOGGING"] = 0  # or their counts would be lost
-        return environment(**places, **JOBS[self.name][1], **variables, COUNT_COMPILES=1)
+        variables.setdefault("PYTHONPYCACHEPREFIX", self.pyc)
+        return environment(**places, **JOBS[self.name][1], **variables)
+
+    def _without_pyc(self):
+        """An empty prefix also hides the standard library's, so it is only the second choice."""
+        source = Path(importlib.util.find_spec("torch").origin)
+        prefix = self.folder / "no-pyc" if (source.parent / "__pycache__").exists() else ""
+        return {"PYTHONDONTWRITEBYTECODE": 1, "PYTHONPYCACHEPREFIX": prefix}
+
+    def write_pyc(self):
+        """For what the program imports, and for the compilers that it would import later."""
+        tree = ast.parse(JOBS[self.name][0][-1].read_text())
+        lines = [ast.unparse(n) for n in tree.body if isinstance(n, ast.Import | ast.ImportFrom)]
+        if "import torch" in lines:
+            lines += ["import torch._inductor.compile_fx, torch._inductor.cudagraph_trees"]
+        command = [*OURS, "run", "--", sys.executable, "-c", "\n".join(lines)]
+        subprocess.run(command, env=self._environment("imports"), check=True)
 
     def run(self, what, host, *flags, **variables):
         front = () if host.startswith("own") else (*OURS, "run", *flags, "--")
         command = [*front, sys.executable, *JOBS[self.name][0]]
-        env, started = self._environment(host, **variables), time.time()
-        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-        ended, said = time.time(), re.search(r"RESULT (\S+) (.*)", done.stdout)
-        lines = done.stderr.splitlines()
-        counts = collections.Counter(re.findall(r"^@count (\w+)", done.stderr, re.MULTILINE))
+        with tempfile.NamedTemporaryFile("r", dir=self.folder) as log:
+            env = self._environment(host, **variables, COUNT_COMPILES=log.name)
+            started = time.time()
+            done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+            ended, counts = time.time(), collections.Counter(log.read().split())
+        said, lines = re.search(r"RESULT (\S+) (.*)", done.stdout), done.stderr.splitlines()
         counts += {"CuTe": done.stderr.count("@compile\n")}
         if done.returncode or not said:
             tail = "\n".join([line for line in lines if line and line[0] != "@"][-30:])
             sys.exit(f"{self.name}, {what or host}: exit status {done.returncode}\n{tail}")
-        found = {"seconds": ended - float(said[1]), "with imports": ended - started}
-        found |= {"result": said[2], "compiles": counts}
+        found = {"seconds": ended - started, "imports": float(said[1]) - started}
+        found |= {"result": said[2], "traces": counts.pop("Dynamo", 0), "compiles": counts}
         for warning in {line for line in lines if line.startswith("kernelcache:")}:
             print(f"{self.name:13}{warning}", flush=True)
         if what:
@@ -81,13 +120,22 @@ class Job:
 
     def own_cold(self):
         self.run("own cold", "own")
-        if self.name in ("llama", "max-autotune"):
-            self.run("", "own", MEGA_SAVE=self.mega)
 
     def cold(self):
-        self.run("cold", "ours", "--record", self.recording, "--bundle", self.bundle)
-        env = self._environment("ours", KERNELCACHE_REMOTE=f"file://{self.remote}")
-        subprocess.run([*OURS, "push"], env=env, check=True, stdout=subprocess.DEVNULL)
+        flags = ("--record", self.recording) * (self.name == "fla")
+        self.run("cold", "ours", *flags, "--bundle", self.bundle)
+        if "remote" in self.options.runs:
+            env = self._environment("ours", KERNELCACHE_REMOTE=f"file://{self.remote}")
+            subprocess.run([*OURS, "push"], env=env, check=True, stdout=subprocess.DEVNULL)
+
+    def mega(self):
+        if self.name in WITH_MEGA_CACHE and (self.folder / "own").exists():
+            self.run("", "own", MEGA_SAVE=self.mega_file)
+
+    def bytecode(self):
+        """The bundle as a host with no .pyc files would have made it."""
+        variables = self._without_pyc() | {"KERNELCACHE_READ_ONLY": self.bundle}
+        self.run("", f"bytecode-{time.time_ns()}", "--bundle", self.with_bytecode, **variables)
 
     def warm(self):
         rounds = [self._warm_round() for _ in range(self.options.repeat)]
@@ -97,21 +145,26 @@ class Job:
             self.results.add(self.name, what, runs[len(runs) // 2] | {"compiles": compiles})
 
     def _warm_round(self):
-        """Side by side or in turns, so that all meet the same load."""
+        """In turns, so that all meet the same load."""
         new, layer = f"-{time.time_ns()}", {"KERNELCACHE_READ_ONLY": self.bundle}
-        runs = [
-            ("restart", "ours", {}),
-            ("bundle", f"bundle{new}", layer),
-            ("remote", f"remote{new}", {"KERNELCACHE_REMOTE": f"file://{self.remote}"}),
-        ]
+        runs = {
+            "restart": ("ours", {}),
+            "bundle": (f"bundle{new}", layer),
+            "remote": (f"remote{new}", {"KERNELCACHE_REMOTE": f"file://{self.remote}"}),
+        }
         if (self.folder / "own").exists():
-            runs.append(("own restart", "own", {}))
-        if self.mega.exists():
-            runs.append(("own new host", f"own{new}", {"MEGA_LOAD": self.mega}))
+            runs["own restart"] = "own", {}
+        if self.mega_file.exists():
+            runs["own new host"] = f"own{new}", {"MEGA_LOAD": self.mega_file}
+        if self.name in WITH_EAGER:
+            runs["eager"] = f"own-eager{new}", {"EAGER": 1}
+        if self.with_bytecode.exists():
+            variables = self._without_pyc() | {"KERNELCACHE_READ_ONLY": self.with_bytecode}
+            runs[NO_PYC] = f"no-pyc{new}", variables
         if self.name == "fla":
-            runs.append(("bundle, rank 0 of 8", f"rank{new}", layer | {"RANK": 0, "WORLD_SIZE": 8}))
-        each = at_once if self.options.together else map
-        return dict(each(lambda run: (run[0], self.run("", run[1], **run[2])), runs))
+            runs["rank"] = f"rank{new}", layer | {"RANK": 0, "WORLD_SIZE": 8}
+        wanted = [what for what in self.options.runs if what in runs]
+        return {what: self.run("", runs[what][0], **runs[what][1]) for what in wanted}
 
     def ahead(self):
         if self.name == "fla":
@@ -131,6 +184,15 @@ class Job:
         compiles = sum((rank["compiles"] for rank in ranks), collections.Counter())
         found = slowest | {"compiles": compiles, "GiB": round(peak / 2**30, 1)}
         self.results.add(self.name, "cold, 8 ranks", found)
+
+
+def writing_pyc_of_compilers(prefix):
+    """Only a compile imports much of these. Use the result as a context manager."""
+    specs = filter(None, map(importlib.util.find_spec, ("kernelcache", "triton")))
+    folders = [spec.submodule_search_locations[0] for spec in specs]
+    folders.append(Path(importlib.util.find_spec("torch").origin).parent / "_inductor")
+    command = [sys.executable, "-m", "compileall", "-qq", "-j4", *folders]
+    return subprocess.Popen(command, env=environment(PYTHONPYCACHEPREFIX=prefix))
 
 
 def peak_memory(is_over):
@@ -161,16 +223,26 @@ class Results:
         self.data = json.loads(path.read_text()) if path.exists() else {"jobs": {}}
 
     def add(self, job, what, found):
-        seconds = f"{found['seconds']:6.1f} s ({found['with imports']:5.1f} with imports)"
-        rest = f"result {found['result']}, {dict(found['compiles']) or 'no compile'}"
+        seconds = f"{found['seconds']:6.1f} s ({found['imports']:4.1f} of imports)"
+        compiles = dict(found["compiles"]) or "no compile"
+        rest = f"result {found['result']}, {found['traces']} traced, {compiles}"
         with self._lock:
             print(f"{job:13}{what:20}{seconds}  {rest}", found.get("GiB", ""), flush=True)
             self.data["jobs"].setdefault(job, {})[what] = found
             self.path.write_text(json.dumps(self.data, indent=1) + "\n")
 
+    def print_ratios(self):
+        for job, what, peer, most in TARGETS:
+            runs = self.data["jobs"].get(job, {})
+            if what in runs and peer in runs:
+                ratio = runs[what]["seconds"] / runs[peer]["seconds"]
+                verdict = "met" if ratio <= most else "MISSED"
+                print(f"{job:13}{f'{what} / {peer}':32}{ratio:5.2f}  target {most}: {verdict}")
+
     def problems(self):
         for job, runs in self.data["jobs"].items():
-            values = [float(run["result"]) for run in runs.values()]
+            # Eager mode rounds differently, which may choose other tokens.
+            values = [float(run["result"]) for what, run in runs.items() if what != "eager"]
             if max(values) - min(values) > 0.002 * abs(values[0]):
                 yield f"{job}: the results differ: {values}"
             if "cold" in runs and not runs["cold"]["compiles"]:
@@ -195,7 +267,7 @@ def draw(data, path):
         axes.bar_label(drawn, fmt="%.1f", padding=3, fontsize=8)
     axes.set_yticks(range(len(jobs)), jobs)
     axes.invert_yaxis()
-    axes.set_xlabel(f"Seconds after the imports, on an {data['card']}")
+    axes.set_xlabel(f"Seconds for the whole process, on an {data['card']}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
@@ -204,9 +276,11 @@ def draw(data, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=f"some of {', '.join(JOBS)}")
-    parser.add_argument("--steps", default=",".join(STEPS), help="some of %(default)s")
-    parser.add_argument("--together", action="store_true", help="run jobs and their runs at once")
-    parser.add_argument("--repeat", type=int, default=1, help="take the median of N warm runs")
+    names = [step for group in STEPS for step in group]
+    parser.add_argument("--steps", nargs="+", choices=names, default=names)
+    parser.add_argument("--runs", nargs="+", choices=WARM, default=WARM, help="of the warm step")
+    parser.add_argument("--together", action="store_true", help="run the jobs side by side")
+    parser.add_argument("--repeat", type=int, default=3, help="take the median of N warm runs")
     parser.add_argument("--keep", type=Path, help="a folder for the hosts, to go on from later")
     parser.add_argument("--results", type=Path, help="a JSON file to add the figures to")
     parser.add_argument("--chart", help="draw the results into this file, and run nothing")
@@ -215,23 +289,21 @@ def main():
         return draw(Results(options.results).data, options.chart)
     if not HAS_GPU:
         return print("It needs a GPU.")
-    steps = [step.replace("-", "_") for step in STEPS if step in options.steps.split(",")]
-    first = [step for step in steps if "cold" in step and options.together]
-
-    def run(name):
-        job = Job(name, work, results, options)
-        if first:
-            at_once(lambda step: getattr(job, step)(), first)
-        for step in steps[len(first) :]:
-            getattr(job, step)()
-
     with tempfile.TemporaryDirectory() as temporary:
         work = (options.keep or Path(temporary)).absolute()
         results = Results(options.results or Path(temporary, "results.json"))
         query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
         results.data["card"] = subprocess.check_output(query, text=True).partition("\n")[0]
         print(results.data["card"], flush=True)
-        at_once(run, options.jobs) if options.together else list(map(run, options.jobs))
+        jobs = [Job(name, work, results, options) for name in options.jobs]
+        if not (work / "pyc").exists():
+            with writing_pyc_of_compilers(work / "pyc"):
+                at_once(Job.write_pyc, jobs)
+        for group in STEPS:
+            steps = [step.replace("-", "_") for step in group if step in options.steps]
+            due = [getattr(job, step) for job in jobs for step in steps]
+            list((at_once if options.together and due else map)(lambda step: step(), due))
+        results.print_ratios()
     return "\n".join(results.problems()) or None
 
 

@@ -23,7 +23,7 @@ config = LlamaConfig(
 with torch.device("cuda"):
     model = LlamaForCausalLM(config).bfloat16()
     ids = torch.randint(8192, (4, 512))
-step = torch.compile(model, mode=os.environ.get("MODE"))
+step = model if os.environ.get("EAGER") else torch.compile(model, mode=os.environ.get("MODE"))
 for _ in range(2):
     loss = step(input_ids=ids, labels=ids).loss
     loss.backward()

@@ -1,34 +1,52 @@
-"""With COUNT_COMPILES set, each compiler of a benchmarked job writes a line for each run."""
+"""Each compiler of a benchmarked job adds a line to the file in COUNT_COMPILES for each run.
+
+It is a file, since the output of Inductor's workers goes nowhere.
+"""
 
 import functools
 import os
+import types
 
-# A module, the function in it, and what a call counts as.
-COUNTED = (
-    ("triton.backends.nvidia.compiler", "CUDABackend.make_cubin", "Triton"),
-    ("triton.runtime.autotuner", "Autotuner._bench", "benchmark"),
-    ("torch._inductor.graph", "GraphLowering.compile_to_module", "Inductor"),
-    ("torch._inductor.runtime.benchmarking", "benchmarker.benchmark_gpu", "benchmark"),
-    ("torch.utils.cpp_extension", "_run_ninja_build", "ninja"),
-    ("cupy.cuda.compiler", "_NVRTCProgram.compile", "NVRTC"),
-    ("jax._src.compiler", "backend_compile_and_load", "XLA"),
-)
+# For each module: a function in it, and what a call counts as.
+COUNTED = {
+    "triton.backends.nvidia.compiler": {"CUDABackend.make_cubin": "Triton"},
+    "triton.runtime.autotuner": {"Autotuner._bench": "benchmark"},
+    "torch._dynamo.output_graph": {"OutputGraph._call_user_compiler": "Dynamo"},
+    "torch._inductor.graph": {"GraphLowering.codegen": "Inductor"},
+    "torch._inductor.cpp_builder": {"run_compile_cmd": "C++"},
+    "torch._inductor.runtime.benchmarking": {
+        "TritonBenchmarker.benchmark_gpu": "benchmark",
+        "InductorBenchmarker.benchmark_gpu": "benchmark",
+    },
+    "torch.utils.cpp_extension": {"_run_ninja_build": "ninja"},
+    "cupy.cuda.compiler": {"_NVRTCProgram.compile": "NVRTC"},
+    "jax._src.compiler": {"backend_compile_and_load": "XLA"},
+}
 
 
-def count(path, kind, module):
+def count(module, path, kind):
     *above, name = path.split(".")
     owner = functools.reduce(getattr, above, module)
-    original = getattr(owner, name)
+    original, line, write = getattr(owner, name), f"{kind}\n".encode(), os.write
+    log = os.open(os.environ["COUNT_COMPILES"], os.O_WRONLY | os.O_APPEND)
 
-    @functools.wraps(original)
     def counted(*args, **kwargs):
-        os.write(2, f"\n@count {kind}\n".encode())
+        write(log, line)
         return original(*args, **kwargs)
 
-    setattr(owner, name, counted)
+    # As the library's own code, or counting would be a monkeypatch, and so an input.
+    code = counted.__code__.replace(co_filename=module.__file__)
+    counting = types.FunctionType(code, vars(module), closure=counted.__closure__)
+    functools.update_wrapper(counting, original)._kernelcache_hook = original
+    setattr(owner, name, counting)
+
+
+def count_all(module):
+    for path, kind in COUNTED[module.__name__].items():
+        count(module, path, kind)
 
 
 if os.environ.get("COUNT_COMPILES"):
     import probe  # which counts CuTe DSL's
 
-    probe.COUNTERS |= {module: functools.partial(count, *rest) for module, *rest in COUNTED}
+    probe.COUNTERS |= dict.fromkeys(COUNTED, count_all)
