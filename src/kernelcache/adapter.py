@@ -34,8 +34,10 @@ if TYPE_CHECKING:
     from kernelcache._functions.shortcut import name_of as name_of
     from kernelcache._functions.unchanged import Tracer as Tracer
     from kernelcache._functions.unchanged import shortcut as shortcut
+    from kernelcache._host import target as target
     from kernelcache._host.adapters import Adapter as Adapter
     from kernelcache._host.capacity import process_count as process_count
+    from kernelcache._host.environment import snapshot as snapshot
     from kernelcache._host.memory_file import memory_file as memory_file
     from kernelcache._host.memory_file import path_for_loader as path_for_loader
     from kernelcache._host.messages import warn_once as warn_once
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     from kernelcache._host.settings.config import override as override
     from kernelcache._host.settings.config import setting as setting
     from kernelcache._host.settings.config import settings as settings
+    from kernelcache._inputs.files import source_digest as source_digest
     from kernelcache._inputs.files.executables import real_nvcc as real_nvcc
     from kernelcache._inputs.files.packages import is_library as is_library
     from kernelcache._inputs.inputs import Inputs as Inputs
@@ -53,8 +56,10 @@ if TYPE_CHECKING:
     from kernelcache._inputs.kinds import Origin as Origin
     from kernelcache._inputs.python import Text as Text
     from kernelcache._inputs.python import scan_as as scan_as
+    from kernelcache._inputs.python.internals import is_plain_object as is_plain_object
     from kernelcache._model.decoding import decode as decode
     from kernelcache._model.decoding import resolve as resolve
+    from kernelcache._model.decoding import storable as storable
     from kernelcache._model.encoding import encode as encode
     from kernelcache._model.encoding import fields_of as fields_of
     from kernelcache._model.encoding import reference as reference
@@ -91,19 +96,23 @@ _HOMES = {
     "_functions.library_cache": "LibraryCache",
     "_functions.shortcut": "name_of",
     "_functions.unchanged": "Tracer shortcut",
+    "_host": "target",
     "_host.adapters": "Adapter",
     "_host.capacity": "process_count",
+    "_host.environment": "snapshot",
     "_host.memory_file": "memory_file path_for_loader",
     "_host.messages": "warn_once",
     "_host.modes": "compile_only_mode is_compile_only",
     "_host.ranks": "has_several_ranks",
     "_host.settings.config": "override setting settings",
+    "_inputs.files": "source_digest",
     "_inputs.files.executables": "real_nvcc",
     "_inputs.files.packages": "is_library",
     "_inputs.inputs": "Inputs",
     "_inputs.kinds": "Input Kind Origin",
     "_inputs.python": "Text scan_as",
-    "_model.decoding": "decode resolve",
+    "_inputs.python.internals": "is_plain_object",
+    "_model.decoding": "decode resolve storable",
     "_model.encoding": "encode fields_of reference show",
     "_model.errors": "CompileForbidden Miss Uncacheable Unsupported cause",
     "_model.key": "digest",

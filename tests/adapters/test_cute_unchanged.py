@@ -288,6 +288,40 @@ def test_a_new_monkeypatch_misses_though_the_last_scan_has_a_memo(project):
     assert [project.run_cached("main.py", way).result for way in ways] == [4, 8, 4]
 
 
+SWAPPED = """
+import sys
+sys.modules.update(torch=None, jax=None)
+import cutlass, cutlass.cute as cute, numpy, probe, kernelcache
+from cutlass._mlir.dialects import arith
+from cutlass.base_dsl.dsl import BaseDSL
+
+kernelcache.enable()
+if sys.argv[1] == "swap":
+    arith.mulf = arith.addf
+if sys.argv[1] == "back end":
+    lower = BaseDSL.preprocess_pipeline
+    BaseDSL.preprocess_pipeline = lambda *args, **kwargs: lower(*args, **kwargs)
+
+@cute.jit
+def scale(x: cute.Tensor):
+    x[0] = x[0] * 3.0
+
+x = numpy.full(1, 4, "float32")
+tensor = cute.runtime.from_dlpack(x)
+cute.compile(scale, tensor)(tensor)
+probe.report(int(x[0]))
+"""
+
+
+@pytest.mark.parametrize("how", ["run_cached", "run"])
+def test_swapping_one_of_the_dsls_functions_or_patching_its_back_end_recompiles(project, how):
+    """With `enable()` after the import, there is no copy of the DSL as it was."""
+    project.write("main.py", SWAPPED)
+    runs = [getattr(project, how)("main.py", way) for way in ("none", "swap", "back end")]
+    assert [(run.result, run.compiles) for run in runs] == [(12, 1), (7, 1), (12, 1)]
+    assert "monkeypatch" in project.reason() or "preprocess_pipeline" in project.reason()
+
+
 WITH_STRINGS = """
 import os, sys
 sys.modules.update(torch=None, jax=None)

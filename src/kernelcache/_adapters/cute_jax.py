@@ -10,13 +10,12 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache._adapters import cute
-from kernelcache._inputs.process import cpu_features
-from kernelcache._model.encoding import fields_of
 from kernelcache.adapter import (
     Inputs,
     Text,
     Tracer,
     Unsupported,
+    fields_of,
     is_on,
     require,
     scan_as,
@@ -105,7 +104,7 @@ class _JaxCall(Tracer[Any]):
 
     def key(self, inputs: Inputs) -> None:
         # The DSL exports the module's host code for this very CPU.
-        inputs.value("CPU features", cpu_features()[:16])
+        inputs.cpu()
 
     def run(self) -> Any:
         """Past its own memory, which could answer with a kernel from before a global changed."""

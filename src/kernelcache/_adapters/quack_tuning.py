@@ -12,7 +12,6 @@ from typing import Any
 
 from kernelcache._adapters import autotuner
 from kernelcache._adapters.cute import toolchain
-from kernelcache._inputs import files
 from kernelcache.adapter import (
     FULL,
     CompileForbidden,
@@ -27,6 +26,7 @@ from kernelcache.adapter import (
     require,
     setting,
     show,
+    source_digest,
     wrap,
 )
 
@@ -195,4 +195,4 @@ def _source(function: Any) -> str:
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None:
         raise Uncacheable("the tuned object has no source")
-    return files.source_digest(code.co_filename) or digest(code.co_code)
+    return source_digest(code.co_filename) or digest(code.co_code)

@@ -79,6 +79,13 @@ def gpus() -> tuple[Gpu, ...]:
     return visible_gpus(environment.snapshot().get("CUDA_VISIBLE_DEVICES"))
 
 
+def driver_major() -> int | None:
+    """The newest major version of CUDA that this host's driver runs."""
+    from kernelcache._host import device
+
+    return device.driver_major()
+
+
 def present_arch() -> str | None:
     found = gpus()
     return found[0].arch if found else None

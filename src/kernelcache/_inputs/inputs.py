@@ -118,9 +118,12 @@ class Inputs:
         self.value("CPU features", state := self.manifest.add(kinds.HOST, "CPU", "CPU features"))
         return state
 
-    def gpu(self) -> str:
-        """The model of this host's GPU. Raises Uncacheable if it has several."""
-        self.value("GPU model", state := self.manifest.add(kinds.HOST, "GPU", "GPU model"))
+    def gpu(self, query: str = "GPU") -> str:
+        """The model of this host's GPU. Raises Uncacheable if it has several.
+
+        `query` is the function by which the library asks, which a stand-in device may answer.
+        """
+        self.value("GPU model", state := self.manifest.add(kinds.HOST, query, "GPU model"))
         return state
 
     # Compilers

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kernelcache._model.encoding import module_name
+from kernelcache._model.encoding import Encoder, module_name
 from kernelcache._model.errors import Malformed, Unencodable, cause
 
 Tags = Mapping[str, Callable[..., Any]]
@@ -140,3 +140,12 @@ _FROM_DATA: Tags = {
     "numpy.dtype": lambda name: importlib.import_module("numpy").dtype(name),
     "numpy.scalar": _numpy_scalar,
 }
+
+
+def storable(value: object) -> Any:
+    """Its encoding, if that decodes to the same. Raises Unencodable."""
+    encoder, again = Encoder(), Encoder()
+    encoded = encoder.encode(value)
+    if again.encode(decode(encoded)) != encoded or again.roots != encoder.roots:
+        raise Unencodable("it does not come back the same")
+    return encoded

@@ -22,8 +22,6 @@ from kernelcache._adapters.cute import ir_key, operands, ptxas, stages, toolchai
 from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
 from kernelcache._adapters.cute.export import export
 from kernelcache._adapters.cute.kernel import Origin
-from kernelcache._inputs.kinds import HOST
-from kernelcache._inputs.manifest import Manifest, report
 from kernelcache.adapter import (
     Artifact,
     Cause,
@@ -77,8 +75,8 @@ def _hook() -> None:
 
 def _asks_gpu(original: Any, *args: Any, **kwargs: Any) -> Any:
     """With `min_blocks_per_mp`, a trace depends on whether the target's GPU is present."""
-    (asked := Manifest()).add(HOST, "get_compute_capability_major_minor", "GPU model")
-    report(asked)
+    (asked := Inputs()).gpu(query="get_compute_capability_major_minor")
+    asked.report()
     return original(*args, **kwargs)
 
 

@@ -21,7 +21,9 @@ from kernelcache.adapter import (
     fields_of,
     is_compile_only,
     is_on,
+    is_plain_object,
     shortcut,
+    storable,
     wrap,
 )
 
@@ -125,7 +127,7 @@ class _Request(Tracer[Any]):
         signature = inspect.signature(body)
         bound = signature.bind(*(() if self.owner is None else (self.owner,)), *args, **keywords)
         bound.apply_defaults()
-        self.fields = fields_of(self.owner) if operands.is_plain_object(self.owner) else {}
+        self.fields = fields_of(self.owner) if is_plain_object(self.owner) else {}
         arguments: dict[str, Any] = {}
         for name, value in bound.arguments.items():
             if value is self.owner and self.fields:
@@ -148,13 +150,13 @@ class _Request(Tracer[Any]):
         return self._run()
 
     def save(self, out: Output) -> None:
-        if self.is_flash_attention or not operands.is_plain_object(self.owner):
+        if self.is_flash_attention or not is_plain_object(self.owner):
             return
         now, assigned = fields_of(self.owner), {}
         for name in now | self.fields:
             if now.get(name, _MISSING) is not self.fields.get(name, _MISSING):
                 try:
-                    assigned[name] = operands.storable(now[name])
+                    assigned[name] = storable(now[name])
                 except (Uncacheable, KeyError):
                     why = f"the trace sets self.{name}, which is not plain data"
                     raise Uncacheable(why) from None

@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelcache._adapters.cute.toolchain import RUNTIME
-from kernelcache._inputs.process import cpu_features
 from kernelcache.adapter import (
     Artifact,
+    Inputs,
     Miss,
     memory_file,
     path_for_loader,
@@ -104,7 +104,7 @@ class Engine:
         cls, artifact: Artifact, libraries: Sequence[str], name: str, *, tvm_ffi: bool
     ) -> Engine:
         meta = artifact.meta
-        if "cpu" in meta and meta["cpu"] != cpu_features():
+        if "cpu" in meta and meta["cpu"] != Inputs().cpu():
             raise Miss("its host code was made for another CPU")
         return cls(artifact, libraries, (meta["name"], name), tvm_ffi=tvm_ffi)
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from kernelcache._adapters.cute.engine import LIBRARY, MODULE, OBJECT, Engine
 from kernelcache._adapters.cute.toolchain import NAME
-from kernelcache._inputs.process import cpu_features
 from kernelcache.adapter import (
+    Inputs,
     Output,
     memory_file,
 )
@@ -38,7 +38,7 @@ def export(
         library = _link(code)
         made = ({LIBRARY: library} if library else {}) | {OBJECT: code, MODULE: bytecode.getvalue()}
         engine = Engine(made, libraries, (name, name), tvm_ffi=tvm_ffi)
-        out.meta = {"name": name} if portable else {"name": name, "cpu": cpu_features()}
+        out.meta = {"name": name} if portable else {"name": name, "cpu": Inputs().cpu()}
         for part, data in made.items():
             out.add(part, data, compress=part != LIBRARY)
         out.codec = NAME

@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any
 
-from kernelcache._adapters.cute import ptxas, toolchain
+from kernelcache._adapters.cute import monkeypatches, ptxas, toolchain
 from kernelcache._adapters.cute.engine import renamed
 from kernelcache.adapter import (
     Inputs,
@@ -80,6 +80,8 @@ def add(inputs: Inputs, dsl: Any, module: Any, name: str, pipeline: str, checks:
     inputs.value("target", options.get("GPUArch") or dsl.envar.arch)
     inputs.value("host", os.uname().machine)
     inputs.value("compiler cutlass", toolchain.compiler())
+    for patched, patch in monkeypatches.of_back_end():
+        inputs.python(f"monkeypatch of {patched}", patch)
     if checks is not None:
         # The checks are added after tracing: shapes (n, n) and (n, m) trace alike.
         inputs.value("traced argument checks", digest(_described(checks, {})))

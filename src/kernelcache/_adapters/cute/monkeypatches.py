@@ -18,10 +18,9 @@ from operator import attrgetter
 from typing import Any
 
 from kernelcache._adapters.cute import dict_versions as versions
+from kernelcache._adapters.cute import swaps
 from kernelcache._adapters.cute.dict_versions import Versions
-from kernelcache._engine import hooks
-from kernelcache._host import target
-from kernelcache._inputs.files import packages
+from kernelcache.adapter import is_library, target
 
 # What holds a function, and where.
 _HOLDERS: dict[type, str] = {
@@ -53,14 +52,26 @@ _ITS_OWN += ("quack.cache.async_compile",)
 # Import hooks that only find files.
 _PLAIN_FINDERS = ("_distutils_hack", "_virtualenv", "__editable__", "six", "importlib_metadata")
 
+# Patches of these act on the trace, which the IR shows, or on a kernel once it is loaded. Any other
+# may act on the back end.
+_NOT_BACK_END = (
+    *("adapters ", "cutlass.cute.", "cutlass.utils", "cutlass.pipeline", "cutlass._mlir.dialects"),
+    *("cutlass.base_dsl.typing", "cutlass.base_dsl.ast_", "cutlass.base_dsl._mlir_helpers"),
+    *("cutlass._mlir_helpers", "cutlass.base_dsl.jit_executor", "cutlass.jax"),
+    "cutlass.cutlass_dsl.cuda_jit_executor",
+)
+_HOOKED = "_kernelcache_hook"
+
 _imported_at = 0
+# By the id of each dict: the dict, and its copy from right after the DSL's import.
+_copies: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}
 _module_of = attrgetter("__module__")
 
 
 @functools.cache
 def _is_users(module: object) -> bool:
     name = str(module)
-    return packages.opaque(name) is None and not name.startswith(_ITS_OWN)
+    return not is_library(name) and not name.startswith(_ITS_OWN)
 
 
 def _patch_behind(value: Any) -> object | None:
@@ -70,8 +81,8 @@ def _patch_behind(value: Any) -> object | None:
         if type(inner) is types.FunctionType:
             if _is_users(inner.__globals__.get("__name__")):
                 return value  # type: ignore[no-any-return]
-            if inner is value and "_kernelcache_hook" in inner.__dict__:
-                value = inner.__dict__["_kernelcache_hook"]
+            if inner is value and _HOOKED in inner.__dict__:
+                value = inner.__dict__[_HOOKED]
         inner = getattr(inner, _HOLDERS.get(type(inner), "__wrapped__"), None)
         if inner is None:
             break
@@ -90,6 +101,7 @@ def note_import(cutlass: types.ModuleType) -> None:
         and type(builtins.__import__) is types.BuiltinFunctionType
         and all(home.startswith(_PLAIN_FINDERS) or not _is_users(home) for home in homes)
     ):
+        _copies.update({id(one): (one, one.copy()) for _, one in _namespaces()})
         _imported_at = versions.now()
 
 
@@ -121,7 +133,8 @@ def _patches_in(namespaces: list[dict[Any, Any]]) -> dict[int, dict[Any, object]
         of_users(functions, homes),
         of_users(functions, map(_module_of, functions)),
         of_type(_HOLDERS),
-        hooks.installed,  # which may wrap a user's
+        # Our own hooks may wrap a user's function.
+        compress(functions, map(hasattr, functions, repeat(_HOOKED))),
     )
     patches = {id(value): found for value in suspects if (found := _patch_behind(value))}
     patches |= {id(cls): cls for cls in of_users(classes, map(_module_of, classes))}
@@ -134,6 +147,12 @@ def _patches_in(namespaces: list[dict[Any, Any]]) -> dict[int, dict[Any, object]
         }
         for namespace in map(namespaces.__getitem__, patched)
     }
+
+
+def _swaps_in(owner: Any, namespace: dict[Any, Any]) -> dict[Any, object]:
+    if copy := _copies.get(id(namespace)):
+        return swaps.since(copy[1], namespace)
+    return swaps.misnamed(owner, namespace)
 
 
 class _Search:
@@ -154,6 +173,9 @@ class _Search:
         self._patches: dict[int, dict[Any, object]] = {
             key: known[key] for key in known.keys() - changed
         } | _patches_in([one for one in self._namespaces if id(one) in changed])
+        for owner, namespace in owners:
+            if id(namespace) in changed and (swapped := _swaps_in(owner, namespace)):
+                self._patches[id(namespace)] = swapped | self._patches.get(id(namespace), {})
         found = {
             f"{_label(owner)}.{getattr(name, '__qualname__', name)}": patch
             for owner, namespace in owners
@@ -208,6 +230,10 @@ def found() -> tuple[tuple[str, object], ...]:
     if _search is None or not _search.holds():
         _search = _Search(_search)
     return _search.found
+
+
+def of_back_end() -> list[tuple[str, object]]:
+    return [(name, patch) for name, patch in found() if not name.startswith(_NOT_BACK_END)]
 
 
 def obstacle() -> str:

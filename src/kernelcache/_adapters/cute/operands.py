@@ -10,29 +10,16 @@ import sys
 import typing
 from typing import Any
 
-from kernelcache._inputs.python.internals import is_native
-from kernelcache._model.decoding import decode
-from kernelcache._model.encoding import Encoder, fields_of, show
-from kernelcache._model.errors import Unencodable
-from kernelcache._model.key import digest
-from kernelcache.adapter import Text
+from kernelcache.adapter import (
+    Text,
+    digest,
+    encode,
+    fields_of,
+    show,
+)
 
 _RUNTIME = "cutlass.cute.runtime"
 _HANDLES = ("CUstream", "CUevent", "cudaStream_t", "cudaEvent_t")
-
-
-def is_plain_object(value: object) -> bool:
-    """Whether its class and fields say all about it."""
-    return value is not None and not isinstance(value, type) and not is_native(type(value))
-
-
-def storable(value: object) -> Any:
-    """Its encoding, if that decodes to the same. Raises Unencodable."""
-    encoder, again = Encoder(), Encoder()
-    encoded = encoder.encode(value)
-    if again.encode(decode(encoded)) != encoded or again.roots != encoder.roots:
-        raise Unencodable("it does not come back the same")
-    return encoded
 
 
 def annotation_of(parameter: inspect.Parameter, function: Any) -> Any:
@@ -111,5 +98,5 @@ def shown(value: Any) -> str:
     """For people, and for no key."""
     with contextlib.suppress(Exception):
         text = _type_of(value)
-        return text or show(Encoder().encode(value))
+        return text or show(encode(value))
     return re.sub(r"^_", "", type(value).__name__)

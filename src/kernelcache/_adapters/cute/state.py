@@ -15,13 +15,13 @@ from typing import Any
 from kernelcache._adapters.cute import backend, toolchain
 from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
 from kernelcache._adapters.cute.kernel import STATE, Origin, wrapper_arguments
-from kernelcache._adapters.cute.operands import storable
 from kernelcache.adapter import (
     Artifact,
     Uncacheable,
     decode,
     reference,
     resolve,
+    storable,
 )
 
 # The constructors make these. Every other attribute must be plain data.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
 import re
 import sys
@@ -10,9 +11,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from kernelcache._host import environment, target
-from kernelcache._inputs.files import packages
-from kernelcache.adapter import is_on
+from kernelcache.adapter import Inputs, is_on, snapshot, target
 
 NAME = "cutedsl"
 RUNTIME = "libcute_dsl_runtime.so"
@@ -53,10 +52,10 @@ os.register_at_fork(after_in_child=_free_lock)
 
 @functools.cache
 def _folder() -> str:
-    folder = packages.location("cutlass")
-    if folder is None:
+    spec = importlib.util.find_spec("cutlass")
+    if spec is None or spec.origin is None:
         raise ModuleNotFoundError("CuTe DSL is not installed")
-    return folder
+    return os.path.dirname(spec.origin)
 
 
 @functools.cache
@@ -66,9 +65,7 @@ def _flavour() -> str:
     names = [loaded] if loaded else os.listdir(f"{_folder()}/_mlir/_mlir_libs")
     found = sorted({int(match[1]) for match in map(_FLAVOUR.search, names) if match})
     if len(found) > 1:
-        from kernelcache._host.device import driver_major
-
-        newest = driver_major()
+        newest = target.driver_major()
         found = [major for major in found if newest is None or major <= newest]
     return str(found[-1]) if found else ""
 
@@ -81,7 +78,7 @@ def _default_runtime() -> str:
 
 
 def runtime_libraries() -> list[str]:
-    listed = environment.snapshot().get("CUTE_DSL_LIBS")
+    listed = snapshot().get("CUTE_DSL_LIBS")
     return listed.split(os.pathsep) if listed else [_default_runtime()]
 
 
@@ -91,10 +88,8 @@ def compiler() -> str:
         match = name.startswith("_cutlass_ir") and _FLAVOUR.match(name)
         return bool(match and match[1] != _flavour())
 
-    content = packages.installed_digest(
-        "cutlass", _folder(), is_other_flavour, [_default_runtime()]
-    )
-    return f"{packages.version('cutlass', _folder())} cu{_flavour()} #{content[:16]}"
+    found = Inputs().package("cutlass", skip=is_other_flavour, extra=[_default_runtime()])
+    return found.replace(" ", f" cu{_flavour()} ", 1)
 
 
 _variables: tuple[Mapping[str, str], dict[str, str], dict[str, object]] | None = None
@@ -103,7 +98,7 @@ _variables: tuple[Mapping[str, str], dict[str, str], dict[str, object]] | None =
 def _from_environment() -> tuple[dict[str, str], dict[str, object]]:
     """The variables that count, and the settings that follow from them."""
     global _variables
-    now = environment.snapshot()
+    now = snapshot()
     if _variables is None or _variables[0] is not now:
         counted = {
             f"variable {name}": value
@@ -148,7 +143,7 @@ def _settings() -> Any:
 def arch() -> str:
     """What the DSL will choose. Asking it could initialise CUDA."""
     live = _settings()
-    chosen = vars(live).get("_arch") if live else environment.snapshot().get("CUTE_DSL_ARCH")
+    chosen = vars(live).get("_arch") if live else snapshot().get("CUTE_DSL_ARCH")
     return chosen or target.present_arch() or _FALLBACK_ARCH
 
 
@@ -158,7 +153,7 @@ def shortcut_parts() -> dict[str, str]:
         **counted,
         "target": arch(),
         "compiler cutlass": compiler(),
-        "compiler tvm_ffi": packages.identity("tvm_ffi"),
+        "compiler tvm_ffi": Inputs().package("tvm_ffi"),
     }
     live = getattr(_settings(), "__dict__", {})
     for name, value in implied.items():

@@ -61,6 +61,11 @@ def opaque_package_of(thing: Any) -> str | None:
     return None
 
 
+def is_plain_object(value: object) -> bool:
+    """Whether its class and its fields say all about it."""
+    return value is not None and not isinstance(value, type) and not is_native(type(value))
+
+
 def is_native(cls: type, *, inherited: bool = True) -> bool:
     """Whether instances may hold state that Python cannot see."""
     return any(

@@ -1,0 +1,92 @@
+"""Finds where one of CuTe DSL's own functions, classes or constants was swapped for another.
+
+`arith.mulf = arith.addf` brings in no outside code, so the search for monkeypatches passes over it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import sys
+import types
+from typing import Any
+
+_ABSENT = object()
+_NAMED = (types.FunctionType, type)
+_CONSTANTS = (bool, int, float, str, tuple, frozenset)
+
+
+def since(copy: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, object]:
+    """`copy` is the namespace as the DSL's import left it."""
+    found: dict[Any, object] = {}
+    for name, old in copy.items():
+        if (value := now.get(name, _ABSENT)) is not old and _inner(value) is not _inner(old):
+            if callable(_inner(old)):
+                found[name] = _description(_inner(value))
+            elif type(old) in _CONSTANTS and str(name).isupper() and name[0] != "_":
+                found[name] = "deleted" if value is _ABSENT else value
+    return found
+
+
+def misnamed(owner: Any, now: dict[Any, Any]) -> dict[Any, object]:
+    """With no copy: a public name for another public function or class, unless the DSL gave it."""
+    module = owner if type(owner) is str else owner.__module__
+    return {
+        name: _description(value)
+        for name, value in list(now.items())
+        if isinstance(value, _NAMED)
+        and name != value.__name__
+        and type(name) is str
+        and name.isidentifier()
+        and "_" not in (name[0], value.__name__[0])
+        and str(value.__module__).startswith("cutlass")
+        and "<" not in value.__qualname__
+        and not _is_alias(module, name, value)
+    }
+
+
+def _is_alias(module: str, name: str, value: Any) -> bool:
+    """Whether a line of the DSL has both names. Other modules may import an alias from there."""
+    holders = (
+        home
+        for home, other in list(sys.modules.items())
+        if home.startswith("cutlass.") and getattr(other, "__dict__", {}).get(name) is value
+    )
+    homes = itertools.chain([value.__module__, module], holders)
+    return any(_has_line_with(_source_of(home), name, value.__name__) for home in homes)
+
+
+def _has_line_with(source: str, one: str, other: str) -> bool:
+    at = source.find(one)
+    while at >= 0:
+        if other in source[source.rfind("\n", 0, at) + 1 : source.find("\n", at)]:
+            return True
+        at = source.find(one, at + 1)
+    return False
+
+
+@functools.lru_cache(maxsize=4)
+def _source_of(module: str) -> str:
+    path = getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or ""
+    if not path.endswith(".py") or not os.path.isfile(path):
+        return ""
+    with open(path, encoding="utf-8") as file:
+        return file.read()
+
+
+def _inner(value: Any) -> Any:
+    """The function behind our own hooks, and behind `staticmethod` and `classmethod`."""
+    while True:
+        if type(value) in (staticmethod, classmethod):
+            value = value.__func__
+        elif type(value) is types.FunctionType and "_kernelcache_hook" in value.__dict__:
+            value = value._kernelcache_hook  # type: ignore[attr-defined]
+        else:
+            return value
+
+
+def _description(value: Any) -> object:
+    if type(value) is types.FunctionType or isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    return "deleted" if value is _ABSENT else value
