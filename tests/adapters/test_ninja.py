@@ -315,6 +315,7 @@ def test_torch_after_a_killed_build_and_on_a_host_with_no_compiler(project, wher
     assert project.events()[-1]["outcome"] == "disk_hit"
 
 
+LOAD_EACH = "[spec.build_and_load() for spec in specs]"
 FLASHINFER = """
 import ctypes, pathlib, probe
 from flashinfer.jit import build_jit_specs, gen_jit_spec
@@ -335,6 +336,15 @@ def test_flashinfer_builds_many_modules_at_once_and_each_is_an_entry(project, to
     project.write("libcuda.so", "/* There is no driver to link. */")
     project.env["FLASHINFER_CUDA_ARCH_LIST"] = "9.0a"
     assert (project.run_cached().result, tools.compiles()) == ([100, 100], 2)
+    project.cli("bundle", bundle := project.base / "built.bundle")
     moved = Path(shutil.move(project.root, project.base / "moved"))
-    host = runtime_image(project) | TRUST | {"CUDA_HOME": None}
+    host = runtime_image(project) | TRUST | {"CUDA_HOME": None, "KERNELCACHE_READ_ONLY": bundle}
+    host["KERNELCACHE_DIR"] = project.base / "new cache"
+    # Images of inference servers forbid FlashInfer's compiles, and SGLang moves its folder.
+    host |= {"FLASHINFER_DISABLE_JIT": 1, "FLASHINFER_WORKSPACE_BASE": project.base / "sglang"}
     assert project.run_cached(cwd=moved, env=host).result == [100, 100]
+    host["FLASHINFER_WORKSPACE_BASE"] = project.base / "empty"
+    (moved / "main.py").write_text(FLASHINFER.replace("build_jit_specs(specs)", LOAD_EACH))
+    assert project.run_cached(cwd=moved, env=host).result == [100, 100]
+    (moved / "b.cc").write_text("")
+    assert "MissingJITCacheError" in project.run_cached(cwd=moved, env=host, check=False).stderr

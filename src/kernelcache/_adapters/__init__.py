@@ -61,6 +61,7 @@ TORCH_EXTENSIONS = Adapter(
     "torch_extensions",
     f"{__name__}.torch_extensions",
     after="torch.utils.cpp_extension",
+    first_use=["torch.utils.cpp_extension:_jit_compile"],
     aliases=["cpp_extension", "torch_extension", "torch_utils_cpp_extension"],
 )
 FLASHINFER = Adapter("flashinfer", f"{__name__}.flashinfer", after="flashinfer.jit.core")
@@ -72,8 +73,24 @@ TVM_FFI = Adapter(
 )
 CUPY = Adapter("cupy", f"{__name__}.cupy", after="cupy.cuda.compiler")
 WARP = Adapter("warp", f"{__name__}.warp", after="warp")
-NVRTC = Adapter("nvrtc", f"{__name__}.nvrtc_bindings", after="cuda.bindings.nvrtc")
+NVRTC = Adapter(
+    "nvrtc",
+    f"{__name__}.nvrtc_bindings",
+    after="cuda.bindings.nvrtc",
+    # A caller may keep any of these under a name of its own, and after a hit all must be ours.
+    first_use=[
+        f"cuda.bindings.nvrtc:nvrtc{name}"
+        for name in (
+            *("CreateProgram", "AddNameExpression", "CompileProgram", "GetLoweredName"),
+            *(f"Get{output}" for output in ("PTX", "CUBIN", "LTOIR", "OptiXIR", "ProgramLog")),
+            *(f"Get{output}Size" for output in ("PTX", "CUBIN", "LTOIR", "OptiXIR", "ProgramLog")),
+        )
+    ],
+)
 CUDA_CORE = Adapter("cuda_core", f"{__name__}.cuda_core", after="cuda.core")
 CUTILE = Adapter("cutile", f"{__name__}.cutile", after="cuda.tile._compile", aliases=["cuda_tile"])
-# A program, which no import starts.
+# Programs, which no import starts.
+NINJA = Adapter(
+    "ninja", f"{__name__}.native.ninja_process", after=[], programs=["ninja"], aliases=["sglang"]
+)
 NVCC = Adapter("nvcc", f"{__name__}.native.nvcc", after=[], aliases=["deepgemm", "deep_gemm"])

@@ -6,6 +6,7 @@ import contextvars
 import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,19 @@ _SUBNINJA = "subninja "
 
 def check(core: Any) -> None:
     require(core, "run_ninja", ["workdir", "ninja_file", "verbose", "max_jobs"])
-    require(core, "JitSpecNvcc.build")
+    for name in ("build", "try_load", "write_ninja", "load"):
+        require(core, f"JitSpecNvcc.{name}")
+    require(core, "MissingJITCacheError")
+    require(core, "FileLock")
     require(core, "build_jit_specs")
 
 
 def install(core: Any) -> None:
     from flashinfer.jit import cpp_ext
 
+    wrap(core.JitSpecNvcc, "build", functools.partial(_build, core))
     wrap(core.JitSpecNvcc, "build", ninja.preparing(NAME))
+    wrap(core.JitSpecNvcc, "try_load", functools.partial(_try_load, core))
     wrap(core, "run_ninja", _run)
     # Other modules have imported these by name.
     hooks: list[tuple[Any, str, Any]] = [
@@ -38,6 +44,32 @@ def install(core: Any) -> None:
         original = getattr(owner, name)
         wrap(owner, name, hook)
         rebind({original: getattr(owner, name)}, NAME)
+
+
+def _may_only_load() -> bool:
+    return bool(os.environ.get("FLASHINFER_DISABLE_JIT")) and is_on(NAME)
+
+
+def _build(
+    core: Any, original: Any, spec: Any, verbose: Any = None, need_lock: bool = False
+) -> None:
+    """FLASHINFER_DISABLE_JIT forbids compiling, so its error comes only if we miss."""
+    if not _may_only_load():
+        original(spec, verbose, need_lock)
+        return
+    ninja.check_on_miss(original, spec)
+    with core.FileLock(spec.lock_path, thread_local=False) if need_lock else nullcontext():
+        spec.write_ninja()
+        ninja.build(NAME, spec.build_dir, lambda _: original(spec))
+
+
+def _try_load(core: Any, original: Any, spec: Any) -> Any:
+    """With that variable, FlashInfer looks no further than this."""
+    if (module := original(spec)) is None and _may_only_load():
+        with suppress(core.MissingJITCacheError):
+            spec.build(need_lock=True)
+            return spec.load()
+    return module
 
 
 def _version(original: Any) -> Any:

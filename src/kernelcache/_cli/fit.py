@@ -53,6 +53,8 @@ def adapters() -> Iterator[Finding]:
         nothing = "not installed" if name in wanted else f"left out by {origins()['adapters']}"
         own = [finding for adapter, finding in found if adapter == name and finding]
         own += [_stand_in()] if name == "nvcc" and name in wanted else []
+        if name in wanted and (programs := known[name].programs):
+            own.append(Finding(name, OK, f"hooks {', '.join(programs)} when a job starts it"))
         yield from own or [Finding(name, OK, nothing)]
 
 

@@ -11,6 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from types import ModuleType
+    from typing import Any
 
 # A Python that has this folder on PYTHONPATH starts with the adapters on.
 SITE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_jobs", "site")
@@ -104,6 +105,8 @@ def _watch_imports() -> None:
         _install_now(adapter, module)
     for adapter in [one for one in adapters.table().values() if one.name not in _watched]:
         _watched.add(adapter.name)
+        if adapter.programs:
+            imports.when_imported("subprocess", lambda m, one=adapter: _watch_starts(one, m.Popen))  # type: ignore[misc]
         for name in adapter.after:
             imports.when_imported(name, lambda module, one=adapter: _install(one, module))  # type: ignore[misc]
         for name in adapter.slow_imports:
@@ -144,6 +147,22 @@ def _changed() -> None:
 
     config.configure()  # there may be new adapters
     config.changed()
+
+
+def _watch_starts(adapter: adapters.Adapter, popen: Any) -> None:
+    """Nearly every job imports subprocess, so nothing is loaded until it names such a program."""
+    original = popen._execute_child
+
+    def _execute_child(process: object, args: object, *rest: object) -> None:
+        if any(program in str(args) for program in adapter.programs):
+            from kernelcache._engine import hooks
+
+            if hooks.is_on(adapter.name):
+                return adapter.load().start(original, process, args, *rest)  # type: ignore[no-any-return]
+        return original(process, args, *rest)  # type: ignore[no-any-return]
+
+    vars(_execute_child).update(__wrapped__=original, _kernelcache_hook=original)
+    popen._execute_child = _execute_child
 
 
 def _install(adapter: adapters.Adapter, module: ModuleType) -> None:

@@ -32,6 +32,8 @@ class Adapter:
     and may have `check(library)`, which is called first and raises Unsupported.
     With `first_use`, both wait until one of those places is used: see `hooks.FirstUse`.
     `slow_imports` are modules during whose import the garbage collector waits.
+    `programs` are names of programs. When `subprocess` may be about to start one, the module's
+    `start(original, process, args, *rest)` is called in place of `Popen._execute_child`.
     `tested` maps packages to the releases that it was tested on. Ours are in `releases.TESTED`.
     `aliases` are other names for it in settings. Without the packages in `needs` it has no use.
     `compilers` maps the top-level packages that compile to their projects. A scan does not enter
@@ -48,6 +50,7 @@ class Adapter:
         after: Iterable[str],
         first_use: Iterable[str] = (),
         slow_imports: Iterable[str] = (),
+        programs: Iterable[str] = (),
         tested: Mapping[str, Iterable[str]] | None = None,
         aliases: Iterable[str] = (),
         needs: Iterable[str] = (),
@@ -62,6 +65,7 @@ class Adapter:
             for package, releases in (tested or {}).items()
         }
         self.first_use, self.slow_imports = list(first_use), list(slow_imports)
+        self.programs = list(programs)
         self.aliases, self.needs = list(aliases), list(needs)
         self.compilers, self.replays = dict(compilers or {}), dict(replays or {})
 

@@ -13,7 +13,7 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from kernelcache.adapter import Inputs, settings, write_file
 
@@ -65,13 +65,30 @@ def place(folder: str, output: str, data: bytes, mode: int = 0o777) -> None:
         _remove(f"{folder}/{_LOG}")
 
 
-def is_busy(folder: str) -> bool:
-    """Whether a process works there, such as the compilers of a build that was killed."""
-    here = os.stat(folder)
-    for link in glob.glob("/proc/[0-9]*/cwd"):
+def listing(folder: str, outputs: Sequence[str]) -> dict[str, list[int]]:
+    """The state of each file beside the outputs, but for ninja's own and ours."""
+    folders = {os.path.dirname(os.path.normpath(os.path.join(folder, path))) for path in outputs}
+    return {
+        path: _state(path)
+        for above in filter(os.path.isdir, folders)
+        for name in os.listdir(above)
+        if os.path.isfile(path := f"{above}/{name}") and not name.startswith((".ninja", _NOTE))
+    }
+
+
+def is_busy(folder: str, words: Sequence[str] | None = None) -> bool:
+    """Whether a process works there, such as the compilers of a build that was killed.
+
+    With `words`, only one counts that has such a file on its command line.
+    """
+    here, names = os.stat(folder), {os.path.basename(word) for word in words or ()}
+    for process in set(glob.glob("/proc/[0-9]*")) - {f"/proc/{os.getpid()}"}:
         with contextlib.suppress(OSError):
-            if os.path.samestat(os.stat(link), here) and link != f"/proc/{os.getpid()}/cwd":
-                return True
+            if os.path.samestat(os.stat(f"{process}/cwd"), here):
+                with open(f"{process}/cmdline", "rb") as file:
+                    given = map(os.path.basename, os.fsdecode(file.read()).split("\0"))
+                if words is None or not names.isdisjoint(given):
+                    return True
     return False
 
 
@@ -94,8 +111,8 @@ def stand_in(folder: str, outputs: list[str]) -> Iterator[str]:
         shutil.rmtree(other, ignore_errors=True)
 
 
-def reported_headers(folder: str) -> list[str]:
+def reported_headers(ninja: Sequence[str], folder: str) -> list[str]:
     """What the compilers told ninja that they read. It includes headers that macros name."""
-    said = subprocess.run(["ninja", "-t", "deps"], cwd=folder, capture_output=True, check=True)
+    said = subprocess.run([*ninja, "-t", "deps"], cwd=folder, capture_output=True, check=True)
     lines = os.fsdecode(said.stdout).splitlines()
     return list(dict.fromkeys(line[4:] for line in lines if line.startswith("    ")))
