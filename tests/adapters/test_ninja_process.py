@@ -142,7 +142,7 @@ import probe, torch
 
 # Its own __init__ files import the whole server. The JIT needs none of that.
 home = importlib.util.find_spec("sglang").submodule_search_locations[0]
-for name in ("sglang", "sglang.kernels"):
+for name in ("sglang", "sglang.kernels", "sglang.srt.utils"):
     sys.modules[name] = types.ModuleType(name)
     sys.modules[name].__path__ = [os.path.join(home, *name.split(".")[1:])]
 from sglang.kernels.jit.utils import load_jit
