@@ -138,6 +138,7 @@ int n() { return N; }
 """
 SGLANG = """
 import importlib.util, os, sys, types
+from unittest import mock
 import probe, torch
 
 # Its own __init__ files import the whole server. The JIT needs none of that.
@@ -145,6 +146,7 @@ home = importlib.util.find_spec("sglang").submodule_search_locations[0]
 for name in ("sglang", "sglang.kernels", "sglang.srt.utils"):
     sys.modules[name] = types.ModuleType(name)
     sys.modules[name].__path__ = [os.path.join(home, *name.split(".")[1:])]
+sys.modules["meteorjson"] = mock.MagicMock()  # for its HTTP responses
 from sglang.kernels.jit.utils import load_jit
 
 torch.cuda.get_device_capability = lambda *_: (9, 0)  # nvcc needs no GPU

@@ -290,6 +290,7 @@ UNREPEATABLE = {
     "device": ("open('/dev/urandom', 'rb').read(1) and 2", "", "reads /dev/urandom"),
     "descriptor": ("os.pread(FD, 1, 0)", "FD = os.open('n.txt', 0)", "open before the call"),
     "mapped": ("mmap(FD, 0)[:]", "from mmap import mmap\nFD = os.open('n.txt', 2)", "mmap|before"),
+    "C library": ("2 + 0 * ctypes.CDLL(None).getuid()", "", "the C library"),
     "attributes": ("2 + 0 * len(os.listxattr('n.txt'))", "", "listxattr"),
 }
 

@@ -17,7 +17,10 @@ from kernelcache._inputs.observe import paths
 from kernelcache._inputs.observe.observations import Observation, action
 from kernelcache._inputs.programs import tools
 
-_OF_THE_SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|stdc\+\+|gcc_s)\.so")
+# Hosts differ in these to no effect. But the C library can tell anything about a host, and so can
+# the process itself, which has no name.
+_PURE = re.compile(r"lib(m|stdc\+\+|gcc_s)\.so")
+_OF_THE_SYSTEM = re.compile(r"lib(c|dl|rt|pthread)\.so|$")
 _OF_THE_DRIVER = re.compile(r"lib(cuda|nvidia-ml|amdhip64)\.so")
 _MAX_PATH = 4096
 # A function of Python's own C interface may look at its caller's frame.
@@ -28,11 +31,13 @@ _watched: list[Any] = []
 
 def _loaded(frame: FrameType, given: Any) -> None:
     name = os.fsdecode(given or "")
-    for observation in action(frame).observations if name else ():
+    for observation in action(frame).observations:
         with observation.noting() as found:
             if _OF_THE_DRIVER.match(os.path.basename(name)):
                 found.add(HOST, "GPU", "GPU model")
-            elif not _OF_THE_SYSTEM.match(os.path.basename(name)):
+            elif _OF_THE_SYSTEM.match(os.path.basename(name)):
+                found.untracked.append("it loads the C library, whose answers cannot be checked")
+            elif not _PURE.match(os.path.basename(name)):
                 path = observation.path(name) if "/" in name else ""
                 found.add(*((FILE, path) if path else (LIBRARY, name)))
                 observation.at_end.append(functools.partial(_add_loaded, observation, path or name))
