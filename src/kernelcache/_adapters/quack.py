@@ -12,6 +12,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+from kernelcache import adapter
 from kernelcache._adapters import cute
 from kernelcache.adapter import (
     FirstUse,
@@ -20,12 +21,10 @@ from kernelcache.adapter import (
     enclosing,
     is_on,
     override,
-    process_count,
     rebind,
     require,
     settings,
     when_imported,
-    with_settings,
     wrap,
 )
 
@@ -63,7 +62,7 @@ def _size_its_pool(pools: ModuleType) -> None:
     def shared_executor(original: Any) -> Any:
         is_new = pools._shared_executor is None and pools._active_pool is None
         if is_new and is_on(_NAME) and "QUACK_COMPILE_WORKERS" not in os.environ:
-            executor = pools._make_executor(process_count())
+            executor = pools._make_executor(adapter.process_count())
             atexit.register(executor.shutdown, wait=False, cancel_futures=True)
             vars(pools)["_shared_executor"] = executor
         return original()
@@ -143,7 +142,7 @@ class _QuackCached(LibraryCache):
         if state == "new":
             ours = copy.copy(pool)  # it shares the table of futures
             ours._executor = SimpleNamespace(
-                submit=lambda work, *args: pool._executor.submit(with_settings(work), *args)
+                submit=lambda work, *args: pool._executor.submit(adapter.with_settings(work), *args)
             )
             # The worker only checks that this path exists.
             if not ours.submit(name, function, args, kwargs, "/dev/null"):

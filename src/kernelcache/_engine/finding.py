@@ -21,7 +21,7 @@ from kernelcache._model import entry as entries
 from kernelcache._model.errors import BadEntry, Miss, cause
 from kernelcache._model.key import Address, Key
 from kernelcache._model.reason import Cause, Reason
-from kernelcache._store.local import neighbours
+from kernelcache._store.local.directory import last_used
 from kernelcache._store.opening import open_store
 from kernelcache._store.tiers import Found, Refused, Store
 
@@ -54,7 +54,7 @@ def find(frame: Frame, key: Key, load: Callable[[Artifact], _T]) -> _T:
             store.note_use(found.entry)
             if found.link:
                 store.note_use(found.link)
-            neighbours.last_used[key.address.family] = key.address.digest
+            last_used[key.address.family] = key.address.digest
             return value
     except Refused as refusal:
         whys = [Reason(refusal.cause, str(refusal))]

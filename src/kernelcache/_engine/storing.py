@@ -15,7 +15,7 @@ from kernelcache._model import entry as entries
 from kernelcache._model.errors import BadEntry, Uncacheable, cause
 from kernelcache._model.key import Address, Key
 from kernelcache._model.reason import Cause, Reason
-from kernelcache._store.local import neighbours
+from kernelcache._store.local.directory import last_used
 
 if TYPE_CHECKING:
     from kernelcache._model.blob import Data
@@ -49,7 +49,7 @@ def keep(frame: Frame, key: Key, out: Output, inputs: Inputs, cost_ms: float) ->
     # Each is tried, since the remote takes what the folder cannot.
     stored = [store.put(*item) for item in packed.items()]
     if all(stored):
-        neighbours.last_used[key.address.family] = key.address.digest
+        last_used[key.address.family] = key.address.digest
 
 
 def _pack(

@@ -15,7 +15,6 @@ from kernelcache._model.errors import BadEntry, cause
 from kernelcache._model.event import Outcome
 from kernelcache._model.key import Address
 from kernelcache._model.reason import Cause
-from kernelcache._store.local import listing, neighbours, trim
 from kernelcache._store.local.directory import HASHES, Directory, default_path
 from kernelcache._store.local.lock import Got
 
@@ -92,6 +91,8 @@ class Store:
 
     def family(self, family: str) -> Iterator[str]:
         """The names of a family's newest entries. A tier is listed only when it is needed."""
+        from kernelcache._store.local import neighbours
+
         yield from neighbours.newest(self.directory, self.directory.family(family))
 
     def remove(self, address: Address) -> None:
@@ -117,6 +118,8 @@ class Store:
         return ""
 
     def account(self, size: int, files: int) -> None:
+        from kernelcache._store.local import listing, trim
+
         with contextlib.suppress(OSError, BadEntry):
             trim.account(self.directory, listing.Usage(size, files), *self._limits)
 

@@ -11,7 +11,6 @@ import time
 
 from kernelcache._host.settings.config import settings
 from kernelcache._model.event import CompileEvent
-from kernelcache._store.local import listing, trim
 from kernelcache._store.local.directory import EVENTS
 from kernelcache._store.tiers import Store
 
@@ -69,6 +68,8 @@ def append(event: CompileEvent, store: Store, max_size: int) -> None:
                 if os.stat(f"{path}.jsonl").st_size >= size:
                     os.replace(f"{path}.jsonl", f"{path}.old.jsonl")
         if steps:
+            from kernelcache._store.local import listing, trim
+
             added, limits = (
                 listing.Usage(steps * step, int(is_new)),
                 (max_size, settings().max_files),

@@ -152,7 +152,8 @@ def override(**settings: object) -> Iterator[None]:
     `target` is the exception: libraries keep theirs for the whole process, so it holds there.
     """
     values = {name: value for name, value in _parsed(settings).items() if value is not None}
-    pass_to_children()
+    if values:
+        pass_to_children()
     block_target = [values.pop("target", None)]
     with (
         setting(_overridden, _over(_overridden.get() or {}, values)),

@@ -45,6 +45,10 @@ TOUCH_INTERVAL = 3600
 
 _T = TypeVar("_T")
 
+# The entry of each family that this process used last: often the nearest, and in a large
+# family not among the few that we date.
+last_used: dict[str, str] = {}
+
 
 def default_path() -> str:
     """The user's own folder. Without a usable home, it is in the temporary folder."""

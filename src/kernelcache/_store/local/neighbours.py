@@ -10,16 +10,12 @@ from collections.abc import Mapping
 from kernelcache._model.entry import Header
 from kernelcache._model.errors import BadEntry
 from kernelcache._model.key import ARGUMENT, ARGUMENTS_LENGTH, FAMILY_LENGTH, Address, digest
-from kernelcache._store.local.directory import ENTRIES, HASHES, Directory
+from kernelcache._store.local.directory import ENTRIES, HASHES, Directory, last_used
 
 # These bound an explanation to a few milliseconds, however large the family.
 MAX_DATED = 256
 MAX_READ = 24
 _MANY, _INDEX_AGE, _ROW = 2000, 3600, FAMILY_LENGTH // 2 + 32
-
-# The entry of each family that this process used last: often the nearest, and in a large
-# family not among the few that we date.
-last_used: dict[str, str] = {}
 
 
 def nearest(directory: Directory, address: Address, inputs: Mapping[str, str]) -> Header | None:
