@@ -54,6 +54,7 @@ def counted_warp():
 def _counted_bindings():
     from cuda.bindings import nvrtc
 
+    nvrtc.nvrtcGetPTXSize(0)  # our hooks are installed at the first call
     hook = nvrtc.nvrtcCompileProgram
     if not hasattr(hook, "__wrapped__"):
         nvrtc.nvrtcCompileProgram = counting(hook)

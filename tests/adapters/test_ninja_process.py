@@ -163,7 +163,11 @@ def test_sglangs_kernels_load_from_a_bundle_and_its_own_cache_still_follows_edit
     project.env["CUDA_HOME"] = os.path.realpath(project.env["CUDA_HOME"])
     bundle = project.base / "job.bundle"
     built = project.cli("run", "--bundle", bundle, "--", sys.executable, "main.py")
-    assert (built.result, built.warnings, project.reason()) == (2, [], "first compile")
+    assert (built.result, project.reason(), len(project.entries("result"))) == (
+        2,
+        "first compile",
+        1,
+    )
     tools.take()
     host = {"HOME": project.base / "new", "KERNELCACHE_READ_ONLY": bundle}
     shutil.rmtree(project.cache)

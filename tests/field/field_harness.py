@@ -33,6 +33,7 @@ ADAPTERS = {
     "torch_extensions": ("torch", "torch_extensions"),
     "tvm_ffi": ("tvm_ffi", "tvm_ffi"),
     "flashinfer": ("flashinfer", "flashinfer"),
+    "ninja": ("ninja", "ninja"),
     "nvcc": ("nvcc", "nvcc"),
     "cupy": ("cupy", "cupy"),
     "nvrtc": ("cuda.bindings", "nvrtc"),
@@ -41,7 +42,7 @@ ADAPTERS = {
     "cutile": ("cuda.tile", "cutile"),
 }
 GRAPHS = ("inductor", "xla")
-ON_NINJA = ("torch_extensions", "tvm_ffi", "flashinfer")
+ON_NINJA = ("torch_extensions", "tvm_ffi", "flashinfer", "ninja")
 ON_NVRTC = ("cupy", "nvrtc", "cuda_core", "warp")
 NATIVE = (*ON_NINJA, *ON_NVRTC, "nvcc", "cutile")
 # Native builds and graphs take long. Without --slow, these run only the tests marked `for_all`.
