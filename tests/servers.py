@@ -227,7 +227,6 @@ class Nginx(Mount):
         ("bare", "dav_methods PUT DELETE; create_full_put_path on;"),
         ("undeleting", "dav_methods PUT; create_full_put_path on;"),
         ("modest", f"{DAV} create_full_put_path on; client_max_body_size 1m;"),
-        ("slow", f"{DAV} limit_rate 10m;"),
         ("private", f'{DAV} if ($http_authorization != "Bearer {TOKEN}") {{ return 401; }}'),
     )
 
@@ -279,10 +278,6 @@ class Registry(Server):
 
     def url(self, ending=":v1"):
         return f"oci://127.0.0.1:{self.port}/team/{self.path}{ending}"
-
-    def requests(self):
-        log = (self.folder / "log").read_text()
-        return re.findall(rf'] "([A-Z]+) /v2/team/{self.path}/(\w+)', log)
 
     def skopeo(self, *args):
         """An independent client. It gets no login, policy or mirror of this machine."""

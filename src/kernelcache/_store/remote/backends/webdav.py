@@ -133,7 +133,8 @@ class WebDav:
         if held is not None:
             if expired is None or held.text != expired.text:
                 return False
-            self.release(name)  # two hosts may both get here, and both compile
+            self.renew(name, text)  # two hosts may both get here, and both compile
+            return True
         url = self._lease(name)
         if self._can_move:  # nginx ignores the condition of a PUT, but not that of a MOVE
             own = f"{name}.{os.urandom(8).hex()}"
@@ -142,7 +143,7 @@ class WebDav:
             status = self._client.request("MOVE", self._lease(own), headers).status
             if status in (201, 204):
                 return True
-            self.release(own)
+            self._client.request("DELETE", self._lease(own))
             if status == 412:
                 return False
             self._can_move = False
