@@ -15,7 +15,8 @@ from harness import Project, needs
 from hosts import Fleet, checked, outcomes
 
 import kernelcache
-from kernelcache._host.settings import config
+from kernelcache._host.settings.config import as_variables
+from kernelcache._host.settings.config import settings as in_force
 
 KINDS = ["nginx", pytest.param("minio", marks=needs("obstore")), "registry"]
 LOGIN = base64.b64encode(f"{servers.USER}:{servers.PASSWORD}".encode()).decode()
@@ -25,6 +26,7 @@ LOGIN = base64.b64encode(f"{servers.USER}:{servers.PASSWORD}".encode()).decode()
 def bundles(tmp_path_factory):
     """`old` holds the kernels 1 and 2, and `new` the kernel 3."""
     fleet = Fleet(Project(tmp_path_factory.mktemp("bundles")))
+    fleet.project.env["KERNELCACHE_TARGET"] = "sm_90a"
     for name, numbers in (("old", (1, 2)), ("new", (3,))):
         fleet.run(name, *numbers)
         fleet.cli(name, "bundle", f"{name}.bundle")
@@ -35,7 +37,7 @@ def bundles(tmp_path_factory):
 def fleet(project, bundles):
     for path in bundles:
         shutil.copy(path, project.root)
-    return Fleet(project, {"KERNELCACHE_REMOTE_TIMEOUT": "10"})
+    return Fleet(project, {"KERNELCACHE_REMOTE_TIMEOUT": "10", "KERNELCACHE_TARGET": "sm_90a"})
 
 
 def url_on(fleet, server, way="dav"):
@@ -237,7 +239,7 @@ def test_a_certificate_that_is_not_trusted_is_refused(fleet):
 @needs("cryptography")
 def test_plain_http_needs_trusted_keys_and_then_signatures(fleet):
     """The other host is only a name: its requests go to a proxy, which is our nginx."""
-    server, url = served(fleet)
+    server, _ = served(fleet)
     far = f"http://kernels.invalid/dav/{server.path}/kernels.bundle"
     proxy = f"http://127.0.0.1:{server.plain_port}"
     fleet.project.env |= {"http_proxy": proxy, "no_proxy": "", "NO_PROXY": ""}
@@ -294,8 +296,10 @@ def test_skopeo_takes_it_for_an_ordinary_image(fleet, tmp_path):
 
     # A mirror gzips the layer, and may turn the manifest into Docker's own.
     mirror = registry.url("-mirror:v1")
-    options = ["--dest-tls-verify=false", "--dest-compress", "--format=v2s2"]
-    registry.skopeo("copy", *options, f"dir:{tmp_path}/image", mirror)
+    options = ["--dest-compress", "--format=v2s2"]
+    registry.skopeo("copy", *options, f"dir:{tmp_path}/image", f"dir:{tmp_path}/gzipped")
+    options = ["--dest-tls-verify=false", "--preserve-digests"]
+    registry.skopeo("copy", *options, f"dir:{tmp_path}/gzipped", mirror)
     assert "gzip" in registry.skopeo("inspect", "--raw", "--tls-verify=false", mirror)
     assert fleet.run("a", 1, read_only=mirror).compiles == 0
 
@@ -397,9 +401,9 @@ WEB, IMAGE = "https://host:8443/a.bundle", f"oci://localhost:5000/a/b:v1@sha256:
 )
 def test_urls_and_paths_mix_as_people_type_them(monkeypatch, typed, layers):
     monkeypatch.setenv("KERNELCACHE_READ_ONLY", typed)
-    assert list(config.settings().read_only) == layers
-    monkeypatch.setenv("KERNELCACHE_READ_ONLY", config.as_variables()["KERNELCACHE_READ_ONLY"])
-    assert list(config.settings().read_only) == layers, "a worker must get the same"
+    assert list(in_force().read_only) == layers
+    monkeypatch.setenv("KERNELCACHE_READ_ONLY", as_variables()["KERNELCACHE_READ_ONLY"])
+    assert list(in_force().read_only) == layers, "a worker must get the same"
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,8 @@ _COMMANDS = {
     "doctor": "doctor",
     "bundle": "shipping.bundles",
     "import": "shipping.bundles",
+    "check": "shipping.check",
+    "publish": "shipping.bundles",
     "push": "shipping.remote",
     "pull": "shipping.remote",
     "keygen": "shipping.remote",

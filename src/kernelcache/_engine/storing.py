@@ -62,7 +62,8 @@ def _pack(
     listed = {MANIFEST: manifest.encode(key.places)} if manifest.inputs else {}
     address = key.address.variant(listed[MANIFEST]) if listed else key.address
     header = about._replace(address=address, kind=out.kind, codec=out.codec or frame.dsl)
-    header = header._replace(cost_ms=round(cost_ms, 1), meta=out.meta)
+    counted = {name: found for name in parts if (found := packages.selections.get(parts[name]))}
+    header = header._replace(cost_ms=round(cost_ms, 1), meta=out.meta, packages=counted)
     packed = {address: entries.pack(header, out.contents() | listed, {*out.compressed, MANIFEST})}
     if len(packed[address]) > frame.settings.max_size:
         raise BadEntry("it is larger than KERNELCACHE_MAX_SIZE")

@@ -64,7 +64,8 @@ class Header(NamedTuple):
     """What an entry says about itself.
 
     `parts` is the key in readable form. `notes` are further inputs that help to explain a miss.
-    `meta` belongs to the codec. `cost_ms` is what a hit saves.
+    `meta` belongs to the codec. `cost_ms` is what a hit saves. `packages` says which files a part
+    stands for, if those are only some of a package's.
     """
 
     address: Address
@@ -76,6 +77,7 @@ class Header(NamedTuple):
     parts: dict[str, str] = {}  # noqa: RUF012
     notes: dict[str, str] = {}  # noqa: RUF012
     meta: dict[str, Any] = {}  # noqa: RUF012
+    packages: dict[str, Any] = {}  # noqa: RUF012
 
     @property
     def points_to(self) -> Address | None:
@@ -88,7 +90,8 @@ class Header(NamedTuple):
         return {**self.notes, **self.parts}
 
     def as_dict(self) -> dict[str, Any]:
-        return {**self._asdict(), "address": self.address.name}
+        fields = {**self._asdict(), "address": self.address.name}
+        return {name: value for name, value in fields.items() if value or name != "packages"}
 
 
 class Entry:
@@ -248,13 +251,14 @@ _FIELDS = {
     "parts": dict,
     "notes": dict,
     "meta": dict,
+    "packages": dict,
 }
 
 
 def parse_header(data: Data) -> tuple[Header, list[tuple[str, int, int, bool]]]:
     """The header and payload table, well-formed but not yet verified by the checksum."""
     try:
-        raw = json.loads(data[PREFIX_SIZE : header_end(data)].decode())
+        raw = {"packages": {}} | json.loads(data[PREFIX_SIZE : header_end(data)].decode())
         address = Address.parse(raw["address"])
         fields = {name: raw[name] for name in _FIELDS}
         rows = [(name, size, stored, bool(flag)) for name, size, stored, flag in raw["payloads"]]

@@ -1,4 +1,4 @@
-"""`bundle` and `import`."""
+"""`bundle`, `import` and `publish`."""
 
 from __future__ import annotations
 
@@ -12,10 +12,13 @@ import click
 from kernelcache._cli import output
 from kernelcache._cli.output import counted
 from kernelcache._cli.shipping import transfers
+from kernelcache._host.settings import urls
+from kernelcache._host.settings.config import settings
 from kernelcache._model.errors import cause
 from kernelcache._reports import events
 from kernelcache._reports.entries import tiers
 from kernelcache._reports.entries.selection import EXACTLY, Selection
+from kernelcache._reports.failure import refuse_bad_variables
 from kernelcache._store.bundle import BadBundle, why_not
 from kernelcache._store.local.directory import Directory
 
@@ -72,3 +75,36 @@ def import_(file: str, as_json: bool) -> None:
     present = len(source) - added - len(transfer.problems)
     said = f"Imported {counted(added, 'entry')} from {source.name}; {present:,} already here."
     transfers.finish(transfer, said, {"imported": added, "present": present}, as_json)
+
+
+@click.command()
+@click.argument("file", metavar="BUNDLE")
+@click.argument("url")
+@output.json_option
+def publish(file: str, url: str, as_json: bool) -> None:
+    """Upload a bundle to a bucket, an HTTP server or a container registry.
+
+    URL starts with s3://, gs://, az:// or https://, or is oci://registry/repository:tag.
+    """
+    from kernelcache._reports.forecast.label import label_of
+    from kernelcache._store.network.failures import Unavailable
+    from kernelcache._store.urls import upload
+
+    if "://" not in (url := tiers.parse_source(url)):
+        raise click.UsageError(f"URL must start with one of {'://, '.join(urls.SCHEMES)}://.")
+    refuse_bad_variables("http_token", "remote_timeout")
+    source, name = tiers.BundleTier(tiers.open_bundle(file)), urls.shown(url)
+    for entry, problem in source.problems(transfers.checked_keys()).items():
+        raise output.Failure(f"not publishing {source.name}: in its entry {entry}, {problem}.")
+    label = label_of(header for _, header in source.headers(source.listed()) if header)
+    try:
+        digest = upload.publish(source.bundle, url, label, settings())
+    except Unavailable as error:
+        raise output.Failure(f"cannot publish to {name}: {error}.") from None
+    count, size = len(source.bundle), source.bundle.status.st_size
+    if as_json:
+        output.print_json({"url": name, "entries": count, "bytes": size, "digest": digest})
+    else:
+        output.line(f"Published {counted(count, 'entry')} ({output.size(size)}) to {name}.")
+        if digest:
+            output.line(f"Digest: {digest}")

@@ -35,6 +35,9 @@ _LOOK_EVERY = 1.0
 # For each package that a key has counted: how its digest was found, and that digest.
 _counted: dict[str, tuple[Callable[[], str], str]] = {}
 _looked = 0.0
+# For each answer of `part_of`, which files it stands for. Entries keep that, so that
+# `kernelcache check` can ask again without importing the package.
+selections: dict[str, dict[str, list[str]]] = {}
 # The names of opaque packages that have come up, and whether each is a file of the user's instead.
 asked: dict[str, bool] = {}
 
@@ -126,8 +129,17 @@ def part_of(package: str, skip: Callable[[str], bool] | None, extra: Sequence[st
     """Like `identity`, with some files left out and others added. Each call looks at them all."""
     if (folder := location(package)) is None:
         return ""
-    content = installed_digest(package, folder, skip or (lambda _: False), extra)
-    return f"{version(package, folder)} #{content[:16]}"
+    skipped: set[str] = set()
+
+    def is_skipped(name: str) -> bool:
+        skipped.update([name] if skip and skip(name) else [])
+        return name in skipped
+
+    content = installed_digest(package, folder, is_skipped, extra)
+    state = f"{version(package, folder)} #{content[:16]}"
+    site = os.path.dirname(folder) + "/"
+    selections[state] = {"skip": sorted(skipped), "extra": [p.removeprefix(site) for p in extra]}
+    return state
 
 
 def installed_digest(

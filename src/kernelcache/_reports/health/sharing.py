@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import time
 from collections.abc import Iterator
 
@@ -9,12 +10,15 @@ from kernelcache._host.settings import PUBLIC_KEY
 from kernelcache._host.settings.config import settings
 from kernelcache._reports import words
 from kernelcache._reports.entries import tiers
+from kernelcache._reports.forecast import verdict
+from kernelcache._reports.forecast.host import Host
 from kernelcache._reports.health.checks import FAULT, OK, WARNING, Finding
 from kernelcache._store import signing
 from kernelcache._store.network.failures import Unavailable
 from kernelcache._store.remote.backend import NoListing
 from kernelcache._store.remote.link import LEASE, READ, WRITE, Link
 
+_MAX_CAUSES = 3
 _REMEDIES = {
     READ: "Check KERNELCACHE_REMOTE, the network, and the credentials in the store's variables.",
     "list": "Check that the bucket exists, and allow listing it: `pull` and fetching ahead do.",
@@ -30,7 +34,16 @@ def read_only() -> Iterator[Finding]:
         remedy = "Replace it, or drop it from KERNELCACHE_READ_ONLY."
         yield Finding("read-only", FAULT, f"{name}: {why}", remedy)
     for layer in opened:
-        yield Finding("read-only", OK, layer.name)
+        found = verdict.check([tiers.of_layer(layer)], Host(), signing.Keys(settings()))
+        detail = "; ".join([f"{layer.name}: {found}", *map(str, found.misses[:_MAX_CAUSES])])
+        if found.entries and not found.misses:
+            yield Finding("read-only", OK, detail)
+            continue
+        is_useless = found.misses and not (
+            found.fitting or any(g.traces_only for g in found.misses)
+        )
+        remedy = f"Build it on this image. For details: kernelcache check {shlex.quote(layer.name)}"
+        yield Finding("read-only", FAULT if is_useless else WARNING, detail, remedy)
 
 
 def keys() -> Iterator[Finding]:
