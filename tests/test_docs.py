@@ -10,6 +10,7 @@ from pathlib import Path
 
 import click
 import pytest
+import servers
 from harness import needs
 
 import kernelcache
@@ -204,6 +205,30 @@ def test_the_ci_recipe_with_no_bucket(job):
         job.cache = job.env["KERNELCACHE_DIR"] = job.base / runner
         shell(job, script)
         assert outcomes(job) == [expected] * 2
+
+
+@needs("cryptography")
+@pytest.mark.parametrize("kind", ["registry", pytest.param("nginx", marks=pytest.mark.slow)])
+def test_ci_publishes_what_later_builds_and_pods_use(job, kind):
+    server = servers.shared(kind)
+    url = server.url() if kind == "registry" else f"{server.url(plain=True)}/kernels.bundle"
+    script = block_with("recipes.md", "kernelcache publish").replace("pytest", "python train.py")
+    job.cli("keygen", "ci.key")
+    job.env = servers.without_clouds(job.env)
+    job.env["KERNEL_SIGNING_SECRET"] = (job.root / "ci.key").read_text()
+    for branch, expected in (("main", "compiled"), ("feature", "disk_hit")):
+        job.cache = job.env["KERNELCACHE_DIR"] = job.base / branch
+        shell(job, f"BRANCH={branch}\n" + re.sub(r"oci://\S+", url, script))
+        assert outcomes(job) == [expected] * 2
+    if kind == "registry":  # a node unpacks the image's layer where the pod mounts it
+        server.skopeo("copy", "--src-tls-verify=false", url, f"dir:{job.base}/image")
+        (layer,) = json.loads((job.base / "image/manifest.json").read_text())["layers"]
+        shell(job, f"mkdir kernels && tar -C kernels -xf ../image/{layer['digest'][7:]}")
+        (pod,) = blocks("recipes.md", "yaml")
+        variables = dict(re.findall(r'name: (KERNELCACHE_\w+), value: "?/?(\w+)', pod))
+        job.cache = job.env["KERNELCACHE_DIR"] = job.base / "pod"
+        job.run("train.py", env=variables)
+        assert outcomes(job) == ["disk_hit"] * 2
 
 
 def test_the_projects_file(project):

@@ -3,21 +3,13 @@
 import os
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 import servers
 from field_harness import as_root, cold, pytest_generate_tests, warm  # noqa: F401
-from harness import needs, wait_until
+from harness import lock_waiters, needs, wait_until
 
 HOLD = "probe.during_compile(lambda: wait_while('hold'))"
-
-
-def waiters(field):
-    """As the kernel sees them."""
-    inode = f":{(field.cache / 'lock').stat().st_ino} "
-    locks = Path("/proc/locks").read_text().splitlines()
-    return sum("->" in line and inode in line for line in locks)
 
 
 def holder(field, before=HOLD, code="ask(1)"):
@@ -38,18 +30,19 @@ def test_racing_processes_and_their_threads_compile_once(cold, count):
         probe.report(list(pool.map(lambda k: run(build(k)), [1, 1])))
     """
     racers = [holder(cold, code=threads), *(cold.fork(threads) for _ in range(count - 1))]
-    wait_until(lambda: waiters(cold) >= count - 1)
+    wait_until(lambda: lock_waiters(cold.cache) >= count - 1)
     (cold.root / "hold").unlink()
     runs = [racer.finish() for racer in racers]
     assert [(run.result, run.warnings) for run in runs] == [([222, 222], [])] * count
     assert sum(run.compiles for run in runs) == cold.once
+    assert sum(event["outcome"] == "waited" for event in cold.events()) >= count - 1
 
 
 def test_a_waiter_takes_over_from_a_killed_holder_whose_child_lives_on(cold):
     forks = "probe.during_compile(lambda: (os.fork(), wait_while('hold'), os._exit(0)))"
     try:
         first, waiter = holder(cold, forks), cold.fork()
-        wait_until(lambda: waiters(cold))
+        wait_until(lambda: lock_waiters(cold.cache))
         first.stop()
         cold.check(waiter.finish(timeout=100), [222], 1)
     finally:
@@ -59,6 +52,7 @@ def test_a_waiter_takes_over_from_a_killed_holder_whose_child_lives_on(cold):
 def test_a_waiter_outlasts_a_stopped_holder_and_still_stores(cold):
     holder(cold).process.send_signal(signal.SIGSTOP)
     cold.check(cold.job(KERNELCACHE_LOCK_TIMEOUT=0.1), [222], 1, warnings=1)
+    assert "lock_timeout" in [event["outcome"] for event in cold.events()]
     cold.check(cold.job(), [222], 0)
 
 
@@ -106,6 +100,7 @@ def test_a_full_disk(cold):
 @as_root
 def test_a_read_only_folder(warm):
     read_only = "mount('--bind', '-o', 'ro', '../cache', '../cache')"
+    warm.check(warm.job(before=read_only), [222], 0)
     warm.check(warm.job("ask(1, 2)", before=read_only), [222, 444], 1, warnings=1)
 
 

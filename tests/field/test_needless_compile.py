@@ -20,6 +20,23 @@ def test_a_later_run_compiles_nothing(warm):
     assert {event["outcome"] for event in warm.events()} - {"traced"} == {"disk_hit"}
 
 
+CHECK = """
+import sys
+from kernelcache.__main__ import main
+
+compilers = "cutlass triton torch jax jaxlib tilelang tvm_ffi helion cupy warp flashinfer"
+sys.addaudithook(lambda event, args: event == "import" and args[0] in compilers.split() and 1 / 0)
+main()
+"""
+
+
+@for_all
+def test_check_finds_that_every_entry_fits_and_imports_no_compiler(warm):
+    found = warm.run("-c", CHECK, "check", warm.cache, "--json").json()
+    assert found["fitting"] == found["entries"] > 0
+    assert not [what for what in found["unchecked"] if what.startswith("the files of")]
+
+
 def test_comments_and_moved_lines(warm):
     warm.edit("kernel.py", "def make(captured):", "def make(captured):  # a comment")
     warm.edit("mathlib.py", "def scaled", "\n" * 10 + "# Another.\ndef scaled")

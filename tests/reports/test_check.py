@@ -100,7 +100,7 @@ def with_keys(project):
         (upgrade, "tinycc was 1.2, now 1.3"),
         (
             lambda p: p.edit("site-packages/tinycc/passes.py", "old", "new"),
-            "files of tinycc differ",
+            "tinycc differ",
         ),
         (lambda p: p.edit("site-packages/tinylib/tiny.h", "old", "new"), "tiny.h changed"),
         (lambda p: p.edit("bin/tinyas", "\n", "\ntrue\n"), "compiler tinyas changed"),

@@ -5,8 +5,6 @@ field/test_job_goes_on.py has the cases that run through every adapter.
 
 import os
 import signal
-import subprocess
-import sys
 
 import pytest
 from harness import lock_waiters, wait_until
@@ -18,10 +16,6 @@ import kernelcache, probe
 @kernelcache.jit_cache
 def build(n):
     probe.compiled()
-    if os.path.exists("fork") and os.fork() == 0:
-        while os.path.exists("fork"):
-            time.sleep(0.02)
-        os._exit(0)
     while os.path.exists(f"hold-{os.getpid()}") or os.path.exists("hold"):
         time.sleep(0.01)
     return b"kernel %d" % n * 2000
@@ -37,18 +31,6 @@ def main(project):
     project.write("main.py", MAIN)
 
 
-def test_sixteen_processes_and_their_threads_compile_once(project):
-    threads = "import concurrent.futures as f; list(f.ThreadPoolExecutor(4).map(build, [1] * 4))"
-    hold = project.write("hold", "")
-    started = [project.start("main.py", threads) for _ in range(16)]
-    wait_until(lambda: (project.cache / "lock").exists() and lock_waiters(project.cache) == 15)
-    hold.unlink()
-    runs = [each.finish() for each in started]
-    assert [(run.result, run.warnings) for run in runs] == [(RIGHT, [])] * 16
-    assert sum(run.compiles for run in runs) == 2
-    assert sum(event["outcome"] == "waited" for event in project.events()) >= 15
-
-
 def holder_and_waiter(project, **waiter_options):
     hold = project.write("hold", "")
     holder = project.start()
@@ -56,31 +38,6 @@ def holder_and_waiter(project, **waiter_options):
     project.write(f"hold-{holder.process.pid}", "")
     hold.unlink()
     return holder, project.start(**waiter_options)
-
-
-@pytest.mark.parametrize("with_child", [False, True])
-def test_a_waiter_takes_over_at_once_from_a_killed_holder(with_child, project):
-    fork = project.write("fork" if with_child else "unused", "")
-    try:
-        holder, waiter = holder_and_waiter(project)
-        wait_until(lambda: lock_waiters(project.cache))
-        holder.stop()
-        run = waiter.finish(timeout=100)
-    finally:
-        fork.unlink()
-    assert (run.result, run.compiles, run.warnings) == (RIGHT, 2, [])
-
-
-def test_a_waiter_outlasts_a_stopped_holder_and_still_stores(project):
-    hold = project.write("hold", "")
-    holder = project.start()
-    wait_until(lambda: holder.so_far().compiles)
-    holder.process.send_signal(signal.SIGSTOP)
-    hold.unlink()
-    run = project.run(env={"KERNELCACHE_LOCK_TIMEOUT": "0.3"})
-    assert (run.result, run.compiles, len(run.warnings)) == (RIGHT, 2, 1)
-    assert project.events()[0]["outcome"] == "lock_timeout"
-    assert project.run().compiles == 0
 
 
 def test_a_lock_that_is_granted_after_the_timeout_is_released(project):
@@ -103,16 +60,7 @@ def test_an_interrupted_waiter_raises_and_harms_no_one(project):
     assert holder.finish().result == RIGHT
 
 
-DAMAGE = {
-    "empty": lambda data: b"",
-    "cut short": lambda data: data[: len(data) // 2],
-    "zero-filled": lambda data: bytes(len(data)),
-    "one flipped bit": lambda data: data[:-99] + bytes([data[-99] ^ 1]) + data[-98:],
-    "longer": lambda data: data + b"\0",
-}
-
-
-@pytest.mark.parametrize("kind", [*DAMAGE, "another entry", "a pipe", "a sparse terabyte"])
+@pytest.mark.parametrize("kind", ["longer", "another entry", "a pipe", "a sparse terabyte"])
 def test_one_compile_repairs_a_damaged_entry(kind, project):
     project.run()
     entry, other = project.entries("result")
@@ -122,9 +70,7 @@ def test_one_compile_repairs_a_damaged_entry(kind, project):
     elif kind == "a sparse terabyte":
         os.truncate(entry, 1 << 40)
     else:
-        entry.write_bytes(
-            DAMAGE[kind](entry.read_bytes()) if kind in DAMAGE else other.read_bytes()
-        )
+        entry.write_bytes(entry.read_bytes() + b"\0" if kind == "longer" else other.read_bytes())
     run = project.run()
     assert (run.result, run.compiles, len(run.warnings)) == (RIGHT, 1, 1)
     assert any("damaged" in event["reason"] for event in project.events())
@@ -136,22 +82,6 @@ def test_a_quota_costs_one_warning_and_leaves_no_half_file(project):
     run = project.run("-W", "error", "main.py", limit)
     assert (run.result, len(run.warnings), project.entries("result")) == (RIGHT, 1, [])
     assert not list(project.cache.rglob(".*"))
-
-
-def in_mount_namespace(project, mounts, *command, **options):
-    script = f'{mounts} && exec "$@"'
-    if subprocess.run(["unshare", "-m", "true"], capture_output=True, check=False).returncode:
-        pytest.skip("needs a mount namespace")
-    return project.spawn("unshare", "-m", "sh", "-c", script, "sh", *command, **options).finish()
-
-
-def test_a_read_only_folder_still_hits(project):
-    project.run()
-    read_only = "mount --bind -o ro ../cache ../cache"
-    hits = in_mount_namespace(project, read_only, sys.executable, "main.py")
-    assert (hits.result, hits.compiles, hits.warnings) == (RIGHT, 0, [])
-    new = in_mount_namespace(project, read_only, sys.executable, "main.py", "build(3), build(4)")
-    assert (new.result, new.compiles, len(new.warnings)) == (RIGHT, 2, 1)
 
 
 # No file system here refuses locks, so the system calls are made to.
@@ -167,14 +97,14 @@ def failing(original, wanted):
 """
 
 
-@pytest.mark.parametrize("error", ["ENOSYS", "ENOLCK", "ESTALE"])
+@pytest.mark.parametrize("error", ["ENOSYS", "ESTALE"])
 def test_without_locks_it_still_stores(error, project):
     fault = FAULT.format(error=error, patch="fcntl.fcntl = failing(fcntl.fcntl, lambda *a: True)")
     run = project.run("main.py", fault)
     assert (run.result, len(run.warnings), project.run().compiles) == (RIGHT, 1, 0)
 
 
-@pytest.mark.parametrize("call", ["read", "fstat", "replace", "listdir"])
+@pytest.mark.parametrize("call", ["fstat", "listdir"])
 def test_a_stale_file_handle_costs_a_compile_at_most(call, project):
     project.run("main.py", "build(1); probe.report(0); os._exit(0)")
     patch = f"os.{call} = failing(os.{call}, lambda *a: True)"

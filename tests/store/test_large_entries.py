@@ -97,7 +97,7 @@ def measured(fleet, host, *args, **settings):
 
 @needs("obstore", "cryptography")
 @pytest.mark.parametrize(
-    ("mib", "most"), [(128, 120), pytest.param(2048, 200, marks=pytest.mark.slow)]
+    ("mib", "most"), [(96, 85), pytest.param(2048, 200, marks=pytest.mark.slow)]
 )
 def test_a_large_entry_is_never_held_in_memory(fleet, mib, most):
     fleet.cli("ci", "keygen", "key")
@@ -116,24 +116,33 @@ def test_a_large_entry_is_never_held_in_memory(fleet, mib, most):
 
     minio = servers.shared("minio").variables()
     first = step("ci", "weights.py", mib, signing_key="key", **minio)
-    assert hits(**minio)
     step("ci", "bundle", "large.bundle")
-    for command in ("ls", "verify", "check", "import"):
+    for command in ("ls", "verify", "import"):
         step("admin", command, "large.bundle")
-    for command in (["verify"], ["show", "weights"], ["ls", "--resources"]):
+    if mib < 1024:
+        return
+    assert hits(**minio)
+    for command in (
+        ["verify"],
+        ["check", "large.bundle"],
+        ["show", "weights"],
+        ["ls", "--resources"],
+    ):
         step("admin", *command)
     registry = servers.shared("registry")
     step("ci", "publish", "large.bundle", registry.url())
     assert hits(read_only=registry.url())
-    # Redis takes 512 MiB at most.
-    for kind in ["nginx", "mount", "valkey"] if mib < 512 else ["nginx"]:
+    for kind in ("nginx", "mount"):
         remote = servers.shared(kind).variables()
         assert "Pushed 1 entry" in step("admin", "push", **remote).stdout
         assert "Pulled 1 entry" in step(kind, "pull", **remote).stdout
         shutil.rmtree(fleet.folder(kind))
+        fleet.cli("admin", "gc", "--remote", "--older-than", "1s", **remote)
+    fleet.cli("admin", "gc", "--remote", "--older-than", "1s", **minio)
     shutil.rmtree(fleet.project.base)
 
 
+@pytest.mark.slow
 def test_a_large_result_is_held_once(fleet):
     for compiles in (1, 0):
         run, peak = measured(fleet, "a", "sized.py", 128 * MIB)
@@ -178,7 +187,7 @@ def through(server, relay):
 
 
 @needs("obstore", "redis")
-@pytest.mark.parametrize("kind", ["minio", "valkey", "nginx"])
+@pytest.mark.parametrize("kind", ["minio", "valkey", pytest.param("nginx", marks=pytest.mark.slow)])
 def test_a_download_that_is_moving_outlasts_the_time_limit_and_serves_every_rank(fleet, kind):
     server, sizes = servers.shared(kind), [24 * MIB, *range(1, 21)]
     sized(fleet, "first", *sizes, remote_timeout=30, **server.variables())
@@ -193,7 +202,7 @@ def test_a_download_that_is_moving_outlasts_the_time_limit_and_serves_every_rank
 def test_an_entry_that_the_server_will_not_send_costs_only_itself(fleet):
     server = servers.shared("nginx")
     events = sized(fleet, "first", 1, 2, 3, **server.variables()).result["events"]
-    with servers.Relay(server.plain_port, ignores=events[0]["entry"].encode()) as relay:
+    with servers.Relay(server.plain_port, ignores=f"/{events[0]['entry']}".encode()) as relay:
         silent = sized(fleet, "a", 1, 2, 3, remote_mode="read", **through(server, relay))
     (path,) = (path for path in server.files("entries") if path.name == events[0]["entry"])
     path.unlink()

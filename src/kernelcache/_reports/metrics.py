@@ -128,12 +128,13 @@ class _Collector:
     def collect(self) -> Iterator[Metric]:
         from prometheus_client import Metric
 
-        parsed = [[*json.loads(one), value] for one, value in sorted(self._samples.items())]
+        parsed = [(json.loads(one), value) for one, value in sorted(self._samples.items())]
         for name, meaning in _HELP.items():
             kind = "counter" if name.endswith("_total") else "gauge"
             metric = Metric(f"kernelcache_{name.removesuffix('_total')}", meaning, kind)
-            for _, labels, value in (one for one in parsed if one[0] == name):
-                metric.add_sample(f"kernelcache_{name}", labels, round(value, 6))
+            for (own, labels), value in parsed:
+                if own == name:
+                    metric.add_sample(f"kernelcache_{name}", labels, round(value, 6))
             if metric.samples:
                 yield metric
 
