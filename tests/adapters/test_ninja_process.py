@@ -171,7 +171,7 @@ def test_sglangs_kernels_load_from_a_bundle_and_its_own_cache_still_follows_edit
     tools.take()
     host = {"HOME": project.base / "new", "KERNELCACHE_READ_ONLY": bundle}
     shutil.rmtree(project.cache)
-    assert (project.run_cached(env=host).result, tools.take()) == (2, [])
+    assert (project.run_cached(env=host).result, tools.take()) == (2, ["c++ --version"])
     assert project.run_cached(env=host | runtime_image(project) | TRUST).result == 2
     project.edit("include/n.h", "2", "3")
     assert project.run_cached(env=host).result == 3

@@ -20,7 +20,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from kernelcache._adapters.native import build_folder, host_code, ninja, ninja_file
-from kernelcache.adapter import Artifact, Inputs, Output, Uncacheable, cached, cause
+from kernelcache.adapter import Artifact, Inputs, Output, Uncacheable, cached, cause, warn_once
 
 NAME = "ninja"
 # Options that only say how fast and how loudly to build. Any other is left to ninja alone.
@@ -128,8 +128,10 @@ class _Lookup:
         try:
             cached(self._build)
         except BaseException as error:
-            if not self._is_hit.done():  # as under `no_compile`. Later errors are ninja's own.
+            if not self._is_hit.done():  # as under `no_compile`
                 self._is_hit.set_exception(error)
+            elif not isinstance(error, _NinjaFailed):  # which the job hears of by itself
+                warn_once(NAME, f"a build by ninja is not stored ({cause(error)}).")
         if not self._is_hit.done():
             self._is_hit.set_result(True)
 

@@ -39,7 +39,7 @@ _FEATURES = _any_of(r"""
 _OF_CUDA = _any_of(r"""
     cuda cubin fatbin ptx optix-ir ltoir preprocess compile link lib shared d[cw] device-[cw] dlink
     device-link generate-(nonsystem-)?dependencies(-with-compile)? dependency-(output|target-name)
-    generate-dependency-targets output-file odir output-directory pre-include library(-path)?
+    generate-dependency-targets output-file odir output-directory pre-include library-path
     (un)?define-macro include-path system-include ccbin compiler-bindir allow-unsupported-compiler
     cudart cudadevrt use-local-env debug device-debug lineinfo generate-line-info optimize dopt
     opt(imization)?-info Ofast-compile dlink-time-opt d?lto gen-opt-lto noeh no-exceptions std x
@@ -60,7 +60,7 @@ _OF_CUDA = _any_of(r"""
 _OF_COMPILERS = pattern(
     # Macros, folders, libraries and outputs. `Flags` follows the paths in them.
     r"(?s:-(?:[DUILo]|l(?!dir|ibdevice)|isystem|iquote|idirafter|include(?!-)|imacros|M[FTQ]).*)"
-    r"|-(?:[cESPCHGVwvsr]|MM?D?|MP|dM|O\w*|g[\w-]*|[WR][\w+-]*|m[\w.+-]+|x[\w+-]+|t\d+|Ofc)(?:=.*)?"
+    r"|-(?:[cESPCHGVwvsr]|MM?D?|MP|dM|O\w*|g(?!cc-)[\w-]*|[WR][\w+-]*|m[\w.+-]+|x[\w+-]+|t\d+|Ofc)(?:=.*)?"
     r"|-(?:pthread|pipe|ansi|pedantic(?:-errors)?|(?:no-)?pie|rdynamic|(?:static|shared)[\w+-]*)?"
     r"|-(?:nostd(?:inc|lib)\+*|nodefaultlibs|nostartfiles|dump(?:machine|(?:full)?version))"
     r"|-(?:Qunused-arguments|undefined|stdlib=libstdc\+\+|z)|--param(?:=.*)?"
