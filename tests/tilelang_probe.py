@@ -1,5 +1,6 @@
 """Imported by the TileLang tests' programs: counts at the compiler, and has kernels to compile."""
 
+import functools
 import os
 
 import probe
@@ -14,12 +15,14 @@ compiles = []
 _compile = tilelang.JITKernel._compile_and_create_adapter
 
 
+@functools.wraps(_compile)
 def _counting(*args, **kwargs):
     probe.compiled()
     compiles.append(os.getpid())
     return _compile(*args, **kwargs)
 
 
+_counting._kernelcache_hook = _compile  # so that counting is no monkeypatch
 tilelang.JITKernel._compile_and_create_adapter = _counting
 tilelang.set_log_level("ERROR")
 

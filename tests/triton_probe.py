@@ -3,6 +3,7 @@
 Where there is no GPU to ask, `no_gpu()` tells Triton which one to compile for.
 """
 
+import functools
 import os
 import sys
 import time
@@ -28,12 +29,14 @@ during_compile = []
 def _count(backend):
     original = backend.make_llir
 
+    @functools.wraps(original)
     def make_llir(*args, **kwargs):
         probe.compiled()
         for action in during_compile:
             action()
         return original(*args, **kwargs)
 
+    make_llir._kernelcache_hook = original  # so that counting is no monkeypatch
     is_static = isinstance(vars(backend)["make_llir"], staticmethod)
     backend.make_llir = staticmethod(make_llir) if is_static else make_llir
 

@@ -25,10 +25,12 @@ if TYPE_CHECKING:
     from kernelcache._engine.hooks import step_aside as step_aside
     from kernelcache._engine.hooks import when_imported as when_imported
     from kernelcache._engine.hooks import wrap as wrap
+    from kernelcache._engine.inheritance import for_children as for_children
     from kernelcache._engine.inheritance import with_settings as with_settings
     from kernelcache._engine.split import SplitLookup as SplitLookup
     from kernelcache._engine.split import get as get
     from kernelcache._engine.split import put as put
+    from kernelcache._engine.waiting import is_ahead as is_ahead
     from kernelcache._engine.workers import pool as pool
     from kernelcache._functions.library_cache import LibraryCache as LibraryCache
     from kernelcache._functions.shortcut import name_of as name_of
@@ -37,13 +39,17 @@ if TYPE_CHECKING:
     from kernelcache._host import target as target
     from kernelcache._host.adapters import Adapter as Adapter
     from kernelcache._host.capacity import process_count as process_count
+    from kernelcache._host.environment import redacted as redacted
     from kernelcache._host.environment import snapshot as snapshot
+    from kernelcache._host.imports import namespaces as namespaces
     from kernelcache._host.memory_file import memory_file as memory_file
     from kernelcache._host.memory_file import path_for_loader as path_for_loader
+    from kernelcache._host.messages import tolerated as tolerated
     from kernelcache._host.messages import warn_once as warn_once
     from kernelcache._host.modes import compile_only_mode as compile_only_mode
     from kernelcache._host.modes import is_compile_only as is_compile_only
     from kernelcache._host.ranks import has_several_ranks as has_several_ranks
+    from kernelcache._host.settings.config import on_change as on_change
     from kernelcache._host.settings.config import override as override
     from kernelcache._host.settings.config import setting as setting
     from kernelcache._host.settings.config import settings as settings
@@ -54,9 +60,12 @@ if TYPE_CHECKING:
     from kernelcache._inputs.kinds import Input as Input
     from kernelcache._inputs.kinds import Kind as Kind
     from kernelcache._inputs.kinds import Origin as Origin
+    from kernelcache._inputs.places import find as find
+    from kernelcache._inputs.places import place_of as place_of
     from kernelcache._inputs.python import Text as Text
     from kernelcache._inputs.python import scan_as as scan_as
     from kernelcache._inputs.python.internals import is_plain_object as is_plain_object
+    from kernelcache._inputs.python.reachable import PythonInputs as PythonInputs
     from kernelcache._model.decoding import decode as decode
     from kernelcache._model.decoding import resolve as resolve
     from kernelcache._model.decoding import storable as storable
@@ -69,10 +78,12 @@ if TYPE_CHECKING:
     from kernelcache._model.errors import Uncacheable as Uncacheable
     from kernelcache._model.errors import Unsupported as Unsupported
     from kernelcache._model.errors import cause as cause
+    from kernelcache._model.key import ARGUMENT as ARGUMENT
     from kernelcache._model.key import digest as digest
     from kernelcache._model.lazy import lazy as lazy
     from kernelcache._model.reason import Cause as Cause
     from kernelcache._model.reason import Reason as Reason
+    from kernelcache._store.local.extract import unpack as unpack
     from kernelcache._store.local.extract import write_file as write_file
     from kernelcache._tuning.tuner import FULL as FULL
     from kernelcache._tuning.tuner import NOT_KNOWN as NOT_KNOWN
@@ -90,8 +101,9 @@ _HOMES = {
     "_engine.failures": "is_hosts_fault",
     "_engine.frame": "Frame InWorker Trial current_trial enclosing is_instrumented",
     "_engine.hooks": "FirstUse is_on rebind require step_aside when_imported wrap",
-    "_engine.inheritance": "with_settings",
+    "_engine.inheritance": "for_children with_settings",
     "_engine.split": "SplitLookup get put",
+    "_engine.waiting": "is_ahead",
     "_engine.workers": "pool",
     "_functions.library_cache": "LibraryCache",
     "_functions.shortcut": "name_of",
@@ -99,26 +111,29 @@ _HOMES = {
     "_host": "target",
     "_host.adapters": "Adapter",
     "_host.capacity": "process_count",
-    "_host.environment": "snapshot",
+    "_host.environment": "redacted snapshot",
+    "_host.imports": "namespaces",
     "_host.memory_file": "memory_file path_for_loader",
-    "_host.messages": "warn_once",
+    "_host.messages": "tolerated warn_once",
     "_host.modes": "compile_only_mode is_compile_only",
     "_host.ranks": "has_several_ranks",
-    "_host.settings.config": "override setting settings",
+    "_host.settings.config": "on_change override setting settings",
     "_inputs.files": "source_digest",
     "_inputs.files.executables": "real_nvcc",
     "_inputs.files.packages": "is_library",
     "_inputs.inputs": "Inputs",
     "_inputs.kinds": "Input Kind Origin",
+    "_inputs.places": "find place_of",
     "_inputs.python": "Text scan_as",
     "_inputs.python.internals": "is_plain_object",
+    "_inputs.python.reachable": "PythonInputs",
     "_model.decoding": "decode resolve storable",
     "_model.encoding": "encode fields_of reference show",
     "_model.errors": "CompileForbidden Miss Uncacheable Unsupported cause",
-    "_model.key": "digest",
+    "_model.key": "ARGUMENT digest",
     "_model.lazy": "lazy",
     "_model.reason": "Cause Reason",
-    "_store.local.extract": "write_file",
+    "_store.local.extract": "unpack write_file",
     "_tuning.tuner": "Candidate FULL NOT_KNOWN Table Tuner",
     "_tuning.tuning": "tune",
 }

@@ -313,11 +313,11 @@ def test_a_version_that_does_not_fit_runs_as_without_us(project):
     program(
         project,
         """
-    del tilelang.autotuner.tuner.TrialReporter
+    del tilelang.autotuner.tuner.AutoTuner._load_result_from_disk
     kernelcache.enable()
     probe.report(on_cpu(scale()))
     """,
     )
     run = project.run()
     (warning,) = run.warnings
-    assert (run.result, project.entries()) == (2, []) and "TrialReporter" in warning
+    assert (run.result, project.entries()) == (2, []) and "_load_result_from_disk" in warning

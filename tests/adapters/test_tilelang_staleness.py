@@ -174,11 +174,13 @@ def test_nvcc_and_its_variables_count_and_no_cubin_is_served_from_underneath(pro
     func, options = calling('#include "change.h"'), for_cuda() | {"compile_flags": ["-I."]}
     compile_cuda = tilelang.contrib.nvcc.compile_cuda
 
+    @functools.wraps(compile_cuda)
     def reporting(*args, **kwargs):
         cubin = compile_cuda(*args, **kwargs)
         probe.report(b"\\0\\0\\xf7\\x42" in cubin)  # 123.5
         return cubin
 
+    reporting._kernelcache_hook = compile_cuda  # so that it is no monkeypatch
     tilelang.contrib.nvcc.compile_cuda = reporting
     tilelang.compile(func, **options)
     os.environ["NVCC_APPEND_FLAGS"] += " -G"
@@ -289,7 +291,7 @@ def test_a_callback_counts_by_what_it_is_and_reads_but_not_by_its_state(project)
     moved = shutil.copytree(project.root, project.base / "moved")
     assert project.forked(cwd=moved).results == expected
     (moved / "note.txt").write_text("two")
-    assert project.forked(cwd=moved).results[0] == "note.txt, which a callback reads, changed"
+    assert project.forked(cwd=moved).results[0] == "note.txt changed"
 
     assert project.forked(env={"NOTE": "x"}).results[0] == "variable NOTE is now set"
     for name, old, new, reason in [
@@ -324,37 +326,30 @@ def test_code_that_a_callback_dumped_for_editing_counts_once_it_is_edited(projec
     probe.report(why(scale(), **for_cuda()))
     """,
     )
-    assert project.forked().results == ["hit", "kernel.cu, which a callback reads, changed"]
+    assert project.forked().results == ["hit", "kernel.cu changed"]
 
 
 @pytest.mark.slow
-def test_a_callback_counts_though_it_was_registered_before_enable(project):
+def test_what_was_registered_before_enable_is_not_cached_but_tilelangs_own_callback_is(project):
     program(
         project,
         WHY
         + """
-    class Marker:
-        def __init__(self, mark):
-            self.mark, self.calls = mark, 0
+    import sys, tvm_ffi
 
-        def postproc(self, code, target):
-            self.calls += 1
-            return code + self.mark
-
-    marker = Marker("// one")
-    tilelang.register_c_postproc(marker.postproc)
+    name, calls = "tilelang_callback_cuda_compile", []
+    usual = tvm_ffi.get_global_func(name)
+    if sys.argv[1:]:
+        tvm_ffi.register_global_func(name, lambda *args: usual(*args), override=True)
+        tilelang.register_c_postproc(lambda code, target: calls.append(1) or code)
     kernelcache.enable()
-    on_cpu(scale())
-    clear_memory()
-    probe.report([why(scale(), **C), marker.calls])
-    marker.mark = "// two"
-    probe.report(why(scale(), **C))
-    probe.report(why(scale(), **for_cuda()))
+    probe.report([why(scale(), **C), why(scale(), **for_cuda() | {"out_idx": []}), calls])
     """,
     )
-    run = project.run()
-    assert run.results[:2] == [["hit", 0], "callback c_host_postproc changed"]
-    assert "cuda_compile" not in run.results[2] and run.warnings == []
+    plain, late = project.run(), project.run("main.py", "registered")
+    assert plain.warnings == [] and not any("enable()" in why for why in plain.result[:2])
+    assert all("before kernelcache.enable()" in why for why in late.result[:2])
+    assert late.result[2] == [] and late.warnings
 
 
 def test_a_callback_that_cannot_be_described_costs_a_compile_and_one_warning(project):
@@ -387,3 +382,36 @@ def test_only_real_paths_are_left_out_of_the_flags(project):
         "-DA=-I/a -DB='x -L/b' -I<folder>",
         "-include <folder>",
     ]
+
+
+PATCHED = """
+    import sys, tvm_ffi
+    from tilelang.jit.adapter.libgen import LibraryGenerator
+
+    def rewriting(self, code):
+        self.lib_code = code.replace("2.000000e+00f", FACTOR).replace("0x1p+1f", FACTOR)
+
+    def generating(module, target, generate=tvm_ffi.get_global_func("target.build.tilelang_c")):
+        return generate(module, target)
+
+    FACTOR = "5.0f"
+    if "python" in sys.argv:
+        LibraryGenerator.update_lib_code = rewriting
+    if "registry" in sys.argv:
+        tvm_ffi.register_global_func("target.build.tilelang_c", generating, override=True)
+    kernelcache.enable()
+    probe.report(on_cpu(scale()))
+"""
+
+
+def test_a_monkeypatch_of_the_code_generator_counts(project):
+    program(project, PATCHED)
+
+    def run(*patch):
+        done = project.forked("main.py", *patch)
+        return done.compiles, done.result
+
+    assert [run(), run("python"), run("python")] == [(1, 2), (1, 5), (0, 5)]
+    project.edit("main.py", "5.0f", "7.0f")
+    assert [run("python"), run()] == [(1, 7), (0, 2)]
+    assert run("registry") == (1, 2)

@@ -2,11 +2,15 @@
 
 import os
 import shutil
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import triton_harness
-from harness import needs
+from harness import TESTS, needs
 from triton_harness import files_in
+
+from kernelcache._adapters.triton import packing
 
 project = triton_harness.project
 pytestmark = [pytest.mark.dsl, needs("triton")]
@@ -60,6 +64,35 @@ def test_everything_may_move(project):
     for arch in ("90", "gfx942"):
         run = project.run(env=moved | {"ARCH": arch}, cwd=checkout)
         assert (run.compiles, run.warnings) == (0, [])
+
+
+@pytest.mark.parametrize("variable", ["TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"])
+def test_a_ptxas_counts_if_and_only_if_triton_runs_it(project, variable):
+    real = Path(find_spec("triton").origin).parent / "backends/nvidia/bin/ptxas"
+    script = f'#!/bin/sh\necho >>{project.root}/ran\nexec {real} "$@"\n'
+    (path := project.write("other-ptxas", script)).chmod(0o755)
+    project.program(FILL, "build()")
+    project.run(env=project.plain | {variable: path})
+    is_used = (project.root / "ran").exists()
+    assert (project.run().compiles, project.run(env={variable: path}).compiles) == (1, is_used)
+
+
+def test_importing_triton_loads_no_adapter_and_a_hit_nothing_that_only_a_miss_needs(project):
+    ours = "report([name for name in sys.modules if name.startswith('kernelcache._')])\n"
+    project.program(FILL, ours, "build()\n", ours)
+    project.run()
+    imported, after_hit = project.run().results
+    assert not [name for name in imported if name.startswith("kernelcache._adapters.")]
+    for_a_miss = ("parallel", "recording", "waits", "pool", "rounds", "storing", "reachable")
+    assert not [name for name in after_hit if name.endswith(for_a_miss)]
+
+
+def test_files_that_the_first_release_packed_still_open():
+    packed = (TESTS / "fixtures/triton-files-v1").read_bytes()
+    assert packing.unpacked(packed, [["fill.json", 31], ["fill.ttir", 20]]) == {
+        "fill.json": b'{"num_warps": 4, "num_ctas": 1}',
+        "fill.ttir": b"tt.func public @fill",
+    }
 
 
 def test_reasons_name_what_changed(project):

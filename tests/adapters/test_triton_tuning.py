@@ -58,7 +58,7 @@ def with_ptxas(project, script):
     find = 'for ptx; do case $ptx in *.ptx) break;; esac; done\n[ -f "$ptx" ] &&'
     path = project.write("ptxas", f'#!/bin/sh\n{find} {{ {script}\n}}\nexec {real} "$@"\n')
     path.chmod(0o755)
-    project.env["TRITON_PTXAS_PATH"] = str(path)
+    project.env["TRITON_PTXAS_PATH"] = project.env["TRITON_PTXAS_BLACKWELL_PATH"] = str(path)
 
 
 def test_a_winner_that_does_not_fit_is_never_raised(project):
@@ -229,6 +229,19 @@ def test_only_close_candidates_are_timed_in_full(project):
         """,
     )
     assert project.run().results == [[16, [8, 16], 6], *[[16, [2, 4, 8, 16], 4]] * 2]
+
+
+@pytest.mark.dsl
+def test_compile_only_mode_stores_every_candidate_and_warns_of_an_unusual_error(
+    fill,
+):
+    fill.edit("main.py", 'if __name__ == "__main__":', "with kernelcache.compile_only_mode():")
+    fill.edit("main.py", "outcome(fill)", "")
+    run = fill.run()
+    assert (run.compiles, len(stored(fill, "triton")), run.warnings) == (3, 3, [])
+    fill.edit("main.py", "tl.arange(0, BLOCK)", "tl.arange(0, BLOCK + BLOCK // 64)")
+    (warning,) = fill.run().warnings
+    assert "a candidate of main.fill did not compile (CompilationError" in warning
 
 
 RANKS = (

@@ -122,15 +122,15 @@ def test_checking_a_version_imports_no_metadata(shout, project):
 
 
 AS_VENDORS = """
-    import sys, triton, kernelcache
+    import sys, triton, kernelcache.adapter
     triton.__version__ = sys.argv[1].replace("X", ".".join(triton.__version__.split(".")[:2]))
     if sys.argv[2:]:
         from triton.runtime import build
         old = build._build
         build._build = lambda *given, vendors_flag=None: old(*given)
-    before = triton.compiler.compile
     kernelcache.enable()
-    print(triton.compiler.compile is not before)
+    triton.KernelInterface()[1]  # its first use
+    print(kernelcache.adapter.is_on("triton"))
 """
 
 
@@ -188,6 +188,7 @@ def test_on_another_python_nothing_is_trusted_to_the_scan(project):
         """,
     )
     for run in (project.run(), project.run()):
-        assert run.compiles == 1 and "python 3.99.0" in run.warnings[0]
+        (warning,) = run.warnings
+        assert run.compiles == 1 and "python 3.99.0" in warning
     tried = [project.run(env={"KERNELCACHE_UNTESTED": "1"}) for _ in range(2)]
     assert [(run.compiles, run.warnings) for run in tried] == [(1, []), (0, [])]

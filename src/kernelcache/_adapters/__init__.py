@@ -38,6 +38,22 @@ TRITON = Adapter(
     "triton",
     f"{__name__}.triton",
     after="triton",
+    first_use=[
+        "the target",
+        "triton:compile",
+        "triton.compiler:compile",
+        "triton.compiler.compiler:compile",
+        "triton.runtime.jit:JITFunction.create_binder",
+        "triton.runtime.jit:JITFunction._do_compile",
+        "triton.runtime.jit:KernelInterface.__getitem__",
+        "triton.runtime.autotuner:Autotuner.run",
+        "triton.runtime.cache:triton_key",
+        "triton.runtime.build:compile_module_from_src",
+        "triton.backends.nvidia.driver:CudaUtils.__init__",
+        "triton.backends.amd.driver:HIPUtils.__init__",
+        "torch._inductor.async_compile",
+        "torch._inductor.triton_bundler",
+    ],
     compilers={"triton": "triton"},
     replays={"triton": f"{__name__}.triton.recording:replay"},
 )
@@ -49,11 +65,34 @@ INDUCTOR = Adapter(
     aliases=["torch_compile", "torchinductor"],
 )
 XLA = Adapter("xla", f"{__name__}.xla", after="jax._src.compiler", slow_imports=["jax"])
-HELION = Adapter("helion", f"{__name__}.helion", after="helion", compilers={"helion": "helion"})
+HELION = Adapter(
+    "helion",
+    f"{__name__}.helion",
+    after="helion",
+    first_use=[
+        "helion.runtime.kernel:BoundKernel.autotune",
+        "helion.runtime.kernel:BoundKernel.ensure_config_exists",
+        "helion.autotuner.benchmark_provider:LocalBenchmarkProvider._decide_num_jobs",
+    ],
+    compilers={"helion": "helion"},
+)
 TILELANG = Adapter(
     "tilelang",
     f"{__name__}.tilelang",
     after="tilelang",
+    first_use=[
+        "the target",
+        "tvm_ffi.core:_register_global_func",
+        "tilelang.backend.target:auto_detect_target",
+        "tilelang.cuda.target:_detect_torch_cuda_arch",
+        "tilelang:par_compile",
+        "tilelang.jit:par_compile",
+        "tilelang.cache.kernel_cache:KernelCache.cached",
+        "tilelang.jit.kernel:JITKernel.__init__",
+        "tilelang.contrib.nvcc:get_target_arch_and_code",
+        "tilelang.autotuner.tuner:AutoTuner.run",
+        "tilelang.autotuner.tuner:AutoTuneImpl.__call__",
+    ],
     compilers={"tilelang": "tilelang"},
     replays={"tilelang": f"{__name__}.tilelang.recording:replay"},
 )

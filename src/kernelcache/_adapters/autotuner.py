@@ -23,7 +23,6 @@ from kernelcache.adapter import (
     cause,
     is_compile_only,
     is_on,
-    pool,
     require,
     settings,
     tune,
@@ -122,6 +121,8 @@ class Timings(Tuner[bool]):
 
     def _as_the_library_would(self, prepare: Callable[[], None]) -> bool:
         """For a kernel that may communicate, every rank must make the same launches."""
+
+        from kernelcache.adapter import pool
 
         def benchmark() -> None:
             prepare()

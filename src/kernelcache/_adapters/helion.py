@@ -13,22 +13,23 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from kernelcache._engine import hooks
-from kernelcache._engine.workers import pool
-from kernelcache._host import capacity
-from kernelcache._host.modes import is_compile_only
-from kernelcache._host.settings.config import setting
-from kernelcache._model.encoding import module_name
-from kernelcache._model.errors import CompileForbidden, cause
-from kernelcache._model.key import digest, to_json
-from kernelcache._model.patterns import pattern
 from kernelcache.adapter import (
     Candidate,
+    CompileForbidden,
     Inputs,
     Table,
     Tuner,
     Unsupported,
+    cause,
+    digest,
+    is_compile_only,
+    is_on,
+    pool,
+    reference,
+    require,
+    setting,
     tune,
+    wrap,
 )
 
 NAME = "helion"
@@ -36,7 +37,7 @@ NAME = "helion"
 # With another of Helion's caches, such as the one for AOT kernels, the user has chosen it.
 _PLAIN_CACHES = ("LocalAutotuneCache", "StrictLocalAutotuneCache")
 # Generated code quotes its source with line numbers, and a code object's repr has a path.
-_INCIDENTAL = pattern(r'^\s*#.*\n| at 0x\w+(, file ".*?", line \d+)?', re.MULTILINE)
+_INCIDENTAL = re.compile(r'^\s*#.*\n| at 0x\w+(, file ".*?", line \d+)?', re.MULTILINE)
 
 # Where the results of Helion's benchmarks are wanted.
 _timed: ContextVar[list[Any] | None] = ContextVar("timed", default=None)
@@ -50,28 +51,28 @@ def check(helion: ModuleType) -> None:
     """Raises Unsupported unless Helion has every private name that we need."""
     if "helion.runtime.kernel" not in sys.modules:
         raise Unsupported("it has no helion.runtime.kernel")
-    hooks.require(_kernels(), "BoundKernel.autotune", ("args", "force"))
+    require(_kernels(), "BoundKernel.autotune", ("args", "force"))
     for name in ("ensure_config_exists", "_implicit_config", "set_config", "to_triton_code"):
-        hooks.require(_kernels(), f"BoundKernel.{name}")
-    hooks.require(_kernels(), "Kernel.specialization_key")
+        require(_kernels(), f"BoundKernel.{name}")
+    require(_kernels(), "Kernel.specialization_key")
     for path in ("Config.from_json", "_utils.counters", "autotuner.base_cache.should_skip_cache"):
-        hooks.require(helion, path)
+        require(helion, path)
     for path in ("runtime.settings.default_autotuner_fn", "runtime.default_launcher"):
-        hooks.require(helion, path)
+        require(helion, path)
 
 
 @functools.cache
 def install(helion: ModuleType) -> None:
-    hooks.wrap(_kernels().BoundKernel, "autotune", _autotune)
-    hooks.wrap(_kernels().BoundKernel, "ensure_config_exists", _ensure_config_exists)
-    search = hooks.require(helion, "autotuner.base_search.BaseSearch")
-    hooks.wrap(search, "benchmark_batch", _benchmark_batch)
-    provider = hooks.require(helion, "autotuner.benchmark_provider.LocalBenchmarkProvider")
-    hooks.wrap(provider, "_decide_num_jobs", _jobs)
+    wrap(_kernels().BoundKernel, "autotune", _autotune)
+    wrap(_kernels().BoundKernel, "ensure_config_exists", _ensure_config_exists)
+    search = require(helion, "autotuner.base_search.BaseSearch")
+    wrap(search, "benchmark_batch", _benchmark_batch)
+    provider = require(helion, "autotuner.benchmark_provider.LocalBenchmarkProvider")
+    wrap(provider, "_decide_num_jobs", _jobs)
 
 
 def _is_ours(bound: Any) -> bool:
-    return hooks.is_on(NAME) and getattr(bound.settings, "backend", "triton") == "triton"
+    return is_on(NAME) and getattr(bound.settings, "backend", "triton") == "triton"
 
 
 def _autotune(
@@ -87,8 +88,8 @@ def _autotune(
 
 def _jobs(original: Any, provider: Any) -> Any:
     """By itself, each rank starts a process for each core of the host."""
-    is_ours = hooks.is_on(NAME) and not provider.settings.autotune_precompile_jobs
-    return min(original(provider), capacity.jobs()) if is_ours else original(provider)
+    is_ours = is_on(NAME) and not provider.settings.autotune_precompile_jobs
+    return min(original(provider), pool.size()) if is_ours else original(provider)
 
 
 def _benchmark_batch(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -103,7 +104,7 @@ class _Search(Tuner[Any]):
 
     def __init__(self, bound: Any, args: Sequence[object], force: bool, run: Any) -> None:
         function, self.function = bound.kernel.fn, bound.kernel
-        self.name = f"{module_name(function.__module__)}.{function.__qualname__}"
+        self.name = reference(function).replace(":", ".")
         self._bound, self._args, self._search, self._hits = bound, args, run, _own_hits()
         self.again = force or bound.settings.force_autotune
         self._configs = [] if self.again else bound.kernel.configs
@@ -115,7 +116,7 @@ class _Search(Tuner[Any]):
             for name in ("effort", "config_overrides", "best_of_k", "search_acf")
         ]
         self._add_kernel(inputs, self.untuned())
-        inputs.value("search", digest(to_json(search)))
+        inputs.value("search", digest(search))
 
     def _add_kernel(self, inputs: Inputs, config: Any) -> None:
         from kernelcache._adapters.triton import toolchain
@@ -126,7 +127,7 @@ class _Search(Tuner[Any]):
             inputs.argument(name, _readable(text))
         # The code for one configuration shows every helper and constant that the kernel reaches.
         inputs.value("source", digest(_INCIDENTAL.sub("", self._bound.to_triton_code(config))))
-        inputs.value("code", digest(to_json(keys[len(args) :])))
+        inputs.value("code", digest(keys[len(args) :]))
         inputs.value("compiler triton", toolchain.compiler())
         inputs.package(NAME)
 

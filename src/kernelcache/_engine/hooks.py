@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from kernelcache._host import adapters, imports
 from kernelcache._host.messages import warn_once
-from kernelcache._host.settings.config import settings
+from kernelcache._host.settings.config import on_change, settings
 from kernelcache._model.errors import Unsupported, cause
 
 # Seconds. Installing takes a few milliseconds.
@@ -95,6 +95,7 @@ class FirstUse:
     Each place is a module, whose import counts as a use, or "module:function" with a dotted name.
     Such a function is replaced by a stub until then. `install` finds the library as if there were
     no stubs, and a stub that was imported by name or wrapped meanwhile leads to the hook.
+    The place "the target" counts as used as soon as the `target` setting has a value.
     """
 
     # Those that have not installed yet.
@@ -109,7 +110,20 @@ class FirstUse:
         self.waiting.append(self)
         for place in places:
             module, _, path = place.partition(":")
-            imports.when_imported(module, functools.partial(self._add_stub, path))
+            if place == "the target":
+                on_change.append(self._install_for_target)
+                self._install_for_target()
+            else:
+                imports.when_imported(module, functools.partial(self._add_stub, path))
+
+    @classmethod
+    def install_now(cls, adapter: str) -> None:
+        for waiting in [one for one in cls.waiting if one._adapter == adapter]:
+            waiting.install()
+
+    def _install_for_target(self) -> None:
+        if not self._has_begun and adapters.enabled and settings().target:
+            self.install()
 
     def _add_stub(self, path: str, owner: Any) -> None:
         *parents, name = path.split(".")

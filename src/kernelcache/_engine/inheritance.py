@@ -19,6 +19,12 @@ def with_settings(function: Callable[..., Any], *leave_out: str) -> functools.pa
     return functools.partial(_in_worker, variables, function)
 
 
+def for_children(variables: Mapping[str, str], *leave_out: str) -> dict[str, str]:
+    """The variables for a Python that a library starts with a PYTHONPATH of its own."""
+    paths = filter(None, (activation.SITE, variables.get("PYTHONPATH")))
+    return {**variables, **config.as_variables(leave_out=leave_out), "PYTHONPATH": ":".join(paths)}
+
+
 def _in_worker(variables: Mapping[str, str], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     config.adopt(variables)
     activation.start()

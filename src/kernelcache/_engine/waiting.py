@@ -33,6 +33,11 @@ passes_over_busy: ContextVar[bool] = ContextVar("passes_over_busy", default=Fals
 ahead_seconds: ContextVar[float | None] = ContextVar("ahead_seconds", default=None)
 
 
+def is_ahead() -> bool:
+    """Whether this is a worker of `run --ahead`, and so on the job's own host."""
+    return ahead_seconds.get() is not None
+
+
 @contextlib.contextmanager
 def pause_socket(folder: str) -> Iterator[str]:
     """By way of a descriptor, since a socket's address holds only 107 bytes."""

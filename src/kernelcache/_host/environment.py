@@ -54,3 +54,8 @@ def redactor() -> Redactor:
 
         _redactor = (variables, Redactor(variables))
     return _redactor[1]
+
+
+def redacted(text: str) -> str:
+    """A constant's text for a reason, unless it may hold a secret."""
+    return redactor().constant(text)

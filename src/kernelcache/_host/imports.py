@@ -7,7 +7,7 @@ import sys
 # This module loads in every process below `kernelcache run`, so it does without `typing`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Container, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _hooks: dict[str, list[Around]] = {}
 _before_search: dict[str, Callable[[], None]] = {}
+# By package and dotted name: a module or class, and its dict as it was after the package's import.
+_as_imported: dict[str, dict[str, tuple[Any, dict[str, Any]]]] = {}
 
 
 def around_import(name: str, hook: Around) -> None:
@@ -50,6 +52,36 @@ def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
         callback(sys.modules[name])
     else:
         around_import(name, hook)
+
+
+def copy_namespaces(package: str) -> None:
+    """Call this right after the package's import, so that a monkeypatch shows as a difference."""
+    found = namespaces(package, bool).items()
+    _as_imported[package] = {label: (owner, vars(owner).copy()) for label, (owner, _) in found}
+
+
+def namespaces(
+    package: str, is_wanted: Callable[[str], object], known: Container[str] = ()
+) -> dict[str, tuple[Any, dict[str, Any] | None]]:
+    """The package's imported modules that are not `known`, and the classes that they define.
+
+    By dotted name. Each comes with the copy of its dict from the package's import, or None.
+    """
+    copies, inside = _as_imported.get(package, {}), f"{package}."
+    found: dict[str, Any] = {}
+    for name in [name for name in list(sys.modules) if name.startswith(inside) or name == package]:
+        module = sys.modules.get(name)
+        if name in known or not isinstance(module, type(sys)) or not is_wanted(name):
+            continue
+        found[name] = module
+        for value in list(copies[name][1].values() if name in copies else vars(module).values()):
+            if issubclass(type(value), type) and value.__module__ == name:
+                found[f"{name}.{value.__qualname__}"] = value
+    return {
+        label: (owner, copies[label][1] if copies.get(label, [None])[0] is owner else None)
+        for label, owner in found.items()
+        if is_wanted(label)
+    }
 
 
 def find_spec(name: str, path: Sequence[str] | None = None) -> ModuleSpec | None:

@@ -17,7 +17,7 @@ import struct
 import sys
 import types
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from kernelcache._model.errors import Unencodable
@@ -105,7 +105,8 @@ class Encoder:
     `fixed` stays true while nothing was seen that can change and still compare equal.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, more: Callable[[Any], Any] | None = None) -> None:
+        self._more = more
         self.roots: list[Any] = []
         self.fixed = True
         self._budget = MAX_VALUES
@@ -122,6 +123,8 @@ class Encoder:
         if kind is float:
             self.fixed &= value == value
             return ["float", repr(value) if value == value else struct.pack(">d", value).hex()]
+        if self._more and (own := self._more(value)) is not None:
+            return own
         if depth >= MAX_DEPTH:
             raise Unencodable(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
         depth += 1
@@ -254,9 +257,12 @@ class Encoder:
         return None
 
 
-def encode(value: object) -> Any:
-    """JSON data that tells `1` from `True`, and names classes and functions. Raises Unencodable."""
-    return Encoder().encode(value)
+def encode(value: object, more: Callable[[Any], Any] | None = None) -> Any:
+    """JSON data that tells `1` from `True`, and names classes and functions. Raises Unencodable.
+
+    `more` encodes a library's own types, as lists that start with a tag, and gives None for others.
+    """
+    return Encoder(more).encode(value)
 
 
 def show(encoded: Any) -> str:

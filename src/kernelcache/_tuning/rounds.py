@@ -96,10 +96,13 @@ def shortened(
     others = {first: rest for first, *rest in alike.values()}
     limit = rounds.time(order[0]) * _BRIEF_MARGIN if order else 0
     left = [first for first in others if min(_quantiles(found[first][0])) <= limit]
-    if len(left) == 1 and len(others) > 1:
-        # One candidate's two timings may agree by chance, so the runner-up is timed again too.
-        rounds.ranked([index for index in others if index not in left][:1], _BRIEF)
-    elif len(left) > _FINALISTS:
+    if len(left) <= _FINALISTS:
+        # So few timings may agree with their repeats by chance, so near misses get a second look.
+        reach = limit * _BRIEF_MARGIN if len(left) > 1 else math.inf
+        near = [index for index in others if index not in left and rounds.time(index) <= reach]
+        if near:
+            rounds.ranked(near[:_FINALISTS], _BRIEF)
+    else:
         order = rounds.ranked(left, _CLOSER)
         limit = rounds.time(order[0]) * _CLOSER_MARGIN if order else 0
         left = [index for index in order[:_FINALISTS] if rounds.time(index) <= limit]

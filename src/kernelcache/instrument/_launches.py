@@ -32,6 +32,7 @@ config.on_change.append(lambda: setattr(Audience, "may_listen", True))
 @functools.cache
 def _watch_triton() -> None:
     """Without the cache, Triton's compiles still have to be seen."""
+    hooks.FirstUse.install_now("triton")
     if not releases.may_run("triton"):
         return
     try:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from kernelcache._engine import hooks
 from kernelcache._engine.frame import Launch, innermost
 from kernelcache._host.settings.config import careful
 from kernelcache.instrument._keys import KeyFn
@@ -19,6 +20,7 @@ def _launcher(kernel: Any, instrument: Instrument) -> Callable[[Any, Any], Calla
     if "triton" in sys.modules:
         from kernelcache._adapters.triton import launches
 
+        hooks.FirstUse.install_now("triton")  # its stub is no plain launcher
         is_plain = launches.is_one_line(type(kernel).__getitem__)
     is_careful, enter, leave = careful.get, innermost.set, innermost.reset
 

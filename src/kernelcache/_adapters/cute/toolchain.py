@@ -106,6 +106,8 @@ def _from_environment() -> tuple[dict[str, str], dict[str, object]]:
             if name.startswith(_PREFIXES) and name.partition("DSL_")[2] not in _HARMLESS
         }
         implied = dict(_SETTINGS)
+        if compiler().startswith("4.8."):
+            implied["use_extension_compiler"] = False
         for name, default in _SETTINGS.items():
             text = now.get(f"CUTE_DSL_{name.upper()}", "")
             if text.strip():

@@ -6,18 +6,17 @@ import functools
 import importlib
 from types import ModuleType
 
-from kernelcache._engine import hooks
-from kernelcache._model.errors import Unsupported
+from kernelcache.adapter import Unsupported, require
 
-_CACHE = "KernelCache."
+_CACHE, _TUNER = "KernelCache.", "AutoTuner."
 # Module -> the names that we need there, with the parameters that we pass by keyword.
 _NEEDED: dict[str, dict[str, tuple[str, ...]]] = {
-    "tilelang": {"_LIB_PATH": (), "env.is_autotune_cache_disabled": ()},
+    "tilelang": {"_LIB_PATH": (), "env.is_autotune_cache_disabled": (), "JITKernel.__call__": ()},
     "tilelang.env": {"TL_LIBS": (), "TILELANG_TEMPLATE_PATH": (), "EnvVar._get_default": ()},
-    "tilelang.cache": {"_resolve_cache_dispatch": ()},
+    "tilelang.cache": {"_resolve_cache_dispatch": ("target", "execution_backend", "verbose")},
     "tilelang.cache.kernel_cache": {
-        _CACHE + "cached": ("backend_context", "pass_configs", "compile_flags", "verbose"),
-        _CACHE + "_build_kernel": ("host_kernel_source", "kernel_params", "backend_context"),
+        _CACHE + "cached": ("target", "pass_configs", "compile_flags", "verbose"),
+        _CACHE + "_build_kernel": ("host_kernel_source", "kernel_params"),
         _CACHE + "_memory_cache": (),
         _CACHE + "_save_so_cubin_to_disk": (),
         _CACHE + "_save_wrapper_kernel_code_to_disk": (),
@@ -25,28 +24,26 @@ _NEEDED: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "tilelang.cache.cuda_binary_cache": {"CUDABinaryCache.load": (), "CUDABinaryCache.save": ()},
     "tilelang.contrib.nvcc": {"compile_cuda": ("target_format", "arch", "options")},
+    "tilelang.engine.lower": {"extrac_params": ()},
     "tilelang.backend.target": {"auto_detect_target": ()},
     "tilelang.cuda.target": {"_detect_torch_cuda_arch": ()},
     "tilelang.jit.adapter.libgen": {"LibraryGenerator.load_lib": ()},
-    "tilelang.jit": {
-        "_par_compile_process": ("funcs", "num_workers", "ignore_error"),
-        "_merge_func_compile_args": (),
-        "concurrent.futures": (),
-    },
+    "tilelang.jit": {"concurrent.futures": ()},
     "tilelang.autotuner.tuner": {
-        "AutoTuner.run": ("on_trial",),
-        "AutoTuner.generate_cache_key": (),
-        "AutoTuner._ensure_jit_functions": (),
-        "AutoTuner._merge_pass_configs_into_compile_args": (),
-        "AutoTuner._resolve_num_compile_workers": (),
-        "AutoTuner._memory_cache": (),
+        _TUNER + "run": ("warmup", "rep"),
+        _TUNER + "generate_cache_key": (),
+        _TUNER + "_load_result_from_disk": ("key",),
+        _TUNER + "_save_result_to_disk": ("key",),
+        _TUNER + "_ensure_jit_functions": (),
+        _TUNER + "_resolve_num_compile_workers": (),
+        _TUNER + "_prepare_compile_execution": (),
+        _TUNER + "_benchmark_worker_loop": ("result_queue",),
+        _TUNER + "_benchmark_target": (),
+        _TUNER + "_memory_cache": (),
         "AutoTuneImpl": (),
-        "AutoTuner._benchmark_target": (),
-        "TrialReporter.emit": ("status", "index", "latency", "error"),
-        "_PASS_CONFIGS_KEY": (),
         "concurrent.futures": (),
     },
-    "tvm_ffi": {"core._register_global_func": ()},
+    "tvm_ffi": {"core._register_global_func": (), "get_global_func_metadata": ()},
 }
 
 
@@ -60,7 +57,7 @@ def check(tilelang: ModuleType) -> None:
         except ImportError:
             raise Unsupported(f"it has no {name}") from None
         for path, parameters in needed.items():
-            hooks.require(module, path, parameters)
+            require(module, path, parameters)
     if not hasattr(vars(type(tilelang.env)).get("TILELANG_CACHE_DIR"), "_forced_value"):
         raise Unsupported("its TILELANG_CACHE_DIR has changed")
 
@@ -71,7 +68,7 @@ def install(tilelang: ModuleType) -> None:
         return
     from kernelcache._adapters.tilelang import callbacks, cubins, kernels, modes, parallel, tuning
 
-    callbacks.install(is_pristine=getattr(tilelang.__spec__, "_initializing", False))
+    callbacks.install()
     cubins.install()
     kernels.install()
     parallel.install()

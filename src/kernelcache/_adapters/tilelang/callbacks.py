@@ -1,7 +1,7 @@
-"""The callbacks that rewrite or compile generated code: their code and constants count.
+"""The functions in TVM's registry that a compile calls by name, such as a postproc callback.
 
-What a callback changes by running, such as a counter, does not. We look before and after each
-call, and from then on take the later value for the earlier one.
+One that the user has registered counts by its code and constants. The registry does not tell which
+Python function is behind a name, so one that is older than our hook cannot be cached.
 """
 
 from __future__ import annotations
@@ -16,166 +16,159 @@ from typing import TYPE_CHECKING, Any
 
 import tvm_ffi
 
-from kernelcache._adapters.tilelang import registry
-from kernelcache._engine import hooks
-from kernelcache._inputs.kinds import DEFAULT, FILE
-from kernelcache._inputs.manifest import Manifest
-from kernelcache._model.errors import Unencodable
-from kernelcache._model.key import digest, to_json
-from kernelcache.adapter import (
-    Inputs,
-    Uncacheable,
-)
+from kernelcache._adapters.patches import UsersCode
+from kernelcache.adapter import Inputs, Uncacheable, is_on, reference, resolve, wrap
 
 if TYPE_CHECKING:
     from kernelcache._adapters.tilelang.request import Request
-    from kernelcache._inputs.python.reachable import PythonInputs
 
 _PREFIX = "tilelang_callback_"
 _COMPILE = "cuda_compile"
 _NAMES = ("cuda_postproc", "cutedsl_postproc", "c_host_postproc", _COMPILE)
+# Code generators and the rules that lower a tile operation. They count for every kernel.
+_GENERATORS, _RULES = "target.build.tilelang", ("tl.", "tvm.contrib.nvcc.")
 
 _lock = threading.RLock()
 # TVM's handle for a function -> that function, kept so that the handle stays its own, and ours.
+# TileLang's own functions have None for ours.
 _known: dict[int, tuple[Any, _Callback | None]] = {}
-# (input, value that a call left) -> the value before any call. None stands for absent.
-_earlier: dict[tuple[str, str | None], str | None] = {}
+# The generators and rules that the user has replaced.
+_replaced: set[str] = set()
 
 
 class _Callback:
-    """Stands in TVM's registry for `call`. `root` is what to scan, None if that is unknown."""
+    """Stands in TVM's registry for the user's function."""
 
-    def __init__(self, name: str, call: Callable[..., Any], root: object) -> None:
-        self.name, self.call, self.root = name, call, root
-        # What it has read in any call, since it may have kept that.
-        self._read = Manifest()
-
-    def scan(self) -> tuple[PythonInputs, dict[str, str]]:
-        """What it reaches now, and that without the changes that its own calls have made."""
-        from kernelcache._inputs.python.reachable import PythonInputs
-
-        if self.root is None:
-            raise Uncacheable(f"the callback {self.name} is not Python code")
-        with _lock:
-            found = PythonInputs({f"callback {self.name}": self.root}, by_file=False, by_field=True)
-            names = {*found.inputs, *(name for name, value in _earlier if value is None)}
-            now = {name: found.inputs.get(name) for name in names}
-            first = {name: _earlier.get((name, value), value) for name, value in now.items()}
-        return found, {name: value for name, value in first.items() if value is not None}
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self.name, self.code = name, UsersCode(f"callback {name}", function)
+        self.function = function
 
     def __call__(self, *args: Any) -> Any:
-        from kernelcache._inputs.observe import observer
-
-        if not hooks.is_on("tilelang") or self.root is None:
-            return self.call(*args)
+        if not is_on("tilelang"):
+            return self.function(*args)
+        read, is_compile = Inputs(), self.name == _COMPILE
         # No key may be made halfway through a call. A compile is too long to hold others up.
-        with contextlib.nullcontext() if self.name == _COMPILE else _lock:
-            (before, first), read = self.scan(), Manifest()
-            try:
-                with observer.observe(read, before.scan, with_compilers=True):
-                    return self.call(*args)
-            finally:
-                self._note(read)
-                after = self.scan()[0].inputs
-                with _lock:
-                    for name in {*before.inputs, *after}:
-                        if before.inputs.get(name) != after.get(name):
-                            _earlier[name, after.get(name)] = first.get(name)
-
-    def _note(self, read: Manifest) -> None:
-        from kernelcache._inputs.observe import observer
-
-        for name, one in read.inputs.items():
-            if one.kind in (FILE, DEFAULT) and self.name != _COMPILE:
-                read.inputs[name] = one._replace(label=f"{one.label}, which a callback reads,")
-        read.include(self._read)
-        self._read = read
-        observer.report(read)
+        alone = contextlib.nullcontext() if is_compile else _lock
+        try:
+            with alone, self.code.running(read, with_compilers=True):
+                return self.function(*args)
+        finally:
+            read.report()
 
 
 def _register(original: Any, name: str, function: Any, override: bool) -> Any:
     short = name.removeprefix(_PREFIX)
-    if short not in _NAMES or short == name or isinstance(function, tvm_ffi.Function):
+    if not (name.startswith((_GENERATORS, *_RULES)) or (short != name and short in _NAMES)):
         return original(name, function, override)
-    callback = function if isinstance(function, _Callback) else None
-    if callback is None and function is not _default(short):
-        if not hooks.is_on("tilelang"):
-            return original(name, function, override)
-        callback = _Callback(short, function, function)
+    is_users = not _is_own(function)
     with _lock:
+        # TileLang calls no rule that it did not have.
+        if is_users and short == name and (earlier := _handle(name)) is not None:
+            if name not in _replaced:
+                _known[earlier.__chandle__()] = earlier, None
+            _replaced.add(name)
+        if isinstance(function, tvm_ffi.Function) or (is_users and not is_on("tilelang")):
+            return original(name, function, override)
+        callback = _Callback(short, function) if is_users else None
         handle = original(name, callback or function, override)
         _known[handle.__chandle__()] = handle, callback
     return handle
 
 
+def _is_own(function: Any) -> bool:
+    """Whether it is a function of TileLang's compiler, which counts with its files."""
+    home = str(getattr(function, "__globals__", {}).get("__name__"))
+    is_plain = type(function) is FunctionType and not function.__closure__
+    return is_plain and home.startswith("tilelang.") and not home.startswith("tilelang.tools")
+
+
+def _handle(name: str) -> Any:
+    return tvm_ffi.get_global_func(name, allow_missing=True)
+
+
 def _default(name: str) -> Any:
-    return getattr(sys.modules["tilelang.cuda.backend"], _PREFIX + name, None)
+    """Up to 0.1.13 this is TVM's handle, and later the Python function."""
+    home = sys.modules.get("tilelang.cuda.backend") or sys.modules["tilelang.engine.lower"]
+    return getattr(home, _PREFIX + name, None)
 
 
 def _current(name: str) -> _Callback | None:
-    """None if there is none, or only TileLang's own."""
-    with _lock:
-        handle = tvm_ffi.get_global_func(_PREFIX + name, allow_missing=True)
-        if handle is None:
-            return None
-        if handle.__chandle__() in _known:
-            return _known[handle.__chandle__()][1]
-        root = registry.function_behind(handle, 3 if name == _COMPILE else 2, _default(name))
-        if root is not None and root is _default(name):
-            _known[handle.__chandle__()] = handle, None
-            return None
-        callback = _Callback(name, handle, root)
-        tvm_ffi.register_global_func(_PREFIX + name, callback, override=True)
-        return callback
+    """None if there is none, or only TileLang's own. Raises Uncacheable."""
+    if (handle := _handle(_PREFIX + name if name in _NAMES else name)) is None:
+        return None
+    if handle.__chandle__() not in _known:
+        raise Uncacheable(
+            f"the callback {name} is not Python code, or was registered before kernelcache.enable()"
+        )
+    return _known[handle.__chandle__()][1]
 
 
-def _names(request: Request) -> tuple[str, ...]:
-    if request.context.module.name == "cpu":
-        return ("c_host_postproc",)
-    if request.backend == "tvm_ffi":
-        return ("cuda_postproc", "c_host_postproc", _COMPILE)
-    return ("cutedsl_postproc" if request.backend == "cutedsl" else "cuda_postproc",)
+def _names(request: Request) -> list[str]:
+    if request.back_end.device == "cpu":
+        names = ["c_host_postproc"]
+    elif request.back_end.name == "tvm_ffi":
+        names = ["cuda_postproc", "c_host_postproc", _COMPILE]
+    else:
+        names = ["cutedsl_postproc" if request.back_end.name == "cutedsl" else "cuda_postproc"]
+    return names + sorted(_replaced)
 
 
 def add(inputs: Inputs, request: Request) -> None:
     """The callbacks that the request would meet now."""
-    for callback in filter(None, map(_current, _names(request))):
-        found, first = callback.scan()
-        inputs.value(f"callback {callback.name}", digest(to_json(first))[:32])
-        inputs.values(found.parts(of_host=False))
+    with _lock:
+        for callback in filter(None, map(_current, _names(request))):
+            callback.code.add(inputs)
 
 
 def references(request: Request) -> dict[str, str | None]:
-    """Raises Unencodable for a callback that cannot be imported by its name."""
-    from kernelcache._model.encoding import reference
-
+    """Raises Uncacheable for a callback that cannot be imported by its name."""
     found: dict[str, str | None] = {}
     for name in _names(request):
         callback = _current(name)
-        root = callback and callback.root
+        root = callback and callback.function
+        if callback and name not in _NAMES:
+            raise Uncacheable(f"the program has replaced {name}")
         if callback and (type(root) is not FunctionType or "<" in root.__qualname__):
-            raise Unencodable(f"the callback {name} is not a function at the top of a module")
-        found[name] = reference(root) if callback else None
+            raise Uncacheable(f"the callback {name} is not a function at the top of a module")
+        if name in _NAMES:
+            found[name] = reference(root) if callback else None
     return found
 
 
 @contextlib.contextmanager
-def registered(name: str, reference: str | None) -> Iterator[None]:
-    """For a block, the callback is the named function, or TileLang's default."""
-    from kernelcache._model.decoding import resolve
+def registered(name: str, place: str | None) -> Iterator[None]:
+    """For a block, the callback is the function at that place, or TileLang's default."""
 
     def put(function: Any) -> None:
         if function is not None:
             tvm_ffi.register_global_func(_PREFIX + name, function, override=True)
-        elif tvm_ffi.get_global_func(_PREFIX + name, allow_missing=True) is not None:
+        elif _handle(_PREFIX + name) is not None:
             tvm_ffi.remove_global_func(_PREFIX + name)
 
-    earlier = tvm_ffi.get_global_func(_PREFIX + name, allow_missing=True)
-    put(resolve(reference) if reference else _default(name))
+    earlier = _handle(_PREFIX + name)
+    put(resolve(place) if place else _default(name))
     try:
         yield
     finally:
         put(earlier)
+
+
+def _leads_to(handle: Any, own: Any) -> bool:
+    """Whether TVM's handle is that of TileLang's own function.
+
+    We call it with no arguments while that function has other code, which tells who called it.
+    A callback of the user's needs arguments, so it does not even start.
+    """
+    if isinstance(own, tvm_ffi.Function):
+        return bool(handle.__chandle__() == own.__chandle__())
+    stand_in = lambda: __import__("sys")._getframe(1).f_code.co_name  # noqa: E731
+    code, own.__code__ = own.__code__, stand_in.__code__
+    try:
+        return bool(handle() == _leads_to.__name__)
+    except Exception:  # from the user's callback
+        return False
+    finally:
+        own.__code__ = code
 
 
 def _new_lock() -> None:
@@ -183,10 +176,13 @@ def _new_lock() -> None:
     _lock = threading.RLock()
 
 
-def install(*, is_pristine: bool) -> None:
-    """`is_pristine` says that TileLang is still being imported, so nobody else has registered."""
-    handle = tvm_ffi.get_global_func(_PREFIX + _COMPILE, allow_missing=True)
-    if is_pristine and handle is not None:
+def install() -> None:
+    handle = _handle(_PREFIX + _COMPILE)
+    if handle is not None and _leads_to(handle, _default(_COMPILE)):
         _known[handle.__chandle__()] = handle, None
-    hooks.wrap(tvm_ffi.core, "_register_global_func", _register)
+    # A native function has a type schema, and a Python function in its place has none.
+    for name in ("cuda", "cuda_without_compile", "cutedsl_without_compile", "c", "c_host"):
+        if _handle(name := f"{_GENERATORS}_{name}") and not tvm_ffi.get_global_func_metadata(name):
+            _replaced.add(name)
+    wrap(tvm_ffi.core, "_register_global_func", _register)
     os.register_at_fork(after_in_child=_new_lock)

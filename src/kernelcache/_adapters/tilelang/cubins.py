@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -16,19 +17,19 @@ from typing import Any
 from tilelang.cache.cuda_binary_cache import CUDABinaryCache
 
 from kernelcache._adapters.tilelang import switches, toolchain
-from kernelcache._engine import hooks
-from kernelcache._host import imports
-from kernelcache._host.settings.config import setting
-from kernelcache._model.key import digest
-from kernelcache._model.patterns import pattern
 from kernelcache.adapter import (
     Artifact,
     Inputs,
     Output,
+    digest,
+    is_on,
+    setting,
+    when_imported,
+    wrap,
 )
 
 _BINARY = "binary"
-_KERNEL = pattern(r"__global__ void (?:__launch_bounds__\([^)]*\) )?(\w+)")
+_KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\([^)]*\) )?(\w+)")
 
 # The inputs of the kernel that is being compiled.
 _around: ContextVar[Inputs | None] = ContextVar("around", default=None)
@@ -44,25 +45,26 @@ def observed(inputs: Inputs) -> Iterator[None]:
 
 
 def install() -> None:
-    hooks.wrap(CUDABinaryCache, "load", _load)
-    hooks.wrap(CUDABinaryCache, "save", _save)
+    wrap(CUDABinaryCache, "load", _load)
+    wrap(CUDABinaryCache, "save", _save)
     for name in ("nvcc", "nvrtc"):
-        imports.when_imported(f"tilelang.contrib.{name}", functools.partial(_hook_compiler, name))
+        hook = functools.partial(_hook_compiler, name)
+        when_imported("tilelang", f"tilelang.contrib.{name}", hook)
 
 
 def _hook_compiler(name: str, module: Any) -> None:
-    hooks.wrap(module, "compile_cuda", functools.partial(_compile, name))
+    wrap(module, "compile_cuda", functools.partial(_compile, name))
 
 
 def _load(original: Any, *args: Any, **kwargs: Any) -> Any:
-    if not hooks.is_on("tilelang"):
+    if not is_on("tilelang"):
         return original(*args, **kwargs)
     _was_asked.set(_around.get() is None)
     return None
 
 
 def _save(original: Any, *args: Any, **kwargs: Any) -> None:
-    if not hooks.is_on("tilelang"):
+    if not is_on("tilelang"):
         original(*args, **kwargs)
 
 

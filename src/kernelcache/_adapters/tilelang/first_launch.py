@@ -9,9 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from kernelcache._adapters.tilelang import switches, toolchain
-from kernelcache._engine import hooks
-from kernelcache._model.key import digest
-from kernelcache._store.local import extract
 from kernelcache.adapter import (
     Artifact,
     Frame,
@@ -19,6 +16,10 @@ from kernelcache.adapter import (
     Output,
     Policy,
     Uncacheable,
+    digest,
+    is_on,
+    step_aside,
+    write_file,
 )
 
 _CUBIN = "binary"
@@ -29,12 +30,12 @@ _GENERATE, _IS_NEEDED, _PATH = "_generate_cubin_if_needed", "_cubin_needs_genera
 def attach(kernel: Any, op: str, text: Callable[[], str]) -> None:
     module = vars(kernel.adapter.pymodule)
     if not {_GENERATE, _IS_NEEDED, _PATH} <= module.keys():
-        hooks.step_aside("tilelang", f"its cutedsl modules have no {_GENERATE}")
+        step_aside("tilelang", f"its cutedsl modules have no {_GENERATE}")
         return
     original, source = module[_GENERATE], kernel.adapter.get_generated_module_source()
 
     def generate(*args: Any) -> None:
-        if hooks.is_on("tilelang"):
+        if is_on("tilelang"):
             switches.cached(_Cubin(op, module, source, lambda: original(*args)), text)
         else:
             original(*args)
@@ -67,7 +68,7 @@ class _Cubin(switches.Compiled[None]):
             out.add(_CUBIN, self._path.read_bytes())
 
     def load(self, artifact: Artifact) -> None:
-        extract.write(str(self._path.parent), self._path.name, artifact[_CUBIN])
+        write_file(self._path, artifact[_CUBIN])
 
 
 def _wants_cutlass_launcher(module: dict[str, Any]) -> bool:

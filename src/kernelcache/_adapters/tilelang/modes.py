@@ -10,13 +10,11 @@ import torch
 from tilelang import tvm
 from tilelang.jit.adapter.libgen import LibraryGenerator
 
-from kernelcache._engine import hooks
-from kernelcache._host.modes import compile_only
-from kernelcache._host.settings.config import settings
+from kernelcache.adapter import is_compile_only, is_on, settings, wrap
 
 
 def _chosen() -> str:
-    return (hooks.is_on("tilelang") and settings().target) or ""
+    return (is_on("tilelang") and settings().target) or ""
 
 
 def _detect_target(original: Any) -> Any:
@@ -36,7 +34,7 @@ def _detect_arch(original: Any) -> Any:
 def _load_library(original: Any, *args: Any, **kwargs: Any) -> Any:
     """The cython back end sets a library up on the GPU at once, which fails without one."""
     library = original(*args, **kwargs)
-    if compile_only.get() and hooks.is_on("tilelang") and not torch.cuda.is_available():
+    if is_compile_only() and is_on("tilelang") and not torch.cuda.is_available():
         library.init = lambda: 0
     return library
 
@@ -61,15 +59,15 @@ def _unwritten_outputs(kernel: Any, args: tuple[Any, ...]) -> Any:
 
 
 def install() -> None:
-    hooks.wrap(sys.modules["tilelang.backend.target"], "auto_detect_target", _detect_target)
-    hooks.wrap(sys.modules["tilelang.cuda.target"], "_detect_torch_cuda_arch", _detect_arch)
-    hooks.wrap(LibraryGenerator, "load_lib", _load_library)
-    is_compile_only, original = compile_only.get, tilelang.JITKernel.__call__
+    wrap(sys.modules["tilelang.backend.target"], "auto_detect_target", _detect_target)
+    wrap(sys.modules["tilelang.cuda.target"], "_detect_torch_cuda_arch", _detect_arch)
+    wrap(LibraryGenerator, "load_lib", _load_library)
+    original = tilelang.JITKernel.__call__
     # In place of TileLang's one line where it is that, since a wrapper would slow every launch.
     is_one_line = original.__code__.co_names == ("torch_function",)
 
     def launch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_compile_only() and hooks.is_on("tilelang"):
+        if is_compile_only() and is_on("tilelang"):
             return _unwritten_outputs(self, args)
         if is_one_line:
             return self.torch_function(*args, **kwargs)

@@ -6,7 +6,6 @@ import concurrent.futures
 import contextlib
 import contextvars
 import inspect
-import multiprocessing
 import sys
 import traceback
 from collections.abc import Callable
@@ -15,19 +14,14 @@ from typing import Any
 import tilelang
 
 from kernelcache._adapters.tilelang import kernels, key, switches
-from kernelcache._adapters.tilelang.kernels import Kernel
-from kernelcache._adapters.tilelang.request import Request, is_supported, resolve
-from kernelcache._engine import hooks
-from kernelcache._engine.inheritance import with_settings
-from kernelcache._host import capacity
-from kernelcache._host.settings import config
-from kernelcache._model.errors import cause
+from kernelcache._adapters.tilelang.request import Request, back_end_for
+from kernelcache.adapter import cause, is_on, override, process_count, settings, with_settings, wrap
 from kernelcache.adapter import missing as missing_entry
 
 
 class _Threads(concurrent.futures.ThreadPoolExecutor):
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if hooks.is_on("tilelang"):  # so that no_compile() and override() reach the task
+        if is_on("tilelang"):  # so that no_compile() and override() reach the task
             return super().submit(contextvars.copy_context().run, function, *args, **kwargs)
         return super().submit(function, *args, **kwargs)
 
@@ -44,7 +38,8 @@ class _Concurrent:
 def install() -> None:
     for name in ("tilelang.jit", "tilelang.autotuner.tuner"):
         vars(sys.modules[name])["concurrent"] = _Concurrent()
-    hooks.wrap(sys.modules["tilelang.jit"], "_par_compile_process", _in_processes)
+    if hasattr(sys.modules["tilelang.jit"], "_par_compile_process"):  # from 0.1.16 on
+        wrap(sys.modules["tilelang.jit"], "_par_compile_process", _in_processes)
 
 
 def _in_processes(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,17 +51,16 @@ def _in_processes(original: Any, *args: Any, **kwargs: Any) -> Any:
     given = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
     funcs, workers = given.pop("funcs"), given["num_workers"]
     is_valid = funcs and not switches.is_off() and (workers is None or workers > 0)
-    if not (hooks.is_on("tilelang") and is_valid):
+    if not (is_on("tilelang") and is_valid):
         return original(*args, **kwargs)
-    context = resolve(given)[1]
-    if not is_supported(context):
+    back_end, _ = back_end_for(given)
+    if not back_end.is_supported:
         return original(*args, **kwargs)
-    given |= {"target": context.target, "target_host": context.target_host}
-    given["execution_backend"] = context.execution_backend.name
+    given |= back_end.keywords()
     missing = _missing(funcs, given)
     failed = _fill(missing, funcs, given) if missing else set()
     wanted = [index for index in range(len(funcs)) if index not in failed]
-    with config.override(recompile=False if missing else None):
+    with override(recompile=False if missing else None):
         found = tilelang.par_compile([funcs[index] for index in wanted], **given)
     by_index = dict(zip(wanted, found, strict=True))
     return [by_index.get(index) for index in range(len(funcs))]
@@ -76,20 +70,22 @@ def _missing(funcs: list[Any], given: dict[str, Any]) -> dict[str, list[int]]:
     """For each entry that a worker could add, which functions want it."""
     policy = switches.policy()
     missing: dict[str, list[int]] = {}
-    if config.settings().on_compile == "error":
+    if settings().on_compile == "error":
         return missing
     for index, func in enumerate(funcs):
-        with contextlib.suppress(Exception):  # the usual path will meet the same error
-            if name := missing_entry(Kernel(Request.of(func, given)), policy):
+        with contextlib.suppress(Exception):  # the threads will meet the same error, and report it
+            if name := missing_entry(kernels.TileLangKernel(Request.of(func, given)), policy):
                 missing.setdefault(name, []).append(index)
     return missing
 
 
 def _fill(missing: dict[str, list[int]], funcs: list[Any], given: dict[str, Any]) -> set[int]:
     """Returns the functions that failed, if errors are to be ignored."""
+    import multiprocessing
+
     failed: set[int] = set()
     pool = concurrent.futures.ProcessPoolExecutor(
-        min(len(missing), given["num_workers"] or capacity.jobs(capacity.PROCESS_BYTES)),
+        min(len(missing), given["num_workers"] or process_count()),
         mp_context=multiprocessing.get_context("spawn"),
     )
     work, folder = with_settings(_work), switches.assigned_folder()

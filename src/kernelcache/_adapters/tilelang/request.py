@@ -3,29 +3,77 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import inspect
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tilelang
 from tilelang import tvm
 from tilelang.transform.pass_config import normalize_pass_configs
 
-from kernelcache._model.errors import Unencodable
-from kernelcache._model.lazy import lazy
+from kernelcache.adapter import Uncacheable, lazy
 
 DEVICE_FLAGS = "tl.device_compile_flags"
-# TileLang's other back ends keep its own cache.
-_SUPPORTED = ("cuda", "cutedsl", "cpu")
+
+
+class BackEnd(NamedTuple):
+    """Where a kernel is to run, as TileLang has resolved it. `cache` is its cache for that."""
+
+    cache: Any
+    name: str
+    target: Any
+    target_host: Any
+    # TileLang's own object for all this, from 0.1.14 on.
+    context: Any = None
+
+    @classmethod
+    def of(cls, cache: Any, context: Any) -> BackEnd:
+        name = str(context.execution_backend.name)
+        return cls(cache, name, context.target, context.target_host, context)
+
+    @property
+    def device(self) -> str:
+        if self.context is not None:
+            return str(self.context.module.name)
+        kind = str(self.target.kind.name)
+        return "cpu" if kind in ("c", "llvm") else kind
+
+    @property
+    def is_supported(self) -> bool:
+        """TileLang's other back ends keep its own cache."""
+        return self.device in ("cuda", "cutedsl", "cpu")
+
+    def keywords(self) -> dict[str, Any]:
+        """For `tilelang.compile`."""
+        targets = {"target": self.target, "target_host": self.target_host}
+        return targets | {"execution_backend": self.name}
+
+    def own_keywords(self) -> dict[str, Any]:
+        """For the methods of TileLang's cache."""
+        return self.keywords() if self.context is None else {"backend_context": self.context}
+
+
+def back_end_for(given: Mapping[str, Any]) -> tuple[BackEnd, bool]:
+    """The back end and the verbosity that follow from the keywords of `tilelang.compile`."""
+    ask = tilelang.cache._resolve_cache_dispatch
+    cache, *found, verbose = ask(*map(given.get, _parameters(ask)))
+    if len(found) == 1:
+        return BackEnd.of(cache, *found), verbose
+    (target, name), host = found, given.get("target_host")
+    return BackEnd(cache, name, target, host and tvm.target.Target(host)), verbose
+
+
+@functools.cache
+def _parameters(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters)
 
 
 @dataclasses.dataclass
 class Request:
-    """`cache` is TileLang's cache for the back end, and `context` holds the resolved targets."""
-
-    cache: Any
-    context: Any
+    back_end: BackEnd
     func: Any
     out_idx: Any
     pass_configs: dict[str, Any]
@@ -34,18 +82,15 @@ class Request:
 
     @classmethod
     def of(cls, func: Any, given: Mapping[str, Any]) -> Request:
-        """From the keywords of `tilelang.compile`."""
-        merge = sys.modules["tilelang.jit"]._merge_func_compile_args
-        out_idx, configs, compile_flags = merge(
-            func, *map(given.get, ("out_idx", "pass_configs", "compile_flags"))
-        )
-        cache, context, verbose = resolve(given)
-        configs = normalize_pass_configs(configs)
-        return cls(cache, context, func, out_idx, configs, compile_flags, verbose)
+        """From the keywords of `tilelang.compile`.
 
-    @property
-    def backend(self) -> str:
-        return str(self.context.execution_backend.name)
+        Before 0.1.16, options in the function's attributes count only as a part of its code.
+        """
+        options = [given.get(name) for name in ("out_idx", "pass_configs", "compile_flags")]
+        merge = getattr(sys.modules["tilelang.jit"], "_merge_func_compile_args", None)
+        out_idx, configs, compile_flags = merge(func, *options) if merge else options
+        back_end, verbose = back_end_for(given)
+        return cls(back_end, func, out_idx, normalize_pass_configs(configs), compile_flags, verbose)
 
     @lazy
     def symbol(self) -> str:
@@ -79,25 +124,11 @@ class Request:
         return tilelang.JITKernel(
             self.func,
             out_idx=self.out_idx,
-            execution_backend=self.backend,
-            target=self.context.target,
-            target_host=self.context.target_host,
             verbose=self.verbose,
             pass_configs=self.pass_configs,
             compile_flags=self.compile_flags,
-            backend_context=self.context,
+            **self.back_end.keywords() | self.back_end.own_keywords(),
         )
-
-
-def is_supported(context: Any) -> bool:
-    return context.module.name in _SUPPORTED
-
-
-def resolve(given: Mapping[str, Any]) -> tuple[Any, Any, bool]:
-    """TileLang's cache, context and verbosity for these keywords."""
-    names = ("target", "target_host", "execution_backend", "verbose")
-    cache, context, verbose = tilelang.cache._resolve_cache_dispatch(*map(given.get, names))
-    return cache, context, verbose
 
 
 def plain(value: Any) -> Any:
@@ -112,7 +143,7 @@ def plain(value: Any) -> Any:
         return {plain(name): plain(item) for name, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, bytes):
         return [plain(item) for item in value]
-    raise Unencodable(f"an option holds a {type(value).__name__}")
+    raise Uncacheable(f"an option holds a {type(value).__name__}")
 
 
 def listed(compile_flags: Any) -> list[str]:

@@ -12,14 +12,11 @@ import tilelang
 
 from kernelcache import adapter
 from kernelcache._adapters.tilelang import toolchain
-from kernelcache._host.settings.config import settings
-from kernelcache._model.errors import CompileForbidden
-from kernelcache._model.patterns import pattern
-from kernelcache.adapter import Compile, Frame, Policy, Uncacheable
+from kernelcache.adapter import Compile, CompileForbidden, Frame, Policy, Uncacheable, settings
 
 _T = TypeVar("_T")
-_FROM_COMPILER = pattern(r"compil\w+ (?:kernel )?(?:error|failed)", re.IGNORECASE)
-_DIAGNOSTIC = pattern(r"(?:\(\d+\)|:\d+): error:|^ptxas.* error +:", re.MULTILINE)
+_FROM_COMPILER = re.compile(r"compil\w+ (?:kernel )?(?:error|failed)", re.IGNORECASE)
+_DIAGNOSTIC = re.compile(r"(?:\(\d+\)|:\d+): error:|^ptxas.* error +:", re.MULTILINE)
 
 # Where a caller that swallows its compiles' errors, as the autotuner does, hears of these.
 forbidden: ContextVar[list[CompileForbidden] | None] = ContextVar("forbidden", default=None)

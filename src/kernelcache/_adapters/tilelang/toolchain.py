@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 from collections.abc import Collection, Iterable
 
@@ -11,14 +12,8 @@ import tilelang
 from tilelang import tvm
 from tilelang.contrib import cc
 
-from kernelcache._host import environment
-from kernelcache._inputs import files
-from kernelcache._inputs.files import digests, executables, packages, roots
-from kernelcache._inputs.programs import flags
-from kernelcache._model.patterns import pattern
-from kernelcache.adapter import (
-    Inputs,
-)
+from kernelcache._adapters.patches import Patches
+from kernelcache.adapter import Inputs, digest, snapshot
 
 NAME = "tilelang"
 # The module, which the package hides behind an object of the same name.
@@ -34,13 +29,23 @@ _NOT_COMPILER = {
 }
 _OF_TVM = ("tirx/transform", "s_tir/transform", "contrib/cc.py", "runtime/module.py")
 # These do not change the code, or count by what they come to. Any other with a prefix counts.
-_HARMLESS = pattern(
+_HARMLESS = re.compile(
     r"TL_(CUTLASS_PATH|TEMPLATE_PATH|LOWER_TRACE\w*|PERF_\w+|IKET_OUTPUT_DIR)"
     r"|TILELANG_(CACHE_DIR|TMP_DIR|DISABLE_CACHE|KERNEL_CACHE_USE_LIB_STAMP|PRINT_ON_COMPILATION"
     r"|CLEANUP_TEMP_FILES|JIT_DIAGNOSTICS|COMPILE_TIMEOUT_SECONDS|PASS_DIFF\w*|PASS_PROFILE\w*"
     r"|AUTO_TUNING_\w+|DEFAULT_TARGET|EXECUTION_BACKEND|VERBOSE|LAYOUT_COST_MODEL|ENABLE_IR_SPAN"
     r"|EMIT_LINE_DIRECTIVES|CUTEDSL_HOST_LAUNCHER|CUTEDSL_REQUIRE_\w+)"
 )
+# What launches, tunes or stores kernels, or serves other vendors. Any other monkeypatch counts.
+_AROUND_THE_COMPILER = (
+    r"tilelang\.(?:ascend|metal|rocm|webgpu|pto\w*)\b"
+    r"|tilelang\.(?:autotuner|cache|carver|profiler|testing|tools|env)\b"
+    r"|tvm(?!\.(?:(?:tirx|s_tir)\.transform|contrib\.cc)\b)"
+    r"|tilelang\.jit(?:\.(?!adapter|kernel)|$)|.*\.JITKernel\.(?!_compile_and_create_adapter)"
+    r"|tilelang\.(?:compile|par_compile|jit|autotune|JITKernel|Profiler|logger)$"
+)
+
+patches = Patches([NAME, "tvm"], lambda name: not re.match(_AROUND_THE_COMPILER, name))
 
 
 @functools.cache
@@ -51,32 +56,37 @@ def compiler() -> str:
 
 def on_disk() -> str:
     """Raises Uncacheable if its files have changed since."""
-    folder = os.path.dirname(tilelang.__file__)
-    native = {tilelang._LIB_PATH, str(sys.modules["tvm_ffi.core"].__file__)}
+    ffi = str(sys.modules["tvm_ffi.core"].__file__)
+    native = {tilelang._LIB_PATH, ffi}
     places = [*_paths.TL_LIBS, *(tilelang.env.TVM_LIBRARY_PATH or "").split(os.pathsep)]
-    for place in {*places, f"{packages.location('tvm_ffi')}/lib"}:
-        native |= {f"{place}/{name}" for name in files.names_in(place) if name.startswith("libtvm")}
+    for place in {*places, f"{os.path.dirname(ffi)}/lib"}:
+        native |= {path for path in _inside(place) if os.path.basename(path).startswith("libtvm")}
     extra = sorted(native, key=os.path.basename)
     for name in _OF_TVM:
-        path = f"{os.path.dirname(tvm.__file__)}/{name}"
-        extra += [path, *(f"{path}/{inner}" for inner in files.names_in(path))]
-    content = packages.installed_digest(NAME, folder, _NOT_COMPILER.__contains__, extra)
-    return f"{tilelang.__version__} #{content[:16]}"
+        inner = f"{os.path.dirname(tvm.__file__)}/{name}"
+        extra += [inner, *_inside(inner)]
+    state = Inputs().package(NAME, skip=_NOT_COMPILER.__contains__, extra=extra)
+    return f"{tilelang.__version__} {state.split()[-1]}"
+
+
+def _inside(folder: str) -> list[str]:
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return [f"{folder}/{name}" for name in sorted(names) if name != "__pycache__"]
 
 
 def add(inputs: Inputs, compilers: Collection[str], given: Iterable[str]) -> None:
     """`compilers` are some of "nvcc", "nvrtc" and "c++". Their headers show in the compile."""
-    # The working folder comes first, since a recording's paths count from there.
-    now, project = environment.snapshot(), {"cwd": os.getcwd()} | roots.of_project(())
-    text = flags.with_paths("\n".join(given), lambda p: roots.portable(os.path.abspath(p), project))
+    now, text = snapshot(), "\n".join(given)
+    text = text and inputs.with_paths(text, inputs.portable)
     inputs.value("flags", text, shown=text.replace("\n", " ") or "none")
     inputs.value("compiler tilelang", compiler())
     inputs.value("headers of TileLang", _templates(compilers != {"c++"}))
+    patches.add(inputs)
     for name in now:
         if name.startswith(("TILELANG_", "TL_")) and now[name] and not _HARMLESS.fullmatch(name):
             inputs.variable(name)
     if "nvrtc" in compilers:
-        inputs.value("compiler nvrtc", executables.nvrtc() or _nvrtc_version())
+        inputs.value("compiler nvrtc", Inputs().nvrtc() or _nvrtc_version())
     if "nvcc" in compilers:
         inputs.program(f"{CUDA_HOME}/bin/nvcc")
     if compilers != {"nvrtc"}:
@@ -87,16 +97,11 @@ def add(inputs: Inputs, compilers: Collection[str], given: Iterable[str]) -> Non
 
 
 def _templates(is_cuda: bool) -> str:
-    def ask() -> tuple[str, list[str]]:
-        listing = digests.listing_of([f"{CUTLASS}/cutlass/version.h"] * is_cuda)
-        for name in ("cuda",) if is_cuda else ("cpp", "cpu"):
-            folder = f"{TEMPLATES}/tl_templates/{name}"
-            if os.path.isdir(folder):
-                listing += [(inner, f"{folder}/{inner}", at) for inner, at in files.below(folder)]
-        paths = [path for _, path, _ in listing]
-        return digests.of_listing(listing)[:32], [*paths, *{*map(os.path.dirname, paths)}]
-
-    return files.while_unchanged(is_cuda, ask)
+    found = Inputs()
+    states = [found.file(f"{CUTLASS}/cutlass/version.h")] if is_cuda else []
+    for name in ("cuda",) if is_cuda else ("cpp", "cpu"):
+        states.append(found.tree(f"{TEMPLATES}/tl_templates/{name}"))
+    return digest(states)[:32]
 
 
 def _nvrtc_version() -> str:

@@ -13,30 +13,33 @@ import tilelang
 from tilelang.autotuner.param import AutotuneResult
 
 from kernelcache._adapters.tilelang import switches, toolchain, trials, waits
-from kernelcache._adapters.tilelang.key import key_of, traced
+from kernelcache._adapters.tilelang.key import as_json, key_of, traced
 from kernelcache._adapters.tilelang.request import Request, plain
-from kernelcache._engine import hooks
-from kernelcache._engine.workers import pool
-from kernelcache._host.modes import is_compile_only
-from kernelcache._host.settings.config import settings
-from kernelcache._inputs.python.reachable import PythonInputs
-from kernelcache._model.encoding import module_name
-from kernelcache._model.errors import CompileForbidden, Unencodable
-from kernelcache._model.key import ARGUMENT, Key, digest, to_json
-from kernelcache._model.lazy import lazy
 from kernelcache.adapter import (
+    ARGUMENT,
     FULL,
     NOT_KNOWN,
     Artifact,
     Candidate,
     Compile,
+    CompileForbidden,
     Inputs,
     Output,
+    PythonInputs,
     Table,
     Trial,
     Tuner,
+    Uncacheable,
     cached,
+    digest,
+    is_compile_only,
+    is_on,
+    lazy,
+    pool,
+    reference,
+    settings,
     tune,
+    wrap,
 )
 
 _tuner = sys.modules["tilelang.autotuner.tuner"]
@@ -49,25 +52,44 @@ _PROGRAMS = ("ref_prog", "supply_prog", "manual_check_prog")
 
 def install() -> None:
     trials.install()
-    hooks.wrap(_tuner.AutoTuner, "run", _run)
-    hooks.wrap(_tuner.AutoTuner, "generate_cache_key", _no_key)
-    hooks.wrap(_tuner.AutoTuneImpl, "__call__", _call)
+    wrap(_tuner.AutoTuner, "run", _run)
+    wrap(_tuner.AutoTuner, "generate_cache_key", _no_key)
+    for name in ("_load_result_from_disk", "_save_result_to_disk"):
+        wrap(_tuner.AutoTuner, name, _unless_ours)
+    wrap(_tuner.AutoTuneImpl, "__call__", _call)
 
 
 def _is_ours(tuner: Any) -> bool:
-    if not hooks.is_on("tilelang"):
+    if not is_on("tilelang"):
         return False
     kind = getattr(getattr(tuner.compile_args.target, "kind", None), "name", None)
     return kind in (None, "cuda", "c", "llvm")
 
 
+class _UnusedKey:
+    """A key that finds nothing in TileLang's memory, and for which it touches no pickle."""
+
+
 def _no_key(original: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    """Without a key, TileLang neither reads its pickles nor writes any."""
-    return None if _is_ours(tuner) else original(tuner, *args, **kwargs)
+    if not _is_ours(tuner):
+        return original(tuner, *args, **kwargs)
+    vars(tuner)["_kernelcache_key"] = key = _UnusedKey()
+    return key
+
+
+def _unless_ours(original: Any, tuner: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
+    return None if type(key) is _UnusedKey else original(tuner, key, *args, **kwargs)
+
+
+def _past_its_cache(original: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(tuner, *args, **kwargs)
+    finally:
+        tuner._memory_cache.pop(vars(tuner).pop("_kernelcache_key", None), None)
 
 
 def _call(original: Any, decorated: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not (is_compile_only() and hooks.is_on("tilelang")):
+    if not (is_compile_only() and is_on("tilelang")):
         return original(decorated, *args, **kwargs)
     known = set(decorated._tuner_cache)
     try:
@@ -85,10 +107,11 @@ def _run(original: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     if callable(tuner.configs) and tuner._kernel_parameters:
         positional, named = tuner._kernel_parameters
         tuner.configs = tuner.configs(*positional, **dict(named))
+    run = functools.partial(_past_its_cache, original, tuner)
     if not _will_tune(tuner):
-        return original(tuner, *args, **kwargs)
+        return run(*args, **kwargs)
     given = dict(list(bound.arguments.items())[1:])
-    return _Tuning(tuner, given, functools.partial(original, tuner)).winner()
+    return _Tuning(tuner, given, run).winner()
 
 
 def _will_tune(tuner: Any) -> bool:
@@ -98,7 +121,7 @@ def _will_tune(tuner: Any) -> bool:
     positional, named = tuner._kernel_parameters or ((), ())
     parameters = list(inspect.signature(tuner.fn).parameters)
     given = {*parameters[: len(positional)], *dict(named)}
-    known = {*parameters, "pass_configs"}
+    known = {*parameters, *["pass_configs"] * bool(trials.PASS_CONFIGS)}
     return all(
         isinstance(config, dict) and config.keys() <= known for config in tuner.configs
     ) and (given.isdisjoint(tuner.configs[0]))
@@ -109,7 +132,7 @@ class _Tuning(Tuner[Any]):
         self._tuner, self._given, self._run = tuner, given, run
         self._compile, self._trace = tuner._ensure_jit_functions()
         self._function = function = getattr(tuner.fn, "orig_func", tuner.fn)
-        self.name = f"{module_name(function.__module__)}.{function.__name__}"
+        self.name = f"{reference(function).partition(':')[0]}.{function.__name__}"
         self.dsl, self.settings = toolchain.NAME, switches.policy().settings
         self.is_off = switches.is_off() or tilelang.env.is_autotune_cache_disabled()
         self._configs, self.memory = tuner.configs, tuner._memory_cache
@@ -117,25 +140,26 @@ class _Tuning(Tuner[Any]):
 
     def winner(self) -> Any:
         result = tune(self)
-        if not self.tuning.has_tuned and result.latency is not None:
+        if self._given.get("on_trial") and not self.tuning.has_tuned and result.latency is not None:
             _tuner.TrialReporter(self._given["on_trial"], _tuner.logger).emit("cache_hit")
         return result
 
     def _keywords(self, index: int) -> dict[str, Any]:
         return trials.keywords_of(self._configs[index])
 
-    def _key_of(self, index: int) -> Key:
-        configs = self._configs[index].get("pass_configs")
-        options = self._tuner._merge_pass_configs_into_compile_args(configs)
+    def _key_of(self, index: int) -> Any:
+        options = self._tuner.compile_args
+        if configs := self._configs[index].get("pass_configs"):
+            options = self._tuner._merge_pass_configs_into_compile_args(configs)
         return key_of(Request.of(self._trace(**self._keywords(index)), vars(options)))
 
     @lazy
-    def _first(self) -> Key:
+    def _first(self) -> Any:
         return self._key_of(0)
 
     def key(self, inputs: Inputs) -> None:
         """The first candidate brings the target and the toolchain for all."""
-        first, configs = self._first, digest(to_json(list(map(_shown, self._configs))))[:32]
+        first, configs = self._first, digest(list(map(_shown, self._configs)))[:32]
         inputs.values(first.readable() | {"traced kernel": first.address.digest})
         self._add_measuring(inputs)
         inputs.value("list of configurations", configs)
@@ -160,7 +184,7 @@ class _Tuning(Tuner[Any]):
         inputs.value("way of measuring", digest(str([profile, measuring]))[:32])
 
     def listed(self) -> list[tuple[str, str]]:
-        shown = [to_json(_shown(config)) for config in self._configs]
+        shown = [as_json(_shown(config)) for config in self._configs]
         codes = [code for code, _ in self._traces]
         return [(digest(code + text)[:32], text) for code, text in zip(codes, shown, strict=True)]
 
@@ -171,7 +195,7 @@ class _Tuning(Tuner[Any]):
         for index in range(self.count):
             try:
                 func = self._trace(**self._keywords(index))
-            except Exception:  # the tuner passes over such a candidate
+            except Exception:  # the user's error, for which the tuner passes over the candidate
                 found.append(("", ""))
             else:
                 found.append((traced(func), waits.why_may_wait(func)))
@@ -179,11 +203,11 @@ class _Tuning(Tuner[Any]):
 
     def _trace_all(self) -> str:
         vars(self).pop("_traces", None)  # what the traces read may be under observation now
-        return digest(to_json([code for code, _ in self._traces]))[:32]
+        return digest([code for code, _ in self._traces])[:32]
 
     def has_hooks(self) -> bool:
         programs = (getattr(self._tuner.profile_args, name) for name in _PROGRAMS)
-        return any(hook is not None for hook in (*programs, self._given["on_trial"]))
+        return any(hook is not None for hook in (*programs, self._given.get("on_trial")))
 
     def may_wait(self) -> str:
         if not self.tuning.has_key:
@@ -198,14 +222,14 @@ class _Tuning(Tuner[Any]):
             return self._trace_all()
         roots = {"kernel": self._function, "call": [str(self._tuner._kernel_parameters), known]}
         found = PythonInputs(roots)
-        if found.scan.uncacheable:
+        if found.uncacheable:
             return self._trace_all()
         candidates = _Candidates(f"candidates of {self.name}", found, self._trace_all)
         return cached(candidates, switches.policy(work="trace", wait=False, report=False))
 
     def measure(self, indices: list[int]) -> tuple[Any, dict[int, Candidate], int | None]:
         runs = trials.Trials(self._tuner, self._given, self._run)
-        is_own = _USUAL.items() <= self._given.items() and not self.has_hooks()
+        is_own = _USUAL.items() <= (_USUAL | self._given).items() and not self.has_hooks()
         is_long = is_own and len(indices) >= _FEWEST_TO_SHORTEN
         may_shorten = is_long and (self.tuning.is_shared or not self.may_wait())
         found = self.tuning.time(indices, runs.time, may_shorten=may_shorten)
@@ -275,7 +299,7 @@ def _shown(config: dict[str, Any]) -> dict[str, Any]:
     for name, value in config.items():
         try:
             shown[name] = plain(value)
-        except Unencodable:
+        except Uncacheable:
             shown[name] = type(value).__name__
     return shown
 

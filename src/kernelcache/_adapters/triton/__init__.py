@@ -7,8 +7,7 @@ import inspect
 from types import ModuleType
 from typing import Any
 
-from kernelcache._engine import hooks
-from kernelcache._model.errors import Unsupported
+from kernelcache.adapter import Unsupported, is_on, require, wrap
 
 _COMPILE_USES = {"get_cache_key", "get_cache_manager", "get_group", "put_group", "CompiledKernel"}
 
@@ -17,9 +16,9 @@ def check(triton: ModuleType) -> None:
     """Raises Unsupported unless Triton has every private name that we need."""
     from kernelcache._adapters import autotuner as tuners
 
-    compiler = hooks.require(triton, "compiler.compiler")
+    compiler = require(triton, "compiler.compiler")
     for function, used in (("compile", _COMPILE_USES), ("CompiledKernel.__init__", {"Path"})):
-        code = inspect.unwrap(hooks.require(compiler, function)).__code__
+        code = inspect.unwrap(require(compiler, function)).__code__
         codes = [code, *filter(inspect.iscode, code.co_consts)]
         if not used <= {name for code in codes for name in code.co_names}:
             raise Unsupported(f"its {function} has changed")
@@ -32,17 +31,13 @@ def check(triton: ModuleType) -> None:
         *("runtime.jit.get_cache_key", "runtime._async_compile.active_mode"),
         *("_C.libtriton.get_cache_invalidating_env_vars", "AsyncCompileMode.submit"),
     ):
-        hooks.require(triton, path)
-    for owner, name in (
-        (triton.runtime.driver, "_active"),
-        (triton.knobs.runtime, "add_stages_inspection_hook"),
-    ):
-        if not hasattr(owner, name):
-            raise Unsupported(f"it has no {name}")
+        require(triton, path)
+    if not hasattr(triton.runtime.driver, "_active"):
+        raise Unsupported("its driver has no _active")
     shared = inspect.unwrap(triton.JITFunction._do_compile).__code__.co_cellvars
     if not {"src", "target", "options"} <= set(shared):
         raise Unsupported("its JITFunction._do_compile has changed")
-    tuners.check(hooks.require(triton, "runtime.Autotuner"), "run")
+    tuners.check(require(triton, "runtime.Autotuner"), "run")
 
 
 @functools.cache
@@ -54,7 +49,6 @@ def install(triton: ModuleType) -> None:
         inductor,
         kernels,
         launches,
-        parallel,
         stubs,
     )
 
@@ -62,7 +56,6 @@ def install(triton: ModuleType) -> None:
     stubs.install()
     driver.install()
     launches.install()
-    parallel.install()
     tuners.install(triton.runtime.Autotuner, autotune.TritonTimings)
     _remember_key(triton.runtime)
     inductor.install()
@@ -71,10 +64,10 @@ def install(triton: ModuleType) -> None:
 def _remember_key(runtime: Any) -> None:
     from kernelcache._adapters.triton.toolchain import tritons_own_key
 
-    hooks.wrap(
+    wrap(
         runtime.cache,
         "triton_key",
-        lambda original: tritons_own_key(original) if hooks.is_on("triton") else original(),
+        lambda original: tritons_own_key(original) if is_on("triton") else original(),
     )
     runtime.autotuner.triton_key = runtime.cache.triton_key
     runtime.cache.triton_key.cache_clear = tritons_own_key.cache_clear

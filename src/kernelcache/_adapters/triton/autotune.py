@@ -13,16 +13,19 @@ import triton
 from triton.runtime import _async_compile, autotuner, jit
 
 from kernelcache._adapters.autotuner import Timings
-from kernelcache._adapters.triton import errors, launchers, parallel, toolchain, waits
+from kernelcache._adapters.triton import errors, launchers, toolchain
 from kernelcache._adapters.triton.key import add_reached
 from kernelcache._adapters.triton.scan import LINE, KernelScan, name_of
-from kernelcache._model.errors import Uncacheable
-from kernelcache._model.key import digest, to_json
 from kernelcache.adapter import (
     FULL,
     NOT_KNOWN,
+    CompileForbidden,
     Inputs,
     Trial,
+    Uncacheable,
+    cause,
+    digest,
+    warn_once,
 )
 
 # Milliseconds, as `triton.testing.do_bench` has them by default.
@@ -70,7 +73,7 @@ class TritonTimings(Timings):
             scan.describe(f"configuration {index}", sorted(config.all_kwargs().items()))
             for index, config in enumerate(self.configs)
         ]
-        inputs.value("list of configurations", digest(to_json(configs))[:32])
+        inputs.value("list of configurations", digest(configs)[:32])
         self._add_code(inputs, scan)
 
     def loose_key(self, inputs: Inputs) -> None:
@@ -86,7 +89,7 @@ class TritonTimings(Timings):
         def identity(config: Any) -> str:
             scan = KernelScan()
             text = scan.describe("configuration", sorted(config.all_kwargs().items()))
-            return digest(to_json([text, _reached(scan)]))[:32]
+            return digest([text, _reached(scan)])[:32]
 
         return [(identity(config), str(config)) for config in self.configs]
 
@@ -124,6 +127,8 @@ class TritonTimings(Timings):
         return not any(isinstance(one, autotuner.Autotuner) for one in _layers(self.tuner.fn))
 
     def compile(self, indices: list[int], *, all_of_them: bool = False) -> None:
+        from kernelcache._adapters.triton import parallel
+
         is_users_pool = _async_compile.active_mode.get() is not None
         if all_of_them or (self._can_bind() and not is_users_pool):
             found = parallel.compile_all(
@@ -133,6 +138,11 @@ class TritonTimings(Timings):
                 is_fatal=lambda error: not (all_of_them or isinstance(error, errors.PASSED_OVER)),
             )
             self._kernels = dict(zip(indices, found, strict=True))
+        # Compile-only mode goes on after an error that would end a real tuning, but not in silence.
+        for error in [trial.error for trial in self.trials] if all_of_them else ():
+            if not isinstance(error, (*errors.PASSED_OVER, CompileForbidden, type(None))):
+                text = f"a candidate of {self.name} did not compile ({cause(error)})."
+                warn_once(("candidate", self.name), text)
 
     def check_winner(self, index: int) -> None:
         if self._can_bind():
@@ -142,7 +152,7 @@ class TritonTimings(Timings):
             if kernel is not None:
                 launchers.load(kernel)
                 # Triton makes a constant of an argument that is 1, which no key of ours shows.
-                if not self.tuning.is_shared and (why := waits.why_may_wait(kernel)):
+                if not self.tuning.is_shared and (why := _why_may_wait(kernel)):
                     raise RuntimeError(f"it may wait for another rank: {why}")
 
     def after_choice(self, config: Any) -> None:
@@ -204,9 +214,15 @@ class TritonTimings(Timings):
             trial = self.trials[index]
             if kernel is None and not (trial.error and trial.is_own):
                 return NOT_KNOWN
-            if kernel is not None and (why := waits.why_may_wait(kernel)):
+            if kernel is not None and (why := _why_may_wait(kernel)):
                 return why
         return "" if self._kernels else NOT_KNOWN
+
+
+def _why_may_wait(kernel: Any) -> str:
+    from kernelcache._adapters.triton import waits
+
+    return waits.why_may_wait(kernel)
 
 
 def _reached(scan: KernelScan) -> dict[str, str]:

@@ -8,10 +8,7 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kernelcache._engine import hooks
-from kernelcache._host import target
-from kernelcache._host.modes import compile_only
-from kernelcache._host.settings import config
+from kernelcache.adapter import is_compile_only, is_on, on_change, settings, target
 
 
 class _TargetDriver:
@@ -33,7 +30,7 @@ class _TargetDriver:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if self._has_gpu and not (name in self._answers and compile_only.get()):
+        if self._has_gpu and not (name in self._answers and is_compile_only()):
             return getattr(self.displaced or triton.runtime.driver.default, name)
         if name not in self._answers:
             raise AttributeError(
@@ -60,7 +57,7 @@ def _present() -> set[str]:
 
 def _follow_target() -> None:
     drivers = triton.runtime.driver
-    arch = config.settings().target if hooks.is_on("triton") else None
+    arch = settings().target if is_on("triton") else None
     active = drivers._active
     if isinstance(active, _TargetDriver):
         if active.arch == arch:
@@ -71,5 +68,5 @@ def _follow_target() -> None:
 
 
 def install() -> None:
-    config.on_change.append(_follow_target)
+    on_change.append(_follow_target)
     _follow_target()

@@ -7,11 +7,9 @@ import re
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from kernelcache._model.patterns import pattern
-
 PASSED_OVER = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 # ptxas ends with the same status when the disk is full, and Triton raises the same for a kill.
-_OWN_TO_PTXAS = pattern(
+_OWN_TO_PTXAS = re.compile(
     r"^ptxas\b.*(?:\berror\s+:|line \d+; fatal|fatal\s+:.*(?:regist|too much|unresolved))",
     re.MULTILINE | re.IGNORECASE,
 )

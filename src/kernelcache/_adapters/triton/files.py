@@ -8,20 +8,15 @@ from __future__ import annotations
 
 import base64
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from triton import knobs
 
+from kernelcache import adapter
 from kernelcache._adapters.triton import packing, toolchain
-from kernelcache._host.messages import warn_once
-from kernelcache._host.settings.config import settings
-from kernelcache._model.errors import cause
-from kernelcache._store.local import extract
-from kernelcache.adapter import (
-    Artifact,
-    Output,
-)
+from kernelcache.adapter import Artifact, Output, cause, settings, warn_once
 
 # What a launch needs. The other files are the stages that `kernel.asm` shows.
 LAUNCHED = (".cubin", ".hsaco", ".json")
@@ -53,12 +48,12 @@ class Files:
 
     @classmethod
     def of(cls, artifact: Artifact) -> Files:
-        """Raises BadEntry."""
+        """Raises ValueError."""
         return cls(packing.unpacked(artifact[packing.PAYLOAD], artifact.meta["files"]))
 
     def store_in(self, out: Output) -> None:
         # One stream, since each stage repeats much of the one before.
-        out.add(packing.PAYLOAD, packing.deflate(b"".join(self.held.values())))
+        out.add(packing.PAYLOAD, zlib.compress(b"".join(self.held.values())))
         out.meta["files"] = [[name, len(content)] for name, content in self.held.items()]
         out.codec = toolchain.NAME
 
@@ -91,7 +86,7 @@ class Files:
 
 def unpack(root: str, folder: str, files: Mapping[str, bytes]) -> None:
     try:
-        extract.unpack(root, folder, files, settings())
+        adapter.unpack(root, folder, files, settings())
     except OSError as error:
         warn_once(
             ("unpack", root),

@@ -9,11 +9,15 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache._adapters.triton import inductor_bundles
-from kernelcache._engine import activation, hooks
-from kernelcache._engine.inheritance import with_settings
-from kernelcache._host import imports
-from kernelcache._host.settings import config
-from kernelcache.adapter import InWorker
+from kernelcache.adapter import (
+    InWorker,
+    for_children,
+    is_on,
+    require,
+    when_imported,
+    with_settings,
+    wrap,
+)
 
 _has_enabled_workers = False
 
@@ -24,36 +28,35 @@ def install() -> None:
         ("torch._inductor.async_compile", _hook_jobs),
         ("torch._inductor.triton_bundler", inductor_bundles.install),
     ):
-        guarded = functools.partial(hooks.guarded, "Inductor", hook)
         if name in sys.modules and getattr(sys.modules[name].__spec__, "_initializing", False):
-            _when_complete(name, guarded)
+            # It is importing Triton right now. Each graph's compile imports this other module.
+            after = "torch._inductor.graph"
         else:
-            imports.when_imported(name, guarded)
+            after = name
+        when_imported("inductor", after, functools.partial(_call, hook, name))
 
 
-def _when_complete(name: str, hook: Callable[[ModuleType], None]) -> None:
-    """For a module that is importing Triton right now. Each graph's compile imports the other."""
-    imports.when_imported("torch._inductor.graph", lambda _: hook(sys.modules[name]))
+def _call(hook: Callable[[ModuleType], None], name: str, _: ModuleType) -> None:
+    hook(sys.modules[name])
 
 
 def _hook_pool(pool: ModuleType) -> None:
-    hooks.require(pool, "python_subprocess_env")
-    hooks.wrap(pool, "python_subprocess_env", _pool_environment)
+    require(pool, "python_subprocess_env")
+    wrap(pool, "python_subprocess_env", _pool_environment)
 
 
 def _pool_environment(original: Any) -> dict[str, str]:
     """Inductor replaces PYTHONPATH, which is how `kernelcache run` reaches other processes."""
     global _has_enabled_workers
     variables: dict[str, str] = original()
-    if hooks.is_on("triton"):
+    if is_on("triton"):
         _has_enabled_workers = True
-        paths = filter(None, (activation.SITE, variables.get("PYTHONPATH")))
-        variables |= config.as_variables(leave_out=["target"]) | {"PYTHONPATH": ":".join(paths)}
+        variables = for_children(variables, "target")
     return variables
 
 
 def _hook_jobs(module: Any) -> None:
-    module._worker_compile_triton = _WorkerFunction(hooks.require(module, "_worker_compile_triton"))
+    module._worker_compile_triton = _WorkerFunction(require(module, "_worker_compile_triton"))
 
 
 class _WorkerFunction:
@@ -70,7 +73,7 @@ class _WorkerFunction:
 
     def __reduce__(self) -> tuple[Any, ...]:
         global _has_enabled_workers
-        _has_enabled_workers |= hooks.is_on("triton")
+        _has_enabled_workers |= is_on("triton")
         # Inductor names its own target, and a worker tunes nothing.
         if _has_enabled_workers:
             job = functools.partial(_for_a_graph, self._function)

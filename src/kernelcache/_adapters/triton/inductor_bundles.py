@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from kernelcache._adapters.triton import files
-from kernelcache._engine import hooks
+from kernelcache.adapter import is_on, require, tolerated
 
 
 def install(module: Any) -> None:
-    hooks.require(module, "triton_cache_dir")
-    emit = hooks.require(module, "TritonBundler.read_and_emit", ("bundle",))
+    require(module, "triton_cache_dir")
+    emit = require(module, "TritonBundler.read_and_emit", ("bundle",))
 
     def read_and_emit(bundle: Any) -> Any:
-        if hooks.is_on("triton"):
-            hooks.guarded("Inductor", functools.partial(_repair, bundle), module)
+        if is_on("triton"):
+            with tolerated("repair the binaries in Inductor's folder"):
+                _repair(bundle, module)
         return emit(bundle)
 
     module.TritonBundler.read_and_emit = staticmethod(read_and_emit)

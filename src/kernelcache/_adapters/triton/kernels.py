@@ -17,13 +17,11 @@ from typing import Any, NamedTuple
 import triton
 from triton.compiler import compiler
 
+from kernelcache._adapters.patches import UsersCode
 from kernelcache._adapters.triton import errors, key, launchers, toolchain
 from kernelcache._adapters.triton.files import LAUNCHED, Files, Group, HeldPath
 from kernelcache._adapters.triton.scan import KernelScan, is_generated, name_of
 from kernelcache._adapters.triton.specialisation import Specialisation
-from kernelcache._engine import hooks
-from kernelcache._engine.workers import pool
-from kernelcache._host.settings.config import setting
 from kernelcache.adapter import (
     Artifact,
     Compile,
@@ -33,6 +31,10 @@ from kernelcache.adapter import (
     Policy,
     cached,
     is_instrumented,
+    is_on,
+    setting,
+    tolerated,
+    wrap,
 )
 
 # Helion tunes in a folder with this prefix, and deletes it afterwards.
@@ -55,15 +57,15 @@ _will_launch: ContextVar[bool] = ContextVar("will_launch", default=False)
 def install() -> None:
     """Instrumented kernels need these hooks too, to tell a compile from a hit."""
     original = compiler.compile
-    hooks.wrap(compiler, "compile", functools.partial(_compile, False))
+    wrap(compiler, "compile", functools.partial(_compile, False))
     if triton.compiler.compile is original:
         triton.compiler.compile = compiler.compile  # one object, or it could not be pickled
     else:
-        hooks.wrap(triton.compiler, "compile", functools.partial(_compile, False))
+        wrap(triton.compiler, "compile", functools.partial(_compile, False))
     # Inductor comes through this name, and then opens the binary by its path.
-    hooks.wrap(triton, "compile", functools.partial(_compile, True))
-    hooks.wrap(compiler, "get_cache_key", _get_cache_key)
-    hooks.wrap(compiler, "get_cache_manager", _get_cache_manager)
+    wrap(triton, "compile", functools.partial(_compile, True))
+    wrap(compiler, "get_cache_key", _get_cache_key)
+    wrap(compiler, "get_cache_manager", _get_cache_manager)
     compiler.Path = lambda path, *more: path if type(path) is HeldPath else Path(path, *more)
 
     def do_compile(inner: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,8 +75,8 @@ def install() -> None:
         with setting(_will_launch, not is_warmup):
             return inner(function, *args, **kwargs)
 
-    hooks.wrap(triton.JITFunction, "_do_compile", do_compile)
-    hooks.wrap(triton.AsyncCompileMode, "submit", _submit)
+    wrap(triton.JITFunction, "_do_compile", do_compile)
+    wrap(triton.AsyncCompileMode, "submit", _submit)
 
 
 def _submit(original: Any, mode: Any, key: Any, compile_fn: Any, *args: Any, **kwargs: Any) -> Any:
@@ -98,24 +100,42 @@ def _compile(
     job = _hooked.get()
     if job and job.src is src:  # someone's wrapper leads from one of our hooks to another
         return original(src, target, options, **more)
-    is_on = hooks.is_on("triton")
+    is_ours = is_on("triton")
     function = getattr(src, "fn", None)
     is_known = function is not None or isinstance(src, str)
-    if not is_known or not (is_on or is_instrumented()) or _is_throw_away(function):
+    if not is_known or not (is_ours or is_instrumented()) or _is_throw_away(function):
         with setting(_hooked, None):
             return original(src, target, options, **more)
     target = target or triton.runtime.driver.active.get_current_target()
     one = _Kernel(src, target, options, lambda: original(src, target, options, **more))
+    one.wrappers = _wrapper_below(original)
     request = one.given and ("triton", functools.partial(_described, one.given))
     with Frame(
         one.op, one.dsl, text=lambda: one.text(frame), request=request, function=function
     ) as frame:
         # Inductor compiles each kernel for all the configurations that it may time.
         frame.is_candidate |= wants_files and is_generated(function)
-        why = _why_left_to_triton(frame, src, target) if is_on else "kernelcache is not enabled"
+        why = _why_left_to_triton(frame, src, target) if is_ours else "kernelcache is not enabled"
         if why:
             return one.by_triton(frame, why, may_hit=True)
         return one.by_us(frame, more.get("_env_vars"), wants_files)
+
+
+def is_only_ours(compile: Any) -> bool:
+    """Whether it is our hook with Triton's own function right below it."""
+    below = vars(compile).get("_kernelcache_hook")
+    return below is vars(compile).get("__wrapped__") and _is_tritons(below)
+
+
+def _is_tritons(compile: Any) -> bool:
+    return getattr(compile, "__globals__", None) is vars(compiler)
+
+
+@functools.cache
+def _wrapper_below(original: Any) -> list[UsersCode]:
+    """A wrapper that is older than our hook may change what it passes on, after we made the key."""
+    is_plain = _is_tritons(original) or is_only_ours(original)
+    return [] if is_plain else [UsersCode("monkeypatch of triton.compile", original)]
 
 
 def _described(given: Specialisation) -> dict[str, Any]:
@@ -146,7 +166,7 @@ def _names_values(function: Any, scan: KernelScan) -> bool:
     try:
         scan.describe("the kernel", function)
         scan.settle()
-    except Exception:
+    except Exception:  # `key` will meet the same error, and warn
         return True
     return scan.names_values
 
@@ -155,6 +175,7 @@ class _Kernel(Compile[tuple[Any, Files]]):
     """Its result is Triton's kernel, or None on a hit, and the kernel's files."""
 
     dsl = toolchain.NAME
+    wrappers: list[UsersCode]
 
     def __init__(self, src: Any, target: Any, options: Any, run: Callable[[], Any]) -> None:
         self._src, self._target, self._options, self._run = src, target, options, run
@@ -165,7 +186,7 @@ class _Kernel(Compile[tuple[Any, Files]]):
     def text(self, frame: Frame) -> str:
         parts = frame.key.readable() if frame.key else {}
         if not parts and self.given:
-            with contextlib.suppress(Exception):
+            with tolerated("describe a Triton kernel for its event"):
                 exact, shown = key.describe_arguments(self.given, KernelScan())
                 parts = exact | shown
         return key.in_brief(parts)
@@ -198,7 +219,7 @@ class _Kernel(Compile[tuple[Any, Files]]):
         kernel, files = cached(self, Policy(remember_failure=True), frame)
         # Not in `load`, where an error in the user's listener would pass for a damaged entry.
         with frame.timing("load"):
-            kernel = kernel or self._through(files)
+            kernel = kernel or self._through(files, Inputs())
         kernel.metadata_group = Group(files, frame.account.entry)
         if wants_files:
             files.unpack(name for name in files.held if name.endswith(LAUNCHED))
@@ -211,6 +232,8 @@ class _Kernel(Compile[tuple[Any, Files]]):
             inputs.file(self._src)
         key.add_options(inputs, self._backend, self._parsed)
         toolchain.add(inputs, self._target, self._settings)
+        for wrapper in self.wrappers:
+            wrapper.add(inputs)
 
     def load(self, artifact: Artifact) -> tuple[Any, Files]:
         return None, Files.of(artifact)
@@ -220,8 +243,9 @@ class _Kernel(Compile[tuple[Any, Files]]):
         kernel, files = None, self._from_fork()
         if not files.held:
             is_launch = _will_launch.get()
-            with launchers.built_meanwhile(self._src) if is_launch else contextlib.nullcontext():
-                kernel = self._scan.run(lambda: self._through(files), inputs)
+            meanwhile = launchers.built_meanwhile(self._src) if is_launch else None
+            with meanwhile or contextlib.nullcontext(), toolchain.patches.running(inputs):
+                kernel = self._scan.run(lambda: self._through(files, inputs), inputs)
         if out.is_wanted:
             files.store_in(out)
             if self._has_changed():
@@ -236,6 +260,8 @@ class _Kernel(Compile[tuple[Any, Files]]):
 
     def _from_fork(self) -> Files:
         """Empty if this process must compile, as where Python code of the user's runs."""
+        from kernelcache.adapter import pool
+
         key = self._frame.key
         answer = pool.in_fork(key.address.name) if key and not self._scan.runs_python else None
         # A constant may have changed since the fork was made.
@@ -245,9 +271,10 @@ class _Kernel(Compile[tuple[Any, Files]]):
             raise answer[0]
         return Files(answer[0])
 
-    def _through(self, files: Files) -> Any:
+    def _through(self, files: Files, inputs: Inputs) -> Any:
         name = self._frame.key.address.name if self._frame.key else os.urandom(16).hex()
-        return _through(files, self._run, self._src, name)
+        with self.wrappers[0].running(inputs) if self.wrappers else contextlib.nullcontext():
+            return _through(files, self._run, self._src, name)
 
     def _let_triton_look(self) -> None:
         """It refuses some source here, and notes the globals that each launch is to check."""

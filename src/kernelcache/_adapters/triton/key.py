@@ -12,12 +12,7 @@ from triton.compiler import make_backend
 
 from kernelcache._adapters.triton.scan import LINE, KernelScan
 from kernelcache._adapters.triton.specialisation import Specialisation
-from kernelcache._host import environment
-from kernelcache._inputs import files
-from kernelcache._model.key import ARGUMENT, digest, to_json
-from kernelcache.adapter import (
-    Inputs,
-)
+from kernelcache.adapter import ARGUMENT, Inputs, digest, redacted
 
 _ALWAYS_NAMED = ("num_warps", "num_stages", "num_ctas")
 _DIVISORS = ("alignment", "divisibility")
@@ -50,16 +45,18 @@ def add_kernel(inputs: Inputs, given: Specialisation, scan: KernelScan, options:
     add_reached(inputs, found)
     for name, text in arguments.items():
         inputs.value(name, text, shown=shown.get(name))
-    inputs.value("code", digest(to_json(exact))[:32])
+    inputs.value("code", digest(exact)[:32])
 
 
 def add_reached(inputs: Inputs, found: Mapping[str, str]) -> None:
-    items, redact = list(found.items()), environment.redactor().constant
+    items = list(found.items())
     for name, text in items[:_MAX_INPUTS]:
-        is_value = name.startswith(("constant ", "value of "))
-        inputs.value(name, text, shown=redact(_unwrapped(text)) if is_value else text[:32])
+        if name.startswith(("constant ", "value of ")):
+            inputs.value(name, text, shown=redacted(_unwrapped(text)))
+        else:
+            inputs.value(name, text, shown=None if name.startswith("variable ") else text[:32])
     if items[_MAX_INPUTS:]:
-        inputs.value("sources", digest(to_json(dict(items[_MAX_INPUTS:]))))
+        inputs.value("sources", digest(dict(items[_MAX_INPUTS:])))
 
 
 def describe_arguments(
@@ -123,17 +120,22 @@ def add_options(inputs: Inputs, backend: Any, options: Any) -> None:
     for name, text in values.items():
         if name in _ALWAYS_NAMED or text != usual.get(name):
             inputs.value(name, text)
-    inputs.value("code of the options", digest(to_json([values, repr(backend.target)]))[:32])
+    inputs.value("code of the options", digest([values, repr(backend.target)])[:32])
 
 
 @functools.cache
 def _defaults(target: Any) -> dict[str, str]:
-    return _values(make_backend(target).parse_options({}), libraries=False)
+    return _values(usual_options(target), libraries=False)
+
+
+def usual_options(target: Any) -> Any:
+    fusion = knobs.language.default_fp_fusion  # Triton 3.9 warns unless it is given
+    return make_backend(target).parse_options({"enable_fp_fusion": fusion})
 
 
 def _values(options: Any, *, libraries: bool = True) -> dict[str, str]:
     values = {name: repr(value) for name, value in vars(options).items() if name != "extern_libs"}
     # By content: their paths move with the installation.
     for name, path in options.extern_libs if libraries else ():
-        values[f"library {name}"] = files.content_digest(path) or "missing"
+        values[f"library {name}"] = Inputs().file(path) or "missing"
     return values

@@ -9,13 +9,12 @@ from typing import Any
 
 import triton
 
-from kernelcache._engine.workers import pool
-
 # What a launcher copies from its kernel's metadata. None of it is in the stub's source.
 _NO_METADATA = types.SimpleNamespace(
     **dict.fromkeys(("global_scratch_size", "global_scratch_align"), 0),
     **dict.fromkeys(("profile_scratch_size", "profile_scratch_align"), 0),
     **dict.fromkeys(("launch_cooperative_grid", "launch_pdl"), False),
+    cluster_dims=(1, 1, 1),
 )
 
 
@@ -38,6 +37,8 @@ def builders(src: Any) -> list[Callable[[], Any]]:
 
 
 def built_meanwhile(src: Any) -> contextlib.AbstractContextManager[None]:
+    from kernelcache.adapter import pool
+
     tasks = builders(src)
     return pool.beside(tasks[0]) if tasks else contextlib.nullcontext()
 

@@ -8,13 +8,12 @@ from typing import Any
 
 import triton
 
-from kernelcache._engine import hooks
-from kernelcache._host.modes import compile_only
+from kernelcache.adapter import is_compile_only, is_on, wrap
 
 
 def _is_idle() -> bool:
     """Whether launches only compile."""
-    return compile_only.get() and hooks.is_on("triton")
+    return is_compile_only() and is_on("triton")
 
 
 def is_one_line(getitem: Any) -> bool:
@@ -27,8 +26,6 @@ def is_one_line(getitem: Any) -> bool:
 
 
 def install() -> None:
-    is_compile_only = compile_only.get
-
     # In place of Triton's one line, not around it: a wrapper would slow every launch.
     def launcher(self: Any, grid: Any) -> Callable[..., Any]:
         return lambda *args, **kwargs: self.run(
@@ -42,4 +39,4 @@ def install() -> None:
     if is_one_line(triton.KernelInterface.__getitem__):
         triton.KernelInterface.__getitem__ = launcher
     else:
-        hooks.wrap(triton.KernelInterface, "__getitem__", wrapper)
+        wrap(triton.KernelInterface, "__getitem__", wrapper)

@@ -7,8 +7,7 @@ import functools
 import re
 from typing import Any, NamedTuple
 
-from kernelcache._model.key import digest
-from kernelcache._model.patterns import pattern
+from kernelcache.adapter import digest
 
 # A name, and the attributes read from it.
 Chain = tuple[str, ...]
@@ -18,12 +17,12 @@ _STRING = (
     r"""|"(?:\\.|[^\\"\n])*"|'(?:\\.|[^\\'\n])*')"""
 )
 # A comment with a quote in it is told apart: it may be the rest of a nested f-string.
-_STRING_OR_COMMENT = pattern(
+_STRING_OR_COMMENT = re.compile(
     _STRING + r"""|[ \t]*#[^\n"']*$|([ \t]*#[^\n]*)""", re.DOTALL | re.MULTILINE
 )
 
-_F_STRING = pattern(r"""\b(?:[ft]r?|r[ft])["']""", re.IGNORECASE)
-_STRING_OR_EMPTY_LINE = pattern(rf"{_STRING}|(#[^\n]*)|\n[ \t]*(?=\n)", re.DOTALL)
+_F_STRING = re.compile(r"""\b(?:[ft]r?|r[ft])["']""", re.IGNORECASE)
+_STRING_OR_EMPTY_LINE = re.compile(rf"{_STRING}|(#[^\n]*)|\n[ \t]*(?=\n)", re.DOTALL)
 
 
 class Names(NamedTuple):

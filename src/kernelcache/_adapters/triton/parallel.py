@@ -16,12 +16,9 @@ import triton
 from triton.compiler import compiler
 from triton.runtime import _async_compile, jit
 
-from kernelcache._adapters.triton import kernels, launchers
+from kernelcache._adapters.triton import kernels, launchers, toolchain
 from kernelcache._adapters.triton.specialisation import Specialisation
-from kernelcache._engine import hooks
-from kernelcache._engine.workers import pool
-from kernelcache._host.settings.config import setting
-from kernelcache.adapter import Trial
+from kernelcache.adapter import Trial, cause, pool, setting, warn_once, wrap
 
 
 class _Deferred(NamedTuple):
@@ -35,15 +32,16 @@ class _Deferred(NamedTuple):
 class _Collector(list[_Deferred]):
     """In the place of an `AsyncCompileMode`. With no kernel from it, `run` returns at once."""
 
-    def submit(self, _key: object, compile: Any, finish: Any) -> None:
+    def submit(self, _key: object, compile: Any, finish: Any, _clean_up: Any = None) -> None:
         held = inspect.getclosurevars(compile).nonlocals
         given = Specialisation.of(held["src"], held["target"], vars(held["options"]))
         self.append(_Deferred(compile, finish, held["src"], given))
 
 
-def install() -> None:
+@functools.cache
+def _install() -> None:
     # The mode's own key costs a hash of all of Triton, and a collector has no use for it.
-    hooks.wrap(
+    wrap(
         jit,
         "get_cache_key",
         lambda original, *args: (
@@ -64,6 +62,7 @@ def compile_all(
     With `loads`, each is loaded on this thread while the others compile. Another thread might have
     another CUDA context.
     """
+    _install()
     found: list[Any] = [None] * len(binds)
     waiting: list[tuple[int, _Deferred]] = []
 
@@ -90,8 +89,12 @@ def compile_all(
         if len(collector) == 1 and error is None:
             waiting.append((index, collector[0]))
             continue
-        if collector:  # a wrapper of the user's needs the kernel at once, or makes several
-            kernel, error = _bound(bind, trials[index], None)
+        # A wrapper of the user's needs the kernel at once, or makes several, or we are at fault.
+        if collector or (error is not None and trials[index].error is None):
+            first, (kernel, error) = error, _bound(bind, trials[index], None)
+            if first is not None and error is None and not collector:
+                text = f"Triton's candidates compile one at a time ({cause(first)})."
+                warn_once("parallel Triton", text)
         if ended(index, kernel, error):
             break
     if waiting:
@@ -130,8 +133,10 @@ def _compile(deferred: _Deferred, trial: Trial, device: Any) -> Any:
 
 def _can_fork(deferred: _Deferred) -> bool:
     """Not if someone's hook wants to see the compile, since it would run in the fork."""
-    is_only_ours = deferred.given.function.compile is compiler.compile in hooks.installed
-    return is_only_ours and triton.knobs.compilation.listener is None
+    compile = deferred.given.function.compile
+    is_only_ours = compile is compiler.compile and kernels.is_only_ours(compile)
+    is_heard = toolchain.patches.found() or triton.knobs.compilation.listener is not None
+    return is_only_ours and not is_heard
 
 
 def _in_fork(deferred: _Deferred, name: str) -> Any:

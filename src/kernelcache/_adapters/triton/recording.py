@@ -11,12 +11,18 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
 from kernelcache._adapters.triton import launchers
+from kernelcache._adapters.triton.key import usual_options
 from kernelcache._adapters.triton.specialisation import Specialisation
-from kernelcache._engine import waiting
-from kernelcache._inputs import places
-from kernelcache._model.decoding import decode, resolve
-from kernelcache._model.encoding import Encoder, reference
-from kernelcache._model.errors import Unencodable
+from kernelcache.adapter import (
+    Uncacheable,
+    decode,
+    encode,
+    find,
+    is_ahead,
+    place_of,
+    reference,
+    resolve,
+)
 
 # These follow from the target, or hold the paths of this installation.
 _DERIVED = ("extern_libs", "arch")
@@ -33,31 +39,29 @@ def _layers(thing: Any) -> Iterator[Any]:
 
 def _place(function: Any) -> dict[str, Any]:
     if function.__module__.startswith("torch._inductor.runtime.compile_tasks"):
-        raise Unencodable("its source is generated while the program runs")
-    return places.place_of(
-        function, lambda found: any(layer is function for layer in _layers(found))
-    )
+        raise Uncacheable("its source is generated while the program runs")
+    return place_of(function, lambda found: any(layer is function for layer in _layers(found)))
 
 
 def _function(place: Mapping[str, Any]) -> Any:
     try:
-        *_, function = _layers(places.find(place))
+        *_, function = _layers(find(place))
     except AttributeError as error:
-        raise Unencodable(f"{place['function']} is not a Triton kernel ({error})") from None
+        raise Uncacheable(f"{place['function']} is not a Triton kernel ({error})") from None
     return function
 
 
-class _Encoder(Encoder):
-    """The type says that the string "fp32" is not the dtype."""
+def _encode(value: Any) -> Any:
+    return encode(value, _tagged)
 
-    def encode(self, value: Any, depth: int = 0) -> Any:
-        if type(value) is language.constexpr:
-            return ["tl.constexpr", self.encode(value.value, depth + 1)]
-        if type(value) is language.dtype:
-            return ["tl.dtype", value.name]
-        if isinstance(value, triton.JITFunction):
-            return ["triton.jit", _place(value)]
-        return super().encode(value, depth)
+
+def _tagged(value: Any) -> Any:
+    """The tag says that the string "fp32" is not the dtype."""
+    if type(value) is language.constexpr:
+        return ["tl.constexpr", _encode(value.value)]
+    if type(value) is language.dtype:
+        return ["tl.dtype", value.name]
+    return ["triton.jit", _place(value)] if isinstance(value, triton.JITFunction) else None
 
 
 def _decode(encoded: Any) -> Any:
@@ -72,40 +76,36 @@ _TAGS = {
 
 
 def describe(given: Specialisation) -> dict[str, Any]:
-    """Raises Unencodable."""
-    backend = make_backend(given.target)
-    usual, parsed = (
-        vars(backend.parse_options({})),
-        vars(backend.parse_options(dict(given.options))),
-    )
+    """Raises Uncacheable."""
+    usual = vars(usual_options(given.target))
+    parsed = vars(make_backend(given.target).parse_options(dict(given.options)))
     if parsed["extern_libs"] != usual["extern_libs"]:
-        raise Unencodable("it links libraries by their paths")
+        raise Uncacheable("it links libraries by their paths")
     options = {
         name: value
         for name, value in parsed.items()
         if name not in _DERIVED and value != usual[name]
     }
-    encode = _Encoder().encode
     return {
         **_place(given.function),
         "source": reference(given.source_class),
         "target": [given.target.backend, given.target.arch, given.target.warp_size],
-        "signature": [[name, encode(kind)] for name, kind in given.signature.items()],
-        "constexprs": encode(dict(given.constexprs)),
-        "attributes": encode({path: value for path, value in given.attributes.items() if value}),
-        "options": encode(options),
+        "signature": [[name, _encode(kind)] for name, kind in given.signature.items()],
+        "constexprs": _encode(dict(given.constexprs)),
+        "attributes": _encode({path: value for path, value in given.attributes.items() if value}),
+        "options": _encode(options),
     }
 
 
 def replay(data: Mapping[str, Any], is_retargeted: bool) -> None:
     source_class = resolve(data["source"]) if data["source"].startswith("triton.") else None
     if not (isinstance(source_class, type) and issubclass(source_class, triton.compiler.ASTSource)):
-        raise Unencodable(f"{data['source']} is no kind of Triton source")
+        raise Uncacheable(f"{data['source']} is no kind of Triton source")
     signature = {name: _decode(kind) for name, kind in data["signature"]}
     source = source_class(
         _function(data), signature, _decode(data["constexprs"]), _decode(data["attributes"])
     )
     target = None if is_retargeted else GPUTarget(*data["target"])
     kernel = triton.compiler.compile(source, target, _decode(data["options"]))
-    if waiting.ahead_seconds.get() is not None:  # the job's own host, which has the driver
+    if is_ahead():  # the job's own host has the driver
         launchers.build(kernel)

@@ -6,6 +6,7 @@ Python object that they name goes to the scan that all adapters share.
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Callable
 from types import ModuleType
@@ -15,17 +16,10 @@ from triton import knobs, language
 from triton.runtime import jit
 
 from kernelcache._adapters.triton import names
-from kernelcache._model.encoding import module_name
-from kernelcache._model.fast_path import MISSING
-from kernelcache._model.key import digest
-from kernelcache._model.patterns import pattern
-from kernelcache._model.redact import masked
-from kernelcache.adapter import (
-    Inputs,
-)
+from kernelcache.adapter import Inputs, digest, reference
 
 if TYPE_CHECKING:
-    from kernelcache._inputs.python.reachable import PythonInputs
+    from kernelcache.adapter import PythonInputs
 
 _T = TypeVar("_T")
 # The inputs that only line numbers depend on start so.
@@ -33,7 +27,8 @@ LINE = ("line of ", "code lines of ")
 
 # Inductor and Helion load generated code under this name, followed by a hash.
 _GENERATED = "torch._inductor.runtime.compile_tasks."
-_DEF = pattern(r"\s*def\s")
+_DEF = re.compile(r"\s*def\s")
+_MISSING = object()
 _ATOMS = {type(None), bool, int, float, str, bytes}
 _LANGUAGES = ("triton.language", "triton.experimental.gluon.language")
 
@@ -47,7 +42,7 @@ def is_generated(function: Any) -> bool:
 
 
 def _prefix(function: Any) -> str:
-    return "" if is_generated(function) else f"{module_name(function.__module__)}."
+    return "" if is_generated(function) else reference(function).partition(":")[0] + "."
 
 
 def _is_tritons(thing: Any) -> bool:
@@ -81,7 +76,7 @@ class KernelScan:
             return f"({items})" if kind is tuple else f"[{items}]"
         if kind.__module__.startswith("triton._C.") and hasattr(kind, "__members__"):
             return f"tl.{kind.__name__}.{value.name}"
-        if value is MISSING:
+        if value is _MISSING:
             return "undefined"
         if isinstance(value, jit.JITFunction):
             return self._label(value)
@@ -98,7 +93,7 @@ class KernelScan:
         return self.inputs
 
     def finish(self) -> dict[str, str]:
-        """Raises Unencodable if something reached cannot be described."""
+        """Raises Uncacheable if something reached cannot be described."""
         self.settle()
         scanned: dict[str, str] = {}
         count = 0
@@ -139,8 +134,8 @@ class KernelScan:
         any_global = knobs.compilation.allow_non_constexpr_globals
         for chains, is_free in ((read.in_body, any_global), (read.in_defaults, True)):
             for chain in chains:
-                value = scope.get(chain[0], MISSING)
-                if value is MISSING:
+                value = scope.get(chain[0], _MISSING)
+                if value is _MISSING:
                     continue
                 self.names_values |= not isinstance(value, (ModuleType, jit.JITFunction))
                 if is_free or _may_be_read(value):
@@ -158,7 +153,7 @@ class KernelScan:
             if type(value) is language.constexpr and attribute not in ("value", "type"):
                 owner = value.value
             try:
-                found = getattr(owner, attribute, MISSING)
+                found = getattr(owner, attribute, _MISSING)
             except Exception:  # in a branch that is not compiled, perhaps
                 break
             if callable(found) and not isinstance(owner, ModuleType):
@@ -166,7 +161,7 @@ class KernelScan:
                     self._constant(f"{name}.{attribute}", found)
                 break  # a method can read all of its object
             name, value = f"{name}.{attribute}", found
-            if value is MISSING:
+            if value is _MISSING:
                 break
         self._constant(name, value)
 
@@ -189,7 +184,7 @@ class KernelScan:
             name += "'"
 
     def _scanned(self) -> dict[str, str]:
-        from kernelcache._inputs.python.reachable import PythonInputs
+        from kernelcache.adapter import PythonInputs
 
         self._python = found = PythonInputs(self._others, by_file=False)
         parts = found.parts(of_host=False)
@@ -198,10 +193,7 @@ class KernelScan:
             if isinstance(value, jit.JITFunction) and not _is_tritons(value):
                 self._label(value)
         roots = {f"code {name}": f"value of {name}" for name in self._others}
-        return {roots.get(name, name): value for name, value in found.inputs.items()} | {
-            name: masked(value) if name.startswith("variable ") else value
-            for name, value in parts.items()
-        }
+        return {roots.get(name, name): value for name, value in found.inputs.items()} | parts
 
 
 def _is_part_of_triton(value: Any) -> bool:

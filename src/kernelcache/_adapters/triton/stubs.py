@@ -18,10 +18,6 @@ import triton
 from triton.runtime import build as builder
 
 from kernelcache._adapters.triton import toolchain
-from kernelcache._engine import hooks
-from kernelcache._host.memory_file import memory_file, path_for_loader
-from kernelcache._model.errors import cause
-from kernelcache._model.key import digest
 from kernelcache.adapter import (
     Artifact,
     Compile,
@@ -30,6 +26,13 @@ from kernelcache.adapter import (
     Output,
     Policy,
     cached,
+    cause,
+    digest,
+    is_on,
+    memory_file,
+    path_for_loader,
+    rebind,
+    wrap,
 )
 
 _BUILDERS = ("compile_module_from_src", "compile_module_from_file")
@@ -44,12 +47,12 @@ _signature = functools.cache(inspect.signature)
 def install() -> None:
     for name in filter(vars(builder).__contains__, _BUILDERS):
         original = getattr(builder, name)
-        hooks.wrap(builder, name, _compile_module)
-        hooks.rebind({original: getattr(builder, name)}, "triton.")
+        wrap(builder, name, _compile_module)
+        rebind({original: getattr(builder, name)}, "triton.")
 
 
 def _compile_module(original: Any, *args: Any, **kwargs: Any) -> Any:
-    if hooks.is_on("triton") and not toolchain.why_left_to_triton():
+    if is_on("triton") and not toolchain.why_left_to_triton():
         given = _signature(original).bind(*args, **kwargs).arguments
         # A stub links against the GPU's driver, so no warm-up without a GPU can cover it.
         name, policy = given["name"].removeprefix("__triton_"), Policy(helper=True)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable, Mapping
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import triton
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
 
-from kernelcache._host import environment
-from kernelcache._host.settings import config
-from kernelcache._inputs.files import executables, packages
+from kernelcache._adapters.patches import Patches
 from kernelcache.adapter import (
     Artifact,
     Compile,
@@ -23,6 +24,8 @@ from kernelcache.adapter import (
     Output,
     Policy,
     cached,
+    settings,
+    snapshot,
 )
 
 NAME = "triton"
@@ -41,13 +44,22 @@ _SWITCHES = ("TRITON_ALWAYS_COMPILE", "TRITON_KERNEL_OVERRIDE", "USE_IR_LOC")
 _PLUGINS = ("TRITON_PLUGIN_PATHS", "TRITON_PASS_PLUGIN_PATH", "LLVM_PASS_PLUGIN_PATH")
 _TORCH_SWITCHES = ("TORCHINDUCTOR_FORCE_DISABLE_CACHES", "TORCH_COMPILE_FORCE_DISABLE_CACHES")
 _OFF = ("", "0", "false", "off", "none")
+# What launches, tunes, stores or calls the compiler. A monkeypatch of anything else counts.
+_AROUND_THE_COMPILER = (
+    r"triton\.(?:testing|profiler|tools|knobs|_internal_testing|runtime\.(?!jit\b))"
+    r"|triton\.(?!_|backends|compiler|experimental|language|runtime)\w+$"
+    r"|.*\.(?:driver|compile|CompiledKernel|KernelInterface|MockTensor|LazyDict|AsmDict)\b"
+    r"|.*_specialization$"
+    r"|.*\.JITFunction\.(?:run|warmup|preload|create_binder|_do_compile|_call_hook|__\w+)$"
+)
+
+patches = Patches([NAME], lambda name: not re.match(_AROUND_THE_COMPILER, name))
 
 
 @functools.cache
 def compiler() -> str:
-    folder = os.path.dirname(triton.__file__)
-    content = packages.installed_digest(NAME, folder, _NOT_THE_COMPILER.__contains__)
-    return f"{triton.__version__} #{content[:16]}"
+    state = Inputs().package(NAME, skip=_NOT_THE_COMPILER.__contains__)
+    return f"{triton.__version__} {state.split()[-1]}"  # vendors rename the project
 
 
 def architecture(target: Any) -> str:
@@ -59,7 +71,7 @@ def architecture(target: Any) -> str:
 def variables(target: Any, given: Mapping[str, str] | None = None) -> dict[str, str]:
     """The settings that are not at their defaults, by the names of their variables."""
     found = dict(get_cache_invalidating_env_vars() if given is None else given)
-    now = environment.snapshot()
+    now = snapshot()
     for group in (knobs.compilation, knobs.language, getattr(knobs, BACKENDS[target.backend])):
         for name, variable in _knobs(group):
             if name in vars(group) or variable in now:
@@ -81,8 +93,8 @@ def _has_side_effects(variable: str) -> bool:
     return any(word in variable for word in _SIDE_EFFECTS)
 
 
-def why_real_compile(settings: Mapping[str, str]) -> str:
-    wanted = [name for name in settings if name in _SWITCHES or _has_side_effects(name)]
+def why_real_compile(given: Mapping[str, str]) -> str:
+    wanted = [name for name in given if name in _SWITCHES or _has_side_effects(name)]
     return f"{wanted[0]} is set" if wanted else ""
 
 
@@ -90,9 +102,9 @@ def why_left_to_triton() -> str:
     """The user has plugged something into Triton that its own cache is meant to work with."""
     if knobs.cache.manager_class is not None:
         return "Triton has a cache manager of the user's"
-    if knobs.runtime.add_stages_inspection_hook is not None:
+    if getattr(knobs.runtime, "add_stages_inspection_hook", None) is not None:
         return "a hook changes Triton's pipeline"
-    now = environment.snapshot()
+    now = snapshot()
     # Inductor's workers have only the variables.
     torch = getattr(sys.modules.get("torch._inductor.config"), "force_disable_caches", False)
     if torch or "1" in map(now.get, _TORCH_SWITCHES):
@@ -100,25 +112,46 @@ def why_left_to_triton() -> str:
     return next((f"{name} is set" for name in _PLUGINS if now.get(name)), "")
 
 
-def add(
-    inputs: Inputs, target: Any, settings: Mapping[str, str], *, of_tuning: bool = False
-) -> None:
-    inputs.values({f"variable {name}": value for name, value in settings.items()})
+def add(inputs: Inputs, target: Any, given: Mapping[str, str], *, of_tuning: bool = False) -> None:
+    inputs.values({f"variable {name}": value for name, value in given.items()})
     inputs.values({"target": architecture(target), "compiler triton": compiler()})
+    patches.add(inputs)
     if target.backend == "cuda":
-        inputs.value("compiler ptxas", executables.identify(_ptxas(target, of_tuning)).digest)
+        inputs.value("compiler ptxas", Inputs().program(_ptxas(target, of_tuning)))
+    elif library := getattr(knobs.amd, "codegen_path", None):
+        inputs.file(library)
 
 
 def _ptxas(target: Any, of_tuning: bool) -> str:
-    name = "ptxas_blackwell" if int(target.arch) >= 100 else "ptxas"
+    choose = sys.modules["triton.backends.nvidia.compiler"].get_ptxas
+    arguments = (int(target.arch),) if _takes_arch(choose) else ()
+    if (name := _knob_of(choose, arguments)) is None:
+        return str(choose(*arguments).path)
     knob = vars(type(knobs.nvidia))[name]
-    now = environment.snapshot()
-    chosen = vars(knobs.nvidia).get(name) or now.get(knob.key)
+    chosen = vars(knobs.nvidia).get(name) or snapshot().get(knob.key)
     # Inductor points the variable at torch's ptxas when it compiles, but not when its own cache
     # hits. A winner is no code, so a restart need not tune again for that.
-    if of_tuning and chosen and chosen == f"{packages.location('torch')}/bin/ptxas":
+    if of_tuning and chosen and os.path.dirname(chosen).endswith("/torch/bin"):
         chosen = None
     return str((chosen and shutil.which(chosen)) or knob.default_path)
+
+
+@functools.cache
+def _takes_arch(choose: Any) -> bool:
+    return bool(inspect.signature(choose).parameters)
+
+
+@functools.cache
+def _knob_of(choose: Any, arguments: tuple[int, ...]) -> str | None:
+    """The name of the knob that Triton's `get_ptxas` returns. None if that has been replaced.
+
+    Reading the knob would start ptxas, so the function runs on knobs that are their own names.
+    """
+    names = SimpleNamespace(**{name: name for name in knobs.nvidia.knob_descriptors})
+    code, known = getattr(choose, "__code__", None), {"knobs", "nvidia", *vars(names)}
+    if code is None or code.co_freevars or not known.issuperset(code.co_names):
+        return None
+    return str(FunctionType(code, {"knobs": SimpleNamespace(nvidia=names)})(*arguments))
 
 
 class _OwnKey(Compile[str]):
@@ -143,5 +176,5 @@ class _OwnKey(Compile[str]):
 def tritons_own_key(compute: Callable[[], str]) -> str:
     """What `triton_key()` takes 0.4 s to find. Inductor's graph caches still depend on it."""
     # Inductor asks just before it forks its workers, and a connection would not survive that.
-    local = config.settings()._replace(remote=None)
+    local = settings()._replace(remote=None)
     return cached(_OwnKey(compute), Policy(work="other", report=False, helper=True, settings=local))

@@ -8,24 +8,22 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from kernelcache._model.patterns import pattern
-
-_OPERATION = pattern(r'^ *(?:%[^=\n]*= )?"?([a-z_]\w*\.[\w.]+)(.*)', re.MULTILINE)
+_OPERATION = re.compile(r'^ *(?:%[^=\n]*= )?"?([a-z_]\w*\.[\w.]+)(.*)', re.MULTILINE)
 # The dialects whose operations all stay on one GPU, and such operations of Triton's own.
 _DIALECTS = {"arith", "math", "scf", "cf", "ub", "gpu", "ttg", "ttng", "gluon"}
-_KNOWN = pattern(
+_KNOWN = re.compile(
     r"llvm\.intr\.assume|tt\.(?:func|call|return|load|store|addptr|advance|make_\w+|get_\w+|splat"
     r"|unsplat|broadcast|expand_dims|reshape|trans|cat|join|split|bitcast|ptr_to_int|fp_to_fp"
     r"|clampf|mulhiui|precise_\w+|dot|dot_scaled|(?:reduce|scan|map_elementwise)(?:\.return)?"
     r"|histogram|gather|print|assert|descriptor_\w+|atomic_rmw|atomic_cas)"
 )
-_MATH_LIBRARY = pattern(r'symbol = "__(?:nv|ocml)_')
+_MATH_LIBRARY = re.compile(r'symbol = "__(?:nv|ocml)_')
 # From the loop's first line to its last, which is indented alike.
-_WHILE = pattern(
+_WHILE = re.compile(
     r"^( *)(?:%[^=\n]*= )?scf\.while\b(.*?)^\1\} do \{(.*?)^\1\}", re.MULTILINE | re.DOTALL
 )
 # What can see a flag change: an atomic, an uncached load, a load of one value, or a function.
-_POLL = pattern(
+_POLL = re.compile(
     r"tt\.atomic|tt\.call|isVolatile = true|cacheModifier = c[vg]"
     r"|tt\.load [^\n]*: !tt\.ptr<(?!tensor)"
 )

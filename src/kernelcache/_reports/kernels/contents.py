@@ -86,7 +86,12 @@ class _Triton(Contents):
 
     @cached_property
     def files(self) -> dict[str, bytes]:
-        return packing.unpacked(self.entry.payload(packing.PAYLOAD), self.header.meta.get("files"))
+        try:
+            return packing.unpacked(
+                self.entry.payload(packing.PAYLOAD), self.header.meta.get("files")
+            )
+        except ValueError as error:
+            raise BadEntry(str(error)) from None
 
     def _ending(self, suffix: str) -> list[bytes]:
         return [data for name, data in self.files.items() if name.endswith(suffix)]

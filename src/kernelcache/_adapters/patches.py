@@ -1,0 +1,266 @@
+"""Monkeypatches: what a program has changed in a compiler's modules and classes.
+
+A compiler counts by its files, which do not show these. So its namespaces are compared with the
+copies that were made right after its import. Where there is no copy, as after a late `enable()`,
+a patch is outside code, or a function under another's name, that the module's source does not
+account for. An unpatched compiler adds nothing to a key.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import gc
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType, MethodType
+from typing import Any
+
+from kernelcache.adapter import Inputs, digest, is_library, namespaces
+
+_ABSENT = object()
+_Memoised = type(functools.cache(id))
+_lock = threading.RLock()
+
+
+class UsersCode:
+    """Code that a compiler calls. It counts by what it reaches, and by what it reads when it runs.
+
+    What it changes by running, such as a counter, does not count. We look before and after each
+    run, and from then on take the later value for the earlier one.
+    """
+
+    def __init__(self, label: str, root: object) -> None:
+        self.label, self.root = label, root
+        # (input, value that a run left) -> the value before any run. None stands for absent.
+        self._earlier: dict[tuple[str, str | None], str | None] = {}
+
+    def _scan(self) -> tuple[Any, dict[str, str]]:
+        """The scan, and its inputs as they were before this code changed them."""
+        from kernelcache.adapter import PythonInputs
+
+        with _lock:
+            found = PythonInputs({self.label: self.root}, by_file=False, by_field=True)
+            names = {*found.inputs, *(name for name, value in self._earlier if value is None)}
+            now = {name: found.inputs.get(name) for name in names}
+            first = {name: self._earlier.get((name, value), value) for name, value in now.items()}
+        return found, {name: value for name, value in first.items() if value is not None}
+
+    def add(self, inputs: Inputs) -> None:
+        """For `key`. Raises Uncacheable."""
+        found, first = self._scan()
+        inputs.values(found.parts(of_host=False))
+        inputs.value(self.label, digest([first, _name_of(_inner(self.root))])[:32])
+
+    @contextlib.contextmanager
+    def running(self, inputs: Inputs, *, with_compilers: bool = False) -> Iterator[None]:
+        """Around whatever may call it. `inputs` gets what it reads, or has read before."""
+        before, first = self._scan()
+        try:
+            with inputs.observe(self.root, memo=self, with_compilers=with_compilers):
+                yield
+        finally:
+            after = self._scan()[0].inputs
+            with _lock:
+                for name in {*before.inputs, *after}:
+                    if before.inputs.get(name) != after.get(name):
+                        self._earlier[name, after.get(name)] = first.get(name)
+
+
+class Patches:
+    """Those of a compiler's packages. `is_compiler` says which dotted names a compile may use."""
+
+    def __init__(self, packages: Sequence[str], is_compiler: Callable[[str], object]) -> None:
+        self._packages, self._is_compiler = packages, is_compiler
+        self._module_count = 0
+        self._spaces: dict[str, _Namespace] = {}
+        # The live dicts, and all their values at the last look. Comparing is one pass in C.
+        self._live: list[dict[str, Any]] = []
+        self._values: list[Any] = []
+        self._found: dict[str, UsersCode] = {}
+
+    def found(self) -> list[UsersCode]:
+        with _lock:
+            if len(sys.modules) != self._module_count:
+                self._add_namespaces()
+            if not _are_equal(values := gc.get_referents(*self._live), self._values):
+                self._values = values
+                self._look()
+            return list(self._found.values())
+
+    def add(self, inputs: Inputs) -> None:
+        """For `key`. Raises Uncacheable if a patch cannot be described."""
+        for patch in self.found():
+            patch.add(inputs)
+
+    @contextlib.contextmanager
+    def running(self, inputs: Inputs) -> Iterator[None]:
+        """For `build`: around the compile."""
+        with contextlib.ExitStack() as stack:
+            for patch in self.found():
+                stack.enter_context(patch.running(inputs))
+            yield
+
+    def _add_namespaces(self) -> None:
+        self._module_count = len(sys.modules)
+        new = {
+            label: _Namespace(self._packages, *found)
+            for package in self._packages
+            for label, found in namespaces(package, self._is_compiler, self._spaces).items()
+        }
+        self._spaces |= new
+        self._live += [space.live for space in new.values()]
+        if any(space.suspects for space in new.values()):
+            # A module may have imported a name from one that has it by right.
+            others = [space.vouched_for for space in self._spaces.values()]
+            others += [
+                getattr(module, "__dict__", {})
+                for label, module in list(sys.modules.items())
+                if label.partition(".")[0] in self._packages and label not in self._spaces
+            ]
+            for space in new.values():
+                for name, value in list(space.suspects.items()):
+                    if any(_inner(one[name]) is value for one in others if name in one):
+                        del space.suspects[name]
+
+    def _look(self) -> None:
+        earlier, self._found = self._found, {}
+        for owner, space in self._spaces.items():
+            for name, value in space.patches().items():
+                if self._is_compiler(f"{owner}.{name}"):
+                    known = earlier.get(label := f"monkeypatch of {owner}.{name}")
+                    is_same = known is not None and known.root is value
+                    self._found[label] = earlier[label] if is_same else UsersCode(label, value)
+
+
+class _Namespace:
+    """A module or a class. `shipped` is the copy of its dict from its import, if there is one."""
+
+    def __init__(self, packages: Sequence[str], owner: Any, shipped: dict[str, Any] | None) -> None:
+        self._packages, self._owner, self._is_class = packages, owner, isinstance(owner, type)
+        # A class shows only a read-only view of its dict.
+        self.live = gc.get_referents(vars(owner))[0] if self._is_class else vars(owner)
+        self.first = self.live.copy() if shipped is None else shipped
+        # What in `first` looks like a patch, and what is known to be none.
+        self.suspects: dict[str, Any] = {}
+        self.vouched_for: dict[str, Any] = shipped or {}
+        for name, value in self.first.items() if shipped is None else ():
+            if (pattern := self._explanation(name, inner := _inner(value))) is not None:
+                is_explained = re.search(pattern, self._source(), re.MULTILINE)
+                (self.vouched_for if is_explained else self.suspects)[name] = inner
+
+    def _source(self) -> str:
+        module = sys.modules.get(self._owner.__module__) if self._is_class else self._owner
+        return _read(getattr(module, "__dict__", {}).get("__file__") or "")
+
+    def _explanation(self, name: str, value: Any) -> str | None:
+        """For a value that looks like a patch: the statement that would show that it is none."""
+        kind = type(value)
+        is_python = issubclass(kind, (type, MethodType, functools.partial, _Memoised))
+        if not (kind is FunctionType or is_python or type(kind.__call__) is FunctionType):
+            return None
+        top = _home_of(value).partition(".")[0]
+        if top not in self._packages:
+            is_known = is_library(top) or top == "None" or name.startswith("__")
+            return None if is_known else rf"^\s*(?:from|import) {re.escape(top)}\b"
+        prefix = f"{self._owner.__qualname__}." if self._is_class else ""
+        if kind is not FunctionType or "<" in prefix + value.__qualname__:
+            return None
+        # A private method's name starts with its class's.
+        is_own_name = name.strip("_") == value.__name__.strip("_") or "__" in name.strip("_")
+        if is_own_name and value.__qualname__.startswith(prefix):
+            return None
+        left, right = re.escape(name), re.escape(value.__name__)
+        return rf"\b{left}\b[^\n(]*=.*\b{right}\b|\b{right} as {left}\b|\bsetattr\("
+
+    def patches(self) -> dict[str, Any]:
+        now = self.live.copy()
+        found = {name: one for name, one in self.suspects.items() if _inner(now.get(name)) is one}
+        if not _are_equal(now, self.first):
+            changed = [name for name in now if now[name] is not self.first.get(name, _ABSENT)]
+            for name in [*changed, *(self.first.keys() - now.keys())]:
+                value, old = _inner(now.get(name, _ABSENT)), self._replaced(name)
+                if value is not old and self._counts(name, value, old):
+                    found[name] = "deleted" if value is _ABSENT else value
+        return found
+
+    def _replaced(self, name: str) -> Any:
+        """What the compiler would find under this name if it were unpatched."""
+        outer = self._owner.__mro__[1:] if self._is_class else [builtins]
+        found = (one[name] for one in (self.first, *map(vars, outer)) if name in one)
+        return _inner(next(found, _ABSENT))
+
+    def _counts(self, name: str, value: Any, old: Any) -> bool:
+        is_code = callable(value) or isinstance(value, property)
+        if old is _ABSENT and not (self._is_class and is_code):
+            return False  # only a method can be found by a name that the compiler did not have
+        if name.startswith("__") and not is_code:
+            return False
+        if _home_of(value).partition(".")[0] == "kernelcache":
+            return False
+        # The compiler's own state, such as a counter, or a function that it loads late.
+        word = re.escape(name)
+        own = rf"\b(?:cls|{self._owner.__name__})\.{word}\s*[-+|]?=[^=]"
+        return not re.search(own if self._is_class else rf"\bglobal .*\b{word}\b", self._source())
+
+
+def _inner(value: Any) -> Any:
+    """The function behind our own hooks, and behind `staticmethod` and the like."""
+    while True:
+        kind = type(value)
+        if kind is staticmethod or kind is classmethod:
+            value = value.__func__
+        elif kind is FunctionType and "_kernelcache_hook" in value.__dict__:
+            # `functools.wraps` copies that mark to the user's wrapper of one of our hooks.
+            if value.__dict__.get("__wrapped__") is not (hooked := value._kernelcache_hook):
+                return value
+            is_of_class = type(hooked) is MethodType and isinstance(hooked.__self__, type)
+            value = hooked.__func__ if is_of_class else hooked
+        else:
+            return value
+
+
+def _home_of(value: Any) -> str:
+    """The module whose code runs when it is called. A wrapper's `__module__` is not its own."""
+    kind = type(value)
+    if kind is FunctionType:
+        return str(value.__globals__.get("__name__"))
+    if kind is MethodType or kind is functools.partial:
+        return _home_of(value.__func__ if kind is MethodType else value.func)
+    if kind is _Memoised:
+        return _home_of(value.__wrapped__)
+    return str((value if isinstance(value, type) else kind).__module__)
+
+
+def _name_of(value: Any) -> str:
+    """Tells one of the compiler's own functions from another, which a scan does not enter."""
+    if type(value) is not FunctionType or not is_library(home := _home_of(value)):
+        return ""
+    return f"{home}.{value.__qualname__}:{value.__code__.co_firstlineno}"
+
+
+def _are_equal(live: Any, seen: Any) -> bool:
+    try:
+        return bool(live == seen)
+    except Exception:  # from the `__eq__` of a value that has been replaced
+        return False
+
+
+@functools.lru_cache(maxsize=8)
+def _read(path: str) -> str:
+    if not path.endswith(".py") or not os.path.isfile(path):
+        return ""
+    with open(path, encoding="utf-8") as file:
+        return file.read()
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_new_lock)

@@ -1,0 +1,121 @@
+"""A monkeypatch of Triton is an input, and an unpatched compiler adds none."""
+
+import pytest
+import triton_harness
+from harness import needs
+
+project = triton_harness.project
+
+TRITON = """
+    from triton.backends.nvidia import compiler as nvidia
+    from triton.compiler.code_generator import CodeGenerator
+    from triton.language.semantic import TritonSemantic
+    import functools, settings
+
+    no_gpu()
+    calls, patch = [], sys.argv[1]
+    make_ptx = nvidia.CUDABackend.make_ptx
+
+    @functools.wraps(make_ptx)
+    def marking(*args, **kwargs):
+        calls.append(len(calls))
+        return make_ptx(*args, **kwargs) + f"// mark {settings.MARK} {open('note.txt').read()}"
+
+    if patch == "back end":
+        nvidia.CUDABackend.make_ptx = marking
+    elif patch == "swap":
+        TritonSemantic.mul = TritonSemantic.add
+    elif patch == "launch":
+        triton.JITFunction.run = functools.partialmethod(triton.JITFunction.run)
+        triton.compiler.CompiledKernel.launch_metadata = lambda *args: None
+    kernelcache.enable()
+
+    @triton.jit
+    def scale(out, BLOCK: tl.constexpr):
+        tl.store(out, tl.load(out) * 3)
+
+    for block in (1, 2):
+        asm = scale.warmup(Pointer(), BLOCK=block, grid=(1,)).asm
+    report([asm["ptx"].partition("// mark ")[2], "arith.mulf" in asm["ttir"]])
+"""
+
+
+@needs("triton")
+@pytest.mark.dsl
+@pytest.mark.parametrize("is_late", [False, True], ids=["below run", "late enable"])
+def test_tritons_back_end_and_swapped_functions_count(project, is_late):
+    project.program(TRITON)
+    project.write("settings.py", "MARK = 1")
+    project.write("note.txt", "a")
+
+    def run(patch, is_late=is_late):
+        done = project.run("main.py", patch, env=project.plain if is_late else {})
+        assert done.warnings == []
+        return done.compiles, *done.result
+
+    assert run("none") == (2, "", True)
+    assert run("launch", not is_late) == (0, "", True)
+    assert run("swap") == (2, "", False)
+    assert "monkeypatch of triton.language.semantic.TritonSemantic.mul" in project.reason()
+    assert run("back end") == (2, "1 a", True)
+    assert run("back end", not is_late) == (0, "1 a", True)
+    project.edit("settings.py", "1", "2")
+    assert run("back end") == (2, "2 a", True)
+    project.write("note.txt", "b")
+    assert run("back end") == (2, "2 b", True)
+
+
+@needs("triton")
+@pytest.mark.dsl
+def test_a_patch_counts_from_when_it_is_made_until_it_is_undone(project):
+    project.program(
+        """
+        import triton.experimental.gluon.language, triton.language.extra.cuda.libdevice
+        from triton.backends.nvidia import compiler as nvidia
+        from triton.language import math
+        no_gpu()
+
+        @triton.jit
+        def fill(out):
+            tl.store(out, 1)
+
+        def target():
+            fill.device_caches.clear()
+            ptx = fill.warmup(Pointer(), grid=(1,)).asm["ptx"]
+            report(ptx.partition(".version ")[2][:3])
+
+        target()
+        usual, nvidia.ptx_get_version = nvidia.ptx_get_version, lambda version: 84
+        target()
+        nvidia.ptx_get_version = usual
+        target()
+        """
+    )
+    run = project.run()
+    assert run.compiles == 2 and run.results[0] == run.results[2] != run.results[1] == "8.4"
+    is_patched = [b"monkeypatch" in path.read_bytes() for path in project.entries("result")]
+    assert sorted(is_patched) == [False, True]
+
+
+@needs("triton")
+def test_a_wrapper_of_compile_that_is_older_than_enable_counts(project):
+    project.program(
+        """
+        no_gpu()
+        compile = triton.compiler.compile
+        triton.compiler.compile = lambda src, target, options: compile(
+            src, target, options | {"num_warps": 2}
+        )
+        kernelcache.enable()
+
+        @triton.jit
+        def fill(out):
+            tl.store(out, 1)
+
+        report(fill.warmup(Pointer(), grid=(1,)).metadata.num_warps)
+        """
+    )
+    runs = [project.run(env=project.plain) for _ in range(2)]
+    project.edit("main.py", ": 2}", ": 8}")
+    runs.append(project.run(env=project.plain))
+    assert [(run.compiles, run.result) for run in runs] == [(1, 2), (0, 2), (1, 8)]
