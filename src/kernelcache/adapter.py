@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from kernelcache._engine.artifact import Artifact as Artifact
     from kernelcache._engine.artifact import Output as Output
     from kernelcache._engine.attempt import cached as cached
+    from kernelcache._engine.attempt import peek as peek
     from kernelcache._engine.compile import Compile as Compile
     from kernelcache._engine.compile import Policy as Policy
     from kernelcache._engine.failures import is_hosts_fault as is_hosts_fault
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from kernelcache._host.modes import compile_only_mode as compile_only_mode
     from kernelcache._host.modes import is_compile_only as is_compile_only
     from kernelcache._host.ranks import has_several_ranks as has_several_ranks
+    from kernelcache._host.releases import may_run as may_run
     from kernelcache._host.settings.config import on_change as on_change
     from kernelcache._host.settings.config import override as override
     from kernelcache._host.settings.config import setting as setting
@@ -96,7 +98,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "_engine.ahead": "missing prefetch",
     "_engine.artifact": "Artifact Output",
-    "_engine.attempt": "cached",
+    "_engine.attempt": "cached peek",
     "_engine.compile": "Compile Policy",
     "_engine.failures": "is_hosts_fault",
     "_engine.frame": "Frame InWorker Trial current_trial enclosing is_instrumented",
@@ -117,6 +119,7 @@ _HOMES = {
     "_host.messages": "tolerated warn_once",
     "_host.modes": "compile_only_mode is_compile_only",
     "_host.ranks": "has_several_ranks",
+    "_host.releases": "may_run",
     "_host.settings.config": "on_change override setting settings",
     "_inputs.files": "source_digest",
     "_inputs.files.executables": "real_nvcc",

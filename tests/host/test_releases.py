@@ -25,7 +25,7 @@ def test_which_versions_a_release_stands_for(listed, covered, others):
 
 def test_the_table_names_every_adapter_and_the_manual_follows_it():
     hooking = {name for name, adapter in adapters.table().items() if adapter.after}
-    assert releases.TESTED.keys() == hooking | {"scan"}
+    assert releases.TESTED.keys() == hooking | {"scan", "bytecode"}
     page = (TESTS.parent / "docs/support.md").read_text()
     rows = [line.split("|")[1:3] for line in page.splitlines() if line.startswith("| `")]
     assert {(name.strip(" `"), words.strip()) for name, words in rows} == {

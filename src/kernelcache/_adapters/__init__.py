@@ -128,6 +128,7 @@ NVRTC = Adapter(
 )
 CUDA_CORE = Adapter("cuda_core", f"{__name__}.cuda_core", after="cuda.core")
 CUTILE = Adapter("cutile", f"{__name__}.cutile", after="cuda.tile._compile", aliases=["cuda_tile"])
+BYTECODE = Adapter("bytecode", f"{__name__}.bytecode", after=[], at_start=True, aliases=["pyc"])
 # Programs, which no import starts.
 NINJA = Adapter(
     "ninja", f"{__name__}.native.ninja_process", after=[], programs=["ninja"], aliases=["sglang"]

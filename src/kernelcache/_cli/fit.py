@@ -55,6 +55,7 @@ def adapters() -> Iterator[Finding]:
         own += [_stand_in()] if name == "nvcc" and name in wanted else []
         if name in wanted and (programs := known[name].programs):
             own.append(Finding(name, OK, f"hooks {', '.join(programs)} when a job starts it"))
+        own += [Finding(name, OK, "fits")] if known[name].at_start and name in wanted else []
         yield from own or [Finding(name, OK, nothing)]
 
 

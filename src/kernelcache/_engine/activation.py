@@ -107,6 +107,8 @@ def _watch_imports() -> None:
         _watched.add(adapter.name)
         if adapter.programs:
             imports.when_imported("subprocess", lambda m, one=adapter: _watch_starts(one, m.Popen))  # type: ignore[misc]
+        if adapter.at_start:
+            _or_warn(lambda one=adapter: one.load().install(None))  # type: ignore[misc]
         for name in adapter.after:
             imports.when_imported(name, lambda module, one=adapter: _install(one, module))  # type: ignore[misc]
         for name in adapter.slow_imports:

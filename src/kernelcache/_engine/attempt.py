@@ -42,6 +42,13 @@ def cached(compile: Compile[_T], policy: Policy = USUAL, frame: Frame | None = N
         return attempt.build() if found is None else found.value
 
 
+def peek(compile: Compile[_T], policy: Policy = USUAL) -> _T | None:
+    """The stored result, or None. It builds nothing, waits for nobody and has no event."""
+    with Attempt(compile, policy._replace(report=False)) as attempt:
+        found = attempt.peek()
+        return None if found is None else found.value
+
+
 class Attempt(Generic[_T]):
     """The steps of `cached`, for callers that do something between them.
 

@@ -34,6 +34,7 @@ class Adapter:
     `slow_imports` are modules during whose import the garbage collector waits.
     `programs` are names of programs. When `subprocess` may be about to start one, the module's
     `start(original, process, args, *rest)` is called in place of `Popen._execute_child`.
+    With `at_start`, `install(None)` is called as the cache is turned on, whatever the settings.
     `tested` maps packages to the releases that it was tested on. Ours are in `releases.TESTED`.
     `aliases` are other names for it in settings. Without the packages in `needs` it has no use.
     `compilers` maps the top-level packages that compile to their projects. A scan does not enter
@@ -51,6 +52,7 @@ class Adapter:
         first_use: Iterable[str] = (),
         slow_imports: Iterable[str] = (),
         programs: Iterable[str] = (),
+        at_start: bool = False,
         tested: Mapping[str, Iterable[str]] | None = None,
         aliases: Iterable[str] = (),
         needs: Iterable[str] = (),
@@ -66,6 +68,7 @@ class Adapter:
         }
         self.first_use, self.slow_imports = list(first_use), list(slow_imports)
         self.programs = list(programs)
+        self.at_start = at_start
         self.aliases, self.needs = list(aliases), list(needs)
         self.compilers, self.replays = dict(compilers or {}), dict(replays or {})
 

@@ -17,6 +17,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
+_PYTHON = {"python": ["3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]}
 _CUTE = {"cutlass": ["4.7", "4.8", "4.9"]}
 _TRITON = {"triton": ["3.5", "3.6", "3.7", "3.8", "3.9"]}
 _TORCH = {"torch": ["2.9", "2.10", "2.11", "2.12", "2.13", "2.14", "2.15"]}
@@ -24,7 +25,8 @@ _TORCH = {"torch": ["2.9", "2.10", "2.11", "2.12", "2.13", "2.14", "2.15"]}
 # Adapter -> package -> releases. A release stands for its later patch releases too: "0.6.5" for
 # 0.6.6, and "2.9" for 2.9.1. With "==" it does not: TileLang's third number brings features.
 TESTED: dict[str, dict[str, list[str]]] = {
-    "scan": {"python": ["3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]},
+    "scan": _PYTHON,
+    "bytecode": _PYTHON,
     "cute": _CUTE,
     "quack": {"quack": ["0.6.5"], "torch._vendor.quack": ["0.5", "0.6.4"], **_CUTE},
     "flash_attention": {"flash_attn.cute": ["4.0.0b43"], **_CUTE},
@@ -86,7 +88,7 @@ def _other_modules(adapter: str, hooked: str) -> list[str]:
 def _warn(adapter: str, library: str, why: str) -> None:
     """One warning for a library, however many adapters need it."""
     effect = "its compiles are not cached"
-    if adapter == "scan":
+    if tested_by(adapter) is _PYTHON:
         effect = "whatever depends on Python code is traced or compiled each time"
     warn_once(("untested", library), f"{library} {why}, so {effect}. {WAY_OUT}")
 
