@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import copy
 import functools
 import os
@@ -24,6 +23,7 @@ from kernelcache.adapter import (
     rebind,
     require,
     settings,
+    tolerated,
     when_imported,
     wrap,
 )
@@ -74,7 +74,7 @@ def _size_its_pool(pools: ModuleType) -> None:
 @functools.cache
 def _stand_in_for_the_gpu() -> None:
     """quack knows how to answer the one question that its traces put to the driver."""
-    with contextlib.suppress(Exception):
+    with tolerated("stand in for the GPU in quack"):
         sys.modules["quack.cache.async_compile"]._install_gpu_blind_device_attrs()
 
 

@@ -99,7 +99,7 @@ def _amd_gpus() -> tuple[str, ...]:
         return amd_gpus()
     try:  # the driver's files are hidden, as under WSL
         return (str(torch.cuda.get_device_properties(0).gcnArchName),)
-    except Exception:
+    except Exception:  # torch's way to say that there is no GPU
         return ()
 
 

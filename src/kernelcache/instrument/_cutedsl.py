@@ -56,7 +56,7 @@ def instrumented_cutedsl_cache(
 
 
 def _counts(fn: Any) -> tuple[int, int, int] | None:
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception):  # the function need have no cache
         info = fn.cache_info()
         return int(info.hits), int(info.misses), getattr(info, "currsize", 0)
     return None

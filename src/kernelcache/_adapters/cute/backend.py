@@ -38,6 +38,7 @@ from kernelcache.adapter import (
     require,
     setting,
     step_aside,
+    tolerated,
     wrap,
     write_file,
 )
@@ -258,7 +259,7 @@ class _BackEnd(Compile[tuple[Any, Any]]):
         return built
 
     def _describe(self, out: Output, lowered: Any) -> None:
-        with contextlib.suppress(Exception):  # only `kernelcache show` would miss these
+        with tolerated("keep a kernel's IR for `kernelcache show`"):
             out.stages["ir"] = self.text.encode()
             out.meta["shared"] = stages.launch_shared_memory(lowered, self.name)
 

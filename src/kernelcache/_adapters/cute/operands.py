@@ -96,7 +96,7 @@ def _type_of(value: Any) -> str | None:
 
 def shown(value: Any) -> str:
     """For people, and for no key."""
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception):  # a value of the user's may refuse any of this
         text = _type_of(value)
         return text or show(encode(value))
     return re.sub(r"^_", "", type(value).__name__)

@@ -114,7 +114,8 @@ def _annotation(annotation: Any) -> Any:
 
 
 def _restore_annotation(saved: Any) -> Any:
-    with contextlib.suppress(Exception):
+    # Only `export_to_c` reads these, and the DSL says so itself if one is missing.
+    with contextlib.suppress(AttributeError, ImportError, TypeError, Uncacheable):
         if isinstance(saved, list):
             return _restore_annotation(saved[0])[tuple(map(_restore_annotation, saved[1:]))]
         if saved.partition(":")[0] in sys.modules:

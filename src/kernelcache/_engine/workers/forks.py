@@ -151,7 +151,7 @@ def _serve(connections: list[socket.socket], functions: Functions) -> None:
         while True:  # until the job hangs up
             index, args = _receive(connections[0])
             answer = None
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception):  # the job compiles it again, and meets it too
                 answer = functions[index](*args)
             _send(connections[0], answer)
     finally:
