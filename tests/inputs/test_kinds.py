@@ -80,6 +80,30 @@ def test_a_block_with_a_memo_gets_what_earlier_ones_read(project):
     assert str(observed(path).changes()) == "n changed"
 
 
+BESIDE = """
+import pathlib, sys, backward, probe
+from kernelcache.adapter import Inputs
+inputs, saved = Inputs(), pathlib.Path(sys.argv[1])
+if saved.exists():
+    probe.report(str(inputs.restore(saved.read_bytes())))
+else:
+    with inputs.observe(backward.scale):
+        backward.scale()
+    saved.write_bytes(inputs.saved())
+"""
+
+
+def test_saved_inputs_follow_a_file_beside_the_code_into_another_checkout(project):
+    project.write("main.py", BESIDE)
+    project.write("backward.py", "def scale(): return open(__file__ + '.txt').read()")
+    project.write("backward.py.txt", "2")
+    project.run("main.py", saved := project.base / "saved")
+    project.root = shutil.copytree(project.root, project.base / "other")
+    assert project.run("main.py", saved).result == "None"
+    project.write("backward.py.txt", "3")
+    assert project.run("main.py", saved).result == "backward.py.txt changed"
+
+
 def test_a_manifest_of_the_first_release_opens_with_origins():
     listed = inputs_in(json.loads((TESTS / "fixtures/manifest-v1").read_bytes()))
     assert {one.label: one.origin for one in listed} == {

@@ -157,7 +157,7 @@ def _library(name: str) -> str:
 def _module(name: str) -> str:
     try:
         return "installed" if sys.modules.get(name) or imports.find_dotted(name) else ""
-    except Exception:
+    except Exception:  # a finder of the program's, which would raise for the program too
         return "broken"
 
 

@@ -25,7 +25,7 @@ def place_of(function: Any, matches: Callable[[Any], bool]) -> dict[str, Any]:
     for home, name, found in _candidates(homes, getattr(function, "__qualname__", "")):
         try:
             is_wanted = matches(found)
-        except Exception:
+        except Exception:  # an unrelated object of the user's, which cannot be compared
             continue
         if is_wanted:
             return _place(home, name)

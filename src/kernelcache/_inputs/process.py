@@ -88,7 +88,7 @@ def _mode(module: str, path: str, default: object) -> str:
     try:
         value = functools.reduce(getattr, path.split("."), value)
         value = value() if callable(value) else value
-    except Exception:
+    except AttributeError:  # its module is not imported
         value = default
     # The command line may hold secrets, and starts with a path.
     return digest(repr(value[1:])) if path == "argv" else str(value)

@@ -173,9 +173,9 @@ def observe_this_process() -> None:
                         EXISTS, observation.path(os.path.join(folder, *name.split(".")) + end)
                     )
 
-    children.send(path, Manifest())
     _audited.update({"exec": lambda _, code: add_code(code.co_filename), "import": importing})
     _audited["open"], _of_the_interpreter["cpython.run_file"] = opened, add_code
     observations.here.set(observation)
     _begin(observation)
     atexit.register(_end, observation)
+    children.send(path, Manifest())  # tells the parent that this process is observed

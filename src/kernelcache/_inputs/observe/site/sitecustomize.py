@@ -16,7 +16,7 @@ try:
     finally:
         del sys.path[0]
     __import__("kernelcache._inputs.observe.observer", fromlist=["*"]).observe_this_process()
-except Exception:
+except Exception:  # it then sends no report, so its parent stores nothing and warns
     pass
 
 # The sitecustomize that this one hides. If there is none, `site` expects the ImportError.
