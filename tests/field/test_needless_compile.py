@@ -34,7 +34,7 @@ main()
 def test_check_finds_that_every_entry_fits_and_imports_no_compiler(warm):
     found = warm.run("-c", CHECK, "check", warm.cache, "--json").json()
     assert found["fitting"] == found["entries"] > 0
-    assert not [what for what in found["unchecked"] if what.startswith("the files of")]
+    assert not [what for what in found["unchecked"] if what.startswith(("the files", "which"))]
 
 
 def test_comments_and_moved_lines(warm):

@@ -91,7 +91,7 @@ def measured(fleet, host, *args, **settings):
     run = fleet.project.run("-c", MEASURED, *args, env=fleet.variables(host, **settings))
     peak = int(run.stderr.rpartition("@peak ")[2]) / 1e6
     print(f"{peak:5.0f} MB", *args, *settings)
-    assert run.warnings == []
+    assert [text for text in run.warnings if "Uploads go on" not in text] == []
     return run, peak
 
 

@@ -59,4 +59,5 @@ def _bundled() -> Iterator[entries.Entry]:
 
     for layer in layers.usable(settings()):
         for address in itertools.islice(layer, _MAX_ENTRIES) if isinstance(layer, Bundle) else ():
-            yield entries.Entry(layer.get(address) or b"", address)
+            if isinstance(data := layer.get(address), bytes):  # a large one is no manifest
+                yield entries.Entry(data, address)

@@ -116,6 +116,8 @@ def _bundle(path: str, status: os.stat_result) -> Bundle:
             bundle = Bundle(path)
         except BadBundle as error:
             bundle = str(error)
+        if len(_bundles) > 2 * MAX_IN_FOLDER:  # or those that have left a folder would stay open
+            _bundles.clear()
         _bundles[path] = (state, bundle)
     if isinstance(bundle, str):
         raise BadBundle(bundle)

@@ -66,8 +66,13 @@ def loaded() -> str:
     paths = [line[line.find("/") : -1] for line in lines]
     if not paths or not all(map(os.path.exists, paths)):
         raise Uncacheable("the file of the loaded NVRTC is not found")
+    return identity(paths)
+
+
+def identity(paths: list[str]) -> str:
+    """Of these libraries, with the built-in headers that lie beside them."""
     for folder in set(map(os.path.dirname, paths)):
-        paths += glob.glob(f"{glob.escape(folder)}/libnvrtc-builtins.so*")
+        paths = paths + glob.glob(f"{glob.escape(folder)}/libnvrtc-builtins.so*")
     return digest(sorted(set(map(Inputs().file, map(os.path.realpath, paths)))))[:32]
 
 

@@ -131,15 +131,19 @@ def script_of(path: str) -> str:
 @functools.cache
 def nvrtc() -> str:
     """Of every NVRTC that could be loaded: asking the library itself would cost a hit 50 ms."""
+    paths = nvrtc_files()
+    return digest("".join(sorted(set(map(digests.of_file, paths))))) if paths else ""
+
+
+def nvrtc_files() -> set[str]:
     variables = environment.snapshot()
     folders = variables.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     folders += [f"{site}/nvidia/{name}/lib" for site in sys.path for name in ("cuda_nvrtc", "cu13")]
     folders += [f"{variables[home]}/lib" for home in ("CONDA_PREFIX",) if home in variables]
     homes = [variables.get("CUDA_HOME"), variables.get("CUDA_PATH"), "/usr/local/cuda"]
-    paths = {
+    return {
         os.path.realpath(f"{folder}/{name}")
         for folder in filter(None, (*folders, *(f"{home}/lib64" for home in homes if home)))
         for name in files.names_in(folder)
         if name.startswith("libnvrtc.so")
     }
-    return digest("".join(sorted(set(map(digests.of_file, paths))))) if paths else ""

@@ -142,7 +142,7 @@ def _of_compiler(name: str, then: str, selection: str) -> list[Doubt]:
     old = VERSION.match(then)
     now = _compiler_now(name, then, selection)
     if now is None:
-        return [unchecked(f"the files of {name}" if old else f"the compiler's {name}")]
+        return [unchecked(f"the files of {name}" if old else f"which {name} the job gets")]
     if now == then:
         return _if_untested(name, old[0]) if old else []
     new = VERSION.match(now)
@@ -158,11 +158,9 @@ def _of_compiler(name: str, then: str, selection: str) -> list[Doubt]:
 
 def _compiler_now(name: str, then: str, selection: str) -> str | None:
     """As a key would have it here. Empty if it is absent, and None if only a job can tell."""
-    if name == "nvrtc":
-        return executables.nvrtc() if then.isalnum() else None
-    if name == "ptxas":
-        found = [executables.identify(path).digest for path in _ptxas_of_triton()]
-        return then if then in found else max(found, default="")
+    if name in ("nvrtc", "ptxas"):  # a library chooses among several, so any of them will do
+        found = list(filter(None, _every_nvrtc() if name == "nvrtc" else _every_ptxas()))
+        return then if then in found else found[0] if found and then.isalnum() else None
     if not (re.fullmatch(r"\w+(\.\w+)?", name) and re.match(r"\d+\.|unknown|\w{16}$", then)):
         return None
     if not imports.find_dotted(name):  # a wheel that is no package counts by its version
@@ -189,11 +187,22 @@ def _part_now(name: str, folder: str, selection: str) -> str | None:
         return None
 
 
-def _ptxas_of_triton() -> list[str]:
+def _every_nvrtc() -> Iterator[str]:
+    """All of them together, each by itself, and the one inside Warp."""
+    from kernelcache._adapters.native import nvrtc
+
+    yield executables.nvrtc()
+    yield from (nvrtc.identity([path]) for path in executables.nvrtc_files())
+    if warp := packages.location("warp"):
+        yield Inputs().file(f"{warp}/bin/warp.so")
+
+
+def _every_ptxas() -> Iterator[str]:
     """Triton takes one of its own two or the user's, and Inductor may hand it torch's."""
     own = f"{packages.location('triton')}/backends/nvidia/bin"
-    return [
+    for path in (
         os.environ.get("TRITON_PTXAS_PATH") or f"{own}/ptxas",
         os.environ.get("TRITON_PTXAS_BLACKWELL_PATH") or f"{own}/ptxas-blackwell",
         f"{packages.location('torch')}/bin/ptxas",
-    ]
+    ):
+        yield executables.identify(path).digest

@@ -107,9 +107,8 @@ class Lease:
         try:
             link.once(lambda: link.backend.release(name))
         except Unavailable as error:
-            link.warn(
-                f"cannot delete a lease in the remote {link.name} ({error}). Allow deleting, or "
-                "old leases pile up there."
-            )
+            outcome = "Other hosts wait until it expires."
             with contextlib.suppress(Unavailable):
                 link.once(lambda: link.backend.renew(name, RELEASED))
+                outcome = "Allow deleting, or old leases pile up there."
+            link.warn(f"cannot delete a lease in the remote {link.name} ({error}). {outcome}")
