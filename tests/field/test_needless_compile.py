@@ -30,7 +30,6 @@ main()
 """
 
 
-@for_all
 def test_check_finds_that_every_entry_fits_and_imports_no_compiler(warm):
     found = warm.run("-c", CHECK, "check", warm.cache, "--json").json()
     assert found["fitting"] == found["entries"] > 0

@@ -187,7 +187,9 @@ def through(server, relay):
 
 
 @needs("obstore", "redis")
-@pytest.mark.parametrize("kind", ["minio", "valkey", pytest.param("nginx", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", ["valkey", *(pytest.param(k, marks=pytest.mark.slow) for k in ("minio", "nginx"))]
+)
 def test_a_download_that_is_moving_outlasts_the_time_limit_and_serves_every_rank(fleet, kind):
     server, sizes = servers.shared(kind), [24 * MIB, *range(1, 21)]
     sized(fleet, "first", *sizes, remote_timeout=30, **server.variables())

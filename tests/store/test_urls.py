@@ -1,6 +1,7 @@
 """Bundles by URL: on nginx, in MinIO and in a registry."""
 
 import base64
+import functools
 import hashlib
 import json
 import os
@@ -18,7 +19,8 @@ import kernelcache
 from kernelcache._host.settings.config import as_variables
 from kernelcache._host.settings.config import settings as in_force
 
-KINDS = ["nginx", pytest.param("minio", marks=needs("obstore")), "registry"]
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+KINDS = [slow("nginx"), pytest.param("minio", marks=needs("obstore")), slow("registry")]
 LOGIN = base64.b64encode(f"{servers.USER}:{servers.PASSWORD}".encode()).decode()
 
 
@@ -120,7 +122,7 @@ def test_the_ranks_of_a_host_download_it_once_and_a_later_job_only_asks(fleet):
     assert [status for _, _, status, *_ in server.requests()[before:]] == ["304"]
 
 
-@pytest.mark.parametrize("how", ["run", "decorator"])
+@pytest.mark.parametrize("how", ["run", slow("decorator")])
 def test_the_download_runs_while_the_job_imports_and_loads_nothing_into_it(fleet, how):
     server, url = served(fleet)
     fleet.project.write(
@@ -152,7 +154,8 @@ def test_a_terminal_gets_a_progress_bar(fleet):
 
 
 @pytest.mark.parametrize(
-    "fault", ["cut", "cut with no length", "a web page", "endless", "too large", "silent"]
+    "fault",
+    ["cut", "endless", "too large", *map(slow, ["cut with no length", "a web page", "silent"])],
 )
 def test_a_bad_download_costs_compiles_and_one_warning(fleet, fault):
     whole = (fleet.project.root / "old.bundle").read_bytes()
@@ -182,6 +185,7 @@ def test_a_bad_download_costs_compiles_and_one_warning(fleet, fault):
     assert copies(fleet, "a") == []
 
 
+@pytest.mark.slow
 def test_a_copy_outlives_a_bad_update_but_not_its_withdrawal(fleet):
     server, url = served(fleet)
     fleet.run("a", 1, read_only=url)
@@ -195,6 +199,7 @@ def test_a_copy_outlives_a_bad_update_but_not_its_withdrawal(fleet):
     assert run.compiles == 1 and "404" in run.warnings[0]
 
 
+@pytest.mark.slow
 def test_a_damaged_copy_is_downloaded_again_and_clear_removes_it(fleet):
     _, url = served(fleet)
     fleet.run("a", 1, read_only=url)
@@ -205,6 +210,7 @@ def test_a_damaged_copy_is_downloaded_again_and_clear_removes_it(fleet):
     assert list(fleet.folder("a").glob("bundles-v1/*")) == []
 
 
+@pytest.mark.slow
 def test_a_host_with_no_writable_folder_downloads_to_the_temporary_one(fleet):
     _, url = served(fleet)
     fleet.folder("a").write_text("a file in the folder's place")
@@ -261,6 +267,7 @@ def test_plain_http_needs_trusted_keys_and_then_signatures(fleet):
     )
 
 
+@pytest.mark.slow
 def test_publishing_makes_folders_and_refuses_damage(fleet):
     server = servers.shared("nginx")
     url = url_on(fleet, server, "strict").replace("kernels.", "a/b/kernels.")
@@ -309,6 +316,7 @@ def test_skopeo_takes_it_for_an_ordinary_image(fleet, tmp_path):
         assert fleet.run("a", 2, read_only=pinned).warnings == []
 
 
+@pytest.mark.slow
 def test_a_layer_that_differs_from_its_digest_is_refused(fleet, tmp_path):
     with servers.running("registry", tmp_path) as registry:
         fleet.cli("ci", "publish", "old.bundle", registry.url())
@@ -347,6 +355,7 @@ def test_a_registrys_password_comes_from_dockers_config_file(fleet, tmp_path):
 
 
 @needs("cryptography")
+@pytest.mark.slow
 def test_a_registry_with_tls_and_a_token_server(fleet, tmp_path):
     fleet.project.env |= {"DOCKER_CONFIG": fleet.project.root, "SSL_CERT_FILE": tmp_path / "cert"}
     with servers.running("registry with tokens", tmp_path) as registry:
