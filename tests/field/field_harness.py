@@ -40,13 +40,16 @@ ADAPTERS = {
     "cuda_core": ("cuda.core", "cuda_core"),
     "warp": ("warp", "warp"),
     "cutile": ("cuda.tile", "cutile"),
+    "numba": ("numba", "numba"),
+    "numba_cuda": ("numba_cuda", "numba_cuda"),
 }
 GRAPHS = ("inductor", "xla")
 ON_NINJA = ("torch_extensions", "tvm_ffi", "flashinfer", "ninja")
 ON_NVRTC = ("cupy", "nvrtc", "cuda_core", "warp")
+ON_NUMBA = ("numba", "numba_cuda")
 NATIVE = (*ON_NINJA, *ON_NVRTC, "nvcc", "cutile")
 # Native builds and graphs take long. Without --slow, these run only the tests marked `for_all`.
-_FEW = tuple(name for name in (*NATIVE, *GRAPHS) if name != "nvrtc")
+_FEW = tuple(name for name in (*NATIVE, *GRAPHS, *ON_NUMBA) if name != "nvrtc")
 _ONLY_SLOW = ("flashinfer", "warp")
 # A broken cache meets the same code of ours below these as below CuTe DSL and Triton.
 _BUILT_ON_OTHERS = ("helion", "cute_jax", "flash_attention")
@@ -141,7 +144,7 @@ class Field(Project):
             "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1",
             "FLASHINFER_CUDA_ARCH_LIST": "9.0a",
         }
-        if adapter in NATIVE:
+        if adapter in (*NATIVE, *ON_NUMBA):
             with_native_libraries(self)
 
     def fork(self, code="ask(1)", *, before="", **env):

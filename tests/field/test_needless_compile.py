@@ -6,6 +6,7 @@ from pathlib import Path
 from field_harness import (  # noqa: F401
     GRAPHS,
     NATIVE,
+    ON_NUMBA,
     all_but,
     cold,
     for_all,
@@ -108,6 +109,8 @@ def test_a_shape_that_warm_up_missed_raises_or_warns_and_is_named(warm):
             else reason
         )
     reason = "input 0 was [2, 2], now [4, 2]" if warm.adapter in GRAPHS else reason
+    if warm.adapter in ON_NUMBA:  # the kernel has the number in its closure
+        reason = "constant kernel.make.<locals>.build.<locals>.fill.n was 2, now 4"
     refused = warm.job(FORBIDDEN, KERNELCACHE_ON_COMPILE="error")
     assert (refused.results[0], refused.compiles) == ([222], 0)
     assert refused.results[1].startswith(reason)

@@ -1,9 +1,11 @@
 """No adapter serves a kernel that a fresh compile would not give."""
 
+import importlib.machinery
 import importlib.util
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from field_harness import (  # noqa: F401
     NATIVE,
     ON_CUTE,
     ON_NINJA,
+    ON_NUMBA,
     ON_NVRTC,
     all_but,
     as_root,
@@ -65,12 +68,16 @@ def test_arguments_that_compare_equal(warm):
     warm.check(warm.job(f"from box import Box; ask(*{ALIKE}[::-1])"), found[::-1], 0)
 
 
-@all_but("tilelang", *ON_NINJA, *GRAPHS)
+@all_but("tilelang", "numba", *ON_NINJA, *GRAPHS)
 def test_another_gpu(warm):
-    variable = "ARCH" if warm.adapter in ("triton", "helion", *NATIVE) else "KERNELCACHE_TARGET"
+    variable = (
+        "ARCH"
+        if warm.adapter in ("triton", "helion", "numba_cuda", *NATIVE)
+        else "KERNELCACHE_TARGET"
+    )
     run = warm.job(**{variable: 80})
     assert (run.result, run.compiles > 0) == ([222], True)
-    first = "sm_90" if warm.adapter in ("warp", "cutile") else "sm_90a"
+    first = "sm_90" if warm.adapter in ("warp", "cutile", "numba_cuda") else "sm_90a"
     assert f"target was {first}, now sm_80" in warm.reasons()
     warm.check(warm.job(), [222], 0)
 
@@ -95,7 +102,7 @@ def with_avx(field):
 
 @as_root
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="knows only x86's instructions")
-@all_but("triton", "helion", *NATIVE, *GRAPHS)
+@all_but("triton", "helion", *NATIVE, *GRAPHS, *ON_NUMBA)
 def test_an_older_cpu_gets_no_code_that_was_made_for_this_one(warm):
     if warm.adapter == "bytes":
         warm.edit("kernel.py", "probe.compiled()", FOR_THIS_CPU)
@@ -113,6 +120,7 @@ FLAGS = {
     **dict.fromkeys(("tilelang", *ON_NINJA), ("LD_RUN_PATH", "/opt/lib")),
     "xla": ("XLA_FLAGS", "--xla_cpu_enable_fast_math=true"),
     "nvcc": ("NVCC_APPEND_FLAGS", "-O1"),
+    **dict.fromkeys(ON_NUMBA, ("NUMBA_OPT", 1)),
 }
 
 
@@ -121,12 +129,14 @@ def test_a_flag_in_a_variable_is_a_miss_that_names_it(warm):
     name, value = FLAGS.get(warm.adapter, ("CUTE_DSL_COMPILER_OPT", "opt-level=1"))
     run = warm.job(**{name: value})
     assert (run.result, run.compiles > 0) == ([222], True)
-    assert f"variable {name} " in warm.reasons()
+    named = "numba's setting OPT " if warm.adapter in ON_NUMBA else f"variable {name} "
+    assert named in warm.reasons()
 
 
 def linked_copy(package, site):
     """An installation of links. Returns the package's folder."""
-    folder = Path(importlib.util.find_spec(package).submodule_search_locations[0])
+    spec = importlib.machinery.PathFinder.find_spec(package, [*sys.path, f"{sys.prefix}/native"])
+    folder = Path(spec.submodule_search_locations[0])
     installed = next(above for above in folder.parents if any(above.glob("*.dist-info")))
     top = folder.relative_to(installed).parts[0]
     shutil.copytree(installed / top, site / top, copy_function=os.symlink)
@@ -147,6 +157,7 @@ def test_another_ptxas_is_a_miss_that_names_it(warm):
 PATCHED = {
     "triton": ("triton", "compiler/code_generator.py"),
     "helion": ("helion", "_compiler/generate_ast.py"),
+    **dict.fromkeys(ON_NUMBA, ("numba", "core/typeinfer.py")),
 }
 
 

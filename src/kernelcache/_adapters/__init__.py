@@ -129,6 +129,29 @@ NVRTC = Adapter(
 CUDA_CORE = Adapter("cuda_core", f"{__name__}.cuda_core", after="cuda.core")
 CUTILE = Adapter("cutile", f"{__name__}.cutile", after="cuda.tile._compile", aliases=["cuda_tile"])
 BYTECODE = Adapter("bytecode", f"{__name__}.bytecode", after=[], at_start=True, aliases=["pyc"])
+NUMBA = Adapter(
+    "numba",
+    f"{__name__}.numba.cpu",
+    after="numba",
+    first_use=[
+        "numba.core.dispatcher:Dispatcher.compile",
+        "numba.core.ccallback:CFunc.compile",
+        "numba.np.ufunc.ufuncbuilder:UFuncDispatcher._compile_core",
+    ],
+    compilers={"numba": "numba", "llvmlite": "llvmlite"},
+)
+NUMBA_CUDA = Adapter(
+    "numba_cuda",
+    f"{__name__}.numba.gpu",  # numba-cuda takes over any module with "numba.cuda" in its name
+    after="numba.cuda",
+    first_use=[
+        "numba.cuda.dispatcher:CUDADispatcher.compile",
+        "numba.cuda.dispatcher:CUDADispatcher.compile_device",
+        "numba.cuda.compiler:compile",
+        "numba.cuda:compile",
+    ],
+    needs=["numba_cuda"],
+)
 # Programs, which no import starts.
 NINJA = Adapter(
     "ninja", f"{__name__}.native.ninja_process", after=[], programs=["ninja"], aliases=["sglang"]

@@ -21,6 +21,7 @@ _PYTHON = {"python": ["3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]}
 _CUTE = {"cutlass": ["4.7", "4.8", "4.9"]}
 _TRITON = {"triton": ["3.5", "3.6", "3.7", "3.8", "3.9"]}
 _TORCH = {"torch": ["2.9", "2.10", "2.11", "2.12", "2.13", "2.14", "2.15"]}
+_NUMBA = {"numba": ["0.65", "0.66", "0.67", "0.68"]}
 
 # Adapter -> package -> releases. A release stands for its later patch releases too: "0.6.5" for
 # 0.6.6, and "2.9" for 2.9.1. With "==" it does not: TileLang's third number brings features.
@@ -44,6 +45,8 @@ TESTED: dict[str, dict[str, list[str]]] = {
     "nvrtc": {"cuda.bindings": ["13.0", "13.1", "13.2", "13.3", "13.4", "13.5"]},
     "cuda_core": {"cuda.core": ["1.0", "1.1", "1.2", "1.3"]},
     "cutile": {"cuda.tile": ["1.9"]},
+    "numba": _NUMBA,
+    "numba_cuda": {"numba.cuda": ["0.30"], **_NUMBA},
 }
 # The names that pip knows, where they differ from the package's.
 PROJECTS = {
@@ -56,6 +59,7 @@ PROJECTS = {
     "cuda.bindings": "cuda-bindings",
     "cuda.core": "cuda-core",
     "cuda.tile": "cuda-tile",
+    "numba.cuda": "numba-cuda",
 }
 
 WAY_OUT = "Set KERNELCACHE_UNTESTED=1 to try it anyway."

@@ -194,5 +194,7 @@ def _check_unchanged(package: str, folder: str, listing: digests.Listing) -> Non
         libraries = {os.path.basename(path): path for _, path, _ in listing if ".so" in path}
         for loaded in files.mapped():
             listed = libraries.get(os.path.basename(loaded).removesuffix(" (deleted)"))
-            if listed and os.path.realpath(listed) != loaded and f"/{package}" in loaded:
+            # By its path in the package too, since numba_cuda has files that are named as numba's.
+            inner = listed[len(folder) :] if listed and listed.startswith(folder) else ""
+            if listed and os.path.realpath(listed) != loaded and f"/{package}{inner}" in loaded:
                 raise _changed(package)

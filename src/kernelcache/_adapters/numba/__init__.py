@@ -1,0 +1,1 @@
+"""numba: functions for the CPU in `cpu`, and numba-cuda's kernels in `gpu`."""

@@ -1,0 +1,136 @@
+"""Finds the code that others have registered with numba: overloads, lowerings, models and so on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator, Mapping
+from types import FunctionType, MethodType
+from typing import Any
+
+from kernelcache.adapter import is_library
+
+_REGISTRIES = [
+    "Registry",
+    "_Registry",
+    "RewriteRegistry",
+    "DataModelManager",
+    "AsNumbaTypeRegistry",
+]
+# The deepest is an attribute's lowering: a tuple, a closure, a template, and its function.
+_DEPTH = 6
+_MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+
+# Each entry holds outside code. Those that implement an outside function are under its id, and
+# count only where that function is called. The others could take part in any compile.
+for_function: dict[int, list[Any]] = {}
+for_all: list[Any] = []
+
+_tables: dict[int, Any] = {}
+_sizes: dict[int, int] = {}
+_modules: set[str] = set()
+# By id. Holding an object keeps its id.
+_entries: dict[tuple[int, int, int], Any] = {}
+_known_code: dict[int, Any] = {}
+
+
+def is_outside(code: Any) -> bool:
+    """Of a function or a class. A wrapper's `__module__` may be a copy."""
+    if type(code) is FunctionType:
+        return not is_library(str(code.__globals__.get("__name__")))
+    # Classes in C, such as numba's own and that of Cython's functions, name no package.
+    home = str(code.__module__)
+    is_native = not code.__flags__ & _MADE_AT_RUN_TIME or home.startswith("_cython_")
+    return not is_native and not is_library(home)
+
+
+def fields_of_template(template: type) -> dict[str, Any] | None:
+    """What numba put into a class that it made for a decorator, without its memos."""
+    bases = {base.__name__ for base in template.__mro__[1:]}
+    if is_outside(template) or bases.isdisjoint(("FunctionTemplate", "AttributeTemplate")):
+        return None
+    memos = ("_cache", "_overloads", "_abc_impl", "__")
+    return {name: one for name, one in vars(template).items() if not name.endswith(memos)}
+
+
+def _parts(thing: Any) -> Any:
+    if type(thing) is tuple:
+        return thing
+    if type(thing) is FunctionType:
+        with contextlib.suppress(ValueError):  # a cell that is still empty
+            return [cell.cell_contents for cell in thing.__closure__ or ()]
+    if isinstance(thing, type):
+        return [*(fields_of_template(thing) or {}).values(), *thing.__bases__]
+    if isinstance(thing, functools.partial):
+        return (thing.func, *thing.args, *thing.keywords.values())
+    if isinstance(thing, staticmethod | classmethod | MethodType):
+        return [thing.__func__]
+    return [type(thing), *getattr(thing, "__dict__", {}).get("templates", ())]
+
+
+def outside_code(thing: Any, depth: int = _DEPTH) -> Iterator[Any]:
+    if isinstance(thing, FunctionType | type) and is_outside(thing):
+        yield thing
+    elif depth and thing is not object:
+        for part in _parts(thing):
+            yield from outside_code(part, depth - 1)
+
+
+def _tables_of(value: Any) -> list[Any]:
+    if type(value) is FunctionType and "dispatch" in vars(value):  # functools.singledispatch
+        return [vars(value)["registry"]]
+    if type(value).__name__ not in _REGISTRIES:
+        return []
+    fields = vars(value)
+    if "rewrites" in fields:
+        return [fields["rewrites"][kind] for kind in sorted(value._kinds)]
+    return [
+        one for name, one in fields.items() if name != "_cache" and isinstance(one, list | Mapping)
+    ]
+
+
+def _target(entry: Any) -> Any:
+    """The function that an entry types or lowers, if it is for one."""
+    if type(entry) is tuple:
+        is_lowering = len(entry) == 3
+        return entry[is_lowering]
+    return getattr(entry, "key", None)
+
+
+def _add(entry: Any, *, after_compile: bool) -> None:
+    target = _target(entry)
+    if type(target).__name__ in ("_Intrinsic", "JitClassType"):  # a caller's scan meets these
+        return
+    code = list(outside_code(entry))
+    # An overload may register more while it runs. That follows from code which counts already,
+    # and a process that finds everything in the cache would never see it.
+    if after_compile and all(
+        id(one) in _known_code or "<locals>" in one.__qualname__ for one in code
+    ):
+        return
+    _known_code.update({id(one): one for one in code})
+    if type(target) is FunctionType and is_outside(target):
+        for_function.setdefault(id(target), []).append(entry)
+    elif code:
+        for_all.append(entry)
+
+
+def update(contexts: tuple[Any, ...], *, after_compile: bool = False) -> None:
+    """Looks at what has been registered since the last call. numba never unregisters."""
+    found = [one for context in contexts for one in context._registries]
+    for name in sorted(
+        one for one in [*sys.modules] if one.startswith("numba.") and one not in _modules
+    ):
+        _modules.add(name)
+        found += getattr(sys.modules.get(name), "__dict__", {}).values()
+    _tables.update({id(table): table for value in found for table in _tables_of(value)})
+    for place, table in _tables.items():
+        if type(table) is list:
+            new, _sizes[place] = table[_sizes.get(place, 0) :], len(table)
+        else:  # a key may get another value
+            pairs = {(place, id(key), id(value)): (key, value) for key, value in [*table.items()]}
+            new = [pair for ids, pair in pairs.items() if ids not in _entries]
+            _entries.update(pairs)
+        for entry in new:
+            _add(entry, after_compile=after_compile)
