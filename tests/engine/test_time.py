@@ -1,15 +1,19 @@
 """Where the time went: each moment counts once, and all three views agree."""
 
+import collections
 import gc
+import json
 import re
 import sys
 import time
 
 import pytest
+from hypothesis import given, strategies
 
 import kernelcache
 from kernelcache import adapter
 from kernelcache._cli.output import duration
+from kernelcache._engine.clock import Saved
 
 MAIN = """
     import contextvars, time, probe
@@ -74,6 +78,65 @@ def test_nested_and_parallel_compiles_count_once_in_every_view(project):
     project.run()
     warm = project.cli("stats", "--json").json()
     assert (warm["hit_rate"], warm["disk_hits"]) == (1, 6) and warm["trace_ms"] >= 300
+
+
+def test_what_is_saved_counts_once_however_many_ranks_and_threads_hit(project):
+    project.write("main.py", MAIN)
+    cold = project.run().result
+    ranks = '"$0" main.py & "$0" main.py & "$0" main.py; wait'
+    project.cli("run", "--summary-json", "out.json", "--", "sh", "-c", ranks, sys.executable)
+    # Of the cold run's four sleeps in a row, the first is a trace that is never saved.
+    saved = json.loads((project.root / "out.json").read_text())["saved_ms"]
+    assert 450 < saved <= cold - 300
+    by_process = collections.Counter()
+    for event in project.events():
+        by_process[event["pid"]] += event["saved_ms"]
+    assert max(by_process.values()) <= cold - 300
+
+
+@given(strategies.lists(strategies.tuples(*[strategies.integers(0, 20)] * 2)))
+def test_stretches_of_time_are_saved_once(stretches):
+    saved, seconds = Saved(), set()
+    for end, length in stretches:
+        new = set(range(end - length, end)) - seconds
+        assert saved.add(end, length * 1000) == len(new) * 1000
+        seconds |= new
+
+
+def test_the_start_is_accounted_for_from_the_beginning_of_the_process(project):
+    project.write("slow.py", "import time; time.sleep(0.5)")
+    project.write("lazy.py", "import time; time.sleep(0.5)")
+    project.write(
+        "kernels.py",
+        """
+        import time, warnings
+        from kernelcache import adapter
+        warnings.warn("points at the importer", stacklevel=2)
+
+        class Kernel(adapter.Compile):
+            op = dsl = "kernel"
+            def key(self, inputs): pass
+            def build(self, out, inputs):
+                import lazy
+                time.sleep(0.7)
+
+        adapter.cached(Kernel())
+        """,
+    )
+    project.write("main.py", "import slow, time\ntime.sleep(0.3)\nimport kernels\ntime.sleep(1)")
+    command = ("sh", "-c", 'sleep 0.2; "$0" main.py; true', sys.executable)
+    began = time.perf_counter()
+    run = project.cli("run", "--summary", "--summary-json", "out.json", "--", *command)
+    took = (time.perf_counter() - began) * 1e3
+    figures = json.loads((project.root / "out.json").read_text())
+    least = {"launch_ms": 180, "imports_ms": 1000, "lookups_ms": 700, "program_ms": 300}
+    assert [name for name, ms in least.items() if figures["start"][name] < ms] == []
+    assert sum(figures["start"].values()) <= took - 1000
+    assert figures["start"]["lookups_ms"] == pytest.approx(figures["wall_ms"])
+    imports = figures["start"]["imports_ms"]
+    assert f"imports {imports / 1e3:.1f} s, compilers and the cache" in run.stderr
+    assert f"<td>{duration(imports)}</td>" in project.cli("report", "-o", "-").stdout
+    assert "main.py:3: UserWarning: points at the importer" in run.stderr
 
 
 class Graph(adapter.Compile):

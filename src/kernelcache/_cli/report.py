@@ -7,6 +7,7 @@ import click
 from kernelcache._cli import options, output
 from kernelcache._model.errors import cause
 from kernelcache._model.event import Outcome
+from kernelcache._model.spent import Starts
 from kernelcache._reports import events
 from kernelcache._reports.entries import folder
 from kernelcache._reports.page import kernels as page_kernels
@@ -37,16 +38,17 @@ def report(path: str, since: float | None, job: str | None, as_json: bool) -> No
     directory, summary, count = folder.current(), Summary(), 0
     # Kept apart, so that a flood of hits cannot push the compiles off the page.
     slow, quick = events.Latest(_MAX_DRAWN), events.Latest(_MAX_DRAWN)
-    waited = Outcome.WAITED.value
+    waited, starts = Outcome.WAITED.value, Starts()
     used: set[str] | None = None if since is None and job is None else set()
     for event in events.read(directory, since or 0.0, job):
         count += 1
         summary.add(event)
+        starts.add(event.fields)
         if used is not None:
             used.add(event.entry)
         (slow if event.compiled or event.reason or event.outcome == waited else quick).add(event)
     drawn = slow.events() + quick.events()
-    text = page.render(directory.path, summary, count, drawn, page_kernels.sections(used))
+    text = page.render(directory.path, summary, starts, count, drawn, page_kernels.sections(used))
     if path == "-":
         click.echo(text.encode(), nl=False)
         return

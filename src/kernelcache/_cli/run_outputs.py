@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -15,7 +16,7 @@ import click
 from kernelcache._cli import output
 from kernelcache._cli.run_bundle import Uses
 from kernelcache._engine.activation import UNREACHED
-from kernelcache._engine.sinks.summary import summarise
+from kernelcache._engine.sinks.summary import RunSummary
 from kernelcache._host.settings.config import RUN_EVENTS, settings
 from kernelcache._jobs import reach, supervisor
 from kernelcache._model.errors import cause
@@ -89,17 +90,21 @@ def run(
             outer = environment.get(name)  # this may be a run inside another
             environment[name] = os.pathsep.join(filter(None, [outer, str(path)]))
         environment |= uses.variables if uses else {}
+        began = time.time()
         status = supervisor.supervise(command, become)
         with contextlib.suppress(OSError):  # the job may have deleted the folder
             if unreached.exists() and not copies.stat().st_size and status not in _NOT_STARTED:
                 _say(f"no Python process was reached. {reach.why_none_was_reached(command)}")
+        totals = RunSummary([])
+        with contextlib.suppress(OSError), copies.open("rb") as lines:
+            totals = RunSummary(lines, began)
         is_written = [
             not uses or _write_bundle(uses, status),
-            not wanted.summary_json or _write_summary(wanted.summary_json, copies, status),
+            not wanted.summary_json or _write_summary(wanted.summary_json, copies, totals, status),
         ]
-        if wanted.summary:
-            with contextlib.suppress(OSError), copies.open("rb") as lines:
-                click.echo(summarise(lines), err=True)
+        if wanted.summary and copies.exists():
+            with contextlib.suppress(OSError):
+                click.echo(str(totals), err=True)
     supervisor.end_with(status or int(not all(is_written)))
 
 
@@ -112,7 +117,7 @@ def _write_bundle(uses: Uses, status: int) -> bool:
     return True
 
 
-def _write_summary(path: str, copies: Path, status: int) -> bool:
+def _write_summary(path: str, copies: Path, totals: RunSummary, status: int) -> bool:
     summary, compiles = Summary(), events.Latest(_MAX_LISTED)
     for event in events.in_file(str(copies)):
         summary.add(event)
@@ -122,6 +127,8 @@ def _write_summary(path: str, copies: Path, status: int) -> bool:
         "exit_status": 128 - status if status < 0 else status,
         "job": settings().job,
         **summary.as_dict(),
+        "saved_ms": round(totals.saved_ms, 3),
+        "start": {f"{name}_ms": round(ms, 3) for name, ms in totals.start().items()},
         "compiles": [event.as_dict() for event in compiles.events()],
     }
     try:

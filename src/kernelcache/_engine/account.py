@@ -33,13 +33,15 @@ class Account:
         self.ms = {"trace": 0.0, "compile": 0.0, "wait": 0.0, "load": 0.0}
         # What the entries that it found had cost to compile.
         self.found_ms = 0.0
+        # For each of them: when its compile ended, and how long it took.
+        self.made: list[tuple[float, float]] = []
 
     def reached(self, outcome: Outcome) -> None:
         if self.outcome is None or COST[outcome] > COST[self.outcome]:
             self.outcome = outcome
 
     def forget_hit(self) -> None:
-        self.outcome, self.found_ms, self.entry = None, 0.0, ""
+        self.outcome, self.found_ms, self.made, self.entry = None, 0.0, [], ""
 
     def add(self, inner: Account, outcome: Outcome) -> None:
         """A frame inside this one has ended with that outcome."""
@@ -47,6 +49,7 @@ class Account:
         self.compiled |= inner.compiled
         self.in_layer |= inner.in_layer
         self.found_ms += inner.found_ms
+        self.made += inner.made
 
     def explanation(self, refusal: Reason | None) -> Explanation:
         """Why it missed, and then why its result was not stored."""

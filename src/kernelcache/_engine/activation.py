@@ -52,6 +52,7 @@ def _start_unless_off() -> None:
                 return
         except ValueError as error:
             raise ValueError(f"{ENABLE}={value!r}: {error}") from None
+    imports.timer.start()
     _watch_imports()
     _tell_run()
     # `site` looks for sitecustomize last. Until then, sys.path lacks what later .pth files add.

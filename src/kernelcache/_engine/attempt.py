@@ -180,14 +180,14 @@ class Attempt(Generic[_T]):
         is_wanted = self.key() is not None and self.frame.store is not None
         return Output(is_wanted=is_wanted, refuse=self.frame.refuse, is_listed=self._policy.report)
 
-    def store(self, out: Output, inputs: Inputs, cost_ms: float) -> None:
+    def store(self, out: Output, inputs: Inputs, cost_ms: float, ended: float = 0.0) -> None:
         """Stores the artifact unless this attempt met a reason not to, and unlocks."""
         from kernelcache._engine import storing
 
         if (key := self.key()) is not None:
             if self.frame.why_not_stored(since=self._earlier_refusals):
                 out.discard()
-            storing.keep(self.frame, key, out, inputs, cost_ms)
+            storing.keep(self.frame, key, out, inputs, cost_ms, ended)
         self.unlock()
 
     def remember(self, value: _T) -> _T:

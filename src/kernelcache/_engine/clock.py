@@ -1,10 +1,17 @@
-"""Shares out time among frames that run inside each other, so that no moment counts twice."""
+"""Keeps the time of frames, so that no moment counts twice, as spent or as saved."""
 
 from __future__ import annotations
 
+import bisect
+import contextlib
+import functools
 import os
 import threading
 import time
+
+from kernelcache._host.imports import timer
+
+_CLOCK_BOOTTIME = 7  # conda's Pythons lack the name
 
 
 class _Tree:
@@ -13,19 +20,23 @@ class _Tree:
     def __init__(self, started: float) -> None:
         self.pid, self.lock, self._last = os.getpid(), threading.RLock(), started
         self.innermost: set[Clock] = set()
+        self._imports = timer.read()
 
     def tick(self) -> None:
-        now = time.perf_counter()
+        now, imported = time.perf_counter(), timer.read()
         ms, self._last = (now - self._last) * 1e3, now
+        imports, self._imports = min(max(imported - self._imports, 0) * 1e3, ms), imported
         for clock in list(self.innermost):
-            clock.alone += ms
-            clock.own += ms / len(self.innermost)
+            clock.alone += ms - imports
+            clock.own += (ms - imports) / len(self.innermost)
+            clock.imports += imports / len(self.innermost)
 
 
 class Clock:
     """One frame's time in milliseconds.
 
-    `alone` leaves out the frames in it. `own` is also divided with those on other threads.
+    `alone` leaves out the frames in it, and `imports`. `own` is also divided with the frames on
+    other threads.
     """
 
     # All the time that this process has put into events.
@@ -36,7 +47,8 @@ class Clock:
         self._parent: Clock | None = None
         self._tree: _Tree | None = None
         self._inner = 0
-        self.alone = self.own = self.inner_saved = 0.0
+        self.alone = self.own = self.imports = 0.0
+        self._paused_import: object = None
         # Whether another frame's event covers the time around this one.
         self.is_nested = self.is_in_worker = False
 
@@ -55,7 +67,7 @@ class Clock:
                 parent._inner += 1
                 tree.innermost.discard(parent)
                 tree.innermost.add(self)
-        self._made = 0.0
+        self._made, self._paused_import = 0.0, timer.pause()
 
     def stop(self) -> None:
         tree, parent = self._tree, self._parent
@@ -68,6 +80,7 @@ class Clock:
                     parent._inner -= 1
                     if not parent._inner and parent._tree is tree:
                         tree.innermost.add(parent)
+        timer.resume(self._paused_import)
 
     def read(self) -> float:
         """`alone`, up to now."""
@@ -76,16 +89,57 @@ class Clock:
                 tree.tick()
         return self.alone
 
-    def report(self, saved_ms: float) -> None:
+    def report(self) -> None:
         """The frame has ended in an event."""
         Clock.reported += self.own
-        if self._parent is not None:
-            self._parent.inner_saved += self.inner_saved + saved_ms
 
     def hand_back(self) -> None:
         """The frame has no event of its own, so its time is that of the one around it."""
         if self._parent is not None:
             self._parent.alone += self.alone
             self._parent.own += self.own
-            self._parent.inner_saved += self.inner_saved
-            self.alone = self.own = self.inner_saved = 0.0
+            self._parent.imports += self.imports
+            self.alone = self.own = self.imports = 0.0
+
+
+class Saved:
+    """The stretches of time in which the entries that were hit had been made.
+
+    Compiles that ran inside each other or side by side share a stretch. So what a job's hits save
+    together is at most the time of the run that made their entries.
+    """
+
+    def __init__(self) -> None:
+        # The start and the end of each stretch, ascending. A lock could hang a forked child.
+        self._edges: list[float] = []
+
+    def add(self, made_at: float, cost_ms: float) -> float:
+        """Returns the milliseconds that no earlier entry has covered."""
+        start, edges = made_at - cost_ms / 1e3, list(self._edges)
+        first, last = bisect.bisect_left(edges, start), bisect.bisect_right(edges, made_at)
+        # An odd index means that the point lies within a stretch.
+        inside = [start] * (first % 2) + edges[first:last] + [made_at] * (last % 2)
+        covered = sum(end - begin for begin, end in zip(inside[::2], inside[1::2], strict=True))
+        edges[first:last] = [start] * (1 - first % 2) + [made_at] * (1 - last % 2)
+        self._edges = edges
+        return max(cost_ms - covered * 1e3, 0)
+
+
+saved = Saved()
+
+
+def process_start() -> float:
+    """In seconds since the epoch. 0 if the cache was not on from the start, to time the imports."""
+    return timer.began and _process_start(timer.began)
+
+
+@functools.cache
+def _process_start(timer_began: float) -> float:
+    with (
+        contextlib.suppress(OSError, ValueError, IndexError),
+        open("/proc/self/stat", "rb") as file,
+    ):
+        ticks = int(file.read().rpartition(b")")[2].split()[19])
+        age = time.clock_gettime(_CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+        return round(min(time.time() - age, timer_began), 3)
+    return round(timer_began, 3)

@@ -49,6 +49,7 @@ def find(frame: Frame, key: Key, load: Callable[[Artifact], _T]) -> _T:
             frame.include(manifest)
             account.ms["load"] += (time.perf_counter() - started) * 1e3
             account.found_ms += found.entry.header.cost_ms
+            account.made.append((found.entry.header.made_at, found.entry.header.cost_ms))
             account.reached(found.outcome)
             account.in_layer |= found.in_layer
             store.note_use(found.entry)

@@ -14,11 +14,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from kernelcache._engine import clock
 from kernelcache._engine.account import Account, Explanation
 from kernelcache._engine.clock import Clock
 from kernelcache._engine.compile import USUAL, Policy
 from kernelcache._engine.sinks import dispatch
 from kernelcache._host import environment
+from kernelcache._host.imports import timer
 from kernelcache._host.messages import warn_once
 from kernelcache._host.settings import config
 from kernelcache._inputs import manifest as manifests
@@ -343,17 +345,19 @@ class Frame(Block):
             cost_ms, is_nested = account.found_ms or self.elapsed_ms(), self.parent is not None
             dispatch.record(self.op, self._request, cost_ms, is_nested, account.has_known_failure)
 
-    def _saved_ms(self, wall_ms: float) -> float:
-        """Less what the events of the frames in it have said that they saved."""
-        return self.account.found_ms - wall_ms + self.account.ms["trace"] - self.clock.inner_saved
+    def _saved_ms(self) -> float:
+        """A trace before a hit is no cost of the hit, since the compile had needed it too."""
+        spent = self.clock.own + self.clock.imports - self.account.ms["trace"]
+        return max(sum(clock.saved.add(*made) for made in self.account.made) - max(spent, 0), 0)
 
     def _event(self, outcome: Outcome, said: Explanation) -> CompileEvent:
         wall_ms, account = self.elapsed_ms(), self.account
         variables = environment.snapshot()
         rank = next((variables[name] for name in _RANK_VARIABLES if name in variables), "")
         compiled = account.compiled and outcome is not Outcome.ERROR
-        saved_ms = 0.0 if compiled or outcome is Outcome.TRACED else max(self._saved_ms(wall_ms), 0)
-        self.clock.report(saved_ms)
+        is_hit = not compiled and outcome not in (Outcome.TRACED, Outcome.ERROR)
+        made = max(account.made, key=lambda one: one[1]) if is_hit and account.made else (0.0, 0.0)
+        self.clock.report()
         store = self.store if compiled or outcome is Outcome.ERROR else None
         return CompileEvent(
             op=self.op,
@@ -370,7 +374,11 @@ class Frame(Block):
             compile_ms=round(account.ms["compile"], 3),
             wait_ms=round(account.ms["wait"], 3),
             load_ms=round(account.ms["load"], 3),
-            saved_ms=round(float(saved_ms), 3),
+            saved_ms=round(float(self._saved_ms()), 3) if is_hit else 0.0,
+            made_at=made[0],
+            cost_ms=made[1],
+            started=clock.process_start(),
+            imports_ms=round(timer.read() * 1e3, 3),
             time=round(time.time(), 6),
             host=os.uname().nodename,
             pid=os.getpid(),

@@ -30,9 +30,6 @@ class _SplitFrame(Frame):
         super().__init__(op, dsl, policy)
         self.op, self._listener, self.is_parent = op, None, False
 
-    def _saved_ms(self, wall_ms: float) -> float:
-        return self.account.found_ms - self.clock.own
-
 
 class SplitLookup:
     """A block with one event. Hooks inside it call `get`, say what work follows, and call `put`.
@@ -46,8 +43,11 @@ class SplitLookup:
         self._attempt: Attempt[Any] | None = None
         self._phase, self._since = "", 0.0
         self._is_settled = False
+        # When the block ended, and how long it was.
+        self._end: tuple[float, float] | None = None
 
     def __enter__(self) -> Self:
+        self._end = None
         self.frame.__enter__()
         return self
 
@@ -55,6 +55,7 @@ class SplitLookup:
         frame = self.frame
         self._end_attempt()
         self._begin("")
+        self._end = time.time(), frame.elapsed_ms()
         if frame.account.compiled and not self._is_settled and not frame.why_not_stored():
             frame.refuse(_NO_RESULT, quiet=True)
         if frame.account.outcome is None and (error is None or isinstance(error, Miss)):
@@ -118,8 +119,8 @@ class SplitLookup:
         attempt = Attempt(compile, self._policy, frame, None if is_unasked else lambda: frame.key)
         out, inputs = attempt.new_output(), Inputs()
         result = compile.build(out, inputs)
-        frame.clock.read()
-        attempt.store(out, inputs, cost_ms or max(frame.clock.own - frame.account.ms["wait"], 0))
+        ended, took = self._end or (time.time(), frame.elapsed_ms())
+        attempt.store(out, inputs, cost_ms or max(took - frame.account.ms["wait"], 0), ended)
         self._is_settled = True
         self._end_attempt()
         return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import TYPE_CHECKING
 
 from kernelcache._engine import reasons
@@ -21,8 +22,13 @@ if TYPE_CHECKING:
     from kernelcache._model.blob import Data
 
 
-def keep(frame: Frame, key: Key, out: Output, inputs: Inputs, cost_ms: float) -> None:
-    """Stores the artifact, unless the compile left none or its inputs are not certain."""
+def keep(
+    frame: Frame, key: Key, out: Output, inputs: Inputs, cost_ms: float, ended: float = 0.0
+) -> None:
+    """Stores the artifact, unless the compile left none or its inputs are not certain.
+
+    `ended` is when the work ended, if that was not just now.
+    """
     store, manifest = frame.store, inputs.as_manifest()
     frame.include(manifest)
     # The key's programs are checked by the manifest, which can trust one that is absent.
@@ -38,7 +44,7 @@ def keep(frame: Frame, key: Key, out: Output, inputs: Inputs, cost_ms: float) ->
         if changes := frame.inputs.changes():
             frame.refuse(Reason(Cause.NOT_STORED, f"during the compile, {changes}"), quiet=True)
             return
-        packed = _pack(frame, key, out, manifest, cost_ms)
+        packed = _pack(frame, key, out, manifest, cost_ms, ended or time.time())
         if frame.sources:
             reasons.keep_sources(store, frame.notes["sources"], frame.sources, frame.op)
     except Exception as error:
@@ -53,7 +59,7 @@ def keep(frame: Frame, key: Key, out: Output, inputs: Inputs, cost_ms: float) ->
 
 
 def _pack(
-    frame: Frame, key: Key, out: Output, manifest: Manifest, cost_ms: float
+    frame: Frame, key: Key, out: Output, manifest: Manifest, cost_ms: float, ended: float
 ) -> dict[Address, Data]:
     """The result's entry first, so that no link is stored before what it leads to."""
     parts = reasons.readable(key)
@@ -64,6 +70,7 @@ def _pack(
     header = about._replace(address=address, kind=out.kind, codec=out.codec or frame.dsl)
     counted = {name: found for name in parts if (found := packages.selections.get(parts[name]))}
     header = header._replace(cost_ms=round(cost_ms, 1), meta=out.meta, packages=counted)
+    header = header._replace(made_at=round(ended, 3))
     packed = {address: entries.pack(header, out.contents() | listed, {*out.compressed, MANIFEST})}
     if len(packed[address]) > frame.settings.max_size:
         raise BadEntry("it is larger than KERNELCACHE_MAX_SIZE")

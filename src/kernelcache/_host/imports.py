@@ -1,8 +1,11 @@
-"""Runs a callback around the import of a named module, without importing it."""
+"""Hooks into imports: callbacks around a named module, and the time that all of them take."""
 
 from __future__ import annotations
 
+import _thread
+import os
 import sys
+import time
 
 # This module loads in every process below `kernelcache run`, so it does without `typing`.
 TYPE_CHECKING = False
@@ -162,3 +165,64 @@ class _Finder:
 
 
 _finder = _Finder()
+
+
+class _Timer:
+    """Seconds that the main thread has spent importing. `began` is 0 unless it is on."""
+
+    def __init__(self) -> None:
+        self.began = self._total = self._since = 0.0
+        self._thread = 0
+        # The lock of the outermost import that is running, and those of all.
+        self._outermost: object = None
+        self._held: set[object] = set()
+
+    def start(self) -> None:
+        """Python holds a lock for each import, so its `with` shows the beginning and the end.
+
+        A wrapper around the import would stay on the stack, and change what warnings point to.
+        """
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+        importlib = vars(sys.modules["_frozen_importlib"])
+        for name in importlib.keys() & {"_ModuleLockManager", "_HierarchicalLockManager"}:
+            importlib[name] = self._timing(importlib[name])
+
+    def _reset(self) -> None:
+        self.began, self._thread = time.time(), _thread.get_ident()
+        self._total, self._outermost = 0.0, None
+
+    def _timing(self, manager: Any) -> type:
+        timer = self
+
+        class Timed(manager):  # type: ignore[misc]
+            def __enter__(self) -> object:
+                entered = super().__enter__()
+                timer._held.add(self)
+                timer.resume(self)
+                return entered
+
+            def __exit__(self, *error: object) -> object:
+                timer._held.discard(self)
+                if timer._outermost is self:
+                    timer.pause()
+                return super().__exit__(*error)
+
+        return Timed
+
+    def read(self) -> float:
+        return self._total + (time.perf_counter() - self._since if self._outermost else 0)
+
+    def pause(self) -> object:
+        """For a compile that a module starts as it is imported. Give the result to `resume`."""
+        if (paused := self._outermost) is None or _thread.get_ident() != self._thread:
+            return None
+        self._total, self._outermost = self.read(), None
+        return paused
+
+    def resume(self, paused: object) -> None:
+        if not self._outermost and paused in self._held and _thread.get_ident() == self._thread:
+            self._since, self._outermost = time.perf_counter(), paused
+
+
+timer = _Timer()

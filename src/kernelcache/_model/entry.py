@@ -60,12 +60,16 @@ def stages_address(entry: Address) -> Address:
     return sources_address(f"stages of {entry.name}")
 
 
+# Header fields that earlier releases did not write, as they count if absent.
+_OPTIONAL: dict[str, Any] = {"packages": {}, "made_at": 0.0}
+
+
 class Header(NamedTuple):
     """What an entry says about itself.
 
     `parts` is the key in readable form. `notes` are further inputs that help to explain a miss.
-    `meta` belongs to the codec. `cost_ms` is what a hit saves. `packages` says which files a part
-    stands for, if those are only some of a package's.
+    `meta` belongs to the codec. `cost_ms` is what a hit saves, and `made_at` is when that work
+    ended. `packages` says which files a part stands for, if those are only some of a package's.
     """
 
     address: Address
@@ -78,6 +82,7 @@ class Header(NamedTuple):
     notes: dict[str, str] = {}  # noqa: RUF012
     meta: dict[str, Any] = {}  # noqa: RUF012
     packages: dict[str, Any] = {}  # noqa: RUF012
+    made_at: float = 0.0
 
     @property
     def points_to(self) -> Address | None:
@@ -91,7 +96,7 @@ class Header(NamedTuple):
 
     def as_dict(self) -> dict[str, Any]:
         fields = {**self._asdict(), "address": self.address.name}
-        return {name: value for name, value in fields.items() if value or name != "packages"}
+        return {name: value for name, value in fields.items() if value or name not in _OPTIONAL}
 
 
 class Entry:
@@ -244,6 +249,7 @@ def header_end(data: Data) -> int:
 
 _FIELDS = {
     "kind": str,
+    "made_at": (int, float),
     "op": str,
     "dsl": str,
     "codec": str,
@@ -258,7 +264,7 @@ _FIELDS = {
 def parse_header(data: Data) -> tuple[Header, list[tuple[str, int, int, bool]]]:
     """The header and payload table, well-formed but not yet verified by the checksum."""
     try:
-        raw = {"packages": {}} | json.loads(data[PREFIX_SIZE : header_end(data)].decode())
+        raw = _OPTIONAL | json.loads(data[PREFIX_SIZE : header_end(data)].decode())
         address = Address.parse(raw["address"])
         fields = {name: raw[name] for name in _FIELDS}
         rows = [(name, size, stored, bool(flag)) for name, size, stored, flag in raw["payloads"]]
@@ -275,6 +281,7 @@ def parse_header(data: Data) -> tuple[Header, list[tuple[str, int, int, bool]]]:
         raise BadEntry("its header does not parse") from error
     if address is None or not sound:
         raise BadEntry("its header is malformed")
-    if not 0 <= fields["cost_ms"] < _MAX_COST_MS:
-        fields["cost_ms"] = 0.0
+    for name in ("cost_ms", "made_at"):
+        if not 0 <= fields[name] < _MAX_COST_MS:
+            fields[name] = 0.0
     return Header(address, **fields), rows

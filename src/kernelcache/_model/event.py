@@ -33,7 +33,7 @@ class CompileEvent:
 
     `key` is readable text and `entry` the digest. `hits` and `misses` are the running
     totals of this function in this process, this lookup included. `own_ms` is the part of
-    `wall_ms` that no other event counts, so it adds up to the time of a job.
+    `wall_ms` that is neither an import nor another event's, so it adds up to the time of a job.
     """
 
     op: str
@@ -62,6 +62,10 @@ class CompileEvent:
     candidate: bool = False  # a compile that an autotuner asked for
     cause: str = ""  # the code behind `reason`, a `Cause`. Events of older releases have none.
     changed: tuple[str, ...] = ()  # the names of the inputs that differ, the likeliest first
+    cost_ms: float = 0.0  # of a hit: how long its entry took to make, and when that ended
+    made_at: float = 0.0
+    started: float = 0.0  # when the process began, and how long it has spent importing so far
+    imports_ms: float = 0.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "changed", tuple(self.changed))  # JSON gives a list
@@ -70,7 +74,7 @@ class CompileEvent:
         fields = dict(vars(self))
         if self.own_ms is None:
             del fields["own_ms"]
-        for name in ("job", "in_layer", "remote_failure", "candidate", "cause", "changed"):
+        for name in _ONLY_IF_SET:
             if not fields[name]:
                 del fields[name]
         if self.changed:
@@ -87,6 +91,10 @@ class CompileEvent:
         return f"{line} ({self.reason})" if is_hit else f"{line}: {self.reason}"
 
 
+_ONLY_IF_SET = (
+    *("job", "in_layer", "remote_failure", "candidate", "cause", "changed"),
+    *("cost_ms", "made_at", "started", "imports_ms"),
+)
 _VERBS = {
     Outcome.WAITED.value: "waited for another compile, hit",
     Outcome.LOCK_TIMEOUT.value: "compiled after a lock timeout",

@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 PHASES = ("trace", "compile", "tune", "wait", "load", "other")
+# What is left of a lookup is the work on its key, and on storing its result.
+PHASE_WORDS = {phase: phase for phase in PHASES} | {"other": "key and store"}
+START_PARTS = {
+    "launch": "launching the process",
+    "imports": "imports",
+    "lookups": "compilers and the cache",
+    "program": "the program's own work",
+}
 
 
 class Spent:
@@ -37,3 +46,33 @@ class Spent:
 
     def phases(self) -> dict[str, float]:
         return {phase: getattr(self, phase) for phase in PHASES}
+
+
+class Start:
+    """One process, from its beginning to the end of its last event."""
+
+    def __init__(self, host: str, pid: int, rank: int | None, started: float) -> None:
+        self.host, self.pid, self.rank, self.started = host, pid, rank, started
+        self.wall_ms = self.imports_ms = self.own_ms = 0.0
+
+    def parts(self) -> dict[str, float]:
+        """They add up to `wall_ms`, even where threads have compiled side by side."""
+        imports = min(self.imports_ms, self.wall_ms)
+        lookups = min(self.own_ms, self.wall_ms - imports)
+        return {"imports": imports, "lookups": lookups, "program": self.wall_ms - imports - lookups}
+
+
+class Starts:
+    def __init__(self) -> None:
+        self.by_process: dict[object, Start] = {}
+
+    def add(self, event: Mapping[str, Any]) -> None:
+        """`event` is as `as_dict` gives it."""
+        if started := float(event.get("started", 0)):
+            host, pid = event["host"], event["pid"]
+            if (start := self.by_process.get((host, pid, started))) is None:
+                start = Start(host, pid, event.get("rank"), started)
+                self.by_process[host, pid, started] = start
+            start.wall_ms = max(start.wall_ms, (event["time"] - started) * 1e3)
+            start.imports_ms = max(start.imports_ms, float(event.get("imports_ms", 0)))
+            start.own_ms += float(event.get("own_ms", 0))

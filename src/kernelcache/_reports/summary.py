@@ -9,7 +9,7 @@ from typing import Any
 from kernelcache._model.event import TUNING, Outcome
 from kernelcache._model.key import ARGUMENT
 from kernelcache._model.reason import Cause
-from kernelcache._model.spent import PHASES, Spent
+from kernelcache._model.spent import PHASE_WORDS, PHASES, Spent
 from kernelcache._reports.events import Brief
 from kernelcache._reports.words import duration
 
@@ -139,7 +139,13 @@ class Summary:
             ]
             for sums in (*self.compilers(), total)
         ]
-        return ["compiler", "compiles", "hits", *phases, "spent"], rows
+        return [
+            "compiler",
+            "compiles",
+            "hits",
+            *(PHASE_WORDS[phase] for phase in phases),
+            "spent",
+        ], rows
 
     def as_dict(self) -> dict[str, Any]:
         return {

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from kernelcache._model.event import CompileEvent, Outcome
-from kernelcache._model.spent import PHASES
+from kernelcache._model.spent import PHASE_WORDS, PHASES, START_PARTS, Starts
 from kernelcache._reports.page.markup import Html, escaped, table, tag
 from kernelcache._reports.summary import Summary
 from kernelcache._reports.words import counted, duration, moment
@@ -15,6 +15,7 @@ from kernelcache._reports.words import counted, duration, moment
 # Weeks on one axis would hide every bar, so a pause of so many seconds starts a new timeline.
 _PAUSE = 60
 _MAX_TIMELINES = 20
+_MAX_STARTS = 20
 _MAX_FUNCTIONS = 50
 _MAX_REASONS = 500
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -22,7 +23,12 @@ _LEGEND = (*PHASES, "error")
 
 
 def render(
-    folder: str, summary: Summary, count: int, events: list[CompileEvent], kernels: Iterable[Html]
+    folder: str,
+    summary: Summary,
+    starts: Starts,
+    count: int,
+    events: list[CompileEvent],
+    kernels: Iterable[Html],
 ) -> str:
     """`events` are those to draw, of the `count` that `summary` has seen."""
     body = [
@@ -31,7 +37,11 @@ def render(
     ]
     if count:
         body += [_totals(summary), tag("h2", "Where the time went")]
-        body += [table(*summary.time_table(), "compilers"), *_timelines(events, count)]
+        body += [
+            table(*summary.time_table(), "compilers"),
+            *_starts(starts),
+            *_timelines(events, count),
+        ]
         body += [*_functions(summary), *kernels, *_reasons(events)]
     else:
         body.append(tag("p", "No events are recorded. Run a program that uses the cache first."))
@@ -60,6 +70,26 @@ def _totals(summary: Summary) -> Html:
     return tag("div.totals", *(tag("div", tag("b", v), name) for name, v in figures.items()))
 
 
+def _process(host: str, pid: int, rank: int | None) -> str:
+    return f"{'' if rank is None else f'rank {rank}, '}pid {pid}, {host}"
+
+
+def _starts(starts: Starts) -> Iterator[Html]:
+    latest = sorted(starts.by_process.values(), key=lambda start: -start.started)[:_MAX_STARTS]
+    if latest:
+        rows = (
+            [
+                _process(start.host, start.pid, start.rank),
+                moment(start.started),
+                *map(duration, (*start.parts().values(), start.wall_ms)),
+            ]
+            for start in latest
+        )
+        titles = ["process", "began", *(START_PARTS[name] for name in latest[0].parts()), "in all"]
+        yield tag("h2", "The latest processes, up to their last lookup")
+        yield table(titles, rows, "compilers")
+
+
 def _start(event: CompileEvent) -> float:
     return event.time - event.wall_ms / 1e3
 
@@ -73,7 +103,7 @@ def _timelines(events: list[CompileEvent], count: int) -> Iterator[Html]:
         bursts[-1].append(event)
         end = max(end, event.time)
     shown = bursts[::-1][:_MAX_TIMELINES]
-    legend = (tag("span", tag(f"i.{phase}"), phase) for phase in _LEGEND)
+    legend = (tag("span", tag(f"i.{phase}"), PHASE_WORDS.get(phase, phase)) for phase in _LEGEND)
     yield tag("h2", "Timeline", tag("span.legend", *legend))
     drawn = sum(map(len, shown))
     if drawn < count:
@@ -90,9 +120,8 @@ def _timeline(events: list[CompileEvent]) -> Html:
         processes.setdefault((event.host, event.pid), []).append(event)
     rows = []
     for (host, pid), own in processes.items():
-        rank = "" if own[0].rank is None else f"rank {own[0].rank}, "
         lanes = (tag("div.lane", *(_bar(e, origin, span) for e in lane)) for lane in _lanes(own))
-        label = tag("div.label", f"{rank}pid {pid}, {host}", title=host)
+        label = tag("div.label", _process(host, pid, own[0].rank), title=host)
         rows.append(tag("div.process", label, tag("div.lanes", *lanes)))
     ticks = (tag("span", duration(span * 1e3 * step / 4)) for step in range(5))
     axis = tag("div.axis", tag("div.label", moment(origin)), tag("div.ticks", *ticks))
