@@ -48,6 +48,13 @@ def test_a_bundle_serves_a_moved_environment_and_tracebacks_name_its_paths(proje
     assert not list(moved.rglob("*.pyc"))
 
 
+def test_a_job_that_only_imports_leaves_a_bundles_kernels_in_it(project):
+    kernel = "import kernelcache; kernelcache.jit_cache(lambda: b'kernel')()"
+    for code in (kernel, ALL % 2):
+        project.cli("run", "--bundle", "b", "--", sys.executable, "main.py", code)
+    assert len(project.cli("ls", "b", "--json").json()) == 1
+
+
 def test_an_edit_or_an_option_compiles_what_it_changes(project):
     code = ALL % 10 + "; probe.report([big.m3.f(), big.m4.f()])"
     assert project.job(code, check=False).stderr.endswith("AssertionError\n")

@@ -79,7 +79,7 @@ def tasks(project):
 
 
 def test_a_job_that_fails_drops_nothing_and_one_that_succeeds_does(project, tasks):
-    failed = tasks(2, 4, status=7).finish(check=False)
+    failed = tasks(2, 4, status=7, read_only="job.bundle").finish(check=False)
     assert (failed.status, numbers(project.root / "job.bundle")) == (7, [1, 2, 3, 4])
     tasks(2, 5).finish()
     assert numbers(project.root / "job.bundle") == [2, 5]

@@ -27,15 +27,6 @@ from kernelcache._model.key import to_json
 
 _STATUSES = (tasks.COMPILED, tasks.CACHED, tasks.FAILED, tasks.SKIPPED)
 _MAX_NAMED = 20
-# By how the reason of a failure starts.
-_REMEDIES = {
-    "ModuleNotFoundError": (
-        "run precompile in the folder where the job was recorded, with its Python and PYTHONPATH."
-    ),
-    "AttributeError: module": "if a function was renamed or removed, record into a new file.",
-    "it took more than": "raise --timeout if these compiles are only slow.",
-    "its worker crashed (killed)": "the workers may have run out of memory. Lower -j.",
-}
 
 
 def _warn(text: str) -> None:
@@ -187,8 +178,7 @@ def _request_of(one: recording.Recorded | tasks.Task) -> str:
 
 
 def _remedies(results: Sequence[Precompiled], targets: Sequence[str]) -> list[str]:
-    reasons = [result.reason for result in results if result.status == tasks.FAILED]
-    known = [text for start, text in _REMEDIES.items() if any(r.startswith(start) for r in reasons)]
+    known = list(dict.fromkeys(result.remedy for result in results if result.remedy))
     return known or [
         f"nothing compiled for {target}. Check that the DSL supports that target."
         for target in dict.fromkeys(targets)

@@ -12,9 +12,10 @@ import click
 
 from kernelcache._cli import output
 from kernelcache._host.environment import RUN_USES
-from kernelcache._host.settings.config import settings
+from kernelcache._host.settings.config import Settings, settings
 from kernelcache._host.settings.quantities import NO_LIMIT
 from kernelcache._jobs.bundle_tasks import BundleTask, Turn
+from kernelcache._model.entry import SOURCES
 from kernelcache._model.errors import cause
 from kernelcache._model.key import Address
 from kernelcache._reports.entries import tiers
@@ -44,12 +45,17 @@ class Uses:
 
     def pack(self, succeeded: bool) -> str:
         """Updates the bundle, and says how. Raises output.Failure."""
+        # Bytecode alone, as after `train.py --help`, must not replace a bundle's kernels.
+        folder = tiers.FolderTier(Directory(self._folder))
+        kinds = (header and header.kind for _, header in folder.headers(folder.listed()))
+        has_kernel = any(kind != SOURCES for kind in kinds)
         own = {address.name for address in self._addresses()}
         try:
             with (
                 self._task.turn(own, succeeded) if self._task else contextlib.nullcontext(Turn())
             ) as turn:
-                return self._pack(own, succeeded, turn)
+                may_drop = turn.may_drop and bool(has_kernel or turn.used_by_others)
+                return self._pack(own, succeeded, turn._replace(may_drop=may_drop))
         except (bundle.BadBundle, OSError) as error:
             raise output.Failure(
                 f"cannot write the bundle {self._path}: {bundle.why_not(error)}."
@@ -80,8 +86,7 @@ class Uses:
         if exists and succeeded and not turn.may_drop and own <= turn.used_by_others:
             return f"leaving {path} as it is: other tasks have added the same entries."
         # The job has applied its own trusted keys to its entries, and later jobs will to all.
-        limits = {"max_size": NO_LIMIT, "max_files": NO_LIMIT}
-        transfer = Transfer(settings()._replace(dir=self._folder, trusted_keys=(), **limits))  # type: ignore[arg-type]
+        transfer = Transfer(Settings(dir=self._folder, max_size=NO_LIMIT, max_files=NO_LIMIT))
         if exists and (turn.used_by_others or not turn.may_drop):
             try:
                 _take(transfer, path, own, turn.used_by_others if turn.may_drop else None)

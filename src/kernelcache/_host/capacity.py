@@ -58,8 +58,8 @@ def _local_ranks() -> tuple[str, int]:
 
 def _read(path: str) -> str:
     try:
-        with open(path, encoding="utf-8", errors="replace") as file:
-            return file.read().strip()
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read()).strip()
     except OSError:
         return ""
 

@@ -29,17 +29,22 @@ _WARNINGS = re.compile(f"{WARNING}kernelcache: (.*)")
 _NO_GPU = re.compile(
     r"NVIDIA driver|No CUDA GPUs|CUDA driver|with CUDA|libcuda|has no GPU|CUDA_ERROR_NO"
 )
+# By the worker's exit status, which is None if it was still running at the time limit.
+_REMEDIES = {
+    None: "raise --timeout if these compiles are only slow.",
+    -signal.SIGKILL: "the workers may have run out of memory. Lower -j.",
+}
 _HOME = os.path.dirname(os.path.dirname(kernelcache.__file__))
 
 
 class Process:
-    """Started by its first task, and again when the GPU changes: modules ask on import."""
+    """Its first task starts it. Another GPU restarts it, since modules ask for one on import."""
 
     def __init__(self, variables: Mapping[str, str], path: Sequence[str]) -> None:
         self._variables, self._path = variables, path
         self._process: subprocess.Popen[bytes] | None = None
         self._gpu: tuple[str | None, str] = (None, "")
-        # The functions whose modules use the GPU once they hear of one.
+        # Functions that failed with a stand-in GPU, because their modules then tried to use it.
         self._need_no_gpu: set[str] = set()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
 
@@ -70,7 +75,7 @@ class Process:
     def _send(self, message: object) -> None:
         assert self._process and self._process.stdin
         data = f"{json.dumps(message)}\n".encode()
-        with contextlib.suppress(BrokenPipeError):  # the missing answer tells
+        with contextlib.suppress(BrokenPipeError):  # the caller notices that no answer comes
             while data:
                 data = data[self._process.stdin.write(data) :]
 
@@ -111,10 +116,11 @@ class Process:
         self.stop(at_once=True)
         reason = f"it took more than {timeout:g} s" if status is None else self._crash(status)
         seconds = time.monotonic() - started
-        return Precompiled(task.op, task.raw_key, task.target, FAILED, reason, seconds)
+        failed = Precompiled(task.op, task.raw_key, task.target, FAILED, reason, seconds)
+        return failed._replace(remedy=_REMEDIES.get(status, ""))
 
     def _repeat_warnings(self) -> None:
-        """Nobody else sees its output, and it may have failed to store or to upload."""
+        """The worker's output is hidden, but the user must hear if it failed to store or upload."""
         descriptor = self._output.fileno()
         output = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
         for text in _WARNINGS.findall(output.decode(errors="replace")):
@@ -127,7 +133,7 @@ class Process:
         return f"its worker crashed ({how})" + (f": {last}" if last else "")
 
     def kill(self, number: int = signal.SIGKILL) -> None:
-        """From any thread."""
+        """Any thread may call this."""
         process = self._process
         if process and process.returncode is None:
             with contextlib.suppress(ProcessLookupError):

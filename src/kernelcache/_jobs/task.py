@@ -57,3 +57,5 @@ class Precompiled(NamedTuple):
     # The digests of its entries, and the most memory that its worker had used by then.
     entries: Sequence[str] = ()
     worker_bytes: int = 0
+    # What the user can do about a failure, if we know.
+    remedy: str = ""

@@ -11,6 +11,7 @@ import os
 import resource
 import sys
 import time
+import types
 
 from kernelcache._engine import activation, waiting
 from kernelcache._engine.frame import Trial, Trying
@@ -49,7 +50,7 @@ def _replay(task: Task) -> None:
 
 
 def perform(task: Task, allowed: str) -> Precompiled:
-    started, status, reason = time.perf_counter(), tasks.CACHED, ""
+    started, status, reason, remedy = time.perf_counter(), tasks.CACHED, "", ""
     with (
         capture() as events,
         compile_only_mode(),
@@ -69,7 +70,7 @@ def perform(task: Task, allowed: str) -> Precompiled:
         except Unencodable as error:
             status, reason = tasks.SKIPPED, str(error)
         except (Exception, SystemExit) as error:
-            status, reason = tasks.FAILED, cause(error)
+            status, reason, remedy = tasks.FAILED, cause(error), _remedy(error)
     compiled = [event for event in events if event.compiled]
     if status == tasks.CACHED and compiled:
         is_lost = compiled[-1].outcome == "uncacheable" or not compiled[-1].entry
@@ -83,7 +84,19 @@ def perform(task: Task, allowed: str) -> Precompiled:
         time.perf_counter() - started,
         sorted({event.entry for event in events if event.entry}),
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        remedy,
     )
+
+
+def _remedy(error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return (
+            "run precompile in the folder where the job was recorded, "
+            "with its Python and PYTHONPATH."
+        )
+    if isinstance(error, AttributeError) and isinstance(error.obj, types.ModuleType):
+        return "if a function was renamed or removed, record into a new file."
+    return ""
 
 
 def main() -> None:
