@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import types
-from importlib.machinery import PathFinder
+from importlib import machinery
 
 
 def compiled():
@@ -49,7 +49,7 @@ class _Finder:
     def find_spec(self, name, path=None, target=None):
         if name not in COUNTERS:
             return None
-        spec = PathFinder.find_spec(name, path)
+        spec = machinery.PathFinder.find_spec(name, path)
         if spec is not None:
             execute = spec.loader.exec_module
             spec.loader.exec_module = lambda module: (execute(module), COUNTERS[name](module))
@@ -60,4 +60,4 @@ for _name, _count in COUNTERS.items():
     if _name in sys.modules:
         _count(sys.modules[_name])
 # Behind other import hooks, since it does not ask them.
-sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
+sys.meta_path.insert(sys.meta_path.index(machinery.PathFinder), _Finder())

@@ -109,7 +109,7 @@ class _QuackCached(LibraryCache):
         self._module, self._function = module, fn
         self._theirs = functools.cache(lambda: original(fn))
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         if not is_on(_NAME):
             return self._theirs()(*args, **kwargs), False
         if _IS_WORKER and "quack.cache.async_compile" in sys.modules:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterable, MutableMapping
 from types import FunctionType
 
@@ -23,10 +24,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-    from kernelcache._functions.function import Function
+    from kernelcache._functions.function import Function, Repeat
     from kernelcache._model.codec import Codec
 
-    SlowPath = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, bool]]
+    SlowPath = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, Repeat]]
 
     _P = ParamSpec("_P")
     _R = TypeVar("_R")
@@ -160,6 +161,7 @@ class Cached:
         self.first = self.memory.repeats.first
         recipe.forget = self.memory.repeats.clear
         self._op = op
+        self._wrapper: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         from kernelcache._model.encoding import module_name
@@ -176,7 +178,7 @@ class Cached:
     def missed(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """For `LibraryCache`: no entry has that name, and the function is about to run."""
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Repeat]:
         """The result, and whether the fast path may repeat it."""
         try:
             return self.function.call(args, kwargs)
@@ -196,6 +198,8 @@ class Cached:
         self.totals.hits = self.totals.misses = 0
 
     def repeat_or_call(self, slow: SlowPath, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (newer := self._successor()) is not None:
+            return newer(*args, **kwargs)
         if self.is_careful():
             return slow(args, kwargs)[0]
         result = self.memory.repeats.find(args, kwargs)
@@ -204,8 +208,20 @@ class Cached:
             return result
         result, may_repeat = slow(args, kwargs)
         if may_repeat:
-            self.memory.repeats.add(args, kwargs, result)
+            self.memory.repeats.add(args, kwargs, result, self._test_for(may_repeat))
         return result
+
+    def _successor(self) -> Any:
+        """`%autoreload` gives the old wrapper the new one's attributes, but not its closure."""
+        owner, wrapper = getattr(self._wrapper, "_kernelcache_cached", (self, None))
+        return None if owner is self else wrapper
+
+    def _test_for(self, may_repeat: Repeat) -> Callable[[Any], bool] | None:
+        if not callable(may_repeat):
+            return None
+        if self._wrapper is None or "IPython" not in sys.modules:
+            return may_repeat
+        return lambda values: self._successor() is None and may_repeat(values)
 
     def wrapper(self, call: SlowPath | None = None) -> Any:
         slow = call or self.call
@@ -230,6 +246,7 @@ class Cached:
             _kernelcache=self.recipe,
             _kernelcache_cached=(self, cached),
         )
+        self._wrapper = cached
         return cached
 
 

@@ -19,9 +19,11 @@ from kernelcache._inputs.arguments import Arguments
 from kernelcache._inputs.python import Recipe
 from kernelcache._model.encoding import Encoder
 from kernelcache._model.errors import Unencodable
-from kernelcache._model.fast_path import Totals
+from kernelcache._model.fast_path import Kept, Totals
 
 _Parameter = inspect.Parameter
+# Whether the fast path may repeat a result, or the test that must hold for that.
+Repeat = bool | Callable[[Any], bool]
 
 
 def _room(frame: Frame) -> contextlib.AbstractContextManager[None]:
@@ -85,8 +87,8 @@ class Function:
             return None
         return None if arguments.problem else (target.chosen, arguments.identity())
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
-        """The result, and whether the fast path may repeat it."""
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Repeat]:
+        """The result, and whether or while the fast path may repeat it."""
         try:
             arguments: Arguments | None = self.bind(args, kwargs)
         except TypeError:
@@ -109,18 +111,25 @@ class Function:
             # Other caches take any hashable argument, so those still hit in memory.
             identity = (target.chosen, values if arguments.problem else arguments.identity())
             earlier, held = kept.get(identity), (values, arguments.roots)
-            check = frame.parent is not None or bool(recipe.callers)
+            make_check = earlier.check_for_edits if earlier else None
+            is_unedited = make_check() if make_check else None
+            is_edited = is_unedited is not None and not is_unedited(args)
+            check = is_edited or frame.parent is not None or bool(recipe.callers)
             with Slot(frame, kept, identity, call.state, check=check, held=held) as slot:
                 if (found := slot.recall()) is not None:
                     result = found.value
                 else:
                     missed = None if tell is None else lambda name: tell(name, args, kwargs)
                     result = slot.remember(call.result(missed))
-        if earlier is not None and earlier.result is not result:
+                if (found is None or is_edited) and (now := kept.get(identity)) is not None:
+                    is_unedited = _follow_edits(now, call, at_once=is_edited)
+        if earlier is not None and (is_edited or earlier.result is not result):
             self._memory.repeats.clear()
         is_heard = dispatch.wants_memory_hits(frame.settings)
         is_plain = not (recipe.callers or is_heard or modes.is_compile_only())
-        return modes.for_caller(result), is_plain and identity in kept
+        if not (is_plain and (now := kept.get(identity))):
+            return modes.for_caller(result), False
+        return modes.for_caller(result), now.check_for_edits is None or is_unedited or False
 
     def request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Data from which another process can make this call. Raises Unencodable."""
@@ -132,6 +141,17 @@ class Function:
         places.check_portable(encoded)
         is_ours = lambda found: found.cache is self._memory  # noqa: E731
         return {**places.place_of(self._function, is_ours), **encoded}
+
+
+def _follow_edits(kept: Kept, call: Call, *, at_once: bool) -> Callable[[Any], bool] | None:
+    """Returns the result's check for edits. After a hit it is made only if the call is repeated."""
+    found = call.found
+    kept.check_for_edits = found.check_for_edits if found.has_project_code else None
+    if not (found.has_project_code and (call.did_run or at_once)):
+        return None
+    check = found.check_for_edits(did_run=True)
+    kept.check_for_edits = lambda: check  # which lets the scan go
+    return check
 
 
 _keyed = Memory(lambda arguments: None)

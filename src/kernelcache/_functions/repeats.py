@@ -46,14 +46,15 @@ class Repeats:
             pass
         return MISSING
 
-    def add(self, args: Values, kwargs: dict[str, Any], result: Any) -> None:
+    def add(self, args: Values, kwargs: dict[str, Any], result: Any, also: Test | None) -> None:
+        """`also` must hold too, each time that the result is repeated."""
         from kernelcache._model.encoding import Encoder
 
         values, encoder = (*args, *kwargs.values()), Encoder()
         try:
             encoder.encode(values)
             hash(values)
-        except Exception:
+        except Exception:  # these arguments have no encoding or no hash
             return
         if not encoder.fixed:
             return
@@ -61,9 +62,13 @@ class Repeats:
         terms = [
             t for place, value in enumerate(values) for t in _terms(f"a{place}", value, wanted)
         ]
+        if also is not None:
+            wanted.append(also)
+            terms = [*(terms or ["True"]), f"w{len(wanted) - 1}(values)"]
         if args and not kwargs and args not in self.first:
             place = next((place for place, value in enumerate(args) if not _is_unique(value)), 0)
             more = _test(len(values), terms[1:], wanted) if terms[1:] else None
+            more = also if also is not None and len(terms) == 2 else more
             self.first[args] = (place, type(args[place]), more, result)
             return
         variants = self._others.setdefault((values, *kwargs), [])

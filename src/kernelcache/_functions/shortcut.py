@@ -15,7 +15,7 @@ from kernelcache._engine.compile import Compile, Policy
 from kernelcache._engine.frame import Frame
 from kernelcache._engine.memory import Slot
 from kernelcache._functions import results
-from kernelcache._host import environment, modes
+from kernelcache._host import debuggers, environment, modes
 from kernelcache._host.messages import warn_once
 from kernelcache._host.settings.config import careful, setting
 from kernelcache._inputs.arguments import Arguments
@@ -90,7 +90,7 @@ class Call(Compile[Any]):
         # Why there is no key, and why there is to be no shortcut even with one.
         self._no_key = Uncacheable("")
         self.no_shortcut = arguments.problem or ("" if recipe.shortcut else "shortcut=False")
-        self._is_blind = False
+        self._is_blind = self.did_run = False
         self._module = str(getattr(recipe.function, "__module__", "__main__"))
         # The paths in its arguments that the key counts from a root, each with that root.
         self._paths: dict[str, str] = {}
@@ -158,6 +158,9 @@ class Call(Compile[Any]):
         frame = self.frame
         if self.arguments.problem and not self.is_foreign:
             return self._uncached()
+        # Where compiles are forbidden, a function that does more than trace must not run.
+        if debuggers.attached() and (self.found.traces or frame.settings.on_compile != "error"):
+            self.no_shortcut = self.no_shortcut or "a debugger or a coverage tool is attached"
         policy = Policy(
             work="trace" if self.found.traces else "compile",
             wait=dsls.may_wait(),
@@ -212,7 +215,7 @@ class Call(Compile[Any]):
             return modes.real(self.run())
 
     def build(self, out: Output, inputs: Inputs) -> Any:
-        frame, manifest = self.frame, inputs.manifest
+        frame, manifest, self.did_run = self.frame, inputs.manifest, True
         # A cached function that this one calls must not answer from a stale memory.
         with setting(careful, True):
             words = self.arguments.strings()
@@ -255,6 +258,7 @@ class Call(Compile[Any]):
         if named := [f for f in folders if any(os.fsencode(f) in part for part in data)]:
             project = roots.of_project([self._module, *manifest.modules])
             tied.update(name for folder in named for name in roots.holding(folder, project)[:1])
+            tied.update(["cwd"] if project.get("cwd") in named else ())
         for root in tied:
             manifest.add(PLACE, root, "the place of the project")
 

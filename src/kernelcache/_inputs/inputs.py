@@ -248,13 +248,20 @@ class Inputs:
         """
         from kernelcache._inputs.observe import observer
 
-        scan = None
-        if code is not None:
-            from kernelcache._inputs.python.reachable import PythonInputs
-
-            scan = PythonInputs({"code": code}, by_file=False).scan
         options = {"only_programs": only_programs, "with_compilers": with_compilers}
-        with observer.observe(self.manifest, scan, memos=[] if memo is None else [memo], **options):
+        memos = [] if memo is None else [memo]
+        if code is None:
+            with observer.observe(self.manifest, None, memos=memos, **options):
+                yield
+            return
+        from kernelcache._inputs.python import calls
+        from kernelcache._inputs.python.reachable import PythonInputs
+
+        scan = PythonInputs({"code": code}, by_file=False).scan
+        with (
+            observer.observe(self.manifest, scan, memos=memos, **options) as seen,
+            calls.watching(scan, seen, tracers=("torch", "jax")),
+        ):
             yield
 
     # What has been added, other than values

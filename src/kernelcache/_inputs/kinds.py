@@ -169,6 +169,12 @@ def _package(name: str) -> str:
     return next((found.version for found in metadata.distributions(name=name)), "")
 
 
+def _answer(question: str) -> str:
+    from kernelcache._inputs import questions
+
+    return questions.answer(question)
+
+
 def _host(part: str) -> str:
     """`part` is "CPU", "GPU", or the query by which Python code has asked about the GPU."""
     if part == "CPU":
@@ -205,6 +211,8 @@ SEARCH_PATH = Kind("search_path", _search_path)
 # Whether a module can be imported, and the version of an installed project.
 MODULE = Kind("module", _module)
 PACKAGE = Kind("package", _package)
+# What a function such as `os.cpu_count` returns.
+ANSWER = Kind("answer", _answer)
 # The CPU or the GPU, where a root lies, and a value that only tells variants apart.
 HOST = Kind("host", _host)
 PLACE = Kind("place", lambda root: digest(roots.locate(root)))

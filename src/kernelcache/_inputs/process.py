@@ -45,14 +45,16 @@ class ProcessInputs:
         self._strings = strings
         self._modes = [name for name in _MODES if name in names]
         self._queries = {query for query in DEVICE_QUERIES if query in names or query in strings}
-        self._asks_log_level = any(name in names for name in LOG_LEVEL_QUERIES)
+        self._asks_log_level = any(name in names for name in LOG_LEVEL_QUERIES) or (
+            "getLogger" in names and "level" in names
+        )
         self._uses_nvrtc = any(name in names for name in _NVRTC)
         self._variables: tuple[Mapping[str, str], dict[str, str]] | None = None
 
     @staticmethod
     def telling(names: set[str]) -> set[str]:
         """Those of a scan's names that make a difference here."""
-        return names & {*_MODES, *DEVICE_QUERIES, *LOG_LEVEL_QUERIES, *_NVRTC}
+        return names & {*_MODES, *DEVICE_QUERIES, *LOG_LEVEL_QUERIES, "getLogger", "level", *_NVRTC}
 
     def inputs(self) -> dict[str, str]:
         """Variables come with their raw values, which the caller must mask."""
@@ -63,7 +65,7 @@ class ProcessInputs:
         for name in self._modes:
             found[f"mode {name}"] = _mode(*_MODES[name])
         if self._asks_log_level:
-            found["log levels"] = _log_levels()
+            found["log levels"] = _log_levels(self._strings)
         if self._queries:
             found["GPU model"] = target.gpu_model(self._queries)
         if self._uses_nvrtc:
@@ -94,16 +96,17 @@ def _mode(module: str, path: str, default: object) -> str:
     return digest(repr(value[1:])) if path == "argv" else str(value)
 
 
-def _log_levels() -> str:
-    """Debug output is often compiled in by a logger's level."""
+def _log_levels(named: Container[str]) -> str:
+    """Libraries set quiet levels on import, so those count only for loggers that the code names."""
     root = getattr(sys.modules.get("logging"), "root", None)
     loggers = {"": root, **root.manager.loggerDict} if root else {}
-    verbose = {
-        name: logger.level
-        for name, logger in loggers.items()
-        if 0 < getattr(logger, "level", 0) < 30
+    levels = {name: getattr(logger, "level", 0) for name, logger in loggers.items()}
+    counted = {
+        name: level
+        for name, level in levels.items()
+        if level != (0 if name else 30) and (level < 30 or not name or name in named)
     }
-    return str(sorted(verbose.items()))
+    return str([*sorted(counted.items()), *filter(None, [root and root.manager.disable])])
 
 
 @functools.cache

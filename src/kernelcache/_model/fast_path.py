@@ -46,3 +46,5 @@ class Kept:
     ) -> None:
         self.result, self.held, self.dsl, self.entry = result, held, dsl, entry
         self.state, self.manifest, self.recompiled = state, manifest, recompiled
+        # Gives the quick test that the project has rebound nothing, if the call reaches its code.
+        self.check_for_edits: Callable[[], Callable[[Any], bool]] | None = None

@@ -100,9 +100,11 @@ class Guards:
         views = list(map(VIEWS[how], containers))
         lengths, contents = list(map(len, views)), list(chain.from_iterable(views))
         if how != TUPLE:
-            parts = (containers, views, lengths, contents)
-            for kept, more in zip(self._wholes[how], parts, strict=True):
-                kept += more
+            kept = self._wholes[how]
+            kept[0].extend(containers)
+            kept[1].extend(views)
+            kept[2].extend(lengths)
+            kept[3].extend(contents)
         return lengths, [*chain.from_iterable(map(in_order, views))] if how == SET else contents
 
     def _whole(self, how: str, owner: object) -> list[Any]:
@@ -190,7 +192,7 @@ class Guards:
                 and all(map(_wholes_hold, self._wholes.values()))
                 and all(same(read(*args), value) for read, args, value, same in self._probes)
             )
-        except Exception:
+        except Exception:  # from a user's object, which is no longer as it was
             return False
 
     def _rows_hold(self, how: str) -> bool:

@@ -7,6 +7,7 @@ of the scan than this.
 from __future__ import annotations
 
 import abc
+import builtins
 import contextlib
 import contextvars
 import copyreg
@@ -28,6 +29,10 @@ from kernelcache._model.fast_path import MISSING
 from kernelcache._model.key import digest
 
 MAX_ARRAY_BYTES = 64 << 20
+# NumPy's defaults for turning an array into text. The others are None.
+_PRINTING = {"edgeitems": 3, "threshold": 1000, "floatmode": "maxprec", "precision": 8, "sign": "-"}
+_PRINTING |= {"suppress": False, "linewidth": 75, "nanstr": "nan", "infstr": "inf", "legacy": False}
+_BUILT_IN = set(map(id, (*vars(builtins).values(), *vars(types).values())))
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -39,8 +44,21 @@ def class_dict(cls: type) -> dict[str, Any]:
     return gc.get_referents(vars(cls))[0]  # type: ignore[no-any-return]
 
 
+def home_of(cls: type) -> str:
+    """Its module. An extension's class that names none, as Rust's often do, claims `builtins`."""
+    if (home := str(cls.__module__)) != "builtins" or id(cls) in _BUILT_IN:
+        return home
+    for name, module in list(sys.modules.items()):
+        held = getattr(module, "__dict__", {})
+        if held.get(cls.__name__) is cls and str(held.get("__file__")).endswith(".so"):
+            return name
+    return home
+
+
 def known_by_name(thing: Any, module: object) -> str | None:
     """The opaque package that defines `thing` once and for all, under its own name."""
+    if module == "builtins" and isinstance(thing, type):
+        module = home_of(thing)
     package = packages.opaque(module) if isinstance(module, str) else None
     if package is None or "<locals>" in thing.__qualname__:
         return None
@@ -88,6 +106,20 @@ def loaded(name: str) -> Any:
     return sys.modules.get(name, MISSING)
 
 
+def is_projects(namespace: dict[str, Any]) -> bool:
+    """Whether a module's dict is that of a script, a notebook or a module that is not installed."""
+    name, path = str(namespace.get("__name__")), namespace.get("__file__")
+    if name == "__main__":
+        return True
+    return isinstance(path, str) and "-packages/" not in path and not packages.opaque(name)
+
+
+def may_be_projects(module: str) -> bool:
+    """Of a module that may not be imported."""
+    top = sys.modules.get(module.partition(".")[0])
+    return not packages.opaque(module) and "-packages/" not in str(getattr(top, "__file__", ""))
+
+
 def names_in(owner: object) -> tuple[str, ...]:
     return tuple(vars(owner))
 
@@ -119,6 +151,7 @@ def native_files(thing: Any) -> tuple[str, tuple[str, ...]] | None:
         return None
     owner = getattr(thing, "__self__", None)
     module = str(getattr(thing, "__module__", None) or getattr(owner, "__name__", None))
+    module = home_of(thing) if isinstance(thing, type) else module
     own = getattr(sys.modules.get(module), "__file__", None)
     if isinstance(own, str) and own.endswith(".so"):
         return module, (own,)
@@ -231,7 +264,7 @@ def annotations_of(owner: Any) -> Any:
         return vars(owner).get("__annotations__")
     annotationlib = __import__("annotationlib")
 
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception):  # from the user's expressions
         return annotationlib.get_annotations(owner)
     return annotationlib.get_annotations(owner, format=annotationlib.Format.STRING)
 
@@ -277,6 +310,40 @@ def _digits(value: object) -> str:
 # The settings of torch, NumPy and JAX
 
 
+def modes(package: str) -> tuple[tuple[str, str], ...]:
+    """The modes that its arithmetic obeys. For torch and NumPy, only those that are set."""
+    module: Any = sys.modules.get(package)
+    if module is None:
+        return ()
+    if package == "jax":  # its own list of what changes a trace
+        context = map(repr, sys.modules["jax._src.config"].trace_context())
+        return (("JAX's settings", digest(str([x for x in context if " at 0x" not in x]))[:32]),)
+    if package == "numpy":
+        options = module.get_printoptions().items()
+        found = {
+            f"NumPy's {name}": value for name, value in options if value != _PRINTING.get(name)
+        }
+    else:
+        found = _torch_modes(module)
+    return tuple((name, str(value)) for name, value in found.items())
+
+
+def _torch_modes(torch: Any) -> dict[str, object]:
+    found: dict[str, object] = {}
+    if (dtype := torch.get_default_dtype()) is not torch.float32:
+        found["torch's default dtype"] = dtype
+    # `get_default_device` would start CUDA.
+    for mode in torch.overrides._get_current_function_mode_stack():
+        found["torch's default device"] = getattr(getattr(mode, "device", None), "type", type(mode))
+    for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        found[f"torch's autocast on {device}"] = torch.get_autocast_dtype(device)
+    for name in ("cuda", "mkldnn"):
+        precision = getattr(getattr(torch.backends, name), "matmul", None)
+        if (precision := getattr(precision, "fp32_precision", "none")) not in ("none", "ieee"):
+            found[f"torch's precision for {name}"] = precision
+    return found
+
+
 def shown_setting(owner: object, name: str) -> str:
     return repr(setting(owner, name))
 
@@ -284,7 +351,7 @@ def shown_setting(owner: object, name: str) -> str:
 def setting(owner: object, name: str) -> Any:
     if type(owner) is types.ModuleType:  # its __getattr__ may import
         return vars(owner).get(name, MISSING)
-    with contextlib.suppress(Exception), warnings.catch_warnings():
+    with contextlib.suppress(Exception), warnings.catch_warnings():  # the library's getter
         warnings.simplefilter("ignore")
         return getattr(owner, name)
     return MISSING

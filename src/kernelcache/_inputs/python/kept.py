@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kernelcache._host.collector import collector_paused
+from kernelcache._host.messages import tolerated
 from kernelcache._inputs.python import memo
 from kernelcache._inputs.python.memo import Found
 
@@ -50,7 +50,7 @@ class Scans:
         from kernelcache._inputs.python import plan
 
         found = self.fresh()
-        with contextlib.suppress(Exception), collector_paused():
+        with tolerated("keep the memo of a scan"), collector_paused():
             if planned := plan.memo_of(found, self._roots):
                 memo.write(name, planned)
         return found

@@ -81,6 +81,20 @@ class Found:
         # Whether the call may only trace, so that its DSL's back end is a second place to hit.
         self.traces = False
         self.uncacheable: str | None = None
+        # Whether it reaches any code that is not installed.
+        self.has_project_code = False
+        self._check_for_edits: Callable[[Any], bool] | None = None
+
+    def check_for_edits(self, *, did_run: bool = False) -> Callable[[Any], bool]:
+        """Whether the project's bindings are still as found here, in far less time than `hold`."""
+        if self._check_for_edits is None or did_run:
+            from kernelcache._inputs.python import edits
+
+            self._check_for_edits = edits.check_for(self._guards_for_edits(), did_run=did_run)
+        return self._check_for_edits
+
+    def _guards_for_edits(self) -> Sequence[Guards]:
+        return self.guards
 
     def hold(self) -> bool:
         return all(map(Guards.hold, self.guards))
@@ -187,6 +201,7 @@ class _Recalled(Found):
     ) -> None:
         super().__init__()
         self.digest, self.traces = memo["digest"], memo["traces"]
+        self.has_project_code = memo["has_project_code"]
         self.packages, self.guards = memo["packages"], (guards := Guards(),)
         self.dsls = find_dsls(self.packages)
         if [dsl.__name__ for dsl in self.dsls] != memo["dsls"]:
@@ -211,7 +226,7 @@ def _text(pieces: list[Any], plain: list[Any]) -> str:
 
 def _record_import(module: ModuleType, execute: Callable[[], None]) -> None:
     """Around the import of a module that a scan counted by its file."""
-    from kernelcache._inputs.python.scan import local_imports
+    from kernelcache._inputs.python import local_imports
 
     local_imports.record(module, execute)
 

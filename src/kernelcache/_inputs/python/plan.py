@@ -48,6 +48,7 @@ def memo_of(found: PythonInputs, roots: Sequence[object]) -> dict[str, Any] | No
         "digest": found.digest,
         "arguments": arguments,
         "traces": found.traces,
+        "has_project_code": found.has_project_code,
         "packages": scan.packages,
         "dsls": [dsl.__name__ for dsl in found.dsls],
         "names": ProcessInputs.telling(scan.names),
@@ -116,6 +117,8 @@ class _Planner:
             if not _is_plain(owner):
                 self._waiting[id(owner)].append((how, owner, what, values))
         self._owners = set(self._waiting)
+        # One read of each usual type brings it into the plan. The fingerprint covers the others.
+        self._usual_kinds: set[int] = set()
 
     def has_reached(self, things: list[Any]) -> bool:
         """A scan that came upon anything else has looked in some way that is not on record."""
@@ -181,7 +184,8 @@ class _Planner:
     def _usual(self, thing: Any) -> Iterator[Read]:
         """What the scan takes from any object of a kind, with no record of its own."""
         kind, guards = type(thing), Guards()
-        if id(kind) not in USUAL:
+        if id(kind) not in USUAL or id(kind) not in self._usual_kinds:
+            self._usual_kinds.add(id(kind))
             yield TYPE, thing, None, (kind,)
         if kind is FunctionType:
             for name in ("__module__", "__qualname__", "__name__", "__globals__"):

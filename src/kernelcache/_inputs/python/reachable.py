@@ -8,18 +8,23 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
-from kernelcache._host import target
+from kernelcache._host import environment, target
 from kernelcache._host.collector import collector_paused
+from kernelcache._host.messages import tolerated
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.process import ProcessInputs
+from kernelcache._inputs.python import internals, local_imports
 from kernelcache._inputs.python.bytecode import uses
+from kernelcache._inputs.python.guards import Guards
+from kernelcache._inputs.python.local_imports import Follower
 from kernelcache._inputs.python.memo import Dsl, Found
-from kernelcache._inputs.python.scan import local_imports, memos, walk
-from kernelcache._inputs.python.scan.local_imports import Follower
+from kernelcache._inputs.python.scan import memos, walk
 from kernelcache._model.errors import cause
 from kernelcache._model.key import ARGUMENT, digest, to_json
 
 _T = TypeVar("_T")
+# With these, a result may come to hold the working folder.
+_MAKE_ABSOLUTE = ("abspath", "realpath", "resolve", "absolute")
 
 
 class PythonInputs(Found):
@@ -50,6 +55,8 @@ class PythonInputs(Found):
         named = [name for name in scan.inputs if name.startswith(ARGUMENT)]
         self.arguments = {name: scan.inputs.pop(name) for name in named}
         self.inputs = scan.inputs
+        namespaces = (thing for _, thing in scan.labelled() if type(thing) is dict)
+        self.has_project_code = any(map(internals.is_projects, namespaces))
         self.digest = scan.digest()
 
     def _scan_from(
@@ -73,6 +80,9 @@ class PythonInputs(Found):
         walk.finish(scan)
         self._held = memos.count(scan, _state_of)
 
+    def _guards_for_edits(self) -> Sequence[Guards]:
+        return (*self.guards, local_imports.guards_of_imported(self.scan))
+
     def changed(self) -> str | None:
         """Something that is no longer as this scan found it. Memos may have grown."""
         now = self._again()
@@ -87,6 +97,7 @@ class PythonInputs(Found):
     ) -> _T:
         """Calls the scanned code. The manifest gets what it reads, and why that may not be all."""
         from kernelcache._inputs.observe import observations, observer
+        from kernelcache._inputs.python import calls
 
         scan, generation, untracked = self.scan, target.generation, manifest.untracked
         states = {memo: _state_of(memo) for memo in self._held}
@@ -96,6 +107,8 @@ class PythonInputs(Found):
             if code and not memo.cache_info().currsize:
                 observations.memo_reads.pop(code, None)
         manifest.is_declared = scan.lists_sources
+        if not scan.names.isdisjoint(_MAKE_ABSOLUTE):
+            scan.folders.add(environment.working_folder())
         with contextlib.ExitStack() as stack:
             observing = observer.observe(manifest, scan, words=words, memos=codes)
             seen = stack.enter_context(observing)
@@ -103,7 +116,8 @@ class PythonInputs(Found):
                 recipe.callers.append(self)
                 stack.callback(recipe.callers.remove, self)
                 recipe.forget()
-            result = observations.call(function)
+            with calls.watching(scan, seen):
+                result = observations.call(function)
         if hidden := local_imports.hidden(scan, seen):
             untracked.append(f"it {hidden}")
         untracked += filter(None, [local_imports.unexpected(scan)])
@@ -115,7 +129,7 @@ class PythonInputs(Found):
         if generation != target.generation:
             untracked.append("the target changed during the call")
         if not untracked:
-            with contextlib.suppress(Exception):
+            with tolerated("note what a call has memoised"):
                 local_imports.settle(scan)
                 # A module that this call imported may have filled a memo of its own.
                 for memo in local_imports.memos_of(scan):
@@ -133,6 +147,6 @@ def _state_of(memo: Any) -> str | None:
         scan.bind("root", memo.__wrapped__)
         walk.finish(scan)
         inputs = ProcessInputs(scan.names, scan.strings).inputs()
-    except Exception:
+    except Exception:  # from a user's object. The memo's contents then count.
         return None
     return None if scan.uncacheable else digest(scan.digest() + to_json(inputs))

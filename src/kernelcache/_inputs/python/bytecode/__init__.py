@@ -158,6 +158,16 @@ class Parsed:
                         self.globals.update(dict.fromkeys(chains_in(text)))
 
 
+def absolute(statement: Import, package: object) -> str | None:
+    """The name of the module that is imported, from code in `package`."""
+    if not statement.level:
+        return statement.module
+    parts = package.split(".") if package and isinstance(package, str) else []
+    if statement.level > len(parts):
+        return None
+    return ".".join(filter(None, [*parts[: len(parts) - statement.level + 1], statement.module]))
+
+
 def chains_in(annotation: str) -> list[Chain]:
     return [tuple(name.split(".")) for name in _DOTTED.findall(annotation)]
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dis
+import functools
+import itertools
 from types import CodeType
+from typing import NamedTuple
 
-from kernelcache._inputs.python.bytecode import Chain, Import, nested, parse
+from kernelcache._inputs.python.bytecode import Chain, Import, nested, opcodes, parse
 from kernelcache._inputs.python.bytecode.opcodes import ATTRIBUTE, EXTENDED, FREE
 
 
@@ -63,3 +66,137 @@ def _find_import_uses(code: CodeType) -> dict[Import, list[Chain]]:
         chains = uses.get(variable, {}) if variable and not is_hidden else {(): None}
         found.setdefault(statement, []).extend(start + chain for chain in chains)
     return found
+
+
+GLOBAL, LOCAL, CONSTANT, COMPUTED = "global", "local", "constant", "computed"
+
+
+class Operand(NamedTuple):
+    """A name with the attributes that follow it, or a constant.
+
+    A COMPUTED one has only attributes, which are read from a value that no name holds.
+    """
+
+    scope: str
+    chain: Chain = ()
+    value: object = None
+
+
+class Use(NamedTuple):
+    """`arguments` is None unless the operand is called at once."""
+
+    line: int
+    operand: Operand
+    arguments: tuple[Operand, ...] | None
+    # The function that it is the first argument of, if that is a plain global such as `getattr`.
+    given_to: str
+
+
+class _Step(NamedTuple):
+    """An instruction, or a run of them that loads one operand."""
+
+    line: int
+    name: str
+    argument: int
+    effect: int
+    operand: Operand | None
+    assigns: str = ""
+
+
+_NO_EFFECT = ("EXTENDED_ARG", "NOP", "KW_NAMES", "NOT_TAKEN")
+_CALLS = {"PRECALL": 0, "CALL": 0, "CALL_FUNCTION": 0, "CALL_METHOD": 0}
+_CALLS |= {"CALL_KW": 1, "CALL_FUNCTION_KW": 1}  # the keywords' names are one more operand
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_code(code: CodeType, _lines: int) -> tuple[Use, ...]:
+    steps = _steps(code)
+    found = []
+    for index, step in enumerate(steps):
+        if step.operand is not None and step.operand.scope != CONSTANT:
+            before = [each.operand for each in steps[max(index - 2, 0) : index] if each.operand]
+            is_given = before and before[-1].scope == GLOBAL and len(before[-1].chain) == 1
+            given_to = before[-1].chain[0] if is_given else ""
+            found.append(Use(step.line, step.operand, _arguments(steps, index), given_to))
+    return tuple(found)
+
+
+def in_code(code: CodeType) -> tuple[Use, ...]:
+    """Each use of a name or an attribute, without those in nested code."""
+    return _in_code(code, hash(tuple(code.co_lines())))  # equal code may lie on other lines
+
+
+@functools.lru_cache(maxsize=1024)
+def _imported_in(code: CodeType, _lines: int) -> dict[str, int]:
+    found = {}
+    for before, each in itertools.pairwise(
+        s for s in _steps(code) if s.name not in ("SWAP", "POP_TOP", "ROT_TWO")
+    ):
+        if before.name in ("IMPORT_NAME", "IMPORT_FROM") and each.assigns:
+            found[each.assigns] = each.line
+    return found
+
+
+def imported_in(code: CodeType) -> dict[str, int]:
+    """The variables that its imports assign, each with its line."""
+    has_imports = opcodes.IMPORT in code.co_code[::2]
+    return _imported_in(code, hash(tuple(code.co_lines()))) if has_imports else {}
+
+
+def _steps(code: CodeType) -> list[_Step]:
+    lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
+    steps: list[_Step] = []
+    # A frame is read when a line begins, so it does not show what that line has assigned.
+    assigned: set[tuple[int, str]] = set()
+    for each in dis.get_instructions(code):
+        name, line = each.opname, lines.get(each.offset) or 0
+        variables = each.argval if name.count("_FAST") == 2 else (each.argval,)
+        if name in _NO_EFFECT:
+            continue
+        effect = dis.stack_effect(each.opcode, each.arg, jump=False)
+        last = steps[-1].operand if steps and not each.is_jump_target else None
+        if each.opcode in ATTRIBUTE and last is not None and last.scope != CONSTANT:
+            longer = last._replace(chain=(*last.chain, each.argval))
+            steps[-1] = steps[-1]._replace(operand=longer, effect=steps[-1].effect + effect)
+        elif each.opcode in ATTRIBUTE or name == "LOAD_SUPER_ATTR":
+            steps.append(_Step(line, name, 0, effect, Operand(COMPUTED, (each.argval,))))
+        elif each.opcode in opcodes.CONSTANT:
+            value = opcodes.constant(code, each.opcode, each.arg or 0)
+            steps.append(_Step(line, name, 0, 1, Operand(CONSTANT, (), value)))
+        elif each.opcode in opcodes.GLOBAL:
+            scope = GLOBAL if name != "LOAD_NAME" else LOCAL  # a class's body has its own names
+            steps.append(_Step(line, name, 0, effect, _named(scope, line, each.argval, assigned)))
+        elif "LOAD_FAST" in name or each.opcode in FREE:
+            if name.startswith("STORE_FAST"):
+                assigned.add((line, variables[0]))
+                steps.append(_Step(line, "STORE_FAST", 0, -1, None, variables[0]))
+                variables = variables[1:]
+            steps += [_Step(line, name, 0, 1, _named(LOCAL, line, v, assigned)) for v in variables]
+        else:
+            is_variable = name.startswith(("STORE_FAST", "STORE_DEREF"))
+            if is_variable or name in ("STORE_NAME", "STORE_GLOBAL"):
+                assigned.update((line, variable) for variable in variables)
+            assigns = variables[0] if is_variable else ""
+            steps.append(_Step(line, name, each.arg or 0, effect, None, assigns))
+    return steps
+
+
+def _named(scope: str, line: int, name: str, assigned: set[tuple[int, str]]) -> Operand:
+    return Operand(COMPUTED) if (line, name) in assigned else Operand(scope, (name,))
+
+
+def _arguments(steps: list[_Step], index: int) -> tuple[Operand, ...] | None:
+    """Follows the stack above a value until a call takes the value as its function."""
+    stack: list[Operand] = []
+    for step in itertools.islice(steps, index + 1, None):
+        if step.name == "PUSH_NULL" and step is steps[index + 1]:
+            continue
+        if step.name in _CALLS and step.argument + _CALLS[step.name] == len(stack):
+            return tuple(stack[: step.argument])
+        size = len(stack) + step.effect
+        if size <= 0 or "JUMP" in step.name:
+            return None
+        is_loaded = step.operand is not None and step.effect == 1 and step.name != "LOAD_METHOD"
+        stack = [*stack, *[Operand(COMPUTED)] * step.effect][: size - 1]
+        stack.append(step.operand if is_loaded and step.operand else Operand(COMPUTED))
+    return None

@@ -55,6 +55,14 @@ class Waiting(NamedTuple):
     with_submodules: bool = True
 
 
+class Definition(NamedTuple):
+    """A function's code, with the globals and the closure in which it finds its names."""
+
+    parsed: bytecode.Parsed
+    namespace: dict[str, Any]
+    cells: dict[str, Any]
+
+
 class Scan:
     """`uncacheable` says why the inputs are incomplete. `walk.begin` makes one.
 
@@ -85,6 +93,9 @@ class Scan:
         self.packages: set[str] = set()
         self.modules: set[str] = set()
         self.codes: list[CodeType] = []
+        self.definitions: list[Definition] = []
+        # The objects that lie inside others, by id. Code can use them without naming them.
+        self.held: dict[int, object] = {}
         self.memos: list[tuple[str, Any]] = []
         self.guards = Guards()
         # Apart from the rest, since these alone must also hold after the call.
@@ -94,6 +105,7 @@ class Scan:
         # Modules that count by their files, though they may be imported by now: each with its
         # path, or with None if it was not followed.
         self.unimported: dict[str, str | None] = {}
+        self.unimported_code: dict[str, bytecode.Parsed] = {}
         # The modules of functions that a DSL rewrites before it runs them.
         self.dsl_modules: set[str] = set()
         # Whether it can hand work to threads that are already running.
@@ -108,7 +120,9 @@ class Scan:
         self.files: dict[str, tuple[files.Signature | None, str, bool]] = {}
         # The folders whose place was left out of a path.
         self.folders: set[str] = set()
-        # Modules and objects of torch and JAX, of which code may read any setting that it names.
+        # The functions of torch, NumPy and JAX whose answers are among the inputs.
+        self.settings: set[str] = set()
+        # Their modules and objects, of which code may read any setting that it names.
         self.setting_holders: list[tuple[str, Any]] = []
         # The standard modules that are handed around as values.
         self.standard_modules: list[ModuleType] = []
@@ -119,6 +133,9 @@ class Scan:
         self.steps_in_vain = 0
         # The name of the binding that is being described, and how many objects it has led to.
         self.binding, self._count = "", 0
+        # A value that code gets by its name, and whether a type is described that nothing calls.
+        self._named: object = None
+        self.is_in_annotation = False
         self._budget = MAX_VALUES
         self._seen: dict[int, tuple[str, object]] = {}
         self._labels: dict[int, tuple[str, object]] = {}
@@ -202,6 +219,13 @@ class Scan:
             self._note_root(namespace)
         return label
 
+    def note_own_name(self, namespace: dict[str, Any], attribute: str) -> None:
+        """A result may come to hold a module's `__file__`, and a logger may have its `__name__`."""
+        if attribute == "__file__" and isinstance(path := namespace.get(attribute), str):
+            self.folders.add(os.path.dirname(os.path.abspath(path)))
+        elif attribute == "__name__":
+            self.strings.add(module_name(namespace.get(attribute)))
+
     def _note_root(self, namespace: dict[str, Any]) -> None:
         """Paths below a reached module's package count from there, since a checkout may move."""
         path = self.guards.item(namespace, "__file__")
@@ -247,8 +271,11 @@ class Scan:
 
     # Values, as text that is the same in every process where the value is
 
-    def bind(self, name: str, value: object, kind: str = "constant") -> None:
-        """Records that `name` has this value."""
+    def bind(
+        self, name: str, value: object, kind: str = "constant", *, is_named: bool = False
+    ) -> None:
+        """Records that `name` has this value. `is_named` says that code gets it by that name."""
+        self._named = value if is_named else None
         try:
             self.note(f"{kind} {name}", self.at(name, value))
         except Undescribable as error:
@@ -283,6 +310,9 @@ class Scan:
             return "undefined"
         if kind is tuple:  # whether two equal tuples are one object is an accident
             return _short(f"({self.join(value)})")
+        if value is not self._named and not self.is_in_annotation:
+            self.held[id(value)] = value
+        self._named = None
         seen = self._seen.get(id(value))
         if seen is not None:
             return seen[0]

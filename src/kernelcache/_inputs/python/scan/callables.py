@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelcache._host import target
 from kernelcache._inputs.files import packages
-from kernelcache._inputs.python import internals
+from kernelcache._inputs.python import internals, known
 from kernelcache._inputs.python.scan import Scan, Undescribable, is_bookkeeping, settings
 
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
@@ -69,11 +69,7 @@ def _function(scan: Scan, function: types.FunctionType) -> str:
 
 def _builtin(scan: Scan, function: Any) -> str:
     owner = scan.guards.fixed(function, "__self__")
-    if (
-        owner is not None
-        and not isinstance(owner, types.ModuleType)
-        and type(owner).__name__ != "PyCapsule"
-    ):
+    if known.owner_of(function) is not None:
         if type(owner) is list and function.__name__ == "append":
             return "list.append"
         name = None if isinstance(owner, _CONTAINERS) else named(scan, function)

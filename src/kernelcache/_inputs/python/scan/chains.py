@@ -33,6 +33,8 @@ def from_all(scan: Scan, namespace: dict[str, Any], *, submodules: bool = True) 
         )
         if name not in ("__doc__", "__annotations__") and (submodules or not is_submodule):
             from_globals(scan, namespace, (name,))
+            if name not in _MODULE_INTERNALS:
+                scan.held[id(value)] = value
 
 
 def from_globals(scan: Scan, namespace: dict[str, Any], chain: Chain) -> None:
@@ -41,6 +43,7 @@ def from_globals(scan: Scan, namespace: dict[str, Any], chain: Chain) -> None:
     name, label = chain[0], scan.namespace(namespace)
     # The label says as much, without the path. "@" starts the helpers of pytest's asserts.
     if name in _MODULE_INTERNALS or name.startswith("@"):
+        scan.note_own_name(namespace, name)
         return
     value = scan.guards.item(namespace, name)
     if value is MISSING:
@@ -53,7 +56,9 @@ def from_globals(scan: Scan, namespace: dict[str, Any], chain: Chain) -> None:
     from_value(scan, namespace, f"{label}.{name}", value, chain[1:])
 
 
-def from_value(scan: Scan, holder: object, name: str, value: Any, rest: Chain) -> None:
+def from_value(
+    scan: Scan, holder: object, name: str, value: Any, rest: Chain, *, is_named: bool = True
+) -> None:
     """Goes on through modules and plain attributes. What it stops at counts as a whole.
 
     `holder` tells apart the bindings that have one name, as a module and an object may.
@@ -69,10 +74,17 @@ def from_value(scan: Scan, holder: object, name: str, value: Any, rest: Chain) -
             return
         own = _own_attributes(scan, value, rest[0])
         if own is not None:
-            from_value(scan, own, f"{name}.{rest[0]}", scan.guards.field(own, rest[0]), rest[1:])
+            from_value(
+                scan,
+                own,
+                f"{name}.{rest[0]}",
+                scan.guards.field(own, rest[0]),
+                rest[1:],
+                is_named=False,
+            )
             return
     if scan.first_time(name, id(holder)):
-        scan.bind(name, value)
+        scan.bind(name, value, is_named=is_named)
 
 
 def from_module(scan: Scan, module: ModuleType, chain: Chain) -> str:

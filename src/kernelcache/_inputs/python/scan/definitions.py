@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from kernelcache._inputs.python import bytecode, internals
-from kernelcache._inputs.python.scan import Scan, chains, file_label, is_bookkeeping
+from kernelcache._inputs.python.scan import Definition, Scan, chains, file_label, is_bookkeeping
 from kernelcache._model.key import digest
 
 # Code that uses one of these names can reach what no scan finds.
@@ -43,6 +43,8 @@ def add_function(scan: Scan, function: FunctionType, label: str) -> None:
     name = guards.attribute(function, "__name__")
     scan.note(f"code {label}", digest(f"{parsed.digest} {scan.namespace(namespace)} {name}"))
     scan.codes.append(code)
+    cells: dict[str, Any] = {}
+    scan.definitions.append(Definition(parsed, namespace, cells))
     scan.names |= parsed.names
     scan.strings |= parsed.strings
     if scan.by_file:
@@ -66,7 +68,9 @@ def add_function(scan: Scan, function: FunctionType, label: str) -> None:
     if function.__closure__:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
             used = [chain for chain in parsed.free if chain[0] == name and not is_reflective]
-            value = scan.cell(cell)
+            value = cells[name] = scan.cell(cell)
+            if is_reflective:
+                scan.held[id(value)] = value
             for chain in used or [(name,)]:
                 chains.from_value(scan, cell, f"{label}.{name}", value, chain[1:])
     if not parsed.names.isdisjoint(UNFOLLOWABLE):
@@ -126,7 +130,9 @@ def add_annotations(
     scan: Scan, label: str, annotations: dict[str, Any], namespace: dict[str, Any]
 ) -> None:
     if annotations:
+        scan.is_in_annotation = True
         scan.bind(f"{label}.__annotations__", annotations, "code")
+        scan.is_in_annotation = False
     for annotation in annotations.values():
         text = getattr(annotation, "__forward_arg__", annotation)
         for chain in bytecode.chains_in(text) if isinstance(text, str) else ():

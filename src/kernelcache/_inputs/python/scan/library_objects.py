@@ -16,7 +16,7 @@ from typing import Any
 
 from kernelcache._inputs import files
 from kernelcache._inputs.process import LOG_LEVEL_QUERIES
-from kernelcache._inputs.python import bytecode, internals
+from kernelcache._inputs.python import bytecode, internals, known
 from kernelcache._inputs.python.guards import ONCE, SAME
 from kernelcache._inputs.python.scan import Scan, Undescribable, settings
 
@@ -69,7 +69,7 @@ def describe(scan: Scan, value: Any, place: str) -> str | None:
         return scan.describe(guards.fixed(value, "__wrapped__"))
     if package == "jinja2" and name == "Environment":
         return _template_environment(scan, value)
-    if package in ("torch", "jax") and name.endswith(("Module", "Config")) and not callable(value):
+    if known.holds_settings(value):
         settings.add_holder(scan, f"{kind.__module__}.{name}", value)
     if f"{kind.__module__}.{name}" in _INERT:
         return "inert"
@@ -80,7 +80,7 @@ def describe(scan: Scan, value: Any, place: str) -> str | None:
         return name
     if package == "logging" and name in _LOGGERS:
         level = functools.partial(_level_of, value)
-        scan.if_named.append((LOG_LEVEL_QUERIES, f"{place} level", level))
+        scan.if_named.append(((*LOG_LEVEL_QUERIES, "level"), f"{place} level", level))
         return name + scan.extras(value, _OF_LOGGER)
     if package in ("numpy", "torch", "jaxlib"):
         return _numeric(scan, value, package)
@@ -192,7 +192,7 @@ def reduced(scan: Scan, value: Any) -> str:
     try:
         # No guard can look inside one that is mutable, and no later answer is the same object.
         state = scan.guards.ask(internals.reduced, value, how=ONCE if is_frozen else SAME)
-    except Exception:
+    except Exception:  # the object refuses to be copied
         name = f"{kind.__module__}.{kind.__qualname__}"
         raise Undescribable(f", a {name} whose state we cannot see") from None
     return f"({state if isinstance(state, str) else scan.join(state)})"

@@ -1,23 +1,24 @@
-"""The global state of torch and JAX that scanned code can read.
+"""The process-wide state of torch, NumPy and JAX that scanned code can read.
 
-No list of their settings stays complete, so this goes by form. An attribute that holds plain
-data counts by its value. A function that is named like a question is asked, and counts by its
-answer. One that cannot be asked makes the compile uncacheable.
+An attribute that holds plain data counts by its value, and a function that `known` lists as a
+setting by its answer. Arithmetic counts with the modes that it obeys, such as the default dtype.
 """
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from kernelcache._inputs.process import DEVICE_QUERIES
-from kernelcache._inputs.python import internals
+from kernelcache._inputs.python import internals, known
+from kernelcache._inputs.python.known import Sort
 from kernelcache._inputs.python.scan import Scan
 from kernelcache._model.fast_path import MISSING
 from kernelcache._model.patterns import pattern
 
-PACKAGES = ("torch", "jax")
+PACKAGES = ("torch", "jax", "numpy")
 _QUESTION = pattern(
     r"_?(get|is|are|has|can|current|default|initial)_\w+|\w+_(enabled|count|\w*library)"
 )
@@ -26,18 +27,6 @@ _HARMLESS = pattern(
     r"is_(tensor|storage|floating_point|complex|conj|neg|nonzero|same_size|signed|fake|inference)"
     r"|is_(available|initialized|built|\w*compiling|current_stream_capturing)|_is_(compiled|cow_tensor)"
     r"|(current|default)_(stream|device|blas_handle)|can_cast|get_device|_cuda_getCurrentRawStream"
-)
-# These fill in the default type and device.
-_FACTORIES = (
-    "empty",
-    "zeros",
-    "ones",
-    "full",
-    "tensor",
-    "arange",
-    "finfo",
-    "randn",
-    "empty_strided",
 )
 _DEVICES = ("torch.cuda.", "torch.accelerator.", "torch.xpu.", "jax.")
 _PLAIN = (bool, int, float, str, type(None))
@@ -54,12 +43,9 @@ def add_chain(scan: Scan, name: str, owner: Any, chain: tuple[str, ...]) -> None
     value, name = _logged(scan, owner, chain[0]), f"{name}.{chain[0]}"
     if value is MISSING or not scan.first_time("setting", name, chain[1:]):
         return
-    if _is_plain(value):
+    if _is_plain(value) or (type(value) is dict and not isinstance(owner, ModuleType)):
         if not chain[0].startswith("__") and name.count(".") > 1 and _is_setting(owner, chain[0]):
             scan.note(f"mode {name}", scan.guards.ask(internals.shown_setting, owner, chain[0]))
-    elif chain[0] in ("group", "GroupMember") and name.startswith("torch.distributed"):
-        for question in ("get_rank", "get_world_size"):  # their WORLD tells both
-            add_chain(scan, name.rpartition(".")[0], owner, (question,))
     elif callable(value):
         add_function(scan, name, value)
     elif str(getattr(value, "__name__", type(value).__module__)).startswith(PACKAGES):
@@ -70,16 +56,28 @@ def add_chain(scan: Scan, name: str, owner: Any, chain: tuple[str, ...]) -> None
 
 
 def add_function(scan: Scan, name: str, function: Callable[..., Any]) -> None:
+    if not scan.first_time("question", name) or (verdict := known.of(function, name)) is None:
+        return
+    if verdict.sort is Sort.PURE and verdict.asks:
+        add_modes(scan, verdict.asks)
+    elif verdict.sort is Sort.SETTING:
+        if answers := scan.guards.ask(internals.answers, function):
+            scan.settings.add(verdict.name)
+            scan.note(f"mode {verdict.name}", answers)
+    elif name.startswith("torch.distributed.") and name.endswith((".group", ".GroupMember")):
+        module = scan.guards.once(internals.loaded, "torch.distributed")
+        for question in ("get_rank", "get_world_size"):  # their WORLD tells both
+            add_chain(scan, "torch.distributed", module, (question,))
+    elif verdict.sort is Sort.UNKNOWN and not scan.by_file and not isinstance(function, type):
+        _add_unlisted(scan, name, function)
+
+
+def _add_unlisted(scan: Scan, name: str, function: Callable[..., Any]) -> None:
+    """For code that a library runs where we may not watch it. Its names tell the questions."""
     short = name.rpartition(".")[2]
-    if isinstance(function, type) or not scan.first_time("question", name):
+    if short in DEVICE_QUERIES or _HARMLESS.fullmatch(short) or not _QUESTION.fullmatch(short):
         return
-    if name.startswith("torch.") and short in _FACTORIES:
-        add_chain(
-            scan, "torch", scan.guards.once(internals.loaded, "torch"), ("get_default_dtype",)
-        )
-    elif short in DEVICE_QUERIES or _HARMLESS.fullmatch(short) or not _QUESTION.fullmatch(short):
-        return
-    elif name.startswith(_DEVICES) and short != "device_count":  # asking would start CUDA
+    if name.startswith(_DEVICES):  # asking would start CUDA
         scan.names.add("get_device_properties" if "torch.cuda." in name else "device_kind")
     elif (answers := scan.guards.ask(internals.answers, function)) is None:
         scan.give_up(f"it calls {name}, whose answer depends on state that we cannot see")
@@ -87,7 +85,25 @@ def add_function(scan: Scan, name: str, function: Callable[..., Any]) -> None:
         scan.note(f"mode {name}", answers)
 
 
+def add_modes(scan: Scan, package: str) -> None:
+    """Those that differ from their defaults. A library that traces changes the others itself."""
+    if scan.first_time("modes", package):
+        for name, value in scan.guards.ask(internals.modes, package):
+            if scan.by_file or name == "torch's default dtype":
+                scan.note(f"mode {name}", value)
+
+
+def add_import(scan: Scan, name: str) -> None:
+    """For an import in a module that counts by its file, and so may read any name that it has."""
+    if (package := name.partition(".")[0]) in PACKAGES:
+        for each in dict.fromkeys((package, name)):
+            if isinstance(module := scan.guards.item(sys.modules, each), ModuleType):
+                add_holder(scan, each, module)
+
+
 def add_named(scan: Scan) -> None:
+    if "numpy" in scan.packages:  # any array may be turned into text
+        add_modes(scan, "numpy")
     for name, holder in scan.setting_holders:  # grows on the way
         is_module = type(holder) is ModuleType
         words = scan.names | scan.strings

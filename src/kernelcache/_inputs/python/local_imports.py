@@ -24,6 +24,7 @@ from kernelcache._inputs.files import packages
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.python import bytecode, internals
 from kernelcache._inputs.python.bytecode import uses
+from kernelcache._inputs.python.guards import Guards
 from kernelcache._inputs.python.internals import loaded, memo_items
 from kernelcache._inputs.python.scan import Scan, chains, settings, walk
 from kernelcache._inputs.python.scan.definitions import UNFOLLOWABLE
@@ -76,9 +77,8 @@ class Follower:
 
     def __call__(self, scan: Scan, parsed: bytecode.Parsed, namespace: dict[str, Any]) -> None:
         package = scan.guards.item(namespace, "__package__")
-        package = package if isinstance(package, str) else ""
         for statement in parsed.imports:
-            name = _absolute(statement, package)
+            name = bytecode.absolute(statement, package)
             if name in _ALWAYS_LOADED:
                 for chain in uses.of_imports(parsed.code).get(statement, [()]):
                     if chain:
@@ -145,6 +145,7 @@ class Follower:
         # An edit within one second can leave stale bytecode, and that is what would run.
         scan.inputs[f"code import {name}"] = parsed.digest if parsed else "by file"
         if parsed:
+            scan.unimported_code[name] = parsed
             self._unimported(scan, parsed, spec.parent or "")
 
     def _unimported(self, scan: Scan, parsed: bytecode.Parsed, package: str) -> None:
@@ -156,8 +157,10 @@ class Follower:
             if chains.may_be_monkeypatch(scan.guards.item(known, used)):
                 chains.from_module(scan, builtins, (used,))
         for statement in parsed.imports:
-            name = _absolute(statement, package)
-            if name is not None and not _is_opaque(scan, name, statement):
+            name = bytecode.absolute(statement, package)
+            if name is not None and _is_opaque(scan, name, statement):
+                settings.add_import(scan, name)
+            elif name is not None:
                 self._statement(scan, name, statement.names)
                 for member in statement.names or ("*",):
                     _use(scan, name, () if member == "*" else (member,))
@@ -224,6 +227,13 @@ def memos_of(scan: Scan) -> list[Any]:
     return [
         memo for name in scan.unimported.keys() & _pristine.keys() for memo in _pristine[name].memos
     ]
+
+
+def guards_of_imported(scan: Scan) -> Guards:
+    """For the project's modules that count by their files, and have been imported by now."""
+    modules = {name: getattr(sys.modules.get(name), "__dict__", {}) for name in scan.unimported}
+    names = frozenset(name for name in modules if internals.is_projects(modules[name]))
+    return _by_value(names, names).guards if names else Guards()
 
 
 def settle(scan: Scan) -> None:
@@ -296,17 +306,18 @@ def record(module: ModuleType, execute: Callable[[], None]) -> None:
     if vars(module).keys() - _FRESH:  # a reload
         _pristine.pop(name, None)
     elif name not in getattr(_inside, "modules", ()):
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):  # from a user's object. It then counts by value.
             scan = _by_file(name, frozenset([name]))
     if scan is None:
         execute()
         return
     from kernelcache._inputs.observe import observer
+    from kernelcache._inputs.python import calls
 
     before, absent = _state(scan), {name, *(scan.unimported.keys() - sys.modules.keys())}
     outer, _inside.modules = getattr(_inside, "modules", ()), absent
     try:
-        with observer.observe(Manifest(), scan) as seen:
+        with observer.observe(Manifest(), scan) as seen, calls.watching(scan, seen):
             execute()
     finally:
         _inside.modules = outer
@@ -317,7 +328,7 @@ def record(module: ModuleType, execute: Callable[[], None]) -> None:
         return
     for each in modules:
         _impure.pop(each, None)
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception):  # likewise
         if (
             before
             and not unexpected(scan)
@@ -326,15 +337,6 @@ def record(module: ModuleType, execute: Callable[[], None]) -> None:
             done = _Import(name, modules, before, after, tuple(memo for _, memo in values.memos))
             _filled[done] = _state(_by_memos(done))
             _pristine.update(dict.fromkeys(modules, done))
-
-
-def _absolute(statement: bytecode.Import, package: str) -> str | None:
-    if not statement.level:
-        return statement.module
-    parts = package.split(".") if package else []
-    if statement.level > len(parts):
-        return None
-    return ".".join(filter(None, [*parts[: len(parts) - statement.level + 1], statement.module]))
 
 
 def _is_opaque(scan: Scan, name: str, statement: bytecode.Import) -> bool:
@@ -351,6 +353,6 @@ def _is_opaque(scan: Scan, name: str, statement: bytecode.Import) -> bool:
 def _parse(name: str, path: str, _state: files.Signature) -> bytecode.Parsed | None:
     try:
         code = SourceFileLoader(name, path).get_code(name) if path.endswith(".py") else None
-    except Exception:
+    except Exception:  # the import will fail too, and say why
         return None
     return bytecode.Parsed(code) if code else None

@@ -1,0 +1,63 @@
+"""Questions about the host and the process. An entry keeps each answer that its trace was given.
+
+A manifest names a question, so only what is listed here can be asked on an entry's behalf.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from kernelcache._model.key import digest
+
+# Each is called with no arguments, or read if it is no function.
+_PLAIN = {
+    "os": "getcwd getcwdb cpu_count process_cpu_count uname getuid geteuid getgid getegid getlogin",
+    "sys": "path flags getrecursionlimit get_int_max_str_digits getfilesystemencoding",
+    "platform": "node platform processor release uname version libc_ver architecture",
+    "socket": "gethostname",
+    "getpass": "getuser",
+    "locale": "getlocale getpreferredencoding getencoding",
+    "tempfile": "gettempdir",
+    "multiprocessing": "cpu_count",
+    "torch.compiler": "is_compiling is_dynamo_compiling is_exporting",
+    "jax": "process_index process_count device_count local_device_count default_backend",
+}
+
+
+def _decimal(decimal: Any) -> object:
+    context = decimal.getcontext()
+    return context.prec, context.rounding, context.Emin, context.Emax, context.capitals
+
+
+def _device(torch: Any) -> object:
+    """Asking torch would start CUDA."""
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+
+# A question's name -> the module that answers it, and how.
+_OTHERS: dict[str, tuple[str, Callable[[Any], object]]] = {
+    "os.sched_getaffinity": ("os", lambda os: sorted(os.sched_getaffinity(0))),
+    "os.path.expanduser": ("os.path", lambda path: path.expanduser("~")),
+    "hash": ("os", lambda os: os.environ.get("PYTHONHASHSEED", "random")),
+    "time.tzname": ("time", lambda time: (time.tzname, time.timezone, time.altzone)),
+    "decimal.getcontext": ("decimal", _decimal),
+    "sysconfig.get_config_vars": ("sysconfig", lambda s: (s.get_paths(), s.get_config_vars())),
+    "torch.cuda.current_device": ("torch", _device),
+}
+PLAIN = {f"{module}.{name}" for module, names in _PLAIN.items() for name in names.split()}
+
+
+def answer(question: str) -> str:
+    """Empty if torch or JAX is asked and has not been imported. Long text becomes a digest."""
+    home, _, name = question.rpartition(".")
+    home, ask = (home, None) if question in PLAIN else _OTHERS[question]
+    is_standard = home.partition(".")[0] in sys.stdlib_module_names
+    module = importlib.import_module(home) if is_standard else sys.modules.get(home)
+    if module is None:
+        return ""
+    found = getattr(module, name) if ask is None else ask(module)
+    text = repr(found() if callable(found) else found)
+    return text if len(text) <= 60 else digest(text)[:32]

@@ -1,0 +1,209 @@
+"""A memory hit follows what the project has rebound since, and a debugger sees the code run."""
+
+import json
+import sys
+
+import pytest
+from cute_programs import HOST
+from harness import needs
+
+MODULE = """
+import dataclasses, functools, probe, kernelcache, helper
+N, T, LOG, LATE = 2, {'k': [0]}, {}, None
+class C:
+    j = 0
+    def method(self): return 0
+@dataclasses.dataclass
+class Config: k: int = 0
+c, config = C(), Config()
+def add(x=0): return x
+def read(o): return o.k
+closure = (lambda k: lambda: k)(0)
+memo = functools.cache(lambda n: 0)
+
+@kernelcache.jit_cache
+def build(n):
+    global LATE
+    import lazy
+    probe.compiled()
+    LOG[n], LATE = object(), LATE or [0]
+    more = c.j + c.method() + read(config) + add() + closure() + memo(n) + LATE[0]
+    return str(abs(N + T['k'][0] + helper.N + lazy.N + more))
+"""
+MAIN = """
+import json, os, probe, sys
+
+def results(edit):
+    import kernel, helper
+    found = [kernel.build(1), kernel.build(n=2), kernel.build(1), kernel.build(n=2)]
+    found += [kernel.build(1), kernel.build(n=2)]
+    before = kernel.build.cache_info().misses
+    exec(edit)
+    found += [kernel.build(1), kernel.build(n=2), kernel.build(1), kernel.build(n=2)]
+    return ["".join(found), before <= 3, kernel.build.cache_info().misses - before]
+
+import kernelcache._functions.function, kernelcache._inputs.python.plan  # once, for all forks
+for edit in json.loads(sys.argv[1]):
+    if not os.fork():
+        probe.report(results(edit))
+        os._exit(0)
+    os.wait()
+"""
+EDITS = [
+    "kernel.N = 3",
+    "helper.N = 1",
+    "import lazy; lazy.N = 1",
+    "kernel.T['k'][0] = 1",
+    "kernel.C.j = 1",
+    "kernel.c.j = 1",
+    "kernel.C.method = lambda self: 1",
+    "kernel.config.k = 1",
+    "kernel.add = lambda: 1",
+    "kernel.add.__code__ = (lambda x=0: 1).__code__",
+    "kernel.add.__defaults__ = (1,)",
+    "kernel.closure.__closure__[0].cell_contents = 1",
+    "kernel.abs = lambda x: 3",
+    "kernel.LATE = [1]",
+]
+HARMLESS = ["", "kernel.OTHER = 1", "kernel.memo(7)"]
+
+
+@pytest.mark.parametrize("padding", [0, 500])
+def test_rebinding_recompiles_and_the_calls_own_changes_do_not(padding, project):
+    """With `padding`, it reaches too much for one expression to check."""
+    project.write("kernel.py", MODULE.replace("{'k': [0]}", f"{{'k': [0] * {padding + 1}}}"))
+    project.write("helper.py", "N = 0"), project.write("lazy.py", "N = 0")
+    project.write("main.py", MAIN)
+    edits = EDITS[:: 5 if padding else 1]
+    found = project.run("main.py", json.dumps(edits + HARMLESS)).results
+    assert [one[:2] for one in found[: len(edits)]] == [["2222223333", True]] * len(edits)
+    assert all(one[2] <= 3 for one in found)
+    assert found[len(edits) :] == [["2" * 10, True, 0]] * len(HARMLESS)
+
+
+def test_a_result_that_came_from_disk_follows_edits_too(project):
+    main = """
+        import kernelcache, probe, sys
+        N = 2
+        @kernelcache.jit_cache
+        def build():
+            import lazy
+            probe.compiled()
+            return str(N + lazy.N)
+        found = [build() for _ in range(int(sys.argv[1]))]
+        exec(sys.argv[2])
+        probe.report([*found, build(), build()])
+    """
+    project.write("main.py", main), project.write("lazy.py", "N = 0")
+    assert project.run("main.py", 1, "N = 3").result == ["2", "3", "3"]
+    for calls in (1, 3):
+        assert project.run("main.py", calls, "N = 3").result[-3:] == ["2", "3", "3"]
+    assert project.run("main.py", 3, "import lazy; lazy.N = 2").result[-3:] == ["2", "4", "4"]
+    same = project.run("main.py", 3, "import lazy; N = 1; N += 1")
+    assert (same.result, same.compiles) == (["2"] * 5, 0)
+
+
+NOTEBOOK = """
+import os, probe, sys, time
+from IPython.core.interactiveshell import InteractiveShell
+
+shell = InteractiveShell.instance()
+def cell(text): shell.run_cell(text).raise_error()
+def edit(old, new):
+    text = open("kernels.py").read()
+    open("kernels.py", "w").write(text.replace(old, new))
+    os.utime("kernels.py", (later := os.stat("kernels.py").st_mtime + len(edits) + 2, later))
+    edits.append(new)
+edits = []
+show = "probe.report([own(1), own(1), imported(1), imported(1), kernels.imported(1)])"
+
+cell("%load_ext autoreload\\n%autoreload " + sys.argv[1])
+cell("import kernelcache, kernels, probe\\nfrom kernels import imported, scale")
+cell("def helper(): return 1")
+cell("@kernelcache.jit_cache\\ndef own(n):\\n  probe.compiled()\\n  return str(helper() * scale())")
+cell(show)
+cell("def helper(): return 1")
+cell(show)
+cell("def helper(): return 2")
+cell(show)
+edit("return 10", "return 20")
+cell(show)
+edit("n + scale()", "n - scale()")
+cell(show)
+"""
+
+
+@needs("IPython")
+@pytest.mark.parametrize("mode", ["2", "2 --full"])
+def test_cells_and_autoreload_in_ipython(mode, project):
+    kernels = """
+        import kernelcache
+        def scale(): return 10
+        @kernelcache.jit_cache
+        def imported(n): return str(n + scale())
+    """
+    project.write("kernels.py", kernels), project.write("main.py", NOTEBOOK)
+    run = project.run("main.py", mode, env={"IPYTHONDIR": project.base / "ipython"})
+    expected = [("10", "11"), ("10", "11"), ("20", "11"), ("40", "21"), ("40", "-19")]
+    assert run.results == [[own] * 2 + [imported] * 3 for own, imported in expected]
+    assert run.compiles <= 4
+
+
+COVERED = """
+import kernelcache, probe
+def helper(): return 2
+@kernelcache.jit_cache
+def build():
+    probe.compiled()
+    return str(helper())
+probe.report(build())
+"""
+
+
+@needs("coverage")
+def test_coverage_sees_a_cached_function_run_unless_compiles_are_forbidden(project):
+    project.write("main.py", COVERED)
+    assert [project.run().compiles for _ in range(2)] == [1, 0]
+    for core in ("ctrace", "sysmon")[: 1 + (sys.version_info >= (3, 12))]:
+        run = project.run("-m", "coverage", "run", "main.py", env={"COVERAGE_CORE": core})
+        assert (run.result, run.compiles) == ("2", 1)
+        assert "a debugger or a coverage tool is attached" in project.reason()
+    forbidden = {"KERNELCACHE_ON_COMPILE": "error"}
+    assert project.run("-m", "coverage", "run", "main.py", env=forbidden).compiles == 0
+    assert project.run().compiles == 0
+
+
+DEBUGGED = """
+import bdb, sys
+sys.modules.update(torch=None, jax=None)
+import probe
+from host import *
+
+def helper():
+    return 2.0
+
+@cute.jit
+def kernel(x: cute.Tensor):
+    x[0] = helper()
+
+class Debugger(bdb.Bdb):
+    def user_line(self, frame):
+        stops.append(frame.f_code.co_name)
+        self.set_continue()
+
+stops, debugger = [], Debugger()
+if sys.argv[1:]:
+    debugger.set_break(__file__, helper.__code__.co_firstlineno + 1)
+    debugger.runcall(lambda: cute.compile(kernel, vector(), options=FFI))
+else:
+    cute.compile(kernel, vector(), options=FFI)
+probe.report("helper" in stops)
+"""
+
+
+@needs("cutlass", "tvm_ffi")
+def test_a_breakpoint_in_a_kernels_helper_stops_on_a_warm_cache(project):
+    project.write("host.py", HOST), project.write("main.py", DEBUGGED)
+    assert project.run_cached().compiles == 1
+    debugged = project.run_cached("main.py", "debug")
+    assert (debugged.result, debugged.compiles) == (True, 0)

@@ -1,0 +1,325 @@
+"""A call out of scanned code is pure, or is asked again before a hit, or forbids the shortcut."""
+
+import json
+import re
+import subprocess
+import sys
+import sysconfig
+
+from harness import TESTS, needs
+
+_MODULES = {*sys.stdlib_module_names, "numpy", "torch", "jax"}
+
+
+def case(read, change="", setup="", before="", forbids=None, source=None):
+    """`value()` returns `read`. With `forbids`, nothing is stored, and the reason holds that text.
+
+    Otherwise a second process hits. In any case, `change` must not leave the old result.
+    """
+
+    def with_imports(text):
+        used = _MODULES & set(re.findall(r"(?<![\w.'])(\w+)[.,)\]]", text))
+        return "".join(f"import {name}\n" for name in sorted(used)) + text
+
+    source = source or with_imports(f"{setup}\ndef value(): return {read}")
+    return source, with_imports(before), with_imports(change), forbids
+
+
+def check(project, cases, *preloaded):
+    project.write("cases.json", json.dumps({title: one[:3] for title, one in cases.items()}))
+    run, wrong = project.run(TESTS / "programs/call_cases.py", *preloaded), []
+    for title, (cold, warm, changed, plain) in run.result.items():
+        _, _, change, forbids = cases[title]
+        is_right = changed[0] == plain != "failed" and (plain != cold[0] or not change)
+        if forbids is None:
+            is_right &= warm[:2] == [cold[0], 0]
+        else:
+            is_right &= warm[1] == 1 and forbids in cold[2]
+        wrong += [] if is_right else [f"{title}: {cold} {warm} {changed} {plain}"]
+    assert not wrong, "\n".join(wrong) + run.stderr[-3000:] * ("failed" in str(wrong))
+
+
+def drawn(read, setup="", forbids="random.random", **more):
+    seeds = {"before": "random.seed(1)", "change": "random.seed(2)"}
+    return case(read, setup=setup, forbids=forbids, **seeds, **more)
+
+
+def limit(read, setup="", **more):
+    return case(read, "sys.setrecursionlimit(2000)", setup, **more)
+
+
+FROM = "from random import random as draw\n"
+LOCAL = "def value():\n  {}\n  return {}".format
+SERVER = """
+server = socket.create_server(("127.0.0.1", 0))
+threading.Thread(target=lambda: server.accept()[0].send(b"2")).start()
+os.environ["PORT"] = str(server.getsockname()[1])
+"""
+TABLE = "c = sqlite3.connect('k.db'); c.execute('pragma user_version = {}'); c.close()".format
+SUB = "os.makedirs('sub', exist_ok=True); os.chdir('sub')"
+
+STANDARD = {
+    "pure": case("math.gcd(4, 6), json.dumps(sorted(itertools.permutations('ab')))"),
+    "the clock and a temporary name": case("time.time() > 0 < os.getpid() < uuid.uuid4().int"),
+    "paths": case("os.path.normpath(os.path.join('a', '..', 'b')), os.path.exists('none')"),
+    "a generator of its own": case("random.Random(1).random()"),
+    "a line that does not run": case("f(0)", setup="def f(n):\n  if n:\n    random.random()"),
+    "a function that does not run": case("f and 2", setup="def f(): socket.socket()"),
+    "a question that is not asked": case(
+        "f and 2", before="sys.setrecursionlimit(1000 + os.getpid() % 999)",
+        setup="def f(): sys.getrecursionlimit()"),
+    "a method with the same name": case(
+        "f and o.random()",
+        setup="class C:\n  def random(s): return 2\no, f = C(), lambda: print(random)"),
+    "a feature test": case("hasattr(os, 'fork'), getattr(os, 'nothing', 2)"),
+    "an annotation": case(
+        "C().k", setup="@dataclasses.dataclass\nclass C: k: socket.socket = None"),
+    "question": limit("sys.getrecursionlimit()"),
+    "question by its own name": limit("f()", "from sys import getrecursionlimit as f"),
+    "question in a table": limit("T[0]()", "T = [sys.getrecursionlimit]"),
+    "question in a memo": limit("f()", "f = functools.cache(lambda: sys.getrecursionlimit())"),
+    "question on a pool": limit(
+        "ThreadPoolExecutor().submit(lambda: sys.getrecursionlimit()).result()",
+        "from concurrent.futures import ThreadPoolExecutor"),
+    "question in a module not yet imported": limit("", source=LOCAL("import asks", "asks.get()")),
+    "affinity": case("len(os.sched_getaffinity(0))"),
+    "working folder": case("os.getcwd()[-3:]", SUB),
+    "Path.cwd": case("pathlib.Path().cwd().name", SUB),
+    "home": case("pathlib.Path.home().name", "os.environ['HOME'] = '/elsewhere'"),
+    "time zone": case("time.localtime(0).tm_hour", "os.environ['TZ'] = 'XXX-5'; time.tzset()"),
+    "decimal": case("decimal.Decimal(1) / 3", "decimal.getcontext().prec = 3"),
+    "a quiet log level": case(
+        "logging.getLogger(__name__).level, logging.getLogger('k').isEnabledFor(30)",
+        "logging.getLogger('k').setLevel(40)"),
+    "a path made absolute": case("os.path.abspath('k')", SUB),
+    "search path": case("len(sys.path)", "sys.path.append('more')"),
+    "global generator": drawn("random.random()"),
+    "by its own name": drawn("draw()", FROM, forbids="andom"),
+    "a method of it": drawn("random.randint(0, 10**9)", forbids="random.randint"),
+    "given to map": drawn("[*map(random.gauss, [0], [1])]", forbids="random.gauss"),
+    "in a table": drawn("T['k']()", "T = {'k': random.random}", forbids="andom"),
+    "in a default": limit("f()", "def f(g=sys.getrecursionlimit): return g()"),
+    "in a partial": limit("f()", "f = functools.partial(sys.getrecursionlimit)"),
+    "in a field": limit("o.k()", "o = types.SimpleNamespace(k=sys.getrecursionlimit)"),
+    "named and in a table": limit(
+        "g and T[0]()", "f = sys.getrecursionlimit; T = [f]\ndef g(): f"),
+    "in a closure": drawn("f()", "f = (lambda m: lambda: m.random())(random)"),
+    "through another module": limit("other.ask()", "import other"),
+    "a module in a variable": drawn("f(random)", "def f(m): return m.random()"),
+    "a module in a list": drawn("T[0].random()", "T = [random]"),
+    "getattr": drawn("getattr(random, 'random')()"),
+    "getattr of a variable": drawn("f('RANDOM'.lower())", "def f(n): return getattr(random, n)()"),
+    "computed getattr": drawn("getattr(random, 'RANDOM'.lower())()", forbids="computed attribute"),
+    "vars": drawn("vars(random)['random']()"),
+    "globals()": limit("globals()['F'.lower()]()", "from sys import getrecursionlimit as f"),
+    "eval": drawn("eval('random.random()')", "import random"),
+    "class body": drawn("f()", "def f():\n  class C: k = random.random()\n  return C.k"),
+    "local import": drawn("", source=LOCAL("import random as r", "r.random()")),
+    "local import of a function": drawn("", source=LOCAL(FROM[:-1], "(lambda: draw())()")),
+    "local import on one line": drawn(
+        "", source="def value(): import random as r; return r.random()"),
+    "on import": drawn("", source=LOCAL("import draws", "draws.N")),
+    "on a thread": drawn(
+        "f([])", "def f(out):\n  t = threading.Thread(target=lambda: out.append(random.random()))\n"
+        "  t.start(); t.join(); return out"),
+    "a generator made earlier": case("G.random()", setup="G = random.Random(1)", forbids="Random"),
+    "a module that nothing has imported": case(
+        "", source=LOCAL("import pwd", "pwd.getpwuid(0)[0]"), forbids="getpwuid"),
+    "a server": case(
+        "socket.create_connection(('127.0.0.1', int(os.environ['PORT']))).recv(1)",
+        before=SERVER, forbids="socket.create_connection"),
+    "a database": case(
+        "sqlite3.connect('k.db').execute('pragma user_version').fetchone()", TABLE(3),
+        before=TABLE(2), forbids="sqlite3.connect"),
+    "the thread's name": case(
+        "threading.current_thread().name", "threading.current_thread().name = 'x'",
+        forbids="threading.current_thread"),
+    "the collector": case("gc.isenabled()", "gc.disable()", forbids="gc.isenabled"),
+    "stat by its own name": case("f('.').st_ino", setup="from os import stat as f", forbids="stat"),
+    "the C library": case("C.getppid() > 0", setup="C = ctypes.CDLL('libc.so.6')", forbids="libc"),
+}  # fmt: skip
+
+
+def test_the_standard_library(project):
+    project.write("other.py", "from sys import getrecursionlimit as ask")
+    project.write("asks.py", "import sys\ndef get(): return sys.getrecursionlimit()")
+    project.write("draws.py", "import random\nN = random.random()")
+    check(project, STANDARD)
+
+
+EXTENSION = r"""
+#include <Python.h>
+static PyObject *first(PyObject *self, PyObject *path) {
+    FILE *file = fopen(PyUnicode_AsUTF8(path), "r");
+    return PyLong_FromLong(fgetc(file) - '0');
+}
+static PyObject *twice(PyObject *self, PyObject *n) { return PyNumber_Add(n, n); }
+static PyMethodDef methods[] = {{"first", first, METH_O}, {"twice", twice, METH_O}, {0}};
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "native", 0, -1, methods};
+PyMODINIT_FUNC PyInit_native(void) { return PyModule_Create(&module); }
+"""
+
+
+def reads(read, setup="", **more):
+    write = "open('n.txt', 'w').write('{}')".format
+    return case(read, write(3), f"import native\n{setup}", write(2), **more)
+
+
+NATIVE = {
+    "numbers": case("f(2)", setup="import native\ndef f(n): return native.twice(n)"),
+    "a constant path": reads("native.first('n.txt')"),
+    "a path in a variable": reads("f('N.TXT'.lower())", "def f(p): return native.first(p)"),
+    "a path in a field": reads("f(o.p)", "f, o = native.first, argparse.Namespace(p='n.txt')"),
+    "imported late": reads("", source=LOCAL("from native import first", "first('n.txt')")),
+    "a computed path": reads("native.first('N.TXT'.lower())", forbids="native.first"),
+    "assigned on the same line": reads(
+        "f('other')", "def f(p): p = 'n.txt'; return native.first(p)", forbids="native.first"),
+    "given to map": reads("[*map(native.first, ['n.txt'])]", forbids="native.first"),
+    "in a table": reads("T[0]('n.txt')", "T = [native.first]", forbids="native.first"),
+    "declared": reads(
+        "depends_on('n.txt') or native.first('N.TXT'.lower())",
+        "from kernelcache import depends_on"),
+}  # fmt: skip
+
+
+def test_an_extension_counts_with_the_files_that_it_is_given(project):
+    source, include = project.write("native.c", EXTENSION), sysconfig.get_path("include")
+    command = ["gcc", "-shared", "-fPIC", f"-I{include}", source, "-o", project.root / "native.so"]
+    subprocess.run(command, check=True)
+    check(project, NATIVE)
+
+
+SAVE = "numpy.full(1, {}, 'int8').tofile('n.bin')".format
+NUMPY = {
+    "arithmetic": case("int(numpy.linalg.norm(numpy.arange(4) * numpy.ones(4, numpy.int8)))"),
+    "a table": case("int(A.sum() + N)", setup="A, N = numpy.ones(2), numpy.int8(1)"),
+    "a generator of its own": case("numpy.random.default_rng(0).integers(9)"),
+    "printing": case("str(A)", "numpy.set_printoptions(precision=2)", "A = numpy.ones(1) / 3"),
+    "errors": case("numpy.geterr()", "numpy.seterr(all='ignore')"),
+    "a file": case("numpy.fromfile('n.bin', 'int8')", SAVE(3), before=SAVE(2)),
+    "global generator": case(
+        "numpy.random.rand()", "numpy.random.seed(2)", before="numpy.random.seed(1)",
+        forbids="numpy.random.rand"),
+    "not yet imported": case("numpy.random.seed(1)", forbids="numpy.random.seed"),
+    "made earlier": case("G.random()", setup="G = numpy.random.default_rng(0)", forbids="random"),
+}  # fmt: skip
+
+
+@needs("numpy")
+def test_numpy(project):
+    check(project, NUMPY, "numpy")
+
+
+def ranked(read, setup="", **more):
+    start = "torch.distributed.init_process_group('fake', rank={}, world_size={}, store=store)"
+    store = "from torch.testing._internal.distributed.fake_pg import FakeStore; store = FakeStore()"
+    change = f"torch.distributed.destroy_process_group(); {start.format(1, 4)}"
+    setup = f"import torch.distributed as dist\n{setup}"
+    return case(read, change, setup, f"{store}; {start.format(0, 2)}", **more)
+
+
+DOUBLE = "torch.set_default_dtype(torch.double)"
+SEEDS = ("torch.manual_seed(2)", "", "torch.manual_seed(1)")
+WEIGHTS = "import safetensors.torch as s; s.save_file({{'k': torch.tensor({})}}, 'w.st')".format
+OPENED = "from safetensors import safe_open\ndef f(p):\n  with safe_open(p, 'pt') as file:\n"
+TORCH = {
+    "arithmetic": case("torch.nn.functional.relu(torch.arange(3).float()).sum().item()"),
+    "finfo": case("torch.finfo().bits", DOUBLE),
+    "promotion": case("torch.result_type(1, 1.0)", DOUBLE),
+    "default device": case("torch.ones(1).device", "torch.set_default_device('meta')"),
+    "autocast": case("(torch.eye(1) @ torch.eye(1)).dtype", "torch.autocast('cpu').__enter__()"),
+    "a type check": case("isinstance(2, torch.Tensor)"),
+    "the old constructor": case("torch.Tensor([1]).dtype", DOUBLE, forbids="torch.Tensor"),
+    "in a module not yet imported": case("", DOUBLE, source=LOCAL("import late", "late.get()")),
+    "a dtype by its name": case("f('half')", setup="def f(n): return getattr(torch, n)"),
+    "global generator": case("torch.rand(1)", *SEEDS, forbids="torch.rand"),
+    "a random method": case("torch.empty(1).normal_()", *SEEDS, forbids="normal_"),
+    "dropout": case("torch.nn.functional.dropout(torch.ones(40))", *SEEDS, forbids="dropout"),
+    "rank": ranked("dist.get_rank()"),
+    "the world's rank": ranked("dist.group.WORLD.rank()"),
+    "the world's size": ranked("dist.GroupMember.WORLD.size()"),
+    "a group in a variable": ranked(
+        "f(dist.group.WORLD)", "f = lambda g: g.rank()", forbids="group"),
+    "a private way": ranked("dist.distributed_c10d._world.default_pg.rank()", forbids="_world"),
+    "a collective": ranked("dist.barrier() or dist.get_rank()", forbids="barrier"),
+    "safetensors": case(
+        "f('w.st')", WEIGHTS(3), OPENED + "    return file.get_tensor('k')", WEIGHTS(2)),
+}  # fmt: skip
+
+
+@needs("torch", "safetensors")
+def test_torch(project):
+    project.write("late.py", "import torch\ndef get(): return torch.finfo().bits")
+    fake = "torch.testing._internal.distributed.fake_pg"
+    check(project, TORCH, "torch", fake, "safetensors.torch")
+
+
+X64 = "jax.config.update('jax_enable_x64', True)"
+JAX = {
+    "promotion": case("jnp.result_type(float)", X64, "import jax.numpy as jnp"),
+    "a setting": case("jax.config.jax_enable_x64", X64),
+    "devices": case("jax.device_count()", "jax.config.update('jax_num_cpu_devices', 2)"),
+    "an unlisted call": case("len(jax.live_arrays())", forbids="jax.live_arrays"),
+}
+
+
+@needs("jax")
+def test_jax(project):
+    check(project, JAX, "jax")
+
+
+WALK = """
+import importlib, inspect, probe, sys
+from kernelcache._inputs.python import known
+from kernelcache._inputs.python.known import names
+
+def may_take_nothing(function):
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return False
+    except ValueError:  # native code that does not say
+        pass
+    return True
+
+found = {}
+for name in sys.argv[1:]:
+    module = importlib.import_module(name)
+    # As a later release may add it.
+    exec("def get_new_state(): raise SystemExit('called')", vars(module))
+    for word, value in list(vars(module).items()):
+        if word[0] != "_" and callable(value) and may_take_nothing(value):
+            verdict = known.of(value, f"{name}.{word}")
+            found[f"{name}.{word}"] = verdict and verdict.sort.name
+
+torch, random = sys.modules["torch"], []
+for word in set(dir(torch.Tensor)) - names.RANDOM_METHODS:
+    packet = getattr(torch.ops.aten, word, None) if word[0] != "_" else None
+    for overload in getattr(packet, "overloads", list)():
+        random += [word] * (torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags)
+probe.report([found, random])
+"""
+# All the pure functions that may need no argument, in the modules where most are not pure.
+PURE = {
+    "os": "error fork getpid listdir pipe posix_spawn posix_spawnp register_at_fork scandir "
+    "stat_result utime wait",
+    "sys": "audit exc_info exception exit getdefaultencoding getsizeof",
+    "torch.distributed": "is_available",
+}
+
+
+@needs("torch", "jax")
+def test_each_public_function_is_pure_or_a_question_or_forbids(project):
+    modules = ("os", "sys", "torch", "torch.distributed", "numpy", "jax")
+    found, unlisted_random_methods = project.run("-c", WALK, *modules).result
+    assert len(found) > 1000
+    assert [name for name, sort in found.items() if sort is None] == []
+    assert [found[f"{module}.get_new_state"] for module in modules] == ["UNKNOWN"] * len(modules)
+    assert unlisted_random_methods == []
+    pure = [name.rpartition(".") for name, sort in found.items() if sort == "PURE"]
+    for module, listed in PURE.items():
+        words = {word for home, _, word in pure if home == module and word.islower()}
+        assert words <= set(listed.split())
+    # A name that speaks of a state is never taken to be pure.
+    of_state = re.compile(r"(get_|set_|are_|manual_|seed|rand)\w*|\w+_enabled")
+    assert [word for *_, word in pure if of_state.fullmatch(word)] == ["get_device"]  # a tensor's
