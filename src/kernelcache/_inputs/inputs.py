@@ -219,17 +219,12 @@ class Inputs:
 
     # Python code
 
-    def python(self, name: str, value: object, **options: object) -> Mapping[str, str]:
-        """A function or any other object, by all the code and values that it can reach.
-
-        `replace(object)` returns that object, or what is to count in its place. The result lists
-        what was found, such as "constant cfg.N".
-        """
+    def python(self, name: str, value: object, **options: object) -> None:
+        """A function or any other object, by all the code and values that it can reach."""
         from kernelcache._inputs.python.reachable import PythonInputs
 
         found = PythonInputs({name: value}, lambda _: (), by_file=False, **options)
         self.values(found.parts(of_host=False) | {name: found.digest[:32]})
-        return found.inputs
 
     @contextlib.contextmanager
     def observe(

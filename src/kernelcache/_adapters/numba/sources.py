@@ -12,7 +12,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from kernelcache._adapters.numba import extensions
-from kernelcache.adapter import Inputs, Uncacheable, digest
+from kernelcache.adapter import Inputs, PythonInputs, Uncacheable, digest
 
 # By the names of their classes, since numba-cuda has copies of some.
 _DISPATCHERS = ("CPUDispatcher", "UFuncDispatcher", "CUDADispatcher")
@@ -56,13 +56,13 @@ class Source:
         self.objects: list[Any] = []
         # Outside code that numba runs while it compiles, and does not translate.
         self.runs: list[Any] = []
-        inputs = Inputs()
-        found = inputs.python("definition", self._definition(), replace=self._replace)
-        self.state = inputs.as_key("").address.digest[-32:]
+        roots = {"its definition": self._definition()}
+        found = PythonInputs(roots, by_file=False, replace=self._replace)
+        self.state = digest([found.digest, found.parts(of_host=False)])[:32]
         # Text may be a secret, and stands for a callee too.
         self.constants = {
             name: text
-            for name, text in found.items()
+            for name, text in found.inputs.items()
             if name.startswith("constant ") and "'" not in text and '"' not in text
         }
         code = getattr(self.function, "__code__", None)
