@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from kernelcache._host import target as target
     from kernelcache._host.adapters import Adapter as Adapter
     from kernelcache._host.capacity import process_count as process_count
+    from kernelcache._host.environment import is_bundling as is_bundling
     from kernelcache._host.environment import redacted as redacted
     from kernelcache._host.environment import snapshot as snapshot
     from kernelcache._host.imports import namespaces as namespaces
@@ -87,9 +88,9 @@ if TYPE_CHECKING:
     from kernelcache._model.reason import Reason as Reason
     from kernelcache._store.local.extract import unpack as unpack
     from kernelcache._store.local.extract import write_file as write_file
+    from kernelcache._tuning.tuner import Candidate as Candidate
     from kernelcache._tuning.tuner import FULL as FULL
     from kernelcache._tuning.tuner import NOT_KNOWN as NOT_KNOWN
-    from kernelcache._tuning.tuner import Candidate as Candidate
     from kernelcache._tuning.tuner import Table as Table
     from kernelcache._tuning.tuner import Tuner as Tuner
     from kernelcache._tuning.tuning import tune as tune
@@ -113,7 +114,7 @@ _HOMES = {
     "_host": "target",
     "_host.adapters": "Adapter",
     "_host.capacity": "process_count",
-    "_host.environment": "redacted snapshot",
+    "_host.environment": "is_bundling redacted snapshot",
     "_host.imports": "namespaces",
     "_host.memory_file": "memory_file path_for_loader",
     "_host.messages": "tolerated warn_once",

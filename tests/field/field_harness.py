@@ -168,15 +168,19 @@ class Field(Project):
         return "\n".join(event["reason"] for event in events if event["pid"] == events[-1]["pid"])
 
 
-@functools.cache
-def _started(config, adapter):
-    """The server, and a cache that holds the kernel for k=1."""
-    first = Field(new_folder(config), adapter)
+def start_server(base, adapter):
+    first = Field(base, adapter)
     # JAX's lowering starts threads that a fork would wait for, so only CuTe DSL is warmed up.
     other = "import by_jit_cache as kernel" if adapter == "cute_jax" else "pass"
     shutil.copy(FIELD / "kernels/by_jit_cache.py", first.root)
     first.write("warm_up.py", "import jax" if adapter == "xla" else _WARM_UP.format(other))
-    server = Server(first, "warm_up.py")
+    return Server(first, "warm_up.py")
+
+
+@functools.cache
+def _started(config, adapter):
+    """The server, and a cache that holds the kernel for k=1."""
+    server = start_server(new_folder(config), adapter)
     config.add_cleanup(server.stop)
     filled = Field(new_folder(config), adapter, server)
     filled.check(filled.job(), [222], 1)

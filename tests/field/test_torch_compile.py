@@ -1,6 +1,7 @@
 """torch.compile on the CPU. Most graphs here are matrix products, which need no C++ compiler."""
 
 import signal
+import sys
 import textwrap
 
 import pytest
@@ -125,27 +126,6 @@ def test_an_edited_custom_op_gives_the_new_result_though_torchs_folder_is_warm(j
     assert "custom op mylib::scale changed" in cold.reasons()
 
 
-@only("inductor")
-def test_an_op_that_only_a_backward_formula_calls_is_an_input_too(job):
-    program = """
-        @torch.library.triton_op("other::slope", mutates_args=())
-        def slope(grad: torch.Tensor) -> torch.Tensor:
-            return of_ones(grad, %d)
-
-        @torch.library.custom_op("mylib::copy", mutates_args=())
-        def copy(x: torch.Tensor) -> torch.Tensor:
-            return x.clone()
-
-        copy.register_fake(torch.empty_like)
-        copy.register_autograd(lambda ctx, grad: torch.ops.other.slope(grad))
-        x = torch.ones(2, 2, requires_grad=True)
-        torch.compile(lambda x: copy(x))(x).backward(torch.ones(2, 2))
-        report(x.grad[0, 0].item())
-    """
-    assert [job(program % n, host="same")[0] for n in (2, 3)] == [2, 3]
-    assert job(program % 2) == [2, {}]
-
-
 PLAIN = "import kernelcache; kernelcache.disable()"
 SAVE = "open('mega', 'wb').write(torch.compiler.save_cache_artifacts()[0])"
 LOAD = "torch.compiler.load_cache_artifacts(open('mega', 'rb').read())"
@@ -166,10 +146,24 @@ def test_a_mega_cache_works_whoever_made_it(job, cold, program):
 
 @for_all
 @only("inductor")
-def test_what_torchs_folder_already_holds_is_used_and_stored(job):
+def test_what_torchs_folder_already_holds_is_used_but_not_stored(job):
     assert job(TRAIN, before=PLAIN, host="old")[1] == COLD_STEP
+    assert job(TRAIN, host="old", KERNELCACHE_ON_COMPILE="error")[1] == {"traces": 1}
     assert job(TRAIN, host="old", KERNELCACHE_ON_COMPILE="error")[1] == {}
-    assert job(TRAIN) == [[4, 8], {}]
+    assert job(TRAIN) == [[4, 8], COLD_STEP]
+
+
+@only("inductor")
+def test_a_bundle_from_a_host_with_a_warm_folder_is_whole(job, cold):
+    cold.write("g++", WRAPPER).chmod(0o755)
+    job(KERNEL, before=PLAIN, host="old")
+    command = ("--", sys.executable, "main.py", "import job")
+    cold.edit("job.py", PLAIN, "")
+    cold.cli(
+        "run", "--bundle", "a.kcb", *command, env={"TORCHINDUCTOR_CACHE_DIR": cold.base / "old"}
+    )
+    host = {"KERNELCACHE_DIR": cold.base / "empty", "KERNELCACHE_READ_ONLY": cold.root / "a.kcb"}
+    assert job(KERNEL, **host) == [4, {}]
 
 
 REMOTE = """
@@ -270,13 +264,45 @@ def test_a_cpp_kernel_is_built_once(job, cold):
 def test_a_cpp_kernel_follows_its_compiler_and_cpu(job, cold):
     cold.write("g++", WRAPPER).chmod(0o755)
     job(KERNEL, before=PLAIN, host="same")
-    assert job(KERNEL, host="same") == job(KERNEL) == [4, {}]
+    assert job(KERNEL, host="same") == [4, {"traces": 1}]
+    assert job(KERNEL_ALONE, host="same", KERNELCACHE_RECOMPILE=1)[1]["c++"] == 1
     cold.edit("g++", "g++ ", "g++ -O1 ")
     assert job(KERNEL_ALONE, host="same") == [4, {"c++": 1}]
     assert "compiler C++ changed" in cold.reasons()
     job(KERNEL, host="ours", KERNELCACHE_RECOMPILE=1)
     assert job(KERNEL, host="ours", ATEN_CPU_CAPABILITY="default")[1]["graphs"] == 1
     assert "CPU features was" in cold.reasons()
+
+
+# It takes the place of a header of torch's kernels.
+SHADOW = """
+#include_next <omp.h>
+static struct Say { Say() { __builtin_printf("shadowed\\n"); } } say;
+"""
+
+
+@only("inductor")
+@pytest.mark.parametrize("change", ["is gone", "is now set"])
+def test_a_stale_library_in_torchs_folder_is_not_adopted(cold, change):
+    def is_shadowed(**env):
+        run = cold.job("import job", TORCHINDUCTOR_CACHE_DIR=cold.base / "same", **env)
+        return "shadowed" in run.stdout
+
+    # The compiler's wrapper names the folder, so that torch's command is the same throughout.
+    flags = f"-I{cold.root}/own" * (change == "is gone")
+    cold.write("g++", WRAPPER.replace("g++ ", f"g++ {flags} ")).chmod(0o755)
+    cold.write("job.py", HEAD + textwrap.dedent(KERNEL))
+    header = cold.write("own/omp.h", SHADOW)
+    if change == "is gone":
+        assert is_shadowed()
+        header.unlink()
+        assert not is_shadowed()
+        assert "omp.h is gone" in cold.reasons()
+    else:
+        assert not is_shadowed()
+        assert is_shadowed(CPATH=header.parent)
+        assert "CPATH" in cold.reasons()
+        assert not is_shadowed(KERNELCACHE_DIR=cold.base / "other")
 
 
 @only("inductor")
@@ -294,100 +320,22 @@ def test_max_autotunes_timings_outlast_an_edit(job):
 
 
 @only("inductor")
-def test_the_decision_to_pad_and_the_stamp_of_a_gpu_graph(job, cold):
+def test_the_decision_to_pad_and_the_inputs_of_a_gpu_graph(job, cold):
     """The parts of a GPU graph's compile that can be reached without one."""
     program = """
         import triton_probe
         from torch._inductor.fx_passes import pad_mm
-        from kernelcache._adapters.inductor import stamps
+        from kernelcache._adapters.inductor.beyond_key import host
+        from kernelcache.adapter import Inputs
 
         triton_probe.no_gpu()
         earlier = pad_mm.get_cached_should_pad("mm 8 7")
         pad_mm.set_cached_should_pad("mm 8 7", False)
-        stamp = stamps.of_code(["async_compile.triton('kernel', '')"])
+        host.add(inputs := Inputs(), "async_compile.triton('kernel', '')")
         torch._inductor.runtime.compile_tasks._set_triton_ptxas_path()
-        same = stamps.changes(stamp, {}, is_autograd=False)
+        same = inputs.changes()
         __import__("os").environ["TRITON_PTXAS_PATH"] = "/bin/true"
-        report([earlier, same, stamps.changes(stamp, {}, is_autograd=False)])
+        report([earlier, same, str(inputs.changes())])
     """
     for earlier in (None, False):
-        assert job(program)[0] == [earlier, "", "compiler ptxas changed"]
-
-
-@for_all
-@only("inductor")
-def test_a_file_that_a_backward_formula_reads_is_an_input(job, cold):
-    program = CUSTOM_OP.format(forward=2, backward="int(open('slope').read())", composite=4)
-    cold.write("slope", "3")
-    assert job(program, host="same")[0][0] == [2, 3]
-    assert job(program)[0] == [[2, 3], {}]
-    cold.write("slope", "6")
-    assert job(program, host="same")[0][0] == [2, 6]
-    assert "slope changed" in cold.reasons()
-
-
-RULES = """
-from torch._inductor import decomposition, lowering
-aten = torch.ops.aten
-addmm = lowering.lowerings[aten.addmm.default]
-decomposition.fast_random_decomps.cache_clear()  # torch's copy of the table, made at first use
-
-@torch.library.custom_op("mylib::scale", mutates_args=())
-def scale(x: torch.Tensor) -> torch.Tensor:
-    return x.clone()
-
-def lowered(x, *_, **__):
-    return addmm(x, x, x, beta=0, alpha=FACTOR / 2)
-
-scale.register_fake(torch.empty_like)
-"""
-
-
-@only("inductor")
-@pytest.mark.parametrize(
-    ("rule", "call"),
-    [
-        ("lowering.register_lowering(torch.ops.mylib.scale)(lowered)", "scale(x)"),
-        ("lowering.lowerings[aten.addmm.default] = lowered", "of_ones(x, 1)"),
-        pytest.param(
-            "decomposition.decompositions[aten.neg.default] = lambda x: of_ones(x, FACTOR)",
-            "-x",
-            marks=pytest.mark.slow,
-        ),
-    ],
-    ids=["custom op", "replaced lowering", "replaced decomposition"],
-)
-def test_the_users_rules_and_what_they_read_are_inputs(job, cold, rule, call):
-    def run(factor, **options):
-        step = f"report(torch.compile(lambda x: {call})(torch.ones(2, 2))[0, 0].item())"
-        program = f"{RULES}{rule if factor else ''}\n{step}"
-        return job(program.replace("FACTOR", factor or "0"), **options)
-
-    assert abs(run("", host="same")[0]) == 1
-    assert [run(factor, host="same")[0] for factor in "23"] == [2, 3]
-    assert run("2") == [2, {}]
-    for number in (4, 5):
-        cold.write("factor", str(number))
-        assert run("int(open('factor').read())", host="same")[0] == number
-    assert "factor changed" in cold.reasons()
-    assert run("int(open('factor').read())") == [5, {}]
-    assert abs(run("")[0]) == 1
-
-
-DTENSOR = """
-import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
-from torch.testing._internal.distributed.fake_pg import FakeStore
-
-dist.init_process_group("fake", rank=RANK, world_size=2, store=FakeStore())
-mesh = init_device_mesh("cpu", (2,))
-whole = DTensor.from_local(torch.tensor([[10.0], [20.0], [30.0], [40.0]]), mesh, [Replicate()])
-report(torch.compile(lambda x: x.redistribute(mesh, [Shard(0)]))(whole).to_local().flatten())
-"""
-
-
-@for_all
-@only("inductor")
-def test_a_rank_never_gets_the_slice_of_another(job):
-    assert [job(DTENSOR, before=f"RANK = {rank}")[0] for rank in (0, 1)] == [[10, 20], [30, 40]]
-    assert "graphs" not in job(DTENSOR, before="RANK = 1")[1]
+        assert job(program)[0] == [earlier, None, "compiler ptxas changed"]

@@ -7,6 +7,7 @@ import time
 import weakref
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from kernelcache._engine.artifact import Artifact
 from kernelcache._engine.attempt import Attempt
 from kernelcache._engine.clock import Clock
 from kernelcache._engine.compile import USUAL, Compile, Policy
@@ -107,6 +108,12 @@ class SplitLookup:
         """The library's own cache had the result. A `put` may still store it."""
         self.frame.found_elsewhere(reason)
         self._begin("load")
+
+    def verified(self, stored: Artifact, *, agrees: bool) -> None:
+        """For KERNELCACHE_VERIFY, where the adapter has compared. A stale entry is removed."""
+        from kernelcache._engine import verifying
+
+        verifying.report(self.frame, stored, agrees=agrees)
 
     def put(self, compile: Compile[_T], cost_ms: float = 0.0) -> _T:
         """Stores what `compile.build` leaves, and returns its result.

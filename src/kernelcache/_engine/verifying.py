@@ -16,14 +16,18 @@ _T = TypeVar("_T")
 
 def build(frame: Frame, compile: Compile[_T], policy: Policy, stored: Artifact) -> _T:
     """Returns the new result. An entry that differs from it is removed."""
-    account, address = frame.account, stored.header.address
     out = Output(is_wanted=True, refuse=frame.refuse)
     # The user asked for this compile, so `on_compile` does not apply to it.
     with frame.timing("compile" if policy.work == "compile" else "trace"):
         value = compile.build(out, Inputs())
     if policy.work == "compile":
         frame.did_compile()
-    agrees = compile.agrees(out, stored)
+    report(frame, stored, agrees=compile.agrees(out, stored))
+    return value
+
+
+def report(frame: Frame, stored: Artifact, *, agrees: bool) -> None:
+    account, address = frame.account, stored.header.address
     account.entry = account.entry or address.digest
     account.reason = Reason(Cause.VERIFIED if agrees else Cause.STALE)
     if not agrees and frame.store is not None:
@@ -34,4 +38,3 @@ def build(frame: Frame, compile: Compile[_T], policy: Policy, stored: Artifact) 
             "stale, and is dropped. The function depends on something that a shortcut cannot see. "
             "Name it with depends_on(), or use shortcut=False.",
         )
-    return value

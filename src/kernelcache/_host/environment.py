@@ -59,3 +59,8 @@ def redactor() -> Redactor:
 def redacted(text: str) -> str:
     """A constant's text for a reason, unless it may hold a secret."""
     return redactor().constant(text)
+
+
+def is_bundling() -> bool:
+    """Whether `--bundle` will pack what this process uses. It must then all come through us."""
+    return RUN_USES in snapshot()

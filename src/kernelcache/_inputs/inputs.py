@@ -219,12 +219,13 @@ class Inputs:
 
     # Python code
 
-    def python(self, name: str, value: object, **options: object) -> None:
+    def python(self, name: str, value: object, **options: object) -> str:
         """A function or any other object, by all the code and values that it can reach."""
         from kernelcache._inputs.python.reachable import PythonInputs
 
         found = PythonInputs({name: value}, lambda _: (), by_file=False, **options)
-        self.values(found.parts(of_host=False) | {name: found.digest[:32]})
+        self.values(parts := found.parts(of_host=False) | {name: found.digest[:32]})
+        return digest(sorted(parts.items()))[:32]
 
     @contextlib.contextmanager
     def observe(

@@ -1,44 +1,73 @@
 """torch.compile: Inductor's graphs, AOTAutograd's results, tunings and C++ kernels.
 
-This loads with torch, whether or not the program compiles. So each hook waits for its module.
+This loads with torch, whether or not the program compiles. So each part waits for its first use.
 """
 
 from __future__ import annotations
 
 import functools
 import importlib
+import weakref
 from types import ModuleType
+from typing import Any
 
-from kernelcache._engine import hooks
-from kernelcache._host import imports
+from kernelcache.adapter import FirstUse, is_on, require, wrap
 
-# After each module of torch, these of ours are installed.
+# At the first use of each module or function of torch, these of ours are installed.
 _PARTS = {
-    "torch.compiler._cache": ["mega_cache"],
-    "torch._dynamo.convert_frame": ["dynamo"],
+    "torch.compiler._cache:CacheArtifactManager.populate_caches": ["mega_cache"],
+    "torch._dynamo.convert_frame:_compile": ["dynamo"],
     "torch._inductor.compile_fx": ["graphs", "cpp", "timings", "winners", "idle"],
     "torch._inductor.fx_passes.pad_mm": ["padding"],
 }
+# The functions that each library has given to the dispatcher, by operator and dispatch key. The
+# dispatcher does not give them back, and they may come long before the first compile.
+registered: weakref.WeakKeyDictionary[Any, dict[tuple[str, str], Any]] = weakref.WeakKeyDictionary()
+ever_registered: set[tuple[str, str]] = set()
 
 
 def check(torch: ModuleType) -> None:
-    """Only for `doctor`, which has the adapters off. Importing Inductor takes seconds."""
-    if not hooks.is_on("inductor"):
-        for module, parts in _PARTS.items():
-            importlib.import_module(module)
+    require(torch.library, "Library.impl", ("op_name", "fn", "dispatch_key"))
+    require(torch.library, "Library.fallback", ("fn", "dispatch_key"))
+    # Only for `doctor`, which has the adapters off. Importing Inductor takes seconds.
+    if not is_on("inductor"):
+        for place, parts in _PARTS.items():
+            importlib.import_module(place.partition(":")[0])
             for part in parts:
                 importlib.import_module(f"{__name__}.{part}").check()
 
 
 @functools.cache
 def install(torch: ModuleType) -> None:
-    for module, parts in _PARTS.items():
+    wrap(torch.library.Library, "impl", _impl)
+    wrap(torch.library.Library, "fallback", _fallback)
+    for place, parts in _PARTS.items():
         for part in parts:
-            hook = functools.partial(_install, part)
-            imports.when_imported(module, functools.partial(hooks.guarded, "inductor", hook))
+            FirstUse("inductor", [place], functools.partial(_install, part))
 
 
-def _install(part: str, _: ModuleType) -> None:
+def _install(part: str) -> None:
     module = importlib.import_module(f"{__name__}.{part}")
     module.check()
     module.install()
+
+
+def _impl(
+    original: Any, library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **more: Any
+) -> None:
+    original(library, op_name, fn, dispatch_key, **more)
+    name = (op_name if isinstance(op_name, str) else op_name.name()).rpartition("::")[2]
+    _note(library, f"{library.ns}::{name}", dispatch_key, fn)
+
+
+def _fallback(original: Any, library: Any, fn: Any, dispatch_key: str = "", **more: Any) -> None:
+    original(library, fn, dispatch_key, **more)
+    _note(library, "any operator", dispatch_key, fn)
+
+
+def _note(library: Any, op: str, key: str, function: Any) -> None:
+    # A custom op's kernels refer to their library, which would then never be freed.
+    if library.ns in ("aten", "prims", "_") or library.kind == "IMPL":
+        place = op, key or library.dispatch_key or "CompositeImplicitAutograd"
+        registered.setdefault(library, {})[place] = function
+        ever_registered.add(place)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import ctypes
 import functools
 import os
 import shlex
@@ -21,11 +20,6 @@ from typing import Any
 import torch
 from torch._inductor import async_compile, codecache, config, cpp_builder, cpu_vec_isa
 
-from kernelcache._host.settings.config import settings
-from kernelcache._inputs.files.executables import identify
-from kernelcache._inputs.process import cpu_features
-from kernelcache._model.key import digest
-from kernelcache._store.local import extract
 from kernelcache.adapter import (
     Artifact,
     Compile,
@@ -33,17 +27,20 @@ from kernelcache.adapter import (
     Miss,
     Output,
     SplitLookup,
+    digest,
+    is_bundling,
     is_on,
     require,
+    settings,
     wrap,
+    write_file,
 )
 
 _TORCH = os.path.dirname(torch.__file__)
 _LIBRARY = "library"
+_HEADER_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH")
 # torch asks for each library twice: in a pool's thread, and before it loads it.
 _done: set[str] = set()
-# How many libraries this process has needed that torch had not built by itself.
-not_torchs = 0
 _header_lock = threading.Lock()
 _probe_errors: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar(
     "probe_errors", default=None
@@ -114,14 +111,13 @@ def _build(original: Any, builder: Any) -> Any:
         raise
 
 
-def _add_toolchain(inputs: Inputs, compiler: str) -> None:
-    inputs.program(*shlex.split(compiler)[:1], name="C++")
-    inputs.package("torch")
-    inputs.value("CPU features", cpu_features())  # torch passes -march=native
+def _add_toolchain(inputs: Inputs, compiler: str) -> list[str]:
+    """Returns their states. The CPU counts because torch passes -march=native."""
+    program = inputs.program(*shlex.split(compiler)[:1], name="C++")
+    return [program, inputs.package("torch"), inputs.cpu()]
 
 
 def _library(original: Any, lock_path: str, builders: Sequence[Any]) -> None:
-    global not_torchs
     target = builders[-1].get_target_file_path()
     if (
         not _is_wanted()
@@ -131,18 +127,18 @@ def _library(original: Any, lock_path: str, builders: Sequence[Any]) -> None:
         original(lock_path, builders)
         return
     library = _Library(builders, lambda: original(lock_path, builders))
-    not_torchs += not library.is_torchs()
     with SplitLookup(library.op, library.dsl) as lookup:
         try:
             lookup.get(library, lock=True)
         except Miss as miss:
             # If an input of our entry has changed, torch's file is as stale as that entry.
-            is_stale = bool(miss.reason and miss.reason.changes)
-            if not is_stale and library.is_in_torchs_folder():
+            if not (miss.reason and miss.reason.changes) and library.is_in_torchs_folder():
+                # We did not see which headers it has read, so it is used and not stored.
                 lookup.found_elsewhere("from torch's own cache")
+                original(lock_path, builders)  # which waits for a process that is still writing it
             else:
                 lookup.compiling()
-            lookup.put(library)
+                lookup.put(library)
     _done.add(target)
 
 
@@ -157,7 +153,6 @@ class _Library(Compile[None]):
         self._target, self._mark = Path(self._made[-1]), Path(f"{self._made[-1]}.kernelcache")
         self._sources: dict[str, str] = {}
         self._identity = ""
-        self._is_there = False
 
     def key(self, inputs: Inputs) -> None:
         given = (path for one in self._builders for path in one._sources_args.split())
@@ -169,48 +164,39 @@ class _Library(Compile[None]):
         for path, name in places.items():
             commands = commands.replace(path, name)
         inputs.value("compiler flags", commands.encode())
-        _add_toolchain(inputs, self._builders[0]._compiler)
-        compiler = identify(shlex.split(self._builders[0]._compiler)[0]).digest
-        self._identity = f"{inputs.as_key(self.family).address.digest} {compiler}"
+        toolchain = _add_toolchain(inputs, self._builders[0]._compiler)
+        self._identity = digest([self.family, commands, *toolchain])
 
     def load(self, artifact: Artifact) -> None:
-        extract.write(str(self._target.parent), self._target.name, artifact[_LIBRARY], 0o777)
-        self._mark.write_text(self._identity)
+        write_file(self._target, artifact[_LIBRARY], 0o777)
+        self._mark.write_text(self._mark_now())
 
-    def is_torchs(self) -> bool:
-        return self._target.exists() and not self._mark.exists()
+    def _mark_now(self) -> str:
+        """A library that may have read the user's own headers is only ever taken from our entry."""
+        return "" if any(map(os.environ.get, _HEADER_PATHS)) else self._identity
 
     def is_in_torchs_folder(self) -> bool:
         """torch's name for it misses the compiler and the headers, so it must be newer."""
+        if settings().recompile or is_bundling() or not self._mark_now():
+            return False
         with contextlib.suppress(OSError, IndexError):
+            if self._mark.exists():
+                return self._mark.read_text() == self._identity and self._target.exists()
             compiler = shutil.which(shlex.split(self._builders[0]._compiler)[0]) or ""
             changed = max(os.stat(path).st_ctime for path in (compiler, f"{_TORCH}/version.py"))
-            if self._mark.exists():
-                self._is_there = self._mark.read_text() == self._identity and self._target.exists()
-            else:
-                self._is_there = self._target.stat().st_mtime > changed
-            self._is_there &= not settings().recompile and not self._has_own_headers()
-        return self._is_there
-
-    def _has_own_headers(self) -> bool:
-        return any(os.environ.get(name) for name in ("CPATH", "CPLUS_INCLUDE_PATH"))
+            return self._target.stat().st_mtime > changed
+        return False
 
     def build(self, out: Output, inputs: Inputs) -> None:
         # Their content is in the key, and their folder is another on the next host.
         inputs.made(*(os.path.dirname(path) for path in [*self._sources, *self._made]))
-        if self._is_there:
-            self._run()  # which waits for a process that is still writing it
-            ctypes.CDLL(str(self._target))  # a file that does not load must not be stored
-            flags = shlex.split(self._builders[0].get_command_line())[1:]
-            inputs.source("\n".join(self._sources.values()), flags)
-        else:
-            self._mark.write_text("")
-            for path in self._made:
-                Path(path).unlink(missing_ok=True)
-            inputs.made(*map(os.path.dirname, filter(None, map(_precompile, self._builders))))
-            with inputs.observe(only_programs=True):
-                self._run()
-        self._mark.write_text(self._identity)
+        self._mark.write_text("")
+        for path in self._made:
+            Path(path).unlink(missing_ok=True)
+        inputs.made(*map(os.path.dirname, filter(None, map(_precompile, self._builders))))
+        with inputs.observe(only_programs=True):
+            self._run()
+        self._mark.write_text(self._mark_now())
         out.add(_LIBRARY, self._target.read_bytes())
 
 

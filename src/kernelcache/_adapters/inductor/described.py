@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import collections
+import re
 from typing import Any
 
 import torch
 
-from kernelcache._model.key import digest
-from kernelcache._model.patterns import pattern
+from kernelcache.adapter import digest
 
 # These follow from the rest, or differ between equal compiles.
 _LEFT_OUT = {"gm", "example_inputs", "aot_config", "fx_kwargs", "inputs_to_check", "system_info"}
@@ -21,7 +21,7 @@ _NAMES = {
     "triton_kernel_source_codes": "a custom op's Triton kernel",
     "cpp_runtime_thread_count": "CPU threads",
 }
-_ADDRESS = pattern(r" at 0x[0-9a-f]+")
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _MAX_SHOWN = 80
 
 

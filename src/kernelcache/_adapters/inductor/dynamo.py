@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from kernelcache._model.errors import CompileForbidden
-from kernelcache.adapter import SplitLookup, is_on, require, wrap
+from kernelcache.adapter import CompileForbidden, SplitLookup, is_on, require, wrap
 
 _MODULE = "torch._dynamo.convert_frame"
 # By Dynamo's number for a frame, which a backward pass still has when it compiles much later.

@@ -1,31 +1,50 @@
-"""One graph in either of torch's graph caches: Inductor's, or AOTAutograd's above it."""
+"""One graph in either of torch's graph caches: Inductor's, or AOTAutograd's above it.
+
+torch's key is a hint and no proof, so we add what it misses. The same goes into torch's pickle, as
+our proof. Of what torch's own caches supply, we store only a graph whose proof holds.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import pickle
-import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from kernelcache._adapters.inductor import cpp, described, dynamo, mega_cache, stamps
-from kernelcache._adapters.inductor.stamps import Stamp
-from kernelcache._host.messages import warn_once
-from kernelcache._host.settings.config import settings
-from kernelcache._model.errors import cause
-from kernelcache.adapter import Artifact, Compile, Inputs, Miss, Output, SplitLookup, Uncacheable
+from kernelcache._adapters.inductor import described, dynamo, mega_cache
+from kernelcache._adapters.inductor.beyond_key.sources import Sources
+from kernelcache.adapter import (
+    Artifact,
+    Cause,
+    Compile,
+    Inputs,
+    Miss,
+    Output,
+    Reason,
+    SplitLookup,
+    Uncacheable,
+    cause,
+    has_several_ranks,
+    is_bundling,
+    settings,
+    warn_once,
+)
 
 # torch's object, and its pickle.
 Candidate = tuple[Any, bytes]
 
-_STAMP, _PICKLE = "_kernelcache_stamp", "pickle"
+# Plain data, so that torch can read the pickle without us: {"key": the digest of our key,
+# "inputs": the saved manifest, "graphs": what names the graphs below an AOTAutograd entry}.
+_PROOF = "_kernelcache_proof"
+_PICKLE = "pickle"
 
 
 class Graph(Compile[Candidate]):
-    """Each set of shape guards is a variant of torch's key. torch still checks the guards."""
+    """Each set of shape guards is a variant of the key."""
 
-    def __init__(self, cache: Any, *, is_backward: bool = False) -> None:
-        self.cache, self.is_autograd = cache, cache.__name__ == "AOTAutogradCache"
+    def __init__(self, cache: Any, sources: Sources, *, is_backward: bool = False) -> None:
+        self.cache, self.sources, self.is_autograd = cache, sources, sources.is_autograd
         kind = "autograd of " if self.is_autograd else "backward of " if is_backward else ""
         self.op = kind + dynamo.function_name()
         self.dsl = "aot_autograd" if self.is_autograd else "inductor"
@@ -33,137 +52,136 @@ class Graph(Compile[Candidate]):
         self.torch_key = ""
         # What torch hashed. There is none where AOTAutograd's entry names this graph by its key.
         self.details: Any = None
-        # The custom ops that AOTAutograd met while tracing, as in a backward formula.
-        self.traced_ops: set[str] = set()
         self.is_found = False
-        self._stamp: Stamp = {}
-        self._ours: Candidate | None = None
-        self._theirs: tuple[Any, bytes, int] | None = None
-        self._made: tuple[Any, bytes] = (None, b"")
+        self._theirs: Candidate | None = None
+        self._made: Candidate = (None, b"")
         self._holds: Callable[[str], bool] = bool
         self._sizes: list[int] = []
-        self._observed = contextlib.ExitStack()
+        # With KERNELCACHE_VERIFY: the entry that was passed over, and the keys of its graphs.
+        self._to_verify: tuple[Artifact, list[str]] | None = None
 
     def key(self, inputs: Inputs) -> None:
         inputs.value("traced graph", self.torch_key.encode())
-        if self.details is not None:
-            self._stamp = stamps.of_graph(self.details, is_autograd=self.is_autograd)
-        if unknown := self._unknown_in(self._stamp):
-            raise Uncacheable(f"what {unknown} does in a trace cannot be read", quiet=True)
+        try:
+            self.sources.add_to_key(inputs, self.torch_key, self.details)
+        except Uncacheable as error:
+            self._refuse(str(error))
+            raise
 
-    def _unknown_in(self, stamp: Stamp) -> str:
-        return stamps.unknown_in(stamp, is_autograd=self.is_autograd)
+    def _refuse(self, why: str) -> None:
+        """A cached compile around this one cannot be sure of its inputs either."""
+        self.lookup.frame.refuse(Reason(Cause.NO_SHORTCUT, why))
+        self.lookup.frame.refuse(why, quiet=True)
 
     def describe(self) -> Mapping[str, str]:
         return described.describe(self.details) if self.details is not None else {}
 
     def load(self, artifact: Artifact) -> Candidate:
         guards, sizes = artifact.meta["guards"], artifact.meta["sizes"]
-        if changes := self._changes(artifact.meta["stamp"]):
-            raise Miss(changes)
         if guards and not self._holds(guards):
             raise Miss(f"dynamic sizes were {sizes}, now {self._sizes}, which need other code")
+        if self.is_autograd and settings().verify:
+            self._to_verify = artifact, artifact.meta["graphs"]
+            raise Miss("KERNELCACHE_VERIFY is set")
         content = artifact[_PICKLE]
         return pickle.loads(content), content
 
     def build(self, out: Output, inputs: Inputs) -> Candidate:
         entry, content = self._made
-        stamp, guards = getattr(entry, _STAMP, None), entry.guards_expr or ""
-        if stamp is not None and not self._unknown_in(stamp):
+        proof, guards = getattr(entry, _PROOF), entry.guards_expr or ""
+        if changes := inputs.restore(proof["inputs"]):
+            self.lookup.frame.refuse(f"not stored: during the compile, {changes}", quiet=True)
+        else:
             out.add(_PICKLE, content)
-            out.meta |= {"guards": guards, "sizes": self._sizes, "stamp": stamp}
-            inputs.value("variant", [guards, stamp])
-        return entry, content
+            out.meta |= {"guards": guards, "sizes": self._sizes, "graphs": list(proof["graphs"])}
+            inputs.value("variant", guards)
+        return self._made
 
-    def find(self, key: str, evaluate: Any, hints: list[int], *, lock: bool) -> None:
-        """Asks our cache, before torch looks through the candidates."""
+    def find(self, key: str, evaluate: Any, hints: list[int]) -> Candidate | None:
+        """Asks our cache, before torch looks through its own."""
         self.torch_key, self._sizes = key, [one for one in hints if type(one) is int]
         self._holds = lambda guards: bool(evaluate(guards, hints))
-        with contextlib.suppress(Miss):
-            self._ours = self.lookup.get(self, lock=lock)
-        self._holds = bool  # this object may outlive the compile, and must not keep its tensors
-
-    def begin_trace(self) -> None:
-        """Dynamo has run all other code of the user's already, so only these need observing."""
-        if self.details is not None and any(self._stamp.values()):
-            self._observed.enter_context(stamps.tracing(self._stamp, self.details))
-
-    def end_trace(self) -> None:
-        self._observed.close()
-
-    def ours(self) -> Candidate | None:
-        return self._ours
-
-    def usable(self, theirs: Iterator[Any], *, is_in_folder: bool) -> Iterator[Any]:
-        """A candidate of torch's starts with its object. The rest differs between releases."""
-        if not settings().recompile:
-            yield from (one for one in theirs if self._is_usable(one[0], is_in_folder))
-
-    def _is_usable(self, entry: Any, is_in_folder: bool) -> bool:
-        """What the user has handed to torch is used as without us, unless it is known stale."""
-        stamp, is_given = getattr(entry, _STAMP, None), mega_cache.is_loaded or not is_in_folder
-        if stamp is None:
-            return is_given or not any(self._stamp.values())
+        # Ranks may talk to each other while they compile, so none may wait for another.
+        lock = self.details is not None and not self.is_autograd and not has_several_ranks()
         try:
-            is_sure = is_given or not self._unknown_in(stamp)
-            return is_sure and not self._changes(stamp)
-        except Exception:
-            return False
+            return self._use(self.lookup.get(self, lock=lock))
+        except Miss:
+            return None
+        finally:
+            self._holds = bool  # this object may outlive the compile, and must not keep its tensors
 
-    def _changes(self, stamp: Stamp) -> str:
-        return stamps.changes(stamp, self._stamp, is_autograd=self.is_autograd)
-
-    def found(self, entry: Any, content: bytes) -> None:
-        """torch has chosen a candidate. Afterwards both caches have it."""
+    def _use(self, ours: Candidate) -> Candidate:
         self.is_found = True
-        if self._ours is not None and entry is self._ours[0]:
-            # Servers look there by themselves at their next start.
-            with contextlib.suppress(OSError):
-                self.cache._write_to_local_cache(self.torch_key, content)
-        else:
-            self.lookup.found_elsewhere("from torch's own cache")
-            self._theirs = entry, content, cpp.not_torchs
-        self._ours = None
+        self.sources.use(getattr(ours[0], _PROOF)["graphs"])
+        # Servers look in torch's folder by themselves at their next start.
+        with contextlib.suppress(OSError):
+            self.cache._write_to_local_cache(self.torch_key, ours[1])
+        return ours
+
+    def usable(self, theirs: Iterator[Any], *, is_remote: bool) -> Iterator[Any]:
+        """A candidate of torch's starts with its object. The rest differs between releases."""
+        is_given = is_remote or self.torch_key in mega_cache.keys
+        if not settings().recompile and not (self.is_autograd and settings().verify):
+            yield from (one for one in theirs if self._is_usable(one[0], is_given))
+
+    def _is_usable(self, entry: Any, is_given: bool) -> bool:
+        """What the user has handed to torch is used as without us, unless it is known stale."""
+        proof = getattr(entry, _PROOF, None)
+        if proof is not None:
+            # Where we cannot follow some code, a trace is cheap. A compile at each start is not.
+            is_sure = is_given or not self.is_autograd or not self.sources.doubt
+            is_same = proof["key"] and proof["key"] == self.sources.digest
+            return bool(is_sure and is_same and not Inputs().restore(proof["inputs"]))
+        if is_bundling():
+            return False
+        reason = self.lookup.reason
+        is_stale = not self.sources.is_plain or bool(reason and reason.changes)
+        return is_given or not (is_stale or self.is_autograd or has_several_ranks())
+
+    def found_by_torch(self, entry: Any, content: bytes) -> None:
+        self.is_found = True
+        self.lookup.found_elsewhere("from torch's own cache")
+        if proof := getattr(entry, _PROOF, None):
+            self.sources.use(proof["graphs"])
+            self._theirs = entry, content
 
     def refused(self) -> None:
-        """torch could not use what it had chosen, if anything."""
+        """torch could not use what was found, if anything."""
         self._theirs = None
 
-    def keep_theirs(self) -> None:
-        """Once torch has loaded a graph from its own cache, we store that too."""
-        if self._theirs is None:
-            return
-        (entry, content, earlier), self._theirs = self._theirs, None
-        # With no stamp, nobody knows which custom ops it was traced with. That it was made for
-        # this CPU shows only in torch having its C++ kernels, whose names hold the flags.
-        is_sure = not self._may_hold_users_code(entry) and cpp.not_torchs == earlier
-        if not hasattr(entry, _STAMP) and is_sure:
-            self.stamp(entry)
-        times = ("_time_taken_ns", "forward_time_taken_ns")
-        self.store(entry, content, sum(getattr(entry, name, 0) or 0 for name in times) / 1e6)
+    def end(self) -> None:
+        """torch has loaded or compiled the graph. A backward pass may compile later."""
+        if self._theirs is not None:
+            (entry, content), self._theirs = self._theirs, None
+            self.store(entry, content)
+        self._verify(self.sources.graph_keys, is_whole=False)
 
-    def _may_hold_users_code(self, entry: Any) -> bool:
-        if self.is_autograd or self.details is not None:
-            return any(self._stamp.values())
-        namespaces = re.findall(r"torch\.ops\.(\w+)\.", entry.source_code)
-        return any(stamps.is_custom(f"{namespace}::") for namespace in namespaces)
-
-    def stamp(self, entry: Any) -> None:
-        """An attribute of plain data, so torch can read the pickle without us."""
-        self.end_trace()
-        halves = [getattr(entry, name, None) for name in ("compiled_fw", "compiled_bw")]
-        graphs = [entry, *(getattr(half, "result", None) for half in halves)]
+    def prove(self, entry: Any) -> None:
+        """Before torch pickles it. A graph that nobody may use again gets a proof that fails."""
+        proof: dict[str, Any] = {"key": "", "inputs": b"", "graphs": {}}
         try:
-            stamp = stamps.of_code(getattr(graph, "source_code", "") for graph in graphs)
-            stamp |= {part: dict(found) for part, found in self._stamp.items()}
-            late = stamps.of_ops(sorted(self.traced_ops), is_autograd=self.is_autograd)
-            stamp["ops"] = late | stamp.get("ops", {})
-            stamp["reads"] = stamps.read_by_lowerings | stamp.get("reads", {})
-            setattr(entry, _STAMP, {part: found for part, found in stamp.items() if found})
+            proof["graphs"], proof["inputs"] = self.sources.of_result(entry)
+            proof["key"] = self.sources.digest
+        except Uncacheable as error:
+            self._refuse(str(error))
         except Exception as error:
             warn_once(("unstorable", self.op), f"{self.op} is not stored ({cause(error)}).")
+            self._refuse(cause(error))
+        setattr(entry, _PROOF, proof)
+        self._verify(list(proof["graphs"]), is_whole=bool(proof["key"]))
 
-    def store(self, entry: Any, content: bytes, cost_ms: float = 0.0) -> None:
-        self._made = entry, content
-        self.lookup.put(self, cost_ms)
-        self._made = None, b""
+    def store(self, entry: Any, content: bytes) -> None:
+        if getattr(entry, _PROOF)["key"] and not self.sources.doubt:
+            self._made = entry, content
+            self.lookup.put(self)
+            self._made = None, b""
+
+    def _verify(self, keys: list[str], *, is_whole: bool) -> None:
+        """A trace is right if it leads to the same graphs: first the forward one, then both."""
+        if self._to_verify is not None and keys:
+            stored, expected = self._to_verify
+            agrees = keys == (expected if is_whole else expected[: len(keys)])
+            self.lookup.verified(stored, agrees=agrees)
+            if not agrees:
+                self._to_verify = None
+                shutil.rmtree(self.cache._get_tmp_dir_for_key(self.torch_key), ignore_errors=True)

@@ -1,7 +1,7 @@
 """The hooks in torch's two graph caches.
 
 They are on the local side, so they work with torch's remote caches off and wherever its folder
-is. Our entry is the first candidate, and torch's own follow.
+is. We are asked first, and then torch's own folder and remote cache.
 """
 
 from __future__ import annotations
@@ -18,17 +18,15 @@ from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor import codecache, compile_fx
 from torch._inductor.codecache import FxGraphCache
 from torch._inductor.graph import GraphLowering
-from torch._library.simple_registry import SimpleLibraryRegistry
 
-from kernelcache._adapters.inductor import dynamo, stamps
+from kernelcache._adapters.inductor import dynamo
+from kernelcache._adapters.inductor.beyond_key.sources import Sources
 from kernelcache._adapters.inductor.graph import Graph
-from kernelcache._engine.hooks import rebind
-from kernelcache._host.settings.config import setting
-from kernelcache.adapter import has_several_ranks, is_on, require, wrap
+from kernelcache.adapter import Miss, Reason, is_on, rebind, require, setting, wrap
 
 _current: ContextVar[Graph | None] = ContextVar("graph", default=None)
 # Why the AOTAutograd lookup around this graph missed.
-_outer_reason: ContextVar[str] = ContextVar("outer_reason", default="")
+_outer_reason: ContextVar[Reason | None] = ContextVar("outer_reason", default=None)
 # The graph that torch is pickling, and its object.
 _saving: ContextVar[tuple[Graph, Any] | None] = ContextVar("saving", default=None)
 # By key. A training graph is saved at its first backward pass, on any thread, or never.
@@ -49,21 +47,24 @@ def check() -> None:
     require(compile_fx, "_compile_fx_inner")
     require(compile_fx, "fx_codegen_and_compile")
     require(GraphLowering, "run")
-    require(aot_autograd, "aot_module_simplified")
+    require(torch._ops, "OpOverload.__call__")
+    require(torch._ops, "OpOverloadPacket.__call__")
+    require(aot_autograd, "aot_module_simplified", ("mod", "args", "fw_compiler"))
 
 
 def install() -> None:
     for cache in (FxGraphCache, AOTAutogradCache):
-        _wrap_static(cache, "find_guarded_entry", functools.partial(_find, cache))
-        _wrap_static(cache, "iterate_over_candidates", functools.partial(_candidates, cache))
-        _wrap_static(cache, "_write_to_local_cache", _write)
-    _wrap_static(FxGraphCache, "prepare_key", _prepare_key)
-    _wrap_static(FxGraphCache, "load_with_key", _load)
-    _wrap_static(FxGraphCache, "_save_graph", _save_graph)
-    _wrap_static(AOTAutogradCache, "try_load", _load_autograd)
-    _wrap_static(AOTAutogradCache, "save", _save_autograd)
+        # They are inherited class methods, so the original is bound to its class already.
+        for name, hook in (("find_guarded_entry", _find), ("iterate_over_candidates", _candidates)):
+            wrap(cache, name, functools.partial(hook, cache))
+            setattr(cache, name, staticmethod(getattr(cache, name)))
+        wrap(cache, "_write_to_local_cache", _write)
+    wrap(FxGraphCache, "prepare_key", _prepare_key)
+    wrap(FxGraphCache, "load_with_key", _load)
+    wrap(FxGraphCache, "_save_graph", _save_graph)
+    wrap(AOTAutogradCache, "try_load", _load_autograd)
+    wrap(AOTAutogradCache, "save", _save_autograd)
     wrap(codecache.FxGraphHashDetails, "__init__", _note_details)
-    wrap(SimpleLibraryRegistry, "find", _note_op)
     wrap(compile_fx, "_compile_fx_inner", _graph)
     wrap(compile_fx, "fx_codegen_and_compile", _compile)
     wrap(GraphLowering, "run", _lower)
@@ -72,30 +73,34 @@ def install() -> None:
     rebind({original: aot_autograd.aot_module_simplified}, "torch.")
 
 
-def _wrap_static(owner: type, name: str, hook: Any) -> None:
-    wrap(owner, name, hook)
-    setattr(owner, name, staticmethod(getattr(owner, name)))
-
-
 def _open(cache: Any) -> Graph | None:
     graph = _current.get()
     return graph if graph is not None and graph.cache is cache else None
 
 
 @contextlib.contextmanager
-def _looking_up(graph: Graph) -> Iterator[Graph]:
+def _looking_up(graph: Graph) -> Iterator[None]:
+    with graph.lookup, setting(_current, graph):
+        try:
+            yield
+            graph.end()
+        except Exception as error:
+            if (forbidden := dynamo.forbidden_in(error)) in (None, error):
+                raise
+            raise forbidden from None
+        finally:
+            graph.details = None
+            with _noting(graph):
+                graph.sources.end()
+
+
+@contextlib.contextmanager
+def _noting(graph: Graph) -> Iterator[None]:
+    """An error of ours must not fail the compile, nor leave its result with too few inputs."""
     try:
-        with graph.lookup, setting(_current, graph):
-            try:
-                yield graph
-                graph.keep_theirs()
-            except Exception as error:
-                if (forbidden := dynamo.forbidden_in(error)) in (None, error):
-                    raise
-                raise forbidden from None
-    finally:
-        graph.end_trace()
-        graph.details = None
+        yield
+    except Exception as error:
+        graph.sources.fail(error)
 
 
 def _note_details(original: Any, details: Any, *args: Any, **kwargs: Any) -> None:
@@ -104,26 +109,15 @@ def _note_details(original: Any, details: Any, *args: Any, **kwargs: Any) -> Non
         graph.details = details
 
 
-def _note_op(original: Any, registry: Any, qualname: str) -> Any:
-    """A tracing mode asks this registry about each op that it meets."""
-    if stamps.is_custom(qualname) and (graph := _open(AOTAutogradCache)):
-        graph.traced_ops.add(qualname.partition(".")[0])
-    return original(registry, qualname)
-
-
 def _find(cache: Any, original: Any, key: str, local: bool, remote: Any, *guards: Any) -> Any:
     graph = _open(cache)
     if graph is None or not local:
         return original(key, local, remote, *guards)
-    # Ranks may talk to each other while they compile, so none may wait for another.
-    lock = graph.details is not None and not graph.is_autograd and not has_several_ranks()
-    graph.find(key, *guards, lock=lock)
-    if ours := graph.ours():
-        entry, content, _ = found = (*ours, {"cache_status_detailed": "hit"})
-    else:
-        entry, content, _ = found = original(key, local, remote, *guards)
+    if ours := graph.find(key, *guards):
+        return *ours, {"cache_status_detailed": "hit"}
+    entry, content, _ = found = original(key, local, remote, *guards)
     if entry is not None:
-        graph.found(entry, content)
+        graph.found_by_torch(entry, content)
     return found
 
 
@@ -132,14 +126,14 @@ def _candidates(cache: Any, original: Any, local: bool, remote: Any, key: str) -
     if graph is None or graph.torch_key != key:
         yield from original(local, remote, key)
     else:
-        yield from graph.usable(original(local, None, key), is_in_folder=True)
-        yield from graph.usable(original(False, remote, key), is_in_folder=False)
+        yield from graph.usable(original(local, None, key), is_remote=False)
+        yield from graph.usable(original(False, remote, key), is_remote=True)
 
 
 def _save(graph: Graph | None, original: Any, key: str, entry: Any, *args: Any, **more: Any) -> Any:
     if graph is None or graph.torch_key != key:
         return original(key, entry, *args, **more)
-    graph.stamp(entry)
+    graph.prove(entry)
     with setting(_saving, (graph, entry)):
         return original(key, entry, *args, **more)
 
@@ -154,13 +148,15 @@ def _graph(original: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_on("inductor"):
         return original(*args, **kwargs)
     if outer := _open(AOTAutogradCache):
-        outer.end_trace()
-    graph = Graph(FxGraphCache, is_backward=kwargs.get("is_backward", False))
-    with (
-        setting(_outer_reason, str(outer.lookup.reason or "") if outer else ""),
-        _looking_up(graph),
-    ):
+        with _noting(outer):
+            outer.sources.stop_observing()
+    graph = Graph(FxGraphCache, Sources(outer.sources if outer else None), **_side(kwargs))
+    with setting(_outer_reason, outer.lookup.reason if outer else None), _looking_up(graph):
         return original(*args, **kwargs)
+
+
+def _side(options: dict[str, Any]) -> dict[str, bool]:
+    return {"is_backward": options.get("is_backward", False)}
 
 
 def _prepare_key(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -171,8 +167,8 @@ def _prepare_key(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _load(original: Any, *args: Any, **kwargs: Any) -> Any:
-    if _open(AOTAutogradCache):  # its entry names the graphs. If one is gone, it traces again.
-        with _looking_up(Graph(FxGraphCache, is_backward=kwargs.get("is_backward", False))):
+    if outer := _open(AOTAutogradCache):  # its entry names the graphs. If one is gone, it traces.
+        with _looking_up(Graph(FxGraphCache, Sources(outer.sources), **_side(kwargs))):
             return original(*args, **kwargs)
     result, _ = found = original(*args, **kwargs)
     if result is None and (graph := _open(FxGraphCache)) and graph.torch_key:
@@ -184,25 +180,45 @@ def _load(original: Any, *args: Any, **kwargs: Any) -> Any:
 def _compile(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Where torch has looked in its cache, the compile has been announced already."""
     if graph := _open(FxGraphCache):
-        is_bundled = torch._functorch.config.bundled_autograd_cache and _outer_reason.get()
-        graph.lookup.compiling(is_bundled or "torch's graph cache is off", kept=bool(is_bundled))
+        reason = _outer_reason.get() if torch._functorch.config.bundled_autograd_cache else None
+        graph.lookup.compiling(reason or "torch's graph cache is off", kept=reason is not None)
+        with _noting(graph):
+            graph.sources.begin_work()
     return original(*args, **kwargs)
 
 
-def _lower(original: Any, *args: Any) -> Any:
-    with stamps.lowering() if _open(FxGraphCache) else contextlib.nullcontext():
-        return original(*args)
+def _lower(original: Any, lowering: Any, *args: Any) -> Any:
+    """By now the passes have run, and may have brought in other ops."""
+    if graph := _open(FxGraphCache):
+        with _noting(graph):
+            graph.sources.note_graph(lowering.module, is_lowered=True)
+    return original(lowering, *args)
 
 
 def _save_graph(original: Any, *args: Any, **kwargs: Any) -> Any:
     return _save(_open(FxGraphCache), original, *args, **kwargs)
 
 
-def _autograd(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _autograd(original: Any, mod: Any, args: Any, *more: Any, **options: Any) -> Any:
     if not is_on("inductor"):
-        return original(*args, **kwargs)
-    with _looking_up(Graph(AOTAutogradCache)):
-        return original(*args, **kwargs)
+        return original(mod, args, *more, **options)
+    given = {f"AOTAutograd's {name}": one for name, one in (*enumerate(more), *options.items())}
+    with _looking_up(Graph(AOTAutogradCache, Sources(compilers=given))):
+        return original(mod, args, *more, **options)
+
+
+@contextlib.contextmanager
+def stored_autograd(torch_key: str, guards: str | None) -> Iterator[Any]:
+    """Our AOTAutograd entry with exactly these guards, whose graphs can be loaded in the block.
+
+    Raises Miss. The caller vouches for the graph and for all that torch's key holds.
+    """
+    graph = Graph(AOTAutogradCache, Sources(compilers={}))
+    with _looking_up(graph):
+        found = graph.find(torch_key, lambda stored, _: stored == guards, [])
+        if found is None or (found[0].guards_expr or None) != (guards or None):
+            raise Miss(graph.lookup.reason)
+        yield found[0]
 
 
 def _load_autograd(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -214,7 +230,8 @@ def _load_autograd(original: Any, *args: Any, **kwargs: Any) -> Any:
         graph.lookup.tracing("one of its graphs is gone" if graph.is_found else "")
         if graph.torch_key:
             _unsaved[graph.torch_key] = graph
-            graph.begin_trace()
+            with _noting(graph):
+                graph.sources.begin_work()
     return found
 
 

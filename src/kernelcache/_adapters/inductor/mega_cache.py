@@ -1,26 +1,24 @@
-"""Notices that the user has loaded a Mega-Cache, whose graphs then lie in torch's folder."""
+"""Notices the graphs of a Mega-Cache that the user has loaded, which then lie in torch's folder."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any
 
-from kernelcache._engine import hooks
+from kernelcache.adapter import require, wrap
 
-is_loaded = False
+_MODULE = "torch.compiler._cache"
+keys: set[str] = set()
 
 
 def check() -> None:
-    hooks.require(sys.modules["torch.compiler._cache"], "CacheArtifactManager.populate_caches")
+    require(sys.modules[_MODULE], "CacheArtifactManager.populate_caches", ("artifacts",))
 
 
 def install() -> None:
-    manager = sys.modules["torch.compiler._cache"].CacheArtifactManager
-    hooks.wrap(manager, "populate_caches", _populate)
-    manager.populate_caches = staticmethod(manager.populate_caches)
+    wrap(sys.modules[_MODULE].CacheArtifactManager, "populate_caches", _populate)
 
 
-def _populate(original: Any, *args: Any, **kwargs: Any) -> Any:
-    global is_loaded
-    is_loaded = True
-    return original(*args, **kwargs)
+def _populate(original: Any, artifacts: Any) -> Any:
+    keys.update(one.key for of_a_kind in artifacts.values() for one in of_a_kind)
+    return original(artifacts)

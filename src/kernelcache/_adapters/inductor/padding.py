@@ -5,12 +5,13 @@ Another decision on another host would be another graph, and so a compile.
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import Any
 
-from kernelcache._adapters.inductor import measured
-from kernelcache._adapters.inductor.measured import Measured
-from kernelcache.adapter import SplitLookup, require, wrap
+from kernelcache._adapters.inductor import benchmark
+from kernelcache._adapters.inductor.benchmark import InductorTuner
+from kernelcache.adapter import Miss, require, tune, wrap
 
 _MODULE = "torch._inductor.fx_passes.pad_mm"
 
@@ -23,8 +24,23 @@ def install() -> None:
     wrap(
         sys.modules[_MODULE],
         "get_pad_cache",
-        lambda get: _Padding(get()) if measured.is_wanted() else get(),
+        lambda get: _Padding(get()) if benchmark.is_wanted() else get(),
     )
+
+
+class _Decision(InductorTuner):
+    """torch has timed it already, or has found it in its own cache."""
+
+    def __init__(self, key: str, value: Any, *, is_new: bool) -> None:
+        super().__init__("padding", f"padding {key}", {})
+        self._value, self._is_new = value, is_new
+
+    def search(self) -> tuple[Any, Any]:
+        if self._value is None:
+            raise Miss
+        if not self._is_new:
+            self.tuning.found_elsewhere(benchmark.FROM_TORCH)
+        return self._value, self._value
 
 
 class _Padding:
@@ -33,19 +49,12 @@ class _Padding:
     def __init__(self, cache: Any) -> None:
         self._cache = cache
 
-    def _ask(self, key: str, own: Any, *, is_new: bool) -> Any:
-        def measure(lookup: SplitLookup) -> tuple[Any, Any]:
-            if is_new:
-                lookup.tuning()
-            elif own is not None:
-                lookup.found_elsewhere("from torch's own cache")
-            return own, own
-
-        return Measured("padding", f"padding {key}", {}).result(measure, lock=False)
-
     def lookup(self, key: str) -> Any:
-        return self._ask(key, self._cache.lookup(key), is_new=False)
+        with contextlib.suppress(Miss):
+            return tune(_Decision(key, self._cache.lookup(key), is_new=False))
+        return None
 
     def set_value(self, key: str, *, value: Any) -> None:
         self._cache.set_value(key, value=value)
-        self._ask(key, value, is_new=True)
+        with contextlib.suppress(Miss):
+            tune(_Decision(key, value, is_new=True))

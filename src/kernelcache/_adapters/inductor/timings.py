@@ -11,10 +11,8 @@ from typing import Any
 import torch
 from torch._inductor import codecache
 
-from kernelcache._adapters.inductor import measured
-from kernelcache._adapters.inductor.measured import Measured
-from kernelcache._model.key import digest
-from kernelcache.adapter import SplitLookup, has_several_ranks, require, wrap
+from kernelcache._adapters.inductor.benchmark import FROM_TORCH, InductorTuner, is_wanted
+from kernelcache.adapter import Miss, digest, require, tune, wrap
 
 # A model asks twice for each of its layers.
 _known: dict[tuple[object, ...], dict[str, float]] = {}
@@ -28,42 +26,55 @@ def install() -> None:
     wrap(codecache.PersistentCache, "lookup", _lookup)
 
 
+class _Timings(InductorTuner):
+    """`ask` is torch's own lookup. It calls its argument on a miss, if it has a benchmark."""
+
+    def __init__(self, op: str, arguments: Any, names: Any, ask: Any, benchmark: Any) -> None:
+        super().__init__(op, op, arguments)
+        self._names, self._ask, self._benchmark = names, ask, benchmark
+        self.is_on_gpu = next(iter(names)).layout.device.type != "cpu"
+        self.may_talk = any("Subgraph" in type(choice).__name__ for choice in names)
+        self.found: dict[str, float] = {}
+        self._has_run = False
+
+    def _run(self, candidates: Any) -> Any:
+        self._has_run = True
+        return self._benchmark(candidates)
+
+    def search(self) -> tuple[dict[str, float], Any]:
+        timings, names = self._ask(self._benchmark and self._run), self._names
+        self.found = found = {names[one]: ms for one, ms in timings.items() if one in names}
+        is_whole = len(timings) >= len(names) and any(map(math.isfinite, found.values()))
+        if not self._has_run:
+            if not is_whole:
+                raise Miss
+            self.tuning.found_elsewhere(FROM_TORCH)
+        return found, found if is_whole else None
+
+
 def _lookup(
     original: Any, cache: Any, choices: Any, op: str, inputs: str, benchmark: Any, **more: Any
 ) -> Any:
-    # A subgraph may hold a collective, which hangs if only some ranks benchmark it.
-    has_subgraph = any("Subgraph" in type(choice).__name__ for choice in choices)
-    if not choices or not measured.is_wanted() or (has_subgraph and has_several_ranks()):
-        return original(cache, choices, op, inputs, benchmark, **more)
+    def ask(run: Any) -> Any:
+        return original(cache, choices, op, inputs, run, **more)
+
+    if not choices or not is_wanted():
+        return ask(benchmark)
     names = {choice: str(choice.hash_key()) for choice in choices}
     arguments = {
         "argument inputs": inputs,
         "argument size hint": more.get("hint_override"),
-        "matmul precision": torch.get_float32_matmul_precision(),
+        "matmul precision": torch._C._get_fp32_precision_getter("cuda", "matmul"),
         "the set of candidates": digest(str(sorted(names.values()))),
     }
-
-    def measure(lookup: SplitLookup) -> tuple[dict[str, float], Any]:
-        has_run = []
-
-        def announced(candidates: Any) -> Any:
-            has_run.append(True)
-            lookup.tuning()
-            return benchmark(candidates)
-
-        timings = original(cache, choices, op, inputs, benchmark and announced, **more)
-        found = {names[choice]: ms for choice, ms in timings.items() if choice in names}
-        is_whole = len(timings) >= len(names) and any(map(math.isfinite, found.values()))
-        if is_whole and not has_run:
-            lookup.found_elsewhere("from torch's own cache")
-        return found, found if is_whole else None
-
     identity = (op, *arguments.values())
     found = _known.get(identity)
     if found is None:
-        is_on_gpu = choices[0].layout.device.type != "cpu"
-        timed = Measured(op, op, arguments, is_on_gpu=is_on_gpu)
-        found = timed.result(measure, lock=benchmark is not None)
-        if found.keys() == set(names.values()):
+        timings = _Timings(op, arguments, names, ask, benchmark)
+        try:
+            found = tune(timings)
+        except Miss:
+            found = timings.found
+        if found.keys() == set(names.values()) and not timings.may_talk:
             _known[identity] = found
     return {choice: found[name] for choice, name in names.items() if name in found}

@@ -10,6 +10,7 @@ import contextlib
 import copy
 import math
 import os
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -19,11 +20,8 @@ from torch._inductor.runtime.coordinate_descent_tuner import CoordescTuner
 from torch._inductor.runtime.runtime_utils import cache_dir
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from kernelcache._adapters.inductor import measured
-from kernelcache._adapters.inductor.measured import Measured
-from kernelcache._host.settings.config import setting
-from kernelcache._tuning import tuning
-from kernelcache.adapter import Miss, SplitLookup, is_on, require, wrap
+from kernelcache._adapters.inductor.benchmark import FROM_TORCH, InductorTuner, is_wanted
+from kernelcache.adapter import Miss, is_on, require, setting, tune, wrap
 
 # A kernel first picks one of its candidates. With coordinate descent, it goes on from that one.
 _CHOICE, _DESCENT = "choice", "descent"
@@ -54,38 +52,60 @@ def install() -> None:
     wrap(CachingAutotuner, "_precompile_config", _with_torchs_ptxas)
 
 
-def _winner(kernel: Any, step: str, restore: Any = lambda data: data) -> Measured | None:
+class _Winner(InductorTuner):
     """The file's name is a digest of the kernel's source, which decides on the candidates."""
-    meta = kernel.inductor_meta
-    name = str(meta.get("kernel_name", "kernel"))
-    is_off = meta.get("force_disable_caches") or not meta.get("autotune_local_cache", True)
-    # Only a kernel of the user's can communicate with other ranks.
-    is_private = kernel.custom_kernel and not tuning.is_shared(name)
-    if is_off or is_private or not kernel.filename or not measured.is_wanted():
-        return None
-    subject = f"{step} {os.path.basename(kernel.filename)}"
-    return Measured(name, subject, {}, restore, is_on_gpu=kernel.device_props.type != "cpu")
+
+    def __init__(self, kernel: Any, step: str, run: Callable[[], Any]) -> None:
+        name = str(kernel.inductor_meta.get("kernel_name", "kernel"))
+        super().__init__(name, f"{step} {os.path.basename(kernel.filename)}", {})
+        self._kernel, self._run = kernel, run
+        self.is_on_gpu = kernel.device_props.type != "cpu"
+        self.may_talk = kernel.custom_kernel  # only a kernel of the user's can
 
 
-def _data(config: Any) -> dict[str, Any]:
-    return {"kwargs": dict(config.kwargs), **{name: getattr(config, name) for name in _OPTIONS}}
+class _Choice(_Winner):
+    def search(self) -> tuple[Any, Any]:
+        timings = self._run()
+        fastest = min(timings, key=timings.get)
+        return timings, _data(fastest.config) if math.isfinite(timings[fastest]) else None
 
-
-def _choose(original: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
-    def restore(data: Any) -> dict[Any, float]:
+    def restore(self, data: Any) -> dict[Any, float]:
+        kernel = self._kernel
         fastest = [one for one in kernel.launchers if _data(one.config) == data]
         if not fastest and not kernel.inductor_meta.get("coordinate_descent_tuning"):
             raise Miss("its winner is no longer a candidate")
         return {(fastest or kernel.launchers)[0]: 0.0}
 
-    def measure(lookup: SplitLookup) -> tuple[Any, Any]:
-        lookup.tuning()
-        timings = original(kernel, *args, **kwargs)
-        fastest = min(timings, key=timings.get)
-        return timings, _data(fastest.config) if math.isfinite(timings[fastest]) else None
 
-    winner = _winner(kernel, _CHOICE, restore) if _tuned.get() is kernel else None
-    return winner.result(measure) if winner else original(kernel, *args, **kwargs)
+class _Descent(_Winner):
+    baseline: Any
+
+    def search(self) -> tuple[Any, Any]:
+        config = self._run()
+        return config, _data(config)
+
+    def restore(self, data: Any) -> Any:
+        if data == _data(self.baseline):
+            return self.baseline  # torch marks this very object as tuned
+        config = copy.deepcopy(self.baseline)
+        vars(config).update({name: data[name] for name in ("kwargs", *_OPTIONS)})
+        return config
+
+
+class _TorchsWinner(_Winner):
+    def search(self) -> tuple[Any, Any]:
+        self.tuning.found_elsewhere(FROM_TORCH)
+        return None, _data(self._run())
+
+
+def _is_kept(kernel: Any) -> bool:
+    meta = kernel.inductor_meta
+    is_off = meta.get("force_disable_caches") or not meta.get("autotune_local_cache", True)
+    return not is_off and bool(kernel.filename) and is_wanted()
+
+
+def _data(config: Any) -> dict[str, Any]:
+    return {"kwargs": dict(config.kwargs), **{name: getattr(config, name) for name in _OPTIONS}}
 
 
 def _for_kernel(original: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
@@ -93,42 +113,39 @@ def _for_kernel(original: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         return original(kernel, *args, **kwargs)
 
 
-def _descend(
-    original: Any, tuner: Any, benchmark: Any, baseline: Any, *args: Any, **more: Any
-) -> Any:
-    def restore(data: Any) -> Any:
-        if data == _data(baseline):
-            return baseline  # torch marks this very object as tuned
-        config = copy.deepcopy(baseline)
-        vars(config).update({name: data[name] for name in ("kwargs", *_OPTIONS)})
-        return config
+def _choose(original: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    if _tuned.get() is not kernel or not _is_kept(kernel):
+        return original(kernel, *args, **kwargs)
+    return tune(_Choice(kernel, _CHOICE, lambda: original(kernel, *args, **kwargs)))
 
-    def measure(lookup: SplitLookup) -> tuple[Any, Any]:
-        lookup.tuning()
-        config = original(tuner, benchmark, baseline, *args, **more)
-        return config, _data(config)
+
+def _descend(
+    original: Any, tuner: Any, func: Any, baseline_config: Any, *args: Any, **more: Any
+) -> Any:
+    def run() -> Any:
+        return original(tuner, func, baseline_config, *args, **more)
 
     kernel = _tuned.get()
-    winner = _winner(kernel, _DESCENT, restore) if kernel is not None else None
-    return winner.result(measure) if winner else original(tuner, benchmark, baseline, *args, **more)
+    if kernel is None or not _is_kept(kernel):
+        return run()
+    descent = _Descent(kernel, _DESCENT, run)
+    descent.baseline = baseline_config
+    return tune(descent)
 
 
 def _keep_torchs_winner(
-    original: Any, kernel: Any, warm_cache_only: bool = False, **more: Any
+    original: Any, kernel: Any, warm_cache_only: bool = False, *args: Any, **more: Any
 ) -> Any:
-    """Where torch's own cache has answered, there is no benchmark for us to see."""
-    result = original(kernel, warm_cache_only, **more)
+    """Where torch's own cache has answered, there is no benchmark for us to see.
+
+    Any candidate computes the same, so a winner needs no proof.
+    """
+    result = original(kernel, warm_cache_only, *args, **more)
     is_hit = (kernel.autotune_cache_info or {}).get("autotune_cache_state") == "hit"
-    if is_hit and not warm_cache_only and kernel.compile_results:
+    if is_hit and not warm_cache_only and kernel.compile_results and _is_kept(kernel):
         config = kernel.compile_results[0].config
-
-        def measure(lookup: SplitLookup) -> tuple[Any, Any]:
-            lookup.found_elsewhere("from torch's own cache")
-            return None, _data(config)
-
         for step in (_CHOICE, _DESCENT)[: 1 + bool(getattr(config, "found_by_coordesc", False))]:
-            if winner := _winner(kernel, step):
-                winner.result(measure, lock=False)
+            tune(_TorchsWinner(kernel, step, lambda: config))
     return result
 
 
@@ -154,7 +171,7 @@ def _with_torchs_ptxas(original: Any, kernel: Any, *args: Any, **kwargs: Any) ->
     """
     if is_on("inductor"):
         # Generated kernels hold this memoised hash, which Inductor too takes before the switch.
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(RuntimeError):  # there is no GPU
             torch.utils._triton.triton_hash_with_backend()
         compile_tasks._set_triton_ptxas_path()
     return original(kernel, *args, **kwargs)

@@ -14,8 +14,7 @@ from typing import Any
 
 from kernelcache._adapters.xla import serialised
 from kernelcache._adapters.xla.executable import Executable
-from kernelcache._host.settings.config import setting
-from kernelcache.adapter import is_on, require, wrap
+from kernelcache.adapter import is_on, require, setting, wrap
 
 _current: ContextVar[Executable | None] = ContextVar("executable", default=None)
 

@@ -14,10 +14,6 @@ from typing import Any
 from kernelcache._adapters.xla import names, serialised, toolchain
 from kernelcache._adapters.xla.fusions import FOLDER_OPTION, Fusions
 from kernelcache._adapters.xla.ranks import Vote
-from kernelcache._host import environment
-from kernelcache._host.environment import RUN_USES
-from kernelcache._host.settings.config import settings
-from kernelcache._model.errors import cause
 from kernelcache.adapter import (
     Artifact,
     Compile,
@@ -26,7 +22,10 @@ from kernelcache.adapter import (
     Output,
     SplitLookup,
     Uncacheable,
+    cause,
     has_several_ranks,
+    is_bundling,
+    settings,
 )
 
 _EXECUTABLE = "executable"
@@ -76,7 +75,7 @@ class Executable(Compile[Any]):
         toolchain.add(inputs, self._backend, options)
 
     def describe(self) -> Mapping[str, str]:
-        device, variables = self._devices.flat[0], environment.snapshot()
+        device, variables = self._devices.flat[0], os.environ
         found = {"target": f"{self._devices.size} {device.device_kind}"}
         found["compiler runtime"] = " ".join(self._backend.platform_version.split())
         if flags := " ".join(sorted(variables.get("XLA_FLAGS", "").split())):
@@ -128,7 +127,7 @@ class Executable(Compile[Any]):
 
     def _from_users_folder(self, ask_jax: Callable[[], Found]) -> Found | None:
         """JAX's key misses inputs, so this is used as it would be without us, and never stored."""
-        if settings().recompile or RUN_USES in os.environ:
+        if settings().recompile or is_bundling():
             return None
         found = ask_jax()
         if found[0] is None or (self._vote and not self._vote.all_have("JAX's own")):

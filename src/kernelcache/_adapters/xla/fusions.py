@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from kernelcache._adapters.xla import toolchain
-from kernelcache._model.event import TUNING
-from kernelcache._model.key import digest
 from kernelcache.adapter import (
     Artifact,
     Compile,
@@ -19,6 +17,7 @@ from kernelcache.adapter import (
     Miss,
     Output,
     SplitLookup,
+    digest,
 )
 
 FOLDER_OPTION = "xla_gpu_per_fusion_autotune_cache_dir"
@@ -35,12 +34,8 @@ class Fusions(Compile[None]):
     dsl = "xla"
 
     def __init__(self, name: str, backend: Any, device: Any, options: Any) -> None:
-        self.op, self._backend, self._device, self._options = (
-            TUNING + name,
-            backend,
-            device,
-            options,
-        )
+        self.op = f"tuning of {name}"
+        self._backend, self._device, self._options = backend, device, options
         self._folder = Path()
 
     def key(self, inputs: Inputs) -> None:

@@ -15,9 +15,7 @@ import os
 import sys
 from typing import Any
 
-from kernelcache._host.messages import warn_once
-from kernelcache._host.settings.config import settings
-from kernelcache._model.key import digest
+from kernelcache.adapter import digest, settings, warn_once
 
 # A slower process is probably not under kernelcache at all. After that we hardly wait again.
 _FIRST_WAIT_S, _LATER_WAIT_S = 120.0, 2.0

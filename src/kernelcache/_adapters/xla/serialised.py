@@ -6,12 +6,10 @@ again. So we keep those bytes for as long as the executable lives.
 
 from __future__ import annotations
 
-import functools
 import sys
 from typing import Any
 
-from kernelcache._engine import hooks
-from kernelcache._host import imports
+from kernelcache.adapter import require, when_imported, wrap
 
 # By the executable's id. It takes no weak reference, so its count of references tells.
 _loaded: dict[int, tuple[Any, bytes]] = {}
@@ -19,12 +17,11 @@ _next_sweep = 0
 
 
 def install() -> None:
-    hook = functools.partial(hooks.guarded, "xla", _hook_pickler)
-    imports.when_imported("jax.experimental.serialize_executable", hook)
+    when_imported("xla", "jax.experimental.serialize_executable", _hook_pickler)
 
 
 def _hook_pickler(module: Any) -> None:
-    hooks.wrap(hooks.require(module, "_JaxPjrtPickler"), "persistent_id", _persistent_id)
+    wrap(require(module, "_JaxPjrtPickler"), "persistent_id", _persistent_id)
 
 
 def _persistent_id(original: Any, pickler: Any, value: Any) -> Any:

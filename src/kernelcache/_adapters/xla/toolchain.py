@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
+import glob
 import os
 import shlex
 import sys
 from pathlib import Path
 from typing import Any
 
-from kernelcache._inputs.files import digests
-from kernelcache._inputs.process import cpu_features
 from kernelcache.adapter import Inputs, Uncacheable
 
 # The wheels whose code ends up in a GPU executable, or chooses its algorithms.
@@ -36,7 +35,7 @@ def add(inputs: Inputs, backend: Any, options: Any) -> None:
             inputs.variable(name)
     _add_flags(inputs, options)
     if backend.platform == "cpu":
-        inputs.value("CPU features", cpu_features())
+        inputs.cpu()
         inputs.value("CPU threads", _threads())
     elif backend.platform == "gpu":
         inputs.values(_gpu_wheels())
@@ -69,6 +68,7 @@ def _add_flags(inputs: Inputs, options: Any) -> None:
 
 @functools.cache
 def _gpu_wheels() -> dict[str, str]:
-    names = (name for site in reversed(sys.path) for name in digests.dist_infos(str(site)))
+    sites = (str(site) for site in reversed(sys.path))
+    names = (name for site in sites for name in glob.glob("*.dist-info", root_dir=site or "."))
     found = (name.removesuffix(".dist-info").partition("-") for name in names)
     return {f"compiler {name}": number for name, _, number in found if name.startswith(_GPU_WHEELS)}

@@ -1,0 +1,94 @@
+"""What the process adds to every graph: torch's switches, and the outside code that it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from kernelcache._adapters.inductor.beyond_key import dispatcher, held, ranks, references, switches
+from kernelcache._adapters.inductor.beyond_key.owners import home
+from kernelcache.adapter import Inputs, Uncacheable, digest
+
+# What a compile itself has made of a state: a pass has counted its calls, or torch has copied a
+# table. A process with hits makes no such change, so the state before it still counts.
+_own_changes: dict[tuple[str, str], str] = {}
+_by_op: dict[str, list[Any]] = {}
+
+
+class Unreadable(str):
+    """The state of code that may do anything. It has only names, so nothing is stored under it."""
+
+    why = ""
+
+
+def state_of(name: str, code: list[Any]) -> str:
+    state = _scanned(code)
+    return _own_changes.get((name, state), state)
+
+
+def excuse(name: str, code: list[Any], before: str) -> None:
+    """Call it after a compile, with the state that `state_of` gave before."""
+    _excuse(name, _scanned(code), before)
+
+
+def _excuse(name: str, now: str, before: str) -> None:
+    if now != before:
+        _own_changes[name, now] = before
+
+
+def _scanned(code: list[Any]) -> str:
+    try:
+        for one in code:
+            if isinstance(one, dispatcher.Unseen):
+                raise Uncacheable(f"we cannot see the code of {one}")
+        return Inputs().python("its code", code)
+    except Uncacheable as error:
+        state = Unreadable(digest(list(map(_identity, code)))[:32])
+        state.why = str(error)
+        return state
+
+
+def _identity(code: Any) -> str:
+    if isinstance(code, str | dispatcher.Unseen):
+        return str(code)
+    bytecode = getattr(getattr(code, "__code__", None), "co_code", b"")
+    return f"{home(code)} {getattr(code, '__qualname__', type(code).__name__)} {bytecode.hex()}"
+
+
+class Process:
+    """Its state now. `code` is the outside code by place."""
+
+    def __init__(self) -> None:
+        code, found = _look()
+        states = {name: _own_changes.get((name, one), one) for name, one in found.items()}
+        self.states = {name: state for name, state in states.items() if state}
+        self.code = {name: each for name, each in code.items() if name in self.states}
+
+    def excuse_changes(self) -> None:
+        """Call it after a compile."""
+        for name, now in _look()[1].items():
+            _excuse(name, now, self.states.get(name, ""))
+
+
+def filed_under(op: str = "") -> list[Any]:
+    """The outside code that torch's tables held at the last look for a custom op, or for any."""
+    return _by_op.get(op, []) if op else [one for each in _by_op.values() for one in each]
+
+
+def _look() -> tuple[dict[str, list[Any]], dict[str, str]]:
+    global _by_op
+    states, options, changed = switches.states()
+    code, _by_op = held.in_torch()
+    kernels = dispatcher.kernels()
+    unseen = {name: one for name, one in kernels.items() if isinstance(one, dispatcher.Unseen)}
+    code |= held.in_objects(options | kernels) | {name: [one] for name, one in unseen.items()}
+    # An option may hold one of torch's own functions.
+    states |= {f"option {name}": references.outline(value) for name, value in options.items()}
+    states |= ranks.for_options(changed)
+    return code, states | {name: _scanned(each) for name, each in code.items()}
+
+
+def unreadable_in(states: Mapping[str, str]) -> str:
+    """Why nothing may be stored under these states, or ""."""
+    found = ((name, state) for name, state in states.items() if isinstance(state, Unreadable))
+    return next((f"{name} cannot be followed: {state.why}" for name, state in found), "")

@@ -1,0 +1,94 @@
+"""What AOTAutograd runs when it traces a graph of Dynamo's.
+
+Its entry skips that trace, so it is used only if we know each thing that the trace would run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache, check_node_safe
+from torch._inductor.decomposition import select_decomp_table
+
+from kernelcache._adapters.inductor.beyond_key import held, ops
+from kernelcache._adapters.inductor.beyond_key.owners import home, is_custom, is_outside, op_name
+from kernelcache.adapter import Uncacheable, digest
+
+_PLAIN_INPUTS = (int, float, bool, type(None), torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def outside_code(details: Any, compilers: Mapping[str, object]) -> dict[str, list[Any]]:
+    """By name. Raises Uncacheable. `compilers` is what its caller has given to AOTAutograd."""
+    given: dict[str, object] = {}
+    for name, module in details.gm.named_modules():
+        if not isinstance(module, torch.fx.GraphModule):
+            _refuse(f"it calls the module {name}")
+        if module is not details.gm:  # which may hold the policy of a checkpoint
+            given[f"the nested graph {name}"] = module.meta.get("_checkpoint_context_fn")
+        for node in module.graph.nodes:
+            _check(node, module)
+            given[f"an argument of {name}.{node.name}"] = _constants(node)
+    dispatch = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    for mode in (*torch.overrides._get_current_function_mode_stack(), *dispatch):
+        given[f"the mode {type(mode).__name__}"] = mode
+    found = held.in_objects({name: one for name, one in given.items() if one} | dict(compilers))
+    for value in details.example_inputs:
+        for kind, context in _subclasses(value):
+            found.setdefault(f"class {kind.__name__}", [kind]).append(context)
+    return found
+
+
+def beside_key(details: Any) -> dict[str, str]:
+    """Plain data that shapes the trace, and that torch's key lacks."""
+    table = select_decomp_table() if details is None else details.aot_config.decompositions or {}
+    own = [(op, rule) for op, rule in table.items() if not is_custom(op_name(op))]
+    names = sorted(f"{op} {getattr(rule, '__qualname__', '')}" for op, rule in own)
+    nodes = () if details is None else ops.nodes_of(details.gm)
+    marks = [str(node.meta.get("custom") or "") for node in nodes]
+    found = {"traced annotations": digest(marks)} if any(marks) else {}
+    return found | {"traced decompositions": digest(names)}
+
+
+def _refuse(why: str) -> None:
+    raise Uncacheable(why, quiet=True)
+
+
+def _check_owner(thing: Any) -> None:
+    if home(thing).startswith("torch.distributed"):
+        _refuse(f"it uses {getattr(thing, '__name__', thing)}, whose trace may depend on the rank")
+
+
+def _check(node: Any, module: Any) -> None:
+    if node.op == "get_attr":
+        value = torch.fx.graph_module._get_attr(module, node.target)
+        if not isinstance(value, torch.fx.GraphModule | torch.Tensor):
+            _refuse(f"it holds a {type(value).__name__}")
+    elif node.op == "call_function" and not op_name(node.target):
+        _check_owner(node.target)
+        if is_outside(home(node.target)):
+            _refuse(f"it calls {getattr(node.target, '__name__', node.name)}, which is not torch's")
+        try:  # torch itself looks only at the outermost graph
+            check_node_safe(node)
+        except BypassAOTAutogradCache:
+            _refuse(f"it calls {node.name}, which torch does not know to be safe")
+
+
+def _constants(node: Any) -> list[Any]:
+    found: list[Any] = []
+    torch.fx.node.map_aggregate((node.args, node.kwargs), found.append)
+    return [one for one in found if not isinstance(one, (torch.fx.Node, str, *_PLAIN_INPUTS))]
+
+
+def _subclasses(value: Any) -> Iterator[tuple[type, Any]]:
+    """Each outside class of tensor in an input, with the data that it keeps beside its tensors."""
+    kind = type(value)
+    _check_owner(kind)
+    if not isinstance(value, (torch.Tensor, *_PLAIN_INPUTS)):
+        _refuse(f"it takes a {kind.__name__}")
+    names, context = value.__tensor_flatten__() if hasattr(kind, "__tensor_flatten__") else ((), 0)
+    if is_outside(home(kind)):
+        yield kind, context
+    for name in names:
+        yield from _subclasses(getattr(value, name))

@@ -1,0 +1,262 @@
+"""What torch's keys miss is an input: outside code, switches and the rank."""
+
+import shutil
+import sys
+
+import pytest
+from field_harness import cold, for_all, only, pytest_generate_tests  # noqa: F401
+from harness import TESTS
+
+sys.path.append(str(TESTS / "stale/graphs"))
+from graph_routes import HEAD, RANK_ROUTES, ROUTES, program
+
+PLAIN = "without_caches()"
+
+
+@pytest.fixture
+def job(cold):
+    def run(route, source, number, *, host="same", warnings=0, **options):
+        """Gives the result and the work. torch's folder stays warm unless `host` is new."""
+        files, variables = program(route, source, number)
+        for name, text in files.items():
+            cold.write(name, text)
+        options |= {"TORCHINDUCTOR_CACHE_DIR": cold.base / host}
+        done = cold.job("import job", **variables, **options)
+        assert len(done.warnings) == warnings, done.stderr
+        return tuple(done.result)
+
+    return run
+
+
+def report(cold, code, host="same", **options):
+    cold.write("job.py", f"{HEAD}\nimport graph_probe\ngraph_probe.counts.clear()\n{code}")
+    return cold.job("import job", TORCHINDUCTOR_CACHE_DIR=cold.base / host, **options)
+
+
+def follows(job, route, source):
+    assert [job(route, source, number)[0] for number in (3, 5)] == [3, 5]
+    found, work = job(route, source, 3, host="new")
+    assert (found, set(work)) == (
+        3,
+        {"traces"} if (ROUTES | RANK_ROUTES)[route].is_traced else set(),
+    )
+
+
+@only("inductor")
+@pytest.mark.parametrize("route", [*ROUTES, *RANK_ROUTES])
+def test_outside_code_is_an_input(job, route):
+    follows(job, route, "literal")
+
+
+@for_all
+@only("inductor")
+@pytest.mark.parametrize(
+    ("route", "source"),
+    [
+        ("allow_in_graph in a checkpoint", "global"),
+        ("replacement after autograd", "attribute"),
+        ("pass after autograd", "local import"),
+        ("dispatcher override", "variable"),
+        ("DTensor", "rank"),
+    ],
+)
+def test_an_edit_gives_the_new_graph(job, route, source):
+    follows(job, route, source)
+
+
+@only("inductor")
+@pytest.mark.parametrize("route", ["backward formula", "lowering", "patched function"])
+@pytest.mark.parametrize("source", ["file beside the code", "rank", "rank of a group"])
+def test_what_outside_code_reads_is_an_input(job, route, source):
+    follows(job, route, source)
+
+
+@only("inductor")
+@pytest.mark.parametrize("route", ["backward formula", "op that only a backward formula calls"])
+def test_a_second_checkout_reads_its_own_file(job, cold, route):
+    assert job(route, "file beside the code", 3)[0] == 3
+    cold.root = shutil.copytree(cold.root, cold.base / "second")
+    assert job(route, "file beside the code", 5)[0] == 5
+    cold.root = shutil.copytree(cold.root, cold.base / "third")
+    assert job(route, "file beside the code", 5, host="new") == (5, {})
+
+
+@for_all
+@only("inductor")
+def test_a_stale_graph_in_torchs_folder_does_not_spread(job, cold):
+    route = "replacement after autograd"
+    job(route, "literal", 3, before=PLAIN)
+    assert job(route, "literal", 5, before=PLAIN)[0] == 3, "torch itself is stale"
+    assert job(route, "literal", 5)[0] == 5
+    # With the pattern gone, nothing tells that torch's graph is stale. It stays on that host.
+    job(route, "literal", 3, before=PLAIN, host="old")
+    code, other = "graph_probe.report(product())", {"KERNELCACHE_DIR": cold.base / "other"}
+    assert report(cold, code, "old", **other).result == [3, {"traces": 1}]
+    assert report(cold, code, "new", **other).result[0] == 2
+
+
+@only("inductor")
+def test_a_graph_with_our_proof_is_taken_from_torchs_folder(job, cold):
+    route, other = "backward formula", {"KERNELCACHE_DIR": cold.base / "other"}
+    job(route, "file beside the code", 3)
+    assert job(route, "file beside the code", 3, **other) == (3, {})
+    assert job(route, "file beside the code", 3, host="new", **other) == (3, {})
+    assert job(route, "file beside the code", 5, KERNELCACHE_DIR=cold.base / "third")[0] == 5
+
+
+UNFOLLOWED = """
+import socket
+idle = socket.socket()  # never connected
+lowering.lowerings[aten.mm.default] = lambda x, y: idle and addmm(x, x, y, beta=0, alpha=2)
+graph_probe.report(product())
+"""
+
+
+@only("inductor")
+def test_code_that_cannot_be_followed_is_left_to_torchs_own_cache(cold):
+    runs = [report(cold, UNFOLLOWED, host) for host in ("same", "same", "new")]
+    assert [run.result[1].get("graphs") for run in runs] == [1, None, 1]
+    assert "lowerings aten::mm cannot be followed" in runs[0].warnings[0]
+    assert cold.entries("result") == []
+
+
+ATTENTION = """
+from torch.nn.attention import SDPBackend, sdpa_kernel
+x = torch.ones(1, 1, 4, 8)
+step = torch.compile(lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x))
+with sdpa_kernel(SDPBackend.{}):
+    step(x)
+    with torch.autograd.profiler.profile() as profile:
+        step(x)
+graph_probe.report(any("flash" in event.name for event in profile.function_events))
+"""
+
+
+@only("inductor")
+def test_the_allowed_kinds_of_attention_are_an_input(cold):
+    assert report(cold, ATTENTION.format("FLASH_ATTENTION")).result[0]
+    assert not report(cold, ATTENTION.format("MATH")).result[0]
+    assert "switch flash_sdp_enabled was True, now False" in cold.reasons()
+
+
+@only("inductor")
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("torch.backends.mkldnn.enabled = False", "switch mkldnn_enabled was True, now False"),
+        ("torch.fx.experimental._config.backed_size_oblivious = True", "backed_size_oblivious"),
+        ("lowering.make_fallback(aten.mm, warn=False)", "the lowering of aten.mm.default"),
+        ("post_grad.reorder_for_locality = post_grad.remove_assert_ops", "reorder_for_locality"),
+        ("compile_fx.view_to_reshape = post_grad.view_to_reshape = id", "view_to_reshape"),
+        ("torch._inductor.utils.GPU_ALIGN_BYTES = 32", "GPU_ALIGN_BYTES"),
+    ],
+)
+def test_a_change_with_no_outside_code_compiles_again(cold, change, reason):
+    report(cold, "graph_probe.report(product())")
+    assert report(cold, f"{change}\ngraph_probe.report(product())").result[1]["graphs"] == 1
+    assert reason in cold.reasons()
+    assert report(cold, "graph_probe.report(product())", "new").result == [2, {}]
+
+
+@only("inductor")
+def test_verify_finds_a_stale_trace(job, cold):
+    verify = {"KERNELCACHE_VERIFY": 1}
+    job("backward formula", "literal", 3)
+    assert job("backward formula", "literal", 3, **verify) == (3, {"traces": 1})
+    assert "verified" in cold.reasons()
+    # As if we did not know that the rank shapes a DTensor's trace.
+    blind = """
+from kernelcache._adapters.inductor.beyond_key import traced
+traced.outside_code = lambda *_: {}
+from torch._functorch._aot_autograd import autograd_cache
+autograd_cache.check_node_safe = lambda node: None
+autograd_cache.AOTAutogradCachePickler.get_hash = lambda *_: "constant"
+"""
+    job("DTensor", "", 3, before=blind)
+    assert job("DTensor", "", 5, before=blind)[0] == 3
+    assert job("DTensor", "", 5, before=blind, warnings=1, **verify)[0] == 5
+
+
+GLOO = """
+import datetime, torch.distributed as dist
+from torch.distributed import _functional_collectives as collectives
+
+rank, wait = int(os.environ["AS"]), datetime.timedelta(seconds=90)
+store = dist.FileStore(os.environ["MEETING"], 2)
+dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=wait)
+"""
+DDP = """
+layer = torch.nn.Linear(2, 2, bias=False)
+torch.nn.init.ones_(layer.weight)
+model = torch.compile(torch.nn.parallel.DistributedDataParallel(layer))
+model(torch.full((2, 2), rank + 1.0)).backward(torch.ones(2, 2))
+graph_probe.report(layer.weight.grad[0, 0].item())
+"""
+# With this option the ranks agree, while tracing, on what the backward pass keeps.
+TALKING = """
+torch._functorch.config._sync_decision_cross_ranks = True
+torch._functorch.config.activation_memory_budget = 0.5
+other = torch.ones(2, 2)
+graph_probe.report(gradient(lambda x: x @ collectives.all_reduce(other @ other, "sum", dist.group.WORLD)))
+"""  # noqa: E501
+TALKING_PASS = """
+class Pass(CustomGraphPass):
+    def __call__(self, fx_graph):
+        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            dist.barrier()
+    def uuid(self): return "constant"
+config.post_grad_custom_post_pass = Pass()
+graph_probe.report(product())
+"""
+
+
+@pytest.fixture
+def ranks(cold):
+    def run(code, *hosts, **env):
+        """Each host has its own cache, and its own folder of torch's."""
+        cold.write("job.py", f"{HEAD}{GLOO}import graph_probe\ngraph_probe.counts.clear()\n{code}")
+        meeting = cold.base / f"meeting {len(cold.started)}"
+        started = [
+            cold.fork(
+                "import job; job.dist.barrier()",
+                **{"AS": rank, "MEETING": meeting, "GLOO_SOCKET_IFNAME": "lo", **env},
+                KERNELCACHE_DIR=cold.base / host,
+                TORCHINDUCTOR_CACHE_DIR=cold.base / f"torch {host}",
+            )
+            for rank, host in enumerate(hosts)
+        ]
+        return [one.finish(timeout=200).result for one in started]
+
+    return run
+
+
+@for_all
+@only("inductor")
+def test_plain_ddp_shares_one_ranks_bundle(ranks, cold):
+    assert [found for found, _ in ranks(DDP, "a", "b")] == [3, 3]
+    assert ranks(DDP, "a", "new")[0] == [3, {}]
+    cold.cli("bundle", "a.kcb", env={"KERNELCACHE_DIR": cold.base / "a"})
+    assert ranks(DDP, "c", "d", KERNELCACHE_READ_ONLY=cold.root / "a.kcb") == [[3, {}]] * 2
+
+
+@for_all
+@only("inductor")
+@pytest.mark.parametrize(
+    ("code", "redone"), [(TALKING, "traces"), (TALKING_PASS, "graphs")], ids=["trace", "pass"]
+)
+def test_warm_and_cold_ranks_that_talk_in_a_compile_do_not_hang(ranks, code, redone):
+    first = ranks(code, "a", "b")
+    mixed = ranks(code, "a", "new")
+    assert [found for found, _ in mixed] == [found for found, _ in first]
+    assert [work[redone] for _, work in mixed] == [1, 1]
+
+
+@only("inductor")
+def test_a_graph_with_a_collective_is_kept_for_each_rank(ranks):
+    code = """
+step = lambda x: collectives.all_reduce(x @ x, "sum", dist.group.WORLD)
+graph_probe.report(forward(step))
+"""
+    ranks(code, "a", "b")
+    assert ranks(code, "a", "b") == [[4, {}]] * 2
+    assert ranks(code, "b", "a") == [[4, {"traces": 1, "graphs": 1}]] * 2
