@@ -88,9 +88,9 @@ if TYPE_CHECKING:
     from kernelcache._model.reason import Reason as Reason
     from kernelcache._store.local.extract import unpack as unpack
     from kernelcache._store.local.extract import write_file as write_file
-    from kernelcache._tuning.tuner import Candidate as Candidate
     from kernelcache._tuning.tuner import FULL as FULL
     from kernelcache._tuning.tuner import NOT_KNOWN as NOT_KNOWN
+    from kernelcache._tuning.tuner import Candidate as Candidate
     from kernelcache._tuning.tuner import Table as Table
     from kernelcache._tuning.tuner import Tuner as Tuner
     from kernelcache._tuning.tuning import tune as tune

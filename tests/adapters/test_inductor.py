@@ -1,7 +1,7 @@
 """torch.compile in whole processes: a real model, and the tuning of Triton kernels."""
 
 import pytest
-from harness import needs
+from harness import TESTS, needs
 
 pytestmark = needs("torch")
 
@@ -20,6 +20,21 @@ LLAMA = """
     model.zero_grad()
     (loss := model(input_ids=ids, labels=ids).loss).backward()
     graph_probe.report([found, [loss.item(), model.lm_head.weight.grad.norm().item()]])
+"""
+
+
+GENERATE = """
+    import torch, graph_probe
+    from transformers import CompileConfig, LlamaConfig, LlamaForCausalLM
+
+    graph_probe.count_inductor()
+    __import__("kernelcache").enable()  # after all that the imports have registered
+    torch.manual_seed(0)
+    sizes = dict(vocab_size=64, hidden_size=32, intermediate_size=64, num_attention_heads=2)
+    model, options = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1)), CompileConfig()
+    options._compile_all_devices = True
+    more = dict(max_new_tokens=3, cache_implementation="static", compile_config=options)
+    graph_probe.report(model.eval().generate(torch.randint(64, (1, 4)), **more))
 """
 
 
@@ -56,75 +71,20 @@ def test_a_llama_trains_on_a_new_host_with_no_compile_and_follows_an_edit(projec
     assert edited != first and again["graphs"] == 2 and again["c++"] < work["c++"]
 
 
-# Only the GPU's part is stood in for: loading a binary, timing it and launching it.
-KERNEL = '''
-    import contextlib, os, pickle, sys, types, torch, graph_probe, triton_probe
-    from torch._dynamo import device_interface
-    from torch._inductor import codecache, compile_fx
-    from torch._inductor.runtime import triton_heuristics as heuristics
+@pytest.mark.slow
+@needs("transformers")
+def test_generate_starts_on_a_new_host_with_no_compile_though_turned_on_late(project):
+    def generate(host, **env):
+        (home := project.base / host).mkdir()
+        folders = {"HOME": home, "TMPDIR": home, "TORCHINDUCTOR_CACHE_DIR": None}
+        run = project.run(env=folders | {"CUDA_VISIBLE_DEVICES": ""} | env)
+        assert run.warnings == []
+        return run.result
 
-    SOURCE = """
-    import triton
-    import triton.language as tl
-    from torch._inductor.runtime import triton_heuristics
-    from torch._inductor.runtime.hints import DeviceProperties
-
-    @triton_heuristics.pointwise(
-        size_hints={"x": 65536},
-        filename=__file__,
-        triton_meta={
-            "signature": {"out": "*fp32", "xnumel": "i32", "XBLOCK": "constexpr"},
-            "device": DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, 1024, warp_size=32),
-            "constants": {},
-            "configs": [{}],
-        },
-        inductor_meta={
-            "kernel_name": "triton_fill", "grid_type": "Grid1D", "coordinate_descent_tuning": %r
-        },
-    )
-    @triton.jit
-    def triton_fill(out, xnumel, XBLOCK: tl.constexpr):
-        tl.store(out + tl.arange(0, XBLOCK), 1.0)
-    """ % (sys.argv[1] == "descent")
-
-    class Launcher:
-        n_regs = n_spills = shared = 0
-        store_cubin, cache_hash = False, "hash"
-
-        def __init__(self, result):
-            self.config = result.config
-
-        def __call__(self, *args, **kwargs):
-            return self.config.kwargs["XBLOCK"]
-
-    def bench(self, launcher, *args, **kwargs):
-        return 1.0 + abs(launcher() - int(os.environ["FASTEST"]))
-
-    triton_probe.no_gpu()
-    heuristics.triton_helpers.set_driver_to_gpu = lambda: None
-    heuristics.CachingAutotuner.bench = bench
-    heuristics.StaticTritonCompileResult.make_launcher = lambda self: Launcher(self)
-    heuristics.TritonCompileResult.make_launcher = lambda self: Launcher(self)
-    device_interface.DeviceGuard = lambda *args: contextlib.nullcontext()
-    device_interface.CudaInterface.synchronize = staticmethod(lambda *args: None)
-    device_interface.CudaInterface.current_device = staticmethod(lambda: 0)
-    graph_probe.count_inductor()
-
-    def load():
-        return codecache.PyCodeCache.load(SOURCE).triton_fill
-
-    if os.path.exists(sys.argv[1]):  # as after a hit in the graph cache
-        future = codecache.StaticAutotunerFuture(pickle.load(open(sys.argv[1], "rb")))
-        future.reload_kernel_from_src = load
-        kernel = future.result()
-    else:
-        torch._inductor.runtime.compile_tasks._set_triton_ptxas_path()  # as AsyncCompile does
-        (kernel := load()).precompile()
-        held = kernel.prepare_for_pickle()
-        pickle.dump(kernel, open(sys.argv[1], "wb"))
-        kernel.restore_after_unpickle(held)
-    graph_probe.report([kernel.run(None, 1, stream=0) for _ in range(2)])
-'''
+    project.write("main.py", GENERATE)
+    tokens, work = generate("cold")
+    assert work["graphs"] == 1
+    assert generate("warm", **with_a_bundle(project)) == [tokens, {}]
 
 
 @pytest.mark.slow
@@ -134,7 +94,7 @@ def test_a_kernel_is_benchmarked_on_one_host_only(project, how, fastest):
     def tune(host, **env):
         return on_a_new_host(project, host, how, WITH_TORCH=1, CUDA_VISIBLE_DEVICES="", **env)
 
-    project.write("main.py", KERNEL)
+    project.write("main.py", (TESTS / "programs/inductor_kernel.py").read_text())
     winner, work = tune("first", FASTEST=fastest)
     assert winner == [fastest] * 2 and work["benchmarks"] > 1
     # What torch's folder holds is stored too.

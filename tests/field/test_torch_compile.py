@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 from field_harness import cold, for_all, only, pytest_generate_tests  # noqa: F401
-from harness import wait_until
+from harness import TESTS, wait_until
 
 HEAD = """
 import graph_probe, torch
@@ -317,6 +317,22 @@ def test_max_autotunes_timings_outlast_an_edit(job):
     assert job(program, before="ROWS = 1")[1]["benchmarks"] > 0
     edited = job(program, before="ROWS = 2")
     assert (edited[0], edited[1]["graphs"], "benchmarks" in edited[1]) == (2, 1, False)
+
+
+@only("inductor")
+def test_a_kernels_winner_is_found_once(job):
+    program = (TESTS / "programs/inductor_kernel.py").read_text()
+    before = "__import__('sys').argv[1] = 'descent'"
+    winner, work = job(program, before=before, FASTEST=64)
+    assert winner == [64, 64] and work["benchmarks"] > 1
+    assert job(program, before=before, FASTEST=0) == [winner, {}]
+
+
+@only("inductor")
+def test_one_graph_of_a_mega_cache_is_used(job):
+    program = "report(torch.compile(lambda x: of_ones(x, 3))(torch.ones(2, 2))[0, 0].item())\n"
+    job(program + SAVE, before=PLAIN)
+    assert job(program, before=LOAD) == [3, {}]
 
 
 @only("inductor")

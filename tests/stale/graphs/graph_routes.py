@@ -121,10 +121,10 @@ def handler(match, *args, **kwargs): scale_products(match.graph, $)
         "decomposition.decompositions[aten.neg.default] = lambda x: of_ones(x, $)",
         "forward(lambda x: -x)",
     ),
-    "decomposition given to the back end": Route(
-        "table = {aten.neg.default: lambda x: of_ones(x, $)}",
-        "forward(lambda x: -x, backend=lambda module, inputs: "
-        "compile_fx.compile_fx(module, inputs, decompositions=table))",
+    "compiler given to the back end": Route(
+        "def inner(module, *args, **more):\n  scale_products(module.graph, $); module.recompile()\n"
+        "  return compile_fx.compile_fx_inner(module, *args, **more)",
+        "product(backend=lambda *given: compile_fx.compile_fx(*given, inner_compile=inner))",
     ),
     "dispatcher override": Route(
         "library = torch.library.Library('aten', 'IMPL')\n"

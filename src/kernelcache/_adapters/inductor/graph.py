@@ -164,6 +164,8 @@ class Graph(Compile[Candidate]):
             proof["key"] = self.sources.digest
         except Uncacheable as error:
             self._refuse(str(error))
+            if not self.is_autograd and not error.quiet:
+                warn_once(str(error), f"the graph of {self.op} is not stored: {error}.")
         except Exception as error:
             warn_once(("unstorable", self.op), f"{self.op} is not stored ({cause(error)}).")
             self._refuse(cause(error))

@@ -29,8 +29,9 @@ _current: ContextVar[Graph | None] = ContextVar("graph", default=None)
 _outer_reason: ContextVar[Reason | None] = ContextVar("outer_reason", default=None)
 # The graph that torch is pickling, and its object.
 _saving: ContextVar[tuple[Graph, Any] | None] = ContextVar("saving", default=None)
-# By key. A training graph is saved at its first backward pass, on any thread, or never.
-_unsaved: dict[str, Graph] = {}
+# A training graph is saved at its first backward pass, on any thread, or never. Two may have equal
+# keys and other inputs, so they go by the id of the key, which torch hands on as it is.
+_unsaved: dict[int, Graph] = {}
 
 
 def check() -> None:
@@ -147,7 +148,8 @@ def _write(original: Any, key: str, content: bytes) -> Any:
 def _graph(original: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_on("inductor"):
         return original(*args, **kwargs)
-    if outer := _open(AOTAutogradCache):
+    outer = _open(AOTAutogradCache)
+    if outer and not torch._functorch.config.bundled_autograd_cache:
         with _noting(outer):
             outer.sources.stop_observing()
     graph = Graph(FxGraphCache, Sources(outer.sources if outer else None), **_side(kwargs))
@@ -229,11 +231,11 @@ def _load_autograd(original: Any, *args: Any, **kwargs: Any) -> Any:
         graph.refused()
         graph.lookup.tracing("one of its graphs is gone" if graph.is_found else "")
         if graph.torch_key:
-            _unsaved[graph.torch_key] = graph
+            _unsaved[id(graph.torch_key)] = graph
             with _noting(graph):
                 graph.sources.begin_work()
     return found
 
 
 def _save_autograd(original: Any, key: str, *args: Any, **kwargs: Any) -> Any:
-    return _save(_unsaved.get(key), original, key, *args, **kwargs)
+    return _save(_unsaved.pop(id(key), None), original, key, *args, **kwargs)

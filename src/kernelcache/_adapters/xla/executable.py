@@ -119,7 +119,7 @@ class Executable(Compile[Any]):
         self._jax_key, self._options = key, options
         try:
             # Ranks compile together, so none may wait for another.
-            found = self.lookup.get(self, lock=not self._vote and not has_several_ranks())
+            found: Found = self.lookup.get(self, lock=not self._vote and not has_several_ranks())
         except Miss:
             return self._from_users_folder(ask_jax) or self._begin_compile()
         self._fill_users_folder(found[1])

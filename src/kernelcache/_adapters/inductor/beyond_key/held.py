@@ -90,7 +90,8 @@ class _Search:
         prefix = f"{name_of(owner)}." if is_namespace(owner) else ""
         if prefix:
             self._patched[id(owner)] = patches.of_torchs_own(owner)
-        entered, outside = [], []
+        entered: list[_Step] = []
+        outside: list[_Step] = []
         for key, value in references.items(owner):
             if id(value) in seen or not gc.is_tracked(value) or id(value) in known:
                 continue

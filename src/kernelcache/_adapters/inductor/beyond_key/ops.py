@@ -92,5 +92,5 @@ def _state(kind: str, name: str) -> str:
 
 
 LOWERING = Kind("torch lowering", _lowering)
-RULES = Kind("torch op's rules", lambda name: _state(RULES, name))
-DEFINITION = Kind("torch op", lambda name: _state(DEFINITION, name))
+RULES: Kind = Kind("torch op's rules", lambda name: _state(RULES, name))
+DEFINITION: Kind = Kind("torch op", lambda name: _state(DEFINITION, name))

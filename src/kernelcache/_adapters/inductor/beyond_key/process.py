@@ -65,7 +65,7 @@ class Process:
         self.code = {name: each for name, each in code.items() if name in self.states}
 
     def excuse_changes(self) -> None:
-        """Call it after a compile."""
+        """Call it after a compile, or after loading one."""
         for name, now in _look()[1].items():
             _excuse(name, now, self.states.get(name, ""))
 

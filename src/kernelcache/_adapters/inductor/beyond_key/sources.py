@@ -74,10 +74,11 @@ class Sources:
             _shapes[torch_key] = ops.shapes_of_custom_results(details.gm)
         if shapes := _shapes.get(torch_key):
             parts[_SHAPES] = shapes
+        self.digest = digest(sorted(parts.items()))
         if details is not None:
             self.note_graph(details.gm)
-        self.is_plain = not (shapes or self._code or (self._process and self._process.code))
-        self.digest = digest(sorted(parts.items()))
+        code = self._code or (self._process and self._process.code)
+        self.is_plain = not (shapes or self._ops or code)
         self.doubt = process.unreadable_in(parts) or self._doubt_of_ops()
         if self.doubt and not self.is_autograd:
             warn_once(self.doubt, f"torch.compile's graphs are not stored: {self.doubt}.")
@@ -112,7 +113,9 @@ class Sources:
                     self._groups |= ranks.groups_named_by(node)
                 elif is_lowered and name.startswith(("aten::", "prims::")):
                     self._read.add(ops.LOWERING, str(op), f"the lowering of {op}")
-        if self._outer is not None:
+        if self._outer is not None and not self.digest:  # then the trace's entry holds this graph
+            self._outer.note_graph(module, is_lowered=is_lowered)
+        elif self._outer is not None:
             self._outer._groups |= self._groups
 
     def _note_op(self, name: str, *, is_traced: bool) -> None:
@@ -165,11 +168,10 @@ class Sources:
         self._excuse_ops()
         if self._talk is not None:
             self._talk.stop()
-        if self._has_worked and self._process is not None:
-            for name, code in self._code.items():
-                process.excuse(name, code, self._states[name])
-            if self._is_own_look:
-                self._process.excuse_changes()
+        for name, code in self._code.items() if self._has_worked else ():
+            process.excuse(name, code, self._states[name])
+        if self._process is not None and self._is_own_look:
+            self._process.excuse_changes()
         self._has_worked, self._compilers, self._code, self._process = False, None, {}, None
 
     def _excuse_ops(self) -> None:
@@ -181,12 +183,17 @@ class Sources:
         self.stop_observing()
         self._excuse_ops()
         if self._talk is None or self._talk.has_happened(may_have=bool(self._groups)):
-            raise Uncacheable("ranks talked while compiling it, so they must all do that again")
+            raise Uncacheable(
+                "ranks talked while compiling it, so all must do that again", quiet=True
+            )
         halves = [getattr(entry, name, None) for name in ("compiled_fw", "compiled_bw")]
         for graph in (entry, *(getattr(half, "result", None) for half in halves)):
             host.add(self._read, getattr(graph, "source_code", ""))
         for name in self._groups:
             self._read.add(ranks.RANK, name, f"the rank in group {name}" if name else "the rank")
-        self.doubt = self.doubt or self._doubt_of_ops()
+        if not self.doubt and (late := self._doubt_of_ops()):
+            raise Uncacheable(late)
+        if not self.is_plain and getattr(halves[1], "result", None) is not None:
+            raise Uncacheable("it holds a backward graph whose compile was not observed")
         named = [getattr(half, "fx_graph_cache_info", None) for half in halves]
         return {one[0]: _shapes.get(one[0], "") for one in named if one}, self._read.saved()

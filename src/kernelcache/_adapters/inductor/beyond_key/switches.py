@@ -1,6 +1,6 @@
 """torch's process-wide switches. Each is an input, unless a list here says why not.
 
-tests/adapters/test_inductor_switches.py fails on a getter or a variable that nobody has reviewed.
+tests/field/test_torch_reviewed.py fails on a getter or a variable that nobody has reviewed.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ NO_INPUTS = {
     "a newer getter has the answer": r"(get|is)_autocast_(cpu|gpu|ipu|xla)_.*"
     r"|_get_(cublas_allow_tf32|cudnn_allow_tf32|float32_matmul_precision)",
 }
-_DEVICES = [("cpu",), ("cuda",), ("xpu",)]
+_DEVICES: list[tuple[str, ...]] = [("cpu",), ("cuda",), ("xpu",)]
 _ARGUMENTS: dict[str, list[tuple[str, ...]]] = {
     "get_autocast_dtype": _DEVICES,
     "is_autocast_enabled": _DEVICES,
@@ -62,8 +62,10 @@ _NO_OPTIONS = re.compile(
     r"^(trace\.|repro_|extended_debug|log_|debug_dir|base_dir|job_id|verbose|_\w+_ignore)|cache"
     r"|compile_threads|worker_|cutlass_dir|recompile|suppress_errors|profile"
 )
-VARIABLES = ("TORCHINDUCTOR_", "INDUCTOR_", "PYTORCH_REORDER_", "PYTORCH_SINK_", "FX_PATCH_")
-VARIABLES += ("_SPLITTER_", "TORCH_COMPILE_BACKEND")
+VARIABLES = (
+    *("TORCHINDUCTOR_", "INDUCTOR_", "PYTORCH_REORDER_", "PYTORCH_SINK_", "FX_PATCH_"),
+    *("_SPLITTER_", "TORCH_COMPILE_BACKEND"),
+)
 NO_VARIABLES = re.compile(r"CACHE|REDIS|_DIR$|THREADS|WORKER|POOL|LOG|PREFETCH|PATTERN_MATCH_DEBUG")
 
 

@@ -23,6 +23,8 @@ def outside_code(details: Any, compilers: Mapping[str, object]) -> dict[str, lis
     """By name. Raises Uncacheable. `compilers` is what its caller has given to AOTAutograd."""
     given: dict[str, object] = {}
     for name, module in details.gm.named_modules():
+        if type(module) is torch.nn.Module:  # it only holds attributes
+            continue
         if not isinstance(module, torch.fx.GraphModule):
             _refuse(f"it calls the module {name}")
         if module is not details.gm:  # which may hold the policy of a checkpoint
