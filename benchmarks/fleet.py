@@ -196,7 +196,7 @@ def main():
         (base / "small.py").write_text(SMALL)
         started = {
             kind: stack.enter_context(servers.running(kind, tempfile.mkdtemp(dir=base)))
-            for kind in servers.KINDS
+            for kind in ("minio", "valkey", "mount")
         }
 
         def small(*args, **variables):

@@ -62,6 +62,21 @@ def s3_variables(port, path):
     }
 
 
+def cloud_variables(scheme, port):
+    """For gs:// or az://, with dummy credentials."""
+    endpoint = f"http://127.0.0.1:{port}"
+    account = {"gcs_base_url": endpoint, "disable_oauth": True}
+    account |= dict.fromkeys(("client_email", "private_key", "private_key_id"), "")
+    return {
+        "gs": {"GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(account), "GOOGLE_ALLOW_HTTP": "true"},
+        "az": {
+            "AZURE_STORAGE_ENDPOINT": endpoint,
+            "AZURE_STORAGE_ACCOUNT_NAME": "tester",
+            "AZURE_STORAGE_ACCOUNT_KEY": "ZHVtbXk=",
+        },
+    }[scheme]
+
+
 class Server:
     """`fresh` moves to an empty part of it, so that one server can serve many tests."""
 

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import json
 
 import pytest
 import servers
@@ -372,18 +371,7 @@ def test_other_clouds_are_asked_through_their_own_variables(project, scheme):
         connection.sendall(b"HTTP/1.1 403 Forbidden\r\ncontent-length: 0\r\n\r\n")
 
     with servers.Listener(refuse) as listener:
-        endpoint = f"http://127.0.0.1:{listener.port}"
-        account = {"gcs_base_url": endpoint, "disable_oauth": True}
-        account |= dict.fromkeys(("client_email", "private_key", "private_key_id"), "")
-        variables = {
-            "gs": {"GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(account), "GOOGLE_ALLOW_HTTP": "true"},
-            "az": {
-                "AZURE_STORAGE_ENDPOINT": endpoint,
-                "AZURE_STORAGE_ACCOUNT_NAME": "tester",
-                "AZURE_STORAGE_ACCOUNT_KEY": "ZHVtbXk=",
-            },
-        }[scheme]
-        fleet = Fleet(project, variables | PATIENT)
+        fleet = Fleet(project, servers.cloud_variables(scheme, listener.port) | PATIENT)
         run = fleet.run("a", 1, remote=f"{scheme}://kernels/team")
     assert len(run.warnings) == 1 and "403" in run.warnings[0]
     verb, path = asked[0]

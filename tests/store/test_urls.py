@@ -112,6 +112,19 @@ def test_a_published_bundle_serves_jobs_and_commands_and_outlives_its_server(fle
     assert (cold.compiles, len(cold.warnings)) == (2, 1) and url in cold.warnings[0]
 
 
+@pytest.mark.slow
+@needs("obstore")
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_other_clouds_are_asked_through_their_own_variables(fleet, scheme):
+    """No real server: a stand-in answers every request with the bundle."""
+    whole = (fleet.project.root / "old.bundle").read_bytes()
+    headers = b'ETag: "1"\r\nLast-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n'
+    with answering(headers, b"Content-Length: %d\r\n\r\n" % len(whole), whole) as listener:
+        variables = servers.cloud_variables(scheme, listener.port)
+        run = fleet.run("a", 1, read_only=f"{scheme}://kernels/team/k.bundle", **variables)
+    assert (run.compiles, run.warnings) == (0, [])
+
+
 def test_the_ranks_of_a_host_download_it_once_and_a_later_job_only_asks(fleet):
     server, url = served(fleet)
     ranks = [fleet.start("a", 1, 2, read_only=url) for _ in range(4)]

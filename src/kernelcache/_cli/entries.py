@@ -18,7 +18,7 @@ from kernelcache._reports.entries.names import matcher
 from kernelcache._reports.entries.rows import Row
 from kernelcache._reports.kernels import cubins
 from kernelcache._reports.kernels.contents import PROBLEMS, contents_of
-from kernelcache._reports.kernels.cubins import FIGURES, Kernel
+from kernelcache._reports.kernels.cubins import FIGURES, Resources
 
 _MAX_PROBLEMS = 10
 
@@ -112,7 +112,7 @@ def _print_kernels(
     """The status is 1 if an entry could not be read, so that CI never passes by mistake."""
     results = [(stored, header) for stored, header in chosen if not header or header.kind == RESULT]
     catalogue = Catalogue([stored for stored, _ in chosen])
-    found: list[tuple[Row, Kernel]] = []
+    found: list[tuple[Row, Resources]] = []
     problems = []
     for stored, header in output.progress(results, "Reading kernels"):
         try:
@@ -138,7 +138,7 @@ def _print_kernels(
         raise output.Failure(f"cannot read the kernels of {count}:", *problems[:_MAX_PROBLEMS])
 
 
-def _names(row: Row, kernel: Kernel) -> tuple[str, str]:
+def _names(row: Row, kernel: Resources) -> tuple[str, str]:
     is_obvious = row.op.rpartition(".")[2] == kernel.kernel
     name = row.op if is_obvious else f"{row.op}: {output.cut(kernel.kernel, 40)}"
     return name, output.cut(row.key, 200)

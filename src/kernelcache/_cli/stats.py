@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,16 +10,12 @@ import click
 
 from kernelcache._cli import options, output
 from kernelcache._cli.output import counted, duration
-from kernelcache._host.settings.config import settings
-from kernelcache._host.settings.quantities import as_typed
-from kernelcache._model.entry import RESULT
 from kernelcache._model.errors import cause
 from kernelcache._reports import events, metrics
-from kernelcache._reports.entries import folder
+from kernelcache._reports.entries import folder, usage
 from kernelcache._reports.entries.names import matcher
 from kernelcache._reports.summary import Summary
-from kernelcache._store.local import listing, tally
-from kernelcache._store.local.directory import ENTRIES, Directory
+from kernelcache._store.local import tally
 
 _TOP = 10
 _GAUGES = {name: name for name in ("entries", "files", "max_files")}
@@ -65,7 +60,7 @@ def stats(
     if prometheus:
         counters, held = (
             metrics.counters(directory, since, job, lasting=is_whole),
-            _contents(directory),
+            usage.of_folder(directory),
         )
         gauges = {metrics.sample(name, job): held[field] for field, name in _GAUGES.items()}
         click.echo(metrics.as_text(counters | gauges), nl=False)
@@ -73,7 +68,7 @@ def stats(
     summary = Summary()
     for event in events.read(directory, since, job):
         summary.add(event)
-    figures = {"since": since or None, **_contents(directory), **summary.as_dict()}
+    figures = {"since": since or None, **usage.of_folder(directory), **summary.as_dict()}
     if zero:
         try:
             tally.zero(directory, now)
@@ -94,51 +89,24 @@ def _of_remote(*, full: bool, prometheus: bool, as_json: bool) -> None:
     from kernelcache._reports.entries.remote_tier import connected
 
     with connected(to_write=False) as remote:
-        found = (
-            [(stored, None) for stored in remote.listed()]
-            if prometheus
-            else remote.survey(matcher(None), full=full)
-        )
-    size, times = sum(one.size for one, _ in found), [one.used for one, _ in found if one.used]
-    if prometheus:
-        gauges = {"remote_size_bytes": size, "remote_files": len(found)}
-        click.echo(
-            metrics.as_text({metrics.sample(name, None): n for name, n in gauges.items()}), nl=False
-        )
-        return
-    by_name: dict[tuple[str, str], collections.Counter[str]] = {}
-    for stored, header in found:
-        if header and header.dsl:
-            sums = by_name.setdefault((header.op, header.dsl), collections.Counter())
-            sums.update(entries=int(header.kind == RESULT), bytes=stored.size)
-    largest = sorted(by_name.items(), key=lambda item: -item[1]["bytes"])
-    entries = sum(bool(header and header.kind == RESULT) for _, header in found)
-    ends = {"oldest": min(times, default=None), "newest": max(times, default=None)}
+        if prometheus:  # it needs no headers
+            held = usage.of_remote([(stored, None) for stored in remote.listed()])
+            gauges = {"remote_size_bytes": held["bytes"], "remote_files": held["files"]}
+            samples = {metrics.sample(name, None): value for name, value in gauges.items()}
+            click.echo(metrics.as_text(samples), nl=False)
+            return
+        held = usage.of_remote(remote.survey(matcher(None), full=full))
     if as_json:
-        functions = [{"op": op, "dsl": dsl, **sums} for (op, dsl), sums in largest]
-        figures = {"remote": remote.name, "entries": entries, "bytes": size, "files": len(found)}
-        output.print_json({**figures, **ends, "functions": functions})
+        output.print_json({"remote": remote.name, **held})
         return
-    rows = [("Remote", remote.name), ("Entries", f"{entries:,}"), ("Size", output.size(size))]
-    rows += [("Files", f"{len(found):,}")]
-    output.table((), rows + [(end.title(), output.moment(at)) for end, at in ends.items() if at])
-    if largest:
+    rows = [("Remote", remote.name), ("Entries", f"{held['entries']:,}")]
+    rows += [("Size", output.size(held["bytes"])), ("Files", f"{held['files']:,}")]
+    rows += [(end.title(), output.moment(held[end])) for end in ("oldest", "newest") if held[end]]
+    output.table((), rows)
+    if largest := held["functions"][:_TOP]:
         output.heading("Largest functions")
-        cells = [
-            (op, f"{n['entries']:,}", output.size(n["bytes"])) for (op, _), n in largest[:_TOP]
-        ]
+        cells = [(one["op"], f"{one['entries']:,}", output.size(one["bytes"])) for one in largest]
         output.table(("function", "entries", "size"), cells, right=[1, 2])
-
-
-def _contents(directory: Directory) -> dict[str, Any]:
-    files = list(folder.files(directory))
-    return {
-        "dir": directory.path,
-        "entries": folder.count_results(directory, [f for f in files if f.kind == ENTRIES]),
-        **listing.usage(files)._asdict(),
-        "max_size": as_typed(settings().max_size),
-        "max_files": as_typed(settings().max_files),
-    }
 
 
 def _print_totals(figures: dict[str, Any]) -> None:

@@ -121,7 +121,7 @@ def _with_expired(store: Store, memo: str, days: dict[str, Samples]) -> dict[str
     return past
 
 
-class _Collector:
+class _Families:
     def __init__(self, samples: Samples) -> None:
         self._samples = samples
 
@@ -144,4 +144,4 @@ def as_text(samples: Samples) -> bytes:
         import prometheus_client
     except ImportError:
         raise Failure("--prometheus needs a library: pip install prometheus-client") from None
-    return prometheus_client.generate_latest(_Collector(samples))
+    return prometheus_client.generate_latest(_Families(samples))

@@ -27,7 +27,7 @@ def _blamed(event: Brief) -> list[str]:
     return [name.removeprefix("file ") for name in event.changed] or [event.reason or "unknown"]
 
 
-class Function:
+class FunctionSums:
     def __init__(self, op: str, dsl: str) -> None:
         self.op, self.dsl = op, dsl
         self.outcomes: dict[str, int] = collections.defaultdict(int)
@@ -50,7 +50,7 @@ class Function:
         }
 
 
-def _sums(functions: Collection[Function]) -> dict[str, Any]:
+def _sums(functions: Collection[FunctionSums]) -> dict[str, Any]:
     spent = Spent(function.spent for function in functions)
     times = {"wall": spent.total, **spent.phases(), "saved": sum(f.saved_ms for f in functions)}
     return {
@@ -62,7 +62,7 @@ def _sums(functions: Collection[Function]) -> dict[str, Any]:
 
 class Summary:
     def __init__(self) -> None:
-        self._functions: dict[str, Function] = {}
+        self._functions: dict[str, FunctionSums] = {}
         # By outcome or LAYER_HIT, and by whether the hit needed a trace.
         self.hits: dict[tuple[str, bool], int] = collections.defaultdict(int)
         self.remote_failures = 0
@@ -71,7 +71,7 @@ class Summary:
         op, outcome, compiled = event.op, event.outcome, event.compiled
         function = self._functions.get(op)
         if function is None:
-            function = self._functions[op] = Function(op, event.dsl)
+            function = self._functions[op] = FunctionSums(op, event.dsl)
         function.outcomes[outcome] += 1
         times = (event.own_ms, event.trace_ms, event.compile_ms, event.wait_ms, event.load_ms)
         function.spent.add(*times, tuned=compiled and op.startswith(TUNING))
@@ -88,18 +88,18 @@ class Summary:
                     if cause in function.causes or len(function.causes) < _MAX_CAUSES:
                         function.causes[cause] += 1
 
-    def costliest(self) -> list[Function]:
+    def costliest(self) -> list[FunctionSums]:
         return sorted(self._functions.values(), key=lambda function: -function.spent.total)
 
     def compilers(self) -> list[dict[str, Any]]:
         """The sums for each `dsl`, the costliest first."""
-        groups: dict[str, list[Function]] = {}
+        groups: dict[str, list[FunctionSums]] = {}
         for function in self._functions.values():
             groups.setdefault(function.dsl, []).append(function)
         found = [{"dsl": dsl, **_sums(functions)} for dsl, functions in groups.items()]
         return sorted(found, key=lambda sums: -sums["wall_ms"])
 
-    def recompiling(self) -> list[Function]:
+    def recompiling(self) -> list[FunctionSums]:
         found = [function for function in self.costliest() if function.recompiled >= MIN_RECOMPILES]
         return sorted(found, key=lambda function: -function.recompiled)
 
@@ -156,7 +156,7 @@ class Summary:
         }
 
 
-def _recompiling(function: Function) -> dict[str, Any]:
+def _recompiling(function: FunctionSums) -> dict[str, Any]:
     cause = function.blamed()
     return {
         "op": function.op,

@@ -22,7 +22,7 @@ _NEVER_CHECKED = "the job's own code, files, arguments and variables"
 _MAX_LINKS = 2
 
 
-class Group(NamedTuple):
+class Misses(NamedTuple):
     """Entries that miss for one cause. With `traces_only`, their shortcuts do, and they hit."""
 
     cause: str
@@ -39,7 +39,7 @@ class Group(NamedTuple):
 
 class Verdict(NamedTuple):
     entries: int
-    misses: list[Group]
+    misses: list[Misses]
     unchecked: list[str]
 
     @property
@@ -109,7 +109,7 @@ def _with_their_links(checked: dict[Address, _Checked]) -> dict[Address, list[_C
     return found
 
 
-def _grouped(results: Iterable[list[_Checked]]) -> list[Group]:
+def _grouped(results: Iterable[list[_Checked]]) -> list[Misses]:
     """The costliest first. A shortcut's cost includes its result's."""
     groups = collections.defaultdict(list)
     for result, *links in results:
@@ -118,7 +118,7 @@ def _grouped(results: Iterable[list[_Checked]]) -> list[Group]:
             cost_ms = max(one.cost_ms for one in (result, *links)) - result.cost_ms * traces_only
             groups[failing.cause, traces_only].append((failing.op, cost_ms))
     found = [
-        Group(*key, len(own), round(sum(ms for _, ms in own), 1), sorted({op for op, _ in own}))
+        Misses(*key, len(own), round(sum(ms for _, ms in own), 1), sorted({op for op, _ in own}))
         for key, own in groups.items()
     ]
     return sorted(found, key=lambda group: -group.cost_ms)

@@ -17,7 +17,7 @@ from kernelcache._model.entry import Entry, stages_address
 from kernelcache._model.errors import BadEntry
 from kernelcache._reports.entries.catalogue import Catalogue
 from kernelcache._reports.kernels import binaries, cubins, tilelang, tools
-from kernelcache._reports.kernels.cubins import Kernel
+from kernelcache._reports.kernels.cubins import Resources
 from kernelcache._reports.kernels.tools import Absent
 
 STAGES = ("ir", "ptx", "sass")
@@ -55,7 +55,7 @@ class Contents:
         found = (cubin for data in self.files.values() for cubin in binaries.cubins_in(data))
         return list(dict.fromkeys(found))
 
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[Resources]:
         found = (kernel for cubin in self.cubins for kernel in cubins.kernels_in(cubin))
         return list(dict.fromkeys(one.launched_with(self._dynamic(one.kernel)) for one in found))
 
@@ -100,12 +100,12 @@ class _Triton(Contents):
         metadata = json.loads(self._ending(".json")[0])
         return metadata.get("shared") if isinstance(metadata, dict) else None
 
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[Resources]:
         for assembly in self._ending(".amdgcn"):
             said = dict(re.findall(r"(?m)^[ -]+\.(\w+): +(\S+)$", assembly.decode()))
             registers, spilled, stack = (int(said.get(name, 0)) for name in _AMD_FIGURES)
             name, arch = said.get("name", ""), self.header.parts.get("target", "")
-            kernel = Kernel(name, arch, registers, 4 * spilled, 4 * spilled, stack, 0)
+            kernel = Resources(name, arch, registers, 4 * spilled, 4 * spilled, stack, 0)
             return [kernel.launched_with(self._dynamic(name))]
         return super().kernels()
 
@@ -186,7 +186,7 @@ class _Graph(Contents):
                 if not wanted:
                     return
 
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[Resources]:
         known = {cubin: one for one in self._own_entries for cubin in one.cubins}
         found = (known[c].kernels() if c in known else cubins.kernels_in(c) for c in self.cubins)
         return [kernel for kernels in found for kernel in kernels]

@@ -28,7 +28,7 @@ _STORE, _LOAD, _WIDTHS = 0x187, 0x183, (1, 1, 2, 2, 4, 8, 16, 16)
 _RESERVED_SHARED = 1024
 
 
-class Kernel(NamedTuple):
+class Resources(NamedTuple):
     """Its fields are those of `--json`. All but `registers` are in bytes."""
 
     kernel: str
@@ -41,7 +41,7 @@ class Kernel(NamedTuple):
     shared: int
     dynamic_shared: int | None = None
 
-    def launched_with(self, dynamic: object) -> Kernel:
+    def launched_with(self, dynamic: object) -> Resources:
         if type(dynamic) is not int:
             return self
         return self._replace(shared=self.shared + dynamic, dynamic_shared=dynamic)
@@ -54,19 +54,19 @@ def spelled(figure: str, value: int) -> str:
     return str(value) if figure == "registers" else f"{value} B"
 
 
-def cells(kernel: Kernel) -> list[str]:
+def cells(kernel: Resources) -> list[str]:
     return [spelled(figure, getattr(kernel, figure)) for figure in FIGURES]
 
 
-def in_words(kernel: Kernel) -> str:
+def in_words(kernel: Resources) -> str:
     return ", ".join(map(" ".join, zip(FIGURES, cells(kernel), strict=True)))
 
 
-def severity(kernel: Kernel) -> tuple[int, ...]:
+def severity(kernel: Resources) -> tuple[int, ...]:
     return kernel.spills, kernel.registers, kernel.stack, kernel.shared
 
 
-def largest(kernels: Iterable[Kernel]) -> Kernel:
+def largest(kernels: Iterable[Resources]) -> Resources:
     return max(kernels, key=severity)
 
 
@@ -86,7 +86,7 @@ def arch_of(cubin: bytes) -> int:
     return int(flags >> 8 if abi >= 8 else flags) & 0xFF
 
 
-def kernels_in(cubin: bytes) -> list[Kernel]:
+def kernels_in(cubin: bytes) -> list[Resources]:
     """Raises ValueError."""
     try:
         return sorted(_kernels(cubin))
@@ -94,7 +94,7 @@ def kernels_in(cubin: bytes) -> list[Kernel]:
         raise ValueError("a cubin in it does not parse") from error
 
 
-def _kernels(cubin: bytes) -> Iterator[Kernel]:
+def _kernels(cubin: bytes) -> Iterator[Resources]:
     _, _, _, table, _, _, _, step, count, of_names = _HEADER.unpack_from(cubin)
     rows = [_SECTION.unpack_from(cubin, table + index * step) for index in range(count)]
     places = {_text(cubin, rows[of_names][1] + name): (start, size) for name, start, size in rows}
@@ -116,7 +116,7 @@ def _kernels(cubin: bytes) -> Iterator[Kernel]:
             spills = _spills(section(f".nv.info.{name}"), section(f".text.{name}"))
             shared = places.get(f".nv.shared.{name}", (0, 0))[1]
             shared -= _RESERVED_SHARED if arch >= 90 and shared >= _RESERVED_SHARED else 0
-            yield Kernel(name, f"sm_{arch}", figures[_REGCOUNT, symbol], *spills, stack, shared)
+            yield Resources(name, f"sm_{arch}", figures[_REGCOUNT, symbol], *spills, stack, shared)
 
 
 def _text(data: bytes, start: int) -> str:

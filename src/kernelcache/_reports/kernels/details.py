@@ -19,7 +19,7 @@ from kernelcache._reports.entries.rows import Row
 from kernelcache._reports.failure import Failure
 from kernelcache._reports.kernels import tunings
 from kernelcache._reports.kernels.contents import PROBLEMS, STAGES, Contents, Stage, contents_of
-from kernelcache._reports.kernels.cubins import Kernel
+from kernelcache._reports.kernels.cubins import Resources
 from kernelcache._reports.kernels.tools import Absent
 from kernelcache._reports.kernels.tunings import Ranked
 from kernelcache._store.local import extract
@@ -46,7 +46,7 @@ def contents_behind(entry: Entry, catalogue: Catalogue) -> Contents:
     return contents_of(entry, catalogue)
 
 
-def kernels_of(contents: Contents) -> list[Kernel]:
+def kernels_of(contents: Contents) -> list[Resources]:
     """The rest of an entry is worth seeing without them."""
     try:
         return contents.kernels()

@@ -17,9 +17,9 @@ from kernelcache._reports.entries.catalogue import Catalogue
 from kernelcache._reports.failure import Failure
 from kernelcache._reports.kernels import changes, details, tunings
 from kernelcache._reports.kernels.contents import PROBLEMS, Contents
-from kernelcache._reports.kernels.cubins import FIGURES, Kernel
+from kernelcache._reports.kernels.cubins import FIGURES, Resources
 
-Pair = tuple[Kernel | None, Kernel | None]
+Pair = tuple[Resources | None, Resources | None]
 # The part of a Triton key that holds num_warps and the like.
 _OPTIONS = "code of the options"
 
@@ -93,7 +93,7 @@ def _read_by(entry: Entry) -> dict[str, str]:
     }
 
 
-def paired(old: list[Kernel], new: list[Kernel]) -> Iterator[Pair]:
+def paired(old: list[Resources], new: list[Resources]) -> Iterator[Pair]:
     """By name, and the rest in order, since a symbol may spell out the arguments."""
     earlier, later = list(old), []
     for kernel in new:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kernelcache._model.entry import Entry
 from kernelcache._reports.entries.catalogue import Catalogue
 from kernelcache._reports.kernels.contents import PROBLEMS, contents_of
-from kernelcache._reports.kernels.cubins import Kernel
+from kernelcache._reports.kernels.cubins import Resources
 from kernelcache._tuning.tuner import CODEC, PAYLOAD, Table
 
 _RESULT = "result"
@@ -24,7 +24,7 @@ class Ranked(NamedTuple):
     is_winner: bool = False
     failure: str = ""
     entry: str = ""
-    kernels: tuple[Kernel, ...] = ()
+    kernels: tuple[Resources, ...] = ()
 
     def as_dict(self) -> dict[str, Any]:
         return {**self._asdict(), "kernels": [kernel._asdict() for kernel in self.kernels]}

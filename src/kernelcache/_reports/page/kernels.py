@@ -25,7 +25,7 @@ def sections(digests: Collection[str] | None) -> Iterator[Html]:
     among = tiers.listed(tiers.local())
     catalogue = Catalogue(among)
     chosen = [one for one in among if digests is None or one.address.digest in digests]
-    kernels: list[tuple[cubins.Kernel, Header]] = []
+    kernels: list[tuple[cubins.Resources, Header]] = []
     plots: list[Html] = []
     for count, entry in enumerate(_results(Catalogue(chosen)), 1):
         with contextlib.suppress(*PROBLEMS):
@@ -60,12 +60,12 @@ def _short(text: str, most: int = _MAX_TEXT) -> Html:
     return tag("span", cut(text, most), title=text if len(text) > most else "")
 
 
-def _figures(kernel: cubins.Kernel) -> list[str]:
+def _figures(kernel: cubins.Resources) -> list[str]:
     registers, spills, *rest = cubins.cells(kernel)
     return [registers, tag("b.spills", spills) if kernel.spills else spills, *rest]
 
 
-def _row(kernel: cubins.Kernel, header: Header) -> list[str]:
+def _row(kernel: cubins.Resources, header: Header) -> list[str]:
     texts = _short(header.op), _short(kernel.kernel, 32), _short(arguments_in(header.inputs))
     return [*texts, *_figures(kernel), header.address.digest[: folder.SHORT_KEY]]
 

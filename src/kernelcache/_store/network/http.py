@@ -24,13 +24,13 @@ _CHUNK = 128 << 10
 _URL_SYNTAX = "%/:=&?~+!$,;'@()*[]"
 
 
-class Origin(NamedTuple):
+class Server(NamedTuple):
     scheme: str
     host: str
     port: int
 
     @classmethod
-    def of(cls, url: str) -> Origin:
+    def of(cls, url: str) -> Server:
         parts = urlsplit(url)
         return cls(parts.scheme, parts.hostname or "", parts.port or _default_port(parts))
 
@@ -107,9 +107,9 @@ class Client:
     """
 
     def __init__(self, url: str, token: str | None = None, *, checks_signatures: bool) -> None:
-        self.origin, self._checks_signatures = Origin.of(url), checks_signatures
+        self.origin, self._checks_signatures = Server.of(url), checks_signatures
         self.authorization = _login_in(urlsplit(url)) or (token and f"Bearer {token}")
-        self._idle: dict[Origin, list[http.client.HTTPConnection]] = {}
+        self._idle: dict[Server, list[http.client.HTTPConnection]] = {}
         self._check(self.origin)
 
     @property
@@ -119,7 +119,7 @@ class Client:
             return "credentials are not sent over plain http://, so use https://"
         return f"{'check' if self.authorization else 'set'} KERNELCACHE_HTTP_TOKEN or the login"
 
-    def _check(self, origin: Origin) -> None:
+    def _check(self, origin: Server) -> None:
         if origin.scheme not in ("http", "https") or not origin.host:
             raise Denied("it leads to a URL that is not HTTP")
         is_local = origin.is_loopback and self.origin.is_loopback
@@ -145,7 +145,7 @@ class Client:
         """
         is_home = True
         for _ in range(_MAX_REDIRECTS):
-            origin = Origin.of(url)
+            origin = Server.of(url)
             self._check(origin)
             sent = {"User-Agent": "kernelcache", **(headers or {})}
             # Once another host has chosen the URL, not even the way back gets the credential.
@@ -165,7 +165,7 @@ class Client:
     def _exchange(
         self, method: str, url: str, headers: dict[str, str], body: Data | None
     ) -> Response:
-        origin, parts = Origin.of(url), urlsplit(url)
+        origin, parts = Server.of(url), urlsplit(url)
         idle, proxy = self._idle.setdefault(origin, []), _proxy_for(origin)
         path = quote((parts.path or "/") + (parts.query and f"?{parts.query}"), _URL_SYNTAX)
         if proxy and origin.scheme == "http":
@@ -210,7 +210,7 @@ def _send(
 
 
 @functools.cache
-def _proxy_for(origin: Origin) -> SplitResult | None:
+def _proxy_for(origin: Server) -> SplitResult | None:
     proxy = urllib.request.getproxies().get(origin.scheme)
     host = f"{origin.host}:{origin.port}"
     if not proxy or origin.is_loopback or urllib.request.proxy_bypass(host):
@@ -227,7 +227,7 @@ def _tls() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-def _connect(origin: Origin, proxy: SplitResult | None) -> http.client.HTTPConnection:
+def _connect(origin: Server, proxy: SplitResult | None) -> http.client.HTTPConnection:
     host, port = (proxy.hostname or "", proxy.port or _default_port(proxy)) if proxy else origin[1:]
     if origin.scheme == "http":
         return http.client.HTTPConnection(host, port, timeout=LAST_RESORT)

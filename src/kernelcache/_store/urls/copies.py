@@ -31,7 +31,7 @@ _opened: dict[tuple[object, ...], Bundle | str] = {}
 _begun: set[str] = set()
 
 
-class Request(NamedTuple):
+class WantedCopy(NamedTuple):
     """What the server has said since the time `since` need not be asked again."""
 
     url: str
@@ -45,7 +45,7 @@ class Request(NamedTuple):
     pid: int
 
     @classmethod
-    def of(cls, url: str, now: Settings, since: float) -> Request:
+    def of(cls, url: str, now: Settings, since: float) -> WantedCopy:
         """Raises BadBundle."""
         token = now.http_token.text if now.http_token else None
         limits = (now.remote_timeout, now.max_size, now.max_files)
@@ -89,7 +89,7 @@ def _folder(now: Settings) -> str:
     return path
 
 
-def read_note(request: Request) -> Note:
+def read_note(request: WantedCopy) -> Note:
     with contextlib.suppress(OSError, BadEntry, ValueError, TypeError, RecursionError):
         note = Note(*json.loads(Directory(request.folder).read(f"{request.relative}.json") or b""))
         if list(map(type, note)) == list(map(type, Note())):
@@ -97,7 +97,7 @@ def read_note(request: Request) -> Note:
     return Note()
 
 
-def is_current(note: Note, request: Request) -> bool:
+def is_current(note: Note, request: WantedCopy) -> bool:
     age = time.time() - note.checked
     if note.checked < request.since or age < 0:
         return False
@@ -112,7 +112,7 @@ def forget(copy: Bundle) -> None:
         os.unlink(f"{copy.path}.json")
 
 
-def opened(request: Request, note: Note) -> Bundle:
+def opened(request: WantedCopy, note: Note) -> Bundle:
     """Raises BadBundle or OSError."""
     name = urls.shown(request.url)
     if not note.is_usable:
@@ -135,7 +135,7 @@ def _job_started() -> float:
     return time.time()
 
 
-def _start(request: Request) -> socket.socket:
+def _start(request: WantedCopy) -> socket.socket:
     """The download answers on this socket, and goes on if it is closed. Raises OSError."""
     ours, theirs = socket.socketpair()
     try:
@@ -156,7 +156,7 @@ def begin(now: Settings) -> dict[str, str]:
     for url in (one for one in now.read_only if "://" in one and one not in _begun):
         _begun.add(url)
         with contextlib.suppress(BadBundle, OSError):  # the first lookup tries again, and warns
-            request = Request.of(url, now, _job_started())
+            request = WantedCopy.of(url, now, _job_started())
             if not (now.disable or is_current(read_note(request), request)):
                 _start(request).close()
     return {environment.RUN_STARTED: repr(_job_started())}
@@ -168,7 +168,7 @@ def begin_unless_run_has() -> None:
         begin(config.settings())
 
 
-def _awaited(request: Request, patience: float) -> Note:
+def _awaited(request: WantedCopy, patience: float) -> Note:
     with _start(request) as connection, connection.makefile("rb") as answers:
         connection.settimeout(min(patience, 1e8))
         try:
@@ -185,7 +185,7 @@ def for_job(url: str, now: Settings) -> Bundle:
     key = (url, now.dir, now.http_token, bool(now.trusted_keys))
     if key not in _opened:
         try:
-            request = Request.of(url, now, _job_started())
+            request = WantedCopy.of(url, now, _job_started())
             note = read_note(request)
             if not is_current(note, request):
                 note = _awaited(request, now.lock_timeout + detached.START_TIMEOUT)

@@ -18,7 +18,7 @@ from kernelcache._store.network.failures import Denied, described
 from kernelcache._store.network.watch import LAST_RESORT, Watch, watched
 from kernelcache._store.tiers import Store
 from kernelcache._store.urls import copies, progress
-from kernelcache._store.urls.copies import Note, Request
+from kernelcache._store.urls.copies import Note, WantedCopy
 from kernelcache._store.urls.servers import server_of
 
 # For a cache that has no size limit of its own.
@@ -30,7 +30,7 @@ _PATIENCE, _PATIENCE_WITH_COPY = 10, 3
 _LOCKS = 3 << 61
 
 
-def refresh(request: Request, *, afresh: bool = False) -> Note:
+def refresh(request: WantedCopy, *, afresh: bool = False) -> Note:
     """One process of a host asks, and the others take its answer. `afresh` ignores the copy."""
     directory = Directory(request.folder)
     with contextlib.ExitStack() as stack:
@@ -46,7 +46,7 @@ def refresh(request: Request, *, afresh: bool = False) -> Note:
     return note
 
 
-def _ask(request: Request, note: Note) -> Note:
+def _ask(request: WantedCopy, note: Note) -> Note:
     try:
         old: os.stat_result | None = Bundle(request.path).status
     except (BadBundle, OSError):
@@ -98,7 +98,7 @@ def _copy(
 
 def for_command(url: str, now: Settings, *, afresh: bool = False) -> Bundle:
     """A command never forks, so it downloads by itself. Raises BadBundle or OSError."""
-    request = Request.of(url, now, time.time())
+    request = WantedCopy.of(url, now, time.time())
     note = refresh(request, afresh=afresh)
     return copies.opened(
         request, note._replace(is_usable=False) if afresh and note.problem else note
@@ -109,7 +109,7 @@ def main() -> NoReturn:
     try:
         connection = socket.socket(fileno=0)
         connection.setblocking(True)
-        note = refresh(Request(*json.loads(connection.makefile("rb").readline())))
+        note = refresh(WantedCopy(*json.loads(connection.makefile("rb").readline())))
         connection.sendall(f"{json.dumps(note)}\n".encode())
     finally:
         os._exit(0)  # a request that hangs must not keep it alive

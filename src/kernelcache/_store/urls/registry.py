@@ -64,7 +64,7 @@ class Registry:
                 raise
             self._use("http")
             response = send()
-        is_ours = http.Origin.of(response.url) == self._client.origin
+        is_ours = http.Server.of(response.url) == self._client.origin
         if response.status == 401 and is_ours:
             self._log_in(response.headers.get("WWW-Authenticate", ""))
             response = send()

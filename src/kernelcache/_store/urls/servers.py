@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from kernelcache._store.network.failures import Denied
-from kernelcache._store.urls.source import Source
+from kernelcache._store.urls.source import BundleServer
 
 
-def server_of(url: str, token: str | None, max_size: int, *, checks_signatures: bool) -> Source:
+def server_of(
+    url: str, token: str | None, max_size: int, *, checks_signatures: bool
+) -> BundleServer:
     """Makes no request."""
     scheme = url.partition("://")[0]
     if scheme.startswith("http"):

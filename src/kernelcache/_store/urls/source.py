@@ -22,7 +22,7 @@ class Label(NamedTuple):
     annotations: Mapping[str, str]
 
 
-class Source(Protocol):
+class BundleServer(Protocol):
     def fetch(self, known: str) -> Download | None:
         """None if the server still has the version `known`."""
 
