@@ -18,6 +18,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 
+from kernelcache import __version__
 from kernelcache.adapter import (
     Artifact,
     Compile,
@@ -34,7 +35,10 @@ from kernelcache.adapter import (
     warn_once,
 )
 
-_NAME, _STANDARD_LIBRARY = "bytecode", "python"
+_NAME = "bytecode"
+# A lookup needs the standard library and us, so we cannot ask as one of their modules is imported.
+# Their first packs are loaded in advance, and so begin with a fixed name that is no module.
+_IN_ADVANCE = {"python": "python", "kernelcache": f"kernelcache {__version__}"}
 _POLICY = Policy(work="other", report=False, helper=True)
 # A process that is killed never stores what it has collected last. So it stores on the way too:
 # early at first, and then in steps of about a second's compiling, which keeps the packs few.
@@ -78,9 +82,7 @@ class _Process:
         self.missed: set[str] = set()  # packages
         self.seen: set[str] = set()
         self.forget_unstored()
-        # A lookup needs the standard library, so we cannot ask as one of its modules is imported.
-        # Its first pack begins with an empty name instead, and is loaded in advance.
-        self._unstored[_STANDARD_LIBRARY] = {"": b""}
+        self._unstored |= {package: {first: b""} for package, first in _IN_ADVANCE.items()}
 
     def forget_unstored(self) -> None:
         """Also for a forked child, since its parent stores these."""
@@ -122,7 +124,7 @@ class _Process:
                 self._look_up(package, module)
             if self._size > self._step:
                 self._size, self._step = 0, min(2 * self._step, _LARGEST_STEP)
-                self._store(self._unstored.keys() - {_STANDARD_LIBRARY})
+                self._store(self._unstored.keys() - _IN_ADVANCE.keys())
 
     def _look_up(self, package: str, first: str) -> bool:
         if package not in self.missed:
@@ -150,7 +152,7 @@ class _Process:
     def _store(self, packages: Iterable[str]) -> None:
         for package in packages:
             modules = self._unstored[package]
-            while modules.keys() - {""}:
+            while any(modules.values()):
                 # Another process may have stored a pack that begins alike, and lacks some of ours.
                 ours = dict(modules)
                 first = next(iter(ours))
