@@ -1,4 +1,4 @@
-"""A new process's first kernels from a warm cache, beside quack's and FlashAttention's own.
+"""A new process's first kernels from a warm cache, beside each library's own.
 
 Our time includes our imports and hooks, wherever in the process they fall.
 """
@@ -6,6 +6,7 @@ Our time includes our imports and hooks, wherever in the process they fall.
 import argparse
 import gc
 import importlib.util
+import os
 import runpy
 import statistics
 import sys
@@ -41,8 +42,22 @@ def calls(name):
     return Softmax.compile, [(half, half, size) for size in sizes]
 
 
+def further_tilelang_kernel():
+    import tilelang
+    from tilelang_probe import for_cuda, gemm
+
+    seconds = []
+    for func in [gemm(n) for n in (256, 512, 768, 1024)]:
+        started = time.perf_counter()
+        tilelang.compile(func, **for_cuda() | {"out_idx": [2]})
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds[1:])
+
+
 def child(name, way):
     hooks = start_hooks() if way == "run" else []
+    if name == "TileLang":
+        return dict.fromkeys(("call", "all"), further_tilelang_kernel())
     if name == "FlashAttention":
         import cutlass  # noqa: F401
 
@@ -63,11 +78,13 @@ def child(name, way):
 
 def compare(name, repeat, work):
     folders = ("KERNELCACHE_DIR", "QUACK_CACHE_DIR", "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR")
-    ways = WAYS[:2] if name == "FlashAttention" else WAYS
+    folders += ("TILELANG_CACHE_DIR",)
+    ways = WAYS[:2] if name in ("FlashAttention", "TileLang") else WAYS
 
     def run(way):
         variables = {folder: f"{work}/{name}/{way}/{folder}" for folder in folders}
         variables["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"] = 1
+        variables["CUDA_HOME"] = os.environ.get("CUDA_HOME", "/usr/local/cuda")
         return measure(__file__, "--child", name, way, **variables)
 
     with ThreadPoolExecutor(len(ways)) as pool:
@@ -78,6 +95,8 @@ def compare(name, repeat, work):
         return statistics.median(results[way][part] for results in rounds)
 
     theirs = median("theirs", "all")
+    if name == "TileLang":
+        return [("TileLang, each further kernel", theirs, median("run", "call"))]
     return [
         (f"{name}, under run, the call alone", theirs, median("run", "call")),
         *((f"{name}, {way}, with our imports", theirs, median(way, "all")) for way in ways[1:]),
@@ -87,12 +106,13 @@ def compare(name, repeat, work):
 def main():
     names = ["softmax", "RMSNorm", "GEMM", "100 kernels"]
     names += ["FlashAttention"] * bool(importlib.util.find_spec("flash_attn"))
+    names += ["TileLang"] * bool(importlib.util.find_spec("tilelang"))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=names, help=f"some of {', '.join(names)}")
     parser.add_argument("--repeat", type=int, default=5)
     parser.add_argument("--together", type=int, default=1, help="how many to measure at once")
     options = parser.parse_args()
-    targets = {"100 kernels": "3x", "FlashAttention": "10 ms later"}
+    targets = {"100 kernels": "3x", "FlashAttention": "10 ms later", "TileLang": "0.67x"}
     heading("its own")
     with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor(options.together) as pool:
         results = pool.map(lambda name: compare(name, options.repeat, work), options.names)

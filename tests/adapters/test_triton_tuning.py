@@ -182,7 +182,8 @@ def test_threads_and_forks_make_the_same_bytes_and_the_same_errors_as_one_core(f
         )
         assert len(stored(fill, "failure")) == 1
         broken = fill.run(env=env | {"SIZES": "2 4 8 24 32 64"} | {"N": 1}, check=False)
-        errors.append(broken.stderr.rpartition("triton.compiler.errors.")[2])
+        error = broken.stderr.rpartition("triton.compiler.errors.")[2]
+        errors.append(error.partition("nanobind: leaked")[0])  # Triton 3.9 says so at the exit
     assert made[0] == made[1] == made[2] and len(made[0]) == 5
     assert errors[0] == errors[1] == errors[2] and "power of 2" in errors[0]
     assert compilers == [1, 1, 5]

@@ -103,7 +103,9 @@ def _headers(path: str) -> str:
 
 
 def _exists(path: str) -> str:
-    return "a folder" if os.path.isdir(path) else "a file" if os.path.exists(path) else ""
+    if "\0" in path or not posix.access(path, os.F_OK, effective_ids=True):  # quick if absent
+        return ""
+    return "a folder" if os.path.isdir(path) else "a file"
 
 
 def _link(path: str) -> str:

@@ -93,11 +93,14 @@ class Manifest:
             self._note(kind, subject, f"its output {os.path.basename(subject)}")
 
     def include(self, other: Manifest) -> None:
-        for name, found in list(other.inputs.items()):
+        new = other.inputs.copy()  # a hit may bring thousands, so they are not taken one by one
+        for name, found in list(new.items()) if self.outputs.before else ():
             # A default was made by the compile and still counts: see `settle`.
-            may_be_output = self.outputs.before and found.kind in PATHS and found.kind != DEFAULT
-            if not (may_be_output and self.outputs.holds(found.subject, follow=found.kind != LINK)):
-                self.inputs.setdefault(name, found)
+            may_be_output = found.kind in PATHS and found.kind != DEFAULT
+            if may_be_output and self.outputs.holds(found.subject, follow=found.kind != LINK):
+                del new[name]
+        new.update(self.inputs)  # what was read first counts
+        self.inputs.update(new)
         self.outputs.update(other.outputs.before)
         self.modules |= other.modules
         self.untracked += [why for why in other.untracked if why not in self.untracked]

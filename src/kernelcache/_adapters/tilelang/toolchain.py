@@ -96,7 +96,9 @@ def add(inputs: Inputs, compilers: Collection[str], given: Iterable[str]) -> Non
         inputs.value("host", os.uname().machine)
 
 
+@functools.cache
 def _templates(is_cuda: bool) -> str:
+    """Tells installations apart. The manifest follows later edits to those that a kernel uses."""
     found = Inputs()
     states = [found.file(f"{CUTLASS}/cutlass/version.h")] if is_cuda else []
     for name in ("cuda",) if is_cuda else ("cpp", "cpu"):

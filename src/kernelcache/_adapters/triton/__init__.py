@@ -30,6 +30,7 @@ def check(triton: ModuleType) -> None:
         *("runtime.driver.set_active", "knobs.compilation.knob_descriptors"),
         *("runtime.jit.get_cache_key", "runtime._async_compile.active_mode"),
         *("_C.libtriton.get_cache_invalidating_env_vars", "AsyncCompileMode.submit"),
+        *("KernelInterface.__getitem__", "runtime.Autotuner.run"),
     ):
         require(triton, path)
     if not hasattr(triton.runtime.driver, "_active"):
