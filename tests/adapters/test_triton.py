@@ -349,7 +349,8 @@ def test_a_file_of_ir_and_a_gluon_kernel_are_cached(project):
 
         @gluon.jit
         def gluon_fill(out, LAYOUT: gl.constexpr):
-            gl.store(out + gl.arange(0, 256, layout=LAYOUT), 1.0)
+            offsets = gl.arange(0, 256, layout=LAYOUT)
+            gl.store(out + offsets, offsets.to(gl.float32))
 
         for width in (1, 2):
             gluon_fill.warmup(Pointer(), gl.BlockedLayout([width], [32], [4], [0]), grid=(1,))

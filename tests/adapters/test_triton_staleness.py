@@ -72,7 +72,7 @@ CFG = """
     class Holder:
         unused: tl.constexpr
 
-        @triton.constexpr_function
+        @(lambda f: f if triton.__version__[:3] == "3.5" else triton.constexpr_function(f))
         def __init__(self):
             self.unused = tl.constexpr(0)
 

@@ -335,6 +335,7 @@ def test_the_launchers_stub_is_built_beside_the_kernels_and_ahead_of_the_job(fil
     cc = fill.write("cc", '#!/bin/sh\necho stub >> log\nexec gcc "$@"\n')
     cc.chmod(0o755)
     fill.spawn("gcc", "-shared", "empty.c", "-o", "libcuda.so.1").finish()
+    (fill.root / "libcuda.so").symlink_to("libcuda.so.1")  # for Triton 3.5
     fill.env |= SIX | {"CC": str(cc), "TRITON_LIBCUDA_PATH": str(fill.root)}
     fill.env |= {"LD_LIBRARY_PATH": str(fill.root), "KERNELCACHE_JOBS": "6"}
     log = fill.write("log", "")

@@ -99,7 +99,7 @@ class Request:
     @property
     def op(self) -> str:
         """Most kernels are called `main`, so the file helps to tell them apart."""
-        span = self.func.span or self.func.body.span
+        span = getattr(self.func, "span", None) or getattr(self.func.body, "span", None)
         path = str(span.source_name.name) if span else ""
         stem = os.path.basename(path).removesuffix(".py")
         return f"{stem}.{self.symbol}" if stem.isidentifier() else self.symbol
