@@ -22,7 +22,7 @@ from kernelcache._inputs.python import memo
 HIDDEN_VARIABLE = "int(os.environb[bytes.fromhex('4b4e4f42')])"
 
 
-def in_fork(strand, number, script, *, cached):
+def in_fork(strand, number, script, *, cached, calls_first=False):
     """Its result, and whether a memo served."""
     reader, writer = os.pipe()
     if not (child := os.fork()):
@@ -30,7 +30,6 @@ def in_fork(strand, number, script, *, cached):
             os.environ["KNOB"], files.STARTED, served = str(number), time.time_ns(), []
             for name in strand.modules:
                 module = importlib.import_module(name)
-            exec(script, {})
             recall = memo.recall
             memo.recall = lambda *args: served.append(found := recall(*args)) or found
 
@@ -38,7 +37,11 @@ def in_fork(strand, number, script, *, cached):
                 return repr(module.get())
 
             build.__qualname__ = strand.name
-            result = (kernelcache.jit_cache(build) if cached else build)()
+            build = kernelcache.jit_cache(build) if cached else build
+            for _ in range(2 * calls_first):
+                build()
+            exec(script, {})
+            result = build()
             os.write(writer, pickle.dumps((result, any(served))))
         except BaseException:
             sys.excepthook(*sys.exc_info())
@@ -55,7 +58,7 @@ def main():
         importlib.import_module(f"kernelcache.{name}")  # once, for all forks
     sys.path.insert(0, os.getcwd())
     sys.dont_write_bytecode, dealer = True, Dealer(1)
-    stale, no_memo = [], []
+    stale, no_memo, in_memory = [], [], []
     table = dict(list((routes.HOLDERS | routes.ENCODERS).items())[:: int(sys.argv[1])])
     for index, (name, route) in enumerate(table.items()):
         strand = Strand(f"strand{index}", dealer)
@@ -76,6 +79,10 @@ def main():
                 != in_fork(strand, *change, cached=False)[0]
             ):
                 stale.append(name)
+        if route.change and "reload" not in (script := strand.change(dealer)[1]):
+            ours, plain = (in_fork(strand, 2, script, cached=c, calls_first=True) for c in (1, 0))
+            in_memory += [name] if ours[0] != plain[0] and name not in routes.NOT_REBINDING else []
+    stale += [f"{name}, in memory" for name in in_memory]
     probe.report({"routes": len(table), "stale": stale, "no memo": no_memo})
 
 

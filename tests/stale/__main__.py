@@ -1,4 +1,4 @@
-"""Looks for stale kernels: runs generated CuTe programs with and without the cache, on the CPU.
+"""Looks for stale kernels: runs generated programs with and without the cache, on the CPU.
 
     python tests/stale --seed 1 --programs 100
 
@@ -28,7 +28,7 @@ class Trial:
     def __init__(self, base, program, servers, is_fresh):
         base.mkdir()
         self.project, self.program = Project(base), program
-        self.plain, self.cached = servers
+        self.plain, self.cached = servers[program.has_dsl]
         self.is_fresh = is_fresh
         self.counts = collections.Counter(programs=1, edits=len(program.steps) - 1)
 
@@ -44,22 +44,25 @@ class Trial:
     def _run(self, step, *, cached):
         self._write(step)
         project, is_bare = self.project, "cache" not in self.program.way
+        arguments = step.between_calls, "again" if step.repeats else "once"
         if cached and self.is_fresh:
             run = project.run_cached if is_bare else project.run
-            return run("main.py", "cached", step.between_calls, env=step.variables, check=False)
+            return run("main.py", "cached", *arguments, env=step.variables, check=False)
         server = self.cached if cached else self.plain
         mode = "plain" if not cached else "enable" if is_bare else "cached"
         env = {"KERNELCACHE_DIR": str(project.cache), **step.variables}
-        return server.run(project.root, env, ["main.py", mode, step.between_calls])
+        return server.run(project.root, env, ["main.py", mode, *arguments])
 
     def findings(self):
-        counts, before, seen = self.counts, None, 0
+        counts, before, seen, refused = self.counts, None, 0, False
         for step in self.program.steps:
             plain, cached = (self._run(step, cached=cached) for cached in (False, True))
             events = self.project.events()
             hits = [e for e in events[seen:] if e["outcome"] == "disk_hit" and not e["trace_ms"]]
             numbers = plain.results[-1][:-1] if plain.results else None
+            was_stored = self.program.has_dsl or not (cached.warnings or refused)
             seen, before = len(events), before or numbers
+            refused |= bool(cached.warnings)
             has_hit = bool(hits) and self.program.way != "direct call"
             counts.update(
                 {
@@ -68,6 +71,8 @@ class Trial:
                     "runs with a shortcut hit": has_hit,
                     "runs served by a memo": oracle.RECALLED in cached.stderr,
                     "edits that changed the result": numbers != before,
+                    "edits before a memory hit": step.repeats,
+                    "runs with a refusal": bool(cached.warnings),
                     "harmless edits": step.is_harmless,
                     "harmless edits with a shortcut hit": step.is_harmless and has_hit,
                 }
@@ -79,7 +84,7 @@ class Trial:
             if (cached.status, cached.results) != (0, plain.results):
                 said = f"{cached.results} instead of {plain.results}"
                 yield "differences", step, said + cached.stderr[-1500:] * bool(cached.status)
-            elif step.is_harmless and cached.compiles:
+            elif step.is_harmless and cached.compiles and was_stored:
                 yield "needless compiles", step, self.project.reason()
 
 
@@ -89,6 +94,7 @@ def main():
     parser.add_argument("--programs", type=int, default=20)
     parser.add_argument("--first", type=int, default=0, help="skip the programs before this one")
     parser.add_argument("--fresh", type=int, default=40, help="use real processes for 1 in N")
+    parser.add_argument("--dsl", type=int, default=10, help="use CuTe DSL for 1 in N, 0 for none")
     parser.add_argument("--keep", type=Path, help="copy each program that fails to this folder")
     options = parser.parse_args()
     failures = ["differences", "needless compiles", "broken programs"]
@@ -98,10 +104,15 @@ def main():
         env = Project(work).env
         os.environ.clear()
         os.environ.update(env)
-        forks.warm_up(work)
-        servers = forks.Server(cached=False), forks.Server(cached=True)
+        servers = {False: forks.servers(has_dsl=False)}  # while this process is small
+        if options.dsl:
+            forks.warm_up(work)
+            servers[True] = forks.servers(has_dsl=True)
         dealer = Dealer(options.seed)
-        programs = [Program(dealer) for _ in range(options.programs)]
+        programs = [
+            Program(dealer, bool(options.dsl) and index % options.dsl == 0)
+            for index in range(options.programs)
+        ]
         for index, program in list(enumerate(programs))[options.first :]:
             base = work / str(index)
             trial = Trial(base, program, servers, (index + 1) % options.fresh == 0)

@@ -1,8 +1,10 @@
-"""Runs programs in forks of a process that has imported CuTe DSL, which saves seconds a run."""
+"""Runs programs in forks of a process that has made their imports, which saves seconds a run."""
 
 import gc
+import importlib
 import multiprocessing
 import os
+import pkgutil
 import runpy
 import signal
 import sys
@@ -35,23 +37,43 @@ def warm_up(folder):
             os.dup2(loud, 2)
 
 
-def _load_cache():
-    """Only what does not depend on the program: our modules, and digests of the DSL."""
-    from kernelcache._adapters.cute import bare, key_parts, monkeypatches, state  # noqa: F401
-    from kernelcache._functions import decorator  # noqa: F401
+# What a miss imports, and what the routes do.
+_OURS = ("_engine", "_functions", "_host", "_inputs", "_model", "_store.local")
+_THEIRS = (
+    "numpy.random probe argparse decimal fractions inspect logging subprocess tempfile sqlite3"
+)
 
+
+def _load_cache(has_dsl):
+    """Only what does not depend on the program: our modules, and digests of the DSL."""
+    for name in _OURS:
+        package = importlib.import_module(f"kernelcache.{name}")
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            if not any(word in module.name for word in ("workers", "site", "sinks.torch")):
+                importlib.import_module(module.name)
     oracle.install()
-    key_parts()
-    monkeypatches.found()
+    if has_dsl:
+        from kernelcache._adapters import cute
+        from kernelcache._adapters.cute import bare, state  # noqa: F401
+
+        cute.key_parts()
+        cute.patches()
+
+
+def servers(*, has_dsl):
+    for name in _THEIRS.split():
+        importlib.import_module(name)
+    return Server(False, has_dsl), Server(True, has_dsl)
 
 
 class Server:
     """One that is not `cached` never imports kernelcache."""
 
-    def __init__(self, *, cached):
+    def __init__(self, cached, has_dsl):
         self._pipe, theirs = multiprocessing.Pipe()
         context = multiprocessing.get_context("fork")
-        context.Process(target=_serve, args=(theirs, self._pipe, cached), daemon=True).start()
+        arguments = theirs, self._pipe, cached, has_dsl
+        context.Process(target=_serve, args=arguments, daemon=True).start()
         theirs.close()
 
     def run(self, folder, env, args):
@@ -59,11 +81,11 @@ class Server:
         return Run(*self._pipe.recv())
 
 
-def _serve(pipe, other_end, cached):
+def _serve(pipe, other_end, cached, has_dsl):
     other_end.close()
     if cached:
-        _load_cache()
-    else:  # the DSL's own file cache would answer for direct calls
+        _load_cache(has_dsl)
+    elif has_dsl:  # the DSL's own file cache would answer for direct calls
         sys.modules["cutlass"].cutlass_dsl.CuTeDSL._get_dsl().envar.no_cache = True
     gc.freeze()
     while True:

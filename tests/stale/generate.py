@@ -24,6 +24,8 @@ class Step(NamedTuple):
     variables: dict[str, str]
     between_calls: str
     is_harmless: bool = False
+    # Whether the first call is repeated after `between_calls`, when it would hit in memory.
+    repeats: bool = False
     folder: str = "project"
 
 
@@ -33,11 +35,14 @@ class Dealer(random.Random):
     def __init__(self, seed):
         super().__init__(seed)
         self._decks = {}
+        # Whether the program that is being dealt may import CuTe DSL.
+        self.has_dsl = True
 
     def deal(self, *tables):
-        deck = self._decks.setdefault(tuple(map(id, tables)), [])
+        deck = self._decks.setdefault((self.has_dsl, *map(id, tables)), [])
         if not deck:
-            deck += [item for table in tables for item in table.items()]
+            items = [item for table in tables for item in table.items()]
+            deck += [item for item in items if self.has_dsl or "cutlass" not in str(item)]
             self.shuffle(deck)
         return deck.pop()
 
@@ -53,20 +58,22 @@ class Strand:
         self.is_namespace = dealer.random() < 0.2
         is_hidden = dealer.random() < 0.025
         tables = [routes.HIDDEN] if is_hidden else [routes.HOLDERS, routes.ENCODERS]
-        tables = [routes.OBSERVED] if not is_hidden and dealer.random() < 0.3 else tables
+        if not is_hidden and dealer.random() < 0.4:
+            tables = [routes.OBSERVED, routes.ASKED]
         self.layers = [dealer.deal(*tables)]
         self.layers += [dealer.deal(routes.HOLDERS) for _ in range(dealer.choice((0, 0, 1, 1, 2)))]
         # One for each layer but the first, and one for the module that the kernel imports.
         self.imports = [
             dealer.deal(routes.HIDDEN_IMPORTS)
-            if dealer.random() < 0.012
+            if dealer.random() < 0.006
             else dealer.deal(routes.IMPORTS, routes.LOCAL_IMPORTS)
             for _ in self.layers
         ]
         self.modules = [f"{name}.layer{index}" for index in range(len(self.layers) + 1)]
         self.source = dealer.deal(routes.SOURCES)
         # A module that reads a file when a call imports it would leave no shortcut to check.
-        is_preloaded = dealer.random() < (0.9 if "file" in self.source[0] else 0.4)
+        has_effects = "file" in self.source[0] or self.layers[0][0] in routes.ASKED
+        is_preloaded = dealer.random() < (0.9 if has_effects else 0.4)
         self.preloaded = [dealer.choice(self.modules[:-1]), self.modules[0]] * is_preloaded
 
     def __str__(self):
@@ -114,15 +121,23 @@ class Strand:
         script += f"open({self.modules[0]}.__file__, 'a').write('def get(): return 8')\n"
         return "reload", f"{script}importlib.reload({self.modules[0]})"
 
+    def is_seen_in_memory(self):
+        """Whether a memory hit can see a change in any of its layers."""
+        names = {name for name, _ in self.layers}
+        is_followed = all(name not in routes.HIDDEN_IMPORTS for name, _ in self.imports)
+        return is_followed and names.isdisjoint(routes.NOT_REBINDING)
+
 
 class Program:
-    def __init__(self, dealer):
-        self.way, self._way = dealer.deal(routes.WAYS)
+    def __init__(self, dealer, has_dsl=True):
+        self.has_dsl = dealer.has_dsl = has_dsl
+        self.way, self._way = dealer.deal(routes.WAYS if has_dsl else routes.PLAIN_WAYS)
         self.strands = [Strand(f"strand{index}", dealer) for index in range(STRANDS)]
         self.steps = [self._step("first run")]
         for strand in self.strands:
             name, script = strand.change(dealer)
-            self.steps.append(self._step(f"{strand.name}: {name} between calls", script))
+            step = self._step(f"{strand.name}: {name} between calls", script)
+            self.steps.append(step._replace(repeats=not has_dsl and strand.is_seen_in_memory()))
         self.steps.append(self._harmless(dealer))
         for strand in dealer.sample(self.strands, STRANDS):
             strand.number = 5 - strand.number
@@ -132,7 +147,7 @@ class Program:
     def _step(self, edit, between_calls="pass"):
         strands = self.strands
         preloaded = [module for strand in strands for module in strand.preloaded]
-        kernels = routes.KERNELS.format(
+        kernels = (routes.KERNELS if self.has_dsl else routes.PLAIN_KERNELS).format(
             imports="\n".join(f"import {strand.modules[-1]}" for strand in strands),
             values=f"({', '.join(f'float({strand.modules[-1]}.get())' for strand in strands)})",
         )
@@ -153,7 +168,8 @@ class Program:
         return Step(edit, files, variables, between_calls)
 
     def _harmless(self, dealer):
-        step = self._step("comments, a new file and a move")
+        # With no IR to hit, a second call may miss once more if the first has imported modules.
+        step = self._step("comments, a new file and a move", "pass" if self.has_dsl else "")
         files = {
             path: "# A comment.\n" + "\n" * dealer.randrange(9) + text
             for path, text in step.files.items()

@@ -316,13 +316,72 @@ OBSERVED = _routes({
         ("gen.py", "print(open('~.txt').read())")),
 })  # fmt: skip
 
+
+def _asked(tell, read, setup=""):
+    return f"{setup}\n{tell}", read, tell
+
+
+# These tell the number to the interpreter or a library, and ask for it during the call.
+ASKED = _routes({
+    "recursion limit": _asked("sys.setrecursionlimit(5000 + $)", "sys.getrecursionlimit() - 5000"),
+    "question by its own name": _asked(
+        "sys.setrecursionlimit(5000 + $)", "f() - 5000", "from sys import getrecursionlimit as f"),
+    "question in a table": _asked(
+        "sys.setrecursionlimit(5000 + $)", "T[0]() - 5000", "T = [sys.getrecursionlimit]"),
+    "question of a module in a variable": _asked(
+        "sys.setrecursionlimit(5000 + $)", "(lambda m: m.getrecursionlimit())(sys) - 5000"),
+    "question by getattr": _asked(
+        "sys.setrecursionlimit(5000 + $)", "getattr(sys, N)() - 5000", "N = 'getrecursionlimit'"),
+    "time zone": _asked("os.environ['TZ'] = 'ABC-%d' % $; time.tzset()", "time.localtime(0)[3]"),
+    "decimal context": _asked("decimal.getcontext().prec = $", "len(str(decimal.Decimal(1) / 3))"),
+    "temporary folder": _asked(
+        "tempfile.tempdir = '/tmp' + '/.' * $", "len(tempfile.gettempdir())"),
+    "search path": _asked("sys.path += ['~'] * $", "sys.path.count('~')"),
+    "printing of arrays": _asked(
+        "numpy.set_printoptions(precision=$)", "len(str(A))", "A = numpy.ones(1) / 3"),
+    "NumPy's buffer": _asked("numpy.setbufsize(1024 * $)", "numpy.getbufsize()"),
+    "quiet log level": _asked(
+        "logging.getLogger('~.q').setLevel(30 + $)", "logging.getLogger('~.q').level"),
+    "generator of its own": ("N = $", "random.Random(N).randrange(999)", "N = $"),
+    "NumPy's generator of its own": (
+        "N = $", "int(numpy.random.default_rng(N).integers(999))", "N = $"),
+    "doubtful line that does not run": (
+        "N = $\ndef f():\n  if N > 99:\n    return random.random()\n  return N", "f()", "N = $"),
+    "file read by NumPy": _observed("numpy.fromfile('~.txt', 'int8')[0]"),
+})  # fmt: skip
+
 # With these there can be no shortcut, which hides every other route. So they are dealt seldom.
 HIDDEN = _routes({
     "frame": ("N = $", "sys._getframe().f_globals['N']", "N = $"),
     "getmodule": ("N = $\nclass C: pass", "inspect.getmodule(C).N", "N = $"),
     "ufunc": ("f = numpy.frompyfunc((lambda k: lambda x: k)($), 1, 1)", "f(0)"),
     "pickled class": (_CLASS + "B = pickle.dumps(C())", "pickle.loads(B).k[0]", "C.k = [$]"),
+    "global generator": _asked("random.seed($)", "random.getstate()[1][1] % 999"),
+    "NumPy's global generator": _asked(
+        "numpy.random.seed($)", "int(numpy.random.get_state()[1][0])"),
+    "collector's threshold": _asked("gc.set_threshold(700 + $)", "gc.get_threshold()[0]"),
+    "name of the thread": _asked(
+        "threading.main_thread().name = str($)", "int(threading.main_thread().name)"),
+    "switch interval": _asked("sys.setswitchinterval($)", "round(sys.getswitchinterval())"),
+    "limit of a field": _asked("csv.field_size_limit(1000 + $)", "csv.field_size_limit()"),
+    "database": _asked(
+        "sqlite3.connect('~.db').execute('pragma user_version = %d' % $)",
+        "sqlite3.connect('~.db').execute('pragma user_version').fetchone()[0]"),
+    "the C library": _asked(
+        "os.putenv('C_~', str($))", "ctypes.CDLL(None).getenv(b'C_~') and ask()",
+        "def ask():\n  f = ctypes.CDLL(None).getenv; f.restype = ctypes.c_char_p\n"
+        "  return int(f(b'C_~'))"),
 })  # fmt: skip
+
+# A memory hit follows rebinding in the project's modules. These changes are something else.
+NOT_REBINDING = {
+    *OBSERVED, *ASKED, *HIDDEN,
+    "subclass list", "exception", "memo", "bounded memo", "ContextVar", "weak reference",
+    "set on a standard module", "flag on sys", "flag on sys, imported late", "dict order",
+    "function name", "class name", "virtual subclass", "event", "bytearray", "array.array", "array",
+    "ctypes", "text buffer", "dead reference", "variable", "variable named by a global",
+    "variable that is set", "builtins", "log level",
+}  # fmt: skip
 
 _LOCAL = "def below():\n  {}\n  return {}".format
 
@@ -397,6 +456,34 @@ WAYS = {
     "direct call": "from kernels import *\ndef build(n): return lambda x: kernel(dynamic(x), n)",
 }  # fmt: skip
 
+_FLOATS = "return lambda x: x.__setitem__(..., ast.literal_eval(made))"
+
+# The same with no DSL, which makes a run ten times cheaper.
+PLAIN_WAYS = {
+    "jit_cache of text": "from kernels import *\n@jit_cache\n"
+    f"def make(n): return text(n, values)\ndef build(n):\n  made = make(n)\n  {_FLOATS}",
+    "jit_cache of text, importing late": "@jit_cache\n"
+    "def make(n):\n  from kernels import text, values\n  return text(n, values)\n"
+    f"def build(n):\n  made = make(n)\n  {_FLOATS}",
+    "jit_cache of text, given a function": "from kernels import *\nmake = jit_cache(text)\n"
+    f"def build(n):\n  made = make(n, values)\n  {_FLOATS}",
+    "jit_cache of text, nested": "from kernels import *\ninner = jit_cache(text)\n"
+    f"make = jit_cache(lambda n: inner(n, values))\ndef build(n):\n  made = make(n)\n  {_FLOATS}",
+    "compile_and_cache of text": "from kernels import *\n"
+    f"def build(n):\n  made = compile_and_cache(n, lambda: text(n, values))\n  {_FLOATS}",
+}
+PLAIN_KERNELS = """\
+from probe import compiled
+{imports}
+
+def values():
+    return {values}
+
+def text(n, read):
+    compiled()
+    return repr([*read(), n])
+"""
+
 KERNELS = """\
 from host import *
 {imports}
@@ -438,7 +525,8 @@ class Kernel:
         fill(x, self.n, self.read())
 """
 
-# Its arguments: whether to use the cache, and what to do before a second call, if any.
+# Its arguments: whether to use the cache, what to do before a second call, if any, and whether the
+# first call is then made again.
 MAIN = """\
 import sys
 sys.modules.update(torch=None, jax=None)
@@ -460,6 +548,8 @@ def result(n):
 probe.report(result(1))
 if sys.argv[2]:
     exec(sys.argv[2], {{}})
+    if sys.argv[3] == "again":
+        probe.report(result(1))
     probe.report(result(2))
 assert sys.argv[1] != "plain" or "kernelcache" not in sys.modules
 """

@@ -147,7 +147,7 @@ def _follow_edits(kept: Kept, call: Call, *, at_once: bool) -> Callable[[Any], b
     """Returns the result's check for edits. After a hit it is made only if the call is repeated."""
     found = call.found
     kept.check_for_edits = found.check_for_edits if found.has_project_code else None
-    if not (found.has_project_code and (call.did_run or at_once)):
+    if not (found.has_project_code and (call.did_run or at_once or found.is_weak)):
         return None
     check = found.check_for_edits(did_run=True)
     kept.check_for_edits = lambda: check  # which lets the scan go

@@ -36,7 +36,7 @@ from kernelcache._model.fast_path import MISSING
 Check = Callable[[Any], bool]
 
 # These name things and say where they are. They are not rebound to change what code does.
-_NAMES_OF_THINGS = {"__name__", "__doc__", "__file__", "__package__", "__builtins__", "__getattr__"}
+_NAMES_OF_THINGS = {"__name__", "__file__", "__package__", "__getattr__"}
 # One expression is three times faster than a loop, but takes 20 µs a term to compile.
 _MAX_TERMS = 400
 
@@ -75,28 +75,37 @@ def _of_project(reads: list[Read]) -> Iterator[Read]:
         seen.add(id(thing))
         found: list[Any] = list(thing) if type(thing) is tuple else []
         if type(thing) is FunctionType:
-            found += [thing.__dict__, *(thing.__closure__ or ())]
+            found += [thing.__dict__, thing.__globals__, *(thing.__closure__ or ())]
         elif isinstance(thing, type):
             found.append(internals.class_dict(thing))
+        elif isinstance(thing, ModuleType):
+            found.append(vars(thing))
         for read in by_owner.get(id(thing), {}).values():
             how, _, name, values = read
             if name not in _NAMES_OF_THINGS:
                 found += values
                 is_unset = name in ("__defaults__", "__kwdefaults__") and not any(values)
-                yield from () if how == FIXED or is_unset else [read]
+                yield from () if how == FIXED or is_unset or name == "__builtins__" else [read]
         pending += [each for each in found if _is_projects(each) is not False]
 
 
 def _is_projects(thing: Any) -> bool | None:
     """None for data, which belongs to whoever holds it."""
     kind = type(thing)
-    if kind is FunctionType:
-        return internals.is_projects(thing.__globals__)
-    if issubclass(kind, (type, ModuleType)):
-        module = sys.modules.get(str(thing.__module__)) if issubclass(kind, type) else thing
-        return internals.is_projects(getattr(module, "__dict__", {}))
-    is_module = kind is dict and "__name__" in thing and "__spec__" in thing
-    return internals.is_projects(thing) if is_module else None
+    if kind is FunctionType:  # a library's wrapper takes the module of what it wraps
+        return _is_at_home(thing) or _is_projects(thing.__globals__)
+    if issubclass(kind, type):
+        return _is_at_home(thing)
+    namespace = vars(thing) if issubclass(kind, ModuleType) else thing
+    is_imported = type(namespace) is dict and namespace.get("__spec__") is not None
+    if is_imported or (type(namespace) is dict and namespace.get("__name__") == "__main__"):
+        return internals.is_projects(namespace)
+    return None
+
+
+def _is_at_home(thing: Any) -> bool:
+    module = sys.modules.get(str(thing.__module__))
+    return internals.is_projects(getattr(module, "__dict__", {}))
 
 
 def _holds(read: Read) -> bool:

@@ -24,7 +24,7 @@ from kernelcache._host import imports, target
 from kernelcache._inputs import files
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.python.guards import in_order
-from kernelcache._model.encoding import fields_of, module_name
+from kernelcache._model.encoding import module_name
 from kernelcache._model.fast_path import MISSING
 from kernelcache._model.key import digest
 
@@ -176,10 +176,6 @@ def reads_own_dict(kind: Any) -> bool:
 
 def is_data_descriptor(value: object) -> bool:
     return hasattr(type(value), "__set__") or hasattr(type(value), "__delete__")
-
-
-def count_fields(value: object) -> int:
-    return len(fields_of(value))
 
 
 def plain_value(value: object) -> object:

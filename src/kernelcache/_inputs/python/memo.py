@@ -83,6 +83,8 @@ class Found:
         self.uncacheable: str | None = None
         # Whether it reaches any code that is not installed.
         self.has_project_code = False
+        # Whether it reached a weak reference, whose object it keeps alive while it is kept.
+        self.is_weak = False
         self._check_for_edits: Callable[[Any], bool] | None = None
 
     def check_for_edits(self, *, did_run: bool = False) -> Callable[[Any], bool]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import collections
 import types
 from collections.abc import Callable
@@ -29,6 +30,8 @@ def describe(scan: Scan, value: Any, place: str) -> str:
     if scan.replace is not None and (other := scan.replace(value)) is not value:
         return scan.describe(other)
     kind = type(value)
+    if value is vars(builtins):  # `exec` puts it into a namespace. Code reads it by its names.
+        return "builtins"
     if kind in _CONTAINERS:
         return _container(scan, value, kind)
     if issubclass(kind, type):
@@ -103,10 +106,13 @@ def _instance(scan: Scan, value: Any, place: str) -> str:
     own = scan.guards.attribute(value, "__dict__") if kind.__dictoffset__ else None
     if type(own) is dict:
         scan.guards.mapping(own)
-    for name in fields.keys() - (own or ()):
-        scan.guards.attribute(value, name)
-    if hasattr(kind, "__slots__") and any(vars(c).get("__slots__") for c in kind.__mro__):
-        scan.guards.ask(internals.count_fields, value)  # an empty slot may be filled
+    slotted = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    for name, slot in (item for members in slotted for item in members.items()):
+        if type(slot) is types.MemberDescriptorType:  # an empty one may be filled
+            scan.guards.attribute(value, name)
+    if type(own) is not dict:
+        for name in fields:
+            scan.guards.attribute(value, name)
     # An instance of a built-in's subclass is a value, as its base is.
     identity = "" if base else f" {digest(place)[:8]}"
     return f"{text}({scan.pairs(fields.items(), '.{}')}){identity}"
