@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import linecache
 import os
 import threading
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ from kernelcache.adapter import (
     Inputs,
     Uncacheable,
     cause,
+    code_digest,
     current_trial,
     digest,
     encode,
@@ -26,7 +28,6 @@ from kernelcache.adapter import (
     require,
     setting,
     show,
-    source_digest,
     wrap,
 )
 
@@ -195,4 +196,5 @@ def _source(function: Any) -> str:
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None:
         raise Uncacheable("the tuned object has no source")
-    return source_digest(code.co_filename) or digest(code.co_code)
+    source = "".join(linecache.getlines(code.co_filename))
+    return code_digest(source) if source else digest(code.co_code)

@@ -4,25 +4,12 @@ from __future__ import annotations
 
 import ast
 import functools
-import re
 from typing import Any, NamedTuple
 
-from kernelcache.adapter import digest
+from kernelcache.adapter import code_digest
 
 # A name, and the attributes read from it.
 Chain = tuple[str, ...]
-
-_STRING = (
-    r"""(\"{3}(?:\\.|[^\\])*?\"{3}|'{3}(?:\\.|[^\\])*?'{3}"""
-    r"""|"(?:\\.|[^\\"\n])*"|'(?:\\.|[^\\'\n])*')"""
-)
-# A comment with a quote in it is told apart: it may be the rest of a nested f-string.
-_STRING_OR_COMMENT = re.compile(
-    _STRING + r"""|[ \t]*#[^\n"']*$|([ \t]*#[^\n]*)""", re.DOTALL | re.MULTILINE
-)
-
-_F_STRING = re.compile(r"""\b(?:[ft]r?|r[ft])["']""", re.IGNORECASE)
-_STRING_OR_EMPTY_LINE = re.compile(rf"{_STRING}|(#[^\n]*)|\n[ \t]*(?=\n)", re.DOTALL)
 
 
 class Names(NamedTuple):
@@ -40,12 +27,9 @@ def read(source: str) -> Names:
     local = {parameter.arg for parameter in parameters}
     annotations = _chains([parameter.annotation for parameter in parameters])
     body = {chain for chain in _chains(function.body) if chain[0] not in local}
-    text = source
-    if "#" in text:
-        text = _STRING_OR_COMMENT.sub(r"\1\2" if _F_STRING.search(text) else r"\1", text)
     return Names(
-        digest(_STRING_OR_EMPTY_LINE.sub(r"\1\2", text)),
-        digest(text),
+        code_digest(source),
+        code_digest(source, with_lines=True),
         tuple(sorted(body | annotations)),
         tuple(sorted(_chains([*given.defaults, *given.kw_defaults]))),
     )

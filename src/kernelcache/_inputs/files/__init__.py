@@ -160,12 +160,27 @@ _PIECE = pattern(
 )
 
 
+def code_digest(source: str | bytes, *, with_lines: bool = False) -> str:
+    """Of Python source without its comments. Blank lines count only `with_lines`."""
+    data = source.encode(errors="surrogatepass") if isinstance(source, str) else source
+    pieces = _PIECE.findall(data)
+    # From Python 3.12 on, an f-string may hold its own kind of quote. We then cut it short, and
+    # may take its rest for a comment.
+    if sys.version_info >= (3, 12) and any(
+        string.count(b"{") > string.count(b"}") and before[-2:].lower().strip(b"r")[-1:] in b"ft"
+        for before, string in pieces
+        if b"{" in string and before[-1:].isalpha()
+    ):
+        return digest(data)
+    code = b"".join([before + b"\0" if string else before for before, string in pieces])
+    lines = map(bytes.rstrip, code.splitlines())
+    kept = b"\n".join(lines if with_lines else filter(None, lines))
+    return digest(kept + b"\0".join([string for _, string in pieces if string]))
+
+
 def _hash_source(path: str) -> str:
     with open(path, "rb") as file:
-        pieces = _PIECE.findall(file.read())
-    code = b"".join([before + b"\0" if string else before for before, string in pieces])
-    lines = filter(None, map(bytes.rstrip, code.splitlines()))
-    return digest(b"\n".join(lines) + b"\0".join([string for _, string in pieces if string]))
+        return code_digest(file.read())
 
 
 def source_digest(path: str) -> str | None:
