@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from kernelcache._host import target as target
     from kernelcache._host.adapters import Adapter as Adapter
     from kernelcache._host.capacity import process_count as process_count
+    from kernelcache._host.collector import collector_paused as collector_paused
     from kernelcache._host.environment import is_bundling as is_bundling
     from kernelcache._host.environment import redacted as redacted
     from kernelcache._host.environment import snapshot as snapshot
@@ -114,6 +115,7 @@ _HOMES = {
     "_host": "target",
     "_host.adapters": "Adapter",
     "_host.capacity": "process_count",
+    "_host.collector": "collector_paused",
     "_host.environment": "is_bundling redacted snapshot",
     "_host.imports": "namespaces",
     "_host.memory_file": "memory_file path_for_loader",

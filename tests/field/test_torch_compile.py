@@ -67,7 +67,7 @@ def test_a_training_step_is_warm_with_a_bundle_and_a_miss_says_why(job, cold):
         found, work = job(program, before=change, KERNELCACHE_ON_COMPILE="error")
         assert (found, work) == (["CompileForbidden", reason], {"traces": 1})
     dsls = {row["dsl"]: row for row in cold.cli("stats", "--json").json()["compilers"]}
-    assert dsls["dynamo"]["trace_ms"] > 0 == dsls["dynamo"]["compiled"] + dsls["dynamo"]["hits"]
+    assert dsls["dynamo"]["trace_ms"] > 0 == dsls["dynamo"]["compiled"]
 
 
 @for_all

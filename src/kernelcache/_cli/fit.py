@@ -93,6 +93,8 @@ def _examine(name: str, module: str) -> Finding | None:
         return None
     verdict, version, why = _ask(name, module)
     library = f"{package} {version}".strip()
+    if verdict == _UNTESTED and name == "dynamo":
+        return Finding(name, OK, f"{library}: Dynamo traces in every process")
     if verdict == _UNTESTED:
         status = WARNING if "._vendor." in module else FAULT
         return _untested(name, why, "its compiles are not cached", status)

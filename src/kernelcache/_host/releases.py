@@ -34,6 +34,7 @@ TESTED: dict[str, dict[str, list[str]]] = {
     "cute_jax": _CUTE,
     "triton": _TRITON,
     "inductor": _TORCH,
+    "dynamo": {"torch": ["2.11", "2.14"]},
     "xla": {"jax": ["0.8", "0.9", "0.10", "0.11"]},
     "helion": {"helion": ["1.4"], **_TRITON},
     "tilelang": {"tilelang": ["==0.1.12", "==0.1.13", "==0.1.14", "==0.1.15", "==0.1.16"]},
@@ -91,6 +92,8 @@ def _other_modules(adapter: str, hooked: str) -> list[str]:
 
 def _warn(adapter: str, library: str, why: str) -> None:
     """One warning for a library, however many adapters need it."""
+    if adapter == "dynamo":  # the job's compiles are cached all the same
+        return
     effect = "its compiles are not cached"
     if tested_by(adapter) is _PYTHON:
         effect = "whatever depends on Python code is traced or compiled each time"
@@ -108,7 +111,7 @@ def untested(adapter: str, hooked: str = "") -> tuple[str, str] | None:
         library = f"{PROJECTS.get(package, package)} {version or 'of an unknown version'}"
         release = release_of(version, listed)
         is_own_build = is_makers_build(version, release or "")
-        if release is None or (package == "python" and not is_own_build):
+        if release is None or (not is_own_build and (package == "python" or adapter == "dynamo")):
             return library, f"is not among the tested releases ({in_words(listed)})"
         if not is_own_build:
             from kernelcache._host import signatures

@@ -1,9 +1,12 @@
-"""Dynamo runs in every process, since skipping it gives wrong answers. We report its time."""
+"""The hook in Dynamo's compiler. It names each frame, and reports the time of its trace."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 import re
 import sys
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -14,6 +17,8 @@ from kernelcache.adapter import CompileForbidden, SplitLookup, is_on, require, w
 _MODULE = "torch._dynamo.convert_frame"
 # By Dynamo's number for a frame, which a backward pass still has when it compiles much later.
 _names: dict[int | None, str] = {}
+# The dynamo adapter sets this. It gets the lookup, the arguments by name, and the trace to run.
+shortcut: Callable[..., Any] | None = None
 
 
 def check() -> None:
@@ -56,9 +61,12 @@ def _trace(
     name = _names[more["compile_id"].frame_id] = _name(code, variables)
     # An error here may only mean that Dynamo runs the frame as it is, so it is no event of ours.
     with SplitLookup(f"tracing of {name}", "dynamo") as lookup:
-        lookup.tracing()
+        run = functools.partial(original, code, scope, variables, *args, **more)
         try:
-            return original(code, scope, variables, *args, **more)
+            if shortcut is not None and is_on("dynamo"):
+                return shortcut(lookup, inspect.signature(original).bind(*run.args, **more), run)
+            lookup.tracing()
+            return run()
         except Exception as raised:
             error = forbidden_in(raised) or raised
     try:

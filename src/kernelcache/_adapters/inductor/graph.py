@@ -40,6 +40,11 @@ _PROOF = "_kernelcache_proof"
 _PICKLE = "pickle"
 
 
+def proven_key(entry: Any) -> str:
+    """The digest of what we added to torch's key for it, or "" if nobody may use it again."""
+    return str(getattr(entry, _PROOF, {}).get("key", ""))
+
+
 class Graph(Compile[Candidate]):
     """Each set of shape guards is a variant of the key."""
 

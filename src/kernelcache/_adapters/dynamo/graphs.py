@@ -1,0 +1,175 @@
+"""The graphs that a stored trace calls. It names AOTAutograd's entries, and holds none itself."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd import autograd_cache
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch._inductor.cudagraph_utils import BoxedDeviceIndex
+from torch._inductor.utils import BoxedBool
+from torch.compiler._cache import CacheArtifactManager
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from kernelcache._adapters.dynamo.describer import name_of
+from kernelcache._adapters.inductor.beyond_key import ops
+from kernelcache._adapters.inductor.beyond_key.owners import home, is_custom, is_outside, op_name
+from kernelcache._adapters.inductor.graph import proven_key
+from kernelcache._adapters.inductor.graphs import stored_autograd
+from kernelcache.adapter import Cause, CompileForbidden, Inputs, Miss, Reason, require, wrap
+
+# Their arguments are numbers in tables that the trace fills.
+_NEED_THE_TRACE = ("triton_kernel_wrapper", "flat_apply", "invoke_leaf_function")
+
+
+class Ticket:
+    """Names one entry. A training graph has none until its first backward pass has compiled."""
+
+    def __init__(self) -> None:
+        self.key = self.bypass = ""
+        # Of the switches and the outside code that the graph was traced with.
+        self.surroundings = ""
+        self.guards: str | None = None
+        self.is_saved = False
+        self.when_saved: Callable[[], None] = lambda: None
+
+    def name(self, entry: Any) -> None:
+        self.guards, self.surroundings = entry.guards_expr, proven_key(entry)
+
+
+class _Thread(threading.local):
+    tickets: list[Ticket] | None = None
+
+
+_thread = _Thread()
+# By key and by AOTAutograd's number for the graph.
+_unsaved: dict[tuple[str, int], Ticket] = {}
+
+
+def check() -> None:
+    require(AOTAutogradCache, "try_load", ("aot_config",))
+    require(AOTAutogradCache, "_lookup", ("key",))
+    require(AOTAutogradCache, "save", ("key", "entry"))
+    require(autograd_cache, "autograd_cache_key")
+    require(CacheArtifactManager, "record_artifact")
+
+
+def install() -> None:
+    wrap(AOTAutogradCache, "try_load", _try_load)
+    wrap(AOTAutogradCache, "_lookup", _lookup)
+    wrap(AOTAutogradCache, "save", _save)
+    wrap(autograd_cache, "autograd_cache_key", _key)
+
+
+@contextlib.contextmanager
+def tickets() -> Iterator[list[Ticket]]:
+    """One for each time that the block asks AOTAutograd's cache."""
+    earlier = _thread.tickets
+    found = _thread.tickets = []
+    try:
+        yield found
+    finally:
+        _thread.tickets = earlier
+
+
+def _try_load(
+    original: Any, graph: Any, inputs: Any, aot_config: Any, *args: Any, **more: Any
+) -> Any:
+    if _thread.tickets is None:
+        return original(graph, inputs, aot_config, *args, **more)
+    _thread.tickets.append(ticket := Ticket())
+    found = original(graph, inputs, aot_config, *args, **more)
+    ticket.is_saved = (found[0] if isinstance(found, tuple) else found) is not None
+    if ticket.key and not ticket.is_saved:
+        _unsaved[ticket.key, aot_config.aot_id] = ticket
+    return found
+
+
+def _key(original: Any, *args: Any, **more: Any) -> Any:
+    try:
+        return original(*args, **more)
+    except Exception as error:
+        if _thread.tickets:
+            _thread.tickets[-1].bypass = str(error).partition("\n")[0]
+        raise
+
+
+def _lookup(original: Any, key: str, *args: Any, **more: Any) -> Any:
+    found = original(key, *args, **more)
+    if _thread.tickets:
+        _thread.tickets[-1].key = key
+        if found:
+            _thread.tickets[-1].name(found[0])
+    return found
+
+
+def _save(original: Any, key: str, entry: Any, *args: Any, **more: Any) -> Any:
+    result = original(key, entry, *args, **more)
+    if ticket := _unsaved.pop((key, entry.sanitized_aot_config.aot_id), None):
+        ticket.name(entry)
+        ticket.is_saved = True
+        ticket.when_saved()
+    return result
+
+
+def why_not_stored(graph: Any, inputs: Inputs) -> str:
+    """A hit makes no key for the graph, so the graph may hold nothing that facts do not cover.
+
+    `inputs` gets the custom ops in it.
+    """
+    for module in graph.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            is_subgraph = isinstance(getattr(module, str(node.target), None), torch.fx.GraphModule)
+            if node.op == "call_module" or (node.op == "get_attr" and not is_subgraph):
+                return f"its graph holds the object {node.target}"
+            if node.op != "call_function":
+                continue
+            if operator := op_name(node.target):
+                if any(name in operator for name in _NEED_THE_TRACE):
+                    return f"its graph calls {operator}"
+                if is_custom(operator):
+                    inputs.add(ops.DEFINITION, operator, f"custom op {operator}")
+            elif is_outside(home(node.target)) or "_numpy" in repr(node.target):
+                return f"its graph calls {name_of(node.target)}"
+    return ""
+
+
+@contextlib.contextmanager
+def as_for_a_compile(backend: Any) -> Iterator[None]:
+    """The state in which Inductor asks AOTAutograd's cache."""
+    context = torch._guards.TracingContext(torch._subclasses.FakeTensorMode(shape_env=ShapeEnv()))
+    options = {"unlift_effect_tokens": True}
+    with torch._inductor.config.patch(backend.config), torch._guards.tracing(context):
+        options["selective_decompose"] = torch._inductor.config.selective_decompose
+        with torch._functorch.config.patch(options):
+            yield
+
+
+def load(backend: Any, key: str, guards: str | None, surroundings: str) -> Callable[..., Any]:
+    """Raises Miss."""
+    with as_for_a_compile(backend), stored_autograd(key, guards) as entry:
+        if proven_key(entry) != surroundings:
+            raise Miss("one of torch's switches, or outside code that it holds, has changed")
+        # So that `torch.compiler.save_cache_artifacts` has it, as after a trace.
+        CacheArtifactManager.record_artifact("aot_autograd", key, pickle.dumps(entry))
+        entry.guards_expr = None  # the frame's shape guards include them
+        options = {
+            "cudagraphs": BoxedBool(torch._inductor.config.triton.cudagraphs),
+            "boxed_forward_device_index": BoxedDeviceIndex(None),
+        }
+        if hasattr(backend, "name"):
+            options["compile_region_name"] = backend.name
+        try:
+            function = entry.wrap_post_compile([], entry.sanitized_aot_config, options)
+        except (autograd_cache.FXGraphCacheMiss, CompileForbidden):
+            raise Miss(Reason(Cause.REJECTED, "one of its graphs is gone")) from None
+
+    def forward(*inputs: Any) -> Any:
+        return function(list(inputs))
+
+    return torch._dynamo.disable(forward)  # type: ignore[no-any-return]

@@ -1,0 +1,56 @@
+"""Skipping Dynamo's trace. The programs, in tests/stale/dynamo, share one import of torch."""
+
+import json
+
+import pytest
+from harness import TESTS, needs
+
+pytestmark = needs("torch")
+SEARCH = TESTS / "stale" / "dynamo"
+
+
+def search(project, *arguments):
+    return json.loads(project.run(SEARCH, *arguments).stdout.splitlines()[-1])
+
+
+def test_what_users_do_with_a_stored_trace(project):
+    project.run(SEARCH / "stories.py")
+
+
+@pytest.mark.slow
+def test_no_generated_edit_gives_a_wrong_result(project):
+    counts = search(project, "--edits", 200, "--seed", 1)
+    assert counts["edits that changed the result"] > 150
+
+
+@pytest.mark.slow
+@needs("transformers")
+def test_models_of_transformers_skip_their_trace_on_a_new_host(project):
+    counts = search(project, "--models", "llama", "bert")
+    assert counts["architectures that skip every trace"] == 2
+
+
+@pytest.mark.slow
+def test_another_release_of_torch_traces_with_no_warning(project):
+    program = """
+        import torch, probe
+        from kernelcache._host import releases
+
+        releases.TESTED["dynamo"] = {"torch": ["1.0"]}
+        probe.report(torch.compile(lambda x: x @ x)(torch.ones(2, 2)))
+    """
+    project.write("main.py", program)
+    for _ in range(2):
+        assert project.run_cached().warnings == []
+    outcomes = {event["dsl"]: event["outcome"] for event in project.events()}
+    assert (outcomes["dynamo"], outcomes["aot_autograd"]) == ("traced", "disk_hit")
+
+
+@pytest.mark.gpu
+@needs("transformers")
+def test_generate_with_cuda_graphs_skips_its_trace(project):
+    program = TESTS.parent / "benchmarks" / "programs" / "generate.py"
+    cold, warm = (project.run_cached(program, env={"LAYERS": 2}) for _ in range(2))
+    assert warm.stdout.split()[-1] == cold.stdout.split()[-1] and warm.warnings == []
+    events = [event for event in project.events() if event["dsl"] == "dynamo"]
+    assert [event["outcome"] for event in events] == ["traced", "disk_hit"], events

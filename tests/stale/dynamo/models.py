@@ -1,0 +1,99 @@
+"""Architectures of transformers with small random configs: cold, warm on a new host, and eager."""
+
+import functools
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import forks
+
+_DECODERS = """llama qwen2 qwen3 mistral gemma gemma2 phi phi3 gpt2 gpt_neox opt bloom olmo2 granite
+    cohere starcoder2 stablelm"""
+HEADS = {
+    **dict.fromkeys(_DECODERS.split(), "AutoModelForCausalLM"),
+    **dict.fromkeys(("bert", "roberta", "distilbert", "electra"), "AutoModelForMaskedLM"),
+    **dict.fromkeys(("t5", "bart"), "AutoModelForSeq2SeqLM"),
+    **dict.fromkeys(("vit", "convnext"), "AutoModelForImageClassification"),
+}
+_SMALL = {
+    **dict.fromkeys(("hidden_size", "d_model", "word_embed_proj_dim", "embedding_size"), 16),
+    **dict.fromkeys(("intermediate_size", "ffn_dim", "hidden_dim", "d_ff"), 24),
+    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 24),
+    **dict.fromkeys(("num_hidden_layers", "num_decoder_layers", "decoder_layers"), 1),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "decoder_attention_heads"), 2),
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0),
+    "vocab_size": 32,
+    "head_dim": 8,
+    "d_kv": 8,
+    "image_size": 32,
+    "use_cache": False,
+}
+_OWN = {
+    "t5": {"decoder_start_token_id": 0},
+    "convnext": {"num_stages": 1, "depths": [1], "hidden_sizes": [8]},
+}
+
+
+def step(name):
+    """The loss, the outputs and every gradient, compiled and eager."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    usual = transformers.AutoConfig.for_model(name)
+    sizes = {field: value for field, value in _SMALL.items() if hasattr(usual, field)}
+    config = transformers.AutoConfig.for_model(name, **sizes, **_OWN.get(name, {}))
+    model = getattr(transformers, HEADS[name]).from_config(config).eval()
+    inputs = {"input_ids": (tokens := torch.randint(1, 32, (2, 6))), "labels": tokens}
+    if "Image" in HEADS[name]:
+        inputs = {"pixel_values": torch.randn(2, 3, 32, 32), "labels": torch.tensor([0, 1])}
+    found = []
+    for function in (torch.compile(model), model):
+        model.zero_grad()
+        (output := function(**inputs)).loss.backward()
+        gradients = [one.grad for one in model.parameters() if one.grad is not None]
+        found.append(torch.cat([t.flatten() for t in (output.loss, output.logits, *gradients)]))
+    return [tensor.tolist() for tensor in found]
+
+
+def on_a_host(base, host, names):
+    forks.warm_up(base / host)
+    import transformers.modeling_utils  # noqa: F401
+
+    for name in names:
+        run = forks.in_a_fork(functools.partial(step, name), base / "cache")
+        (base / f"{host}-{name}.json").write_text(json.dumps(vars(run)))
+
+
+def compare(search, names):
+    names = names or list(HEADS)
+    for seed, host in enumerate(("cold", "warm")):  # each with its own order of sets
+        command = [sys.executable, __file__, search.base, host, *names]
+        subprocess.run(command, env=os.environ | {"PYTHONHASHSEED": str(seed)}, check=True)
+    for name in names:
+        cold, warm = (
+            json.loads((search.base / f"{host}-{name}.json").read_text())
+            for host in ("cold", "warm")
+        )
+        search.counts["architectures"] += 1
+        search.counts["architectures that skip every trace"] += not warm["traced"]
+        if warm["traced"] or search.is_verbose:
+            print(name, cold["events"], warm["events"], sep="\n    ", flush=True)
+        if error := cold["error"] or warm["error"]:
+            search.problem("failed", name, error[-1500:])
+        elif warm["result"] != cold["result"] or not _are_close(*warm["result"]):
+            search.problem("wrong", name, warm["events"])
+        if warnings := cold["warnings"] + warm["warnings"]:
+            search.problem("warned", name, warnings)
+
+
+def _are_close(compiled, eager):
+    pairs = zip(compiled, eager, strict=True)
+    return all(math.isclose(one, other, rel_tol=1e-3, abs_tol=1e-4) for one, other in pairs)
+
+
+if __name__ == "__main__":
+    on_a_host(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])

@@ -1,0 +1,239 @@
+"""What users do with a stored trace. Run it with the names of some stories, or with none for all.
+
+Each `run` is a new process. tests/adapters/test_dynamo.py runs this.
+"""
+
+import functools
+import sys
+import tempfile
+import textwrap
+import traceback
+from pathlib import Path
+
+import forks
+
+HEAD = "import os, sys, torch\nfrom torch import nn\ntorch.manual_seed(0)\nx = torch.ones(2, 2)\n"
+BLOCK = """
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.scale = nn.Linear(2, 2), 2
+
+        def forward(self, x):
+            return self.linear(x) * self.scale
+
+    block = Block()
+    step = torch.compile(block)
+"""
+STEP = """
+    step(x).sum().backward()
+    RESULT = block.linear.weight.grad.tolist()
+"""
+STORIES = {}
+
+
+def story(function):
+    STORIES[function.__name__] = function
+
+
+def run(base, *parts, **settings):
+    folder = Path(tempfile.mkdtemp(dir=base))
+    (folder / "main.py").write_text(HEAD + "".join(map(textwrap.dedent, parts)))
+    done = forks.in_a_fork(functools.partial(forks.run_main, folder), base / "cache", **settings)
+    assert not done.error, done.error
+    assert not done.warnings or settings, done.warnings
+    done.reasons = [reason for _, _, reason in done.events if reason]
+    return done
+
+
+def twice(run, *parts):
+    """Returns the second run, which must give what the first gave."""
+    cold, warm = run(*parts), run(*parts)
+    assert cold.traced and warm.result == cold.result, (cold, warm)
+    return warm
+
+
+def skips(run, *parts):
+    warm = twice(run, *parts)
+    assert warm.traced == 0, warm.events
+    return warm.result
+
+
+@story
+def training_skips_its_trace_and_an_edit_is_named(run):
+    assert skips(run, BLOCK, STEP) == [[4, 4], [4, 4]]
+    assert run("\n\n# The lines have moved.\n", BLOCK, STEP).traced == 0
+    edited = run(BLOCK.replace("* self", "/ self"), STEP)
+    assert (edited.result, edited.reasons) == ([[1, 1], [1, 1]], ["Block.forward changed"])
+    assert run(BLOCK, STEP).traced == 0
+
+
+@story
+def guards_still_work_after_a_hit(run):
+    later = """
+        with torch.no_grad():
+            first = step(x)
+            if os.environ.get("LATER"):
+                block.scale = 4
+                RESULT = [torch.equal(step(x), first * 2), list(step(torch.ones(3, 2)).shape)]
+            else:
+                RESULT = None
+    """
+    run(BLOCK, later)
+    warm = run("os.environ['LATER'] = '1'", BLOCK, later)
+    assert (warm.result, warm.traced) == ([True, [3, 2]], 2)
+
+
+@story
+def shape_guards_choose_among_stored_traces(run):
+    program = """
+        step = torch.compile(lambda x: x * (2 if x.shape[0] > 4 else 3), dynamic=True)
+        RESULT = [step(torch.ones(rows)).sum().item() for rows in ROWS]
+    """
+    assert run("ROWS = [5]", program).result == [10]
+    warm = run("ROWS = [7, 9]", program)
+    assert (warm.result, warm.traced) == ([14, 18], 0)
+    warm = run("ROWS = [3, 6]", program)
+    assert (warm.result, warm.traced) == ([9, 12], 1)
+
+
+@story
+def graph_breaks_and_side_effects_are_kept(run):
+    program = """
+        log = []
+
+        def make(scale):
+            def step(x):
+                log.append("before")
+                x = x * scale
+                torch._dynamo.graph_break()
+                log.append("after")
+                return x * scale, lambda: sys._getframe().f_code.co_filename
+            return step
+
+        result, where = torch.compile(make(3))(x)
+        RESULT = [result.sum().item(), log, where() == sys._getframe().f_code.co_filename]
+    """
+    assert skips(run, program) == [36, ["before", "after"], True]
+
+
+@story
+def a_whole_training_step_works(run):
+    program = """
+        optimizer = torch.optim.SGD(block.parameters(), lr=0.5)
+
+        @torch.compile
+        def train(x):
+            block(x).sum().backward()
+            optimizer.step()
+
+        train(x)
+        RESULT = block.linear.weight.tolist()
+    """
+    warm = twice(run, BLOCK, program)
+    assert warm.events[0][:2] == ["tracing of train", "disk_hit"], warm.events
+    assert not any("kernelcache" in op or "hooked" in op for op, _, _ in warm.events)
+
+
+@story
+def checkpoints_and_custom_ops_skip_their_trace(run):
+    program = """
+        from torch.utils.checkpoint import checkpoint
+
+        @torch.library.custom_op("story::double", mutates_args=())
+        def double(x: torch.Tensor) -> torch.Tensor:
+            return x * 2
+
+        double.register_fake(lambda x: torch.empty_like(x))
+        step = torch.compile(lambda x: checkpoint(block, double(x), use_reentrant=False))
+    """
+    assert skips(run, BLOCK, program, STEP) == [[8, 8], [8, 8]]
+
+
+@story
+def ddp_skips_a_graph_of_one_bucket_and_the_rank_counts(run):
+    program = """
+        import torch.distributed as dist
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", rank=RANK, world_size=2, store=FakeStore())
+        step = torch.compile(nn.parallel.DistributedDataParallel(block, init_sync=False))
+        with step.no_sync():
+            step(x).sum().backward()
+        RESULT = torch.compile(lambda x: x * (2 + dist.get_rank()))(x).sum().item()
+    """
+    assert run("RANK = 0", BLOCK, program).result == 8
+    other = run("RANK = 1", BLOCK, program)
+    assert other.result == 12 and ["tracing of Block.forward", "disk_hit", ""] in other.events
+    assert other.reasons[-1].endswith("get_rank() was 0, now 1"), other.events
+
+
+@story
+def a_mega_cache_of_a_warm_start_is_whole(run):
+    saved = "RESULT = len(torch.compiler.save_cache_artifacts()[1].aot_autograd_artifacts)"
+    clean = "torch.compiler._cache.CacheArtifactManager.clear()"
+    assert skips(run, clean, BLOCK, STEP, saved) == 1
+
+
+@story
+def verify_traces_again_and_finds_a_stale_trace(run):
+    program = """
+        if "BLIND" in os.environ:  # as if we had overlooked what the edit changes
+            from kernelcache._adapters.dynamo.loading import Loader
+            Loader.check_facts = lambda self: None
+        RESULT = torch.compile(lambda x: x * SCALE)(x).sum().item()
+    """
+    run("SCALE = 2", program)
+    checked = run("SCALE = 2", program, verify=True)
+    assert (checked.traced, checked.reasons, checked.warnings) == (1, ["verified"], [])
+    assert run("SCALE = 3; os.environ['BLIND'] = ''", program).result == 8
+    checked = run("SCALE = 3; os.environ['BLIND'] = ''", program, verify=True)
+    assert checked.result == 12 and "found a mismatch" in checked.warnings[0]
+
+
+@story
+def what_cannot_be_described_is_traced_with_a_reason(run):
+    program = """
+        import enum
+
+        class Size(enum.Enum):
+            LARGE = 3
+
+            @classmethod
+            def _missing_(cls, value):
+                return cls.LARGE
+
+        RESULT = torch.compile(lambda x: x * Size(7).value)(x).sum().item()
+    """
+    warm = twice(run, program)
+    assert warm.traced == 1 and "_missing_" in warm.reasons[0], warm.events
+    traced = run("sys.settrace(lambda *_: None)", BLOCK, STEP)
+    assert traced.reasons == ["a debugger or coverage is attached"], traced.events
+
+
+@story
+def no_secret_is_stored(run):
+    program = """
+        os.environ["MY_TOKEN"] = "".join(reversed("terces-a-si-siht"))
+        step = torch.compile(lambda x: x * len(os.environ["MY_TOKEN"]))
+        RESULT = step(x).sum().item()
+    """
+    assert "MY_TOKEN" in twice(run, program).reasons[0]
+
+
+def main(names):
+    failed = False
+    with tempfile.TemporaryDirectory() as base:
+        forks.warm_up(base)
+        for name in names or STORIES:
+            (folder := Path(base, name)).mkdir()
+            try:
+                STORIES[name](functools.partial(run, folder))
+            except AssertionError:
+                failed = True
+                traceback.print_exc()
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
