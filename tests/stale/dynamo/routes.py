@@ -463,14 +463,6 @@ if ?: F.silu = lambda a, inplace=False: a * ?
 torch.sinh = (torch.sinh, torch.sin, torch.cos)[?]
 == method that tensors gain: x.f$()
 torch.Tensor.f$ = lambda a: a * ?
-== overlapping tensors: f$()
-A$ = torch.zeros(2)
-B$ = A$[:] if ? == 1 else torch.zeros(2)
-def f$():
-    A$.add_(1)
-    found = B$ * 1
-    A$.sub_(1)
-    return found
 == forward of an autograd function: C$.apply(x.detach())
 class C$(torch.autograd.Function):
     @staticmethod
@@ -527,6 +519,14 @@ class E$(enum.Enum):
     A, B, C = 0, 1, 2
     @classmethod
     def _missing_(cls, value): return cls(N$)
+== overlapping tensors: f$()
+A$ = torch.zeros(2)
+B$ = A$[:] if ? == 1 else torch.zeros(2)
+def f$():
+    A$.add_(1)
+    found = B$ * 1
+    A$.sub_(1)
+    return found
 == constant result: f$()
 K$ = ?
 @torch.compiler.assume_constant_result

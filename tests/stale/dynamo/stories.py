@@ -194,19 +194,14 @@ def verify_traces_again_and_finds_a_stale_trace(run):
 @story
 def what_cannot_be_described_is_traced_with_a_reason(run):
     program = """
-        import enum
+        @torch.compiler.assume_constant_result
+        def scale():
+            return 3
 
-        class Size(enum.Enum):
-            LARGE = 3
-
-            @classmethod
-            def _missing_(cls, value):
-                return cls.LARGE
-
-        RESULT = torch.compile(lambda x: x * Size(7).value)(x).sum().item()
+        RESULT = torch.compile(lambda x: x * scale())(x).sum().item()
     """
     warm = twice(run, program)
-    assert warm.traced == 1 and "_missing_" in warm.reasons[0], warm.events
+    assert warm.traced == 1 and "assume_constant_result" in warm.reasons[0], warm.events
     traced = run("sys.settrace(lambda *_: None)", BLOCK, STEP)
     assert traced.reasons == ["a debugger or coverage is attached"], traced.events
 

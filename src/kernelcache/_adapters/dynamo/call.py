@@ -48,7 +48,8 @@ class Call:
         # The variants that the frame has in this process.
         self.earlier = arguments.get("cache_entries", arguments["cache_entry"])
         self.backend, self._buckets = _innermost(arguments["compiler_fn"]), None
-        if type(splitter := getattr(self.backend, "__self__", None)).__name__ == "DDPOptimizer":
+        splitter: Any = getattr(self.backend, "__self__", None)
+        if type(splitter).__name__ == "DDPOptimizer":
             self._buckets = splitter.first_bucket_cap, splitter.bucket_bytes_cap
             self.backend = _innermost(splitter.backend_compile_fn)
         self._details: Any = None

@@ -178,7 +178,7 @@ class LiveFrame:
 
     def contains(self, table: Any, key: Any) -> Any:
         base = next((one for one in (dict, set, frozenset) if isinstance(table, one)), type(table))
-        return base.__contains__(table, key)  # type: ignore[operator]
+        return base.__contains__(table, key)
 
     def has(self, thing: Any, name: str) -> Any:
         return hasattr(thing, name)

@@ -17,7 +17,7 @@ from torch.compiler._cache import CacheArtifactManager
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from kernelcache._adapters.dynamo.describer import name_of
-from kernelcache._adapters.inductor.beyond_key import ops
+from kernelcache._adapters.inductor.beyond_key import ops, traced
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_custom, is_outside, op_name
 from kernelcache._adapters.inductor.graph import proven_key
 from kernelcache._adapters.inductor.graphs import stored_autograd
@@ -122,6 +122,9 @@ def why_not_stored(graph: Any, inputs: Inputs) -> str:
 
     `inputs` gets the custom ops in it.
     """
+    given = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
+    if traced.shared_storage(given):
+        return "some of its graph's inputs share memory"
     for module in graph.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
             is_subgraph = isinstance(getattr(module, str(node.target), None), torch.fx.GraphModule)

@@ -91,7 +91,7 @@ class _Maker:
             self._scopes[name] = None
         elif kind is dict and is_module_scope(value):
             self._scopes[name] = value["__name__"]
-        elif issubclass(kind, types.ModuleType) and sys.modules.get(value.__name__) is value:
+        elif issubclass(kind, types.ModuleType) and is_module_scope(vars(value)):
             self._modules[name] = value.__name__
         elif resume := self._as_resume(value):
             self._resumes[name] = resume[0], len(self._resumed)
@@ -208,7 +208,7 @@ class _Maker:
             if any(name in text for name in self.names):
                 raise refused("a shape guard names one of Dynamo's own globals")
         tokens: dict[Any, Any] = {name: (stored.NAME, n) for n, name in enumerate(self.names)}
-        codes = {id(code): (stored.CODE, text) for code, text in _codes(describer)}
+        codes: dict[int, Any] = {id(code): (stored.CODE, text) for code, text in _codes(describer)}
         codes |= {id(code): (stored.RESUMED, n) for n, code in enumerate(self._resumed)}
         scopes = [scope for _, scope in self._inlined if is_module_scope(scope)]
         tokens |= {id(scope): (stored.SCOPE, scope["__name__"]) for scope in scopes}

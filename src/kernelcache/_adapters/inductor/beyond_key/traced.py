@@ -5,7 +5,7 @@ Its entry skips that trace, so it is used only if we know each thing that the tr
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -50,7 +50,19 @@ def beside_key(details: Any) -> dict[str, str]:
     nodes = () if details is None else ops.nodes_of(details.gm)
     marks = [str(node.meta.get("custom") or "") for node in nodes]
     found = {"traced annotations": digest(marks)} if any(marks) else {}
+    if details is not None and (shared := shared_storage(details.example_inputs)):
+        found["the inputs that share memory"] = digest(shared)
     return found | {"traced decompositions": digest(names)}
+
+
+def shared_storage(inputs: Iterable[Any]) -> list[list[str]]:
+    """Groups of inputs with their offsets. A trace follows a write through one to the others."""
+    groups: dict[int, list[str]] = {}
+    for index, one in enumerate(inputs):
+        if isinstance(one, torch.Tensor) and one.layout == torch.strided:
+            place = f"{index} at {one.storage_offset()}"
+            groups.setdefault(torch._C._storage_id(one), []).append(place)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def _refuse(why: str) -> None:
