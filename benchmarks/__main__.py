@@ -6,7 +6,7 @@ from pathlib import Path
 
 failed = []
 for script in sorted(Path(__file__).parent.glob("[a-z]*.py")):
-    if script.name != "common.py":
+    if script.name not in ("common.py", "hook_time.py"):
         print(f"\n{script.name}", flush=True)
         if subprocess.run([sys.executable, script], check=False).returncode:
             failed.append(script.name)

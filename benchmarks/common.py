@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 HAS_GPU = os.path.exists("/dev/nvidiactl")
@@ -36,22 +35,6 @@ def measure(*args, **options):
     if done.returncode:
         sys.exit(f"{args} failed:\n{done.stderr[-4000:]}")
     return json.loads(done.stdout.rpartition("@result ")[2].partition("\n")[0])
-
-
-def start_hooks():
-    """As `kernelcache run` does. Returns a list of the times that this and each hook take."""
-    started = time.perf_counter()
-    from kernelcache._engine import activation
-
-    def timed(*args):
-        started, inner = time.perf_counter(), len(spent)
-        install(*args)
-        spent[inner:] = [time.perf_counter() - started]
-
-    spent, install, activation._install = [], activation._install, timed
-    activation.start()
-    spent.append(time.perf_counter() - started)
-    return spent
 
 
 def row(what, theirs, ours, unit, target=""):

@@ -1,12 +1,12 @@
 """A new process's first kernels from a warm cache, beside each library's own.
 
-Our time includes our imports and hooks, wherever in the process they fall.
+Our time includes our imports and hooks, wherever in the process they fall. The ratio is our time
+divided by the peer's.
 """
 
 import argparse
 import gc
 import importlib.util
-import os
 import runpy
 import statistics
 import sys
@@ -14,9 +14,19 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from common import PROGRAMS, heading, measure, row, start_hooks
+import hook_time
+from common import PROGRAMS, measure
 
 WAYS = ("theirs", "run", "jit_cache")
+TARGETS = {
+    "softmax": "2x",
+    "RMSNorm": "2x",
+    "GEMM": "3x",
+    "100 kernels": "0.4x",
+    "FlashAttention": "54 ms",
+    "TileLang": "1.5x",
+}
+OPTIONAL = {"FlashAttention": "flash_attn", "TileLang": "tilelang"}
 
 
 def calls(name):
@@ -54,75 +64,107 @@ def further_tilelang_kernel():
     return statistics.median(seconds[1:])
 
 
-def child(name, way):
-    hooks = start_hooks() if way == "run" else []
+def first_calls(name, way):
+    """Imports the library. Returns a function that makes the calls and returns their seconds."""
     if name == "TileLang":
-        return dict.fromkeys(("call", "all"), further_tilelang_kernel())
+        return further_tilelang_kernel
     if name == "FlashAttention":
-        import cutlass  # noqa: F401
+        import flash_attn.cute.interface  # noqa: F401
+        import torch._subclasses.fake_tensor  # noqa: F401
 
-        seconds = runpy.run_path(str(PROGRAMS / "attention.py"))["seconds"]
-        return {"call": seconds, "all": seconds + sum(hooks)}
-    build, arguments = calls(name)
-    gc.collect()  # the imports leave a full collection due, which would hit whoever allocates next
+        return lambda: runpy.run_path(str(PROGRAMS / "attention.py"))["seconds"]
+    theirs, arguments = calls(name)
+
+    def run():
+        started = time.perf_counter()
+        build = theirs
+        if way == "jit_cache":
+            from kernelcache import jit_cache
+
+            build = jit_cache(theirs.__wrapped__)
+        for each in arguments:
+            build(*each)
+        return time.perf_counter() - started
+
+    return run
+
+
+def profiled(run):
+    import cProfile
+    import io
+    import pstats
+
+    (profile := cProfile.Profile()).runcall(run)
+    stats = pstats.Stats(profile, stream=(text := io.StringIO())).strip_dirs()
+    stats.sort_stats("tottime").print_stats(20)
+    stats.sort_stats("cumtime").print_stats(60)
+    return text.getvalue()
+
+
+def child(name, way):
     started = time.perf_counter()
-    if way == "jit_cache":
-        from kernelcache import jit_cache
+    if way in ("run", "profile"):
+        hook_time.start()
+    run = first_calls(name, way)
+    hooks, importing = dict(hook_time.seconds), time.perf_counter() - started
+    gc.collect()  # the imports leave a full collection due, which would hit whoever allocates next
+    if way == "profile":
+        listed = ", ".join(f"{label} {seconds * 1e3:.1f}" for label, seconds in hooks.items())
+        return f"{name}: ms before the call: {listed}\n{profiled(run)}"
+    seconds = run()
+    return {"call": seconds, "all": seconds + sum(hooks.values()), "job": seconds + importing}
 
-        build = jit_cache(build.__wrapped__)
-    for each in arguments:
-        build(*each)
-    seconds = time.perf_counter() - started
-    return {"call": seconds, "all": seconds + sum(hooks)}
 
-
-def compare(name, repeat, work):
+def compare(name, options, work):
     folders = ("KERNELCACHE_DIR", "QUACK_CACHE_DIR", "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR")
     folders += ("TILELANG_CACHE_DIR",)
-    ways = WAYS[:2] if name in ("FlashAttention", "TileLang") else WAYS
+    ways = WAYS[:2] if name in OPTIONAL else WAYS
 
     def run(way):
-        variables = {folder: f"{work}/{name}/{way}/{folder}" for folder in folders}
+        home = f"{work}/{name}/{way.replace('profile', 'run')}"
+        variables = {folder: f"{home}/{folder}" for folder in folders}
         variables["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"] = 1
-        variables["CUDA_HOME"] = os.environ.get("CUDA_HOME", "/usr/local/cuda")
         return measure(__file__, "--child", name, way, **variables)
 
     with ThreadPoolExecutor(len(ways)) as pool:
         list(pool.map(run, ways))
-    rounds = [{way: run(way) for way in ways} for _ in range(repeat)]
+    rounds = [{way: run(way) for way in ways} for _ in range(options.repeat)]
 
-    def median(way, part):
-        return statistics.median(results[way][part] for results in rounds)
+    def line(what, way, part, target=""):
+        theirs, ours = (
+            statistics.median(results[one][part] for results in rounds) * 1e3
+            for one in ("theirs", way)
+        )
+        return (
+            f"{f'{name}, {what}':52}{theirs:10.1f} {ours:10.1f} ms {ours / theirs:6.2f}x  {target}"
+        )
 
-    theirs = median("theirs", "all")
     if name == "TileLang":
-        return [("TileLang, each further kernel", theirs, median("run", "call"))]
+        return [line("each further kernel", "run", "call", TARGETS[name])]
     return [
-        (f"{name}, under run, the call alone", theirs, median("run", "call")),
-        *((f"{name}, {way}, with our imports", theirs, median(way, "all")) for way in ways[1:]),
+        line("under run, the call alone", "run", "call"),
+        *(line(f"{way}, with our imports", way, "all", TARGETS[name]) for way in ways[1:]),
+        line("run, with the libraries' imports", "run", "job"),
+        *([run("profile")] if options.profile else []),
     ]
 
 
 def main():
-    names = ["softmax", "RMSNorm", "GEMM", "100 kernels"]
-    names += ["FlashAttention"] * bool(importlib.util.find_spec("flash_attn"))
-    names += ["TileLang"] * bool(importlib.util.find_spec("tilelang"))
+    names = [name for name in TARGETS if importlib.util.find_spec(OPTIONAL.get(name, "quack"))]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=names, help=f"some of {', '.join(names)}")
     parser.add_argument("--repeat", type=int, default=5)
     parser.add_argument("--together", type=int, default=1, help="how many to measure at once")
+    parser.add_argument("--profile", action="store_true", help="show where our time goes")
     options = parser.parse_args()
-    targets = {"100 kernels": "3x", "FlashAttention": "10 ms later", "TileLang": "0.67x"}
-    heading("its own")
+    print(f"{'':52}{'its own':>10} {'ours':>10}    {'ratio':>7}  target", flush=True)
     with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor(options.together) as pool:
-        results = pool.map(lambda name: compare(name, options.repeat, work), options.names)
-        for name, rows in zip(options.names, results, strict=True):
-            for each in rows:
-                row(*each, "ms", targets.get(name, "1x"))
+        for lines in pool.map(lambda name: compare(name, options, work), options.names):
+            print(*lines, sep="\n", flush=True)
 
 
 if sys.argv[1:2] == ["--child"]:
     result = child(*sys.argv[2:])
     __import__("probe").report(result)
-else:
+elif __name__ == "__main__":
     main()

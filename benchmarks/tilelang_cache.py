@@ -10,7 +10,8 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from common import HAS_GPU, heading, measure, row, start_hooks
+import hook_time
+from common import HAS_GPU, heading, measure, row
 
 RACERS, ROUNDS = 3, 5
 
@@ -29,14 +30,14 @@ def child(backend, barrier):
         open(f"{barrier}/{os.getpid()}", "w").close()
         while len(os.listdir(barrier)) < RACERS:
             time.sleep(0.01)
-    wall, cpu = [], []
+    wall, cpu, installing = [], [], hook_time.total()
     for func in funcs:
         started = time.perf_counter(), sum(os.times()[:4])
         tilelang.compile(func, **options)
         wall.append(time.perf_counter() - started[0])
         cpu.append(sum(os.times()[:4]) - started[1])
     assert barrier or not compiles
-    probe.report({"wall": wall, "cpu": cpu, "install": sum(installing)})
+    probe.report({"wall": wall, "cpu": cpu, "install": installing})
 
 
 def compare(backend, folder):
@@ -63,7 +64,8 @@ def compare(backend, folder):
 
 
 if sys.argv[1:2] == ["--child"]:
-    installing = start_hooks() if sys.argv[3] == "ours" else []
+    if sys.argv[3] == "ours":
+        hook_time.start()
     child(sys.argv[2], sys.argv[4])
 else:
     heading("TileLang")

@@ -1,0 +1,89 @@
+"""Times all that `kernelcache run` makes a process do while it imports its libraries.
+
+That is our own imports, the import hooks, the stubs and what they install, the import timer, the
+bytecode adapter and the wrappers around torch's registrations. What we save there is left out.
+"""
+
+import collections
+import os
+import sys
+import time
+
+# By what it was spent on.
+seconds = collections.Counter()
+_now = [None, 0.0]
+
+
+def _switch(label):
+    now, (earlier, since) = time.perf_counter(), _now
+    if earlier:
+        seconds[earlier] += now - since
+    _now[:] = label, time.perf_counter()
+    return earlier
+
+
+def _as(label, function):
+    """Its time counts under that label, or not at all with None."""
+
+    def timed(*args, **kwargs):
+        earlier = _switch(label)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _switch(earlier)
+
+    return timed
+
+
+def _time(label, owner, *names):
+    for name in names:
+        setattr(owner, name, _as(label, getattr(owner, name)))
+
+
+def _time_import_hooks(imports):
+    run_hooks = imports._Loader.exec_module
+    run_library = _as(None, lambda module, execute: execute())
+
+    def exec_module(loader, module):
+        imports._hooks[loader._spec.name].insert(0, run_library)
+        _as(f"hooks of {loader._spec.name}", run_hooks)(loader, module)
+
+    imports._Loader.exec_module = exec_module
+    _time("finder", imports._Finder, "find_spec")
+
+
+def _time_registrations(hooks):
+    wrap = hooks.wrap
+
+    def timed_wrap(owner, name, wrapper):
+        def timed(original, *args, **kwargs):
+            return wrapper(_as(None, original), *args, **kwargs)
+
+        is_registration = getattr(owner, "__name__", "") == "Library"
+        wrap(owner, name, _as("torch's registrations", timed) if is_registration else wrapper)
+
+    hooks.wrap = timed_wrap
+
+
+def _start():
+    from kernelcache._adapters import bytecode
+    from kernelcache._engine import activation, hooks
+    from kernelcache._host import imports
+
+    _time_import_hooks(imports)
+    _time_registrations(hooks)
+    _time("first uses", hooks.FirstUse, "install")
+    _time("import timer", imports._Timer, "resume", "pause")
+    _time("bytecode", bytecode, "_code")
+    activation.at_startup()
+
+
+def start():
+    """As `kernelcache run` does."""
+    assert "kernelcache" not in sys.modules
+    os.environ["_KERNELCACHE_ADAPTERS"] = "[]"  # `run` has read the entry points
+    _as("start", _start)()
+
+
+def total():
+    return sum(seconds.values())
