@@ -7,6 +7,7 @@ divided by the peer's.
 import argparse
 import gc
 import importlib.util
+import os
 import runpy
 import statistics
 import sys
@@ -106,7 +107,7 @@ def child(name, way):
     if way in ("run", "profile"):
         hook_time.start()
     run = first_calls(name, way)
-    hooks, importing = dict(hook_time.seconds), time.perf_counter() - started
+    importing, hooks = time.perf_counter() - started, hook_time.so_far()
     gc.collect()  # the imports leave a full collection due, which would hit whoever allocates next
     if way == "profile":
         listed = ", ".join(f"{label} {seconds * 1e3:.1f}" for label, seconds in hooks.items())
@@ -124,6 +125,7 @@ def compare(name, options, work):
         home = f"{work}/{name}/{way.replace('profile', 'run')}"
         variables = {folder: f"{home}/{folder}" for folder in folders}
         variables["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"] = 1
+        variables["CUDA_HOME"] = os.environ.get("CUDA_HOME", "/usr/local/cuda")
         return measure(__file__, "--child", name, way, **variables)
 
     with ThreadPoolExecutor(len(ways)) as pool:

@@ -8,8 +8,8 @@ import collections
 import os
 import sys
 import time
+import timeit
 
-# By what it was spent on.
 seconds = collections.Counter()
 _now = [None, 0.0]
 
@@ -49,7 +49,6 @@ def _time_import_hooks(imports):
         _as(f"hooks of {loader._spec.name}", run_hooks)(loader, module)
 
     imports._Loader.exec_module = exec_module
-    _time("finder", imports._Finder, "find_spec")
 
 
 def _time_registrations(hooks):
@@ -73,7 +72,6 @@ def _start():
     _time_import_hooks(imports)
     _time_registrations(hooks)
     _time("first uses", hooks.FirstUse, "install")
-    _time("import timer", imports._Timer, "resume", "pause")
     _time("bytecode", bytecode, "_code")
     activation.at_startup()
 
@@ -85,5 +83,24 @@ def start():
     _as("start", _start)()
 
 
-def total():
-    return sum(seconds.values())
+def _added_to_each_import():
+    """By our finder and our timer. A clock around each call would take longer than they do."""
+    finder = sys.modules["kernelcache._host.imports"]._finder
+    timed = sys.modules["_frozen_importlib"]._ModuleLockManager
+
+    def locking(manager):
+        with manager("no such module"):
+            pass
+
+    with timed("an outer import"):
+        ours = timeit.timeit(
+            lambda: (finder.find_spec("no such module"), locking(timed)), number=999
+        )
+        return (ours - timeit.timeit(lambda: locking(timed.__base__), number=999)) / 999
+
+
+def so_far():
+    """Seconds, by what they were spent on."""
+    if not seconds:
+        return {}
+    return {**seconds, "finder and timer": len(sys.modules) * _added_to_each_import()}

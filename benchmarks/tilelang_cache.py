@@ -30,7 +30,7 @@ def child(backend, barrier):
         open(f"{barrier}/{os.getpid()}", "w").close()
         while len(os.listdir(barrier)) < RACERS:
             time.sleep(0.01)
-    wall, cpu, installing = [], [], hook_time.total()
+    wall, cpu, installing = [], [], sum(hook_time.so_far().values())
     for func in funcs:
         started = time.perf_counter(), sum(os.times()[:4])
         tilelang.compile(func, **options)
