@@ -92,11 +92,13 @@ def _added_to_each_import():
         with manager("no such module"):
             pass
 
+    def ours():
+        finder.find_spec("no such module")
+        locking(timed)
+
     with timed("an outer import"):
-        ours = timeit.timeit(
-            lambda: (finder.find_spec("no such module"), locking(timed)), number=999
-        )
-        return (ours - timeit.timeit(lambda: locking(timed.__base__), number=999)) / 999
+        usual = timeit.timeit(lambda: locking(timed.__base__), number=1000)
+        return (timeit.timeit(ours, number=1000) - usual) / 1000
 
 
 def so_far():
