@@ -29,7 +29,8 @@ def _count(owner, name, kind, is_compile=False):
     home = inspect.unwrap(original).__globals__
     code = counted.__code__.replace(co_filename=home["__file__"])
     counting = types.FunctionType(code, home, closure=counted.__closure__)
-    setattr(owner, name, functools.update_wrapper(counting, original))
+    functools.update_wrapper(counting, original)._kernelcache_hook = original
+    setattr(owner, name, staticmethod(counting) if inspect.ismethod(original) else counting)
 
 
 sys.addaudithook(lambda event, args: event == "graph_probe.counted" and _note(*args))

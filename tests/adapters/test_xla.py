@@ -25,6 +25,7 @@ MAIN = """
     def step(x):
         return (x @ x).astype("float32"), x[0, 0] * int(sys.argv[1])
 
+    compile._kernelcache_hook = compile.__wrapped__ = original  # so that it is no input
     compiler.backend_compile_and_load = compile
     product, number = jax.jit(step)(numpy.ones((256, 256), "float16"))
     probe.report([numpy.asarray(product)[0, 0].item(), numpy.asarray(number).item(), found])

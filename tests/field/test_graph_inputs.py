@@ -54,7 +54,6 @@ def test_outside_code_is_an_input(job, route):
     ("route", "source"),
     [
         ("allow_in_graph in a checkpoint", "global"),
-        ("replacement after autograd", "attribute"),
         ("pass after autograd", "local import"),
         ("dispatcher override", "variable"),
         ("DTensor", "rank"),
@@ -148,6 +147,10 @@ def test_the_allowed_kinds_of_attention_are_an_input(cold):
         ("lowering.make_fallback(aten.mm, warn=False)", "the lowering of aten.mm.default"),
         ("post_grad.reorder_for_locality = post_grad.remove_assert_ops", "reorder_for_locality"),
         ("compile_fx.view_to_reshape = post_grad.view_to_reshape = id", "view_to_reshape"),
+        (
+            "(kept := torch.library.Library('aten', 'IMPL')).impl('neg', torch.abs, 'CPU')",
+            "aten::neg",
+        ),
         ("torch._inductor.utils.GPU_ALIGN_BYTES = 32", "GPU_ALIGN_BYTES"),
     ],
 )

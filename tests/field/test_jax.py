@@ -1,8 +1,10 @@
 """JAX on the CPU."""
 
+import importlib.util
 import os
 import sys
 
+import pytest
 import servers
 from field_harness import cold, for_all, only, pytest_generate_tests, warm  # noqa: F401
 
@@ -119,6 +121,7 @@ def together(backend, module, devices, options, *more):
     client.wait_at_barrier("tuning", 60_000)
     return original(backend, module, devices, options, *more)
 
+together._kernelcache_hook = together.__wrapped__ = original  # so that it is no input
 compiler.backend_compile_and_load = together
 total = jax.jit(lambda x: x.sum(), out_shardings=whole)(x)
 probe.report([int(total.addressable_data(0))])
@@ -189,3 +192,39 @@ def test_a_bundle_from_a_host_with_a_warm_folder_is_whole(cold):
     assert cold.cli("run", "--bundle", "job.kcb", *job).compiles == 1
     host = {"KERNELCACHE_DIR": cold.base / "new", "KERNELCACHE_READ_ONLY": cold.root / "job.kcb"}
     cold.check(cold.job(**host), [222], 0)
+
+
+# Each makes the program compute another function than the sine.
+PATCH = """
+from jax._src import compiler
+original = compiler.backend_compile_and_load
+def patched(backend, module, *more):
+    text = module.operation.get_asm().replace("stablehlo.sine", "stablehlo." + FUNCTION)
+    return original(backend, type(module).parse(text, module.context), *more)
+compiler.backend_compile_and_load = patched
+"""
+PASS = """
+import jax.extend.xla
+from jax._src.lib import xla_client
+def transform(proto):
+    text = xla_client._xla.HloModule.from_serialized_hlo_module_proto(proto).to_string()
+    edited = text.replace(" sine(", f" {FUNCTION}(")
+    return xla_client._xla.hlo_module_from_text(edited).as_serialized_hlo_module_proto()
+jax.extend.xla.register_hlo_module_transformation(transform, name="mine", platforms="cpu")
+"""
+SINE = """
+import jax, numpy
+probe.report([round(float(jax.jit(jax.numpy.sin)(numpy.float32(0))))])
+"""
+
+
+@for_all
+@only("xla")
+@pytest.mark.parametrize("code", [PATCH, PASS], ids=["monkeypatch", "pass"])
+def test_outside_code_after_jaxs_key_is_an_input(cold, code):
+    jax = importlib.util.find_spec("jax").submodule_search_locations[0]
+    if code is PASS and not os.path.exists(f"{jax}/extend/xla.py"):
+        pytest.skip("this JAX takes no passes")
+    cold.check(cold.job(SINE), [0], 1)
+    for function, result, compiles in [("cosine", 1, 1), ("negate", 0, 1), ("cosine", 1, 0)]:
+        cold.check(cold.job(f"FUNCTION = {function!r}{code}{SINE}"), [result], compiles)

@@ -308,7 +308,7 @@ def test_a_stale_library_in_torchs_folder_is_not_adopted(cold, change):
 @only("inductor")
 def test_max_autotunes_timings_outlast_an_edit(job):
     program = """
-        torch._inductor.config.freezing = True
+        torch._inductor.config.freezing = torch._inductor.config.cpp.vec_isa_ok = True
         layer = torch.nn.Linear(32, 32)
         with torch.no_grad():
             step = torch.compile(lambda x: (layer(x),) * ROWS, mode="max-autotune")
@@ -317,6 +317,22 @@ def test_max_autotunes_timings_outlast_an_edit(job):
     assert job(program, before="ROWS = 1")[1]["benchmarks"] > 0
     edited = job(program, before="ROWS = 2")
     assert (edited[0], edited[1]["graphs"], "benchmarks" in edited[1]) == (2, 1, False)
+
+
+@only("inductor")
+def test_the_timings_of_candidates_are_kept(job):
+    program = """
+        class Choice:
+            layout = torch._inductor.ir.FixedLayout(torch.device("cpu"), torch.float32, [1])
+            def __init__(self, name): self.hash_key = lambda: name
+
+        choices, cache = [Choice("a"), Choice("b")], torch._inductor.codecache.PersistentCache()
+        torch._inductor.config.max_autotune = True
+        timed = lambda given: {one: ROWS + index for index, one in enumerate(given)}
+        report([list(cache.lookup(choices, "mm", "2x2", one).values()) for one in (None, timed)])
+    """
+    assert job(program, before="ROWS = 1")[0] == [[], [1, 2]]
+    assert job(program, before="ROWS = 7")[0] == [[1, 2], [1, 2]]
 
 
 @only("inductor")

@@ -53,6 +53,7 @@ class Launcher:
 
 
 def bench(self, launcher, *args, **kwargs):
+    graph_probe.counts["benchmarks"] += 1
     return 1.0 + abs(launcher() - int(os.environ["FASTEST"]))
 
 

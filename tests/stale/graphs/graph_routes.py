@@ -12,6 +12,7 @@ from torch._inductor import compile_fx, config, decomposition, graph, lowering, 
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.fx_passes import joint_graph, post_grad
 
+config.cpp.vec_isa_ok, config.cpp_cache_precompile_headers = True, False
 aten = torch.ops.aten
 addmm = lowering.lowerings[aten.addmm.default]
 
@@ -192,8 +193,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 join_group(RANK)
 mesh = init_device_mesh("cpu", (8,))
 whole = DTensor.from_local(torch.arange(8.0)[:, None], mesh, [Replicate()])
+one = torch.ones(1, 1)
 """,
-        "forward(lambda x: x.redistribute(mesh, [Shard(0)]).to_local(), whole)",
+        "forward(lambda x: x.redistribute(mesh, [Shard(0)]).to_local() @ one, whole)",
         is_traced=True,
     ),
 }

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 import weakref
 from types import ModuleType
 from typing import Any
@@ -20,8 +21,8 @@ _PARTS = {
     "torch._inductor.compile_fx": ["graphs", "cpp", "timings", "winners", "idle"],
     "torch._inductor.fx_passes.pad_mm": ["padding"],
 }
-# The functions that each library has given to the dispatcher, by operator and dispatch key. The
-# dispatcher does not give them back, and they may come long before the first compile.
+# By library, operator and dispatch key: each function that the dispatcher was given, and whether
+# torch did that. The dispatcher does not give them back, and they come before the first compile.
 registered: weakref.WeakKeyDictionary[Any, dict[tuple[str, str], Any]] = weakref.WeakKeyDictionary()
 ever_registered: set[tuple[str, str]] = set()
 
@@ -69,5 +70,9 @@ def _note(library: Any, op: str, key: str, function: Any) -> None:
     # A custom op's kernels refer to their library, which would then never be freed.
     if library.ns in ("aten", "prims", "_") or library.kind == "IMPL":
         place = op, key or library.dispatch_key or "CompositeImplicitAutograd"
-        registered.setdefault(library, {})[place] = function
+        caller: Any = sys._getframe()
+        while str(caller.f_globals.get("__name__")).startswith(("kernelcache.", "torch.library")):
+            caller = caller.f_back
+        is_by_torch = str(caller.f_globals.get("__name__")).startswith("torch.")
+        registered.setdefault(library, {})[place] = function, is_by_torch
         ever_registered.add(place)

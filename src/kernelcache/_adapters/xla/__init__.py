@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from kernelcache._adapters.xla import serialised
+from kernelcache._adapters.xla import outside, serialised
 from kernelcache._adapters.xla.executable import Executable
 from kernelcache.adapter import is_on, require, setting, wrap
 
@@ -32,6 +32,7 @@ def install(compiler: ModuleType) -> None:
     wrap(compiler, "compile_or_get_cached", _compile)
     wrap(compiler, "_cache_read", _read)
     serialised.install()
+    outside.install()
 
 
 def _compile(

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from kernelcache._adapters.xla import names, serialised, toolchain
+from kernelcache._adapters.xla import names, outside, serialised, toolchain
 from kernelcache._adapters.xla.fusions import FOLDER_OPTION, Fusions
 from kernelcache._adapters.xla.ranks import Vote
 from kernelcache.adapter import (
@@ -51,6 +51,7 @@ class Executable(Compile[Any]):
         self._vote = Vote(module, processes) if len(processes) > 1 else None
         self._jax_key, self._started, self._serialised = "", 0.0, b""
         self._compiled: Any = None
+        self._read = Inputs()
 
     def key(self, inputs: Inputs) -> None:
         options, config = self._options, _compiler().config
@@ -72,6 +73,7 @@ class Executable(Compile[Any]):
             key = cache.get_cache_key(self._module, self._devices, options, self._backend)
         inputs.value("traced program", key.encode())
         inputs.value("traced names", names.with_names(self._module).encode())
+        outside.add(inputs)
         toolchain.add(inputs, self._backend, options)
 
     def describe(self) -> Mapping[str, str]:
@@ -109,6 +111,7 @@ class Executable(Compile[Any]):
     def build(self, out: Output, inputs: Inputs) -> None:
         try:
             if out.is_wanted:
+                inputs.include(self._read)
                 out.add(_EXECUTABLE, self._compiled.serialize())
                 out.meta["seconds"] = int(time.monotonic() - self._started)
                 out.meta["compile"] = self._vote.decision if self._vote else ""
@@ -127,7 +130,7 @@ class Executable(Compile[Any]):
 
     def _from_users_folder(self, ask_jax: Callable[[], Found]) -> Found | None:
         """JAX's key misses inputs, so this is used as it would be without us, and never stored."""
-        if settings().recompile or is_bundling():
+        if settings().recompile or is_bundling() or outside.has_passes():
             return None
         found = ask_jax()
         if found[0] is None or (self._vote and not self._vote.all_have("JAX's own")):
@@ -144,6 +147,7 @@ class Executable(Compile[Any]):
         """Every rank stores its own, since each may have a folder of its own."""
         if self._started:
             self._compiled = executable
+            self.cleanup.close()
             self.lookup.put(self)
 
     def _fill_users_folder(self, seconds: int) -> None:
@@ -158,6 +162,7 @@ class Executable(Compile[Any]):
     def _begin_compile(self) -> Found:
         self.compiling()
         self._started, options = time.monotonic(), self._options
+        self.cleanup.enter_context(outside.running(self._read))
         # Processes that tune together must not know different results beforehand.
         if self._backend.platform == "gpu" and not settings().disable and not self._vote:
             debug = options.executable_build_options.debug_options

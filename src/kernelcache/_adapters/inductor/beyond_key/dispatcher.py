@@ -37,7 +37,7 @@ def of_op(name: str) -> list[tuple[str, str]]:
 
 
 def kernels() -> dict[str, Any]:
-    """By place. Some of the functions are torch's own."""
+    """By place."""
     found: dict[tuple[str, str], Any] = {}
     files = (getattr(one, "__dict__", {}).get("__file__") for one in list(sys.modules.values()))
     libraries = sum(str(file).endswith(".so") for file in files) + len(torch.ops.loaded_libraries)
@@ -46,7 +46,9 @@ def kernels() -> dict[str, Any]:
             found[place] = Unseen(place[1], file)
     for library, registered in list(inductor.registered.items()):
         if library.m is not None:
-            found = registered | found
+            found = {
+                at: one for at, (one, is_torchs) in registered.items() if not is_torchs
+            } | found
     return {
         f"the {key} kernel of {name}": found[name, key]
         for name, key in sorted(found)

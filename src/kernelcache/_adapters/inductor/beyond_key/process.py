@@ -82,8 +82,9 @@ def _look() -> tuple[dict[str, list[Any]], dict[str, str]]:
     kernels = dispatcher.kernels()
     unseen = {name: one for name, one in kernels.items() if isinstance(one, dispatcher.Unseen)}
     code |= held.in_objects(options | kernels) | {name: [one] for name, one in unseen.items()}
-    # An option may hold one of torch's own functions.
+    # What the user has put there may be one of torch's own functions.
     states |= {f"option {name}": references.outline(value) for name, value in options.items()}
+    states |= {name: references.outline(kernel) for name, kernel in kernels.items()}
     states |= ranks.for_options(changed)
     return code, states | {name: _scanned(each) for name, each in code.items()}
 

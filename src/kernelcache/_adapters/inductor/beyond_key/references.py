@@ -134,10 +134,15 @@ def outline(value: Any, depth: int = 2) -> str:
     is_pattern = any(base.__name__ == "PatternExpr" for base in kind.__mro__)
     if is_pattern or op_name(value) or kind in (str, int, float, bool, type(None), torch.dtype):
         return _ADDRESS.sub("", repr(value))
+    is_named = kind is types.BuiltinFunctionType or issubclass(kind, type)
     name = value.__code__.co_name if kind is types.FunctionType else kind.__name__
+    name = value.__name__ if is_named else name
     where = home(value)
     if not depth or is_outside(where) or issubclass(kind, type) or not is_entered(value, where):
         return str(name)
     # A table in it may be a memo.
-    parts = [one for _, one in items(value) if not issubclass(type(one), dict | list)]
+    held = items(value)
+    parts = [
+        one for key, one in held if key == "keywords" or not issubclass(type(one), dict | list)
+    ]
     return f"{name}({', '.join(outline(one, depth - 1) for one in parts)})"

@@ -14,6 +14,7 @@ from torch._inductor.decomposition import select_decomp_table
 
 from kernelcache._adapters.inductor.beyond_key import held, ops
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_custom, is_outside, op_name
+from kernelcache._adapters.inductor.beyond_key.references import outline
 from kernelcache.adapter import Uncacheable, digest
 
 _PLAIN_INPUTS = (int, float, bool, type(None), torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -46,7 +47,7 @@ def beside_key(details: Any) -> dict[str, str]:
     """Plain data that shapes the trace, and that torch's key lacks."""
     table = select_decomp_table() if details is None else details.aot_config.decompositions or {}
     own = [(op, rule) for op, rule in table.items() if not is_custom(op_name(op))]
-    names = sorted(f"{op} {getattr(rule, '__qualname__', '')}" for op, rule in own)
+    names = sorted(f"{op} {getattr(rule, '__qualname__', 0) or outline(rule)}" for op, rule in own)
     nodes = () if details is None else ops.nodes_of(details.gm)
     marks = [str(node.meta.get("custom") or "") for node in nodes]
     found = {"traced annotations": digest(marks)} if any(marks) else {}
