@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from kernelcache._functions.shortcut import name_of as name_of
     from kernelcache._functions.unchanged import Tracer as Tracer
     from kernelcache._functions.unchanged import shortcut as shortcut
+    from kernelcache._host import debuggers as debuggers
     from kernelcache._host import target as target
     from kernelcache._host.adapters import Adapter as Adapter
     from kernelcache._host.capacity import process_count as process_count
@@ -112,7 +113,7 @@ _HOMES = {
     "_functions.library_cache": "LibraryCache",
     "_functions.shortcut": "name_of",
     "_functions.unchanged": "Tracer shortcut",
-    "_host": "target",
+    "_host": "debuggers target",
     "_host.adapters": "Adapter",
     "_host.capacity": "process_count",
     "_host.collector": "collector_paused",

@@ -263,3 +263,10 @@ graph_probe.report(forward(step))
     ranks(code, "a", "b")
     assert ranks(code, "a", "b") == [[4, {}]] * 2
     assert ranks(code, "b", "a") == [[4, {"traces": 1, "graphs": 1}]] * 2
+
+
+@only("inductor")
+def test_with_a_debugger_outside_code_still_runs(job):
+    route, attach = "pass after autograd", "sys.settrace(lambda *_: None)"
+    job(route, "literal", 3)
+    assert job(route, "literal", 3, before=attach) == (3, {"traces": 1, "graphs": 1})

@@ -205,11 +205,11 @@ compiler.backend_compile_and_load = patched
 """
 PASS = """
 import jax.extend.xla
-from jax._src.lib import xla_client
+from jax._src.lib import hlo
 def transform(proto):
-    text = xla_client._xla.HloModule.from_serialized_hlo_module_proto(proto).to_string()
+    text = hlo.HloModule.from_serialized_hlo_module_proto(proto).to_string()
     edited = text.replace(" sine(", f" {FUNCTION}(")
-    return xla_client._xla.hlo_module_from_text(edited).as_serialized_hlo_module_proto()
+    return hlo.hlo_module_from_text(edited).as_serialized_hlo_module_proto()
 jax.extend.xla.register_hlo_module_transformation(transform, name="mine", platforms="cpu")
 """
 SINE = """

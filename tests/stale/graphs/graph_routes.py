@@ -194,6 +194,7 @@ join_group(RANK)
 mesh = init_device_mesh("cpu", (8,))
 whole = DTensor.from_local(torch.arange(8.0)[:, None], mesh, [Replicate()])
 one = torch.ones(1, 1)
+lowering.lowerings[aten.clone.default] = lowering.fallback_handler(aten.clone.default)  # no C++
 """,
         "forward(lambda x: x.redistribute(mesh, [Shard(0)]).to_local() @ one, whole)",
         is_traced=True,

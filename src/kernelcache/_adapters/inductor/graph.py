@@ -25,6 +25,7 @@ from kernelcache.adapter import (
     SplitLookup,
     Uncacheable,
     cause,
+    debuggers,
     has_several_ranks,
     is_bundling,
     settings,
@@ -85,6 +86,8 @@ class Graph(Compile[Candidate]):
         guards, sizes = artifact.meta["guards"], artifact.meta["sizes"]
         if guards and not self._holds(guards):
             raise Miss(f"dynamic sizes were {sizes}, now {self._sizes}, which need other code")
+        if self._is_watched():
+            raise Miss("a debugger or coverage is attached, and the compile runs outside code")
         if self.is_autograd and settings().verify:
             self._to_verify = artifact, artifact.meta["graphs"]
             raise Miss("KERNELCACHE_VERIFY is set")
@@ -123,10 +126,15 @@ class Graph(Compile[Candidate]):
             self.cache._write_to_local_cache(self.torch_key, ours[1])
         return ours
 
+    def _is_watched(self) -> bool:
+        may_work = self.is_autograd or settings().on_compile != "error"
+        return self.sources.has_outside_code and may_work and debuggers.attached()
+
     def usable(self, theirs: Iterator[Any], *, is_remote: bool) -> Iterator[Any]:
         """A candidate of torch's starts with its object. The rest differs between releases."""
         is_given = is_remote or self.torch_key in mega_cache.keys
-        if not settings().recompile and not (self.is_autograd and settings().verify):
+        must_work = settings().recompile or (self.is_autograd and settings().verify)
+        if not must_work and not self._is_watched():
             yield from (one for one in theirs if self._is_usable(one[0], is_given))
 
     def _is_usable(self, entry: Any, is_given: bool) -> bool:

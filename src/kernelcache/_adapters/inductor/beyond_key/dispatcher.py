@@ -46,9 +46,8 @@ def kernels() -> dict[str, Any]:
             found[place] = Unseen(place[1], file)
     for library, registered in list(inductor.registered.items()):
         if library.m is not None:
-            found = {
-                at: one for at, (one, is_torchs) in registered.items() if not is_torchs
-            } | found
+            given = {place: one for place, (one, is_torchs) in registered.items() if not is_torchs}
+            found = given | found
     return {
         f"the {key} kernel of {name}": found[name, key]
         for name, key in sorted(found)

@@ -141,8 +141,6 @@ def outline(value: Any, depth: int = 2) -> str:
     if not depth or is_outside(where) or issubclass(kind, type) or not is_entered(value, where):
         return str(name)
     # A table in it may be a memo.
-    held = items(value)
-    parts = [
-        one for key, one in held if key == "keywords" or not issubclass(type(one), dict | list)
-    ]
+    is_partial = kind is functools.partial
+    parts = [one for _, one in items(value) if is_partial or not issubclass(type(one), dict | list)]
     return f"{name}({', '.join(outline(one, depth - 1) for one in parts)})"

@@ -43,8 +43,8 @@ class Sources:
         self.is_autograd, self._outer, self._compilers = compilers is not None, outer, compilers
         # The digest of our key, and why nothing may be stored under it, if there is a reason.
         self.digest = self.doubt = ""
-        # Whether only torch's own code takes part.
-        self.is_plain = False
+        # Whether all in it is torch's own, and whether the compile may run outside code.
+        self.is_plain = self.has_outside_code = False
         # torch's keys for the graphs that a trace has led to.
         self.graph_keys: list[str] = []
         self._process: Process | None = None
@@ -79,6 +79,9 @@ class Sources:
             self.note_graph(details.gm)
         code = self._code or (self._process and self._process.code)
         self.is_plain = not (shapes or self._ops or code)
+        # A trace runs its custom ops' fakes and formulas, and Inductor only their rules.
+        rules = any(map(process.filed_under, self._ops))
+        self.has_outside_code = bool(code or (self._ops if self.is_autograd else rules))
         self.doubt = process.unreadable_in(parts) or self._doubt_of_ops()
         if self.doubt and not self.is_autograd:
             warn_once(self.doubt, f"torch.compile's graphs are not stored: {self.doubt}.")

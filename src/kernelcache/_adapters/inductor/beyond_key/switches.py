@@ -31,7 +31,7 @@ NO_INPUTS = {
     r"|nested_int|constant_bool_symnode|obj_in_tls|cudnn_batch_norm_reserve_space_size)",
     "the modes count as outside code": r"_get_(dispatch_mode|dispatch_stack_at|function_stack_at)",
     "it only warns, logs or counts": r"_get_(backcompat_.*|warnAlways|cpp_backtrace|thread_name"
-    r"|DTensor_sharding_propagator_cache_stats)",
+    r"|DTensor_sharding_propagator_cache_stats)|vitals_enabled",
     "it follows from torch's build": r"_is_\w+_available|_is_xnnpack_enabled"
     r"|_get_(all_dtypes|blas_default_backend)",
     "it counts for graphs with C++ kernels": r"get_num_(interop_)?threads|_get_cpu_capability",
@@ -64,7 +64,7 @@ _NO_OPTIONS = re.compile(
 )
 VARIABLES = (
     *("TORCHINDUCTOR_", "INDUCTOR_", "PYTORCH_REORDER_", "PYTORCH_SINK_", "FX_PATCH_"),
-    *("_SPLITTER_", "TORCH_COMPILE_BACKEND"),
+    *("_SPLITTER_", "TORCH_COMPILE_BACKEND", "TENSORIFY_", "TORCH_AUTOTUNE_"),
 )
 NO_VARIABLES = re.compile(r"CACHE|REDIS|_DIR$|THREADS|WORKER|POOL|LOG|PREFETCH|PATTERN_MATCH_DEBUG")
 
