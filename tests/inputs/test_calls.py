@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 
+from cute_programs import HOST
 from harness import TESTS, needs
 
 _MODULES = {*sys.stdlib_module_names, "numpy", "torch", "jax"}
@@ -34,7 +35,7 @@ def check(project, cases, *preloaded):
         if forbids is None:
             is_right &= warm[:2] == [cold[0], 0]
         else:
-            is_right &= warm[1] == 1 and forbids in cold[2]
+            is_right &= (warm[1] == 1 or forbids in warm[2]) and forbids in cold[2]
         wrong += [] if is_right else [f"{title}: {cold} {warm} {changed} {plain}"]
     assert not wrong, "\n".join(wrong) + run.stderr[-3000:] * ("failed" in str(wrong))
 
@@ -82,6 +83,11 @@ STANDARD = {
         "ThreadPoolExecutor().submit(lambda: sys.getrecursionlimit()).result()",
         "from concurrent.futures import ThreadPoolExecutor"),
     "question in a module not yet imported": limit("", source=LOCAL("import asks", "asks.get()")),
+    "question as an argument": case(
+        "", "os.environ['LOGNAME'] = 'other'",
+        source="import getpass\nGIVEN = [getpass.getuser]\ndef value(f): return f()"),
+    "attribute of a standard class": case(
+        "string.Template.delimiter", "string.Template.delimiter = '%'"),
     "affinity": case("len(os.sched_getaffinity(0))"),
     "working folder": case("os.getcwd()[-3:]", SUB),
     "Path.cwd": case("pathlib.Path().cwd().name", SUB),
@@ -234,6 +240,9 @@ TORCH = {
     "a dtype by its name": case("f('half')", setup="def f(n): return getattr(torch, n)"),
     "global generator": case("torch.rand(1)", *SEEDS, forbids="torch.rand"),
     "a random method": case("torch.empty(1).normal_()", *SEEDS, forbids="normal_"),
+    "a random method by getattr": case(
+        "getattr(torch.empty(1), 'uniform_')()", *SEEDS, forbids="uniform_"),
+    "printing": case("str(torch.ones(1) / 3)", "torch.set_printoptions(precision=2)"),
     "dropout": case("torch.nn.functional.dropout(torch.ones(40))", *SEEDS, forbids="dropout"),
     "rank": ranked("dist.get_rank()"),
     "the world's rank": ranked("dist.group.WORLD.rank()"),
@@ -252,6 +261,35 @@ def test_torch(project):
     project.write("late.py", "import torch\ndef get(): return torch.finfo().bits")
     fake = "torch.testing._internal.distributed.fake_pg"
     check(project, TORCH, "torch", fake, "safetensors.torch")
+
+
+TRACED = """
+import numpy, random, sys
+from host import *
+
+@cute.jit
+def kernel(x: cute.Tensor, draws: cutlass.Constexpr):
+    if x.shape[0] > 0:  # the DSL makes a function of this branch
+        if cutlass.const_expr(draws):
+            x[0] = random.random()
+        else:
+            x[0] = float(sys.getrecursionlimit())
+
+def value():
+    cute.compile(kernel, vector(), {}, options=FFI)(x := numpy.zeros(1, "float32"))
+    return x
+"""
+
+
+@needs("cutlass", "tvm_ffi")
+def test_code_that_the_dsl_has_rewritten(project):
+    project.write("host.py", f"import sys\nsys.modules.update(torch=None, jax=None)\n{HOST}")
+    cases = {
+        "question": limit("", source=TRACED.format(False)),
+        "global generator": drawn("", source=TRACED.format(True)),
+    }
+    project.env["PYTHONPATH"] += f":{project.root}"
+    check(project, cases, "host")
 
 
 X64 = "jax.config.update('jax_enable_x64', True)"

@@ -24,15 +24,16 @@ def in_fork(name, change, *, cached=True):
         try:
             files.STARTED, reasons = time.time_ns(), []
             exec(change, {"os": os, "sys": sys})
-            value = importlib.import_module(name).value
+            module = importlib.import_module(name)
+            value, given = module.value, getattr(module, "GIVEN", ())
             kernelcache.subscribe(lambda event: reasons.append(event.reason))
 
-            def build():
-                return repr(value())
+            def build(*given):
+                return repr(value(*given))
 
             build.__qualname__ = name
             build = kernelcache.jit_cache(build) if cached else build
-            found = [build(), build.cache_info().misses if cached else 1, "".join(reasons)]
+            found = [build(*given), build.cache_info().misses if cached else 1, "".join(reasons)]
             os.write(writer, json.dumps(found).encode())
         except BaseException:
             sys.excepthook(*sys.exc_info())

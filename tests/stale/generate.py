@@ -173,7 +173,8 @@ class Program:
         files = {
             path: "# A comment.\n" + "\n" * dealer.randrange(9) + text
             for path, text in step.files.items()
-            if path.endswith(".py") and dealer.random() < 0.5
+            # A child's script counts by all its content.
+            if path.endswith(".py") and dealer.random() < 0.5 and "gen.py" not in path
         }
         files["unused.py"] = "N = 1\n"
         return step._replace(files=step.files | files, is_harmless=True, folder="moved")

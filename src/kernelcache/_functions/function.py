@@ -7,7 +7,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernelcache._engine.frame import Frame
 from kernelcache._engine.memory import Slot
@@ -20,6 +20,9 @@ from kernelcache._inputs.python import Recipe
 from kernelcache._model.encoding import Encoder
 from kernelcache._model.errors import Unencodable
 from kernelcache._model.fast_path import Kept, Totals
+
+if TYPE_CHECKING:
+    from kernelcache._inputs.python.edits import Checks
 
 _Parameter = inspect.Parameter
 # Whether the fast path may repeat a result, or the test that must hold for that.
@@ -112,8 +115,8 @@ class Function:
             identity = (target.chosen, values if arguments.problem else arguments.identity())
             earlier, held = kept.get(identity), (values, arguments.roots)
             make_check = earlier.check_for_edits if earlier else None
-            is_unedited = make_check() if make_check else None
-            is_edited = is_unedited is not None and not is_unedited(args)
+            checks = make_check() if make_check else None
+            is_edited = checks is not None and not checks.whole(args)
             check = is_edited or frame.parent is not None or bool(recipe.callers)
             with Slot(frame, kept, identity, call.state, check=check, held=held) as slot:
                 if (found := slot.recall()) is not None:
@@ -122,14 +125,15 @@ class Function:
                     missed = None if tell is None else lambda name: tell(name, args, kwargs)
                     result = slot.remember(call.result(missed))
                 if (found is None or is_edited) and (now := kept.get(identity)) is not None:
-                    is_unedited = _follow_edits(now, call, at_once=is_edited)
+                    checks = _follow_edits(now, call, at_once=is_edited)
         if earlier is not None and (is_edited or earlier.result is not result):
             self._memory.repeats.clear()
         is_heard = dispatch.wants_memory_hits(frame.settings)
         is_plain = not (recipe.callers or is_heard or modes.is_compile_only())
         if not (is_plain and (now := kept.get(identity))):
             return modes.for_caller(result), False
-        return modes.for_caller(result), now.check_for_edits is None or is_unedited or False
+        repeat = now.check_for_edits is None or (checks is not None and checks.for_fast_path())
+        return modes.for_caller(result), repeat
 
     def request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Data from which another process can make this call. Raises Unencodable."""
@@ -143,7 +147,7 @@ class Function:
         return {**places.place_of(self._function, is_ours), **encoded}
 
 
-def _follow_edits(kept: Kept, call: Call, *, at_once: bool) -> Callable[[Any], bool] | None:
+def _follow_edits(kept: Kept, call: Call, *, at_once: bool) -> Checks | None:
     """Returns the result's check for edits. After a hit it is made only if the call is repeated."""
     found = call.found
     kept.check_for_edits = found.check_for_edits if found.has_project_code else None

@@ -24,7 +24,7 @@ from kernelcache._inputs.inputs import Inputs
 from kernelcache._inputs.kinds import LINK, PATHS, PLACE
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.python import Packages, Recipe, outline
-from kernelcache._inputs.python.internals import opaque_package_of
+from kernelcache._inputs.python.internals import is_inert, opaque_package_of
 from kernelcache._inputs.python.kept import Scans
 from kernelcache._inputs.python.memo import Found
 from kernelcache._model.encoding import reference
@@ -76,7 +76,7 @@ class Call(Compile[Any]):
     ) -> None:
         self.frame, self.recipe, self.arguments = frame, recipe, arguments
         self.family, self.run, self.is_foreign = family, run, is_foreign
-        owners = [opaque_package_of(root) for root in arguments.roots]
+        owners = [opaque_package_of(root) if is_inert(root) else None for root in arguments.roots]
         own = [root for root, owner in zip(arguments.roots, owners, strict=True) if owner is None]
         packages = tuple(sorted(set(filter(None, owners))))
         self._subject: tuple[object, ...] = (packages, *own)

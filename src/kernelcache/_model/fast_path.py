@@ -20,6 +20,35 @@ careful: ContextVar[bool] = ContextVar("careful", default=False)
 on_change: list[Callable[[], None]] = []
 
 
+class CodeWatch:
+    """Once there is an audit hook, reading a function's `__code__` calls it, which takes 0.2 µs.
+
+    So from then on the hook reports assignments, and the fast path leaves out those reads.
+    """
+
+    ATTRIBUTES = ("__code__", "__defaults__", "__kwdefaults__")
+
+    def __init__(self) -> None:
+        self.is_on = False
+        # The ids of the functions that a memory hit depends on.
+        self.functions: set[int] = set()
+
+    def turn_on(self) -> None:
+        self.is_on = True
+        self._tell()
+
+    def assigned(self, owner: object, *_: object) -> None:
+        if id(owner) in self.functions:
+            self._tell()
+
+    def _tell(self) -> None:
+        for forget in on_change:
+            forget()
+
+
+code_watch = CodeWatch()
+
+
 class Totals:
     """The running counts of one function in this process. A miss is a real compile."""
 
@@ -47,4 +76,4 @@ class Kept:
         self.result, self.held, self.dsl, self.entry = result, held, dsl, entry
         self.state, self.manifest, self.recompiled = state, manifest, recompiled
         # Gives the quick test that the project has rebound nothing, if the call reaches its code.
-        self.check_for_edits: Callable[[], Callable[[Any], bool]] | None = None
+        self.check_for_edits: Callable[[], Any] | None = None

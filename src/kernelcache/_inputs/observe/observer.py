@@ -18,6 +18,7 @@ from kernelcache._inputs.kinds import EXISTS, FILE, FOLDER, PATHS
 from kernelcache._inputs.manifest import Manifest, on_report
 from kernelcache._inputs.observe import children, libraries, observations, paths, watchers
 from kernelcache._inputs.observe.observations import Observation, ScannedCode, active, memo_reads
+from kernelcache._model.fast_path import code_watch
 
 _audited = paths.AUDITED | libraries.AUDITED | watchers.AUDITED | children.AUDITED
 # Events that come before any frame exists, as when a Python child opens its script.
@@ -81,6 +82,8 @@ def _end(observation: Observation) -> None:
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     # Taking the frame is an event itself, so the name is looked at first.
+    if event == "object.__setattr__":
+        code_watch.assigned(*args)
     if not active:
         return
     if event in _of_the_interpreter:
@@ -95,6 +98,7 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 def _listen() -> None:
     """An audit hook cannot be removed, so a process that only hits never gets one."""
     sys.addaudithook(_audit)
+    code_watch.turn_on()
     os.register_at_fork(after_in_child=lambda: globals().update(_guard=threading.RLock()))
 
 

@@ -13,7 +13,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelcache._inputs.python import internals
 from kernelcache._inputs.python.guards import (
@@ -30,7 +30,7 @@ from kernelcache._inputs.python.guards import (
     Read,
     in_order,
 )
-from kernelcache._model.fast_path import MISSING
+from kernelcache._model.fast_path import MISSING, code_watch
 
 # It takes and ignores the call's arguments, so that it can stand among the tests of those.
 Check = Callable[[Any], bool]
@@ -41,7 +41,15 @@ _NAMES_OF_THINGS = {"__name__", "__file__", "__package__", "__getattr__"}
 _MAX_TERMS = 400
 
 
-def check_for(all_guards: Iterable[Guards], *, did_run: bool) -> Check:
+class Checks(NamedTuple):
+    whole: Check
+    without_code: Check
+
+    def for_fast_path(self) -> Check:
+        return self.without_code if code_watch.is_on else self.whole
+
+
+def check_for(all_guards: Iterable[Guards], *, did_run: bool) -> Checks:
     """With `did_run`, it leaves out what the call itself has changed, such as a table of timings.
 
     Otherwise two calls could go on making each other's results stale.
@@ -54,7 +62,10 @@ def check_for(all_guards: Iterable[Guards], *, did_run: bool) -> Check:
         elif how == ITEM and all(value is None or value is MISSING for value in values):
             reads.append((how, owner, name, (owner.get(name, MISSING),)))  # set on first use
     is_small = sum(len(values) for *_, values in reads) <= _MAX_TERMS
-    return _compiled(reads) if is_small else _looped(reads)
+    of_code = [read for read in reads if read[0] == ATTRIBUTE and read[2] in code_watch.ATTRIBUTES]
+    code_watch.functions.update(id(read[1]) for read in of_code)
+    ids, make = set(map(id, of_code)), _compiled if is_small else _looped
+    return Checks(make(reads), make([read for read in reads if id(read) not in ids]))
 
 
 def _of_project(reads: list[Read]) -> Iterator[Read]:
@@ -75,7 +86,7 @@ def _of_project(reads: list[Read]) -> Iterator[Read]:
         seen.add(id(thing))
         found: list[Any] = list(thing) if type(thing) is tuple else []
         if type(thing) is FunctionType:
-            found += [thing.__dict__, thing.__globals__, *(thing.__closure__ or ())]
+            found += [thing.__dict__ or None, thing.__globals__, *(thing.__closure__ or ())]
         elif isinstance(thing, type):
             found.append(internals.class_dict(thing))
         elif isinstance(thing, ModuleType):
@@ -83,7 +94,7 @@ def _of_project(reads: list[Read]) -> Iterator[Read]:
         for read in by_owner.get(id(thing), {}).values():
             how, _, name, values = read
             if name not in _NAMES_OF_THINGS:
-                found += values
+                found += () if how == FIXED and name == "__dict__" else values
                 is_unset = name in ("__defaults__", "__kwdefaults__") and not any(values)
                 yield from () if how == FIXED or is_unset or name == "__builtins__" else [read]
         pending += [each for each in found if _is_projects(each) is not False]

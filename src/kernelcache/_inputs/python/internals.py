@@ -84,6 +84,13 @@ def is_plain_object(value: object) -> bool:
     return value is not None and not isinstance(value, type) and not is_native(type(value))
 
 
+def is_inert(thing: Any) -> bool:
+    """Whether it is a DSL's, or a type such as `int` or a dtype. Calling those asks nothing."""
+    home = str(getattr(thing, "__module__", ""))
+    is_value_type = isinstance(thing, type) and home in ("builtins", "numpy", "jax.numpy")
+    return is_value_type or packages.opaque(home) in packages.COMPILERS
+
+
 def is_native(cls: type, *, inherited: bool = True) -> bool:
     """Whether instances may hold state that Python cannot see."""
     return any(
@@ -333,6 +340,11 @@ def _torch_modes(torch: Any) -> dict[str, object]:
         found["torch's default device"] = getattr(getattr(mode, "device", None), "type", type(mode))
     for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
         found[f"torch's autocast on {device}"] = torch.get_autocast_dtype(device)
+    printing = sys.modules["torch._tensor_str"].PRINT_OPTS
+    if printing != type(printing)():
+        found["torch's printing"] = printing
+    if torch.are_deterministic_algorithms_enabled():
+        found["torch's deterministic algorithms"] = True
     for name in ("cuda", "mkldnn"):
         precision = getattr(getattr(torch.backends, name), "matmul", None)
         if (precision := getattr(precision, "fp32_precision", "none")) not in ("none", "ieee"):

@@ -20,7 +20,7 @@ import zlib
 from collections.abc import Callable, Collection, Sequence
 from itertools import compress
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from kernelcache._host import imports, releases, target
 from kernelcache._host.collector import collector_paused
@@ -32,6 +32,9 @@ from kernelcache._inputs.python.guards import EQUAL, ONCE, SAME, Guards
 from kernelcache._model.errors import Uncacheable, cause
 from kernelcache._model.fast_path import MISSING
 from kernelcache._model.key import RULES, digest
+
+if TYPE_CHECKING:
+    from kernelcache._inputs.python.edits import Checks
 
 PYTHON = "{}.{}.{}".format(*sys.version_info) + " -O" * sys.flags.optimize
 _MACHINE = os.uname().machine
@@ -85,9 +88,9 @@ class Found:
         self.has_project_code = False
         # Whether it reached a weak reference, whose object it keeps alive while it is kept.
         self.is_weak = False
-        self._check_for_edits: Callable[[Any], bool] | None = None
+        self._check_for_edits: Checks | None = None
 
-    def check_for_edits(self, *, did_run: bool = False) -> Callable[[Any], bool]:
+    def check_for_edits(self, *, did_run: bool = False) -> Checks:
         """Whether the project's bindings are still as found here, in far less time than `hold`."""
         if self._check_for_edits is None or did_run:
             from kernelcache._inputs.python import edits

@@ -11,7 +11,7 @@ from typing import Any
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.python import bytecode, internals, known
 from kernelcache._inputs.python.bytecode import Chain, uses
-from kernelcache._inputs.python.known import Sort, Verdict
+from kernelcache._inputs.python.known import Sort, Verdict, names
 from kernelcache._inputs.python.scan import Definition, Scan
 from kernelcache._model.fast_path import MISSING
 
@@ -102,6 +102,8 @@ class Reach:
         for word in scan.names:
             if verdict := known.of_method_named(word):
                 self.methods[word] = verdict
+        for word in scan.strings & names.RANDOM_METHODS:  # for `getattr` or `methodcaller`
+            self.held.update(filter(None, [known.of_method_named(word)]))
 
     def needs_watching(self) -> bool:
         return bool(self.named or self.methods or self.modules or self.is_open)

@@ -26,7 +26,9 @@ _JAX_ARITHMETIC = """
 PURE = {
     **dict.fromkeys(_PURE_MODULES.split(), "*"),
     "builtins": "* -input -breakpoint -help",
-    "csv": "* -field_size_limit",
+    "contextvars": "* -copy_context",
+    "csv": "* -field_size_limit -get_dialect -list_dialects",
+    "logging": "* -root -getLevelName -getLevelNamesMapping -getHandlerByName -getHandlerNames",
     "statistics": "* -NormalDist",
     "inspect": "* -stack -trace -currentframe -getouterframes -getinnerframes",
     "os.path": "*",

@@ -114,6 +114,8 @@ def _from_opaque(scan: Scan, module: ModuleType, name: str, chain: Chain) -> Non
         value = scan.guards.attribute(module, chain[0])
     elif name.partition(".")[0] in settings.PACKAGES:
         settings.add_chain(scan, name.rpartition(".")[0], module, chain)
+    if isinstance(value, type) and chain[1:]:
+        _from_opaque_class(scan, name, value, chain[1:])
     if value is sys.modules:
         scan.give_up(f"it reaches {name}, and so any module")
     elif isinstance(value, ModuleType) and chain[1:]:
@@ -128,6 +130,14 @@ def _from_opaque(scan: Scan, module: ModuleType, name: str, chain: Chain) -> Non
     ):
         home, own = (scan.guards.fixed(value, part) for part in ("__module__", "__qualname__"))
         scan.note(f"code {name}", f"{home}.{own}")
+
+
+def _from_opaque_class(scan: Scan, name: str, cls: type, chain: Chain) -> None:
+    """An attribute that a program may have set on it. A DSL's adapter finds those in the DSL."""
+    if internals.opaque_package_of(cls) and not internals.is_inert(cls):
+        members = internals.class_dict(cls)
+        if may_be_monkeypatch(member := scan.guards.item(members, chain[0])):
+            from_value(scan, members, f"{name}.{chain[0]}", member, chain[1:], is_named=False)
 
 
 def may_be_monkeypatch(value: Any) -> bool:
