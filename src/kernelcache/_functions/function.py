@@ -125,7 +125,7 @@ class Function:
                     missed = None if tell is None else lambda name: tell(name, args, kwargs)
                     result = slot.remember(call.result(missed))
                 if (found is None or is_edited) and (now := kept.get(identity)) is not None:
-                    checks = _follow_edits(now, call, at_once=is_edited)
+                    checks = _follow_edits(now, call, was_edited=is_edited)
         if earlier is not None and (is_edited or earlier.result is not result):
             self._memory.repeats.clear()
         is_heard = dispatch.wants_memory_hits(frame.settings)
@@ -147,15 +147,15 @@ class Function:
         return {**places.place_of(self._function, is_ours), **encoded}
 
 
-def _follow_edits(kept: Kept, call: Call, *, at_once: bool) -> Checks | None:
-    """Returns the result's check for edits. After a hit it is made only if the call is repeated."""
-    found = call.found
+def _follow_edits(kept: Kept, call: Call, *, was_edited: bool) -> Checks | None:
+    """Gives a result its checks for edits. A first hit leaves making them to the next call."""
+    found, is_settled = call.found, call.did_run or was_edited
     kept.check_for_edits = found.check_for_edits if found.has_project_code else None
-    if not (found.has_project_code and (call.did_run or at_once or found.is_weak)):
+    if not found.has_project_code or (found.is_recalled and not is_settled):
         return None
-    check = found.check_for_edits(did_run=True)
-    kept.check_for_edits = lambda: check  # which lets the scan go
-    return check
+    checks = found.check_for_edits(did_run=is_settled)
+    kept.check_for_edits = lambda: checks  # which lets the scan go
+    return checks
 
 
 _keyed = Memory(lambda arguments: None)

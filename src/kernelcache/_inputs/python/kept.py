@@ -63,7 +63,7 @@ class Scans:
             named = {f"root {index}": root for index, root in enumerate(self._roots)}
             self._fresh = found = PythonInputs(named, self._find_dsls)
             kept.pop(self._identity, None)
-            if not found.is_weak:
+            if not found.scan.is_weak:
                 self._keep(found)
         return self._fresh
 

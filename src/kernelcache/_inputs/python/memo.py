@@ -72,6 +72,7 @@ class Dsl(Protocol):
 class Found:
     """What a scan found. It may come from the memo of an earlier process's scan."""
 
+    is_recalled = False
     digest: str
     # Scanned arguments are parts of the key, and not of the list behind its "sources".
     arguments: dict[str, str]
@@ -86,8 +87,6 @@ class Found:
         self.uncacheable: str | None = None
         # Whether it reaches any code that is not installed.
         self.has_project_code = False
-        # Whether it reached a weak reference, whose object it keeps alive while it is kept.
-        self.is_weak = False
         self._check_for_edits: Checks | None = None
 
     def check_for_edits(self, *, did_run: bool = False) -> Checks:
@@ -201,6 +200,8 @@ class _Differs(Exception):
 
 
 class _Recalled(Found):
+    is_recalled = True
+
     def __init__(
         self, memo: dict[str, Any], roots: Sequence[object], find_dsls: Callable[..., Any]
     ) -> None:

@@ -17,8 +17,9 @@ from typing import Any
 
 from kernelcache._inputs import kinds
 from kernelcache._inputs.files import packages
+from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.observe import libraries
-from kernelcache._inputs.observe.observations import Observation
+from kernelcache._inputs.observe.observations import Observation, memo_reads
 from kernelcache._inputs.python import bytecode, known
 from kernelcache._inputs.python.bytecode import uses
 from kernelcache._inputs.python.bytecode.uses import COMPUTED, CONSTANT, GLOBAL, Operand, Use
@@ -55,10 +56,9 @@ def watching(scan: Scan, observation: Observation, tracers: Collection[str] = ()
     apart = _FORKS if lines.SEES_ALL_THREADS else (*_FORKS, *_THREADS)
     has_workers = not lines.SEES_ALL_THREADS and (scan.has_pool or scan.has_queue)
     listener.is_complete = scan.names.isdisjoint(apart) and not has_workers
+    is_worth_it = listener.is_complete and judge.reach.needs_watching()
     try:
-        with (
-            lines.listening(listener) if judge.reach.needs_watching() else contextlib.nullcontext()
-        ):
+        with lines.listening(listener) if is_worth_it else contextlib.nullcontext():
             yield
     finally:
         with observation.noting():
@@ -68,13 +68,19 @@ def watching(scan: Scan, observation: Observation, tracers: Collection[str] = ()
 class _Judge:
     def __init__(self, scan: Scan, observation: Observation, tracers: Collection[str]) -> None:
         self._scan, self._observation, self._tracers = scan, observation, tracers
-        self.reach = Reach(scan)
+        self.reach = Reach(scan, tracers, scan.definitions)
         self._uses: dict[tuple[int, int], list[Use]] = defaultdict(list)
         # Chains that were not there yet when their line began, such as `numpy.random.rand`.
         self._later: dict[tuple[int, bytecode.Chain], Any] = {}
         # Code with an import whose name is used on the same line, where no frame shows it yet.
         self._importing: dict[int, Definition] = {}
+        self._import_lines: set[tuple[int, int]] = set()
         self._unseen: list[str] = []
+        self._native_calls = 0
+        # A line may run a million times. These are the verdicts that have been noted, and the uses
+        # that have been judged, each with the object that it started from.
+        self._noted: set[Verdict] = set()
+        self._judged: dict[tuple[int, int], object] = {}
 
     def choose(self, frame: FrameType) -> set[int]:
         """The lines of the frame's code on which something doubtful may be called."""
@@ -85,6 +91,7 @@ class _Judge:
             return set()
         imports = uses.imported_in(code)
         reach.variables.update(imports)
+        self._import_lines.update((id(code), line) for line in imports.values())
         chosen = set()
         for use in uses.in_code(code):
             is_imported_here = use.operand.scope == COMPUTED and use.line in imports.values()
@@ -115,7 +122,7 @@ class _Judge:
             scope, chain, _ = use.operand
             if scope == COMPUTED:
                 self._by_name(chain, use, frame, is_on_any=True)
-                if frame.f_lineno in uses.imported_in(frame.f_code).values():
+                if (id(frame.f_code), frame.f_lineno) in self._import_lines:
                     parsed = bytecode.parse(frame.f_code)
                     self._importing[id(parsed)] = Definition(parsed, frame.f_globals, {})
             elif (root := _root(use.operand, frame)) is getattr and use.arguments:
@@ -124,8 +131,11 @@ class _Judge:
                 chain[0] in self.reach.variables or is_open(root)
             ):  # what it holds was judged where the code got it
                 self._by_name(chain[1:], use, frame, is_on_any=False)
-            else:
+            elif (id(use), id(root)) not in self._judged:
+                natives = self._native_calls
                 self._chain(root, chain[1:], use, frame)
+                if natives == self._native_calls:  # whose arguments may differ next time
+                    self._judged[id(use), id(root)] = root
 
     def _chain(self, root: Any, chain: bytecode.Chain, use: Use, frame: FrameType) -> None:
         value, path, rest = follow(root, chain)
@@ -162,24 +172,30 @@ class _Judge:
                 self._note(verdict)
 
     def _note(self, verdict: Verdict, arguments: list[Any] | None = None) -> None:
-        sort, name, asks = verdict
-        is_traced = name.partition(".")[0] in self._tracers and sort is not Sort.SETTING
-        if is_traced or not self.reach.matters(verdict):
+        if verdict in self._noted or not self.reach.matters(verdict):
             return
+        sort, name, asks = verdict
+        if sort is Sort.NATIVE:
+            self._native_calls += 1
+            given = None if arguments is None else _flat(arguments)
+            if given is not None:
+                libraries.given(self._observation, given)
+                return
+        self._noted.add(verdict)
         with self._observation.noting() as found:
             if sort is Sort.QUESTION:
                 found.add(kinds.ANSWER, asks, f"the answer of {asks}")
+                for memo in self._observation.memos:  # any may ask it later, and keep the answer
+                    memo_reads.setdefault(memo, Manifest()).include(found)
             elif sort is Sort.SETTING:
                 found.untracked.append(
                     f"it calls {name}, which cannot be asked in advance; import its module "
                     "beforehand, and call it by its name"
                 )
-            elif sort is not Sort.NATIVE:
-                found.untracked.append(f"it calls {name}, which may read what we cannot see")
-            elif (given := None if arguments is None else _flat(arguments)) is None:
+            elif sort is Sort.NATIVE:
                 self._unseen.append(name)
             else:
-                libraries.given(self._observation, given)
+                found.untracked.append(f"it calls {name}, which may read what we cannot see")
 
     def finish(self, *, saw_all: bool) -> None:
         """Unless it `saw_all` the lines that ran, all that is reachable counts."""
@@ -194,16 +210,17 @@ class _Judge:
             for name, parsed in scan.unimported_code.items() if not saw_all else ():
                 if isinstance(module := sys.modules.get(name), ModuleType):
                     definitions.append(Definition(parsed, vars(module), {}))
-            late = Reach(scan, definitions, only_imports=saw_all)
+            late = Reach(scan, self._tracers, definitions, only_imports=saw_all)
             verdicts |= {*late.named, *late.in_modules.values()}
             verdicts |= set() if saw_all else {*late.methods.values()}
         for verdict in sorted(verdicts, key=lambda verdict: verdict.name):
             self._note(verdict)
         if self._unseen and not self._observation.manifest.is_declared:
-            self._observation.manifest.untracked.append(
-                f"it calls {self._unseen[0]}, native code whose arguments cannot be seen (pass "
-                "it plain variables, or name what it reads with kernelcache.depends_on)"
-            )
+            with self._observation.noting() as found:
+                found.untracked.append(
+                    f"it calls {self._unseen[0]}, native code whose arguments cannot be seen (pass "
+                    "it plain variables, or name what it reads with kernelcache.depends_on)"
+                )
 
 
 def _absent(value: object, path: str) -> Verdict:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -78,9 +78,14 @@ class Reach:
     """Nothing here is pure. If all is empty, the call need not be watched."""
 
     def __init__(
-        self, scan: Scan, definitions: list[Definition] | None = None, *, only_imports: bool = False
+        self,
+        scan: Scan,
+        tracers: Collection[str],
+        definitions: list[Definition],
+        *,
+        only_imports: bool = False,
     ) -> None:
-        self._scan = scan
+        self._scan, self._tracers = scan, tracers
         # What a line names outright.
         self.named: set[Verdict] = set()
         # What lies in a container, a default or a class, so that any line may call it.
@@ -94,13 +99,13 @@ class Reach:
         # Whether code may run that can be judged only then.
         self.is_open = any(scan.unimported.values()) or not scan.names.isdisjoint(("eval", "exec"))
         self._done: set[tuple[int, Chain]] = set()
-        for definition in scan.definitions if definitions is None else definitions:
+        for definition in definitions:
             self._add(definition, only_imports)
         classes = {id(type(thing)) for thing in scan.held.values()}
         for thing in scan.held.values():
             self._add_held(thing, has_instance=id(thing) in classes)
         for word in scan.names:
-            if verdict := known.of_method_named(word):
+            if (verdict := known.of_method_named(word)) and self.matters(verdict):
                 self.methods[word] = verdict
         for word in scan.strings & names.RANDOM_METHODS:  # for `getattr` or `methodcaller`
             self.held.update(filter(None, [known.of_method_named(word)]))
@@ -111,7 +116,12 @@ class Reach:
     def matters(self, verdict: Verdict | None) -> bool:
         if verdict is None or verdict.sort is Sort.PURE:
             return False
-        return verdict.sort is not Sort.SETTING or verdict.name not in self._scan.settings
+        if verdict.sort is Sort.SETTING:
+            return verdict.name not in self._scan.settings
+        return not self._is_traced(verdict.name)
+
+    def _is_traced(self, name: str) -> bool:
+        return name.partition(".")[0] in self._tracers
 
     def _add(self, definition: Definition, only_imports: bool) -> None:
         parsed, namespace, cells = definition
@@ -132,7 +142,7 @@ class Reach:
             name = bytecode.absolute(statement, namespace.get("__package__")) or ""
             start = name if statement.names else name.partition(".")[0]
             if name not in sys.modules and packages.opaque(name):
-                self.is_open |= not known.is_all_pure(name)
+                self.is_open |= not (known.is_all_pure(name) or self._is_traced(name))
             for chain in chains if start in sys.modules else ():
                 self._add_chain(None, sys.modules[start], ("", *chain))
 
@@ -140,14 +150,19 @@ class Reach:
         """Returns whether the same chain would add nothing in other code."""
         value, path, _ = follow(start, chain[1:])
         if value is MISSING:  # its module may make it on first use
-            self.is_open |= bool(path) and not known.is_all_pure(path.rpartition(".")[0])
+            is_free = known.is_all_pure(path.rpartition(".")[0]) or self._is_traced(path)
+            self.is_open |= bool(path) and not is_free
             return True
         is_module = is_open(value)
         verdict = None if is_module else known.of(value, path)
         if is_module or (verdict and verdict.sort is Sort.TYPE):
             codes = bytecode.nested(parsed.code) if parsed else ()
             found = [u for code in codes for u in uses.in_code(code) if u.operand.chain == chain]
-            if verdict and any(use.arguments is not None for use in found):
+            if (
+                self.matters(verdict)
+                and verdict
+                and any(use.arguments is not None for use in found)
+            ):
                 self.named.add(verdict)
             elif is_module and found and all(use.given_to in ASK_BY_NAME for use in found):
                 self.is_open = True
@@ -171,7 +186,7 @@ class Reach:
                 self.held.add(verdict)
 
     def _add_module(self, module: Any) -> None:
-        if id(module) in self.modules:
+        if id(module) in self.modules or self._is_traced(module.__name__):
             return
         scan, self.modules[id(module)] = self._scan, module
         for word, verdict in attributes_of(module, scan.names):
