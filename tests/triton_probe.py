@@ -15,6 +15,7 @@ if not os.environ.get("WITH_TORCH") and "torch" not in sys.modules:
     # Triton would spend seconds importing it, only to see that our arguments are no tensors.
     sys.modules["torch"] = types.ModuleType("torch")
     sys.modules["torch"].Tensor = type("Tensor", (), {})
+    os.environ.setdefault("KERNELCACHE_ADAPTERS", "-inductor")  # a late enable() would hook it
 
 import triton
 import triton.language as tl
