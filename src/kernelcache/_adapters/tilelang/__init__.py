@@ -20,6 +20,8 @@ _NEEDED: dict[str, dict[str, tuple[str, ...]]] = {
         _CACHE + "_memory_cache": (),
         _CACHE + "_save_so_cubin_to_disk": (),
         _CACHE + "_save_wrapper_kernel_code_to_disk": (),
+        _CACHE + "_safe_write_file": ("path", "mode", "operation"),
+        _CACHE + "_safe_write_executable": ("executable", "path", "export_kwargs"),
         _CACHE + "_tag_kernel_cache_entry": (),
     },
     "tilelang.cache.cuda_binary_cache": {"CUDABinaryCache.load": (), "CUDABinaryCache.save": ()},

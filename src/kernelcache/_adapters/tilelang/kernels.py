@@ -24,6 +24,7 @@ from kernelcache.adapter import (
 
 def install() -> None:
     wrap(KernelCache, "cached", _cached)
+    packing.install()
 
 
 def _cached(

@@ -2,23 +2,52 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from typing import Any
 
+from tilelang.cache.kernel_cache import KernelCache
 from tilelang.engine.lower import extrac_params
 from tilelang.jit.adapter.base import CachedTextSource
 
 from kernelcache._adapters.tilelang.request import Request
-from kernelcache.adapter import Artifact, Miss, Output, tolerated
+from kernelcache.adapter import Artifact, Miss, Output, setting, tolerated, wrap
 
 DEVICE, HOST = "device source", "host source"
+
+_is_packing: ContextVar[bool] = ContextVar("is_packing", default=False)
+
+
+def install() -> None:
+    """Up to 0.1.13, TileLang renames each file from a folder that may be absent or on another disk.
+
+    Nobody else reads the folder that we give it, so there it may write in place.
+    """
+    wrap(KernelCache, "_safe_write_file", _write_file)
+    wrap(KernelCache, "_safe_write_executable", _write_executable)
+
+
+def _write_file(original: Any, path: str, mode: str, operation: Any) -> None:
+    if _is_packing.get():
+        with open(path, mode) as file:
+            operation(file)
+    else:
+        original(path, mode, operation)
+
+
+def _write_executable(original: Any, executable: Any, path: str, export_kwargs: Any = None) -> None:
+    if _is_packing.get():
+        executable.export_library(path, **export_kwargs or {})
+    else:
+        original(executable, path, export_kwargs)
 
 
 def pack(request: Request, kernel: Any, out: Output) -> None:
     out.add(DEVICE, kernel.get_kernel_source(kernel_only=True).encode())
     out.add(HOST, kernel.get_host_source().encode())
-    if request.back_end.name == "cutedsl":
-        request.back_end.cache._save_wrapper_kernel_code_to_disk(kernel, str(out.folder))
-    request.back_end.cache._save_so_cubin_to_disk(kernel, str(out.folder))
+    with setting(_is_packing, True):
+        if request.back_end.name == "cutedsl":
+            request.back_end.cache._save_wrapper_kernel_code_to_disk(kernel, str(out.folder))
+        request.back_end.cache._save_so_cubin_to_disk(kernel, str(out.folder))
     with tolerated("read a TileLang kernel's shared memory, for `kernelcache show`"):
         out.meta["shared"] = {
             name.name_hint: int((function.attrs or {}).get("dyn_shared_memory_buf", 0))
