@@ -10,7 +10,7 @@ from tilelang.engine.lower import extrac_params
 from tilelang.jit.adapter.base import CachedTextSource
 
 from kernelcache._adapters.tilelang.request import Request
-from kernelcache.adapter import Artifact, Miss, Output, setting, tolerated, wrap
+from kernelcache.adapter import Artifact, Miss, Output, setting, tolerated, wrap, write_file
 
 DEVICE, HOST = "device source", "host source"
 
@@ -70,6 +70,10 @@ def unpack(request: Request, artifact: Artifact) -> Any:
     )
     if kernel is None:
         raise Miss("this TileLang cannot load a kernel that has no parameters")
+    if request.back_end.name == "tvm_ffi" and request.back_end.context is None:
+        # Up to 0.1.13, only a kernel that was just compiled can export itself.
+        name = request.back_end.cache.kernel_lib_path
+        kernel.export_library = lambda kernel_file: write_file(kernel_file, artifact[name], 0o777)
     # The files stay for as long as the kernel does, whatever becomes of the entry.
     vars(kernel.adapter)["_kernelcache_files"] = artifact
     request.back_end.cache._tag_kernel_cache_entry(kernel, artifact.header.address.digest, folder)
