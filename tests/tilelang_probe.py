@@ -54,7 +54,7 @@ def calling(source):
     @T.prim_func
     def main(A: T.Tensor((8,), "float32"), B: T.Tensor((8,), "float32")):
         with T.Kernel(1):
-            T.import_source(source)
+            T.import_source(f"{source}\n")  # TileLang 0.1.12 does not end the line
             for i in T.serial(8):
                 B[i] = T.call_extern("float32", "change", A[i])
 
