@@ -85,9 +85,9 @@ class Search:
         )
         while self.counts["edits"] < count:
             frame, routes = chance.choice(list(FRAMES)[1:]), []
-            if (draw := chance.random()) < 0.2:  # alone, since it could hide the others
+            if (draw := chance.random()) < 0.15:  # alone, since it could hide the others
                 routes = [next(others)]
-            elif draw < 0.4:
+            elif draw < 0.27:
                 routes = [next(tensors), next(numbers), next(numbers)]
             else:
                 frame, routes = "no graph", [next(numbers) for _ in range(5)]
@@ -95,6 +95,7 @@ class Search:
             apart = [chance.random() < 0.5 for _ in routes]
             program = Program(f"seed {seed}", frame, routes, values, apart)
             self.try_edits(program, _edits(chance, values))
+            print(f"{self.counts['edits']} edits", end="\r", file=sys.stderr)
 
 
 def _in_turns(chance, routes):
@@ -103,8 +104,8 @@ def _in_turns(chance, routes):
 
 
 def _edits(chance, values):
-    """Two for each route. `values` is the program's own list, which each edit changes."""
-    places = [*range(len(values))] * 2
+    """Three for each route. `values` is the program's own list, which each edit changes."""
+    places = [*range(len(values))] * 3
     for index in chance.sample(places, len(places)):
         yield index, chance.choice([value for value in range(3) if value != values[index]])
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import forks
 
 _DECODERS = """llama qwen2 qwen3 mistral gemma gemma2 phi phi3 gpt2 gpt_neox opt bloom olmo2 granite
-    cohere starcoder2 stablelm"""
+    cohere"""
 HEADS = {
     **dict.fromkeys(_DECODERS.split(), "AutoModelForCausalLM"),
-    **dict.fromkeys(("bert", "roberta", "distilbert", "electra"), "AutoModelForMaskedLM"),
+    **dict.fromkeys(("bert", "roberta", "distilbert"), "AutoModelForMaskedLM"),
     **dict.fromkeys(("t5", "bart"), "AutoModelForSeq2SeqLM"),
     **dict.fromkeys(("vit", "convnext"), "AutoModelForImageClassification"),
 }

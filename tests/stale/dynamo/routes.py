@@ -527,6 +527,13 @@ def f$():
     found = B$ * 1
     A$.sub_(1)
     return found
+== import for its effect: f$()
+os.makedirs("p$", exist_ok=True)
+with open("p$/plugin.py", "w") as file$: file$.write("import os; os.environ['V$'] = '?'")
+import p$
+def f$():
+    import p$.plugin
+    return int(os.environ.get("V$", "7"))
 == constant result: f$()
 K$ = ?
 @torch.compiler.assume_constant_result

@@ -22,7 +22,7 @@ VARIABLES = {
     AutogradFunction CheckpointHigherOrder CondHigherOrder WhileLoopHigherOrder WrapHigherOrder
     FlexAttentionHigherOrder TorchFunctionMode Cell
     """.split()  # noqa: SIM905
-} | {"CollectionsNamedTupleFunction"}
+} | {"CollectionsNamedTupleFunction", "LazyVariableTracker"}
 # Of those, the ones for which the trace holds the value itself.
 CONSTANTS = {f"{name}Variable" for name in ("Constant", "ConstantLike", "Enum", "Typing", "Size")}
 # Their results hold addresses, or names that no fact covers. The standard library only compares

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
@@ -43,6 +44,7 @@ class Recording:
     def __init__(self) -> None:
         self.refusal = ""
         self.running = Running()
+        self.earlier_modules = set(sys.modules)
         self.reads: list[Read] = []
         self.without_source: dict[int, Any] = {}
         # By id, all objects of the user's that Dynamo looked into, however it came by them.

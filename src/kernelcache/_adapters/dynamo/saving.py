@@ -78,6 +78,9 @@ class _Maker:
             for name in self._recording.unsafe.intersection(code.co_names):
                 if is_outside(str(scope.get("__name__"))):
                     raise refused(f"{code.co_name} calls {name}()")
+        for name in words & sys.modules.keys() - self._recording.earlier_modules:
+            if is_outside(name):
+                raise refused(f"it imports {name}, which runs that module's code")
         for name, value in os.environ.items():
             if _SECRET.search(name) and len(value) > 7 and value in words:
                 raise refused(f"it reads the variable {name}, which may be a secret")
