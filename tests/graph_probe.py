@@ -52,6 +52,20 @@ def count_inductor():
 
 
 @functools.cache
+def count_dynamo():
+    from torch._dynamo import convert_frame
+
+    _count(convert_frame, "trace_frame", "frames")
+
+
+@functools.cache
+def count_aoti():
+    from torch._inductor import debug, graph  # noqa: F401 (the first that AOTInductor imports)
+
+    _count(graph.GraphLowering, "codegen_with_cpp_wrapper", "models", is_compile=True)
+
+
+@functools.cache
 def count_xla():
     from jax._src import compiler
 

@@ -14,6 +14,7 @@ names = []
 def _count(pipeline):
     original, audit = pipeline.compile_extra, sys.audit
 
+    @functools.wraps(original)
     def compile_extra(self, function):
         audit("numba_probe.compiled", function)
         return original(self, function)
@@ -33,6 +34,9 @@ def _note(event, args):
 
 @functools.cache
 def counted_cuda():
+    import numpy
+
+    vars(numpy).setdefault("row_stack", numpy.vstack)  # numba-cuda 0.30 needs it, and 2.5 has none
     from numba import cuda
 
     _count(cuda.core.compiler.CompilerBase)

@@ -216,6 +216,25 @@ def test_every_kind_of_function_hits_and_gives_what_it_gives_uncached(program):
     assert job(program)[0][3][2] == 42
 
 
+PATCHED = """
+import os
+from numba.core import lowering
+
+if os.environ.get("PATCH"):
+    lower = lowering.Lower.lower_binop
+    lowering.Lower.lower_binop = lambda self, *args: self.builder.neg(lower(self, *args))
+probe.report(njit(lambda x: x + 1)(1))
+"""
+
+
+@pytest.mark.slow
+def test_a_monkeypatch_of_numba_is_an_input(program):
+    assert job(program, PATCHED) == ([2], ["<lambda>"])
+    assert job(program, PATCH=1) == ([-2], ["<lambda>"])
+    assert "monkeypatch of numba.core.lowering.Lower.lower_binop" in reasons(program)["<lambda>"]
+    assert job(program, PATCH=1) == ([-2], [])
+
+
 FROZEN = """
 import os
 N = 1

@@ -130,6 +130,19 @@ NVRTC = Adapter(
 CUDA_CORE = Adapter("cuda_core", f"{__name__}.cuda_core", after="cuda.core")
 CUTILE = Adapter("cutile", f"{__name__}.cutile", after="cuda.tile._compile", aliases=["cuda_tile"])
 BYTECODE = Adapter("bytecode", f"{__name__}.bytecode", after=[], at_start=True, aliases=["pyc"])
+AOTI = Adapter(
+    "aoti",
+    f"{__name__}.aoti",
+    after="torch._inductor.compile_fx",
+    first_use=["torch._inductor.compile_fx:compile_fx_aot"],
+    aliases=["aot_inductor", "aotinductor"],
+)
+VLLM = Adapter(
+    "vllm",
+    f"{__name__}.vllm",
+    after="vllm.compilation.decorators",
+    first_use=["vllm.compilation.decorators:_try_load_aot_compiled_fn"],
+)
 NUMBA = Adapter(
     "numba",
     f"{__name__}.numba.cpu",

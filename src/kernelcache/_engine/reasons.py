@@ -14,7 +14,7 @@ from kernelcache._model import entry as entries
 from kernelcache._model import explain
 from kernelcache._model.entry import sources_address
 from kernelcache._model.errors import BadEntry, cause
-from kernelcache._model.key import ARGUMENTS_LENGTH, Address, Key, to_json
+from kernelcache._model.key import ARGUMENTS_LENGTH, Address, Key, digest, to_json
 from kernelcache._model.reason import Cause, Reason
 from kernelcache._model.redact import shortened
 from kernelcache._store.local import evicted, neighbours
@@ -42,7 +42,11 @@ def explain_miss(
     """Gives the frame its reason. `known` is what the look itself found wrong, if anything."""
     store, account = frame.store, frame.account
     try:
-        frame.notes = _shown(compile.describe()) or frame.notes
+        notes = _shown(compile.describe())
+        # A graph has too many nodes for an entry's header, which every hit reads.
+        if nodes := {name: notes.pop(name) for name in [*notes] if name.startswith(explain.NODE)}:
+            frame.sources, notes["sources"] = nodes, digest(nodes)
+        frame.notes = notes or frame.notes
     except Exception as error:
         warn_once(("describe", frame.dsl), f"{frame.op} has a poorer reason ({cause(error)}).")
     if known or store is None:
@@ -70,8 +74,8 @@ def _readable(sources: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def keep_sources(store: Store, digest: str, sources: Mapping[str, str], op: str) -> None:
-    address = sources_address(digest)
+def keep_sources(store: Store, name: str, sources: Mapping[str, str], op: str) -> None:
+    address = sources_address(name)
     try:
         # Only the cache folder is asked: the list is as quickly written as fetched.
         entries.Entry(store.directory.get(address) or b"", address)
@@ -82,8 +86,8 @@ def keep_sources(store: Store, digest: str, sources: Mapping[str, str], op: str)
     store.put(address, entries.pack(header, {_LIST: to_json(_readable(sources)).encode()}, [_LIST]))
 
 
-def stored_sources(get: Callable[[Address], Data | None], digest: str) -> dict[str, str] | None:
-    address = sources_address(digest)
+def stored_sources(get: Callable[[Address], Data | None], name: str) -> dict[str, str] | None:
+    address = sources_address(name)
     try:
         found = json.loads(entries.Entry(get(address) or b"", address).payload(_LIST))
         return {str(name): str(value) for name, value in found.items()}

@@ -46,6 +46,8 @@ TESTED: dict[str, dict[str, list[str]]] = {
     "nvrtc": {"cuda.bindings": ["13.0", "13.1", "13.2", "13.3", "13.4", "13.5"]},
     "cuda_core": {"cuda.core": ["1.0", "1.1", "1.2", "1.3"]},
     "cutile": {"cuda.tile": ["1.9"]},
+    "aoti": {"torch": ["2.11", "2.14"]},
+    "vllm": {"vllm": ["0.32"]},
     "numba": _NUMBA,
     "numba_cuda": {"numba.cuda": ["0.30"], **_NUMBA},
 }

@@ -13,12 +13,18 @@ _OPTIONS = 3
 # These follow from the others, and are named only when nothing else differs.
 _DERIVED = {"code", "sources", "traced"}
 _MOST = 4
+# With a number, it names one statement of a graph.
+NODE = "traced node "
 _DIGEST = pattern(r"#?[0-9a-f]{12,64}")
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     """The names of the inputs that differ, the likeliest cause first."""
     names = [name for name in {**new, **old} if _differ(old.get(name), new.get(name))]
+    # One new node moves all the later ones, so only the first that differs is named.
+    if nodes := [name for name in names if name.startswith(NODE)]:
+        names = [name for name in names if _word(name) != "traced"]
+        names.append(min(nodes, key=lambda name: (len(name), name)))
     causes = [name for name in names if _word(name) not in _DERIVED]
     # An edit makes other things reachable, but those are its effects.
     direct = [

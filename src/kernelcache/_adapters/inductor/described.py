@@ -41,8 +41,10 @@ def describe(details: Any) -> dict[str, str]:
         else:
             found[name] = _shown(value)
     graphs = (one for one in details.gm.modules() if isinstance(one, torch.fx.GraphModule))
-    found["traced graph"] = digest("".join(graph.code for graph in graphs))
-    return found
+    lines = (line.strip() for graph in graphs for line in graph.code.splitlines())
+    # Without the statements that free a node's inputs.
+    nodes = (line.partition(";")[0] for line in lines if line and not line.startswith("def "))
+    return found | {f"traced node {number}": node for number, node in enumerate(nodes, 1)}
 
 
 def _shown(value: object) -> str:

@@ -67,7 +67,7 @@ class Graph(Compile[Candidate]):
         self._to_verify: tuple[Artifact, list[str]] | None = None
 
     def key(self, inputs: Inputs) -> None:
-        inputs.value("traced graph", self.torch_key.encode())
+        inputs.value("traced graph or a setting in torch's key", self.torch_key.encode())
         try:
             self.sources.add_to_key(inputs, self.torch_key, self.details)
         except Uncacheable as error:

@@ -18,11 +18,16 @@ from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor import codecache, compile_fx
 from torch._inductor.codecache import FxGraphCache
 from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
 
 from kernelcache._adapters.inductor import dynamo
 from kernelcache._adapters.inductor.beyond_key.sources import Sources
 from kernelcache._adapters.inductor.graph import Graph
-from kernelcache.adapter import Miss, Reason, is_on, rebind, require, setting, wrap
+from kernelcache.adapter import Miss, Reason, is_on, rebind, require, setting, tolerated, wrap
+
+_OFF = "torch's graph cache is off"
+# torch traces again after the first, and vLLM skips a graph that it has by the second.
+_STEERING = {"RestartAnalysis", "StopCompiling"}
 
 _current: ContextVar[Graph | None] = ContextVar("graph", default=None)
 # Why the AOTAutograd lookup around this graph missed.
@@ -32,6 +37,8 @@ _saving: ContextVar[tuple[Graph, Any] | None] = ContextVar("saving", default=Non
 # A training graph is saved at its first backward pass, on any thread, or never. Two may have equal
 # keys and other inputs, so they go by the id of the key, which torch hands on as it is.
 _unsaved: dict[int, Graph] = {}
+# Of a larger compile, whose one entry will hold all the graphs in it.
+_gathered: ContextVar[Sources | None] = ContextVar("gathered", default=None)
 
 
 def check() -> None:
@@ -85,7 +92,9 @@ def _looking_up(graph: Graph) -> Iterator[None]:
         try:
             yield
             graph.end()
-        except Exception as error:
+        except BaseException as error:
+            if _STEERING.intersection(kind.__name__ for kind in type(error).__mro__):
+                graph.lookup.frame.put_off()
             if (forbidden := dynamo.forbidden_in(error)) in (None, error):
                 raise
             raise forbidden from None
@@ -104,6 +113,25 @@ def _noting(graph: Graph) -> Iterator[None]:
         graph.sources.fail(error)
 
 
+@contextlib.contextmanager
+def gathering(sources: Sources, module: Any) -> Iterator[None]:
+    """Around the compile of `module`, for a caller that stores the result with these sources.
+
+    Its graphs get no entries of their own, and none comes from torch's caches.
+    """
+    with setting(_gathered, sources):
+        try:
+            sources.note_graph(module)
+            sources.begin_work()
+        except Exception as error:
+            sources.fail(error)
+        try:
+            yield
+        finally:
+            with tolerated("note what a compile has changed"):
+                sources.end()
+
+
 def _note_details(original: Any, details: Any, *args: Any, **kwargs: Any) -> None:
     original(details, *args, **kwargs)
     if graph := _current.get():
@@ -111,6 +139,8 @@ def _note_details(original: Any, details: Any, *args: Any, **kwargs: Any) -> Non
 
 
 def _find(cache: Any, original: Any, key: str, local: bool, remote: Any, *guards: Any) -> Any:
+    if _gathered.get():
+        return None, None, {"cache_status_detailed": "miss"}
     graph = _open(cache)
     if graph is None or not local:
         return original(key, local, remote, *guards)
@@ -146,7 +176,7 @@ def _write(original: Any, key: str, content: bytes) -> Any:
 
 
 def _graph(original: Any, *args: Any, **kwargs: Any) -> Any:
-    if not is_on("inductor"):
+    if not is_on("inductor") or _gathered.get():
         return original(*args, **kwargs)
     outer = _open(AOTAutogradCache)
     if outer and not torch._functorch.config.bundled_autograd_cache:
@@ -183,7 +213,8 @@ def _compile(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Where torch has looked in its cache, the compile has been announced already."""
     if graph := _open(FxGraphCache):
         reason = _outer_reason.get() if torch._functorch.config.bundled_autograd_cache else None
-        graph.lookup.compiling(reason or "torch's graph cache is off", kept=reason is not None)
+        off = "torch keeps no graph of AOTInductor's" if V.aot_compilation is True else _OFF
+        graph.lookup.compiling(reason or off, kept=reason is not None)
         with _noting(graph):
             graph.sources.begin_work()
     return original(*args, **kwargs)
@@ -194,6 +225,11 @@ def _lower(original: Any, lowering: Any, *args: Any) -> Any:
     if graph := _open(FxGraphCache):
         with _noting(graph):
             graph.sources.note_graph(lowering.module, is_lowered=True)
+    elif sources := _gathered.get():
+        try:
+            sources.note_graph(lowering.module, is_lowered=True)
+        except Exception as error:
+            sources.fail(error)
     return original(lowering, *args)
 
 
@@ -202,7 +238,7 @@ def _save_graph(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _autograd(original: Any, mod: Any, args: Any, *more: Any, **options: Any) -> Any:
-    if not is_on("inductor"):
+    if not is_on("inductor") or _gathered.get():
         return original(mod, args, *more, **options)
     given = {f"AOTAutograd's {name}": one for name, one in (*enumerate(more), *options.items())}
     with _looking_up(Graph(AOTAutogradCache, Sources(compilers=given))):

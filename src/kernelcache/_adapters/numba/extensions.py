@@ -1,15 +1,17 @@
-"""Finds the code that others have registered with numba: overloads, lowerings, models and so on."""
+"""Finds the code that others have put into numba: overloads, lowerings, models, monkeypatches."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Iterator, Mapping
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from kernelcache.adapter import is_library
+from kernelcache._adapters.patches import Patches, UsersCode
+from kernelcache.adapter import is_library, namespaces
 
 _REGISTRIES = [
     "Registry",
@@ -134,3 +136,23 @@ def update(contexts: tuple[Any, ...], *, after_compile: bool = False) -> None:
             _entries.update(pairs)
         for entry in new:
             _add(entry, after_compile=after_compile)
+
+
+@functools.cache
+def _seen_unpatched() -> set[str]:
+    return {name for name, (_, copy) in namespaces("numba", bool).items() if copy is not None}
+
+
+class _NumbasPatches(Patches):
+    def found(self) -> list[UsersCode]:
+        """Modules that only a compile imports have loops whose variables look like swaps."""
+        return [one for one in super().found() if self._is_real(one)]
+
+    def _is_real(self, patch: UsersCode) -> bool:
+        if isinstance(patch.root, FunctionType | type) and not is_outside(patch.root):
+            return patch.label.rpartition(" ")[2].rpartition(".")[0] in _seen_unpatched()
+        return not isinstance(patch.root, ModuleType)
+
+
+# The settings count by value, and the counter is ours.
+patches = _NumbasPatches(["numba"], lambda name: not re.search(r"core\.config\b|_unique_ids", name))

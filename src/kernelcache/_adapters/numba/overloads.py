@@ -170,6 +170,7 @@ class Overload(Compile[Any]):
         inputs.argument("types", self._text())
         self.add_history(inputs, reach.called())
         self.add_target(inputs)
+        extensions.patches.add(inputs)
         for name, value in vars(config).items():
             is_for_gpu = "CUDA" in name and self.dsl == "numba"
             if name.isupper() and name[0] != "_" and name not in _NOT_INPUTS and not is_for_gpu:
@@ -206,7 +207,8 @@ class Overload(Compile[Any]):
             if source.runs and not is_dispatcher(source.node):
                 _frozen_extensions.setdefault(id(source.node), source)
         runs = [code for source in sources for code in source.runs]
-        with self.compiling(), inputs.observe(runs, memo="numba") if runs else _NOTHING:
+        observing = inputs.observe(runs, memo="numba") if runs else contextlib.nullcontext()
+        with self.compiling(), extensions.patches.running(inputs), observing:
             self.call(handover)
         self.note_compiled()
         if out.is_wanted:
@@ -307,9 +309,6 @@ class Overload(Compile[Any]):
                 source = self._known.get(id(self.owner)) or Source(self.owner)
                 compiled = Compiled(source, str(self.return_type or ""), self.inherited())
                 history_of(self.owner)[tuple(self.args)] = compiled
-
-
-_NOTHING = contextlib.nullcontext()
 
 
 def _require_unchanged(now: Source, then: Source) -> None:

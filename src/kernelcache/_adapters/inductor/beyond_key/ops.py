@@ -62,8 +62,11 @@ def _definition(name: str) -> list[Any]:
     for op in _overloads(name):
         defined = custom_ops.OPDEFS.get(op.name())
         registered = simple_registry.singleton._data.get(op.name())
-        found = held.in_objects({"op": defined, "fake": registered, "modes": vars(op)})
+        found = held.in_objects({"op": defined, "modes": vars(op)})
         parts += [one for each in found.values() for one in each]
+        # torch's wrapper of a fake holds its file's path, and whether it has run yet.
+        fakes = held.in_objects({"fake": registered}).values()
+        parts += [one for each in fakes for one in each if type(one) is not str]
         parts += [str(v) for k, v in getattr(defined, "__dict__", {}).items() if "autocast" in k]
         has_fake = registered is not None and registered.fake_impl.kernel is not None
         for key, file in dispatcher.of_op(op.name()):

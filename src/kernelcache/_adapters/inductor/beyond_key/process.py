@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from kernelcache._adapters.inductor.beyond_key import dispatcher, held, ranks, references, switches
+from kernelcache._adapters.inductor.beyond_key import (
+    dispatcher,
+    frameworks,
+    held,
+    ranks,
+    references,
+    switches,
+)
 from kernelcache._adapters.inductor.beyond_key.owners import home
 from kernelcache.adapter import Inputs, Uncacheable, digest
 
@@ -41,7 +48,7 @@ def _scanned(code: list[Any]) -> str:
         for one in code:
             if isinstance(one, dispatcher.Unseen):
                 raise Uncacheable(f"we cannot see the code of {one}")
-        return Inputs().python("its code", code)
+        return Inputs().python("its code", code, replace=frameworks.stand_in)
     except Uncacheable as error:
         state = Unreadable(digest(list(map(_identity, code)))[:32])
         state.why = str(error)

@@ -10,6 +10,7 @@ from torch._inductor.runtime.runtime_utils import cache_dir
 
 from kernelcache._adapters.inductor.beyond_key import (
     calls,
+    frameworks,
     host,
     ops,
     process,
@@ -147,7 +148,9 @@ class Sources:
 
     def _observe(self, code: list[Any]) -> contextlib.AbstractContextManager[None]:
         # The code may keep what it has read for an earlier graph.
-        return self._read.observe(code, memo=("torch.compile", self.is_autograd))
+        return self._read.observe(
+            frameworks.without_theirs(code), memo=("torch.compile", self.is_autograd)
+        )
 
     def _calling(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Outside code, such as a backward formula, may call an op that is not in the graph."""
