@@ -3,7 +3,7 @@
 These declarations are the entry points that pyproject.toml registers.
 """
 
-from kernelcache._host.adapters import Adapter
+from kernelcache.adapter import Adapter
 
 CUTE = Adapter(
     "cute",

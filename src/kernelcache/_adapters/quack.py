@@ -118,7 +118,10 @@ class _QuackCached(LibraryCache):
         self.depend_on(map(str, state.EXTRA_SOURCE_DIRS))
         block = getattr(state, "_CACHE_DIR_OVERRIDE", None)
         folder = (block and block.get()) or (None if settings().dir else state.CACHE_DIR)
-        with override(dir=folder, disable=None if state.CACHE_ENABLED else True):
+        if folder or not state.CACHE_ENABLED:
+            with override(dir=folder, disable=None if state.CACHE_ENABLED else True):
+                result, may_repeat = super().call(args, kwargs)
+        else:
             result, may_repeat = super().call(args, kwargs)
         if hasattr(state, "_COMPILE_ONLY_DEPTH") and state._COMPILE_ONLY_DEPTH.get():
             return self._module._noop_kernel, False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from kernelcache._model.event import Outcome
+from kernelcache._model.outcome import Outcome
 from kernelcache._model.reason import Cause, Reason
 
 # When one call makes several compiles, its event tells of the costliest outcome.

@@ -20,8 +20,8 @@ from kernelcache._engine.frame import Frame, current_trial
 from kernelcache._engine.memory import Hit, Slot
 from kernelcache._inputs.inputs import Inputs
 from kernelcache._model.errors import Miss, Uncacheable, cause
-from kernelcache._model.event import Outcome
 from kernelcache._model.key import Key
+from kernelcache._model.outcome import Outcome
 from kernelcache._model.reason import Reason
 
 if TYPE_CHECKING:

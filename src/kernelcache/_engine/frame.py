@@ -25,10 +25,10 @@ from kernelcache._host.messages import warn_once
 from kernelcache._host.settings import config
 from kernelcache._inputs import manifest as manifests
 from kernelcache._model.errors import Busy, CompileForbidden, cause
-from kernelcache._model.event import TUNING, CompileEvent, Outcome
 from kernelcache._model.fast_path import Totals
 from kernelcache._model.key import ARGUMENT, Key, arguments_in
 from kernelcache._model.lazy import lazy
+from kernelcache._model.outcome import TUNING, Outcome
 from kernelcache._model.reason import Cause, Reason
 from kernelcache._model.redact import shortened
 from kernelcache._store.opening import open_store
@@ -350,7 +350,8 @@ class Frame(Block):
         spent = self.clock.own + self.clock.imports - self.account.ms["trace"]
         return max(sum(clock.saved.add(*made) for made in self.account.made) - max(spent, 0), 0)
 
-    def _event(self, outcome: Outcome, said: Explanation) -> CompileEvent:
+    def _event(self, outcome: Outcome, said: Explanation) -> dict[str, Any]:
+        """The fields of its `CompileEvent`."""
         wall_ms, account = self.elapsed_ms(), self.account
         variables = environment.snapshot()
         rank = next((variables[name] for name in _RANK_VARIABLES if name in variables), "")
@@ -359,38 +360,38 @@ class Frame(Block):
         made = max(account.made, key=lambda one: one[1]) if is_hit and account.made else (0.0, 0.0)
         self.clock.report()
         store = self.store if compiled or outcome is Outcome.ERROR else None
-        return CompileEvent(
-            op=self.op,
-            dsl=self.dsl,
-            outcome=outcome.value,
-            compiled=compiled,
-            wall_ms=round(wall_ms, 3),
-            key=_printable(self.text()),
-            hits=self.totals.hits,
-            misses=self.totals.misses,
-            reason=_printable(said.text),
-            entry=account.entry,
-            trace_ms=round(account.ms["trace"], 3),
-            compile_ms=round(account.ms["compile"], 3),
-            wait_ms=round(account.ms["wait"], 3),
-            load_ms=round(account.ms["load"], 3),
-            saved_ms=round(float(self._saved_ms()), 3) if is_hit else 0.0,
-            made_at=made[0],
-            cost_ms=made[1],
-            started=clock.process_start(),
-            imports_ms=round(timer.read() * 1e3, 3),
-            time=round(time.time(), 6),
-            host=os.uname().nodename,
-            pid=os.getpid(),
-            rank=int(rank) if rank.isdecimal() and len(rank) < 10 else None,
-            own_ms=0.0 if self.clock.is_in_worker else round(min(self.clock.own, wall_ms), 3),
-            job=self.settings.job or "",
-            in_layer=account.in_layer and outcome is Outcome.DISK_HIT,
-            candidate=self.is_candidate and compiled,
-            remote_failure=store.remote_failure() if store else "",
-            cause=said.cause,
-            changed=tuple(map(_printable, said.changed[:_MAX_CHANGED])),
-        )
+        return {
+            "op": self.op,
+            "dsl": self.dsl,
+            "outcome": outcome.value,
+            "compiled": compiled,
+            "wall_ms": round(wall_ms, 3),
+            "key": _printable(self.text()),
+            "hits": self.totals.hits,
+            "misses": self.totals.misses,
+            "reason": _printable(said.text),
+            "entry": account.entry,
+            "trace_ms": round(account.ms["trace"], 3),
+            "compile_ms": round(account.ms["compile"], 3),
+            "wait_ms": round(account.ms["wait"], 3),
+            "load_ms": round(account.ms["load"], 3),
+            "saved_ms": round(float(self._saved_ms()), 3) if is_hit else 0.0,
+            "made_at": made[0],
+            "cost_ms": made[1],
+            "started": clock.process_start(),
+            "imports_ms": round(timer.read() * 1e3, 3),
+            "time": round(time.time(), 6),
+            "host": os.uname().nodename,
+            "pid": os.getpid(),
+            "rank": int(rank) if rank.isdecimal() and len(rank) < 10 else None,
+            "own_ms": 0.0 if self.clock.is_in_worker else round(min(self.clock.own, wall_ms), 3),
+            "job": self.settings.job or "",
+            "in_layer": account.in_layer and outcome is Outcome.DISK_HIT,
+            "candidate": self.is_candidate and compiled,
+            "remote_failure": store.remote_failure() if store else "",
+            "cause": said.cause,
+            "changed": tuple(map(_printable, said.changed[:_MAX_CHANGED])),
+        }
 
 
 class Listener(Frame):

@@ -14,7 +14,7 @@ from kernelcache._engine.compile import USUAL, Compile, Policy
 from kernelcache._engine.frame import Frame
 from kernelcache._inputs.inputs import Inputs
 from kernelcache._model.errors import Miss
-from kernelcache._model.event import Outcome
+from kernelcache._model.outcome import Outcome
 from kernelcache._model.reason import Cause, Reason
 
 if TYPE_CHECKING:

@@ -193,20 +193,21 @@ class _Timer:
         self._total, self._outermost = 0.0, None
 
     def _timing(self, manager: Any) -> type:
-        timer = self
+        timer, enter, leave = self, manager.__enter__, manager.__exit__
 
         class Timed(manager):  # type: ignore[misc]
             def __enter__(self) -> object:
-                entered = super().__enter__()
+                entered = enter(self)
                 timer._held.add(self)
-                timer.resume(self)
+                if timer._outermost is None:
+                    timer.resume(self)
                 return entered
 
             def __exit__(self, *error: object) -> object:
                 timer._held.discard(self)
                 if timer._outermost is self:
                     timer.pause()
-                return super().__exit__(*error)
+                return leave(self, *error)
 
         return Timed
 

@@ -16,8 +16,8 @@ from kernelcache._host.settings.config import settings
 from kernelcache._jobs import schedule
 from kernelcache._jobs.task import SKIPPED, Precompiled, Task
 from kernelcache._model.errors import Unencodable
-from kernelcache._model.event import TUNING
 from kernelcache._model.key import to_json
+from kernelcache._model.outcome import TUNING
 
 
 def plan(

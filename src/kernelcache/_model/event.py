@@ -1,30 +1,11 @@
-"""What happened in one lookup."""
+"""What happened in one lookup, as subscribers and reports get it."""
 
 from __future__ import annotations
 
 import dataclasses
-import enum
 from typing import Any
 
-# How the name of a tuning begins.
-TUNING = "tuning of "
-
-
-class Outcome(str, enum.Enum):
-    """How a lookup ended. Members compare equal to their strings."""
-
-    MEMORY_HIT = "memory_hit"
-    TRACED = "traced"  # work that no cache spares, such as Dynamo's: neither a hit nor a compile
-    DISK_HIT = "disk_hit"
-    REMOTE_HIT = "remote_hit"
-    WAITED = "waited"  # another process or thread compiled it meanwhile
-    COMPILED = "compiled"
-    LOCK_TIMEOUT = "lock_timeout"  # compiled after waiting in vain
-    UNCACHEABLE = "uncacheable"  # compiled, and nothing could be stored
-    ERROR = "error"
-
-    def __str__(self) -> str:
-        return self.value
+from kernelcache._model.outcome import Outcome, as_stored
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,15 +52,7 @@ class CompileEvent:
         object.__setattr__(self, "changed", tuple(self.changed))  # JSON gives a list
 
     def as_dict(self) -> dict[str, Any]:
-        fields = dict(vars(self))
-        if self.own_ms is None:
-            del fields["own_ms"]
-        for name in _ONLY_IF_SET:
-            if not fields[name]:
-                del fields[name]
-        if self.changed:
-            fields["changed"] = list(self.changed)
-        return fields
+        return as_stored(vars(self))
 
     def __str__(self) -> str:
         verb = _VERBS.get(self.outcome, self.outcome.replace("_", " "))
@@ -91,10 +64,6 @@ class CompileEvent:
         return f"{line} ({self.reason})" if is_hit else f"{line}: {self.reason}"
 
 
-_ONLY_IF_SET = (
-    *("job", "in_layer", "remote_failure", "candidate", "cause", "changed"),
-    *("cost_ms", "made_at", "started", "imports_ms"),
-)
 _VERBS = {
     Outcome.WAITED.value: "waited for another compile, hit",
     Outcome.LOCK_TIMEOUT.value: "compiled after a lock timeout",

@@ -39,7 +39,7 @@ def shortened(text: str) -> str:
 
 def _secrets_in(name: str, value: str) -> list[str]:
     is_secret = _SECRET_NAME.search(name.upper()) and name != "KERNELCACHE_TRUSTED_KEYS"  # public
-    return [value] if is_secret else _URL_PASSWORD.findall(value)
+    return [value] if is_secret else _URL_PASSWORD.findall(value) if "@" in value else []
 
 
 class Redactor:

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from kernelcache._host.settings.config import settings
-from kernelcache._model.event import Outcome
 from kernelcache._model.key import digest, to_json
+from kernelcache._model.outcome import Outcome
 from kernelcache._model.spent import PHASES
 from kernelcache._reports import events, words
 from kernelcache._reports.entries import folder

@@ -26,9 +26,9 @@ from kernelcache._host.ranks import has_several_ranks
 from kernelcache._host.settings.config import settings
 from kernelcache._inputs.inputs import Inputs
 from kernelcache._model.errors import CompileForbidden, Miss, cause
-from kernelcache._model.event import TUNING
 from kernelcache._model.key import Key, to_json
 from kernelcache._model.lazy import lazy
+from kernelcache._model.outcome import TUNING
 from kernelcache._model.reason import Cause, Reason
 from kernelcache._store.opening import open_store
 from kernelcache._tuning.choices import Choices

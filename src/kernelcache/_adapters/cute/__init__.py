@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import functools
 from types import ModuleType
+from typing import Any
 
-from kernelcache._adapters.cute.kernel import follow, shortcut_to
+from kernelcache._adapters.cute import kernel
 from kernelcache._adapters.cute.monkeypatches import found as patches
 from kernelcache._adapters.cute.monkeypatches import note_import, obstacle
 from kernelcache._adapters.cute.toolchain import NAME, holds_lock, lock
 from kernelcache._adapters.cute.toolchain import shortcut_parts as key_parts
-from kernelcache.adapter import FirstUse, require, when_imported
+from kernelcache.adapter import Artifact, FirstUse, Output, require, when_imported
 
 PACKAGES = frozenset({"cutlass", "tvm_ffi", "cuda"})
 _WAYS_IN = (
@@ -37,6 +38,7 @@ __all__ = [
 ]
 
 
+@functools.cache
 def check(cutlass: ModuleType) -> None:
     """Raises Unsupported unless the DSL has every private name that we need."""
     dsl = require(cutlass, "cutlass_dsl.CuTeDSL")
@@ -90,3 +92,22 @@ def _activate() -> None:
         backend.install()
 
     when_imported("cute", "cutlass", hook_all)
+
+
+def shortcut_to(result: object, out: Output) -> bool:
+    origin = getattr(result, "__dict__", {}).get("_kernelcache")
+    if not isinstance(origin, kernel.Origin):
+        return False
+    from kernelcache._adapters.cute import state
+
+    state.add_shortcut(result, origin, out)
+    return True
+
+
+def follow(shortcut: Artifact, entry: Artifact) -> Any:
+    def restore(*args: Any) -> Any:
+        from kernelcache._adapters.cute import state
+
+        return state.restore(*args)
+
+    return kernel.load(shortcut, entry, restore)

@@ -39,6 +39,10 @@ def now() -> int:
     return _counter(new).value if _WORKS else 0
 
 
+def changed_since(version: int, namespaces: Iterable[dict[Any, Any]]) -> list[dict[Any, Any]]:
+    return [one for one in namespaces if not version or _counter(one).value > version]
+
+
 class Versions:
     """For the dicts of modules, classes and functions. `unchanged` may always say no."""
 

@@ -12,8 +12,6 @@ from kernelcache._adapters.cute import toolchain
 from kernelcache._adapters.cute.engine import Engine
 from kernelcache.adapter import (
     Artifact,
-    Output,
-    Uncacheable,
     decode,
     resolve,
     scan_as,
@@ -80,24 +78,8 @@ class Kernel(functools.partial[Any]):
         return f"<cached CuTe kernel {self._kernelcache.entry[-12:]}>"
 
 
-def shortcut_to(result: object, out: Output) -> bool:
-    origin = getattr(result, "__dict__", {}).get("_kernelcache")
-    if not isinstance(origin, Origin):
-        return False
-    from kernelcache._adapters.cute import state
-
-    if type(result) is not Kernel:
-        meta, saved = state.save(result, origin.wrapper)
-    elif origin.shortcut and vars(result).keys() == {"_kernelcache", "_restored", "_function"}:
-        meta, saved = origin.shortcut.meta, origin.shortcut[STATE]
-    else:
-        raise Uncacheable("it sets attributes on a kernel from another cached function")
-    out.meta = {**meta, "entry": origin.entry}
-    out.add(STATE, saved)
-    return True
-
-
-def follow(shortcut: Artifact, entry: Artifact) -> Any:
+def load(shortcut: Artifact, entry: Artifact, restore: Callable[..., Any]) -> Any:
+    """`restore` builds the DSL's own object, if that is ever needed."""
     meta = shortcut.meta
     call = meta["call"]
     engine = Engine.of(entry, toolchain.runtime_libraries(), meta["name"], tvm_ffi=call is not None)
@@ -106,9 +88,7 @@ def follow(shortcut: Artifact, entry: Artifact) -> Any:
 
     def restored() -> Any:
         if not made:
-            from kernelcache._adapters.cute import state
-
-            made.append(state.restore(shortcut, entry, engine, origin))
+            made.append(restore(shortcut, entry, engine, origin))
         return made[0]
 
     if call is None:

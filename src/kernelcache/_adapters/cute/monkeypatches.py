@@ -65,6 +65,8 @@ _HOOKED = "_kernelcache_hook"
 _imported_at = 0
 # By the id of each dict: the dict, and its copy from right after the DSL's import.
 _copies: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}
+# By their ids: all classes that the DSL's modules held then.
+_classes_at_import: dict[int, Any] = {}
 _module_of = attrgetter("__module__")
 
 
@@ -101,14 +103,14 @@ def note_import(cutlass: types.ModuleType) -> None:
         and type(builtins.__import__) is types.BuiltinFunctionType
         and all(home.startswith(_PLAIN_FINDERS) or not _is_users(home) for home in homes)
     ):
-        _copies.update({id(one): (one, one.copy()) for _, one in _namespaces()})
+        _copies.update({id(one): (one, one.copy()) for _, one in _namespaces(_classes_at_import)})
         _imported_at = versions.now()
 
 
-def _classes_in(namespaces: Iterable[dict[Any, Any]]) -> Iterable[Any]:
+def _classes_in(namespaces: Iterable[dict[Any, Any]]) -> dict[int, Any]:
     values = gc.get_referents(*namespaces)
     classes = list(compress(values, map(issubclass, map(type, values), repeat(type))))
-    return dict(zip(map(id, classes), classes, strict=True)).values()
+    return dict(zip(map(id, classes), classes, strict=True))
 
 
 def _patches_in(namespaces: list[dict[Any, Any]]) -> dict[int, dict[Any, object]]:
@@ -160,7 +162,7 @@ class _Search:
 
     def __init__(self, earlier: _Search | None) -> None:
         self._is_imported = "cutlass" in sys.modules
-        owners = _namespaces()
+        owners = _namespaces(_classes_at_import.copy())
         self._namespaces = [namespace for _, namespace in owners]
         self._versions = Versions(self._namespaces)
         self._versions.accept(now := self._versions.read())
@@ -195,8 +197,11 @@ class _Search:
             return False
 
 
-def _namespaces() -> list[tuple[Any, dict[Any, Any]]]:
-    """The dicts of the DSL's modules, classes and registry, each after its name or class."""
+def _namespaces(classes: dict[int, Any]) -> list[tuple[Any, dict[Any, Any]]]:
+    """The dicts of the DSL's modules, classes and registry, each after its name or class.
+
+    `classes` has those from the DSL's import, and gets those of modules that have changed since.
+    """
     names = list(sys.modules)
     modules = {
         name: vars(module)
@@ -206,7 +211,8 @@ def _namespaces() -> list[tuple[Any, dict[Any, Any]]]:
         and (module := sys.modules.get(name))
     }
     written = {name: one for name, one in modules.items() if not name.startswith(_GENERATED)}
-    own = [cls for cls in _classes_in(written.values()) if cls.__module__ in written]
+    classes |= _classes_in(versions.changed_since(_imported_at, written.values()))
+    own = [cls for cls in classes.values() if cls.__module__ in written]
     registry = getattr(sys.modules.get(_REGISTRY[0]), _REGISTRY[1], object)
     tables = [value for value in vars(registry).values() if type(value) is dict]
     tables += [value for value in gc.get_referents(*tables) if type(value) is dict]

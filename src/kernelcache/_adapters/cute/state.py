@@ -14,9 +14,10 @@ from typing import Any
 
 from kernelcache._adapters.cute import backend, toolchain
 from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
-from kernelcache._adapters.cute.kernel import STATE, Origin, wrapper_arguments
+from kernelcache._adapters.cute.kernel import STATE, Kernel, Origin, wrapper_arguments
 from kernelcache.adapter import (
     Artifact,
+    Output,
     Uncacheable,
     decode,
     reference,
@@ -49,7 +50,18 @@ def _attributes(owner: object) -> dict[str, Any]:
     }
 
 
-def save(function: Any, wrapper: Any) -> tuple[dict[str, Any], bytes]:
+def add_shortcut(result: object, origin: Origin, out: Output) -> None:
+    if type(result) is not Kernel:
+        meta, saved = _save(result, origin.wrapper)
+    elif origin.shortcut and vars(result).keys() == {"_kernelcache", "_restored", "_function"}:
+        meta, saved = origin.shortcut.meta, origin.shortcut[STATE]
+    else:
+        raise Uncacheable("it sets attributes on a kernel from another cached function")
+    out.meta = {**meta, "entry": origin.entry}
+    out.add(STATE, saved)
+
+
+def _save(function: Any, wrapper: Any) -> tuple[dict[str, Any], bytes]:
     """What a launch needs, and the rest."""
     origin = vars(function)["_kernelcache"]
     arguments = function.execution_args

@@ -5,11 +5,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-import os
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 _ABSENT = object()
@@ -46,33 +47,37 @@ def misnamed(owner: Any, now: dict[Any, Any]) -> dict[Any, object]:
     }
 
 
-def _is_alias(module: str, name: str, value: Any) -> bool:
-    """Whether a line of the DSL has both names. Other modules may import an alias from there."""
-    holders = (
+def _holders(name: str, value: Any) -> Iterator[str]:
+    yield from (
         home
         for home, other in list(sys.modules.items())
         if home.startswith("cutlass.") and getattr(other, "__dict__", {}).get(name) is value
     )
-    homes = itertools.chain([value.__module__, module], holders)
-    return any(_has_line_with(_source_of(home), name, value.__name__) for home in homes)
 
 
-def _has_line_with(source: str, one: str, other: str) -> bool:
+def _is_alias(module: str, name: str, value: Any) -> bool:
+    """Whether a line of the DSL has both names. Other modules may import an alias from there."""
+    homes = itertools.chain([module, value.__module__], _holders(name, value))
+    names = name.encode(), value.__name__.encode()
+    return any(_has_line_with(_source_of(home), *names) for home in homes)
+
+
+def _has_line_with(source: bytes, one: bytes, other: bytes) -> bool:
     at = source.find(one)
     while at >= 0:
-        if other in source[source.rfind("\n", 0, at) + 1 : source.find("\n", at)]:
+        if other in source[source.rfind(b"\n", 0, at) + 1 : source.find(b"\n", at)]:
             return True
         at = source.find(one, at + 1)
     return False
 
 
-@functools.lru_cache(maxsize=4)
-def _source_of(module: str) -> str:
+@functools.lru_cache(maxsize=8)
+def _source_of(module: str) -> bytes:
     path = getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or ""
-    if not path.endswith(".py") or not os.path.isfile(path):
-        return ""
-    with open(path, encoding="utf-8") as file:
-        return file.read()
+    if path.endswith(".py"):
+        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+            return file.readall()
+    return b""
 
 
 def _inner(value: Any) -> Any:

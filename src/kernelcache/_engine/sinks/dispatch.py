@@ -7,18 +7,19 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kernelcache._engine.sinks import event_file
 from kernelcache._host import environment
 from kernelcache._host.messages import warn_once
 from kernelcache._host.settings.config import RUN_EVENTS, Settings, changed, setting
 from kernelcache._model.errors import cause
-from kernelcache._model.event import CompileEvent, Outcome
+from kernelcache._model.outcome import Outcome
 from kernelcache._store.tiers import Store
 
 if TYPE_CHECKING:
     from kernelcache._engine.sinks.recorder import Request
+    from kernelcache._model.event import CompileEvent
 
 _in_subscriber: ContextVar[bool] = ContextVar("in_subscriber", default=False)
 subscribed: dict[object, Callable[[CompileEvent], object]] = {}
@@ -31,6 +32,8 @@ def subscribe(fn: Callable[[CompileEvent], object]) -> Callable[[], None]:
     """
     if not callable(fn):
         raise TypeError(f"subscribe() takes a function of one event, not {fn!r}")
+    from kernelcache._model import event  # noqa: F401 (later there may be no free descriptor)
+
     token = object()
     subscribed[token] = fn
     changed()
@@ -56,16 +59,34 @@ def wants_memory_hits(settings: Settings) -> bool:
     return bool(subscribed) or settings.log == "all"
 
 
-def emit(event: CompileEvent, settings: Settings, store: Store | None) -> None:
-    is_memory_hit = event.outcome == Outcome.MEMORY_HIT
+def emit(fields: dict[str, Any], settings: Settings, store: Store | None) -> None:
+    """`fields` are those of a `CompileEvent`, whose class takes 3 ms to make."""
+    is_memory_hit = fields["outcome"] == Outcome.MEMORY_HIT
     if store is not None and not is_memory_hit:
-        _guarded(event_file.append, event, store, settings.max_size)
+        _guarded(event_file.append, fields, store, settings.max_size)
     if not is_memory_hit and (paths := environment.snapshot().get(RUN_EVENTS)):
         for path in paths.split(os.pathsep):
-            _guarded(event_file.copy, event, path)
-    if not is_memory_hit or settings.log == "all":
-        if settings.log != "off" or "logging" in sys.modules:
-            _guarded(_log, event, settings.log != "off")
+            _guarded(event_file.copy, fields, path)
+    is_logged = settings.log == "all" or (
+        not is_memory_hit and (settings.log != "off" or _is_logger_on())
+    )
+    if is_logged or subscribed:
+        _guarded(_tell_listeners, fields, settings, is_logged)
+
+
+def _is_logger_on() -> bool:
+    logging: Any = sys.modules.get("logging")
+    # Another thread may be importing it.
+    get_logger = getattr(logging, "getLogger", None)
+    return bool(get_logger and get_logger("kernelcache").isEnabledFor(logging.INFO))
+
+
+def _tell_listeners(fields: dict[str, Any], settings: Settings, is_logged: bool) -> None:
+    from kernelcache._model.event import CompileEvent
+
+    event = CompileEvent(**fields)
+    if is_logged:
+        _guarded(_log, event, settings.log != "off")
         if settings.log != "off":
             from kernelcache._engine.sinks import tlparse
 

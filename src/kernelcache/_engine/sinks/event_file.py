@@ -8,9 +8,10 @@ import json
 import os
 import re
 import time
+from typing import Any
 
 from kernelcache._host.settings.config import settings
-from kernelcache._model.event import CompileEvent
+from kernelcache._model.outcome import as_stored
 from kernelcache._store.local.directory import EVENTS
 from kernelcache._store.tiers import Store
 
@@ -29,11 +30,11 @@ def _stem(day: int, host: str, uid: int) -> str:
     return f"{EVENTS}/{date}-{re.sub(r'[^A-Za-z0-9._-]', '_', host) or 'host'}-{uid}"
 
 
-def _line(event: CompileEvent) -> bytes:
-    return f"{_to_json(event.as_dict())}\n".encode()
+def _line(event: dict[str, Any]) -> bytes:
+    return f"{_to_json(as_stored(event))}\n".encode()
 
 
-def copy(event: CompileEvent, path: str) -> None:
+def copy(event: dict[str, Any], path: str) -> None:
     """To the file of `run --summary`, which is gone if this process has outlived the run."""
     with contextlib.suppress(OSError):
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
@@ -43,9 +44,9 @@ def copy(event: CompileEvent, path: str) -> None:
             os.close(descriptor)
 
 
-def append(event: CompileEvent, store: Store, max_size: int) -> None:
+def append(event: dict[str, Any], store: Store, max_size: int) -> None:
     line = _line(event)
-    stem = _stem(int(event.time // 86400), event.host, os.geteuid())
+    stem = _stem(int(event["time"] // 86400), event["host"], os.geteuid())
     # A read-only or full folder has its warning when an entry cannot be stored.
     with contextlib.suppress(OSError):
         descriptor = store.directory.open(f"{stem}.jsonl", os.O_RDWR | os.O_APPEND)
@@ -74,4 +75,4 @@ def append(event: CompileEvent, store: Store, max_size: int) -> None:
                 listing.Usage(steps * step, int(is_new)),
                 (max_size, settings().max_files),
             )
-            trim.account(store.directory, added, *limits, is_hit=not event.compiled)
+            trim.account(store.directory, added, *limits, is_hit=not event["compiled"])

@@ -110,12 +110,14 @@ def paths_from(folder: str) -> Iterator[None]:
 
 
 def _refuse_url(text: str) -> None:
-    if _URL.match(text.strip().lower()):
+    if ":/" in text and _URL.match(text.strip().lower()):
         raise ValueError("expected a path; a URL goes in KERNELCACHE_REMOTE")
 
 
 def _refuse_shell_syntax(path: str) -> None:
     """A folder that exists under such a name, in an absolute path, is taken as meant."""
+    if set(path).isdisjoint("\"'`$#"):  # spares most processes the compiling of the patterns
+        return
     for syntax, problem in _SHELL_SYNTAX.items():
         for match in re.finditer(syntax, path):
             upto = path[: match.end()] + path[match.end() :].partition("/")[0]

@@ -87,7 +87,8 @@ def quoted(name: str, value: object) -> str:
 
 
 def _add_variables(given: Given, variables: Mapping[str, str]) -> None:
-    if "native_dsl_compile" in re.split(r"[,+\s]", variables.get("TORCH_LOGS", "")):
+    torch_logs = variables.get("TORCH_LOGS")
+    if torch_logs and "native_dsl_compile" in re.split(r"[,+\s]", torch_logs):
         given.values["log"], given.origins["log"] = "on", "TORCH_LOGS"
     for name, parse in PARSERS.items():
         variable = PREFIX + name.upper()

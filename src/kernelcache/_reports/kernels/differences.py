@@ -10,8 +10,8 @@ from typing import Any
 
 from kernelcache._engine.artifact import MANIFEST
 from kernelcache._model.entry import Entry, Header
-from kernelcache._model.event import TUNING
 from kernelcache._model.key import ARGUMENT, digest
+from kernelcache._model.outcome import TUNING
 from kernelcache._reports.entries import folder
 from kernelcache._reports.entries.catalogue import Catalogue
 from kernelcache._reports.failure import Failure
