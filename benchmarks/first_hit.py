@@ -111,7 +111,9 @@ def child(name, way):
     gc.collect()  # the imports leave a full collection due, which would hit whoever allocates next
     if way == "profile":
         listed = ", ".join(f"{label} {seconds * 1e3:.1f}" for label, seconds in hooks.items())
-        return f"{name}: ms before the call: {listed}\n{profiled(run)}"
+        # An import hook that we do not know makes the search for monkeypatches look everywhere.
+        finders = [finder.__module__ for finder in sys.meta_path]
+        return f"{name}: ms before the call: {listed}\nimport hooks: {finders}\n{profiled(run)}"
     seconds = run()
     return {"call": seconds, "all": seconds + sum(hooks.values()), "job": seconds + importing}
 

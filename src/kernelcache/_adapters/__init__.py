@@ -31,6 +31,7 @@ CUTE_JAX = Adapter(
     "cute_jax",
     f"{__name__}.cute_jax",
     after="cutlass.jax.primitive",
+    first_use=[f"cutlass.jax.{name}:get_or_compile_kernel" for name in ("primitive", "compile")],
     aliases=["jax", "cutlass_jax"],
     needs=["jax"],
 )

@@ -50,7 +50,11 @@ _ITS_OWN: tuple[str, ...] = (
 _ITS_OWN += ("quack.cache.async_compile",)
 
 # Import hooks that only find files.
-_PLAIN_FINDERS = ("_distutils_hack", "_virtualenv", "__editable__", "six", "importlib_metadata")
+_PLAIN_FINDERS = (
+    *("_distutils_hack", "_virtualenv", "__editable__", "six", "importlib_metadata"),
+    *("_numba_cuda_redirector", "pkg_resources.extern", "setuptools.extern"),
+    *("urllib3.packages.six", "botocore.vendored.six"),
+)
 
 # Patches of these act on the trace, which the IR shows, or on a kernel once it is loaded. Any other
 # may act on the back end.

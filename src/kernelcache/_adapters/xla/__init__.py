@@ -10,11 +10,13 @@ import sys
 from collections.abc import Sequence
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernelcache._adapters.xla import outside, serialised
-from kernelcache._adapters.xla.executable import Executable
 from kernelcache.adapter import is_on, require, setting, wrap
+
+if TYPE_CHECKING:
+    from kernelcache._adapters.xla.executable import Executable
 
 _current: ContextVar[Executable | None] = ContextVar("executable", default=None)
 
@@ -49,6 +51,9 @@ def _compile(
     given = (backend, computation, devices, compile_options, host_callbacks, executable_devices)
     if not is_on("xla"):
         return original(*given, *args, **kwargs)
+    # Many programs import JAX only because another library does.
+    from kernelcache._adapters.xla.executable import Executable
+
     one = Executable(*given)
     with one.lookup, setting(_current, one), one.cleanup:
         if not sys.modules["jax._src.compilation_cache"].is_cache_used(backend):

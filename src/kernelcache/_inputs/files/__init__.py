@@ -232,7 +232,7 @@ def names_in(folder: str) -> list[str]:
 def mapped() -> set[str]:
     """The files that this process has loaded. One that is gone ends with " (deleted)"."""
     with open("/proc/self/maps", "rb") as maps:
-        return {os.fsdecode(line[line.find(b"/") : -1]) for line in maps if b"/" in line}
+        return set(map(os.fsdecode, {line[line.find(b"/") : -1] for line in maps if b"/" in line}))
 
 
 def loaded_with(name: str) -> list[str]:
