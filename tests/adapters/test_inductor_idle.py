@@ -50,7 +50,7 @@ WORKERS = """
 
     hashed, hash_source = [], codecache.build_code_hash.__code__
     sys.setprofile(lambda frame, *_: frame.f_code is hash_source and hashed.append(1))
-    key = codecache.torch_key().hex()
+    key = async_compile.torch_key().hex()
     sys.setprofile(None)
 
     compiler = async_compile.AsyncCompile()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -151,6 +152,19 @@ def as_for_a_compile(backend: Any) -> Iterator[None]:
         options["selective_decompose"] = torch._inductor.config.selective_decompose
         with torch._functorch.config.patch(options):
             yield
+
+
+def attention_order() -> list[int]:
+    """On some GPUs, torch changes it the first time that it picks an attention kernel."""
+    return list(torch._C._get_sdp_priority_order())
+
+
+def pick_an_attention_kernel() -> None:
+    """Does that in place of the trace, since the order counts for every graph."""
+    with contextlib.suppress(RuntimeError), warnings.catch_warnings():  # no kernel may fit
+        warnings.simplefilter("ignore")
+        query = torch.empty(1, 1, 8, 64, dtype=torch.half, device="cuda")
+        torch._fused_sdp_choice(query, query, query)
 
 
 def load(backend: Any, key: str, guards: str | None, surroundings: str) -> Callable[..., Any]:

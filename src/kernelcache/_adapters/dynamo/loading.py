@@ -124,6 +124,8 @@ class Loader:
         return built.guard_manager
 
     def load_graphs(self) -> list[Any]:
+        if self._artifact.meta["picks_attention"]:
+            graphs.pick_an_attention_kernel()
         backend = self._call.backend
         return [graphs.load(backend, *named) for named in self._artifact.meta["graphs"]]
 

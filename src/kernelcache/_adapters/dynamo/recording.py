@@ -44,6 +44,7 @@ class Recording:
     def __init__(self) -> None:
         self.refusal = ""
         self.running = Running()
+        self.earlier_attention_order = graphs.attention_order()
         self.earlier_modules = set(sys.modules)
         self.reads: list[Read] = []
         self.without_source: dict[int, Any] = {}

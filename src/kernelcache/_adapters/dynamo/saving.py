@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch._dynamo.output_graph import get_builtins_dict
 
-from kernelcache._adapters.dynamo import facts, known, pickles, stored
+from kernelcache._adapters.dynamo import facts, graphs, known, pickles, stored
 from kernelcache._adapters.dynamo.call import Call
 from kernelcache._adapters.dynamo.describer import (
     CONTAINERS,
@@ -42,8 +42,9 @@ class Entry:
         self.payloads = maker.payloads(counts)
         self.tickets: list[Ticket] = list(recording.graphs.values())
         self.names = [_NUMBER.sub("", name) for name in maker.names]
+        self.picks_attention = graphs.attention_order() != recording.earlier_attention_order
         # Tells this entry from the others of its key.
-        self.variant = maker.variant()
+        self.variant = [maker.variant(), self.picks_attention]
         self.bytecode = maker.bytecode()
         # A saved manifest. Their fake kernels gave the trace the shapes of their results.
         self.custom_ops = recording.inputs.saved()

@@ -72,6 +72,7 @@ class _Trace(Compile[Any]):
             out.add(name, data, compress=True)
         graphs = [[one.key, one.guards, one.surroundings] for one in self.entry.tickets]
         out.meta |= {"names": self.entry.names, "graphs": graphs, "bytecode": self.entry.bytecode}
+        out.meta["picks_attention"] = self.entry.picks_attention
         inputs.value("variant", [self.entry.variant, [one[2] for one in graphs]])
         if inputs.restore(self.entry.custom_ops):
             out.discard()

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._functorch import aot_autograd
-from torch._inductor import codecache, compile_fx
+from torch._inductor import async_compile, codecache, compile_fx
 from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.compile_worker import subproc_pool
 
 from kernelcache.adapter import (
     Artifact,
@@ -19,7 +20,6 @@ from kernelcache.adapter import (
     Policy,
     cached,
     is_on,
-    rebind,
     require,
     settings,
     wrap,
@@ -45,9 +45,9 @@ def install() -> None:
     wrap(AsyncCompile, "triton", _workers.kernel)
     wrap(aot_autograd, "create_aot_state", _workers.tracing)
     wrap(compile_fx, "fx_codegen_and_compile", _workers.compiling)
-    original = codecache.torch_key
     wrap(codecache, "torch_key", _source_hash.get)
-    rebind({original: codecache.torch_key}, "torch.")
+    for module in (async_compile, subproc_pool):  # they have imported it by name
+        module.torch_key = codecache.torch_key
 
 
 class _Workers(threading.local):
