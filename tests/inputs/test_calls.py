@@ -72,6 +72,8 @@ STANDARD = {
     "a method with the same name": case(
         "f and o.random()",
         setup="class C:\n  def random(s): return 2\no, f = C(), lambda: print(random)"),
+    "a name that only looks like a thread": case(
+        "f(0)", setup="class A: Thread = 0\ndef f(n):\n  if n or A.Thread:\n    random.random()"),
     "a feature test": case("hasattr(os, 'fork'), getattr(os, 'nothing', 2)"),
     "an annotation": case(
         "C().k", setup="@dataclasses.dataclass\nclass C: k: socket.socket = None"),

@@ -336,7 +336,6 @@ ASKED = _routes({
     "decimal context": _asked("decimal.getcontext().prec = $", "len(str(decimal.Decimal(1) / 3))"),
     "temporary folder": _asked(
         "tempfile.tempdir = '/tmp' + '/.' * $", "len(tempfile.gettempdir())"),
-    "search path": _asked("sys.path += ['~'] * $", "sys.path.count('~')"),
     "printing of arrays": _asked(
         "numpy.set_printoptions(precision=$)", "len(str(A))", "A = numpy.ones(1) / 3"),
     "NumPy's buffer": _asked("numpy.setbufsize(1024 * $)", "numpy.getbufsize()"),

@@ -37,8 +37,6 @@ from kernelcache._inputs.python.known import Sort, Verdict
 from kernelcache._inputs.python.scan import Definition, Scan
 from kernelcache._model.fast_path import MISSING
 
-# Code that names these may run scanned code where no line is reported.
-_FORKS = ("fork", "Process", "Pool", "ProcessPoolExecutor")
 _THREADS = ("Thread", "Timer", "start_new_thread")
 _SEEN_WHOLE = (type(None), int, float, complex, str, bytes, os.PathLike)
 
@@ -53,9 +51,7 @@ def watching(scan: Scan, observation: Observation, tracers: Collection[str] = ()
         yield
         return
     listener = lines.Listener(judge.choose, judge.report)
-    apart = _FORKS if lines.SEES_ALL_THREADS else (*_FORKS, *_THREADS)
-    has_workers = not lines.SEES_ALL_THREADS and (scan.has_pool or scan.has_queue)
-    listener.is_complete = scan.names.isdisjoint(apart) and not has_workers
+    listener.is_complete = not _may_run_unheard(scan)
     is_worth_it = listener.is_complete and judge.reach.needs_watching()
     try:
         with lines.listening(listener) if is_worth_it else contextlib.nullcontext():
@@ -63,6 +59,17 @@ def watching(scan: Scan, observation: Observation, tracers: Collection[str] = ()
     finally:
         with observation.noting():
             judge.finish(saw_all=listener.is_complete)
+
+
+def _may_run_unheard(scan: Scan) -> bool:
+    """Whether scanned code may run in a fork, or on a thread whose lines are not reported."""
+    names = scan.names
+    if "fork" in names or "ProcessPoolExecutor" in names:
+        return True
+    if any(name.startswith("multiprocessing") for name in names):
+        return True
+    has_threads = not (names.isdisjoint(_THREADS) or names.isdisjoint(("threading", "_thread")))
+    return not lines.SEES_ALL_THREADS and (has_threads or scan.has_pool or scan.has_queue)
 
 
 class _Judge:
@@ -116,8 +123,8 @@ class _Judge:
             return True
         return reach.matters(known.of(value, path))
 
-    def report(self, frame: FrameType) -> None:
-        """A chosen line is about to run."""
+    def report(self, frame: FrameType) -> bool:
+        """A chosen line is about to run. Returns whether the shortcut is already forbidden."""
         for use in self._uses[id(frame.f_code), frame.f_lineno]:
             scope, chain, _ = use.operand
             if scope == COMPUTED:
@@ -136,6 +143,7 @@ class _Judge:
                 self._chain(root, chain[1:], use, frame)
                 if natives == self._native_calls:  # whose arguments may differ next time
                     self._judged[id(use), id(root)] = root
+        return any(verdict.sort is Sort.UNKNOWN for verdict in self._noted)
 
     def _chain(self, root: Any, chain: bytecode.Chain, use: Use, frame: FrameType) -> None:
         value, path, rest = follow(root, chain)

@@ -23,15 +23,19 @@ _FREE_TOOLS = (3, 4)
 
 
 class Listener:
-    """`choose` gets the first frame of each code object, and returns the lines to `report`."""
+    """`choose` gets the first frame of each code object, and returns the lines to `report`.
+
+    `report` returns whether it has heard enough.
+    """
 
     def __init__(
-        self, choose: Callable[[FrameType], Collection[int]], report: Callable[[FrameType], None]
+        self, choose: Callable[[FrameType], Collection[int]], report: Callable[[FrameType], bool]
     ) -> None:
         self._choose, self._report = choose, report
         self._lines: dict[int, tuple[Collection[int], CodeType]] = {}
         # Whether every chosen line that ran was reported.
         self.is_complete = True
+        self.is_done = False
 
     def wants(self, frame: FrameType) -> bool:
         code = frame.f_code
@@ -45,7 +49,7 @@ class Listener:
         if frame.f_lineno not in self._lines.get(id(frame.f_code), ((),))[0]:
             return False
         with self._guarded():
-            self._report(frame)
+            self.is_done = self._report(frame)
         return True
 
     @contextlib.contextmanager
@@ -136,7 +140,7 @@ def _traced(listener: Listener) -> Iterator[None]:
     try:
         yield
     finally:
-        if sys.gettrace() is not _trace_call:  # a debugger's, which must stay
+        if sys.gettrace() is not _trace_call:  # it has ended early, or is now a debugger's
             listener.is_complete = False
         elif earlier is None:
             sys.settrace(None)
@@ -156,4 +160,6 @@ def _trace_call(frame: FrameType, _event: str, _argument: object) -> Any:
 def _trace_line(frame: FrameType, event: str, _argument: object) -> Any:
     for listener in _listeners if event == "line" else ():
         listener.hears(frame)
+    if all(listener.is_done for listener in _listeners):
+        sys.settrace(None)
     return _trace_line
