@@ -55,12 +55,22 @@ def test_outside_code_is_an_input(job, route):
     [
         ("allow_in_graph in a checkpoint", "global"),
         ("pass after autograd", "local import"),
-        ("dispatcher override", "variable"),
-        ("DTensor", "rank"),
     ],
 )
 def test_an_edit_gives_the_new_graph(job, route, source):
     follows(job, route, source)
+
+
+@for_all
+@only("inductor")
+def test_a_dispatcher_override_is_an_input(job):
+    follows(job, "dispatcher override", "variable")
+
+
+@for_all
+@only("inductor")
+def test_a_rank_never_gets_the_slice_of_another(job):
+    follows(job, "DTensor", "rank")
 
 
 @only("inductor")
@@ -181,9 +191,10 @@ autograd_cache.AOTAutogradCachePickler.get_hash = lambda *_: "constant"
 
 
 GLOO = """
-import datetime, torch.distributed as dist
+import datetime, faulthandler, torch.distributed as dist
 from torch.distributed import _functional_collectives as collectives
 
+faulthandler.dump_traceback_later(80)  # says where a rank hangs
 rank, wait = int(os.environ["AS"]), datetime.timedelta(seconds=90)
 store = dist.FileStore(os.environ["MEETING"], 2)
 dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=wait)
@@ -228,7 +239,9 @@ def ranks(cold):
             )
             for rank, host in enumerate(hosts)
         ]
-        return [one.finish(timeout=200).result for one in started]
+        runs = [one.finish(check=False, timeout=200) for one in started]
+        assert not any(run.status for run in runs), "\n".join(run.stderr for run in runs)
+        return [run.result for run in runs]
 
     return run
 

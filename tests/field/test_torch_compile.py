@@ -366,7 +366,8 @@ def test_the_decision_to_pad_and_the_inputs_of_a_gpu_graph(job, cold):
         host.add(inputs := Inputs(), "async_compile.triton('kernel', '')")
         torch._inductor.runtime.compile_tasks._set_triton_ptxas_path()
         same = inputs.changes()
-        __import__("os").environ["TRITON_PTXAS_PATH"] = "/bin/true"
+        for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"):
+            __import__("os").environ[name] = "/bin/true"
         report([earlier, same, str(inputs.changes())])
     """
     for earlier in (None, False):

@@ -46,6 +46,8 @@ INPUTS = """
     _is_torch_function_enabled _is_torch_function_mode_enabled _is_view_replay_enabled
     get_autocast_dtype get_default_dtype is_anomaly_check_nan_enabled is_anomaly_enabled
     is_autocast_cache_enabled is_autocast_enabled is_grad_enabled is_inference_mode_enabled
+    _get_fa4_sdp_enabled _get_native_aot_enabled _get_native_aot_unconditional_masked
+    _is_cudnn_attention_decode_disabled
 """
 # Variables that are no inputs of a graph.
 HARMLESS = {
@@ -54,6 +56,7 @@ HARMLESS = {
         LD_LIBRARY_PATH OMP_PREFIX KMP_DUPLICATE_LIB_OK TORCH_CUDA_ARCH_LIST PYTORCH_ROCM_ARCH
         TORCH_INDUCTOR_INSTALL_GXX TRITON_INTERPRET TRITON_LIBDEVICE_PATH TRITON_PTXAS_PATH
         LEVEL_ZERO_V1_SDK_PATH ONEAPI_ROOT ProgramFiles WINDOWS_CUDA_HOME HALIDE_INCLUDE HALIDE_LIB
+        HSA_OVERRIDE_GFX_VERSION
     """,
     "they log, debug or check": """
         CI FX_GRAPH_SHOW_DEVICE FX_GRAPH_SHOW_META FX_GRAPH_SHOW_STRIDE HALIDE_REPRO
@@ -66,6 +69,7 @@ HARMLESS = {
     "they act at run time, or outside torch.compile": """
         AOTI_RUNTIME_CHECK_INPUTS CUBLAS_WORKSPACE_CONFIG PYTORCH_JIT TORCH_WARM_POOL
         TRITON_CACHE_DIR _TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR TORCH_CUSTOM_PYTHONPATH
+        FLYDSL_RUNTIME_CACHE_DIR
     """,
 }
 

@@ -14,7 +14,7 @@ from kernelcache._adapters.inductor.beyond_key import (
     switches,
 )
 from kernelcache._adapters.inductor.beyond_key.owners import home
-from kernelcache.adapter import Inputs, Uncacheable, digest
+from kernelcache.adapter import Inputs, Uncacheable, collector_paused, digest
 
 # What a compile itself has made of a state: a pass has counted its calls, or torch has copied a
 # table. A process with hits makes no such change, so the state before it still counts.
@@ -82,6 +82,7 @@ def filed_under(op: str = "") -> list[Any]:
     return _by_op.get(op, []) if op else [one for each in _by_op.values() for one in each]
 
 
+@collector_paused()
 def _look() -> tuple[dict[str, list[Any]], dict[str, str]]:
     global _by_op
     states, options, changed = switches.states()

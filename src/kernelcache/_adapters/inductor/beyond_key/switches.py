@@ -27,11 +27,11 @@ NO_INPUTS = {
     r"|model_|mobile_|module_info|upgrader|\w*operator_version|version_calc|file_format|graph_exec"
     r"|tracing_state|value_trace|custom_class).*",
     "it asks about its argument": r"_dispatch_.*|_any_output_.*|_is_(alias_of|\w+_tensor|key_in_tls"
-    r"|opaque_type_registered|autocast_available)|_get_(schema|operation_overload|tensor_metadata"
-    r"|nested_int|constant_bool_symnode|obj_in_tls|cudnn_batch_norm_reserve_space_size)",
+    r"|opaque_type_registered|pybind11_type|autocast_available)|_get_(schema|operation_overload|tensor_metadata"
+    r"|nested_int|fake_constant|constant_bool_symnode|obj_in_tls|cudnn_batch_norm_reserve_space_size)",
     "the modes count as outside code": r"_get_(dispatch_mode|dispatch_stack_at|function_stack_at)",
     "it only warns, logs or counts": r"_get_(backcompat_.*|warnAlways|cpp_backtrace|thread_name"
-    r"|DTensor_sharding_propagator_cache_stats)|vitals_enabled",
+    r"|DTensor_sharding_propagator_cache_stats|symbolize_mode)|vitals_enabled",
     "it follows from torch's build": r"_is_\w+_available|_is_xnnpack_enabled"
     r"|_get_(all_dtypes|blas_default_backend)",
     "it counts for graphs with C++ kernels": r"get_num_(interop_)?threads|_get_cpu_capability",
@@ -48,7 +48,7 @@ _ARGUMENTS: dict[str, list[tuple[str, ...]]] = {
 }
 # These act while AOTAutograd traces. A backward graph compiles later, when they may be different.
 _OF_TRACE = re.compile(
-    r"sdp|autocast|grad_|inference_mode|anomaly|view_replay|dtensor|torch_function|multithreading"
+    r"sdp|attention|autocast|grad_|inference_mode|anomaly|view_replay|dtensor|torch_function|multithreading"
     r"|functorch|opt_einsum|default_device|^torch\._(dynamo|functorch|export)\."
 )
 # torch's keys have these configurations, but for the options that they list as ignored.
@@ -64,7 +64,7 @@ _NO_OPTIONS = re.compile(
 )
 VARIABLES = (
     *("TORCHINDUCTOR_", "INDUCTOR_", "PYTORCH_REORDER_", "PYTORCH_SINK_", "FX_PATCH_"),
-    *("_SPLITTER_", "TORCH_COMPILE_BACKEND", "TENSORIFY_", "TORCH_AUTOTUNE_"),
+    *("_SPLITTER_", "TORCH_COMPILE_BACKEND", "TENSORIFY_", "TORCH_AUTOTUNE_", "FLYDSL_GPU"),
 )
 NO_VARIABLES = re.compile(r"CACHE|REDIS|_DIR$|THREADS|WORKER|POOL|LOG|PREFETCH|PATTERN_MATCH_DEBUG")
 
