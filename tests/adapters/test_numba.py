@@ -159,6 +159,11 @@ def factorial(n):
 def hashed(text):
     return hash(text) == hash(text + "")
 
+@njit
+def drawn():
+    np.random.seed(1)
+    return np.random.rand()
+
 @cfunc("f8(f8)")
 def callback(x):
     return x - 1
@@ -195,6 +200,7 @@ point, colour = swapped(Point(1, 2))
 numbers = typed.List([1, 2])
 probe.report([all_of_them(x), lazy.types, lazy(np.arange(2)), eager(x), threaded(x), running(x)])
 probe.report([type(point) is Point, point, colour is Colour.RED, applied(half, 3), factorial(5)])
+drawn()
 probe.report([hashed("a"), callback.ctypes(3.0), extended(x), list(numbers), str(half.signatures)])
 """
 

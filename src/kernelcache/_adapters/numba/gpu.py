@@ -23,6 +23,8 @@ NAME = "numba_cuda"
 
 
 def check(_: Any) -> None:
+    if config.ENABLE_CUDASIM:  # the simulator compiles nothing
+        return
     require(dispatcher, "CUDADispatcher.compile", ["sig"])
     require(dispatcher, "CUDADispatcher.compile_device", ["args", "return_type"])
     require(dispatcher, "_Kernel._rebuild", ["codelibrary", "extensions"])
@@ -31,6 +33,8 @@ def check(_: Any) -> None:
 
 
 def install(cuda: Any) -> None:
+    if config.ENABLE_CUDASIM:
+        return
     wrap(dispatcher.CUDADispatcher, "compile", _kernel)
     wrap(dispatcher.CUDADispatcher, "compile_device", _device_function)
     wrap(compiler, "compile", _code)
