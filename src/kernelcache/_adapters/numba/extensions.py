@@ -7,7 +7,7 @@ import functools
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any
 
 from kernelcache._adapters.patches import Patches, UsersCode
@@ -144,14 +144,18 @@ def _seen_unpatched() -> set[str]:
 
 
 class _NumbasPatches(Patches):
+    """Without what numba does to itself in a compile, which a process with hits never sees."""
+
     def found(self) -> list[UsersCode]:
-        """Modules that only a compile imports have loops whose variables look like swaps."""
         return [one for one in super().found() if self._is_real(one)]
 
     def _is_real(self, patch: UsersCode) -> bool:
+        owner, _, name = patch.label.rpartition(" ")[2].rpartition(".")
         if isinstance(patch.root, FunctionType | type) and not is_outside(patch.root):
-            return patch.label.rpartition(" ")[2].rpartition(".")[0] in _seen_unpatched()
-        return not isinstance(patch.root, ModuleType)
+            # In a module that was imported late, a loop's variable looks like a swapped function.
+            return owner in _seen_unpatched() and not patch.root.__module__.startswith("numba.cuda")
+        # Its counters are in lower case, and its constants are not.
+        return callable(patch.root) or isinstance(patch.root, property) or name.isupper()
 
 
 # The settings count by value, and the counter is ours.
