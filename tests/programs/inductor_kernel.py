@@ -22,12 +22,16 @@ import triton.language as tl
 from torch._inductor.runtime import triton_heuristics
 from torch._inductor.runtime.hints import DeviceProperties
 
+GPU = dict(type="cuda", index=0, multi_processor_count=132, cc=90, major=9, warp_size=32)
+GPU |= dict(regs_per_multiprocessor=65536, max_threads_per_multi_processor=2048)
+GPU |= dict(max_threads_per_block=1024)
+
 @triton_heuristics.pointwise(
     size_hints={"x": 65536},
     filename=__file__,
     triton_meta={
         "signature": {"out": "*fp32", "xnumel": "i32", "XBLOCK": "constexpr"},
-        "device": DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, 1024, warp_size=32),
+        "device": DeviceProperties(**{name: GPU.get(name) for name in DeviceProperties._fields}),
         "constants": {},
         "configs": [{}],
     },

@@ -89,7 +89,9 @@ def _is_only_defined(module: str, name: str) -> bool:
 @functools.cache
 def _as_written(module: str, name: str) -> object:
     """The literal that the source assigns once and for all, or None."""
-    text = "" if name.startswith("__") else _source(module)
+    # A private name in lower case is state, which another of torch's modules may set.
+    is_state = name.startswith("_") and not name.isupper()
+    text = "" if is_state else _source(module)
     start = max(text.find(f"\n{name} = "), text.find(f"\n{name}: "))
     if start < 0 or text.count(f"{name} = ") + text.count(f"{name} += ") > 1:
         return None
