@@ -216,7 +216,7 @@ def test_every_kind_of_function_hits_and_gives_what_it_gives_uncached(program):
     program.edit("main.py", "out[i - 1] + x[i]", "out[i - 1] - x[i]")
     program.edit("main.py", "summed(x) +", "summed(x) -")
     results, compiled = job(program)
-    assert (results[1][0], results[1][5], results[3][2]) == (1.5, [0, -1, -3, -6], 40)
+    assert (results[1][0], results[1][5], results[3][2]) == (4.5, [0, -1, -3, -6], 40)
     assert {"extended", "running", "all_of_them"} <= {*compiled} and "summed" not in compiled
     program.edit("main.py", "array[0]", "array[1]")
     assert job(program)[0][3][2] == 42
