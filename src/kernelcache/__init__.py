@@ -8,7 +8,7 @@ from __future__ import annotations
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kernelcache._engine.activation import disable, enable
-    from kernelcache._engine.sinks.dispatch import capture, subscribe
+    from kernelcache._engine.sinks import capture, subscribe
     from kernelcache._functions.declared import depends_on
     from kernelcache._functions.decorator import compile_and_cache, jit_cache
     from kernelcache._host.modes import compile_only_mode, is_compile_only, no_compile
@@ -25,7 +25,7 @@ _HOMES = {
     "Codec": "_model.codec",
     "CompileEvent": "_model.event",
     "CompileForbidden": "_model.errors",
-    "capture": "_engine.sinks.dispatch",
+    "capture": "_engine.sinks",
     "compile_and_cache": "_functions.decorator",
     "compile_only_mode": "_host.modes",
     "configure": "_host.settings.config",
@@ -37,7 +37,7 @@ _HOMES = {
     "no_compile": "_host.modes",
     "override": "_host.settings.config",
     "precompile": "_jobs.replay",
-    "subscribe": "_engine.sinks.dispatch",
+    "subscribe": "_engine.sinks",
 }
 __all__ = [
     "Codec",

@@ -6,11 +6,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kernelcache._engine.ahead import missing as missing
     from kernelcache._engine.ahead import prefetch as prefetch
-    from kernelcache._engine.artifact import Artifact as Artifact
-    from kernelcache._engine.artifact import Output as Output
     from kernelcache._engine.attempt import cached as cached
     from kernelcache._engine.attempt import peek as peek
+    from kernelcache._engine.compile import Artifact as Artifact
     from kernelcache._engine.compile import Compile as Compile
+    from kernelcache._engine.compile import Output as Output
     from kernelcache._engine.compile import Policy as Policy
     from kernelcache._engine.failures import is_hosts_fault as is_hosts_fault
     from kernelcache._engine.frame import Frame as Frame
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from kernelcache._engine.split import put as put
     from kernelcache._engine.waiting import is_ahead as is_ahead
     from kernelcache._engine.workers import pool as pool
-    from kernelcache._functions.library_cache import LibraryCache as LibraryCache
+    from kernelcache._functions.decorator import LibraryCache as LibraryCache
     from kernelcache._functions.shortcut import name_of as name_of
     from kernelcache._functions.unchanged import Tracer as Tracer
     from kernelcache._functions.unchanged import shortcut as shortcut
@@ -71,6 +71,7 @@ if TYPE_CHECKING:
     from kernelcache._inputs.python import scan_as as scan_as
     from kernelcache._inputs.python.internals import is_plain_object as is_plain_object
     from kernelcache._inputs.python.reachable import PythonInputs as PythonInputs
+    from kernelcache._model import lazy as lazy
     from kernelcache._model.decoding import decode as decode
     from kernelcache._model.decoding import resolve as resolve
     from kernelcache._model.decoding import storable as storable
@@ -85,7 +86,6 @@ if TYPE_CHECKING:
     from kernelcache._model.errors import cause as cause
     from kernelcache._model.key import ARGUMENT as ARGUMENT
     from kernelcache._model.key import digest as digest
-    from kernelcache._model.lazy import lazy as lazy
     from kernelcache._model.reason import Cause as Cause
     from kernelcache._model.reason import Reason as Reason
     from kernelcache._store.local.extract import unpack as unpack
@@ -100,9 +100,8 @@ if TYPE_CHECKING:
 # Each name is imported when it is first used, so that a hit loads little.
 _HOMES = {
     "_engine.ahead": "missing prefetch",
-    "_engine.artifact": "Artifact Output",
     "_engine.attempt": "cached peek",
-    "_engine.compile": "Compile Policy",
+    "_engine.compile": "Artifact Compile Output Policy",
     "_engine.failures": "is_hosts_fault",
     "_engine.frame": "Frame InWorker Trial current_trial enclosing is_instrumented",
     "_engine.hooks": "FirstUse is_on rebind require step_aside when_imported wrap",
@@ -110,7 +109,7 @@ _HOMES = {
     "_engine.split": "SplitLookup get put",
     "_engine.waiting": "is_ahead",
     "_engine.workers": "pool",
-    "_functions.library_cache": "LibraryCache",
+    "_functions.decorator": "LibraryCache",
     "_functions.shortcut": "name_of",
     "_functions.unchanged": "Tracer shortcut",
     "_host": "debuggers target",
@@ -138,7 +137,7 @@ _HOMES = {
     "_model.encoding": "encode fields_of reference show",
     "_model.errors": "CompileForbidden Miss Uncacheable Unsupported cause",
     "_model.key": "ARGUMENT digest",
-    "_model.lazy": "lazy",
+    "_model": "lazy",
     "_model.reason": "Cause Reason",
     "_store.local.extract": "unpack write_file",
     "_tuning.tuner": "Candidate FULL NOT_KNOWN Table Tuner",

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelcache._engine.sinks.dispatch import capture
+from kernelcache._engine.sinks import capture
 from kernelcache._functions import memory_table
 from kernelcache._host.environment import NOT_FROM_FILE
 from kernelcache._host.settings import config

@@ -131,3 +131,13 @@ def test_quacks_own_operations_give_the_right_numbers(project):
         [],
     )
     assert all(case["error"] < 1e-2 for run in runs for case in run.result.values())
+
+
+@needs("quack")
+def test_a_hit_loads_few_of_our_modules(project):
+    """Each one costs every process about a third of a millisecond."""
+    project.write("main.py", "import sys; sys.modules['jax'] = None" + QUACK)
+    code = "build(256); probe.report([m for m in sys.modules if m.startswith('kernelcache')])"
+    cold, warm = (project.run_cached("main.py", code) for _ in range(2))
+    assert (cold.compiles, warm.compiles) == (1, 0)
+    assert len(warm.result) <= 77, sorted(warm.result)

@@ -13,7 +13,7 @@ from hypothesis import given, strategies
 import kernelcache
 from kernelcache import adapter
 from kernelcache._cli.output import duration
-from kernelcache._engine.clock import Saved
+from kernelcache._engine.account import Saved
 
 MAIN = """
     import contextvars, time, probe

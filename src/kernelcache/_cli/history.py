@@ -8,7 +8,7 @@ import click
 
 from kernelcache._cli import options, output
 from kernelcache._model.event import CompileEvent
-from kernelcache._model.outcome import Outcome
+from kernelcache._model.reason import Outcome
 from kernelcache._reports import events
 from kernelcache._reports.entries import folder
 from kernelcache._reports.entries.names import matcher

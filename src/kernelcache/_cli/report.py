@@ -6,7 +6,7 @@ import click
 
 from kernelcache._cli import options, output
 from kernelcache._model.errors import cause
-from kernelcache._model.outcome import Outcome
+from kernelcache._model.reason import Outcome
 from kernelcache._model.spent import Starts
 from kernelcache._reports import events
 from kernelcache._reports.entries import folder

@@ -14,15 +14,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from kernelcache._engine import finding
-from kernelcache._engine.artifact import Artifact, Output
-from kernelcache._engine.compile import USUAL, Compile, Policy
+from kernelcache._engine.compile import USUAL, Artifact, Compile, Output, Policy
 from kernelcache._engine.frame import Frame, current_trial
 from kernelcache._engine.memory import Hit, Slot
 from kernelcache._inputs.inputs import Inputs
 from kernelcache._model.errors import Miss, Uncacheable, cause
 from kernelcache._model.key import Key
-from kernelcache._model.outcome import Outcome
-from kernelcache._model.reason import Reason
+from kernelcache._model.reason import Outcome, Reason
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection
 from typing import Any, Protocol, cast
 
-from kernelcache._engine.artifact import Artifact, Output
+from kernelcache._engine.compile import Artifact, Output
 from kernelcache._host import adapters
 
 

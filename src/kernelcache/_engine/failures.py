@@ -16,14 +16,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernelcache._engine import finding
-from kernelcache._engine.artifact import Artifact, Output
-from kernelcache._engine.compile import Compile
+from kernelcache._engine.compile import Artifact, Compile, Output
 from kernelcache._engine.frame import Frame, Trial, Trying
 from kernelcache._host import environment
 from kernelcache._inputs.inputs import Inputs
+from kernelcache._model import pattern
 from kernelcache._model.errors import CompileForbidden, Miss
 from kernelcache._model.key import Key, to_json
-from kernelcache._model.patterns import pattern
 
 CODEC = "failure"
 # A compiler's last words name the cause. What comes before may be the whole source.

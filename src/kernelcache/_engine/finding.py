@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from kernelcache._engine.artifact import MANIFEST, Artifact
+from kernelcache._engine.compile import MANIFEST, Artifact
 from kernelcache._engine.frame import Frame
 from kernelcache._host.settings.config import settings
 from kernelcache._inputs.files import digests

@@ -14,22 +14,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kernelcache._engine import clock
-from kernelcache._engine.account import Account, Explanation
-from kernelcache._engine.clock import Clock
+from kernelcache._engine import sinks
+from kernelcache._engine.account import Account, Clock, Explanation, process_start, saved
 from kernelcache._engine.compile import USUAL, Policy
-from kernelcache._engine.sinks import dispatch
 from kernelcache._host import environment
 from kernelcache._host.imports import timer
 from kernelcache._host.messages import warn_once
 from kernelcache._host.settings import config
 from kernelcache._inputs import manifest as manifests
+from kernelcache._model import Totals, lazy
 from kernelcache._model.errors import Busy, CompileForbidden, cause
-from kernelcache._model.fast_path import Totals
 from kernelcache._model.key import ARGUMENT, Key, arguments_in
-from kernelcache._model.lazy import lazy
-from kernelcache._model.outcome import TUNING, Outcome
-from kernelcache._model.reason import Cause, Reason
+from kernelcache._model.reason import TUNING, Cause, Outcome, Reason
 from kernelcache._model.redact import shortened
 from kernelcache._store.opening import open_store
 from kernelcache._store.tiers import Store
@@ -328,9 +324,9 @@ class Frame(Block):
             self.clock.hand_back()
         if self._listener is not None:
             self._listener.absorb(self, outcome, said)
-        elif not is_memory_hit or dispatch.wants_memory_hits(self.settings):
+        elif not is_memory_hit or sinks.wants_memory_hits(self.settings):
             store = None if is_memory_hit else self.store
-            dispatch.emit(self._event(outcome, said), self.settings, store)
+            sinks.emit(self._event(outcome, said), self.settings, store)
 
     def _pass_on(self, outcome: Outcome, error: BaseException | None) -> None:
         """To the compile around this one, and to a recording."""
@@ -343,12 +339,12 @@ class Frame(Block):
         is_wanted = account.has_known_failure or isinstance(error, CompileForbidden | None)
         if outcome is not Outcome.MEMORY_HIT and is_wanted and not self._policy.helper:
             cost_ms, is_nested = account.found_ms or self.elapsed_ms(), self.parent is not None
-            dispatch.record(self.op, self._request, cost_ms, is_nested, account.has_known_failure)
+            sinks.record(self.op, self._request, cost_ms, is_nested, account.has_known_failure)
 
     def _saved_ms(self) -> float:
         """A trace before a hit is no cost of the hit, since the compile had needed it too."""
         spent = self.clock.own + self.clock.imports - self.account.ms["trace"]
-        return max(sum(clock.saved.add(*made) for made in self.account.made) - max(spent, 0), 0)
+        return max(sum(saved.add(*made) for made in self.account.made) - max(spent, 0), 0)
 
     def _event(self, outcome: Outcome, said: Explanation) -> dict[str, Any]:
         """The fields of its `CompileEvent`."""
@@ -378,7 +374,7 @@ class Frame(Block):
             "saved_ms": round(float(self._saved_ms()), 3) if is_hit else 0.0,
             "made_at": made[0],
             "cost_ms": made[1],
-            "started": clock.process_start(),
+            "started": process_start(),
             "imports_ms": round(timer.read() * 1e3, 3),
             "time": round(time.time(), 6),
             "host": os.uname().nodename,

@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 from kernelcache._engine.account import COST, Explanation
 from kernelcache._engine.frame import Frame, Listener
-from kernelcache._model.fast_path import Totals
-from kernelcache._model.outcome import Outcome
-from kernelcache._model.reason import Cause
+from kernelcache._model import Totals
+from kernelcache._model.reason import Cause, Outcome
 
 
 class InstrumentedCall(Listener):

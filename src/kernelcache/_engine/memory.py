@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from kernelcache._engine import dsls
 from kernelcache._engine.frame import Frame
 from kernelcache._host import target
-from kernelcache._model.fast_path import Kept
+from kernelcache._model import Kept
 from kernelcache._model.key import Key
-from kernelcache._model.outcome import Outcome
+from kernelcache._model.reason import Outcome
 from kernelcache._store.local.lock import Got, thread_lock
 
 if TYPE_CHECKING:

@@ -7,15 +7,13 @@ import time
 import weakref
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kernelcache._engine.artifact import Artifact
+from kernelcache._engine.account import Clock
 from kernelcache._engine.attempt import Attempt
-from kernelcache._engine.clock import Clock
-from kernelcache._engine.compile import USUAL, Compile, Policy
+from kernelcache._engine.compile import USUAL, Artifact, Compile, Policy
 from kernelcache._engine.frame import Frame
 from kernelcache._inputs.inputs import Inputs
 from kernelcache._model.errors import Miss
-from kernelcache._model.outcome import Outcome
-from kernelcache._model.reason import Cause, Reason
+from kernelcache._model.reason import Cause, Outcome, Reason
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from kernelcache._engine import reasons
-from kernelcache._engine.artifact import MANIFEST, Output
+from kernelcache._engine.compile import MANIFEST, Output
 from kernelcache._engine.frame import Frame
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.inputs import Inputs

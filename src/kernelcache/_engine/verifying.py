@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from kernelcache._engine.artifact import Artifact, Output
-from kernelcache._engine.compile import Compile, Policy
+from kernelcache._engine.compile import Artifact, Compile, Output, Policy
 from kernelcache._engine.frame import Frame
 from kernelcache._host.messages import warn_once
 from kernelcache._inputs.inputs import Inputs

@@ -11,10 +11,9 @@ from types import FunctionType
 
 from kernelcache._functions import descriptors
 from kernelcache._functions.memory_table import Memory
-from kernelcache._host import forks  # noqa: F401 (its hook must be set before the first call imports)
+from kernelcache._host import imports  # noqa: F401 (its fork hook must precede the first call)
 from kernelcache._inputs.python import Recipe
-from kernelcache._model.fast_path import MISSING, Totals, careful
-from kernelcache._model.lazy import lazy
+from kernelcache._model import MISSING, Totals, careful, lazy
 
 Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 CacheInfo = collections.namedtuple("CacheInfo", "hits misses maxsize currsize")
@@ -256,3 +255,27 @@ def _received(script: str, *fields: Any) -> Cached:
 
     encoding.sending_script = script
     return Cached(*fields)
+
+
+class LibraryCache(Cached):
+    """`jit_cache` in the place of a library's own caching decorator.
+
+    `wrapper()` gives the decorated function. Override `call` to follow the library's switches.
+
+    The function was written for another cache. So its user gets no advice, an argument that has no
+    encoding costs only the shortcut, and a candidate's failure is stored. While `is_unusual()` is
+    true, even a memory hit goes through `call`.
+    """
+
+    is_foreign = True
+
+    def __init__(
+        self, function: Callable[..., Any], is_unusual: Callable[[], object] | None = None
+    ) -> None:
+        super().__init__(Recipe(function, (), True, None), None)
+        if is_unusual is not None:
+            self.is_careful = lambda: careful.get() or is_unusual()
+
+    def depend_on(self, sources: Iterable[str]) -> None:
+        """Like `jit_cache(sources=...)`, for the calls from now on."""
+        self.recipe.sources = tuple(sources)

@@ -9,17 +9,17 @@ import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from kernelcache._engine import sinks
 from kernelcache._engine.frame import Frame
 from kernelcache._engine.memory import Slot
-from kernelcache._engine.sinks import dispatch
 from kernelcache._functions.memory_table import Memory
 from kernelcache._functions.shortcut import Call, family_of, op_of
 from kernelcache._host import modes, target
 from kernelcache._inputs.arguments import Arguments
 from kernelcache._inputs.python import Recipe
+from kernelcache._model import Kept, Totals
 from kernelcache._model.encoding import Encoder
 from kernelcache._model.errors import Unencodable
-from kernelcache._model.fast_path import Kept, Totals
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.edits import Checks
@@ -128,7 +128,7 @@ class Function:
                     checks = _follow_edits(now, call, was_edited=is_edited)
         if earlier is not None and (is_edited or earlier.result is not result):
             self._memory.repeats.clear()
-        is_heard = dispatch.wants_memory_hits(frame.settings)
+        is_heard = sinks.wants_memory_hits(frame.settings)
         is_plain = not (recipe.callers or is_heard or modes.is_compile_only())
         if not (is_plain and (now := kept.get(identity))):
             return modes.for_caller(result), False

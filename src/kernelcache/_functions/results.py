@@ -7,11 +7,11 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from kernelcache._engine import dsls
-from kernelcache._engine.artifact import Artifact, Output
+from kernelcache._engine.compile import Artifact, Output
 from kernelcache._model import entry as entries
+from kernelcache._model import pattern
 from kernelcache._model.errors import Uncacheable, cause
 from kernelcache._model.key import to_json
-from kernelcache._model.patterns import pattern
 
 if TYPE_CHECKING:
     from kernelcache._model.codec import Codec

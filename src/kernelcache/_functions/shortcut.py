@@ -9,9 +9,8 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from kernelcache._engine import dsls
-from kernelcache._engine.artifact import Artifact, Output
 from kernelcache._engine.attempt import Attempt
-from kernelcache._engine.compile import Compile, Policy
+from kernelcache._engine.compile import Artifact, Compile, Output, Policy
 from kernelcache._engine.frame import Frame
 from kernelcache._engine.memory import Slot
 from kernelcache._functions import results

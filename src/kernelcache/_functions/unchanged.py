@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from kernelcache._engine.artifact import Artifact, Output
+from kernelcache._engine.compile import Artifact, Output
 from kernelcache._engine.frame import Frame
 from kernelcache._functions.shortcut import Call, family_of, op_of
 from kernelcache._host import environment, modes

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kernelcache._inputs.files import roots
+from kernelcache._model import pattern
 from kernelcache._model.encoding import Encoder, show
 from kernelcache._model.errors import Unencodable
 from kernelcache._model.key import ARGUMENT, to_json
-from kernelcache._model.patterns import pattern
 
 _ADDRESS = pattern(r" at 0x[0-9a-f]{8,}")
 

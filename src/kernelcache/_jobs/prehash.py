@@ -30,7 +30,7 @@ def start(environment: Mapping[str, str]) -> None:
 
 def _work() -> None:
     from kernelcache._engine import finding  # noqa: F401 (it connects digests to the folder)
-    from kernelcache._engine.artifact import MANIFEST
+    from kernelcache._engine.compile import MANIFEST
     from kernelcache._inputs import kinds
     from kernelcache._inputs.files import executables
     from kernelcache._inputs.manifest import Manifest, inputs_in

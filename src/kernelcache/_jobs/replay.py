@@ -17,7 +17,7 @@ from kernelcache._jobs import schedule
 from kernelcache._jobs.task import SKIPPED, Precompiled, Task
 from kernelcache._model.errors import Unencodable
 from kernelcache._model.key import to_json
-from kernelcache._model.outcome import TUNING
+from kernelcache._model.reason import TUNING
 
 
 def plan(

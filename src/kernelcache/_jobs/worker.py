@@ -15,7 +15,7 @@ import types
 
 from kernelcache._engine import activation, waiting
 from kernelcache._engine.frame import Trial, Trying
-from kernelcache._engine.sinks.dispatch import capture
+from kernelcache._engine.sinks import capture
 from kernelcache._functions import shortcut
 from kernelcache._host import adapters, recording
 from kernelcache._host.environment import AHEAD

@@ -20,8 +20,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from kernelcache._model import MISSING
 from kernelcache._model.errors import Unencodable
-from kernelcache._model.fast_path import MISSING
 
 # GEMM configurations nest four deep and hold some hundred values.
 MAX_DEPTH = 32

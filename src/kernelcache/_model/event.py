@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from kernelcache._model.outcome import Outcome, as_stored
+from kernelcache._model.reason import Outcome, as_stored
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from kernelcache._model.patterns import pattern
+from kernelcache._model import pattern
 from kernelcache._model.redact import masked
 
 # Causes first, by the first word of an input's name. Any other name ranks with the options.

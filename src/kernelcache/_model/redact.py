@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from kernelcache._model import pattern
 from kernelcache._model.key import digest
-from kernelcache._model.patterns import pattern
 
 # Longer values are cut. A digest of the whole still tells them apart.
 MAX_SHOWN = 200

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from kernelcache._host.settings.config import settings
 from kernelcache._model.key import digest, to_json
-from kernelcache._model.outcome import Outcome
+from kernelcache._model.reason import Outcome
 from kernelcache._model.spent import PHASES
 from kernelcache._reports import events, words
 from kernelcache._reports.entries import folder

@@ -7,8 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from kernelcache._model.key import ARGUMENT
-from kernelcache._model.outcome import TUNING, Outcome
-from kernelcache._model.reason import Cause
+from kernelcache._model.reason import TUNING, Cause, Outcome
 from kernelcache._model.spent import PHASE_WORDS, PHASES, Spent
 from kernelcache._reports.events import Brief
 from kernelcache._reports.words import duration

@@ -16,8 +16,7 @@ from kernelcache._model.blob import Data
 from kernelcache._model.entry import Entry, Header, parse_header
 from kernelcache._model.errors import BadEntry, cause
 from kernelcache._model.key import ARGUMENTS_LENGTH, Address
-from kernelcache._model.outcome import Outcome
-from kernelcache._model.reason import Cause
+from kernelcache._model.reason import Cause, Outcome
 from kernelcache._store import layers, signing
 from kernelcache._store.local.directory import Directory
 from kernelcache._store.local.lock import Got

@@ -13,8 +13,7 @@ from kernelcache._host.settings.config import Settings
 from kernelcache._model.entry import Entry, Header
 from kernelcache._model.errors import BadEntry, cause
 from kernelcache._model.key import Address
-from kernelcache._model.outcome import Outcome
-from kernelcache._model.reason import Cause
+from kernelcache._model.reason import Cause, Outcome
 from kernelcache._store.local.directory import HASHES, Directory, default_path
 from kernelcache._store.local.lock import Got
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from typing import Generic, TypeVar
 
+from kernelcache._model import lazy
 from kernelcache._model.errors import Miss
-from kernelcache._model.lazy import lazy
 from kernelcache._tuning.tuner import Candidate, Table, Tuner
 
 _T = TypeVar("_T")

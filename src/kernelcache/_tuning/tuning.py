@@ -15,9 +15,8 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from kernelcache._engine import finding
-from kernelcache._engine.artifact import Artifact, Output
 from kernelcache._engine.attempt import Attempt
-from kernelcache._engine.compile import Compile, Policy
+from kernelcache._engine.compile import Artifact, Compile, Output, Policy
 from kernelcache._engine.frame import Frame
 from kernelcache._host import target
 from kernelcache._host.messages import warn_once
@@ -25,11 +24,10 @@ from kernelcache._host.modes import is_compile_only
 from kernelcache._host.ranks import has_several_ranks
 from kernelcache._host.settings.config import settings
 from kernelcache._inputs.inputs import Inputs
+from kernelcache._model import lazy
 from kernelcache._model.errors import CompileForbidden, Miss, cause
 from kernelcache._model.key import Key, to_json
-from kernelcache._model.lazy import lazy
-from kernelcache._model.outcome import TUNING
-from kernelcache._model.reason import Cause, Reason
+from kernelcache._model.reason import TUNING, Cause, Reason
 from kernelcache._store.opening import open_store
 from kernelcache._tuning.choices import Choices
 from kernelcache._tuning.tuner import CODEC, FULL, PAYLOAD, Table, Tuner

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from kernelcache._engine.instrumented import InstrumentedCall
 from kernelcache._functions.decorator import jit_cache
-from kernelcache._model.fast_path import Totals
-from kernelcache._model.outcome import Outcome
+from kernelcache._model import Totals
+from kernelcache._model.reason import Outcome
 from kernelcache.instrument._keys import KeyFn, custom_key, default_key
 
 if TYPE_CHECKING:

@@ -8,13 +8,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from kernelcache._adapters import triton
-from kernelcache._engine import hooks
+from kernelcache._engine import hooks, sinks
 from kernelcache._engine.instrumented import InstrumentedCall
-from kernelcache._engine.sinks import dispatch
 from kernelcache._host import releases
 from kernelcache._host.settings import config
+from kernelcache._model import Totals
 from kernelcache._model.errors import Unsupported
-from kernelcache._model.fast_path import Totals
 from kernelcache.instrument._keys import KeyFn, custom_key, default_key
 
 _P = TypeVar("_P", bound="Proxy")
@@ -69,8 +68,8 @@ class Instrument:
         """One event for the launch, even if it is a memory hit."""
         settings = config.settings()
         if not config.careful.get():  # a block's settings say nothing about other threads
-            Audience.may_listen = Audience.may_listen and dispatch.wants_memory_hits(settings)
-        if not dispatch.wants_memory_hits(settings):
+            Audience.may_listen = Audience.may_listen and sinks.wants_memory_hits(settings)
+        if not sinks.wants_memory_hits(settings):
             return run()
         Audience.may_listen = True
 

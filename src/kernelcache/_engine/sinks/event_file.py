@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from kernelcache._host.settings.config import settings
-from kernelcache._model.outcome import as_stored
+from kernelcache._model.reason import as_stored
 from kernelcache._store.local.directory import EVENTS
 from kernelcache._store.tiers import Store
 

@@ -8,8 +8,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from kernelcache._engine.clock import Saved
-from kernelcache._model.outcome import TUNING, Outcome
+from kernelcache._engine.account import Saved
+from kernelcache._model.reason import TUNING, Outcome
 from kernelcache._model.spent import PHASE_WORDS, START_PARTS, Spent, Starts
 
 # Less than this would be printed as 0.0 s.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kernelcache._host.adapters import named, table
 from kernelcache._host.settings.quantities import parse_duration, parse_max_files, parse_max_size
-from kernelcache._model.patterns import pattern
+from kernelcache._model import pattern
 
 # How the text of a key begins.
 PUBLIC_KEY, SECRET_KEY = "kernelcache-public-", "kernelcache-secret-"

@@ -18,8 +18,8 @@ from kernelcache._host.messages import warn_once
 from kernelcache._host.settings import PARSERS, given, joined
 from kernelcache._host.settings import Settings as Settings
 from kernelcache._host.settings.given import PREFIX as PREFIX
-from kernelcache._model.fast_path import careful as careful
-from kernelcache._model.fast_path import on_change as on_change
+from kernelcache._model import careful as careful
+from kernelcache._model import on_change as on_change
 
 # Private: where `run --summary` wants a copy of each event.
 RUN_EVENTS = "_KERNELCACHE_RUN_EVENTS"

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from kernelcache._model.patterns import pattern
+from kernelcache._model import pattern
 
 # What a limit of 0 comes to. It is a number, so that no comparison needs a special case.
 NO_LIMIT = 1 << 62

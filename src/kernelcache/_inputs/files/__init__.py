@@ -14,8 +14,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
+from kernelcache._model import pattern
 from kernelcache._model.key import digest
-from kernelcache._model.patterns import pattern
 
 # Timestamps are coarse, so a file this young can change again and keep them.
 RACY_NS = 2_000_000_000

@@ -16,8 +16,8 @@ from typing import NamedTuple
 from kernelcache._host import environment
 from kernelcache._inputs import files
 from kernelcache._inputs.files import digests
+from kernelcache._model import pattern
 from kernelcache._model.key import digest
-from kernelcache._model.patterns import pattern
 
 C_COMPILER = pattern(r"(?:^|[/-])(g\+\+|gcc|c\+\+|cc|clang(?:\+\+)?|nvcc|hipcc)(?:-[\d.]+)?$")
 # These run the next program of the name by which they were called.

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping
 
 from kernelcache._host import environment, imports
-from kernelcache._model.patterns import pattern
+from kernelcache._model import pattern
 
 # An absolute path, alone or after an option.
 PATH_IN_ARGUMENT = pattern(r"(-[IL]|-isystem|--?[a-z-]+=|@|)(/[^\n]*)")

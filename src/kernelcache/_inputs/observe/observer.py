@@ -18,7 +18,7 @@ from kernelcache._inputs.kinds import EXISTS, FILE, FOLDER, PATHS
 from kernelcache._inputs.manifest import Manifest, on_report
 from kernelcache._inputs.observe import children, libraries, observations, paths, watchers
 from kernelcache._inputs.observe.observations import Observation, ScannedCode, active, memo_reads
-from kernelcache._model.fast_path import code_watch
+from kernelcache._model import code_watch
 
 _audited = paths.AUDITED | libraries.AUDITED | watchers.AUDITED | children.AUDITED
 # Events that come before any frame exists, as when a Python child opens its script.

@@ -19,7 +19,7 @@ from kernelcache._inputs.files import executables
 from kernelcache._inputs.kinds import EXISTS, FILE, HOST, PROGRAM, VARIABLE, Origin
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.programs import compilers, headers, scripts, tools
-from kernelcache._model.patterns import pattern
+from kernelcache._model import pattern
 
 _SHELLS = ("sh", "bash", "dash", "ash")
 _SHELL_OPTION = pattern(r"-[ceuxvo]+|pipefail")

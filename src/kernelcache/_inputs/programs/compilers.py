@@ -12,7 +12,7 @@ from kernelcache._inputs.files import executables, roots
 from kernelcache._inputs.kinds import FILE, HOST, LINKED, PROGRAM, VARIABLE, Origin
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.programs import archives, flags, headers, known_flags
-from kernelcache._model.patterns import pattern
+from kernelcache._model import pattern
 
 _HEADER_FOLDERS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 _OF_ALL = ("LD_RUN_PATH", "SOURCE_DATE_EPOCH")

@@ -8,8 +8,8 @@ import re
 import shlex
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from kernelcache._model import pattern
 from kernelcache._model.key import digest, to_json
-from kernelcache._model.patterns import pattern
 
 _FOLDER = ("-isystem", "-iquote", "-idirafter", "-I", "--include-path", "--system-include")
 _HEADER = ("-include", "-imacros", "--pre-include")

@@ -20,7 +20,7 @@ from kernelcache._inputs.files import digests
 from kernelcache._inputs.kinds import EXISTS, FILE, HEADER_SUFFIXES, HEADERS, SPELLING, TREE, Origin
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.programs import macros
-from kernelcache._model.patterns import pattern
+from kernelcache._model import pattern
 
 # A pattern that starts with fixed text is ten times as fast, so each start has its own.
 _INCLUDES = [

@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from kernelcache._model.patterns import pattern
+from kernelcache._model import pattern
 
 
 def _any_of(words: str) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from kernelcache._model.patterns import pattern
+from kernelcache._model import pattern
 
 # Only a body of these characters can spell a header's name.
 _DEFINE = pattern(

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from kernelcache._model.patterns import pattern
+from kernelcache._model import pattern
 
 # The two usual ways in which a wrapper names its own folder.
 _OWN_FOLDER = ('$(dirname "$0")', "$(dirname $0)", "${0%/*}")

@@ -30,7 +30,7 @@ from kernelcache._inputs.python.guards import (
     Read,
     in_order,
 )
-from kernelcache._model.fast_path import MISSING, code_watch
+from kernelcache._model import MISSING, code_watch
 
 # It takes and ignores the call's arguments, so that it can stand among the tests of those.
 Check = Callable[[Any], bool]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain, islice, repeat
 from typing import Any, TypeVar
 
-from kernelcache._model.fast_path import MISSING
+from kernelcache._model import MISSING
 
 _T = TypeVar("_T")
 # Owners, names and values.

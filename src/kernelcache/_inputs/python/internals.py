@@ -24,8 +24,8 @@ from kernelcache._host import imports, target
 from kernelcache._inputs import files
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.python.guards import in_order
+from kernelcache._model import MISSING
 from kernelcache._model.encoding import module_name
-from kernelcache._model.fast_path import MISSING
 from kernelcache._model.key import digest
 
 MAX_ARRAY_BYTES = 64 << 20

@@ -28,7 +28,7 @@ from kernelcache._inputs.python.guards import Guards
 from kernelcache._inputs.python.internals import loaded, memo_items
 from kernelcache._inputs.python.scan import Scan, chains, settings, walk
 from kernelcache._inputs.python.scan.definitions import UNFOLLOWABLE
-from kernelcache._model.fast_path import MISSING
+from kernelcache._model import MISSING
 
 if TYPE_CHECKING:
     from kernelcache._inputs.observe.observations import Observation

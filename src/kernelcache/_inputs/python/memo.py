@@ -29,8 +29,8 @@ from kernelcache._inputs.files import digests, packages
 from kernelcache._inputs.process import ProcessInputs
 from kernelcache._inputs.python import WRAPPERS
 from kernelcache._inputs.python.guards import EQUAL, ONCE, SAME, Guards
+from kernelcache._model import MISSING
 from kernelcache._model.errors import Uncacheable, cause
-from kernelcache._model.fast_path import MISSING
 from kernelcache._model.key import RULES, digest
 
 if TYPE_CHECKING:

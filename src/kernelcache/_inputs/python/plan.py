@@ -25,8 +25,7 @@ from kernelcache._inputs.python.guards import (
 )
 from kernelcache._inputs.python.memo import KNOWN, PLAIN, TYPE, USUAL, Strings, fingerprint
 from kernelcache._inputs.python.reachable import PythonInputs
-from kernelcache._model.fast_path import MISSING
-from kernelcache._model.patterns import pattern
+from kernelcache._model import MISSING, pattern
 
 _CALLS = (ONCE, EQUAL, SAME)
 _STRING = pattern(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")

@@ -12,7 +12,7 @@ from functools import cached_property
 from kernelcache._model.entry import RESULT, SHORTCUT, SOURCES, Entry, Header
 from kernelcache._model.errors import BadEntry, cause
 from kernelcache._model.key import Address
-from kernelcache._model.outcome import TUNING
+from kernelcache._model.reason import TUNING
 from kernelcache._reports.entries import folder, tiers
 from kernelcache._reports.entries.names import matcher
 from kernelcache._reports.entries.tiers import Stored

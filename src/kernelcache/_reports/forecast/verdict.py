@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from kernelcache._engine.artifact import MANIFEST
+from kernelcache._engine.compile import MANIFEST
 from kernelcache._model.entry import RESULT, SHORTCUT, SOURCES, Entry
 from kernelcache._model.errors import BadEntry, cause
 from kernelcache._model.key import Address

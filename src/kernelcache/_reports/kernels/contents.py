@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kernelcache._adapters.triton import packing
-from kernelcache._engine.artifact import MANIFEST
+from kernelcache._engine.compile import MANIFEST
 from kernelcache._model.blob import Data
 from kernelcache._model.entry import Entry, stages_address
 from kernelcache._model.errors import BadEntry

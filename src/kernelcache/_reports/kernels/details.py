@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from kernelcache._engine import reasons
-from kernelcache._engine.artifact import MANIFEST
+from kernelcache._engine.compile import MANIFEST
 from kernelcache._inputs.kinds import VALUE, Input
 from kernelcache._inputs.manifest import inputs_in
 from kernelcache._model.entry import Entry, Header

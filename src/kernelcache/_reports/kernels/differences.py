@@ -8,10 +8,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from kernelcache._engine.artifact import MANIFEST
+from kernelcache._engine.compile import MANIFEST
 from kernelcache._model.entry import Entry, Header
 from kernelcache._model.key import ARGUMENT, digest
-from kernelcache._model.outcome import TUNING
+from kernelcache._model.reason import TUNING
 from kernelcache._reports.entries import folder
 from kernelcache._reports.entries.catalogue import Catalogue
 from kernelcache._reports.failure import Failure

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from kernelcache._model.event import CompileEvent
-from kernelcache._model.outcome import Outcome
+from kernelcache._model.reason import Outcome
 from kernelcache._model.spent import PHASE_WORDS, PHASES, START_PARTS, Starts
 from kernelcache._reports.page.markup import Html, escaped, table, tag
 from kernelcache._reports.summary import Summary

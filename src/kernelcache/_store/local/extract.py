@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING
 
 from kernelcache._host.memory_file import memory_file
 from kernelcache._host.settings.config import Settings
+from kernelcache._model import pattern
 from kernelcache._model.entry import chunks
 from kernelcache._model.errors import BadEntry
-from kernelcache._model.patterns import pattern
 from kernelcache._store.local.directory import TEMPORARY
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from kernelcache._model.patterns import pattern
+from kernelcache._model import pattern
 from kernelcache._store.local.directory import (
     BUNDLES,
     ENTRIES,

@@ -25,7 +25,7 @@ from kernelcache._inputs.python.bytecode.opcodes import (
     IMPORT,
     OP,
 )
-from kernelcache._model.patterns import pattern
+from kernelcache._model import pattern
 
 Chain = tuple[str, ...]
 # Ends a chain that is only ever added to, as in `count += 1`.

@@ -35,7 +35,7 @@ from kernelcache._inputs.python.calls.reach import (
 )
 from kernelcache._inputs.python.known import Sort, Verdict
 from kernelcache._inputs.python.scan import Definition, Scan
-from kernelcache._model.fast_path import MISSING
+from kernelcache._model import MISSING
 
 _THREADS = ("Thread", "Timer", "start_new_thread")
 _SEEN_WHOLE = (type(None), int, float, complex, str, bytes, os.PathLike)

@@ -13,7 +13,7 @@ from kernelcache._inputs.python import bytecode, internals, known
 from kernelcache._inputs.python.bytecode import Chain, uses
 from kernelcache._inputs.python.known import Sort, Verdict, names
 from kernelcache._inputs.python.scan import Definition, Scan
-from kernelcache._model.fast_path import MISSING
+from kernelcache._model import MISSING
 
 # These take a module and the name of one attribute.
 ASK_BY_NAME = ("getattr", "hasattr")

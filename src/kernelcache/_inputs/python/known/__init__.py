@@ -14,7 +14,7 @@ from kernelcache._inputs import questions
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.python import internals
 from kernelcache._inputs.python.known import names
-from kernelcache._model.fast_path import MISSING
+from kernelcache._model import MISSING
 
 
 class Sort(enum.Enum):

@@ -21,8 +21,8 @@ from kernelcache._inputs import files
 from kernelcache._inputs.files import digests, listed, roots
 from kernelcache._inputs.python import Recipe, bytecode
 from kernelcache._inputs.python.guards import Guards
+from kernelcache._model import MISSING
 from kernelcache._model.encoding import module_name
-from kernelcache._model.fast_path import MISSING
 from kernelcache._model.key import digest
 
 # A GEMM reaches 20,000 values. Past this limit it is a data set, and tracing is cheaper.

@@ -10,7 +10,7 @@ from kernelcache._inputs.files import packages
 from kernelcache._inputs.python import internals
 from kernelcache._inputs.python.bytecode import INCREMENT, Chain
 from kernelcache._inputs.python.scan import Scan, settings
-from kernelcache._model.fast_path import MISSING
+from kernelcache._model import MISSING
 
 _DATA = {
     *(type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis)),

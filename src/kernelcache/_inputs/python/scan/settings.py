@@ -15,8 +15,7 @@ from kernelcache._inputs.process import DEVICE_QUERIES
 from kernelcache._inputs.python import internals, known
 from kernelcache._inputs.python.known import Sort
 from kernelcache._inputs.python.scan import Scan
-from kernelcache._model.fast_path import MISSING
-from kernelcache._model.patterns import pattern
+from kernelcache._model import MISSING, pattern
 
 PACKAGES = ("torch", "jax", "numpy")
 _QUESTION = pattern(

@@ -18,8 +18,8 @@ from kernelcache._inputs.python.scan import (
     library_objects,
     settings,
 )
+from kernelcache._model import MISSING
 from kernelcache._model.encoding import fields_of, stated_key, states_key
-from kernelcache._model.fast_path import MISSING
 from kernelcache._model.key import ARGUMENT, digest
 
 _CONTAINERS: tuple[Any, ...] = (dict, list, tuple, set, frozenset, collections.deque)
