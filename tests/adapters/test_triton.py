@@ -82,7 +82,8 @@ def test_importing_triton_loads_no_adapter_and_a_hit_nothing_that_only_a_miss_ne
     project.program(FILL, ours, "build()\n", ours)
     project.run()
     imported, after_hit = project.run().results
-    assert not [name for name in imported if name.startswith("kernelcache._adapters.")]
+    loaded = {name.split(".")[2] for name in imported if name.startswith("kernelcache._adapters.")}
+    assert loaded == {"bytecode"}  # which every process has
     for_a_miss = ("parallel", "recording", "waits", "pool", "rounds", "storing", "reachable")
     assert not [name for name in after_hit if name.endswith(for_a_miss)]
 
