@@ -114,34 +114,25 @@ def test_disable_keeps_memory_and_touches_no_disk(own_cache):
     assert not own_cache.exists()
 
 
-def test_recompile_replaces_the_entry_once(tmp_path):
-    data = tmp_path / "data"
-    data.write_bytes(b"old")
-    descriptor = os.open(data, os.O_RDONLY)  # a read by descriptor cannot be observed
-    build = jit_cache(lambda: os.pread(descriptor, 3, 0))
-    assert build() == build() == b"old"
-    data.write_bytes(b"new")
+def test_recompile_replaces_the_entry_once():
+    build = jit_cache(lambda: os.urandom(16))  # true randomness is no input
+    assert (old := build()) == build()
     with override(recompile=True):
-        assert build() == build() == b"new"
-    assert (build(), build.cache_info().misses) == (b"new", 2)
+        assert (new := build()) == build() != old
+    assert (build(), build.cache_info().misses) == (new, 2)
     build.cache_clear()
-    assert (build(), build.cache_info().misses) == (b"new", 0)
+    assert (build(), build.cache_info().misses) == (new, 0)
 
 
-def test_verify_reports_and_drops_a_stale_shortcut(tmp_path, caplog, project):
-    data = tmp_path / "data"
-    data.write_bytes(b"old")
-    descriptor = os.open(data, os.O_RDONLY)  # a read by descriptor cannot be observed
-    build = jit_cache(lambda: os.pread(descriptor, 3, 0))
-    build()
+def test_verify_reports_and_drops_a_stale_shortcut(caplog, project):
+    steady, changing = jit_cache(lambda: b"same"), jit_cache(lambda: os.urandom(16))
+    _, old = steady(), changing()
     configure(verify=True)
-    build.cache_clear()
-    assert (build(), caplog.messages, project.reason()) == (b"old", [], "verified")
-    data.write_bytes(b"new")
-    build.cache_clear()
-    assert (build(), project.entries("result")) == (b"new", [])
+    steady.cache_clear()
+    assert (steady(), caplog.messages, project.reason()) == (b"same", [], "verified")
+    changing.cache_clear()
+    assert (changing() != old, len(project.entries("result"))) == (True, 1)
     assert "mismatch" in caplog.text
-    os.close(descriptor)
 
 
 def test_the_target_sets_each_librarys_variable_and_separates_memory(monkeypatch):

@@ -328,19 +328,16 @@ def test_commands_name_what_is_missing(fleet):
 
 def test_verify_withdraws_a_stale_shortcut_from_the_remote(fleet):
     project = fleet.project
-    project.write("data.txt", "old")
     project.write(
-        "reads.py",
+        "random_bytes.py",
         """
         import kernelcache, os, probe
-        os.dup2(os.open("data.txt", os.O_RDONLY), 99)  # a read by descriptor cannot be observed
-        probe.report(kernelcache.jit_cache(lambda: os.pread(99, 3, 0))())
+        probe.report(kernelcache.jit_cache(lambda: os.urandom(16).hex())())  # it is no input
         """,
     )
-    fleet.start("a", script="reads.py").finish()
-    project.write("data.txt", "new")
-    assert "stale" in fleet.start("b", script="reads.py", verify=1).finish().warnings[0]
-    assert fleet.start("c", script="reads.py").finish().result == "new"
+    old = fleet.start("a", script="random_bytes.py").finish().result
+    assert "stale" in fleet.start("b", script="random_bytes.py", verify=1).finish().warnings[0]
+    assert fleet.start("c", script="random_bytes.py").finish().result != old
 
 
 def test_tuning_results_are_shared_too(fleet):
