@@ -73,10 +73,6 @@ K$ = T$(1, ?)
 == fields of a named tuple: K$.b
 T$ = collections.namedtuple("T$", ("a b c", "b a c", "a c b")[?])
 K$ = T$(1, 2, 3)
-== default of a named tuple: T$(1).b
-class T$(typing.NamedTuple):
-    a: int
-    b: int = ?
 == namespace: K$.a
 K$ = types.SimpleNamespace(a=?)
 == body of a helper: f$()
@@ -534,6 +530,10 @@ import p$
 def f$():
     import p$.plugin
     return int(os.environ.get("V$", "7"))
+== default of a named tuple: T$(1).b
+class T$(typing.NamedTuple):
+    a: int
+    b: int = ?
 == constant result: f$()
 K$ = ?
 @torch.compiler.assume_constant_result
