@@ -78,6 +78,8 @@ class Job:
                 "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
                 "TRITON_CACHE_AUTOTUNING": 1,
             }
+        else:
+            variables["KERNELCACHE_ADAPTERS"] = self.options.adapters
         places = {"HOME": home, "XDG_CACHE_HOME": home / ".cache", "TMPDIR": home / "tmp"}
         variables.setdefault("PYTHONPYCACHEPREFIX", self.pyc)
         return environment(**places, **JOBS[self.name][1], **variables)
@@ -279,6 +281,7 @@ def main():
     names = [step for group in STEPS for step in group]
     parser.add_argument("--steps", nargs="+", choices=names, default=names)
     parser.add_argument("--runs", nargs="+", choices=WARM, default=WARM, help="of the warm step")
+    parser.add_argument("--adapters", default="all", help="all,dynamo also skips Dynamo's trace")
     parser.add_argument("--together", action="store_true", help="run the jobs side by side")
     parser.add_argument("--repeat", type=int, default=3, help="take the median of N warm runs")
     parser.add_argument("--keep", type=Path, help="a folder for the hosts, to go on from later")

@@ -7,6 +7,7 @@ from harness import TESTS, needs
 
 pytestmark = needs("torch")
 SEARCH = TESTS / "stale" / "dynamo"
+ON = {"KERNELCACHE_ADAPTERS": "all,dynamo"}
 
 
 def search(project, *arguments):
@@ -41,7 +42,7 @@ def test_another_release_of_torch_traces_with_no_warning(project):
     """
     project.write("main.py", program)
     for _ in range(2):
-        assert project.run_cached().warnings == []
+        assert project.run_cached(env=ON).warnings == []
     outcomes = {event["dsl"]: event["outcome"] for event in project.events()}
     assert (outcomes["dynamo"], outcomes["aot_autograd"]) == ("traced", "disk_hit")
 
@@ -50,7 +51,15 @@ def test_another_release_of_torch_traces_with_no_warning(project):
 @needs("transformers")
 def test_generate_with_cuda_graphs_skips_its_trace(project):
     program = TESTS.parent / "benchmarks" / "programs" / "generate.py"
-    cold, warm = (project.run_cached(program, env={"LAYERS": 2}) for _ in range(2))
+    cold, warm = (project.run_cached(program, env=ON | {"LAYERS": 2}) for _ in range(2))
     assert warm.stdout.split()[-1] == cold.stdout.split()[-1] and warm.warnings == []
     events = [event for event in project.events() if event["dsl"] == "dynamo"]
     assert [event["outcome"] for event in events] == ["traced", "disk_hit"], events
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@needs("transformers")
+def test_models_on_a_gpu_skip_their_trace_on_a_new_host(project):
+    counts = search(project, "--cuda", "--models", "llama", "bert")
+    assert counts["architectures that skip every trace"] == 2

@@ -44,7 +44,8 @@ class Search:
         if not run.is_right:
             traced = forks.in_a_fork(work, self.base / "cache", adapters="-dynamo")
             detail = run.error.strip()[-300:] or f"{run.result} {run.events}"
-            if traced.result == run.result and bool(traced.error) == bool(run.error):
+            is_torchs = not run.error or all("torch._dynamo.exc" in r.error for r in (run, traced))
+            if traced.result == run.result and is_torchs:
                 self.counts["runs in which torch's own trace differs from eager mode"] += 1
                 print(f"torch itself: {program}\n    {detail}", flush=True)
             else:
@@ -116,6 +117,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--each", nargs="*", metavar="ROUTE")
     parser.add_argument("--models", nargs="*", metavar="MODEL_TYPE")
+    parser.add_argument("--cuda", action="store_true", help="compile the models for a GPU")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as base:
@@ -123,7 +125,7 @@ def main():
         if options.models is not None:
             import models
 
-            models.compare(search, options.models)
+            models.compare(search, options.models, is_on_gpu=options.cuda)
         else:
             forks.warm_up(base)
         if options.each is not None:

@@ -16,6 +16,7 @@ _TIMEOUT = 600
 def warm_up(folder):
     """Turns the cache on. A first compile loads much that a fork can inherit."""
     os.environ |= {
+        "KERNELCACHE_ADAPTERS": "all,dynamo",
         "KERNELCACHE_DIR": f"{folder}/warm-up",
         "TORCHINDUCTOR_CACHE_DIR": f"{folder}/torch",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
@@ -48,7 +49,7 @@ def in_a_fork(work, cache, **settings):
         if not (child := os.fork()):
             try:
                 os.dup2(said.fileno(), 2)
-                json.dump(_child(work, cache, settings), answer)
+                json.dump(observed(work, cache, settings), answer)
                 answer.flush()
             finally:
                 os._exit(0)
@@ -59,7 +60,7 @@ def in_a_fork(work, cache, **settings):
         return types.SimpleNamespace(**{"result": None, "error": "", **found})
 
 
-def _child(work, cache, settings):
+def observed(work, cache, settings):
     import torch._dynamo.utils
 
     import kernelcache

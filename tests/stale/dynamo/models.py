@@ -3,9 +3,11 @@
 import functools
 import json
 import math
+import operator
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import forks
@@ -37,7 +39,7 @@ _OWN = {
 }
 
 
-def step(name):
+def step(name, device="cpu"):
     """The loss, the outputs and every gradient, compiled and eager."""
     import torch
     import transformers
@@ -46,11 +48,11 @@ def step(name):
     usual = transformers.AutoConfig.for_model(name)
     sizes = {field: value for field, value in _SMALL.items() if hasattr(usual, field)}
     config = transformers.AutoConfig.for_model(name, **sizes, **_OWN.get(name, {}))
-    model = getattr(transformers, HEADS[name]).from_config(config).eval()
+    model = getattr(transformers, HEADS[name]).from_config(config).eval().to(device)
     inputs = {"input_ids": (tokens := torch.randint(1, 32, (2, 6))), "labels": tokens}
     if "Image" in HEADS[name]:
         inputs = {"pixel_values": torch.randn(2, 3, 32, 32), "labels": torch.tensor([0, 1])}
-    found = []
+    inputs, found = {field: tensor.to(device) for field, tensor in inputs.items()}, []
     for function in (torch.compile(model), model):
         model.zero_grad()
         (output := function(**inputs)).loss.backward()
@@ -68,11 +70,31 @@ def on_a_host(base, host, names):
         (base / f"{host}-{name}.json").write_text(json.dumps(vars(run)))
 
 
-def compare(search, names):
+def on_a_gpu(base, host, name):
+    """With Inductor's real kernels. CUDA does not survive a fork, so each model has a process."""
+    home = base / f"{host}-{name}"
+    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(home), "TRITON_CACHE_DIR": f"{home}/triton"}
+    os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "KERNELCACHE_ADAPTERS": "all,dynamo"}
+    import kernelcache
+
+    kernelcache.enable()
+    import torch
+
+    torch.backends.cudnn.allow_tf32 = False  # or eager mode would round differently
+    found = forks.observed(functools.partial(step, name, "cuda"), base / "cache", {})
+    (base / f"{home.name}.json").write_text(json.dumps({"error": "", "warnings": [], **found}))
+
+
+def compare(search, names, *, is_on_gpu):
     names = names or list(HEADS)
+    groups = [["--cuda", name] for name in names] if is_on_gpu else [names]
     for seed, host in enumerate(("cold", "warm")):  # each with its own order of sets
-        command = [sys.executable, __file__, search.base, host, *names]
-        subprocess.run(command, env=os.environ | {"PYTHONHASHSEED": str(seed)}, check=True)
+        commands = [[sys.executable, __file__, search.base, host, *group] for group in groups]
+        env = os.environ | {"PYTHONHASHSEED": str(seed)}
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(functools.partial(subprocess.run, env=env, check=True), commands))
+    # A GPU adds some gradients up in any order.
+    are_equal = _are_close if is_on_gpu else operator.eq
     for name in names:
         cold, warm = (
             json.loads((search.base / f"{host}-{name}.json").read_text())
@@ -84,7 +106,7 @@ def compare(search, names):
             print(name, cold["events"], warm["events"], sep="\n    ", flush=True)
         if error := cold["error"] or warm["error"]:
             search.problem("failed", name, error[-1500:])
-        elif warm["result"] != cold["result"] or not _are_close(*warm["result"]):
+        elif not are_equal(warm["result"][0], cold["result"][0]) or not _are_close(*warm["result"]):
             search.problem("wrong", name, warm["events"])
         if warnings := cold["warnings"] + warm["warnings"]:
             search.problem("warned", name, warnings)
@@ -96,4 +118,7 @@ def _are_close(compiled, eager):
 
 
 if __name__ == "__main__":
-    on_a_host(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])
+    if sys.argv[3] == "--cuda":
+        on_a_gpu(Path(sys.argv[1]), sys.argv[2], sys.argv[4])
+    else:
+        on_a_host(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])
