@@ -145,23 +145,22 @@ def test_what_reaches_the_trace_behind_the_scans_back(project):
             cutlass.Float32.__mul__ = lambda a, b, **k: multiply(a, b + 1, **k)
         results.append(result(plain, 10))
 
-        os.dup2(os.open("k", os.O_RDONLY), 99)  # a read by descriptor cannot be observed
+        def from_pid(k):  # which is no input
+            return cute.compile(scale, vector(), os.getpid(), options=FFI)
 
-        def from_file(k):
-            return cute.compile(scale, vector(), int(os.pread(99, 9, 0)), options=FFI)
-
-        results.append(result(kernelcache.jit_cache(from_file, shortcut=False), 0))
-        results.append(result(kernelcache.jit_cache(from_file), 0))
-        probe.report(results)
+        results.append(result(kernelcache.jit_cache(from_pid, shortcut=False), 0))
+        results.append(result(kernelcache.jit_cache(from_pid), 0))
+        probe.report([os.getpid(), *results])
     """
     cute_project(project, main)
-    project.write("k", "1")
-    assert project.run().result == [2, 20, 2, 2]
-    project.write("k", "10")
+    pid, *results = project.run().result
+    assert results == [2, 20, 2 * pid, 2 * pid]
     verified = project.run(env={"KERNELCACHE_VERIFY": 1})
-    assert (verified.result, verified.compiles) == ([2, 20, 20, 20], 0)
+    pid, *results = verified.result
+    assert (results, verified.compiles) == ([2, 20, 2 * pid, 2 * pid], 1)
     assert ["mismatch" in warning for warning in verified.warnings] == [True]
-    assert project.run("main.py", "patch").result == [2, 33, 33, 33]
+    pid, *results = project.run("main.py", "patch").result
+    assert results == [2, 33, 3 * (pid + 1), 3 * (pid + 1)]
 
 
 def test_a_kernel_file_edited_after_its_import_poisons_nothing(project):
