@@ -145,3 +145,24 @@ def test_an_edited_triton_kernel_of_the_users(project):
     assert on_a_new_host(project, "cold")[0] == 2
     project.edit("main.py", "* 2)", "* 3)")
     assert on_a_new_host(project, "edited")[0] == 3
+
+
+TRAINS_WITH_CUDA_GRAPHS = """
+import probe, torch
+
+torch.manual_seed(0)
+layer = torch.nn.TransformerEncoderLayer(64, 2, 64, dropout=0.0, batch_first=True).cuda()
+x, compiled = torch.randn(2, 8, 64).cuda(), torch.compile(layer, mode="reduce-overhead")
+for _ in range(3):
+    layer.zero_grad()
+    (loss := compiled(x).square().sum()).backward()
+    found = loss.item()
+probe.report(abs(found - layer(x).square().sum().item()) < 0.1)
+"""
+
+
+@pytest.mark.gpu
+def test_training_with_cuda_graphs_survives_the_tuning_of_its_kernels(project):
+    project.write("main.py", TRAINS_WITH_CUDA_GRAPHS)
+    for host in ("cold", "warm"):
+        assert project.run_cached(env={"TORCHINDUCTOR_CACHE_DIR": project.base / host}).result

@@ -1,5 +1,7 @@
 """Tuning results of `@triton.autotune`, alone and in jobs of several ranks."""
 
+import gc
+import weakref
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -303,3 +305,22 @@ def test_quacks_autotuner_shares_the_mechanism(project):
     built = {e["entry"] for e in project.events() if e["op"].endswith("build") and e["compiled"]}
     assert {one["entry"] for one in candidates if one["ms"]} == built
     assert "argument x was torch.float32 of shape (4, 8)" in tunings(project)[2]["reason"]
+
+
+def test_a_tuning_lets_go_of_its_arguments_with_no_garbage_collection(monkeypatch):
+    """torch's CUDA graphs raise if a tensor that was benchmarked outlives its call."""
+
+    class Tensor:
+        def search(self):
+            return "fast", "fast"
+
+    monkeypatch.setattr(tuning, "gpu_model", lambda: "none")
+    gc.disable()
+    try:
+        for _ in ("miss", "hit"):
+            held = weakref.ref(tensor := Tensor())
+            assert tuned("kernels.fill", tensor.search) == "fast"
+            del tensor
+            assert held() is None
+    finally:
+        gc.enable()

@@ -141,7 +141,7 @@ class Frame(Block):
         self.refusals: list[Reason] = []
         self.settings = policy.settings or config.settings()
         self.op = self.own_op = op
-        self.dsl, self.text = dsl, text or self._arguments
+        self.dsl, self.describe_key = dsl, text
         self.key: Key | None = None
         # Readable inputs of the call, which entries keep to explain later misses, and the long
         # list behind notes["sources"].
@@ -153,6 +153,7 @@ class Frame(Block):
         self.is_candidate: bool = self._trial is not None or bool(
             self.parent and (self.parent.is_candidate or self.parent.op.startswith(TUNING))
         )
+        self._launch: Launch | None = None
         launch = None if function is None else _nearest(Launch, within_parent=True)
         if launch is not None and launch.instrument.owns(function):
             totals = self._name_after(launch)
@@ -162,14 +163,17 @@ class Frame(Block):
             self.op = self._listener.op
 
     def _name_after(self, launch: Launch) -> Totals:
-        instrument, usual = launch.instrument, self.text
+        instrument, self._launch = launch.instrument, launch
         self.op, self.dsl = instrument.op, instrument.dsl
-        self.text = lambda: (
-            usual() if (own := instrument.key(launch.args, launch.kwargs)) is None else own
-        )
         return instrument.count_hits()  # type: ignore[no-any-return]
 
-    def _arguments(self) -> str:
+    def text(self) -> str:
+        """The event's readable key."""
+        launch = self._launch
+        if launch and (own := launch.instrument.key(launch.args, launch.kwargs)) is not None:
+            return own  # type: ignore[no-any-return]
+        if self.describe_key is not None:
+            return self.describe_key()
         return arguments_in({**self.notes, **(self.key.readable() if self.key else {})})
 
     @lazy

@@ -17,12 +17,12 @@ class InstrumentedCall(Listener):
     """
 
     def __init__(self, op: str, dsl: str, key: Callable[[], str | None], totals: Totals) -> None:
-        super().__init__(op, dsl, text=self._readable_key, totals=totals)
+        super().__init__(op, dsl, totals=totals)
         self.is_parent = False
         self._custom_key, self._said = key, Explanation()
         self.last: Frame | None = None
 
-    def _readable_key(self) -> str:
+    def text(self) -> str:
         custom = self._custom_key()
         return custom if custom is not None else self.last.text() if self.last else ""
 

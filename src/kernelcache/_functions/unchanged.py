@@ -73,7 +73,9 @@ class _UnchangedCall(Call):
         super().__init__(frame, family, recipe, None, Arguments({}), self._run, is_foreign=True)
         self.no_shortcut = tracer.no_shortcut
         redact, arguments = environment.redactor().constant, self.found.arguments
-        frame.text = lambda: arguments_in({name: redact(v) for name, v in arguments.items()})
+        frame.describe_key = lambda: arguments_in(
+            {name: redact(v) for name, v in arguments.items()}
+        )
 
     def _run(self) -> Any:
         self._tracer.has_key = self.shortcut_key() is not None

@@ -11,6 +11,7 @@ import contextlib
 import fnmatch
 import json
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
@@ -41,7 +42,9 @@ _RESULT = "result"
 
 def tune(tuner: Tuner[_T]) -> _T:
     """The tuner's result, found once across processes and hosts."""
-    tuning = Tuning(tuner)
+    # A tuner holds the kernel's tensors. A cycle would keep them until the next garbage collection,
+    # and torch's CUDA graphs raise if a tensor outlives its call.
+    tuning: Tuning[_T] = Tuning(weakref.proxy(tuner))
     tuner.tuning = tuning
     return tuning.result()
 

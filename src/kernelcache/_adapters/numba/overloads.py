@@ -290,7 +290,7 @@ class Overload(Compile[Any]):
         why = str(error) if isinstance(error, Uncacheable) else f"it has no key ({cause(error)})"
         own = type(getattr(self.holder, self.cache_name, None)).__name__
         with SplitLookup(self.op, self.dsl) as lookup, self._steering(lookup.frame):
-            lookup.frame.text = self._text
+            lookup.frame.describe_key = self._text
             lookup.frame.refuse(why, quiet=getattr(error, "quiet", False))
             if own in ("NullCache", "NoneType"):
                 lookup.compiling()
