@@ -319,7 +319,7 @@ def test_a_tuning_lets_go_of_its_arguments_with_no_garbage_collection(monkeypatc
     try:
         for _ in ("miss", "hit"):
             held = weakref.ref(tensor := Tensor())
-            assert tuned("kernels.fill", tensor.search) == "fast"
+            assert plain.tuned("kernels.fill", tensor.search) == "fast"
             del tensor
             assert held() is None
     finally:
