@@ -41,6 +41,14 @@ def test_a_warm_process_scans_nothing_and_still_sees_each_change(project, run):
     assert run().result == [0, True, 0]
 
 
+def test_code_with_constant_slices_and_sets_has_a_memo(project, run):
+    project.write("kernel.py", "def value(s='123'): return int(s[1:2]) * (s in {'123', 'b'})")
+    assert run().warnings == []
+    assert run().result == [2, False, 2]
+    project.edit("kernel.py", "[1:2]", "[2:3]")
+    assert run().result == [3, True, 3]
+
+
 def test_a_hit_through_a_memo_loads_five_modules_of_the_scan(run):
     show = "print(*sorted(m for m in sys.modules if m.startswith('kernelcache._inputs.python')))"
     loaded = run(after=show).stdout.splitlines()[0].replace("kernelcache._inputs.", "").split()

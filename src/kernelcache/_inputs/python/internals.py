@@ -218,11 +218,15 @@ def subclasses(cls: type) -> tuple[type, ...]:
 
 
 def ordered_code(code: types.CodeType) -> bytes:
-    """Python 3.10 marshals a set in an order that differs between processes."""
+    """Python 3.10 marshals a set in another order in each process, and 3.14 refuses a slice."""
 
     def ordered(value: Any) -> Any:
         if type(value) is types.CodeType:
             return value.replace(co_consts=tuple(map(ordered, value.co_consts)))
+        if type(value) is tuple:
+            return tuple(map(ordered, value))
+        if type(value) is slice:
+            return ("slice", value.start, value.stop, value.step)
         return ("set", *sorted(map(repr, value))) if type(value) is frozenset else value
 
     return marshal.dumps(ordered(code), 2)

@@ -27,6 +27,10 @@ from kernelcache._inputs.python.memo import KNOWN, PLAIN, TYPE, USUAL, Strings, 
 from kernelcache._inputs.python.reachable import PythonInputs
 from kernelcache._model import MISSING, pattern
 
+# The type of constant that `internals.ordered_code` must replace before marshal can have it.
+_UNMARSHALLED = (
+    frozenset if sys.version_info < (3, 11) else slice if sys.version_info >= (3, 14) else None
+)
 _CALLS = (ONCE, EQUAL, SAME)
 _STRING = pattern(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 _SCALARS = PLAIN - {bytes, CodeType}
@@ -87,10 +91,15 @@ def _strings_in(values: Sequence[Any], above: tuple[int, ...]) -> Iterator[tuple
 
 def _is_plain(value: Any) -> bool:
     kind = type(value)
-    if kind is CodeType and sys.version_info < (3, 11):  # whose marshal does not sort sets
-        constants = (each for code in bytecode.nested(value) for each in code.co_consts)
-        return frozenset not in map(type, constants)
+    if kind is CodeType and _UNMARSHALLED is not None:
+        return not any(_has_unmarshalled(code.co_consts) for code in bytecode.nested(value))
     return kind in PLAIN or (kind is tuple and _holds_scalars(value))
+
+
+def _has_unmarshalled(constants: tuple[Any, ...]) -> bool:
+    kinds = set(map(type, constants))
+    inner = (each for each in constants if type(each) is tuple)
+    return _UNMARSHALLED in kinds or (tuple in kinds and any(map(_has_unmarshalled, inner)))
 
 
 def _holds_scalars(items: tuple[Any, ...]) -> bool:
