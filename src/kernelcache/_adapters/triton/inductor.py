@@ -28,16 +28,29 @@ def install() -> None:
         ("torch._inductor.async_compile", _hook_jobs),
         ("torch._inductor.triton_bundler", inductor_bundles.install),
     ):
-        if name in sys.modules and getattr(sys.modules[name].__spec__, "_initializing", False):
-            # It is importing Triton right now. Each graph's compile imports this other module.
-            after = "torch._inductor.graph"
+        if _is_half_run(name):
+            _when_complete(name, hook)
         else:
-            after = name
-        when_imported("inductor", after, functools.partial(_call, hook, name))
+            when_imported("inductor", name, hook)
 
 
-def _call(hook: Callable[[ModuleType], None], name: str, _: ModuleType) -> None:
-    hook(sys.modules[name])
+def _is_half_run(name: str) -> bool:
+    return name in sys.modules and getattr(sys.modules[name].__spec__, "_initializing", False)
+
+
+def _when_complete(name: str, hook: Callable[[ModuleType], None]) -> None:
+    """For a module that is importing Triton right now, so that no import hook can follow it.
+
+    A graph's compile imports all of these others, and the last of them only when it needs it.
+    """
+    waiting = [hook]
+
+    def attempt(_: ModuleType) -> None:
+        if waiting and not _is_half_run(name):
+            waiting.pop()(sys.modules[name])
+
+    for other in ("graph", "compile_fx", "scheduler"):
+        when_imported("inductor", f"torch._inductor.{other}", attempt)
 
 
 def _hook_pool(pool: ModuleType) -> None:
