@@ -43,14 +43,14 @@ def hooked_by(adapter):
     kernelcache.enable()
     seen = {name for one in adapters.table().values() if one is not adapter for name in one.after}
     seen -= set(adapter.after)
-    while waiting := [name for name in imports._hooks if name not in seen]:
+    while (waiting := [one for one in imports._hooks if one not in seen]) or hooks.FirstUse.waiting:
         seen.update(waiting)
+        for deferred in [] if waiting else list(hooks.FirstUse.waiting):  # its modules are there
+            deferred.install()
         for name in waiting:
             if name.startswith(tuple(releases.tested_by(adapter.name))) or name in adapter.after:
                 with contextlib.suppress(ImportError, AttributeError):  # not in this release
                     importlib.import_module(name)
-                    for deferred in list(hooks.FirstUse.waiting):
-                        deferred.install()
     return found
 
 

@@ -22,12 +22,19 @@ from kernelcache.adapter import (
 _has_enabled_workers = False
 
 
+# The modules that we hook, each with the name that it must have got to.
+_POOL, _JOBS = "torch._inductor.compile_worker.subproc_pool", "torch._inductor.async_compile"
+_BUNDLER = "torch._inductor.triton_bundler"
+_NEEDED = {
+    _POOL: "python_subprocess_env",
+    _JOBS: "_worker_compile_triton",
+    _BUNDLER: "TritonBundler",
+}
+
+
 def install() -> None:
-    for name, hook in (
-        ("torch._inductor.compile_worker.subproc_pool", _hook_pool),
-        ("torch._inductor.async_compile", _hook_jobs),
-        ("torch._inductor.triton_bundler", inductor_bundles.install),
-    ):
+    hooks = {_POOL: _hook_pool, _JOBS: _hook_jobs, _BUNDLER: inductor_bundles.install}
+    for name, hook in hooks.items():
         if _is_half_run(name):
             _when_complete(name, hook)
         else:
@@ -35,7 +42,9 @@ def install() -> None:
 
 
 def _is_half_run(name: str) -> bool:
-    return name in sys.modules and getattr(sys.modules[name].__spec__, "_initializing", False)
+    module = sys.modules.get(name)
+    is_running = module is not None and getattr(module.__spec__, "_initializing", False)
+    return is_running and not hasattr(module, _NEEDED[name])
 
 
 def _when_complete(name: str, hook: Callable[[ModuleType], None]) -> None:
