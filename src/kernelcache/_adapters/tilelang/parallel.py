@@ -15,7 +15,16 @@ import tilelang
 
 from kernelcache._adapters.tilelang import kernels, key, switches
 from kernelcache._adapters.tilelang.request import Request, back_end_for
-from kernelcache.adapter import cause, is_on, override, process_count, settings, with_settings, wrap
+from kernelcache.adapter import (
+    FirstUse,
+    cause,
+    is_on,
+    override,
+    process_count,
+    settings,
+    with_settings,
+    wrap,
+)
 from kernelcache.adapter import missing as missing_entry
 
 
@@ -108,10 +117,11 @@ def _fill(missing: dict[str, list[int]], funcs: list[Any], given: dict[str, Any]
 
 
 def _work(func: Any, given: dict[str, Any], name: str, folder: str | None) -> None:
+    FirstUse.install_now("tilelang")
     tilelang.env.TILELANG_CACHE_DIR = folder
     try:
         request = Request.of(func, given)
-        if key.key_of(request).address.digest == name:
+        if key.key_of(request).address.name == name:
             kernels.kernel_for(request)
     except Exception as error:  # TVM's exceptions cannot be sent to another process
         raise RuntimeError(f"{cause(error)}\n{traceback.format_exc()}") from None

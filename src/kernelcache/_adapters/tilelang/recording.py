@@ -11,11 +11,12 @@ from tilelang import tvm
 
 from kernelcache._adapters.tilelang import callbacks, kernels
 from kernelcache._adapters.tilelang.request import Request, back_end_for
-from kernelcache.adapter import compile_only_mode, settings
+from kernelcache.adapter import FirstUse, compile_only_mode, settings
 
 
 def replay(data: Mapping[str, Any], is_retargeted: bool = False) -> Any:
     """The kernel that `data` describes, through the cache. Only nvrtc needs a GPU."""
+    FirstUse.install_now("tilelang")
     if is_retargeted and "arch" in data["target"]:
         data = {**data, "target": {**data["target"], "arch": settings().target}}
     back_end, _ = back_end_for(data)
