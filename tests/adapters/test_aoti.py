@@ -40,7 +40,9 @@ def attempt(model=None, *, largest=64, library=None, **options):
                 path = torch._inductor.aoti_compile_and_package(program, inductor_configs=options)
                 compiled = torch._inductor.aoti_load_package(path)
                 if options.get("aot_inductor.package_constants_in_so") is False:
-                    compiled.load_constants(model.state_dict(), check_full_update=True)
+                    names = compiled.get_constant_fqns()  # Inductor has inlined the smallest
+                    weights = {name: model.get_parameter(name) for name in names}
+                    compiled.load_constants(weights, check_full_update=True)
         except __import__("kernelcache").CompileForbidden as error:
             return probe.report(error.reason)
         x = torch.randn(5, 64, device=DEVICE)
@@ -97,6 +99,6 @@ def test_a_package_hits_on_a_new_host_and_each_edit_is_named(project, device):
 def test_weights_outside_the_package_are_no_inputs_and_a_library_hits_too(project):
     steps = "attempt(Net({}), aot_inductor__package_constants_in_so=False); attempt(library='{}')"
     assert job(project, "first", steps.format(0, "a/net.so")) == [COMPILED, COMPILED]
-    # The biases are small, so they count.
+    # Only small tensors count, such as the last bias.
     other = "net = Net(); net.first.weight.data += 1; " + steps.replace("Net({})", "net")
     assert job(project, "second", other.format("b/net.so")) == [HIT, HIT]
