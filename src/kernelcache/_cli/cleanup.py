@@ -91,7 +91,10 @@ def gc(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Trim the cache to its limits, least recently used first."""
+    """Trim the cache to its limits, least recently used first.
+
+    The JSON has `removed_files` and `removed_bytes`, and `paths` in a dry run.
+    """
     if of_remote:
         remote_trim.gc(max_size, max_files, older_than, dry_run=dry_run, as_json=as_json)
         return
@@ -123,6 +126,8 @@ def rm(names: tuple[str, ...], withdraws: bool, dry_run: bool, as_json: bool) ->
     """Delete a function's entries, or one entry.
 
     NAME is a function's name, whole words of it, or a pattern.
+
+    The JSON has `removed_files` and `removed_bytes`, and `paths` in a dry run.
     """
     directory = folder.current()
     files = folder.entry_files(directory)
@@ -155,7 +160,10 @@ def rm(names: tuple[str, ...], withdraws: bool, dry_run: bool, as_json: bool) ->
 @_dry_run_option
 @output.json_option
 def clear(yes: bool, dry_run: bool, as_json: bool) -> None:
-    """Delete every entry and event."""
+    """Delete every entry and event.
+
+    The JSON has `removed_files` and `removed_bytes`, and `paths` in a dry run.
+    """
     directory = folder.current()
     if not (yes or dry_run) and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
         found = listing.usage(list(folder.files(directory)))
@@ -172,7 +180,11 @@ def clear(yes: bool, dry_run: bool, as_json: bool) -> None:
 @click.option("--repair", is_flag=True, help="Delete damaged entries. They compile when next used.")
 @output.json_option
 def verify(bundle: str | None, repair: bool, as_json: bool) -> None:
-    """Check every entry of the cache, or of a BUNDLE or URL. The status is 1 if damage remains."""
+    """Check every entry of the cache, or of a BUNDLE or URL. The status is 1 if damage remains.
+
+    Jobs never load a damaged entry, so this is for finding a bad disk or copy. With trusted keys,
+    it also checks a bundle's signatures. The JSON has `checked`, `damaged` and `removed_files`.
+    """
     if bundle is not None:
         if repair:
             raise click.UsageError("a bundle is never changed, so --repair does not apply")

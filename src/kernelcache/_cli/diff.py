@@ -34,6 +34,9 @@ def diff(first: str, second: str | None, as_json: bool, **asked: bool) -> None:
     """Show how two entries differ: their inputs, the likeliest cause first, and their resources.
 
     One NAME or KEY is compared with the version before it for the same arguments.
+
+    The JSON is a list of `name`, `old` and `new`, with `kernel` for a resource and `diff` for a
+    stage.
     """
     catalogue = Catalogue()
     if second is None:

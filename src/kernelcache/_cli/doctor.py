@@ -38,7 +38,13 @@ _COLOURS = {OK: "green", WARNING: "yellow", FAULT: "bold red"}
 @click.command()
 @output.json_option
 def doctor(as_json: bool) -> None:
-    """Check the settings, the folder, the remote and each DSL. A fault gives status 1."""
+    """Check the settings, the folder, the remote and each DSL. A fault gives status 1.
+
+    A fault means that a part does not work, and a warning that it works less well than it could.
+    Importing each library takes seconds, which KERNELCACHE_ADAPTERS=none skips.
+
+    The JSON has `settings` (`value`, `origin`) and `checks` (`name`, `status`, `detail`, `remedy`).
+    """
     settings, findings = _settings(), _findings()
     if as_json:
         output.print_json({"settings": settings, "checks": [f._asdict() for f in findings]})

@@ -49,6 +49,14 @@ def ls(
     """List the entries of the cache and its layers, the most recently used last.
 
     NAME is a part of a function's name, or a pattern.
+
+    The JSON is a list of `entry`, `kind`, `op`, `dsl`, `key`, `target`, `bytes`, `cost_ms` and
+    `used`. A kernel has its symbol in `kernel`, its GPU in `arch`, `registers` and `stack` for each
+    thread, the bytes of `spills` and `spill_loads`, and `shared` for each block. That includes
+    `dynamic_shared`, which is null if only the launch knows it.
+
+    --remote downloads only headers. Above 2,000 entries it skips the older ones' details, unless
+    given --full.
     """
     of_kernels = resources or spills or sort
     if of_kernels and of_remote:

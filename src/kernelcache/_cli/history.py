@@ -33,6 +33,8 @@ def why(
 
     NAME is a part of a function's name, or a pattern. Errors and hits that had to trace
     are shown too.
+
+    The JSON is a list of events.
     """
     matches = matcher(name)
     found = events.latest(

@@ -32,7 +32,11 @@ _MAX_DRAWN = 2000
 @options.job_option
 @output.json_option
 def report(path: str, since: float | None, job: str | None, as_json: bool) -> None:
-    """Write an offline page: timelines, time by function, resources, tunings and reasons."""
+    """Write an offline page: timelines, time by function, resources, tunings and reasons.
+
+    Totals count every event, but only the latest 20 timelines, 2,000 compiles and 2,000 hits are
+    drawn. A pause of a minute starts a new timeline.
+    """
     if as_json and path == "-":
         raise click.UsageError("--json and the page cannot both go to stdout.")
     directory, summary, count = folder.current(), Summary(), 0

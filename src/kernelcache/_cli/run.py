@@ -111,6 +111,9 @@ def run(
 
     \b
         kernelcache run -- python train.py
+
+    --summary-json has the counts of `stats`, with `start`, `exit_status`, `job` and the latest
+    1,000 `compiles`.
     """
     _warn_of_misspelt_variables()
     environment = launch.inherited()

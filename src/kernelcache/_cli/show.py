@@ -54,6 +54,9 @@ def show(word: str, place: str | None, as_json: bool, **asked: bool) -> None:
     NAME means the entry of that function that was used last. KEY is a digest from `ls`, `why` or
     an event, an entry's file name, or the start of either. A tuning's kernel is that of its
     winner.
+
+    The JSON has the fields of `ls`, and `path`, `parts`, `notes`, `sources`, `read`, `payloads`,
+    `kernels`, `candidates` and `points_to`. --extract replaces files of the same name.
     """
     catalogue = Catalogue()
     entry = catalogue.open(word)

@@ -43,7 +43,24 @@ def stats(
     prometheus: bool,
     as_json: bool,
 ) -> None:
-    """Show hit rate, time saved, size and the costliest functions."""
+    """Show hit rate, time saved, size and the costliest functions.
+
+    In the JSON, `compiled` includes `lock_timeouts` and `uncacheable`. Hits are `disk_hits` (with
+    `layer_hits` among them), `remote_hits` and `waited`, and also split into `shortcut_hits` and
+    `traced_hits`. `hit_rate` is hits over hits and compiles, or null. `errors` are lookups that
+    raised, and `remote_failures` are misses while the remote was failing.
+
+    `wall_ms` and `saved_ms` are summed over processes. The parts of `wall_ms` are `trace_ms`,
+    `compile_ms`, `tune_ms`, `wait_ms`, `load_ms` and `other_ms`, which is for keys and storing.
+    `functions` and `compilers` have counts and times for each, the costliest first. `recompiling`
+    lists the functions that recompiled twice or more, with the commonest `cause`.
+
+    `entries` counts stored results, and `bytes` and `files` the whole folder. `dir`, `max_size` and
+    `max_files` are the settings, and `since` is when counting started.
+
+    The counters of --prometheus do not fall when old events expire. There, --job adds the label
+    `kernelcache_job`.
+    """
     if prometheus and (as_json or zero):
         raise click.UsageError("--prometheus goes with neither --json nor --zero.")
     if zero and job:

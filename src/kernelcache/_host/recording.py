@@ -5,6 +5,14 @@
 
 `request` belongs to the kind. A call that cannot be replayed has a "problem" in its place.
 A request with "fails" is for a candidate of a tuning, whose failure is to be stored.
+
+`kind` is "jit_cache", "triton", "tilelang", "cute_hardware_probe" or "other". `cost_ms` has one
+significant digit. In a request, "function" is "module:name", and "folder" is where to import it
+from, relative to the job's folder. A value whose type JSON would lose is a list that starts with
+that type. `device` is optional. It needs the GPU's name and compute capability, and may have more
+integers named after CUDA's device attributes, and a list of those that are "approximate".
+
+Duplicates, blank lines, CRLF and byte order marks are allowed.
 """
 
 from __future__ import annotations

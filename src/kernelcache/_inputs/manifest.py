@@ -5,6 +5,11 @@
 
 `roots` says where each named folder was, so that a path can be found again after a move.
 `places` are the key's. A path with `/./` in it counts from the one that ends there, and no root.
+An empty state means absent. `origin` is "project", "package" or "toolchain", and rows of release
+0.1.0 have none.
+
+It is the payload ".manifest" of a result, which then lies in the family sha256(address of its key).
+The key's own address has an entry of the kind "manifest", with a copy of the latest.
 """
 
 from __future__ import annotations

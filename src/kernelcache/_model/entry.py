@@ -8,7 +8,13 @@
     checksum  = SHA-256 of everything before it
     signature = signature_size (u16) bytes, empty in an unsigned entry; see _store/signing.py
 
-A row of the table is [name, size, stored size, deflated].
+A row of the table is [name, size, stored size, deflated]. `Header` has the header's other fields.
+
+"address" is "<family>-<key>", of 16 and 64 hex digits. The key's first 12 depend on the arguments
+alone. "kind" is "result", "shortcut", "manifest", or "sources" for what is no result, such as the
+inputs behind a shortcut's digest, or a CuTe kernel's "ir" and "ptx". In "meta", "entry" is the
+address that a shortcut or manifest leads to, "executable" lists the payloads that are programs,
+and "shared" has each kernel's dynamic shared memory. "packages" has "skip" and "extra".
 """
 
 from __future__ import annotations

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
-# The codec of a tuning's entry, and the payload that holds its `Table`.
+# The codec of a tuning's entry, and the payload that holds its `Table`. The payload "result" is
+# the library's own JSON. A candidate that does not compile has an entry with the codec "failure".
 CODEC, PAYLOAD = "tuning", "candidates"
 # The share of the library's own benchmark that a candidate was timed with.
 FULL = 1.0

@@ -31,6 +31,12 @@ def bundle(file: str, as_json: bool, **selection: Any) -> None:
     """Write the cache and its layers, or a part of them, to one file.
 
     NAME is a part of a function's name, or a pattern. Shortcuts go with their entries.
+
+    An entry must match all the filters given. --target treats sm_90 as sm_90a, and includes entries
+    with no target. --used-within takes 1h or more, and leaves out the layers.
+
+    The JSON has `entries`, `bytes` and `left_out`, a list of `entry` and `problem`. The counts
+    include shortcuts.
     """
     if "://" in file:
         raise click.UsageError("FILE is a path. `kernelcache publish` then uploads it to a URL.")
@@ -60,7 +66,11 @@ def _refuse_if_layers_served(directory: Directory, since: float) -> None:
 @click.argument("file", metavar="BUNDLE")
 @output.json_option
 def import_(file: str, as_json: bool) -> None:
-    """Merge a bundle or its URL into the cache. The status is 1 if an entry is left out."""
+    """Merge a bundle or its URL into the cache. The status is 1 if an entry is left out.
+
+    Entries that the cache has are kept, unless they are damaged. The JSON has `imported`, `present`
+    and `left_out`, a list of `entry` and `problem`. The counts include shortcuts.
+    """
     transfer, source = transfers.start(), tiers.open_bundle(file)
     transfers.warn_if_too_much(source.status.st_size, len(source))
     added = 0
@@ -85,6 +95,8 @@ def publish(file: str, url: str, as_json: bool) -> None:
     """Upload a bundle to a bucket, an HTTP server or a container registry.
 
     URL starts with s3://, gs://, az:// or https://, or is oci://registry/repository:tag.
+
+    The JSON has `url`, `entries`, `bytes` and `digest`.
     """
     from kernelcache._reports.forecast.label import label_of
     from kernelcache._store.network.failures import Unavailable

@@ -27,6 +27,9 @@ def check(bundle: str, target: str | None, device: profiles.Profile | None, as_j
     """Say which entries of a bundle will miss here, and why. The status is 1 if any will.
 
     BUNDLE is a path, a URL or a folder. No job runs, and no compiler is imported.
+
+    The JSON has `bundle`, `fits`, `entries`, `fitting`, `unchecked`, and `misses`: a list of
+    `cause`, `entries`, `cost_ms`, `functions` and `traces_only`.
     """
     if device and target and not device.fits(target):
         raise click.UsageError(f"{device.name} is {device.arch}, not {target}. Leave out --target.")

@@ -34,6 +34,9 @@ def push(force: bool, jobs: int, as_json: bool, **selection: Any) -> None:
     """Upload what the remote lacks of the cache and its layers. It signs nothing.
 
     NAME is a part of a function's name, or a pattern. Shortcuts go with their entries.
+
+    The filters work as in `bundle`. The JSON has `pushed`, `bytes`, `present`, `unsigned` and
+    `left_out`, a list of `entry` and `problem`. The counts include shortcuts.
     """
     with connected(to_write=True) as remote:
         transfer, link = transfers.start(with_layers=not selection["used_within"]), remote.link
@@ -77,6 +80,9 @@ def pull(jobs: int, as_json: bool, **selection: Any) -> None:
     """Download the entries that the cache lacks. The status is 1 if one is left out.
 
     NAME is a part of a function's name, or a pattern. Shortcuts go with their entries.
+
+    The filters work as in `bundle`. The JSON has `pulled`, `bytes`, `present` and `left_out`, a
+    list of `entry` and `problem`. The counts include shortcuts.
     """
     with connected(to_write=False) as remote:
         transfer, listed = transfers.start(), _selected(remote, Selection(**selection))
@@ -116,7 +122,10 @@ def _selected(remote: RemoteTier, selection: Selection) -> list[Stored]:
 @click.argument("file", type=click.Path(dir_okay=False), default="kernelcache.key")
 @output.json_option
 def keygen(file: str, as_json: bool) -> None:
-    """Make a signing key in FILE (kernelcache.key), and its public key in FILE.pub."""
+    """Make a signing key in FILE (kernelcache.key), and its public key in FILE.pub.
+
+    The JSON has `signing_key_file` and `public_key`.
+    """
     try:
         secret, public = signing.generate()
     except signing.KeyProblem as problem:
