@@ -160,6 +160,15 @@ def test_the_nvcc_example_sees_an_edited_header(project, memos):
         assert promised in line
 
 
+@pytest.mark.slow
+@needs("cutlass", "tvm_ffi")
+def test_the_first_steps_end_on_a_warm_host(project):
+    _install, *steps = blocks("start.md", "sh")
+    project.write("examples/quickstart.py", (ROOT / "examples/quickstart.py").read_text())
+    script = "".join(steps).replace("$(mktemp -d)", str(project.base / "new-host"))
+    assert re.findall(r"compiles: (\d+)", shell(project, script).stdout) == ["1", "0", "0"]
+
+
 def test_troubleshooting(job):
     check, replace, explain = blocks("troubleshooting.md", "sh")
     said = shell(job, explain).stdout
