@@ -103,6 +103,7 @@ class Launch(Block):
 
 
 def current_trial() -> Trial | None:
+    """The autotuner's candidate that is being compiled here, if any."""
     block = _nearest(Trying)
     return block.trial if block else None
 

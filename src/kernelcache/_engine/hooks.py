@@ -59,6 +59,7 @@ def is_on(adapter: str) -> bool:
 
 
 def step_aside(adapter: str, why: object) -> None:
+    """Warns once that the adapter does not fit the installed library."""
     warn_once(
         ("unsupported", adapter),
         f"the {adapter} adapter does not fit the installed version ({why}), so those kernels "

@@ -17,6 +17,7 @@ Tags = Mapping[str, Callable[..., Any]]
 
 
 def resolve(reference: str) -> Any:
+    """The class or function that "module:name" stands for."""
     module, _, qualname = reference.partition(":")
     if reference == "builtins:NoneType":
         return type(None)

@@ -53,6 +53,7 @@ def module_name(name: str | None) -> str:
 
 
 def reference(thing: Any) -> str:
+    """A class or function as "module:name". `resolve` finds it again."""
     return f"{module_name(getattr(thing, '__module__', None))}:{thing.__qualname__}"
 
 

@@ -185,6 +185,7 @@ def unconfigured(names: Iterable[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    """Sets a context variable for a block."""
     token = variable.set(value)
     try:
         yield
