@@ -9,7 +9,7 @@ pytestmark = needs("torch", "triton")
 
 MAIN = '''
     import glob, probe, sys, torch, kernelcache
-    from torch._inductor import async_compile, config
+    from torch._inductor import async_compile, compile_fx, config  # as any graph's compile does
     from torch._inductor.triton_bundler import (
         TritonBundle, TritonBundler, TritonKernelArtifact, TritonKernelArtifacts
     )

@@ -256,7 +256,7 @@ class Inputs:
         scan = PythonInputs({"code": code}, by_file=False).scan
         with (
             observer.observe(self.manifest, scan, memos=memos, **options) as seen,
-            calls.watching(scan, seen, tracers=("torch", "jax")),
+            calls.watching(scan, seen, tracers=("torch", "jax", "jaxlib")),
         ):
             yield
 
