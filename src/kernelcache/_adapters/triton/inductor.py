@@ -20,6 +20,7 @@ from kernelcache.adapter import (
 )
 
 _has_enabled_workers = False
+_waiting: dict[str, Callable[[ModuleType], None]] = {}
 
 
 # The modules that we hook, each with the name that it must have got to.
@@ -50,16 +51,16 @@ def _is_half_run(name: str) -> bool:
 def _when_complete(name: str, hook: Callable[[ModuleType], None]) -> None:
     """For a module that is importing Triton right now, so that no import hook can follow it.
 
-    A graph's compile imports all of these others, and the last of them only when it needs it.
+    We try again when the pool starts, and at each of these imports of a graph's compile.
     """
-    waiting = [hook]
-
-    def attempt(_: ModuleType) -> None:
-        if waiting and not _is_half_run(name):
-            waiting.pop()(sys.modules[name])
-
+    _waiting[name] = hook
     for other in ("graph", "compile_fx", "scheduler"):
-        when_imported("inductor", f"torch._inductor.{other}", attempt)
+        when_imported("inductor", f"torch._inductor.{other}", _hook_waiting)
+
+
+def _hook_waiting(_: object = None) -> None:
+    for name in [name for name in _waiting if not _is_half_run(name)]:
+        when_imported("inductor", name, _waiting.pop(name))
 
 
 def _hook_pool(pool: ModuleType) -> None:
@@ -70,6 +71,7 @@ def _hook_pool(pool: ModuleType) -> None:
 def _pool_environment(original: Any) -> dict[str, str]:
     """Inductor replaces PYTHONPATH, which is how `kernelcache run` reaches other processes."""
     global _has_enabled_workers
+    _hook_waiting()
     variables: dict[str, str] = original()
     if is_on("triton"):
         _has_enabled_workers = True
