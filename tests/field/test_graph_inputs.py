@@ -235,7 +235,7 @@ def ranks(cold):
                 "import job; job.dist.barrier()",
                 **{"AS": rank, "MEETING": meeting, "GLOO_SOCKET_IFNAME": "lo", **env},
                 KERNELCACHE_DIR=cold.base / host,
-                TORCHINDUCTOR_CACHE_DIR=cold.base / f"torch {host}",
+                TORCHINDUCTOR_CACHE_DIR=cold.base / f"torch-{host}",
             )
             for rank, host in enumerate(hosts)
         ]

@@ -33,10 +33,10 @@ def findings(field, route, source, edits, dice, counts):
         torchs_folder += dice.random() < 0.5
         is_known = number in expected
         if not is_known:
-            empty = {"TORCHINDUCTOR_CACHE_DIR": field.base / f"empty {step}"}
+            empty = {"TORCHINDUCTOR_CACHE_DIR": field.base / f"empty-{step}"}
             plain = field.job("import job", before="without_caches()", **empty, **variables)
             expected[number] = plain.result[0]
-        host = {"TORCHINDUCTOR_CACHE_DIR": field.base / f"torch {torchs_folder}"}
+        host = {"TORCHINDUCTOR_CACHE_DIR": field.base / f"torch-{torchs_folder}"}
         run = field.job("import job", **host, **variables)
         found, work = run.result
         counts.update({"edits": step > 0, "runs with no trace": not work})
