@@ -168,3 +168,11 @@ def test_on_another_python_a_kernel_misses_or_is_traced_again(own_cache):
         f"  1 entry (49.0 s): {cause}",
         f"  1 entry (500 ms to trace again): {cause}",
     ]
+
+
+def test_a_wheel_that_a_key_names_by_version_alone_fits(own_cache):
+    """As XLA's keys name JAX's CUDA plugin, which is a package too."""
+    key = Key("kernel", {"compiler pytest": pytest.__version__})
+    header = Header(key.address, op="kernel", dsl="xla", parts=key.readable())
+    Directory(str(own_cache)).put(key.address, pack(header, {"code": b"code"}))
+    assert "1 of 1" in cli("check", own_cache)

@@ -89,7 +89,7 @@ class Call:
             )
         inputs.values(_switches(describer))
         inputs.value("Dynamo's own functions", interpreter.state())
-        inputs.value("compiler python", sys.version.split()[0])
+        inputs.value("python", sys.version.split()[0])
         inputs.value("traced for", self._key_of_an_empty_graph())
         inputs.value("the rules for stored traces", _RULES)
 

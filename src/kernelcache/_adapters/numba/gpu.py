@@ -89,7 +89,7 @@ class _CudaKernel(_OnGpu):
         if driver._have_nvjitlink():
             inputs.value("compiler nvJitLink", _content(_library("nvJitLink")))
         else:
-            inputs.value("compiler driver", str(driver.driver.get_version()))
+            inputs.value("CUDA driver", str(driver.driver.get_version()))
 
     def pack(self, result: Any, out: Output, reach: Reach) -> None:
         library = result.library

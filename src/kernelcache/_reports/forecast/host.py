@@ -163,8 +163,10 @@ def _compiler_now(name: str, then: str, selection: str) -> str | None:
         return then if then in found else found[0] if found and then.isalnum() else None
     if not (re.fullmatch(r"\w+(\.\w+)?", name) and re.match(r"\d+\.|unknown|\w{16}$", then)):
         return None
-    if not imports.find_dotted(name):  # a wheel that is no package counts by its version
-        return next((one.version for one in importlib.metadata.distributions(name=name)), "")
+    # A key that has no digest of a wheel, or a wheel that is no package, counts by its version.
+    version = next((one.version for one in importlib.metadata.distributions(name=name)), "")
+    if not imports.find_dotted(name) or (version and name != "torch" and VERSION.fullmatch(then)):
+        return version
     folder = packages.location(name)
     if name == "cutlass":
         from kernelcache._adapters.cute import toolchain
