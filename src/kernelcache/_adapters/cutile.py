@@ -69,11 +69,13 @@ def _compile(original: Any, *args: Any, **kwargs: Any) -> Any:
     call.apply_defaults()
     _kernel.set(None)
     return (
-        cached(_Cubin(original, call.arguments, *kernel)) if kernel else original(*args, **kwargs)
+        cached(_TileCubin(original, call.arguments, *kernel))
+        if kernel
+        else original(*args, **kwargs)
     )
 
 
-class _Cubin(Compile[Path]):
+class _TileCubin(Compile[Path]):
     dsl = NAME
 
     def __init__(self, original: Any, given: dict[str, Any], name: str, bytecode: bytes) -> None:

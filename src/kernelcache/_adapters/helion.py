@@ -81,7 +81,7 @@ def _autotune(
     if not _is_ours(bound):
         return original(bound, args, force=force, **options)
     listed = [] if force or bound.settings.force_autotune else bound.kernel.configs
-    search = _Search(bound, args, force, lambda: original(bound, args, force=force, **options))
+    search = _HelionTuner(bound, args, force, lambda: original(bound, args, force=force, **options))
     search.is_off = not _is_plain_search(bound, listed)
     return tune(search)
 
@@ -99,7 +99,7 @@ def _benchmark_batch(original: Any, *args: Any, **kwargs: Any) -> Any:
     return results
 
 
-class _Search(Tuner[Any]):
+class _HelionTuner(Tuner[Any]):
     dsl, compiles = NAME, True
 
     def __init__(self, bound: Any, args: Sequence[object], force: bool, run: Any) -> None:

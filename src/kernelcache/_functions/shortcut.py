@@ -25,7 +25,7 @@ from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.python import Packages, Recipe, outline
 from kernelcache._inputs.python.internals import is_inert, opaque_package_of
 from kernelcache._inputs.python.kept import Scans
-from kernelcache._inputs.python.memo import Found
+from kernelcache._inputs.python.memo import Findings
 from kernelcache._model.encoding import reference
 from kernelcache._model.errors import CompileForbidden, Uncacheable
 from kernelcache._model.key import Key
@@ -84,7 +84,7 @@ class Call(Compile[Any]):
             identity and (identity, recipe.sources, packages, *map(id, own)),
             dsls.among,
         )
-        self._found: Found | None = None
+        self._found: Findings | None = None
         self._key: Key | None = None
         # Why there is no key, and why there is to be no shortcut even with one.
         self._no_key = Uncacheable("")
@@ -99,7 +99,7 @@ class Call(Compile[Any]):
         return f"{self.family} {outline(self._subject)}"
 
     @property
-    def found(self) -> Found:
+    def found(self) -> Findings:
         subject = None if self.frame.settings.verify else self.subject
         return self._found or self._take(self._scans.quickest(subject))
 
@@ -114,7 +114,7 @@ class Call(Compile[Any]):
         """None if what the call depends on cannot be told."""
         return self._key if self.found else None
 
-    def _take(self, found: Found) -> Found:
+    def _take(self, found: Findings) -> Findings:
         self._found = found
         stored_as = results.CODEC if self.recipe.codec else results.BYTES
         self.frame.dsl = found.dsls[0].NAME if found.dsls else stored_as

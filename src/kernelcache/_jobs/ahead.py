@@ -26,7 +26,7 @@ from kernelcache._host.recording import Recorded
 from kernelcache._host.settings.config import PREFIX, as_variables, settings
 from kernelcache._jobs import detached, replay, schedule
 from kernelcache._jobs import task as tasks
-from kernelcache._jobs.process import Process
+from kernelcache._jobs.process import WorkerProcess
 
 # Seconds between looks at whether the job is still there.
 _POLL = 0.05
@@ -67,9 +67,9 @@ def _own_workers(
     # The job keeps a core, and half of the memory that is free before it has loaded anything.
     count = settings().jobs or max(capacity.jobs(2 * capacity.PROCESS_BYTES) - 1, 1)
     variables = as_variables(leave_out=["target"]) | {AHEAD: folder, f"{PREFIX}JOBS": "1"}
-    workers = [Process(variables, ()) for _ in range(min(count, len(left)))]
+    workers = [WorkerProcess(variables, ()) for _ in range(min(count, len(left)))]
 
-    def work(worker: Process) -> None:
+    def work(worker: WorkerProcess) -> None:
         with contextlib.closing(worker), contextlib.suppress(IndexError, OSError):
             while True:
                 worker.perform(left.popleft(), tasks.AHEAD, schedule.TIMEOUT)

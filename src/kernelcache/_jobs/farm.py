@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from multiprocessing import util
 
 from kernelcache._host.environment import NOT_FROM_FILE
-from kernelcache._jobs.process import Process
+from kernelcache._jobs.process import WorkerProcess
 from kernelcache._jobs.task import COMPILE, Precompiled, Task
 from kernelcache._store.local import listing
 from kernelcache._store.local.directory import ENTRIES, Directory
@@ -22,22 +22,22 @@ _UNSET = ("REMOTE", "READ_ONLY", "SIGNING_KEY", "TRUSTED_KEYS")
 
 _guard = threading.Lock()
 # Processes that are between tasks, each with its own cache folder, by their search path.
-_idle: dict[tuple[object, ...], list[tuple[Process, Directory]]] = {}
+_idle: dict[tuple[object, ...], list[tuple[WorkerProcess, Directory]]] = {}
 
 
-def _take(path: Sequence[str]) -> tuple[Process, Directory]:
+def _take(path: Sequence[str]) -> tuple[WorkerProcess, Directory]:
     with _guard, contextlib.suppress(KeyError, IndexError):
         return _idle[(os.getpid(), *path)].pop()
     folder = tempfile.mkdtemp(prefix="kernelcache-farm-")
     variables = {"KERNELCACHE_DIR": folder} | {f"KERNELCACHE_{name}": "" for name in _UNSET}
     variables[NOT_FROM_FILE] = " ".join(_UNSET).lower()
-    process = Process(variables, [*path, *sys.path])
+    process = WorkerProcess(variables, [*path, *sys.path])
     # The children of multiprocessing run these, but not `atexit`.
     util.Finalize(None, _discard, (process, folder), exitpriority=0)
     return process, Directory(folder)
 
 
-def _discard(process: Process, folder: str) -> None:
+def _discard(process: WorkerProcess, folder: str) -> None:
     process.kill()
     shutil.rmtree(folder, ignore_errors=True)
 

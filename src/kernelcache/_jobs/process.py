@@ -37,7 +37,7 @@ _REMEDIES = {
 _HOME = os.path.dirname(os.path.dirname(kernelcache.__file__))
 
 
-class Process:
+class WorkerProcess:
     """Its first task starts it. Another GPU restarts it, since modules ask for one on import."""
 
     def __init__(self, variables: Mapping[str, str], path: Sequence[str]) -> None:

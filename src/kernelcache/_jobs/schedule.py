@@ -13,7 +13,7 @@ from kernelcache._host import capacity
 from kernelcache._host.settings.config import PREFIX, as_variables, settings
 from kernelcache._jobs import farm
 from kernelcache._jobs import task as tasks
-from kernelcache._jobs.process import Process
+from kernelcache._jobs.process import WorkerProcess
 from kernelcache._jobs.task import Precompiled, Task
 from kernelcache._model.entry import Entry
 from kernelcache._model.errors import BadEntry, cause
@@ -48,9 +48,9 @@ class _Local:
 
     def __init__(self, jobs: int, store: Store, timeout: float, path: Sequence[str]) -> None:
         variables = as_variables(leave_out=["target"]) | {f"{PREFIX}DIR": store.directory.path}
-        self._all = [Process(variables, path) for _ in range(jobs)]
+        self._all = [WorkerProcess(variables, path) for _ in range(jobs)]
         # Last in, first out: a process that has paid for its imports is used again first.
-        self._idle: queue.LifoQueue[Process] = queue.LifoQueue()
+        self._idle: queue.LifoQueue[WorkerProcess] = queue.LifoQueue()
         for process in self._all:
             self._idle.put(process)
         self._threads = futures.ThreadPoolExecutor(jobs)
@@ -72,7 +72,7 @@ class _Local:
             process.kill()
         self._threads.shutdown()
         with futures.ThreadPoolExecutor(len(self._all)) as closing:
-            list(closing.map(Process.close, self._all))
+            list(closing.map(WorkerProcess.close, self._all))
 
 
 def run(

@@ -96,7 +96,7 @@ def _activate() -> None:
 
 def shortcut_to(result: object, out: Output) -> bool:
     origin = getattr(result, "__dict__", {}).get("_kernelcache")
-    if not isinstance(origin, kernel.Origin):
+    if not isinstance(origin, kernel.EntryMark):
         return False
     from kernelcache._adapters.cute import state
 

@@ -21,7 +21,7 @@ from typing import Any
 from kernelcache._adapters.cute import ir_key, operands, ptxas, stages, toolchain
 from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
 from kernelcache._adapters.cute.export import export
-from kernelcache._adapters.cute.kernel import Origin
+from kernelcache._adapters.cute.kernel import EntryMark
 from kernelcache.adapter import (
     Artifact,
     Cause,
@@ -123,7 +123,7 @@ def _cached(original: Any, dsl: Any, bound: inspect.BoundArguments, frame: Frame
     if keeps:
         dsl.jit_cache.set(given["module_hash"], function, funcBody=given.get("funcBody"))
     if job.entry:
-        vars(function)["_kernelcache"] = Origin(
+        vars(function)["_kernelcache"] = EntryMark(
             job.entry, job.converted[1:] if job.converted else None
         )
     return function

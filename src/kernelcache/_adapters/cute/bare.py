@@ -85,13 +85,13 @@ def _compile(
         return run()
     try:
         is_plain = ir.Context.current is None
-        request = _Request(compiler, function, args, kwargs, run) if is_plain else None
+        request = _BareCompile(compiler, function, args, kwargs, run) if is_plain else None
     except Exception:  # the DSL will say what is wrong with the call
         request = None
     return run() if request is None else shortcut(request)
 
 
-class _Request(Tracer[Any]):
+class _BareCompile(Tracer[Any]):
     """A call of `cute.compile`, with its live tensors replaced by their types.
 
     A trace often sets attributes on its kernel object, and the program may read them. So a

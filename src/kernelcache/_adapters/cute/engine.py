@@ -41,7 +41,7 @@ def _load_runtime(path: str) -> None:
             ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
 
 
-class _Library:
+class _LoadedLibrary:
     """A shared library, which stays loaded for as long as this object lives.
 
     Its copy is in anonymous memory, so trimming, a network file system or a `noexec` mount cannot
@@ -90,7 +90,7 @@ class Engine:
         if LIBRARY in files and [os.path.basename(path) for path in libraries] == [RUNTIME]:
             with contextlib.suppress(OSError, AttributeError):
                 _load_runtime(libraries[0])
-                self._code: Any = _Library(files[LIBRARY])
+                self._code: Any = _LoadedLibrary(files[LIBRARY])
                 return
         from cutlass._mlir._mlir_libs._cutlass_ir._execution_engine import BinaryExecutionEngine
 

@@ -41,13 +41,13 @@ def compile_probe(function: Any, kwargs: dict[str, Any], run: Callable[[], Any])
     is_probe = function.__module__.startswith("cutlass.") and "--keep-cubin" in options
     if not is_probe or not (enclosing() or any(map(is_on, ("cute", "quack")))):
         return run()
-    probe = _Probe(run)
+    probe = _HardwareProbe(run)
     with Frame("cutlass.HardwareInfo", toolchain.NAME, request=(KIND, dict)) as frame:
         # The holder of this key's lock needs the DSL's lock, which our caller may hold.
         return cached(probe, Policy(wait=not toolchain.holds_lock()), frame)
 
 
-class _Probe(Compile[Any]):
+class _HardwareProbe(Compile[Any]):
     family = "cutedsl HardwareInfo"
 
     def __init__(self, run: Callable[[], Any]) -> None:

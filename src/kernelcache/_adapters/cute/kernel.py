@@ -21,7 +21,7 @@ STATE = "state"
 _ERROR = "CUDADialectError"
 
 
-class Origin:
+class EntryMark:
     """Marks a compiled function with its entry. `wrapper` is how tvm-ffi takes keywords."""
 
     __slots__ = ("entry", "shortcut", "wrapper")
@@ -32,7 +32,7 @@ class Origin:
         self.shortcut = shortcut
 
 
-scan_as(Origin, "entry", package="cutlass")
+scan_as(EntryMark, "entry", package="cutlass")
 
 
 def wrapper_arguments(call: dict[str, Any]) -> dict[str, Any]:
@@ -51,7 +51,7 @@ class Kernel(functools.partial[Any]):
     It is a `partial` since that passes a call on without a Python frame.
     """
 
-    _kernelcache: Origin
+    _kernelcache: EntryMark
     _restored: Callable[[], Any]
     _function: Any
 
@@ -83,7 +83,7 @@ def load(shortcut: Artifact, entry: Artifact, restore: Callable[..., Any]) -> An
     meta = shortcut.meta
     call = meta["call"]
     engine = Engine.of(entry, toolchain.runtime_libraries(), meta["name"], tvm_ffi=call is not None)
-    origin = Origin(meta["entry"], None, shortcut)
+    origin = EntryMark(meta["entry"], None, shortcut)
     made: list[Any] = []
 
     def restored() -> Any:

@@ -161,10 +161,10 @@ def _swaps_in(owner: Any, namespace: dict[Any, Any]) -> dict[Any, object]:
     return swaps.misnamed(owner, namespace)
 
 
-class _Search:
+class _PatchSearch:
     """Looks only at the dicts that are new or have changed since an `earlier` search."""
 
-    def __init__(self, earlier: _Search | None) -> None:
+    def __init__(self, earlier: _PatchSearch | None) -> None:
         self._is_imported = "cutlass" in sys.modules
         owners = _namespaces(_classes_at_import.copy())
         self._namespaces = [namespace for _, namespace in owners]
@@ -232,13 +232,13 @@ def _label(owner: Any) -> str:
     return owner if type(owner) is str else f"{owner.__module__}.{owner.__qualname__}"
 
 
-_search: _Search | None = None
+_search: _PatchSearch | None = None
 
 
 def found() -> tuple[tuple[str, object], ...]:
     global _search
     if _search is None or not _search.holds():
-        _search = _Search(_search)
+        _search = _PatchSearch(_search)
     return _search.found
 
 

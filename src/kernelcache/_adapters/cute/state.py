@@ -14,7 +14,7 @@ from typing import Any
 
 from kernelcache._adapters.cute import backend, toolchain
 from kernelcache._adapters.cute.engine import MODULE, Engine, lowered_module
-from kernelcache._adapters.cute.kernel import STATE, Kernel, Origin, wrapper_arguments
+from kernelcache._adapters.cute.kernel import STATE, EntryMark, Kernel, wrapper_arguments
 from kernelcache.adapter import (
     Artifact,
     Output,
@@ -50,7 +50,7 @@ def _attributes(owner: object) -> dict[str, Any]:
     }
 
 
-def add_shortcut(result: object, origin: Origin, out: Output) -> None:
+def add_shortcut(result: object, origin: EntryMark, out: Output) -> None:
     if type(result) is not Kernel:
         meta, saved = _save(result, origin.wrapper)
     elif origin.shortcut and vars(result).keys() == {"_kernelcache", "_restored", "_function"}:
@@ -135,7 +135,7 @@ def _restore_annotation(saved: Any) -> Any:
     return inspect.Parameter.empty
 
 
-def restore(shortcut: Artifact, entry: Artifact, engine: Engine, origin: Origin) -> Any:
+def restore(shortcut: Artifact, entry: Artifact, engine: Engine, origin: EntryMark) -> Any:
     import cutlass.cute
     from cutlass._mlir import ir
     from cutlass.base_dsl.jit_executor import JitFunctionArtifacts

@@ -39,7 +39,7 @@ _NEED_A_TRACE = (
 )
 
 
-class Call:
+class FrameCall:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.arguments = arguments
         self.code: CodeType = arguments["code"]

@@ -43,11 +43,11 @@ class Ticket:
         self.guards, self.surroundings = entry.guards_expr, proven_key(entry)
 
 
-class _Thread(threading.local):
+class _ThreadTickets(threading.local):
     tickets: list[Ticket] | None = None
 
 
-_thread = _Thread()
+_thread = _ThreadTickets()
 # By key and by AOTAutograd's number for the graph.
 _unsaved: dict[tuple[str, int], Ticket] = {}
 

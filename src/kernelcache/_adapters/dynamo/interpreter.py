@@ -21,7 +21,7 @@ _MODULES = """
 """
 
 
-class _Namespace:
+class _SearchedNamespace:
     """A module or a class. It is searched again only after one of its names was bound anew."""
 
     def __init__(self, owner: Any) -> None:
@@ -46,13 +46,13 @@ class _Namespace:
 
 
 @functools.cache
-def _namespaces() -> list[_Namespace]:
+def _namespaces() -> list[_SearchedNamespace]:
     owners: list[Any] = []
     for name in _MODULES.split():
         module = sys.modules[f"torch._dynamo.{name}"]
         classes = (one for one in vars(module).values() if issubclass(type(one), type))
         owners += [module, *(one for one in classes if one.__module__ == module.__name__)]
-    return list(map(_Namespace, owners))
+    return list(map(_SearchedNamespace, owners))
 
 
 def state() -> str:

@@ -15,7 +15,7 @@ from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.types import GuardedCode, wrap_guarded_code
 
 from kernelcache._adapters.dynamo import facts, graphs, pickles, stored
-from kernelcache._adapters.dynamo.call import Call
+from kernelcache._adapters.dynamo.call import FrameCall
 from kernelcache._adapters.dynamo.facts import Fact, LiveFrame
 from kernelcache.adapter import Artifact, Miss, Reason
 
@@ -26,7 +26,7 @@ _BEFORE, _AFTER = "0" * 32, "1" * 32
 class Loader:
     """Each step raises Miss, and leaves nothing behind that a trace would mind."""
 
-    def __init__(self, call: Call, artifact: Artifact) -> None:
+    def __init__(self, call: FrameCall, artifact: Artifact) -> None:
         self._call, self._artifact = call, artifact
         self._names = [unique_id(start) for start in artifact.meta["names"]]
         self._resumed: list[types.CodeType] = []
@@ -137,7 +137,7 @@ class Loader:
             line += original.co_firstlineno
             self._resumed.append(ContinueExecutionCache.lookup(original, line, *arguments))
         self._live.describer.code(original)
-        result: stored.Result = self._read(stored.RESULT)
+        result: stored.TraceResult = self._read(stored.RESULT)
         for name, index in result.graphs.items():
             self._install(name, functions[index])
         for name, (form, index) in result.resumes.items():

@@ -27,7 +27,7 @@ class Read(NamedTuple):
     is_constant: bool
 
 
-class Guards(NamedTuple):
+class GuardSources(NamedTuple):
     """What Dynamo builds a frame's guards from. A guard is its type, source and options."""
 
     each: list[tuple[str, Any, dict[str, Any]]]
@@ -64,7 +64,7 @@ class Recording:
         self.graphs: dict[str, graphs.Ticket] = {}
         self.inputs = Inputs()
         self.shapes: Any = None
-        self.guards: Guards | None = None
+        self.guards: GuardSources | None = None
 
     def refuse(self, why: str) -> None:
         self.refusal = self.refusal or why
@@ -263,7 +263,7 @@ def _guarded(
         if all(part in found for part in _SHAPE)
     }
     rest = list(graph.guard_on_key_order), list(graph.aotautograd_guards), recording.shapes
-    recording.guards = Guards(each, sizes, *rest, graph.name_of_builtins_dict_key_in_fglobals)
+    recording.guards = GuardSources(each, sizes, *rest, graph.name_of_builtins_dict_key_in_fglobals)
 
 
 def _ran_constant(recording: Recording, *args: Any, **kwargs: Any) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch._dynamo.output_graph import get_builtins_dict
 
 from kernelcache._adapters.dynamo import facts, graphs, known, pickles, stored
-from kernelcache._adapters.dynamo.call import Call
+from kernelcache._adapters.dynamo.call import FrameCall
 from kernelcache._adapters.dynamo.describer import (
     CONTAINERS,
     PLAIN,
@@ -34,10 +34,12 @@ _SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
 _NUMBER = re.compile(r"_\d+(_c[\d/_]+|_[0-9a-f_]{36})?$")
 
 
-class Entry:
+class FinishedTrace:
     """Raises Uncacheable. It keeps no live object, since it may wait for a backward pass."""
 
-    def __init__(self, call: Call, recording: Recording, code: types.CodeType, counts: Any) -> None:
+    def __init__(
+        self, call: FrameCall, recording: Recording, code: types.CodeType, counts: Any
+    ) -> None:
         maker = _Maker(call, recording, code)
         self.payloads = maker.payloads(counts)
         self.tickets: list[Ticket] = list(recording.graphs.values())
@@ -51,7 +53,7 @@ class Entry:
 
 
 class _Maker:
-    def __init__(self, call: Call, recording: Recording, code: types.CodeType) -> None:
+    def __init__(self, call: FrameCall, recording: Recording, code: types.CodeType) -> None:
         if recording.refusal or recording.guards is None:
             raise refused(recording.refusal or "Dynamo built no guards")
         self._call, self._recording, self._code = call, recording, code
@@ -218,7 +220,7 @@ class _Maker:
         tokens |= {id(scope): (stored.SCOPE, scope["__name__"]) for scope in scopes}
         tokens[id(call.scope)] = stored.SCOPE, ""
         sizes = dict(call.seen_sizes())
-        result = stored.Result(self._code, self._resumes, self._graphs, sizes, counts)
+        result = stored.TraceResult(self._code, self._resumes, self._graphs, sizes, counts)
         named: dict[int, Any] = {}
         payloads = {stored.RESULT: pickles.dump(result, tokens | codes, named)}
         for value in named.values():

@@ -13,7 +13,7 @@ import torch
 from torch._dynamo import utils
 
 from kernelcache._adapters.dynamo import recording
-from kernelcache._adapters.dynamo.call import Call
+from kernelcache._adapters.dynamo.call import FrameCall
 from kernelcache._adapters.dynamo.loading import Loader
 from kernelcache.adapter import (
     Artifact,
@@ -38,7 +38,7 @@ class _Trace(Compile[Any]):
 
     dsl = "dynamo"
 
-    def __init__(self, op: str, call: Call) -> None:
+    def __init__(self, op: str, call: FrameCall) -> None:
         self.op = op
         self.call: Any = call
         self.entry: Any = None
@@ -82,7 +82,7 @@ def compile_frame(
     lookup: SplitLookup, given: inspect.BoundArguments, run: Callable[[], Any]
 ) -> Any:
     """`run` is the trace."""
-    call = Call(given.arguments)
+    call = FrameCall(given.arguments)
     if (outer := recording.current()) is not None:
         outer.refuse("it compiles another frame while it is traced")
     if outer is not None or not call.is_for_inductor:
@@ -114,7 +114,7 @@ def _store(lookup: SplitLookup, trace: _Trace, noted: Any, result: Any, counts: 
     if result.guarded_code is None:
         raise Uncacheable("Dynamo leaves this frame to Python")
     with torch._C.DisableTorchFunction(), collector_paused():
-        trace.entry = saving.Entry(trace.call, noted, result.guarded_code.code, counts)
+        trace.entry = saving.FinishedTrace(trace.call, noted, result.guarded_code.code, counts)
     if trace.to_verify is not None:
         _compare(lookup, trace, trace.to_verify)
     for ticket in trace.entry.tickets:

@@ -14,7 +14,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from kernelcache._adapters.dynamo.facts import Fact
-from kernelcache._adapters.dynamo.recording import Guards
+from kernelcache._adapters.dynamo.recording import GuardSources
 
 CONDITIONS, RESULT = "conditions", "result"
 # The first item of a token: an added global's name, code that a fact found, resumed code, or the
@@ -31,7 +31,7 @@ class Conditions(NamedTuple):
     states: list[Any]
     # See `Describer.parts`.
     parts: dict[str, set[str]]
-    guards: Guards
+    guards: GuardSources
     # For the code that goes on after each graph break: its line from the frame's first, and the
     # other arguments that make it.
     resumes: list[tuple[int, tuple[Any, ...]]]
@@ -39,7 +39,7 @@ class Conditions(NamedTuple):
     static: list[Any]
 
 
-class Result(NamedTuple):
+class TraceResult(NamedTuple):
     code: CodeType
     # By global: a "function", its "code" or a "maker" that takes a closure, and which resume.
     resumes: dict[str, tuple[str, int]]

@@ -50,7 +50,7 @@ def install() -> None:
         module.torch_key = codecache.torch_key
 
 
-class _Workers(threading.local):
+class _DeferredWorkers(threading.local):
     """Inductor starts its workers before it looks in any cache. Each imports torch, and the job
     waits for them when it exits. We start them when a graph really compiles.
     """
@@ -138,4 +138,4 @@ def _is_no_source(name: str) -> bool:
     return name in ("__pycache__", "include", "lib", "bin", "share", "test")
 
 
-_workers, _source_hash = _Workers(), _SourceHash()
+_workers, _source_hash = _DeferredWorkers(), _SourceHash()

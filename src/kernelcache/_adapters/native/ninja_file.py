@@ -17,7 +17,7 @@ _BINDING = re.compile(r"( *)([\w.-]+) *= *(.*)")
 _OF_A_RULE = {"command", "description", "depfile", "deps", "restat", "pool"}
 
 
-class Step(NamedTuple):
+class BuildStep(NamedTuple):
     """Paths are as the file spells them, and count from the build folder."""
 
     output: str
@@ -27,7 +27,7 @@ class Step(NamedTuple):
 
 
 class NinjaFile(NamedTuple):
-    steps: list[Step]
+    steps: list[BuildStep]
     products: list[str]  # the outputs that were asked for
 
 
@@ -96,7 +96,7 @@ def _step(
     own: Mapping[str, str],
     rules: Mapping[str, Mapping[str, str]],
     variables: Mapping[str, str],
-) -> Step:
+) -> BuildStep:
     output, _, name, *paths = tokens
     rule = rules.get(name, {})
     if "command" not in rule or not _OF_A_RULE.issuperset(rule) or "dyndep" in own:
@@ -113,4 +113,6 @@ def _step(
 
     command = value_of("command")
     known["out"] = output  # only a command has it quoted
-    return Step(output, [path for path in paths if path[:1] != "|"], command, value_of("depfile"))
+    return BuildStep(
+        output, [path for path in paths if path[:1] != "|"], command, value_of("depfile")
+    )

@@ -30,7 +30,7 @@ _WITH_VALUE = re.compile(r"(-[Cfjlk])(.*)", re.DOTALL)
 _STATUS_TIMEOUT = 5.0
 
 
-class _Request(NamedTuple):
+class _NinjaCommand(NamedTuple):
     program: str
     folder: str
     file: str
@@ -59,7 +59,7 @@ def start(original: Callable[..., None], process: Any, args: Any, *rest: Any) ->
         original(process, (shlex.join(nothing) if shell else nothing) if is_hit else args, *rest)
 
 
-def _parse(args: Any, cwd: Any, shell: bool) -> _Request | None:
+def _parse(args: Any, cwd: Any, shell: bool) -> _NinjaCommand | None:
     given = [args] if isinstance(args, str | bytes | os.PathLike) else args
     words = list(map(os.fsdecode, given)) if isinstance(given, list | tuple) else []
     if shell:
@@ -77,7 +77,7 @@ def _parse(args: Any, cwd: Any, shell: bool) -> _Request | None:
     here = os.path.abspath(os.fsdecode(cwd or "."))
     program = os.path.join(here, words[0]) if "/" in words[0] else words[0]
     folder = os.path.realpath(os.path.join(here, options.get("-C", "")))
-    return _Request(program, folder, options.get("-f", build_folder.NINJA_FILE), targets)
+    return _NinjaCommand(program, folder, options.get("-f", build_folder.NINJA_FILE), targets)
 
 
 class _Lookup:
@@ -86,7 +86,7 @@ class _Lookup:
     def __init__(
         self,
         process: Any,
-        request: _Request,
+        request: _NinjaCommand,
         parsed: ninja_file.NinjaFile,
         env: Mapping[str, str] | None,
     ) -> None:
@@ -154,7 +154,7 @@ class _ProcessBuild(ninja.Build):
 
     def __init__(
         self,
-        request: _Request,
+        request: _NinjaCommand,
         parsed: ninja_file.NinjaFile,
         env: Mapping[str, str] | None,
         run: Callable[[str], object],

@@ -56,7 +56,7 @@ class _Request(NamedTuple):
     arguments: list[str]
 
 
-class _Failed(Exception):
+class _NvccFailed(Exception):
     def __init__(self, status: int) -> None:
         super().__init__(f"nvcc ended with status {status}")
         self.status = status
@@ -125,7 +125,7 @@ class _Run(Compile[None]):
             _print(name, getattr(ran, name))
             out.add(name, getattr(ran, name))
         if ran.returncode:
-            raise _Failed(ran.returncode)
+            raise _NvccFailed(ran.returncode)
         try:
             if out.is_wanted:
                 self._hand_over(out)
@@ -172,7 +172,7 @@ def _print_version(nvcc: str) -> None:
         ran = subprocess.run([nvcc, "--version"], stdout=subprocess.PIPE, text=True)
         print(ran.stdout, end="", flush=True)
         if ran.returncode:
-            raise _Failed(ran.returncode)
+            raise _NvccFailed(ran.returncode)
         asked.append(ran.stdout)
         return ran.stdout
 
@@ -199,7 +199,7 @@ def main() -> None:
     nvcc = words.pop(0) if is_launcher else real_nvcc()
     try:
         run(nvcc, words)
-    except _Failed as failure:
+    except _NvccFailed as failure:
         sys.exit(failure.status if failure.status > 0 else 128 - failure.status)
     except CompileForbidden as error:
         sys.exit(str(error))

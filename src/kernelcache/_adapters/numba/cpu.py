@@ -16,7 +16,7 @@ from numba.np.ufunc import parallel, ufuncbuilder, wrappers
 
 from kernelcache._adapters.numba import machine_code, pickles
 from kernelcache._adapters.numba.overloads import Overload, history_of, is_wanted
-from kernelcache._adapters.numba.sources import Reach, Source, kind_of
+from kernelcache._adapters.numba.sources import Source, Sources, kind_of
 from kernelcache.adapter import (
     Artifact,
     Compile,
@@ -126,7 +126,7 @@ class _Function(Overload):
                 state = Source((found, source.node in lazy)).state
                 inputs.value(f"the earlier compiles of {source.name} ({place})", state)
 
-    def pack(self, result: Any, out: Output, reach: Reach) -> None:
+    def pack(self, result: Any, out: Output, reach: Sources) -> None:
         if result.objectmode or result.lifted:
             raise Uncacheable("it runs in object mode", quiet=True)
         out.meta |= machine_code.describe(result.library)
@@ -141,7 +141,7 @@ class _Function(Overload):
         out.add("result", data)
         out.add("callees", pickles.dumps(self.callees, ()))
 
-    def unpack(self, artifact: Artifact, reach: Reach) -> Any:
+    def unpack(self, artifact: Artifact, reach: Sources) -> Any:
         machine_code.prepare(self.context, artifact.meta["symbols"])
         pickles.adopt_classes(artifact.meta["classes"], reach.objects)
         parts = pickles.loads(artifact["result"], reach.objects)
@@ -200,7 +200,7 @@ class _UFunc(_Function):
         return self.returned
 
 
-class _Callback(_Function):
+class _CFunction(_Function):
     def is_from_numbas_cache(self) -> bool:
         return bool(self.holder.cache_hits)
 
@@ -231,7 +231,7 @@ def _callback(original: Any, callback: Any) -> Any:
         return run()
     with global_compiler_lock:
         builder = callback._compiler
-        function = _Callback(callback._pyfunc, callback._sig, run, _flags(builder))
+        function = _CFunction(callback._pyfunc, callback._sig, run, _flags(builder))
         function.holder, function.extra = callback, (builder.locals, builder.pipeline_class)
         return function.get()
 

@@ -16,7 +16,7 @@ from numba.cuda.cudadrv import driver, libs
 
 from kernelcache._adapters.numba import pickles
 from kernelcache._adapters.numba.overloads import Handover, Overload, is_wanted
-from kernelcache._adapters.numba.sources import Reach, Source
+from kernelcache._adapters.numba.sources import Source, Sources
 from kernelcache.adapter import Artifact, Inputs, Output, Uncacheable, digest, require, wrap
 
 NAME = "numba_cuda"
@@ -91,7 +91,7 @@ class _CudaKernel(_OnGpu):
         else:
             inputs.value("CUDA driver", str(driver.driver.get_version()))
 
-    def pack(self, result: Any, out: Output, reach: Reach) -> None:
+    def pack(self, result: Any, out: Output, reach: Sources) -> None:
         library = result.library
         if library._linking_files or library.needs_cudadevrt:
             raise Uncacheable("it links files of numba-cuda's or of its own", quiet=True)
@@ -105,7 +105,7 @@ class _CudaKernel(_OnGpu):
         out.add("kernel", data)
         out.add("types", str(result.type_annotation).encode(), compress=True)
 
-    def unpack(self, artifact: Artifact, reach: Reach) -> Any:
+    def unpack(self, artifact: Artifact, reach: Sources) -> Any:
         pickles.adopt_classes(artifact.meta["classes"], reach.objects)
         kernel = dispatcher._Kernel._rebuild(**pickles.loads(artifact["kernel"], reach.objects))
         kernel.py_func, kernel.argtypes = self.function, self.args
@@ -130,14 +130,14 @@ class _Code(_OnGpu):
     def call(self, handover: Handover) -> None:
         self.returned = handover.result = handover.result or self.run()
 
-    def pack(self, result: Any, out: Output, reach: Reach) -> None:
+    def pack(self, result: Any, out: Output, reach: Sources) -> None:
         # The PTX would hold the address of an array on the GPU, but the scan refuses those.
         data = pickles.dumps(result, reach.objects)
         out.meta["classes"] = pickles.copied_classes(data, reach.objects)
         out.meta["code"] = _without_names(result[0]) if isinstance(result[0], str) else ""
         out.add("code", data)
 
-    def unpack(self, artifact: Artifact, reach: Reach) -> Any:
+    def unpack(self, artifact: Artifact, reach: Sources) -> Any:
         pickles.adopt_classes(artifact.meta["classes"], reach.objects)
         return pickles.loads(artifact["code"], reach.objects)
 

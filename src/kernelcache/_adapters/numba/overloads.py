@@ -13,7 +13,7 @@ from numba.core import config, entrypoints, errors, sigutils
 from numba.core.compiler_lock import global_compiler_lock
 
 from kernelcache._adapters.numba import extensions
-from kernelcache._adapters.numba.sources import Reach, Source, is_dispatcher
+from kernelcache._adapters.numba.sources import Source, Sources, is_dispatcher
 from kernelcache.adapter import (
     Artifact,
     Compile,
@@ -101,7 +101,7 @@ class Overload(Compile[Any]):
         self.signature = tuple(self.args), self.return_type
         self.run, self.context = run, context
         self.returned: Any = None
-        self.reach: Reach | None = None
+        self.reach: Sources | None = None
         self.is_stored = False
         self._known: dict[int, Source] = self.running[0]._known if self.running else {}
         self._inputs = Inputs()
@@ -125,11 +125,11 @@ class Overload(Compile[Any]):
         """Whether the code names its files and lines."""
         raise NotImplementedError
 
-    def pack(self, result: Any, out: Output, reach: Reach) -> None:
+    def pack(self, result: Any, out: Output, reach: Sources) -> None:
         """Raises Uncacheable."""
         raise NotImplementedError
 
-    def unpack(self, artifact: Artifact, reach: Reach) -> Any:
+    def unpack(self, artifact: Artifact, reach: Sources) -> Any:
         raise NotImplementedError
 
     def is_from_numbas_cache(self) -> bool:
@@ -147,8 +147,8 @@ class Overload(Compile[Any]):
 
     # The key
 
-    def _find_reach(self, known: dict[int, Source]) -> Reach:
-        reach = Reach([self.owner, (self.signature, self.options())], known)
+    def _find_reach(self, known: dict[int, Source]) -> Sources:
+        reach = Sources([self.owner, (self.signature, self.options())], known)
         for source in reach.called():
             history = history_of(source.node)
             for result in source.node.overloads.values():

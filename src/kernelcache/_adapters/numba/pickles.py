@@ -18,7 +18,7 @@ from kernelcache._adapters.numba import sources
 from kernelcache.adapter import Uncacheable
 
 
-class _Pickler(serialize.NumbaPickler):  # type: ignore[misc]
+class _OverloadPickler(serialize.NumbaPickler):  # type: ignore[misc]
     places: dict[int, int]
 
     def persistent_id(self, value: Any) -> int | None:
@@ -39,13 +39,13 @@ class _Pickler(serialize.NumbaPickler):  # type: ignore[misc]
 
 def dumps(value: Any, objects: Sequence[Any]) -> bytes:
     """The classes and dispatchers among `objects` are pickled by their places in it."""
-    pickler = _Pickler(file := io.BytesIO(), protocol=pickle.HIGHEST_PROTOCOL)
+    pickler = _OverloadPickler(file := io.BytesIO(), protocol=pickle.HIGHEST_PROTOCOL)
     pickler.places = {id(one): place for place, one in enumerate(objects)}
     pickler.dump(value)
     return file.getvalue()
 
 
-class _Unpickler(pickle.Unpickler):
+class _OverloadUnpickler(pickle.Unpickler):
     objects: Sequence[Any]
 
     def persistent_load(self, place: int) -> Any:
@@ -53,7 +53,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def loads(data: bytes, objects: Sequence[Any]) -> Any:
-    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler = _OverloadUnpickler(io.BytesIO(data))
     unpickler.objects = objects
     return unpickler.load()
 

@@ -139,7 +139,7 @@ class Source:
         return self._refuse(f"it uses numba's {kind}")
 
 
-class Reach:
+class Sources:
     """The sources of all that `roots` lead to, in an order that is the same in every process.
 
     `known` has sources by their nodes' ids, and gets the new ones.

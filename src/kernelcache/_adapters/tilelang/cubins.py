@@ -77,7 +77,7 @@ def _compile(compiler: str, original: Any, *args: Any, **kwargs: Any) -> Any:
     return switches.cached(cubin, lambda: cubin.arch)
 
 
-class _Cubin(switches.Compiled[Any]):
+class _Cubin(switches.TileLangCompile[Any]):
     def __init__(self, compiler: str, given: dict[str, Any], run: Callable[[], Any]) -> None:
         self._compiler, self._format, self._run = compiler, given.get("target_format"), run
         self._code, options, arch = str(given["code"]), given.get("options"), given.get("arch")

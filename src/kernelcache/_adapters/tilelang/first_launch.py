@@ -36,7 +36,7 @@ def attach(kernel: Any, op: str, text: Callable[[], str]) -> None:
 
     def generate(*args: Any) -> None:
         if is_on("tilelang"):
-            switches.cached(_Cubin(op, module, source, lambda: original(*args)), text)
+            switches.cached(_FirstLaunchCubin(op, module, source, lambda: original(*args)), text)
         else:
             original(*args)
 
@@ -44,7 +44,7 @@ def attach(kernel: Any, op: str, text: Callable[[], str]) -> None:
     module[_GENERATE] = generate
 
 
-class _Cubin(switches.Compiled[None]):
+class _FirstLaunchCubin(switches.TileLangCompile[None]):
     def __init__(self, op: str, module: dict[str, Any], source: str, run: Any) -> None:
         self.op, self._module, self._source, self._run = f"cubin of {op}", module, source, run
         self.family = f"tilelang {' '.join(module.get('_dynamic_smem_bytes', ()))}"

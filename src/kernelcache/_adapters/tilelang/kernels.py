@@ -55,7 +55,7 @@ def _described(request: Request) -> dict[str, Any]:
     return describe(request)
 
 
-class TileLangKernel(switches.Compiled[Any]):
+class TileLangKernel(switches.TileLangCompile[Any]):
     def __init__(self, request: Request) -> None:
         self._request, self.op, self.family = request, request.op, key.family_of(request)
         # TileLang's own, since programs clear it.

@@ -49,7 +49,7 @@ def policy(**options: Any) -> Policy:
     return Policy(settings=now, **options)
 
 
-class Compiled(Compile[_T]):
+class TileLangCompile(Compile[_T]):
     dsl = toolchain.NAME
 
     def is_own_fault(self, error: Exception) -> bool:
@@ -58,7 +58,7 @@ class Compiled(Compile[_T]):
         return not _FROM_COMPILER.search(text) or bool(_DIAGNOSTIC.search(text))
 
 
-def cached(compile: Compiled[_T], text: Callable[[], str], **options: Any) -> _T:
+def cached(compile: TileLangCompile[_T], text: Callable[[], str], **options: Any) -> _T:
     try:
         chosen = policy(remember_failure=True)
         with Frame(compile.op, compile.dsl, chosen, text=text, **options) as frame:

@@ -21,7 +21,7 @@ from kernelcache._adapters.triton.specialisation import Specialisation
 from kernelcache.adapter import Trial, cause, pool, setting, warn_once, wrap
 
 
-class _Deferred(NamedTuple):
+class _DeferredCompile(NamedTuple):
     compile: Callable[[], Any]
     # Puts the kernel into Triton's memory.
     finish: Callable[[Any], None]
@@ -29,13 +29,13 @@ class _Deferred(NamedTuple):
     given: Specialisation
 
 
-class _Collector(list[_Deferred]):
+class _Collector(list[_DeferredCompile]):
     """In the place of an `AsyncCompileMode`. With no kernel from it, `run` returns at once."""
 
     def submit(self, _key: object, compile: Any, finish: Any, _clean_up: Any = None) -> None:
         held = inspect.getclosurevars(compile).nonlocals
         given = Specialisation.of(held["src"], held["target"], vars(held["options"]))
-        self.append(_Deferred(compile, finish, held["src"], given))
+        self.append(_DeferredCompile(compile, finish, held["src"], given))
 
 
 @functools.cache
@@ -64,7 +64,7 @@ def compile_all(
     """
     _install()
     found: list[Any] = [None] * len(binds)
-    waiting: list[tuple[int, _Deferred]] = []
+    waiting: list[tuple[int, _DeferredCompile]] = []
 
     def ended(index: int, kernel: Any, error: Exception | None) -> bool:
         found[index], trial = kernel, trials[index]
@@ -109,7 +109,7 @@ def _bound(
         return pool.attempt(bind)
 
 
-def _run(waiting: list[tuple[_Deferred, Trial]], compiled: pool.Done, loads: bool) -> None:
+def _run(waiting: list[tuple[_DeferredCompile, Trial]], compiled: pool.Done, loads: bool) -> None:
     device = triton.runtime.driver.active.get_current_device()
     # All candidates share one launcher. If it fails to build, loading a kernel will say so.
     first = launchers.builders(waiting[0][0].src) if loads else []
@@ -122,7 +122,7 @@ def _run(waiting: list[tuple[_Deferred, Trial]], compiled: pool.Done, loads: boo
     )
 
 
-def _compile(deferred: _Deferred, trial: Trial, device: Any) -> Any:
+def _compile(deferred: _DeferredCompile, trial: Trial, device: Any) -> Any:
     """Triton's front end asks the driver about the current GPU, and each thread has its own."""
     driver = triton.runtime.driver.active
     if isinstance(device, int) and driver.get_current_device() != device:
@@ -131,7 +131,7 @@ def _compile(deferred: _Deferred, trial: Trial, device: Any) -> Any:
         return deferred.compile()
 
 
-def _can_fork(deferred: _Deferred) -> bool:
+def _can_fork(deferred: _DeferredCompile) -> bool:
     """Not if someone's hook wants to see the compile, since it would run in the fork."""
     compile = deferred.given.function.compile
     is_only_ours = compile is compiler.compile and kernels.is_only_ours(compile)
@@ -139,7 +139,7 @@ def _can_fork(deferred: _Deferred) -> bool:
     return is_only_ours and not is_heard
 
 
-def _in_fork(deferred: _Deferred, name: str) -> Any:
+def _in_fork(deferred: _DeferredCompile, name: str) -> Any:
     triton.runtime.driver.set_active(_NoDriver(deferred.given.target))
     return kernels.compile_in_fork(deferred.compile, deferred.src, deferred.given, name)
 

@@ -47,14 +47,14 @@ class Problem(NamedTuple):
         return f"ignoring {self.text}.{f' {instead}' if self.setting else ''}"
 
 
-class Given(NamedTuple):
+class GivenSettings(NamedTuple):
     values: dict[str, Any]
     origins: dict[str, str]
     problems: list[Problem]
 
 
-def read() -> Given:
-    given = Given({}, {}, [])
+def read() -> GivenSettings:
+    given = GivenSettings({}, {}, [])
     variables = environment.snapshot()
     _add_variables(given, variables)
     taken = {*given.values, *(problem.setting for problem in given.problems)}
@@ -86,7 +86,7 @@ def quoted(name: str, value: object) -> str:
     return "" if is_secret else f"={value!r}"
 
 
-def _add_variables(given: Given, variables: Mapping[str, str]) -> None:
+def _add_variables(given: GivenSettings, variables: Mapping[str, str]) -> None:
     torch_logs = variables.get("TORCH_LOGS")
     if torch_logs and "native_dsl_compile" in re.split(r"[,+\s]", torch_logs):
         given.values["log"], given.origins["log"] = "on", "TORCH_LOGS"
@@ -107,7 +107,7 @@ def _add_variables(given: Given, variables: Mapping[str, str]) -> None:
             given.problems.append(Problem(meant, variable, text))
 
 
-def _add_file(given: Given, taken: set[str]) -> None:
+def _add_file(given: GivenSettings, taken: set[str]) -> None:
     """`taken` are the settings that a variable has decided. Their errors are only reported."""
     file, ignored = settings_file.search()
     given.problems.extend(Problem("", path, f"{path}: {why}") for path, why in ignored.items())

@@ -49,7 +49,7 @@ _MAX_SCRIPT = 1 << 16
 _LARGE = 8 << 20
 
 
-class Program(NamedTuple):
+class Executable(NamedTuple):
     """`digest` is empty if there is no such program."""
 
     digest: str
@@ -57,11 +57,11 @@ class Program(NamedTuple):
     scripts: str  # the text of any wrappers, which may add flags
 
 
-def identify(*names: str, search: str | None = None) -> Program:
+def identify(*names: str, search: str | None = None) -> Executable:
     """Each name is a path, or is looked up on `search`, which is PATH by default."""
     folders = search or environment.snapshot().get("PATH", os.defpath)
 
-    def ask() -> tuple[Program, list[str]]:
+    def ask() -> tuple[Executable, list[str]]:
         scripts: dict[str, str] = {}
         paths = list(dict.fromkeys(p for name in names for p in _run_by(name, folders, scripts)))
         # The large files have a digest of their own, since gcc and g++ share them.
@@ -71,7 +71,7 @@ def identify(*names: str, search: str | None = None) -> Program:
         compilers = [path for path in paths if C_COMPILER.search(path) and path not in scripts]
         # Also where it looked, so that a new program or a changed link there is noticed.
         places = [os.path.join(f, name) for name in names for f in ("", *folders.split(":"))]
-        return Program(content, compilers, "\n".join(scripts.values())), [*paths, *set(places)]
+        return Executable(content, compilers, "\n".join(scripts.values())), [*paths, *set(places)]
 
     return files.while_unchanged((names, folders), ask)
 

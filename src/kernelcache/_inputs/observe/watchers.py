@@ -66,7 +66,7 @@ def add_environment_loops(observation: Observation, manifest: Manifest) -> None:
         manifest.add(kinds.VARIABLES, " ".join(sorted(words)), "a variable that it copies")
 
 
-class _Finder:
+class _ImportWatcher:
     """Finds nothing, but hears which modules and installed projects are asked about."""
 
     def find_spec(self, name: str, *_: object) -> None:
@@ -105,5 +105,5 @@ def install(undo: contextlib.ExitStack) -> None:
         if type(environ) is os._Environ:
             undo.enter_context(replaced(environ, "__class__", _Environ))
     # A new list, since another thread may be going through the old one.
-    sys.meta_path = [finder := _Finder(), *sys.meta_path]
+    sys.meta_path = [finder := _ImportWatcher(), *sys.meta_path]
     undo.callback(lambda: setattr(sys, "meta_path", [f for f in sys.meta_path if f is not finder]))

@@ -54,7 +54,7 @@ class Directives(NamedTuple):
 
     names: list[tuple[bool, str]]  # each with whether it is in quotes
     by_macro: Sequence[str] = ()  # what follows each #include that spells no name
-    definitions: Sequence[macros.Definition] = ()
+    definitions: Sequence[macros.Macro] = ()
     uses_own_path: bool = False
 
 
@@ -131,7 +131,7 @@ class HeaderSearch:
         self._named = [f for f in self._folders if f"{f}/" not in self._toolchain]
         self._own = [f for f in self._named if not _is_installed(f"{f}/")]
         self._seen: set[object] = set()
-        self._definitions: dict[str, set[macros.Definition]] = {}
+        self._definitions: dict[str, set[macros.Macro]] = {}
         # What follows each such #include, the folder of its file, and whether that is the user's.
         self._by_macro: dict[tuple[str, str, bool], None] = {}
         # Most names are looked for in vain, and in a folder that lacks even their first part.

@@ -20,19 +20,17 @@ _HEADER = pattern(r'\s*(["<])([^"<>()]+)[">]\s*')
 _MAX_TEXTS = 500
 
 
-class Definition(NamedTuple):
+class Macro(NamedTuple):
     name: str
     parameters: str  # with their brackets, or empty
     body: str
 
 
-def defined_in(text: str) -> list[Definition]:
-    return list(map(Definition._make, _DEFINE.findall(text)))
+def defined_in(text: str) -> list[Macro]:
+    return list(map(Macro._make, _DEFINE.findall(text)))
 
 
-def headers_named(
-    use: str, definitions: Mapping[str, set[Definition]]
-) -> list[tuple[bool, str]] | None:
+def headers_named(use: str, definitions: Mapping[str, set[Macro]]) -> list[tuple[bool, str]] | None:
     """Each name with whether it is in quotes. None if the macros have too many expansions."""
     texts, seen = [use], {use}
     for text in texts:  # grows on the way
@@ -45,7 +43,7 @@ def headers_named(
     return [(name[1] == '"', name[2].strip()) for name in found]
 
 
-def _one_step(text: str, definitions: Mapping[str, set[Definition]]) -> Iterator[str]:
+def _one_step(text: str, definitions: Mapping[str, set[Macro]]) -> Iterator[str]:
     """The text with any one macro in it replaced."""
     for use in _USE.finditer(text):
         for _, parameters, body in definitions.get(use[0], ()):

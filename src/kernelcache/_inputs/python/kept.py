@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from kernelcache._host.collector import collector_paused
 from kernelcache._host.messages import tolerated
 from kernelcache._inputs.python import memo
-from kernelcache._inputs.python.memo import Found
+from kernelcache._inputs.python.memo import Findings
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.reachable import PythonInputs
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # A scan is kept for each function and each set of functions and classes passed to it.
 MAX_KEPT = 256
 
-kept: dict[object, Found] = {}
+kept: dict[object, Findings] = {}
 # The memos that this process has tried. If one has failed or served, it is no use again.
 _tried: set[str] = set()
 
@@ -33,7 +33,7 @@ class Scans:
         self._roots, self._identity, self._find_dsls = roots, identity, find_dsls
         self._fresh: PythonInputs | None = None
 
-    def quickest(self, subject: Callable[[], str] | None) -> Found:
+    def quickest(self, subject: Callable[[], str] | None) -> Findings:
         """Enough for a lookup. With no `subject`, no memo is used.
 
         `subject` gives the same text for roots that are likely to be alike in another process.
@@ -67,7 +67,7 @@ class Scans:
                 self._keep(found)
         return self._fresh
 
-    def _keep(self, found: Found) -> Found:
+    def _keep(self, found: Findings) -> Findings:
         if len(kept) >= MAX_KEPT:
             kept.clear()
         if self._identity is not None:

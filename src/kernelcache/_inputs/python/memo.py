@@ -69,7 +69,7 @@ class Dsl(Protocol):
         """The target, the toolchain and the settings, as a shortcut's key needs them."""
 
 
-class Found:
+class Findings:
     """What a scan found. It may come from the memo of an earlier process's scan."""
 
     is_recalled = False
@@ -172,7 +172,7 @@ def write(name: str, memo: dict[str, Any]) -> None:
 
 def recall(
     name: str, roots: Sequence[object], find_dsls: Callable[[Collection[str]], Sequence[Any]]
-) -> Found | None:
+) -> Findings | None:
     """What a scan from these roots would find, if the memo can tell."""
     with collector_paused():
         for data in _read(name):
@@ -199,7 +199,7 @@ class _Differs(Exception):
     pass
 
 
-class _Recalled(Found):
+class _Recalled(Findings):
     is_recalled = True
 
     def __init__(

@@ -17,7 +17,7 @@ from kernelcache._inputs.python import internals, local_imports
 from kernelcache._inputs.python.bytecode import uses
 from kernelcache._inputs.python.guards import Guards
 from kernelcache._inputs.python.local_imports import Follower
-from kernelcache._inputs.python.memo import Dsl, Found
+from kernelcache._inputs.python.memo import Dsl, Findings
 from kernelcache._inputs.python.scan import memos, walk
 from kernelcache._model.errors import cause
 from kernelcache._model.key import ARGUMENT, digest, to_json
@@ -27,7 +27,7 @@ _T = TypeVar("_T")
 _MAKE_ABSOLUTE = ("abspath", "realpath", "resolve", "absolute")
 
 
-class PythonInputs(Found):
+class PythonInputs(Findings):
     """One scan from named roots. `find_dsls` is given the packages that the scan came upon."""
 
     def __init__(

@@ -37,7 +37,7 @@ class Misses(NamedTuple):
         return f"{count} ({words.duration(self.cost_ms)}{effect}): {self.cause}"
 
 
-class Verdict(NamedTuple):
+class Forecast(NamedTuple):
     entries: int
     misses: list[Misses]
     unchecked: list[str]
@@ -66,7 +66,7 @@ class _Checked(NamedTuple):
     cause: str
 
 
-def check(among: Sequence[tiers.Tier], host: Host, keys: Keys) -> Verdict:
+def check(among: Sequence[tiers.Tier], host: Host, keys: Keys) -> Forecast:
     checked: dict[Address, _Checked] = {}
     unchecked: dict[str, None] = {}
     # A library's kernels mostly read the same headers.
@@ -93,7 +93,7 @@ def check(among: Sequence[tiers.Tier], host: Host, keys: Keys) -> Verdict:
             header.kind, header.op, header.cost_ms, header.points_to, why
         )
     results = _with_their_links(checked)
-    return Verdict(len(results), _grouped(results.values()), [*unchecked, _NEVER_CHECKED])
+    return Forecast(len(results), _grouped(results.values()), [*unchecked, _NEVER_CHECKED])
 
 
 def _with_their_links(checked: dict[Address, _Checked]) -> dict[Address, list[_Checked]]:

@@ -31,7 +31,7 @@ class Listed(NamedTuple):
     written: float
 
 
-class Held(NamedTuple):
+class HeldLease(NamedTuple):
     """A lease as it was read. `version` is the store's own name for that state."""
 
     text: str
@@ -59,9 +59,9 @@ class Backend(Protocol):
     def pages(self, family: str | None = None) -> Iterator[list[Listed]]:
         """Lists one family or everything, with about one request for each page."""
 
-    def lease(self, name: str) -> Held | None: ...
+    def lease(self, name: str) -> HeldLease | None: ...
 
-    def claim(self, name: str, text: str, expired: Held | None) -> bool:
+    def claim(self, name: str, text: str, expired: HeldLease | None) -> bool:
         """Writes the lease if there is none, or if it is still `expired`."""
 
     def renew(self, name: str, text: str) -> None: ...

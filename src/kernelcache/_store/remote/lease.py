@@ -14,7 +14,7 @@ import time
 from kernelcache._model.key import Address
 from kernelcache._store.local.lock import Got
 from kernelcache._store.network.failures import Unavailable
-from kernelcache._store.remote.backend import LEASE_EXPIRY, Held
+from kernelcache._store.remote.backend import LEASE_EXPIRY, HeldLease
 from kernelcache._store.remote.link import LEASE, READ, WRITE
 from kernelcache._store.remote.reader import Reader
 
@@ -61,16 +61,16 @@ class Lease:
             self.waited = Got.AFTER_WAITING
         return self.has_arrived
 
-    def _claim(self, expired: Held | None) -> bool:
+    def _claim(self, expired: HeldLease | None) -> bool:
         link, name = self._link, self._address.name
         with contextlib.suppress(Unavailable):
             self.is_held = link.call(LEASE, lambda: link.backend.claim(name, self._text(), expired))
         return self.is_held
 
-    def _read(self) -> Held | None:
+    def _read(self) -> HeldLease | None:
         return self._link.call(READ, lambda: self._link.backend.lease(self._address.name))
 
-    def _watch(self, held: Held, deadline: float) -> Held | None:
+    def _watch(self, held: HeldLease, deadline: float) -> HeldLease | None:
         """Until this holder is done. Returns the lease if it has expired instead."""
         holder, changed, pause = held.text.partition(" ")[0], time.monotonic(), FIRST_POLL
         while (now := time.monotonic()) - changed < LEASE_EXPIRY:

@@ -50,7 +50,7 @@ def watching(scan: Scan, observation: Observation, tracers: Collection[str] = ()
     if judge is None:
         yield
         return
-    listener = lines.Listener(judge.choose, judge.report)
+    listener = lines.LineListener(judge.choose, judge.report)
     listener.is_complete = not _may_run_unheard(scan)
     is_worth_it = listener.is_complete and judge.reach.needs_watching()
     try:

@@ -22,7 +22,7 @@ SEES_ALL_THREADS = _monitoring is not None
 _FREE_TOOLS = (3, 4)
 
 
-class Listener:
+class LineListener:
     """`choose` gets the first frame of each code object, and returns the lines to `report`.
 
     `report` returns whether it has heard enough.
@@ -63,7 +63,7 @@ class Listener:
 
 
 # Replaced and never changed, since other threads go through it.
-_listeners: tuple[Listener, ...] = ()
+_listeners: tuple[LineListener, ...] = ()
 _lock = threading.RLock()
 _tool: int | None = None
 _instrumented: list[CodeType] = []
@@ -73,7 +73,7 @@ os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.RLoc
 
 
 @contextlib.contextmanager
-def listening(listener: Listener) -> Iterator[None]:
+def listening(listener: LineListener) -> Iterator[None]:
     global _listeners
     with _lock:
         _listeners = (*_listeners, listener)
@@ -99,7 +99,7 @@ def _stop() -> None:
 
 
 @contextlib.contextmanager
-def _monitored(listener: Listener) -> Iterator[None]:
+def _monitored(listener: LineListener) -> Iterator[None]:
     global _tool
     with _lock:
         free = [tool for tool in _FREE_TOOLS if _monitoring.get_tool(tool) is None]
@@ -132,7 +132,7 @@ def _on_line(_code: CodeType, _line: int) -> object:
 
 
 @contextlib.contextmanager
-def _traced(listener: Listener) -> Iterator[None]:
+def _traced(listener: LineListener) -> Iterator[None]:
     earlier = sys.gettrace()
     _unwanted.clear()
     if earlier is None:

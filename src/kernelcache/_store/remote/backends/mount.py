@@ -19,7 +19,7 @@ from kernelcache._store.local import listing
 from kernelcache._store.local.directory import ENTRIES, TOUCH_INTERVAL, Directory, open_afresh
 from kernelcache._store.network.failures import Unavailable
 from kernelcache._store.network.watch import watched
-from kernelcache._store.remote.backend import LEASES, Held, Listed, each, get_each
+from kernelcache._store.remote.backend import LEASES, HeldLease, Listed, each, get_each
 
 
 class Mount:
@@ -82,14 +82,14 @@ class Mount:
                 if file.name.startswith(family or "") and (address := Address.parse(file.name))
             ]
 
-    def lease(self, name: str) -> Held | None:
+    def lease(self, name: str) -> HeldLease | None:
         try:
             with open(open_afresh(f"{self._directory.path}/{LEASES}/{name}"), "rb") as file:
-                return Held(os.fsdecode(file.read(1024)), os.fstat(file.fileno()).st_mtime)
+                return HeldLease(os.fsdecode(file.read(1024)), os.fstat(file.fileno()).st_mtime)
         except FileNotFoundError:
             return None
 
-    def claim(self, name: str, text: str, expired: Held | None) -> bool:
+    def claim(self, name: str, text: str, expired: HeldLease | None) -> bool:
         if expired is not None and self.lease(name) == expired:
             self.release(name)  # two hosts may both get past this, and both compile
         try:

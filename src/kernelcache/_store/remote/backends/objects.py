@@ -20,7 +20,7 @@ from kernelcache._model.entry import check_size
 from kernelcache._model.key import Address
 from kernelcache._store.local.directory import ENTRIES
 from kernelcache._store.network import clouds
-from kernelcache._store.remote.backend import LEASES, Held, Listed, each, get_each
+from kernelcache._store.remote.backend import LEASES, HeldLease, Listed, each, get_each
 
 _MAX_LEASE_SIZE = 1024
 
@@ -75,7 +75,7 @@ class ObjectStore:
             named = ((Address.parse("-".join(o["path"].split("/")[1:])), o) for o in page)
             yield [Listed(a, o["size"], o["last_modified"].timestamp()) for a, o in named if a]
 
-    def lease(self, name: str) -> Held | None:
+    def lease(self, name: str) -> HeldLease | None:
         try:
             response = obstore.get(self._store, f"{LEASES}/{name}")
         except FileNotFoundError:
@@ -83,9 +83,9 @@ class ObjectStore:
         meta = response.meta
         text = os.fsdecode(bytes(response.bytes())) if meta["size"] < _MAX_LEASE_SIZE else ""
         version = f"{meta['e_tag'] or ''} {meta['version'] or ''}"
-        return Held(text, meta["last_modified"].timestamp(), version)
+        return HeldLease(text, meta["last_modified"].timestamp(), version)
 
-    def claim(self, name: str, text: str, expired: Held | None) -> bool:
+    def claim(self, name: str, text: str, expired: HeldLease | None) -> bool:
         mode: Any = "create"
         if expired is not None:  # S3 and Azure compare the first, Google the second
             e_tag, _, version = (expired.version or "").rpartition(" ")

@@ -25,7 +25,7 @@ from kernelcache._model.blob import Data
 from kernelcache._model.key import Address
 from kernelcache._store.local.directory import ENTRIES
 from kernelcache._store.network.watch import LAST_RESORT, watched
-from kernelcache._store.remote.backend import LEASE_EXPIRY, LEASES, MAX_BATCHED, Held, Listed
+from kernelcache._store.remote.backend import LEASE_EXPIRY, LEASES, MAX_BATCHED, HeldLease, Listed
 
 DEFAULT_EXPIRY = "30d"
 _PAGE = 1000
@@ -199,12 +199,12 @@ class RedisServer:
         return [Listed(address, size, at or 0.0) for address, size, at in rows if size]
 
     @_following_failover
-    def lease(self, name: str) -> Held | None:
+    def lease(self, name: str) -> HeldLease | None:
         text = self._client.get(self._lease(name))
-        return None if text is None else Held(os.fsdecode(text), time.time())
+        return None if text is None else HeldLease(os.fsdecode(text), time.time())
 
     @_following_failover
-    def claim(self, name: str, text: str, expired: Held | None) -> bool:
+    def claim(self, name: str, text: str, expired: HeldLease | None) -> bool:
         return bool(self._client.set(self._lease(name), text, nx=True, px=int(LEASE_EXPIRY * 1000)))
 
     @_following_failover

@@ -20,7 +20,7 @@ from kernelcache._store.network import http
 from kernelcache._store.remote.backend import (
     LEASES,
     PARALLEL,
-    Held,
+    HeldLease,
     Listed,
     NoListing,
     each,
@@ -121,14 +121,14 @@ class WebDav:
                 _seconds(item.findtext(".//{DAV:}getlastmodified"), 0.0),
             )
 
-    def lease(self, name: str) -> Held | None:
+    def lease(self, name: str) -> HeldLease | None:
         response = self._found(self._client.request("GET", self._lease(name), _AFRESH))
         if response is None:
             return None
         written = _seconds(response.headers.get("Last-Modified"), time.time())
-        return Held(os.fsdecode(response.body[:1024]), written)
+        return HeldLease(os.fsdecode(response.body[:1024]), written)
 
-    def claim(self, name: str, text: str, expired: Held | None) -> bool:
+    def claim(self, name: str, text: str, expired: HeldLease | None) -> bool:
         held = self.lease(name)
         if held is not None:
             if expired is None or held.text != expired.text:
