@@ -22,6 +22,21 @@ _OURS = ("KERNELCACHE_", "_KERNELCACHE_", "CUTE_DSL_", "QUACK_", "TORCH_LOGS", "
 _APART = [os.path.join(sys.prefix, name) for name in ("native", "slow")]
 # With this, libraries take the folder above nvcc's for the toolkit even if nvcc is a script.
 CUDA_HOME = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+# The Python of an environment with vLLM: see `tests/versions vllm`.
+VLLM_PYTHON = os.environ.get("VLLM_PYTHON")
+# vLLM would otherwise look for this host's outward address, and send usage statistics.
+VLLM_VARIABLES = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0",
+    "TORCHINDUCTOR_VEC_ISA_OK": "1",  # or torch builds six test programs
+}
 
 
 def with_native_libraries(project):
@@ -34,6 +49,8 @@ def is_installed(name):
     """A module, here or among the native libraries, or a program."""
     if name in ("nvcc", "ninja"):
         return bool(shutil.which(name))
+    if name == "vllm":
+        return bool(VLLM_PYTHON)
     folders = [*_APART, *sys.path]
     is_there = any(os.path.isdir(os.path.join(folder, *name.split("."))) for folder in folders)
     return is_there or ("." not in name and importlib.util.find_spec(name) is not None)
@@ -184,6 +201,10 @@ class Project:
     def entries(self, kind=None):
         paths = sorted(self.cache.glob("entries-v1/*/[0-9a-f]*"))
         return [p for p in paths if kind is None or f'"kind":"{kind}"'.encode() in p.read_bytes()]
+
+    def failures(self):
+        """The entries that hold a compile's error."""
+        return [path for path in self.entries() if b'"failure"' in path.read_bytes()]
 
     def events(self):
         files = self.cache.glob("events-v1/*.jsonl")

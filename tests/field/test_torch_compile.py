@@ -1,5 +1,6 @@
 """torch.compile on the CPU. Most graphs here are matrix products, which need no C++ compiler."""
 
+import re
 import signal
 import sys
 import textwrap
@@ -372,3 +373,48 @@ def test_the_decision_to_pad_and_the_inputs_of_a_gpu_graph(job, cold):
     """
     for earlier in (None, False):
         assert job(program)[0] == [earlier, None, "compiler ptxas changed"]
+
+
+KEYLESS = """
+    import random
+
+    torch._dynamo.allow_in_graph(of_ones)  # torch has no key for a graph that calls this
+    random.seed(0)
+    x = torch.ones(2, 2)
+    step = torch.compile(lambda x: of_ones(x, ROWS), fullgraph=True).aot_compile(((x,), {}))
+    report(step(x)[0, 0].item())
+"""
+
+
+@only("inductor")
+def test_a_key_that_torch_draws_at_random_finds_no_other_graph(job, cold):
+    """Servers seed the generator, so different graphs get the same number."""
+    for rows, host in ((4, "first"), (6, "second"), (8, "second")):
+        assert job(KEYLESS, before=f"ROWS = {rows}", host=host)[0] == rows
+    assert "torch has no key for it" in cold.reasons()
+
+
+@only("inductor")
+def test_a_changed_graph_is_named_by_its_first_node_that_differs(job, cold):
+    program = """
+        def model(x):
+            return times(times(times(x, 2), ROWS), ROWS + 1)
+
+        report(torch.compile(model)(torch.ones(2, 2))[0, 0].item())
+    """
+    assert [job(program, before=f"ROWS = {rows}")[0] for rows in (3, 5)] == [24, 60]
+    reasons = [one["reason"] for one in cold.events() if one["compiled"]]
+    assert re.fullmatch(r"traced node \d+ was .*alpha = 3\), now .*alpha = 5\)", reasons[-1])
+
+
+@only("inductor")
+def test_a_trace_that_torch_starts_again_is_no_error(job, cold):
+    program = """
+        # Only the back end finds that this float must be a constant, and raises RestartAnalysis.
+        report(torch.compile(times, dynamic=True)(torch.ones(3, 2), 2.5)[0, 0].item())
+    """
+    assert job(program) == [2.5, {"traces": 2, "graphs": 1}]
+    result, work = job(program, KERNELCACHE_ON_COMPILE="error")
+    assert (result, "graphs" in work) == (2.5, False)
+    assert {one["outcome"] for one in cold.events()} == {"traced", "compiled", "disk_hit"}
+    assert cold.failures() == []

@@ -39,6 +39,9 @@ Candidate = tuple[Any, bytes]
 # "inputs": the saved manifest, "graphs": what names the graphs below an AOTAutograd entry}.
 _PROOF = "_kernelcache_proof"
 _PICKLE = "pickle"
+# A real key starts with this. Where `aot_compile` has none, torch uses `random.random()`, which
+# is the same for different graphs once the program has seeded it.
+_AUTOGRAD_PREFIX = "a"
 
 
 def proven_key(entry: Any) -> str:
@@ -69,6 +72,8 @@ class Graph(Compile[Candidate]):
     def key(self, inputs: Inputs) -> None:
         inputs.value("traced graph or a setting in torch's key", self.torch_key.encode())
         try:
+            if self.is_autograd and not self.torch_key.startswith(_AUTOGRAD_PREFIX):
+                raise Uncacheable("torch has no key for it, and drew one at random", quiet=True)
             self.sources.add_to_key(inputs, self.torch_key, self.details)
         except Uncacheable as error:
             self._refuse(str(error))
