@@ -379,7 +379,8 @@ def test_odd_results_and_a_cached_call_inside_a_trace(project):
     for compiles in (3, 0):
         run = project.run()
         assert (run.result[0], run.compiles) == (6, compiles)
-        assert ["traced in every process" in warning for warning in run.warnings] == [True]
+        assert len(run.warnings) == 2 and "pair is traced in every process" in run.warnings[0]
+        assert "table is kept in memory only: it calls threading.current_thread" in run.warnings[1]
 
 
 def test_an_array_that_a_bare_trace_can_read_counts_by_its_contents(project):

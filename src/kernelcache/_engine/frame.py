@@ -276,6 +276,7 @@ class Frame(Block):
         return self.compiling() if work == "compile" else self.timing(work)
 
     def check_policy(self) -> None:
+        self.account.lost_shortcut = False  # from here on, the reason is why it compiles
         if self.settings.on_compile != "allow" and not self._policy.helper:
             reason = _printable(self.explanation().text)
             if self.settings.on_compile == "error":
