@@ -345,6 +345,40 @@ def test_a_kernels_winner_is_found_once(job):
     assert job(program, before=before, FASTEST=0) == [winner, {}]
 
 
+TIMINGS = """
+from torch._inductor.fx_passes import pad_mm
+
+class Choice:
+    layout = torch._inductor.ir.FixedLayout(torch.device("cpu"), torch.float32, [1])
+    def hash_key(self): return "choice"
+
+fastest = int(os.environ["FASTEST"])
+timed = lambda given: dict.fromkeys(given, fastest)
+timings = codecache.PersistentCache().lookup([Choice()], "mm", "2x2", timed)
+if (padding := pad_mm.get_cached_base_mm_benchmark_time("mm 8 7")) is None:
+    pad_mm.set_cached_base_mm_benchmark_time("mm 8 7", padding := fastest)
+graph_probe.report([*timings.values(), padding])
+"""
+
+
+@only("inductor")
+def test_tunings_from_torchs_folder_are_used_but_only_timed_ones_reach_a_bundle(job, cold):
+    def results(fastest, before="", **options):
+        before += f"\nimport sys, torch._inductor.compile_fx; sys.argv[1] = 'choice {fastest}'"
+        (winner, _), (others, _) = job(program, before=before, FASTEST=fastest, **options)
+        return [winner[0] > 300, *others]
+
+    program = (TESTS / "programs/inductor_kernel.py").read_text() + TIMINGS
+    assert results(1, PLAIN, host="old") == results(1024, host="old") == [False, 1, 1]
+    assert results(1025) == [True, 1025, 1025]
+    cold.edit("job.py", "choice 1025", "bundled")
+    old = {"TORCHINDUCTOR_CACHE_DIR": cold.base / "old", "KERNELCACHE_DIR": cold.base / "other"}
+    command = ("--", sys.executable, "main.py", "import job")
+    cold.cli("run", "--bundle", "a.kcb", *command, env=old | {"FASTEST": 1026})
+    host = {"KERNELCACHE_DIR": cold.base / "empty", "KERNELCACHE_READ_ONLY": cold.root / "a.kcb"}
+    assert results(2, **host) == [True, 1026, 1026]
+
+
 @only("inductor")
 def test_one_graph_of_a_mega_cache_is_used(job):
     program = "report(torch.compile(lambda x: of_ones(x, 3))(torch.ones(2, 2))[0, 0].item())\n"

@@ -19,6 +19,7 @@ _PARTS = {
     "torch.compiler._cache:CacheArtifactManager.populate_caches": ["mega_cache"],
     "torch._dynamo.convert_frame:_compile": ["dynamo"],
     "torch._inductor.compile_fx": ["graphs", "cpp", "timings", "winners", "idle"],
+    "torch._inductor.runtime.autotune_cache": ["torchs_winners"],
     "torch._inductor.fx_passes.pad_mm": ["padding"],
 }
 # By library, operator and dispatch key: each function that the dispatcher was given, and whether

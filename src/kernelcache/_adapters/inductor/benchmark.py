@@ -11,8 +11,6 @@ from torch._inductor import codecache, config
 from kernelcache._adapters.inductor.beyond_key import host
 from kernelcache.adapter import Inputs, Tuner, is_on
 
-FROM_TORCH = "from torch's own cache"
-
 
 def is_wanted() -> bool:
     return is_on("inductor") and config.autotune_local_cache and not config.force_disable_caches

@@ -11,7 +11,7 @@ from typing import Any
 
 from kernelcache._adapters.inductor import benchmark
 from kernelcache._adapters.inductor.benchmark import InductorTuner
-from kernelcache.adapter import Miss, require, tune, wrap
+from kernelcache.adapter import Miss, is_bundling, require, tune, wrap
 
 _MODULE = "torch._inductor.fx_passes.pad_mm"
 
@@ -29,17 +29,15 @@ def install() -> None:
 
 
 class _Decision(InductorTuner):
-    """torch has timed it already, or has found it in its own cache."""
+    """torch has timed it already. With no value, it is only looked up."""
 
-    def __init__(self, key: str, value: Any, *, is_new: bool) -> None:
+    def __init__(self, key: str, value: Any) -> None:
         super().__init__("padding", f"padding {key}", {})
-        self._value, self._is_new = value, is_new
+        self._value = value
 
     def search(self) -> tuple[Any, Any]:
         if self._value is None:
             raise Miss
-        if not self._is_new:
-            self.tuning.found_elsewhere(benchmark.FROM_TORCH)
         return self._value, self._value
 
 
@@ -51,10 +49,11 @@ class _Padding:
 
     def lookup(self, key: str) -> Any:
         with contextlib.suppress(Miss):
-            return tune(_Decision(key, self._cache.lookup(key), is_new=False))
-        return None
+            return tune(_Decision(key, None))
+        # What torch's folder supplies is not stored, so a bundle would lack it.
+        return None if is_bundling() else self._cache.lookup(key)
 
     def set_value(self, key: str, *, value: Any) -> None:
         self._cache.set_value(key, value=value)
         with contextlib.suppress(Miss):
-            tune(_Decision(key, value, is_new=True))
+            tune(_Decision(key, value))

@@ -1,6 +1,7 @@
 """max-autotune's timings of its candidates.
 
-torch keeps them in one file that no remote cache and no Mega-Cache carries.
+torch keeps them in one file that no remote cache and no Mega-Cache carries. What that file
+supplies is used but not stored, so for a bundle we time the candidates again.
 """
 
 from __future__ import annotations
@@ -11,8 +12,8 @@ from typing import Any
 import torch
 from torch._inductor import codecache
 
-from kernelcache._adapters.inductor.benchmark import FROM_TORCH, InductorTuner, is_wanted
-from kernelcache.adapter import Miss, digest, require, tune, wrap
+from kernelcache._adapters.inductor.benchmark import InductorTuner, is_wanted
+from kernelcache.adapter import Miss, digest, is_bundling, require, tune, wrap
 
 # A model asks twice for each of its layers.
 _known: dict[tuple[object, ...], dict[str, float]] = {}
@@ -43,12 +44,12 @@ class _Timings(InductorTuner):
 
     def search(self) -> tuple[dict[str, float], Any]:
         timings, names = self._ask(self._benchmark and self._run), self._names
+        if not self._has_run and is_bundling():
+            timings = self._run(list(names)) if self._benchmark else {}
         self.found = found = {names[one]: ms for one, ms in timings.items() if one in names}
         is_whole = len(timings) >= len(names) and any(map(math.isfinite, found.values()))
         if not self._has_run:
-            if not is_whole:
-                raise Miss
-            self.tuning.found_elsewhere(FROM_TORCH)
+            raise Miss
         return found, found if is_whole else None
 
 

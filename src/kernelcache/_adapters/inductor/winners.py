@@ -20,7 +20,7 @@ from torch._inductor.runtime.coordinate_descent_tuner import CoordescTuner
 from torch._inductor.runtime.runtime_utils import cache_dir
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from kernelcache._adapters.inductor.benchmark import FROM_TORCH, InductorTuner, is_wanted
+from kernelcache._adapters.inductor.benchmark import InductorTuner, is_wanted
 from kernelcache.adapter import Miss, is_on, require, setting, tune, wrap
 
 # A kernel first picks one of its candidates. With coordinate descent, it goes on from that one.
@@ -37,7 +37,6 @@ def check() -> None:
         *("recheck_autotune_cache", "_precompile_config"),
     ):
         require(CachingAutotuner, name)
-    require(CachingAutotuner, "precompile", ("warm_cache_only",))
     require(CoordescTuner, "autotune", ("func", "baseline_config"))
 
 
@@ -46,7 +45,6 @@ def install() -> None:
     wrap(CachingAutotuner, "benchmark_all_configs", _choose)
     wrap(CachingAutotuner, "_coordinate_descent_tuning", _for_kernel)
     wrap(CoordescTuner, "autotune", _descend)
-    wrap(CachingAutotuner, "precompile", _keep_torchs_winner)
     wrap(CachingAutotuner, "recheck_autotune_cache", _move_to_this_folder)
     wrap(CachingAutotuner, "recheck_autotune_cache", _with_torchs_ptxas)
     wrap(CachingAutotuner, "_precompile_config", _with_torchs_ptxas)
@@ -92,12 +90,6 @@ class _Descent(_Winner):
         return config
 
 
-class _TorchsWinner(_Winner):
-    def search(self) -> tuple[Any, Any]:
-        self.tuning.found_elsewhere(FROM_TORCH)
-        return None, _data(self._run())
-
-
 def _is_kept(kernel: Any) -> bool:
     meta = kernel.inductor_meta
     is_off = meta.get("force_disable_caches") or not meta.get("autotune_local_cache", True)
@@ -131,22 +123,6 @@ def _descend(
     descent = _Descent(kernel, _DESCENT, run)
     descent.baseline = baseline_config
     return tune(descent)
-
-
-def _keep_torchs_winner(
-    original: Any, kernel: Any, warm_cache_only: bool = False, *args: Any, **more: Any
-) -> Any:
-    """Where torch's own cache has answered, there is no benchmark for us to see.
-
-    Any candidate computes the same, so a winner needs no proof.
-    """
-    result = original(kernel, warm_cache_only, *args, **more)
-    is_hit = (kernel.autotune_cache_info or {}).get("autotune_cache_state") == "hit"
-    if is_hit and not warm_cache_only and kernel.compile_results and _is_kept(kernel):
-        config = kernel.compile_results[0].config
-        for step in (_CHOICE, _DESCENT)[: 1 + bool(getattr(config, "found_by_coordesc", False))]:
-            tune(_TorchsWinner(kernel, step, lambda: config))
-    return result
 
 
 def _move_to_this_folder(original: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
