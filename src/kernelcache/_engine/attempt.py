@@ -119,7 +119,7 @@ class Attempt(Generic[_T]):
             self.frame.account.forget_hit()
         except Miss as miss:
             self._why_missing = miss.reason
-            if self._candidate is not None:
+            if self._candidate is not None and not self._policy.verify:
                 self._candidate.raise_if_known(key)
         return None
 

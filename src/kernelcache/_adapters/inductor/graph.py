@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from kernelcache._adapters.inductor import described, dynamo, mega_cache
-from kernelcache._adapters.inductor.beyond_key.sources import Sources
+from kernelcache._adapters.inductor.beyond_key.sources import Sources, generated_code
 from kernelcache.adapter import (
     Artifact,
     Cause,
@@ -47,6 +48,11 @@ _AUTOGRAD_PREFIX = "a"
 def proven_key(entry: Any) -> str:
     """The digest of what we added to torch's key for it, or "" if nobody may use it again."""
     return str(getattr(entry, _PROOF, {}).get("key", ""))
+
+
+def _code_in(entry: Any) -> list[str]:
+    """Without the comments, which hold paths, addresses and the graph's number in its process."""
+    return [re.sub(r"(#|// ).*", "", source) for source in generated_code(entry)]
 
 
 class Graph(Compile[Candidate]):
@@ -93,7 +99,7 @@ class Graph(Compile[Candidate]):
             raise Miss(f"dynamic sizes were {sizes}, now {self._sizes}, which need other code")
         if self._is_watched():
             raise Miss("a debugger or coverage is attached, and the compile runs outside code")
-        if self.is_autograd and settings().verify:
+        if self._is_verified():
             self._to_verify = artifact, artifact.meta["graphs"]
             raise Miss("KERNELCACHE_VERIFY is set")
         content = artifact[_PICKLE]
@@ -132,13 +138,19 @@ class Graph(Compile[Candidate]):
         return ours
 
     def _is_watched(self) -> bool:
+        return self._may_run_outside_code() and debuggers.attached()
+
+    def _is_verified(self) -> bool:
+        return settings().verify and (self.is_autograd or self._may_run_outside_code())
+
+    def _may_run_outside_code(self) -> bool:
         may_work = self.is_autograd or settings().on_compile != "error"
-        return self.sources.has_outside_code and may_work and debuggers.attached()
+        return self.sources.has_outside_code and may_work
 
     def usable(self, theirs: Iterator[Any], *, is_remote: bool) -> Iterator[Any]:
         """A candidate of torch's starts with its object. The rest differs between releases."""
         is_given = is_remote or self.torch_key in mega_cache.keys
-        must_work = settings().recompile or (self.is_autograd and settings().verify)
+        must_work = settings().recompile or self._is_verified()
         if not must_work and not self._is_watched():
             yield from (one for one in theirs if self._is_usable(one[0], is_given))
 
@@ -172,7 +184,7 @@ class Graph(Compile[Candidate]):
         if self._theirs is not None:
             (entry, content), self._theirs = self._theirs, None
             self.store(entry, content)
-        self._verify(self.sources.graph_keys, is_whole=False)
+        self._verify(self.sources.graph_keys)
 
     def prove(self, entry: Any) -> None:
         """Before torch pickles it. A graph that nobody may use again gets a proof that fails."""
@@ -188,7 +200,7 @@ class Graph(Compile[Candidate]):
             warn_once(("unstorable", self.op), f"{self.op} is not stored ({cause(error)}).")
             self._refuse(cause(error))
         setattr(entry, _PROOF, proof)
-        self._verify(list(proof["graphs"]), is_whole=bool(proof["key"]))
+        self._verify(list(proof["graphs"]), entry if proof["key"] else None)
 
     def store(self, entry: Any, content: bytes) -> None:
         if getattr(entry, _PROOF)["key"] and not self.sources.doubt:
@@ -196,11 +208,16 @@ class Graph(Compile[Candidate]):
             self.lookup.put(self)
             self._made = None, b""
 
-    def _verify(self, keys: list[str], *, is_whole: bool) -> None:
-        """A trace is right if it leads to the same graphs: first the forward one, then both."""
-        if self._to_verify is not None and keys:
+    def _verify(self, keys: list[str], whole: Any = None) -> None:
+        """A trace is right if it leads to the same graphs: first the forward one, then both.
+
+        `whole` is the finished entry. If it holds generated code, that must be the same too.
+        """
+        if self._to_verify is not None and (keys or whole is not None):
             stored, expected = self._to_verify
-            agrees = keys == (expected if is_whole else expected[: len(keys)])
+            agrees = keys == (expected[: len(keys)] if whole is None else expected)
+            if agrees and not keys:
+                agrees = _code_in(whole) == _code_in(pickle.loads(stored[_PICKLE]))
             self.lookup.verified(stored, agrees=agrees)
             if not agrees:
                 self._to_verify = None

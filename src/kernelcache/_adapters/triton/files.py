@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import os
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -20,6 +21,8 @@ from kernelcache.adapter import Artifact, Output, cause, settings, warn_once
 
 # What a launch needs. The other files are the stages that `kernel.asm` shows.
 LAUNCHED = (".cubin", ".hsaco", ".json")
+_IR = (".source", ".ttir", ".ttgir")
+_PATH = re.compile(rb'"[^"\n]*":\d+:\d+')
 
 
 class HeldPath(str):
@@ -56,6 +59,11 @@ class Files:
         out.add(packing.PAYLOAD, zlib.compress(b"".join(self.held.values())))
         out.meta["files"] = [[name, len(content)] for name, content in self.held.items()]
         out.codec = toolchain.NAME
+
+    def traced(self) -> list[bytes]:
+        """The kernel's IR, without the paths that change when a checkout moves."""
+        found = (data for name, data in self.held.items() if name.endswith(_IR))
+        return [_PATH.sub(b"", data) for data in found]
 
     def opened(self, kernel_hash: str) -> Files:
         """Inductor works out the folder from the kernel's hash, so we name it as Triton would."""

@@ -216,7 +216,9 @@ class _Kernel(Compile[tuple[Any, Files]]):
         # Triton's own key is half of a hit, which needs it only for its check of changed globals.
         if self.given and _names_values(self.given.function, self._scan):
             self._let_triton_look()
-        kernel, files = cached(self, Policy(remember_failure=True), frame)
+        # Generated source names nothing that could change.
+        verify = frame.settings.verify and bool(self.given) and not is_generated(self._src.fn)
+        kernel, files = cached(self, Policy(remember_failure=True, verify=verify), frame)
         # Not in `load`, where an error in the user's listener would pass for a damaged entry.
         with frame.timing("load"):
             kernel = kernel or self._through(files, Inputs())
@@ -250,7 +252,11 @@ class _Kernel(Compile[tuple[Any, Files]]):
             files.store_in(out)
             if self._has_changed():
                 out.discard("a constant changed during the compile")
+        self._built = files
         return kernel, files
+
+    def agrees(self, out: Output, stored: Artifact) -> bool:
+        return self._built.traced() == Files.of(stored).traced()
 
     def is_own_fault(self, error: Exception) -> bool:
         return errors.is_own_fault(error)

@@ -35,6 +35,16 @@ def add_ambient(inputs: Inputs) -> None:
     inputs.values(states)
 
 
+def _halves(entry: Any) -> list[Any]:
+    return [getattr(entry, name, None) for name in ("compiled_fw", "compiled_bw")]
+
+
+def generated_code(entry: Any) -> list[str]:
+    """Of an entry of Inductor's, or of the graphs inside one of AOTAutograd's."""
+    graphs = (entry, *(getattr(half, "result", None) for half in _halves(entry)))
+    return [getattr(graph, "source_code", "") for graph in graphs]
+
+
 class Sources:
     """`outer` is of the trace around this graph. A trace has the `compilers` that it was given."""
 
@@ -192,9 +202,9 @@ class Sources:
             raise Uncacheable(
                 "ranks talked while compiling it, so all must do that again", quiet=True
             )
-        halves = [getattr(entry, name, None) for name in ("compiled_fw", "compiled_bw")]
-        for graph in (entry, *(getattr(half, "result", None) for half in halves)):
-            host.add(self._read, getattr(graph, "source_code", ""))
+        halves = _halves(entry)
+        for source in generated_code(entry):
+            host.add(self._read, source)
         for name in self._groups:
             self._read.add(ranks.RANK, name, f"the rank in group {name}" if name else "the rank")
         if not self.doubt and (late := self._doubt_of_ops()):
