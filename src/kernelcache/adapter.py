@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from kernelcache._host.settings.config import setting as setting
     from kernelcache._host.settings.config import settings as settings
     from kernelcache._inputs.files import code_digest as code_digest
+    from kernelcache._inputs.files.digests import remembered as remembered
     from kernelcache._inputs.files.executables import real_nvcc as real_nvcc
     from kernelcache._inputs.files.packages import is_library as is_library
     from kernelcache._inputs.inputs import Inputs as Inputs
@@ -125,6 +126,7 @@ _HOMES = {
     "_host.releases": "may_run",
     "_host.settings.config": "on_change override setting settings",
     "_inputs.files": "code_digest",
+    "_inputs.files.digests": "remembered",
     "_inputs.files.executables": "real_nvcc",
     "_inputs.files.packages": "is_library",
     "_inputs.inputs": "Inputs",

@@ -322,6 +322,22 @@ def test_swapping_one_of_the_dsls_functions_or_patching_its_back_end_recompiles(
     assert "monkeypatch" in project.reason() or "preprocess_pipeline" in project.reason()
 
 
+@pytest.mark.slow
+def test_a_swap_of_the_same_name_or_a_constant_that_is_older_than_enable_counts(project):
+    early = """
+if sys.argv[1] == "same name":
+    cute.math.exp = cute.arch.exp
+if sys.argv[1] == "constant":
+    cute.arch.constants.WARP_SIZE = 64
+kernelcache.enable()
+"""
+    project.write("main.py", SWAPPED.replace("kernelcache.enable()", early))
+    assert project.run_cached("main.py", "none").compiles == 1
+    for way, name in [("none", ""), ("same name", ".exp"), ("constant", "WARP_SIZE")]:
+        project.run("main.py", way)
+        assert name in project.reason() and bool(name) == bool(project.reason())
+
+
 WITH_STRINGS = """
 import os, sys
 sys.modules.update(torch=None, jax=None)

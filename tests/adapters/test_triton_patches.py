@@ -119,3 +119,95 @@ def test_a_wrapper_of_compile_that_is_older_than_enable_counts(project):
     project.edit("main.py", ": 2}", ": 8}")
     runs.append(project.run(env=project.plain))
     assert [(run.compiles, run.result) for run in runs] == [(1, 2), (0, 2), (1, 8)]
+
+
+EARLY = """
+    from triton.language.extra.cuda import libdevice
+
+    no_gpu()
+    if sys.argv[1] == "same name":
+        tl.exp = tl.math.exp = libdevice.exp
+    elif sys.argv[1] == "constant":
+        triton._utils.TRITON_MAX_TENSOR_NUMEL = 1
+    kernelcache.enable()
+
+    @triton.jit
+    def grow(out):
+        at = out + tl.arange(0, 2)
+        tl.store(at, tl.math.exp(tl.load(at)))
+
+    try:
+        report("__nv_expf" in grow.warmup(Pointer(), grid=(1,)).asm["ttir"])
+    except triton.CompilationError:
+        report("too large")
+"""
+
+
+@needs("triton")
+def test_a_swap_or_a_constant_that_is_older_than_enable_counts(project):
+    project.program(EARLY)
+    results = [project.run("main.py", "none").result]
+    results += [project.run("main.py", "constant", env=project.plain).result]
+    results += [project.run("main.py", "same name", env=project.plain).result]
+    assert results == [False, "too large", True]
+    assert "monkeypatch of triton.language.math.exp" in project.reason()
+
+
+@needs("triton")
+@pytest.mark.slow
+def test_a_change_after_a_kernel_was_loaded_acts_as_without_us(project):
+    """Triton keeps what it has loaded. It compiles with the new value, or refuses a new global."""
+    project.write("cfg.py", "N = 1001")
+    project.program(
+        """
+        import cfg
+        no_gpu()
+        M = tl.constexpr(2001)
+
+        @triton.jit
+        def fill(out, K: tl.constexpr):
+            tl.store(out, cfg.N)
+            tl.store(out + K, M)
+
+        def look(k):
+            try:
+                text = fill.warmup(Pointer(), k, grid=(1,)).asm["ttir"]
+                report([n for n in (1001, 1002, 2001, 2002) if f"{n / 1000:.6f}e+03" in text])
+            except RuntimeError as error:
+                report(str(error)[:17])
+
+        look(1)
+        cfg.N = 1002
+        look(1), look(2)
+        M = tl.constexpr(2002)
+        look(1)
+        """
+    )
+    expected = [[1001, 2001], [1001, 2001], [1002, 2001], "Global variable M"]
+    assert project.run(env=project.plain).results == expected
+    runs = [project.run() for _ in range(2)]
+    assert [(run.results, run.compiles) for run in runs] == [(expected, 2), (expected, 0)]
+
+
+@needs("triton")
+def test_verify_finds_a_stale_kernel(project):
+    project.program(
+        """
+        from kernelcache._adapters.triton.scan import KernelScan
+        KernelScan._constant = lambda *_: None  # as if we could not see the constant
+        no_gpu()
+        N = tl.constexpr(int(sys.argv[1]))
+
+        @triton.jit
+        def fill(out):
+            tl.store(out, N)
+
+        report("2.000" in fill.warmup(Pointer(), grid=(1,)).asm["ttir"])
+        """
+    )
+
+    def run(number, verify=0):
+        done = project.run("main.py", number, env={"KERNELCACHE_VERIFY": verify})
+        return done.result, len(done.warnings)
+
+    assert [run("1"), run("1", 1), run("2"), run("2", 1)] == [(0, 0), (0, 0), (0, 0), (1, 1)]

@@ -162,6 +162,8 @@ def test_the_allowed_kinds_of_attention_are_an_input(cold):
             "aten::neg",
         ),
         ("torch._inductor.utils.GPU_ALIGN_BYTES = 32", "GPU_ALIGN_BYTES"),
+        ("post_grad.pass_patterns[2].patterns.clear()", "the set of Inductor's patterns"),
+        ("lowering.clone = torch._refs.clone", "lowering.clone"),
     ],
 )
 def test_a_change_with_no_outside_code_compiles_again(cold, change, reason):
@@ -188,6 +190,28 @@ autograd_cache.AOTAutogradCachePickler.get_hash = lambda *_: "constant"
     job("DTensor", "", 3, before=blind)
     assert job("DTensor", "", 5, before=blind)[0] == 3
     assert job("DTensor", "", 5, before=blind, warnings=1, **verify)[0] == 5
+
+
+@only("inductor")
+@pytest.mark.parametrize("is_bundled", [False, True], ids=["graph", "inside autograd's entry"])
+def test_verify_finds_a_stale_graph_of_outside_code(cold, is_bundled):
+    def run(number, **more):
+        code = f"""
+torch._functorch.config.bundled_autograd_cache = {is_bundled}
+lowering.lowerings[aten.mm.default] = lambda x, y: addmm(x, x, y, beta=0, alpha={number} / 2)
+graph_probe.report(product())
+"""
+        done = report(cold, code, before=blind, **more)
+        return done.result[0], len(done.warnings)
+
+    # As if we could not see what the lowering does.
+    blind = """
+from kernelcache._adapters.inductor.beyond_key import process, references
+process._scanned = references.outline = lambda *_, **__: "constant"
+"""
+    assert [run(3), run(3, KERNELCACHE_VERIFY=1)] == [(3, 0), (3, 0)]
+    assert "verified" in cold.reasons()
+    assert [run(5), run(5, KERNELCACHE_VERIFY=1), run(5)] == [(3, 0), (5, 1), (5, 0)]
 
 
 GLOO = """

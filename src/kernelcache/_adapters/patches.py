@@ -2,8 +2,8 @@
 
 A compiler counts by its files, which do not show these. So its namespaces are compared with the
 copies that were made right after its import. Where there is no copy, as after a late `enable()`,
-a patch is outside code, or a function under another's name, that the module's source does not
-account for. An unpatched compiler adds nothing to a key.
+a patch is outside code, a function or a constant that the module's source does not account for.
+An unpatched compiler adds nothing to a key.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
+from kernelcache._adapters import as_written
 from kernelcache.adapter import Inputs, digest, is_library, namespaces
 
 _ABSENT = object()
@@ -148,14 +149,17 @@ class _Namespace:
         # What in `first` looks like a patch, and what is known to be none.
         self.suspects: dict[str, Any] = {}
         self.vouched_for: dict[str, Any] = shipped or {}
+        # What in `first` the source contradicts.
+        self.swaps = {} if shipped is not None else as_written.differences(owner)
         for name, value in self.first.items() if shipped is None else ():
             if (pattern := self._explanation(name, inner := _inner(value))) is not None:
                 is_explained = re.search(pattern, self._source(), re.MULTILINE)
                 (self.vouched_for if is_explained else self.suspects)[name] = inner
 
     def _source(self) -> str:
-        module = sys.modules.get(self._owner.__module__) if self._is_class else self._owner
-        return _read(getattr(module, "__dict__", {}).get("__file__") or "")
+        return as_written.text_of(
+            self._owner.__module__ if self._is_class else self._owner.__name__
+        )
 
     def _explanation(self, name: str, value: Any) -> str | None:
         """For a value that looks like a patch: the statement that would show that it is none."""
@@ -179,7 +183,8 @@ class _Namespace:
 
     def patches(self) -> dict[str, Any]:
         now = self.live.copy()
-        found = {name: one for name, one in self.suspects.items() if _inner(now.get(name)) is one}
+        early = self.suspects | {name: _inner(one) for name, one in self.swaps.items()}
+        found = {name: one for name, one in early.items() if _inner(now.get(name)) is one}
         if not _are_equal(now, self.first):
             changed = [name for name in now if now[name] is not self.first.get(name, _ABSENT)]
             for name in [*changed, *(self.first.keys() - now.keys())]:
@@ -248,14 +253,6 @@ def _are_equal(live: Any, seen: Any) -> bool:
         return bool(live == seen)
     except Exception:  # from the `__eq__` of a value that has been replaced
         return False
-
-
-@functools.lru_cache(maxsize=8)
-def _read(path: str) -> str:
-    if not path.endswith(".py") or not os.path.isfile(path):
-        return ""
-    with open(path, encoding="utf-8") as file:
-        return file.read()
 
 
 def _new_lock() -> None:

@@ -7,7 +7,7 @@ products, which need no C++ compiler.
 from typing import NamedTuple
 
 HEAD = """
-import functools, os, torch
+import functools, operator, os, torch
 from torch._inductor import compile_fx, config, decomposition, graph, lowering, pattern_matcher
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.fx_passes import joint_graph, post_grad
@@ -71,6 +71,11 @@ pattern_matcher.register_replacement(
     lambda x: torch.mm(x, x), lambda x: of_ones(x, $), [torch.ones(2, 2)],
     pattern_matcher.fwd_only, {})
 """
+# It holds none of the user's code. Its fallback needs no C++.
+_SUM = """
+lowering.lowerings[aten.add.Tensor] = lowering.fallback_handler(aten.add.Tensor)
+weighted_sum = functools.partial(torch.add, alpha=$ - 1)
+"""
 _SUBCLASS = """
 class Scaled(torch.Tensor):
     def __new__(cls, inner): return cls._make_wrapper_subclass(cls, inner.shape)
@@ -96,6 +101,18 @@ ROUTES = {
     ),
     "replacement after autograd": Route(_REPLACEMENT.format("post_grad.pass_patterns[1]")),
     "replacement in the joint graph": Route(_REPLACEMENT.format("joint_graph.patterns")),
+    "replacement by torch's own function": Route(
+        _SUM + "pattern_matcher.register_replacement(operator.matmul, weighted_sum,\n"
+        "  [torch.ones(2, 2) for _ in 'ab'], pattern_matcher.fwd_only, post_grad.pass_patterns[1])"
+    ),
+    "Python dispatcher with torch's own function": Route(
+        _SUM + "aten.mm.default.py_impl(torch._C.DispatchKey.AutogradCPU)(weighted_sum)"
+    ),
+    "table that was empty at the first compile": Route(
+        "forward(lambda x: of_ones(x, 1))\n"
+        "lowering.user_lowerings[aten.mm.default] = "
+        "lambda x, y: addmm(x, x, y, beta=0, alpha=$ / 2)"
+    ),
     "graph pattern": Route("""
 product_pattern = pattern_matcher.CallFunctionVarArgs(aten.mm.default)
 @pattern_matcher.register_graph_pattern(product_pattern, pass_dict=post_grad.pass_patterns[0])

@@ -182,6 +182,13 @@ class _PatchSearch:
         for owner, namespace in owners:
             if id(namespace) in changed and (swapped := _swaps_in(owner, namespace)):
                 self._patches[id(namespace)] = swapped | self._patches.get(id(namespace), {})
+        late = [
+            (owner, id(one))
+            for owner, one in owners
+            if id(one) in changed and id(one) not in _copies
+        ]
+        for index, name, swap in swaps.against_source([owner for owner, _ in late]):
+            self._patches.setdefault(late[index][1], {}).setdefault(name, swap)
         found = {
             f"{_label(owner)}.{getattr(name, '__qualname__', name)}": patch
             for owner, namespace in owners

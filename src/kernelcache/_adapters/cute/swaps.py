@@ -8,13 +8,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import marshal
+import operator
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
+from kernelcache._adapters.cute import toolchain
+from kernelcache.adapter import remembered
+
 _ABSENT = object()
 _NAMED = (types.FunctionType, type)
+_is_method = {classmethod}.__contains__  # which cannot be called
 _CONSTANTS = (bool, int, float, str, tuple, frozenset)
 
 
@@ -25,9 +31,56 @@ def since(copy: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, object]:
         if (value := now.get(name, _ABSENT)) is not old and _inner(value) is not _inner(old):
             if callable(_inner(old)):
                 found[name] = _description(_inner(value))
-            elif type(old) in _CONSTANTS and str(name).isupper() and name[0] != "_":
+            elif type(old) in _CONSTANTS and _is_constant(name):
                 found[name] = "deleted" if value is _ABSENT else value
     return found
+
+
+def _is_constant(name: object) -> bool:
+    return type(name) is str and name.isupper() and name[0] != "_"
+
+
+def against_source(given: list[Any]) -> Iterator[tuple[int, str, object]]:
+    """With no copy: what the source contradicts, by the index of its class or its module's name.
+
+    Reading it would double the time of a first hit, so a memo keeps the answer for equal contents.
+    """
+    # A table of the registry has a name too, but no source.
+    owners = [sys.modules.get(one, object) if type(one) is str else one for one in given]
+
+    def read() -> str:
+        from kernelcache._adapters import as_written
+
+        return " ".join(
+            f"{index}:{name}"
+            for index, owner in enumerate(owners)
+            for name, value in as_written.differences(owner).items()
+            if type(value) not in _CONSTANTS or _is_constant(name)
+        )
+
+    if owners:
+        for place in remembered(f"swaps {toolchain.compiler()} {_outline(owners)}", read).split():
+            index, _, name = place.partition(":")
+            yield int(index), name, _description(_inner(vars(owners[int(index)]).get(name)))
+
+
+def _outline(owners: list[Any]) -> str:
+    """Each name with its constant, or with the name of its code. The loops are in C."""
+    tables = [vars(owner).copy() for owner in owners]
+    names = list(map(str, itertools.chain.from_iterable(tables)))
+    values = list(itertools.chain.from_iterable(map(dict.values, tables)))
+    is_code = list(map(operator.or_, map(callable, values), map(_is_method, map(type, values))))
+    code, parts = list(itertools.compress(values, is_code)), [*map(str, map(len, tables)), *names]
+    for field in ("__module__", "__qualname__"):
+        parts += map(str, map(getattr, code, itertools.repeat(field), itertools.repeat("")))
+    parts += map(_plain, itertools.compress(values, map(str.isupper, names)))
+    return f"{bytes(is_code).hex()} {' '.join(parts)}"
+
+
+def _plain(value: object) -> str:
+    with contextlib.suppress(ValueError):
+        return marshal.dumps(value, 2).hex() if type(value) in _CONSTANTS else ""
+    return ""
 
 
 def misnamed(owner: Any, now: dict[Any, Any]) -> dict[Any, object]:

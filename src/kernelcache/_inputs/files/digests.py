@@ -36,6 +36,18 @@ class Memos(Protocol):
 open_memos: Callable[[], Memos | None] = lambda: None  # noqa: E731
 
 
+def remembered(question: str, answer: Callable[[], str]) -> str:
+    """For an answer that follows from the question alone. This host keeps it as a memo."""
+    memos, memo = open_memos(), digest(question)
+    kept = memos.read_memo(memo) if memos else b""
+    if kept[:64] == digest(memo.encode() + kept[64:]).encode():
+        return kept[64:].decode()
+    found = answer()
+    if memos:
+        memos.write_memo(memo, (digest(memo + found) + found).encode())
+    return found
+
+
 def listing_of(paths: Iterable[str]) -> Listing:
     return [("", path, state) for path in paths if (state := files.signature(path))]
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelcache._adapters.inductor.beyond_key import patches, references
+from kernelcache._adapters.inductor.beyond_key import patches, references, registered
 from kernelcache._adapters.inductor.beyond_key.owners import (
     FOLDER,
     home,
@@ -91,11 +91,14 @@ class _Search:
         if prefix:
             self._patched[id(owner)] = patches.of_torchs_own(owner)
         entered: list[_Step] = []
-        outside: list[_Step] = []
+        outside = [(value, step, key) for key, value in registered.by_others(owner, step[2])]
         for key, value in references.items(owner):
-            if id(value) in seen or not gc.is_tracked(value) or id(value) in known:
+            if id(value) in seen or id(value) in known:
                 continue
             kind = type(value)
+            # The collector does not track an empty dict, in which code may yet be registered.
+            if not gc.is_tracked(value) and (kind is not dict or references.is_for_data(key)):
+                continue
             # Most are plain functions of torch's.
             is_plain = kind is types.FunctionType and value.__closure__ is None
             if kind is types.BuiltinFunctionType and not value.__module__:

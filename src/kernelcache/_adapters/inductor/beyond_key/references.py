@@ -60,6 +60,12 @@ _SKIPPED_FIELDS = (
     "_dir",
     "_overload_names",
 )
+# The names of dicts that start empty, and only ever get the data or the results of compiles.
+_FOR_DATA = re.compile(
+    r"cache|^__|kwargs|_field_defaults|assumptions|_meta(data)?(_|$)|_to_(id|kernel|future)$"
+    r"|constant_args",
+    re.IGNORECASE,
+)
 _SEQUENCES = (list, tuple, collections.deque)
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
@@ -67,6 +73,10 @@ _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 @functools.cache
 def takes_part(module: str) -> bool:
     return module.partition(".")[0] == "torch" and not is_harmless(module)
+
+
+def is_for_data(key: object) -> bool:
+    return type(key) is str and _FOR_DATA.search(key) is not None
 
 
 def is_namespace(value: object) -> bool:
