@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernelcache._engine.compile import MANIFEST
+from kernelcache._inputs.manifest import inputs_in
 from kernelcache._model.entry import Entry, Header
 from kernelcache._model.key import ARGUMENT, digest
 from kernelcache._model.reason import TUNING
@@ -84,9 +85,9 @@ def inputs_of(entries: list[Entry], catalogue: Catalogue) -> list[dict[str, str]
 def _read_by(entry: Entry) -> dict[str, str]:
     """By label, since paths move. Files of one name count together."""
     states: dict[str, list[str]] = {}
-    for _, _, state, label in json.loads(entry.payload(MANIFEST))["inputs"]:
-        if state:
-            states.setdefault(str(label), []).append(str(state))
+    for one in inputs_in(json.loads(entry.payload(MANIFEST))):
+        if one.state:
+            states.setdefault(str(one.label), []).append(str(one.state))
     return {
         label: same[0][:32] if len(same) == 1 else digest(" ".join(sorted(same)))[:32]
         for label, same in states.items()
