@@ -72,7 +72,7 @@ def test_a_remote_on_a_mount_shows_what_another_host_has_just_put_there(tmp_path
     def look():
         with monkeypatch.context() as patch:
             nfs["mount"](patch.setattr)
-            return ours.get(address), ours.has(address), bool(ours.lease("name"))
+            return ours.get_many([address])[0], ours.has(address), bool(ours.lease("name"))
 
     assert look() == (None, False, False)
     theirs.put(address, b"entry"), theirs.claim("name", "holder 0", None)

@@ -59,8 +59,9 @@ def test_another_user_with_no_writable_folder_hits(fleet, form):
         shutil.copy(TESTS / "probe.py", public)
         Path(public, "main.py").write_text(
             # This interpreter may lie where others cannot read, so it imports first.
-            "import os, logging, kernels, kernelcache._store.shared\n"
-            "import kernelcache._functions.function\n"
+            "import ctypes, os, logging, kernels, kernelcache._store.shared\n"
+            "import kernelcache._functions.function, kernelcache._inputs.python.plan\n"
+            "import kernelcache._model.event\n"
             f"os.setgroups([]), os.setgid({NOBODY}), os.setuid({NOBODY})\n"
             "kernels.main([1, 2])\n"
         )

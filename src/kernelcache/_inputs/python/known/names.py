@@ -41,7 +41,7 @@ PURE = {
         readlink listdir scandir walk mkdir makedirs rmdir removedirs remove unlink rename replace
         link symlink chmod utime chdir system popen posix_spawn posix_spawnp fork wait waitpid
         _exit waitstatus_to_exitcode WEXITSTATUS WIFEXITED getpid urandom strerror
-        register_at_fork
+        getppid register_at_fork
     """,
     "sys": """
         stdout stderr exit exc_info exception audit intern getsizeof getdefaultencoding
