@@ -8,8 +8,9 @@ from cute_programs import HOST
 from harness import needs
 
 MODULE = """
-import dataclasses, functools, probe, kernelcache, helper
+import array, contextvars, dataclasses, functools, os, probe, kernelcache, helper
 N, T, LOG, LATE = 2, {'k': [0]}, {}, None
+A, V = array.array('i', [0]), contextvars.ContextVar('v', default=0)
 class C:
     j = 0
     def method(self): return 0
@@ -28,6 +29,7 @@ def build(n):
     probe.compiled()
     LOG[n], LATE = object(), LATE or [0]
     more = c.j + c.method() + read(config) + add() + closure() + memo(n) + LATE[0]
+    more += A[0] + V.get() + int(os.getenv('KNOB', 0)) + int(os.getenv('other'.upper(), 0))
     return str(abs(N + T['k'][0] + helper.N + lazy.N + more))
 """
 MAIN = """
@@ -64,8 +66,12 @@ EDITS = [
     "kernel.closure.__closure__[0].cell_contents = 1",
     "kernel.abs = lambda x: 3",
     "kernel.LATE = [1]",
+    "kernel.A[0] = 1",
+    "kernel.V.set(1)",
+    "os.environ['KNOB'] = '1'",
+    "os.environ['OTHER'] = '1'",
 ]
-HARMLESS = ["", "kernel.OTHER = 1", "kernel.memo(7)"]
+HARMLESS = ["", "kernel.OTHER = 1", "kernel.memo(7)", "os.environ['UNRELATED'] = '1'"]
 
 
 @pytest.mark.parametrize("padding", [0, 500])
@@ -83,13 +89,13 @@ def test_rebinding_recompiles_and_the_calls_own_changes_do_not(padding, project)
 
 def test_a_result_that_came_from_disk_follows_edits_too(project):
     main = """
-        import kernelcache, probe, sys
+        import kernelcache, os, probe, sys
         N = 2
         @kernelcache.jit_cache
         def build():
             import lazy
             probe.compiled()
-            return str(N + lazy.N)
+            return str(N + lazy.N + int(os.getenv('KNOB', 0)))
         found = [build() for _ in range(int(sys.argv[1]))]
         exec(sys.argv[2])
         probe.report([*found, build(), build()])
@@ -99,6 +105,9 @@ def test_a_result_that_came_from_disk_follows_edits_too(project):
     for calls in (1, 3):
         assert project.run("main.py", calls, "N = 3").result[-3:] == ["2", "3", "3"]
     assert project.run("main.py", 3, "import lazy; lazy.N = 2").result[-3:] == ["2", "4", "4"]
+    for calls in (1, 3):
+        run = project.run("main.py", calls, "os.environ['KNOB'] = '1'")
+        assert run.result[-3:] == ["2", "3", "3"]
     same = project.run("main.py", 3, "import lazy; N = 1; N += 1")
     assert (same.result, same.compiles) == (["2"] * 5, 0)
 

@@ -91,6 +91,20 @@ STANDARD = {
         source="import getpass\nGIVEN = [getpass.getuser]\ndef value(f): return f()"),
     "attribute of a standard class": case(
         "string.Template.delimiter", "string.Template.delimiter = '%'"),
+    "a patch of a method that the library calls": case(
+        "json.dumps([1])", "json.JSONEncoder.encode = lambda self, o: 'patched'"),
+    "a patch of a function that the library calls": case(
+        "textwrap.fill('a b')", "textwrap.TextWrapper = lambda **k: mock.Mock(fill=str.upper)",
+        before="from unittest import mock"),
+    "an edited patch": case(
+        "shlex.join('ab')", "N = 'y'", before="N = 'x'; shlex.quote = lambda s: N"),
+    "a patch behind a local import": case(
+        "", "shlex.quote = str.upper", source=LOCAL("import shlex", "shlex.join('ab')")),
+    "a patched constant": case("json.dumps([1, 2])", "json.JSONEncoder.item_separator = ';'"),
+    "one library function for another": case(
+        "textwrap.fill('a')", "textwrap.TextWrapper.fill = textwrap.TextWrapper.wrap"),
+    "a patch that it cannot reach": case(
+        "json.dumps(1)", before="shlex.quote = (lambda n: lambda s: n)(os.getpid())"),
     "affinity": case("len(os.sched_getaffinity(0))"),
     "working folder": case("os.getcwd()[-3:]", SUB),
     "Path.cwd": case("pathlib.Path().cwd().name", SUB),
@@ -137,6 +151,41 @@ STANDARD = {
     "a server": case(
         "socket.create_connection(('127.0.0.1', int(os.environ['PORT']))).recv(1)",
         before=SERVER, forbids="socket.create_connection"),
+    "a counter that it reads": case(
+        "NAMES.append(0) or len(NAMES)", setup="NAMES = []", forbids="changes NAMES"),
+    "a counter in a closure": case(
+        "f()", forbids="changes n", setup="def make(n):\n  def f():\n    nonlocal n\n"
+        "    n += 1\n    return n\n  return f\nf = make(0)"),
+    "a counter in an object": case(
+        "f(o)", forbids="changes k",
+        setup="o = types.SimpleNamespace(k=0)\ndef f(x):\n  x.k += 1\n  return x.k"),
+    "a table of counters": case(
+        "f()", forbids="changes T",
+        setup="T = {}\ndef f():\n  T['k'] = T.get('k', 0) + 1\n  return T['k']"),
+    "an iterator that it advances": case("next(C)", setup="C = iter([1, 2])", forbids="changes C"),
+    "a registry that another function reads": case(
+        "T.update(k=1)", setup="T = {}\ndef emit(): return [*T]", forbids="changes T"),
+    "a list that another function reads": case(
+        "L.append(1)", setup="L = []\ndef emit(): return L[0]", forbids="changes L"),
+    "a log that is only counted": case("L.append(1)", setup="L = []\ndef n(): return len(L)"),
+    "a variable that it sets": case("os.environ.setdefault('K', '1')", forbids="the variable K"),
+    "a variable that it puts back": case(
+        "f()", setup="def f(): os.environ['K'] = '1'; del os.environ['K']"),
+    "counters that it only writes": case(
+        "f()", setup="n, T, L = 0, {'k': 0}, []\n"
+        "def f():\n  global n\n  n += 1; T['k'] += 1; L.append(0)"),
+    "a table of results, and a value set on first use": case(
+        "f(1)", setup="T, N = {}, None\ndef f(k):\n  global N\n  N = N or 2\n"
+        "  if k not in T: T[k] = N\n  return T[k]"),
+    "a memo whose constant it changes for a moment": case(
+        "f()", forbids="may change N", setup="N = 2; memo = functools.cache(lambda: N)\n"
+        "def f():\n  global N\n  N = 3; memo(); N = 2"),
+    "a memo whose variable it changes for a moment": case(
+        "f()", forbids="may change environ", setup="memo = functools.cache(lambda: os.getenv('K'))"
+        "\ndef f():\n  os.environ['K'] = '1'; memo(); del os.environ['K']"),
+    "a memo beside other changes": case(
+        "f()", setup="memo = functools.cache(lambda: os.getenv('K'))\n"
+        "def f():\n  env = {'A': os.environ.get('A')}; env['K'] = memo()"),
     "a database": case(
         "sqlite3.connect('k.db').execute('pragma user_version').fetchone()", TABLE(3),
         before=TABLE(2), forbids="sqlite3.connect"),
@@ -163,7 +212,10 @@ static PyObject *first(PyObject *self, PyObject *path) {
     return PyLong_FromLong(fgetc(file) - '0');
 }
 static PyObject *twice(PyObject *self, PyObject *n) { return PyNumber_Add(n, n); }
-static PyMethodDef methods[] = {{"first", first, METH_O}, {"twice", twice, METH_O}, {0}};
+static PyObject *knob(PyObject *self, PyObject *_) { return PyUnicode_FromString(getenv("K")); }
+static PyMethodDef methods[] = {
+    {"first", first, METH_O}, {"twice", twice, METH_O}, {"knob", knob, METH_O}, {0}};
+int two(void) { return 2; }
 static PyModuleDef module = {PyModuleDef_HEAD_INIT, "native", 0, -1, methods};
 PyMODINIT_FUNC PyInit_native(void) { return PyModule_Create(&module); }
 """
@@ -171,27 +223,36 @@ PyMODINIT_FUNC PyInit_native(void) { return PyModule_Create(&module); }
 
 def reads(read, setup="", **more):
     write = "open('n.txt', 'w').write('{}')".format
-    return case(read, write(3), f"import native\n{setup}", write(2), **more)
+    return case(read, write(3), f"import kernelcache, native\n{setup}", write(2), **more)
+
+
+DECLARE = "kernelcache.depends_on('native.c') or "
 
 
 NATIVE = {
-    "numbers": case("f(2)", setup="import native\ndef f(n): return native.twice(n)"),
-    "a constant path": reads("native.first('n.txt')"),
-    "a path in a variable": reads("f('N.TXT'.lower())", "def f(p): return native.first(p)"),
-    "a path in a field": reads("f(o.p)", "f, o = native.first, argparse.Namespace(p='n.txt')"),
-    "imported late": reads("", source=LOCAL("from native import first", "first('n.txt')")),
-    "a computed path": reads("native.first('N.TXT'.lower())", forbids="native.first"),
-    "assigned on the same line": reads(
-        "f('other')", "def f(p): p = 'n.txt'; return native.first(p)", forbids="native.first"),
+    "a variable that it finds by itself": case(
+        "native.knob(0)", "os.environ['K'] = 'b'", "import native", "os.environ['K'] = 'a'",
+        forbids="the native code of native.knob"),
+    "through ctypes": case(
+        "C.two()", setup="C = ctypes.CDLL('./native.so')",
+        forbids="the native code of native.so"),
+    "a line that does not run": reads("f(0)", "def f(n):\n  if n:\n    native.twice(n)\n"
+        "  return open('n.txt').read()"),
+    "imported late": reads(
+        "", source=LOCAL("from native import first", "first('n.txt')"), forbids="native.first"),
     "given to map": reads("[*map(native.first, ['n.txt'])]", forbids="native.first"),
     "in a table": reads("T[0]('n.txt')", "T = [native.first]", forbids="native.first"),
-    "declared": reads(
-        "depends_on('n.txt') or native.first('N.TXT'.lower())",
-        "from kernelcache import depends_on"),
+    "declared, with a constant path": reads(f"{DECLARE}native.first('n.txt')"),
+    "declared, with a path in a variable": reads(
+        f"{DECLARE}f('N.TXT'.lower())", "def f(p): return native.first(p)"),
+    "declared, with a path in a field": reads(
+        f"{DECLARE}f(o.p)", "f, o = native.first, argparse.Namespace(p='n.txt')"),
+    "declared, with a computed path": reads(
+        "kernelcache.depends_on('n.txt') or native.first('N.TXT'.lower())"),
 }  # fmt: skip
 
 
-def test_an_extension_counts_with_the_files_that_it_is_given(project):
+def test_an_extension_forbids_the_shortcut_until_what_it_reads_is_declared(project):
     source, include = project.write("native.c", EXTENSION), sysconfig.get_path("include")
     command = ["gcc", "-shared", "-fPIC", f"-I{include}", source, "-o", project.root / "native.so"]
     subprocess.run(command, check=True)
@@ -204,6 +265,8 @@ NUMPY = {
     "a table": case("int(A.sum() + N)", setup="A, N = numpy.ones(2), numpy.int8(1)"),
     "a generator of its own": case("numpy.random.default_rng(0).integers(9)"),
     "printing": case("str(A)", "numpy.set_printoptions(precision=2)", "A = numpy.ones(1) / 3"),
+    "a patch that only NumPy calls": case(
+        "numpy.sum([1])", "numpy._core.fromnumeric._wrapreduction = lambda *a, **k: 7"),
     "errors": case("numpy.geterr()", "numpy.seterr(all='ignore')"),
     "a file": case("numpy.fromfile('n.bin', 'int8')", SAVE(3), before=SAVE(2)),
     "global generator": case(
@@ -237,6 +300,9 @@ TORCH = {
     "promotion": case("torch.result_type(1, 1.0)", DOUBLE),
     "default device": case("torch.ones(1).device", "torch.set_default_device('meta')"),
     "autocast": case("(torch.eye(1) @ torch.eye(1)).dtype", "torch.autocast('cpu').__enter__()"),
+    "a patched method": case("torch.ones(1).sum()", "torch.Tensor.sum = lambda self: 7"),
+    "a patch that only torch calls": case(
+        "torch.nn.functional.relu(torch.ones(1))", "torch.relu = lambda x: 7"),
     "a type check": case("isinstance(2, torch.Tensor)"),
     "the old constructor": case("torch.Tensor([1]).dtype", DOUBLE, forbids="torch.Tensor"),
     "in a module not yet imported": case("", DOUBLE, source=LOCAL("import late", "late.get()")),
@@ -254,6 +320,9 @@ TORCH = {
         "f(dist.group.WORLD)", "f = lambda g: g.rank()", forbids="group"),
     "a private way": ranked("dist.distributed_c10d._world.default_pg.rank()", forbids="_world"),
     "a collective": ranked("dist.barrier() or dist.get_rank()", forbids="barrier"),
+    "a computed path for safetensors": case(
+        "safe_open('W.ST'.lower(), 'pt').get_tensor('k')", WEIGHTS(3),
+        "from safetensors import safe_open", WEIGHTS(2), forbids="safe_open"),
     "safetensors": case(
         "f('w.st')", WEIGHTS(3), OPENED + "    return file.get_tensor('k')", WEIGHTS(2)),
 }  # fmt: skip
@@ -264,6 +333,33 @@ def test_torch(project):
     project.write("late.py", "import torch\ndef get(): return torch.finfo().bits")
     fake = "torch.testing._internal.distributed.fake_pg"
     check(project, TORCH, "torch", fake, "safetensors.torch")
+
+
+ON_A_DEVICE = """
+import kernelcache, probe, torch
+
+@kernelcache.jit_cache
+def asks():
+    probe.compiled()
+    return str(torch.empty(1).device.index)
+
+@kernelcache.jit_cache
+def does_not():
+    probe.compiled()
+    return str(torch.empty(1, device="cpu").shape)
+
+for rank in (0, 0, 1):  # there may be no GPU, so these stand in for `set_device`
+    torch.cuda._initialized, torch._C._cuda_getDevice = True, rank.__index__
+    for function in (asks, does_not):
+        function.cache_clear(), function()
+        probe.report(function.cache_info().misses)
+"""
+
+
+@needs("torch")
+def test_the_device_of_a_new_tensor_is_asked_again(project):
+    project.write("main.py", ON_A_DEVICE)
+    assert project.run().results == [1, 1, 0, 0, 1, 0]
 
 
 TRACED = """

@@ -39,6 +39,7 @@ CC = {"tools/bin/mycc": "#!/bin/sh\necho 2"}
 N = {"n.txt": "2"}
 HEADER = {"include/n.h": "#define N 2", "k.c": '#include "n.h"\nN'}
 ATTEMPT = "def attempt(f, *args):\n  try: f(*args)\n  except OSError: pass"
+DECLARE = "kernelcache.depends_on('main.py')"
 GENERATOR = {"gen.py": "import sizes\nprint(sizes.N)"}
 
 
@@ -57,8 +58,8 @@ CASES = {
     "exec": reads({"cfg": "N = 2"}, "exec(open('cfg').read(), ns := {}) or ns['N']"),
     "below the temporary folder": reads(
         N,
-        "[make(dir=HERE).close() for make in MAKERS] and open('n.txt').read()",
-        "MAKERS = tempfile.TemporaryFile, tempfile.NamedTemporaryFile",
+        "TemporaryFile(dir=HERE).close() or Named(dir=HERE).close() or open('n.txt').read()",
+        "from tempfile import TemporaryFile, NamedTemporaryFile as Named",
     ),
     "created only if absent": reads(
         N,
@@ -250,7 +251,7 @@ def test_what_was_looked_for_in_vain_counts(case, project, run):
 
 
 BLIND = {
-    "unknown program": ("out(['perl', '-e', 'open F, q(n.txt); print <F>'])", "starts perl"),
+    "unknown program": ("out(['perl', '-e', 'open F, q(n.txt); print <F>'])", "runs perl"),
     "isolated Python": (
         "out([sys.executable, '-I', '-c', 'print(open(\"n.txt\").read())'])",
         "python",
@@ -259,15 +260,15 @@ BLIND = {
     "pipe": ("out('cat k.c | gcc -E -P -', shell=True)", "one simple command"),
     "pattern": ("out('cat n.t*', shell=True)", "one simple command"),
     "shell builtin": ("out('eval cat n.txt', shell=True)", "the shell's eval"),
-    "sed": ("out(['sed', '-n', 'r n.txt', 'k.c'])", "starts sed"),
-    "awk": ("out(['awk', 'BEGIN { getline n < \"n.txt\"; print n }'])", "starts awk"),
+    "sed": ("out(['sed', '-n', 'r n.txt', 'k.c'])", "runs sed"),
+    "awk": ("out(['awk', 'BEGIN { getline n < \"n.txt\"; print n }'])", "runs awk"),
     "option of a tool": ("out(['grep', '-rhx', '2'])", "option -rhx is not known"),
     "flag of a compiler": ("out('gcc -E -P -Btools k.c'.split())", "flag -Btools is not known"),
     "flag in a flag": (
         "out('gcc -E -P -Wp,-iprefix,. k.c'.split())",
         "flag -iprefix is not known",
     ),
-    "locked command": ("out(['flock', './k.c', 'cat', 'n.txt'])", "starts flock"),
+    "locked command": ("out(['flock', './k.c', 'cat', 'n.txt'])", "runs flock"),
     "spawned pool": (
         "multiprocessing.get_context('spawn').Pool(1).apply(Path('n.txt').read_text)",
         "by spawn",
@@ -328,7 +329,7 @@ def test_a_file_that_native_code_is_given_by_path_counts(project, run):
     project.write("n.c", '#include <stdio.h>\nint n(char* p) { return fgetc(fopen(p, "r")) - 48; }')
     project.spawn("gcc", "-shared", "-fPIC", "n.c", "-o", "libn.so").finish()
     call = "ctypes.CDLL(f'{HERE}/libn.so').n(f'{HERE}/{chr(110)}.txt'.encode())"
-    write(project, reads(N, call))
+    write(project, reads(N, f"{DECLARE} or {call}", "import kernelcache"))
     assert [run(1).compiles for _ in range(2)] == [1, 0]
     project.write("n.txt", "3")
     assert (run(1).result, project.reason()) == (["3"], "n.txt changed")
@@ -336,13 +337,14 @@ def test_a_file_that_native_code_is_given_by_path_counts(project, run):
 
 def test_a_member_of_a_thin_archive_counts_and_a_linker_script_is_refused(project, run):
     def build(number):
-        project.write("lib/n.c", f"int n() {{ return {number}; }}")
+        project.write("lib/n.c", f'char n[] = "N={number}";')
         project.spawn("gcc", "-c", "n.c", cwd=project.root / "lib").finish()
 
     build(2)
     project.spawn("ar", "rcT", "libn.a", "n.o", cwd=project.root / "lib").finish()
     link = "out(['gcc', '-shared', '-Wl,-u,n', '-Llib', '-ln', '-o', so := mkdtemp() + '/n.so'])"
-    write(project, reads({}, f"{link} or ctypes.CDLL(so).n()", "from tempfile import mkdtemp"))
+    read = "[n for n in (2, 3) if b'N=%d' % n in open(so, 'rb').read()][0]"
+    write(project, reads({}, f"{link} or {read}", "from tempfile import mkdtemp"))
     assert [run(1).compiles for _ in range(2)] == [1, 0]
     build(3)
     assert (run(1).result, project.reason()) == (["3"], "n.o changed")
@@ -390,7 +392,9 @@ def test_a_loaded_library_counts_with_those_that_it_needs(project, run):
         ):
             subprocess.run(command, shell=True, check=True, cwd=project.root)
 
-    write(project, reads({}, "ctypes.CDLL(f'{HERE}/libn.so').n()"))
+    write(
+        project, reads({}, DECLARE + " or ctypes.CDLL(f'{HERE}/libn.so').n()", "import kernelcache")
+    )
     build(2)
     assert [run().compiles for _ in range(2)] == [2, 0]
     build(3)
@@ -424,6 +428,63 @@ def test_a_path_argument_may_move_unless_it_is_used_as_text(project, run):
     assert ((moved := run()).result, moved.compiles) == (["2", str(length + 1)], 0)
     project.edit("include/n.h", "2", "3")
     assert run().result[0] == "3"
+
+
+PLACES = """
+import inspect, kernelcache, os, probe, sys
+from pathlib import Path
+from types import SimpleNamespace
+HERE = Path(__file__).parent
+config, TABLE = SimpleNamespace(root=str(HERE), n=2), {"k": HERE / "n.txt"}
+def beside(name): return HERE / name
+def size(text): return len(text)
+def read(n, path): return n * 2, open(path).read()
+def by_default(path=HERE): return path.name
+def late():
+    import lazy
+    return lazy.NAME
+def flags():
+    command = ["cat"]
+    command.append(f"{HERE}/n.txt")
+    return os.popen(" ".join(command)).read()
+
+def run(title, value, *args):
+    def build(*args): return str(value(*args))
+    build.__qualname__ = title
+    cached = kernelcache.jit_cache(build)
+    return cached(*args) == build(*args), cached.cache_info().misses
+def given(path): return open(path).read() + str(len(path))
+
+tied = [
+    lambda: len(__file__),
+    lambda: HERE.name,
+    lambda: "moved" in config.root,
+    lambda: TABLE["k"].read_text() + TABLE["k"].parent.name,
+    lambda: size(str(beside("n.txt"))),
+    lambda: len(os.path.abspath(".")),
+    lambda: len(inspect.getfile(size)),
+    lambda: by_default(),
+    lambda: late(),
+]
+free = [
+    lambda: beside("n.txt").read_text(),
+    lambda: read(config.n, os.path.join(config.root, "n.txt")),
+    lambda: len(TABLE["k"].read_text()),
+    lambda: flags(),
+]
+found = [run(f"f{index}", value) for index, value in enumerate(tied + free)]
+probe.report([found[: len(tied)], found[len(tied) :]])
+cached = kernelcache.jit_cache(given)
+probe.report(cached(f"{HERE}/n.txt") == given(f"{HERE}/n.txt"))
+"""
+
+
+def test_a_value_that_is_computed_from_the_projects_path_does_not_move_with_it(project, run):
+    write(project, N | {"main.py": PLACES, "lazy.py": "NAME = __file__.split('/')[-2]"})
+    assert run().warnings == []
+    project.root = shutil.move(project.root, project.base / "moved")
+    assert run().results == [[[[True, 1]] * 9, [[True, 0]] * 4], True]
+    assert "the place of the project changed" in project.reason()
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

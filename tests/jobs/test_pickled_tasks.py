@@ -5,13 +5,27 @@ from harness import needs
 pytestmark = needs("cloudpickle")
 
 DRIVER = """
-    import sys
+    import dataclasses, sys
     import cloudpickle, kernelcache, probe
 
     FACTOR = 2
 
+    @dataclasses.dataclass
+    class Config:
+        factor: int = FACTOR
+
+    class Scale:
+        def __init__(self, config):
+            self.config = config
+
+        def times(self, n):
+            return n * self.config.factor
+
+        def of(self, n):
+            return self.times(n)
+
     def scaled(n):
-        return n * FACTOR
+        return Scale(Config()).of(n)
 
     @kernelcache.jit_cache(op="build")
     def build(width, depth):

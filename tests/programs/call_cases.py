@@ -7,6 +7,7 @@ result after the change.
 
 import importlib
 import json
+import marshal
 import os
 import sys
 import time
@@ -34,14 +35,14 @@ def in_fork(name, change, *, cached=True):
             build.__qualname__ = name
             build = kernelcache.jit_cache(build) if cached else build
             found = [build(*given), build.cache_info().misses if cached else 1, "".join(reasons)]
-            os.write(writer, json.dumps(found).encode())
+            os.write(writer, marshal.dumps(found))
         except BaseException:
             sys.excepthook(*sys.exc_info())
         os._exit(0)
     os.close(writer)
     os.waitpid(child, 0)
-    with open(reader) as pipe:
-        return json.loads(pipe.read() or '["failed", 0, ""]')
+    with open(reader, "rb") as pipe:  # a case may have patched `json`
+        return marshal.loads(data) if (data := pipe.read()) else ["failed", 0, ""]
 
 
 def main():

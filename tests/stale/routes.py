@@ -346,6 +346,10 @@ ASKED = _routes({
         "N = $", "int(numpy.random.default_rng(N).integers(999))", "N = $"),
     "doubtful line that does not run": (
         "N = $\ndef f():\n  if N > 99:\n    return random.random()\n  return N", "f()", "N = $"),
+    "constant of a library's class": _asked(
+        "json.JSONEncoder.item_separator = ',' * $", "len(json.dumps([1, 1]))"),
+    "patch that only a library calls": _asked(
+        "shlex.quote = lambda word: word * $", "len(shlex.join('a'))"),
     "file read by NumPy": _observed("numpy.fromfile('~.txt', 'int8')[0]"),
 })  # fmt: skip
 
@@ -366,6 +370,7 @@ HIDDEN = _routes({
     "database": _asked(
         "sqlite3.connect('~.db').execute('pragma user_version = %d' % $)",
         "sqlite3.connect('~.db').execute('pragma user_version').fetchone()[0]"),
+    "list that it adds to": ("N, L = $, []", "L.append(0) or N + len(L)", "N = $"),
     "the C library": _asked(
         "os.putenv('C_~', str($))", "ctypes.CDLL(None).getenv(b'C_~') and ask()",
         "def ask():\n  f = ctypes.CDLL(None).getenv; f.restype = ctypes.c_char_p\n"
@@ -375,11 +380,10 @@ HIDDEN = _routes({
 # A memory hit follows rebinding in the project's modules. These changes are something else.
 NOT_REBINDING = {
     *OBSERVED, *ASKED, *HIDDEN,
-    "subclass list", "exception", "memo", "bounded memo", "ContextVar", "weak reference",
+    "subclass list", "exception", "memo", "bounded memo", "weak reference",
     "set on a standard module", "flag on sys", "flag on sys, imported late", "dict order",
-    "function name", "class name", "virtual subclass", "event", "bytearray", "array.array", "array",
-    "ctypes", "text buffer", "dead reference", "variable", "variable named by a global",
-    "variable that is set", "builtins", "log level",
+    "function name", "class name", "virtual subclass", "event", "text buffer", "dead reference",
+    "builtins", "log level",
 }  # fmt: skip
 
 _LOCAL = "def below():\n  {}\n  return {}".format

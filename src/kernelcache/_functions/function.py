@@ -14,8 +14,9 @@ from kernelcache._engine.frame import Frame
 from kernelcache._engine.memory import Slot
 from kernelcache._functions.memory_table import Memory
 from kernelcache._functions.shortcut import Call, family_of, op_of
-from kernelcache._host import modes, target
+from kernelcache._host import environment, modes, target
 from kernelcache._inputs.arguments import Arguments
+from kernelcache._inputs.kinds import VARIABLE
 from kernelcache._inputs.python import Recipe
 from kernelcache._model import Kept, Totals
 from kernelcache._model.encoding import Encoder
@@ -150,12 +151,16 @@ class Function:
 def _follow_edits(kept: Kept, call: Call, *, was_edited: bool) -> Checks | None:
     """Gives a result its checks for edits. A first hit leaves making them to the next call."""
     found, is_settled = call.found, call.did_run or was_edited
-    kept.check_for_edits = found.check_for_edits if found.has_project_code else None
-    if not found.has_project_code or (found.is_recalled and not is_settled):
-        return None
-    checks = found.check_for_edits(did_run=is_settled)
-    kept.check_for_edits = lambda: checks  # which lets the scan go
-    return checks
+    variables = environment.snapshot()
+
+    def make() -> Checks:
+        read = [subject for kind, subject in kept.manifest.inputs if kind == VARIABLE]
+        checks = found.check_for_edits(did_run=is_settled).with_variables(variables, read)
+        kept.check_for_edits = lambda: checks  # which lets the scan go
+        return checks
+
+    kept.check_for_edits = make if found.has_project_code else None
+    return None if not found.has_project_code or (found.is_recalled and not is_settled) else make()
 
 
 _keyed = Memory(lambda arguments: None)

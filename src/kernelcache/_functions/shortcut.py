@@ -28,7 +28,7 @@ from kernelcache._inputs.python.kept import Scans
 from kernelcache._inputs.python.memo import Findings
 from kernelcache._model.encoding import reference
 from kernelcache._model.errors import CompileForbidden, Uncacheable
-from kernelcache._model.key import Key
+from kernelcache._model.key import ARGUMENT, Key
 from kernelcache._model.reason import Cause, Reason
 
 if TYPE_CHECKING:
@@ -93,6 +93,7 @@ class Call(Compile[Any]):
         self._module = str(getattr(recipe.function, "__module__", "__main__"))
         # The paths in its arguments that the key counts from a root, each with that root.
         self._paths: dict[str, str] = {}
+        self._with_paths: list[str] = []
 
     def subject(self) -> str:
         """Tells its scan's memo from those of other calls."""
@@ -135,6 +136,7 @@ class Call(Compile[Any]):
         for name, value in self.found.arguments.items():
             inputs.value(name, value, shown=redact(value))
         exact, self._paths = self.arguments.portable(self._module)
+        self._with_paths = [name for name in exact if exact[name] != self.arguments.parts[name]]
         for name, shown in self.arguments.shown().items():
             inputs.value(name, exact[name], shown=shown)
 
@@ -241,6 +243,8 @@ class Call(Compile[Any]):
 
     def _tie_to_roots(self, out: Output, manifest: Manifest) -> None:
         """The key lets a path move. That is right only if it was read, and not used as text."""
+        from kernelcache._inputs.python import moves
+
         read = [
             os.path.abspath(one.subject)
             for one in manifest.inputs.values()
@@ -252,9 +256,12 @@ class Call(Compile[Any]):
             if not manifest.outputs.holds(path)
             and not any(roots.holds(path.rstrip("/"), r) for r in read)
         }
-        folders = {*map(roots.locate, self._paths.values()), *self.scanned.scan.folders}
+        parameters = [name.removeprefix(ARGUMENT).partition("[")[0] for name in self._with_paths]
+        folders, is_computed = moves.folders(self.scanned.scan, parameters)
+        folders.update(map(roots.locate, self._paths.values()))
         data = out.payloads().values()
-        if named := [f for f in folders if any(os.fsencode(f) in part for part in data)]:
+        named = [f for f in folders if any(os.fsencode(f) in part for part in data)]
+        if named := named + [f for f in folders if is_computed and "-packages" not in f]:
             project = roots.of_project([self._module, *manifest.modules])
             tied.update(name for folder in named for name in roots.holding(folder, project)[:1])
             tied.update(["cwd"] if project.get("cwd") in named else ())

@@ -58,7 +58,7 @@ class Manifest:
         self.outputs = Outputs()
         # The modules whose code ran. Their folders are roots.
         self.modules: set[str] = set()
-        # Programs whose own reads cannot be seen, and whether the user has declared those.
+        # Programs and libraries whose own reads cannot be seen, and whether those are declared.
         self.unknown_programs: list[str] = []
         self.is_declared = False
         # Of a decoded manifest: its roots here, and its inputs as they are checked.
@@ -124,7 +124,7 @@ class Manifest:
                     self.inputs[DEFAULT, one.subject] = one._replace(kind=str(DEFAULT), state=state)
         if self.unknown_programs and not self.is_declared:
             self.untracked.append(
-                f"it starts {self.unknown_programs[0]}, whose own reads cannot be seen "
+                f"it runs {self.unknown_programs[0]}, whose own reads cannot be seen "
                 "(name them with kernelcache.depends_on)"
             )
         self.unknown_programs = []

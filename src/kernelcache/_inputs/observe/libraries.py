@@ -22,6 +22,9 @@ from kernelcache._inputs.programs import tools
 _PURE = re.compile(r"lib(m|stdc\+\+|gcc_s)\.so")
 _OF_THE_SYSTEM = re.compile(r"lib(c|dl|rt|pthread)\.so|$")
 _OF_THE_DRIVER = re.compile(r"lib(cuda|nvidia-ml|amdhip64)\.so")
+# These read no more than the files that they are given. NVRTC has an adapter.
+_REVIEWED = re.compile(r"(_?safetensors|_?regex|_?yaml|orjson|msgpack|xxhash|pydantic_core)\b")
+_REVIEWED_FILE = re.compile(rf"{_PURE.pattern}|{_OF_THE_DRIVER.pattern}|libnvrtc\.so")
 _MAX_PATH = 4096
 # A function of Python's own C interface may look at its caller's frame.
 _OF_PYTHON = 4
@@ -62,11 +65,25 @@ def given(observation: Observation, values: Iterable[Any]) -> None:
                     tools.add_path(found, observation.path(text))
 
 
+def called(observation: Observation, name: str) -> None:
+    """Native code can find files and variables by itself, and keep state between calls.
+
+    `name` is a function's dotted name, or the name of a library's file.
+    """
+    is_reviewed = _REVIEWED.match(name) or _REVIEWED_FILE.match(name)
+    if observation.scan and observation.scan.by_file and not is_reviewed:
+        with observation.noting() as found:
+            found.unknown_programs.append(f"the native code of {name}")
+
+
 def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
     ctypes = sys.modules["ctypes"]
     for observation in action(sys._getframe(1)).observations:
         texts = (ctypes.c_char_p, ctypes.c_wchar_p, ctypes.Array)
         given(observation, [getattr(a, "value", None) if isinstance(a, texts) else a for a in args])
+        # A function that was looked up in a library keeps that library alive here.
+        library = (function._objects or {}).get("0")
+        called(observation, os.path.basename(getattr(library, "_name", None) or "a library"))
     return ctypes._CFuncPtr.__call__(function, *args, **kwargs)
 
 

@@ -58,6 +58,10 @@ class ScannedCode(Protocol):
         """The cached functions that it calls."""
 
     @property
+    def by_file(self) -> bool:
+        """Whether it is a cached function, and not code that a compiler calls."""
+
+    @property
     def has_queue(self) -> bool: ...
 
     @property
@@ -98,6 +102,8 @@ class Observation:
         # Each place that went through all variables, and each copy of them that a program got.
         self.environment_loops: list[tuple[int, int]] = []
         self.environment_copies = 0
+        # The variables that it has set, each with its value before.
+        self.assigned: dict[str, str | None] = {}
         # Checks for when the compile has ended.
         self.at_end: list[Callable[[], None]] = []
         # In a child process: sends what was noted to the process that compiles.

@@ -74,6 +74,7 @@ def _begin(observation: Observation) -> None:
 def _end(observation: Observation) -> None:
     with observation.noting() as found:
         watchers.add_environment_loops(observation, found)
+        watchers.add_assigned(observation, found)
         watchers.add_imported_modules(observation, found)
     while observation.at_end:
         with observation.noting():

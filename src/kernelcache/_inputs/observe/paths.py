@@ -35,7 +35,7 @@ _RESOLVE = ("posixpath.realpath", "pathlib.resolve")
 _HARMLESS = {
     *(f"os.{name}" for name in ("chdir", "chmod", "chown", "remove", "rmdir", "symlink", "utime")),
     *(f"os.{name}" for name in ("truncate", "setxattr", "removexattr", "lockf", "walk", "fwalk")),
-    *("os.putenv", "os.unsetenv", "os.kill", "os.killpg", "fcntl.flock", "fcntl.lockf"),
+    *("os.kill", "os.killpg", "fcntl.flock", "fcntl.lockf"),
     "fcntl.fcntl",
 }
 _OF_THE_KERNEL = re.compile(r"/(proc|sys|dev(?!/shm\b))(/|$)")

@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from kernelcache._host import environment
 from kernelcache._host.settings.config import PREFIX
 from kernelcache._inputs import kinds
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.kinds import VARIABLE
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.observe.observations import ELSEWHERE, Observation, action, replaced
+from kernelcache._inputs.observe.observations import (
+    ELSEWHERE,
+    IMPORTERS,
+    Observation,
+    action,
+    call,
+    replaced,
+)
 
 
 def _evaluated(frame: FrameType, code: CodeType) -> None:
@@ -28,7 +38,28 @@ def _unpickled(frame: FrameType, module: str, name: str) -> None:
         observation.unpickled.append((module, name))
 
 
-AUDITED: dict[str, Callable[..., None]] = {"exec": _evaluated, "pickle.find_class": _unpickled}
+def _assigned(frame: FrameType, name: Any, *_: object) -> None:
+    """A hit would not set the variable, and the next compile may read it."""
+    text, stack = os.fsdecode(name), (each for each, _ in traceback.walk_stack(frame))
+    own = itertools.takewhile(lambda each: each.f_code is not call.__code__, stack)
+    if any(str(each.f_globals.get("__name__")).startswith(IMPORTERS) for each in own):
+        return  # a module that is imported later sets it then
+    for observation in action(frame).observations:
+        if observation.scan and observation.scan.by_file:
+            observation.assigned.setdefault(text, environment.snapshot().get(text))
+
+
+def add_assigned(observation: Observation, manifest: Manifest) -> None:
+    for name, before in observation.assigned.items():
+        if environment.snapshot().get(name) != before:
+            manifest.untracked.append(f"it sets the variable {name}, and a hit would skip that")
+
+
+AUDITED: dict[str, Callable[..., None]] = {
+    "exec": _evaluated,
+    "pickle.find_class": _unpickled,
+    **dict.fromkeys(("os.putenv", "os.unsetenv"), _assigned),
+}
 
 
 class _Environ(os._Environ):  # type: ignore[type-arg]

@@ -11,13 +11,14 @@ import builtins
 import contextlib
 import contextvars
 import copyreg
+import functools
 import gc
 import marshal
 import sys
 import types
 import typing
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from kernelcache._host import imports, target
@@ -169,6 +170,119 @@ def native_files(thing: Any) -> tuple[str, tuple[str, ...]] | None:
         if name.partition(".")[0].lstrip("_") == top
     )
     return module, tuple(sorted(path for path in paths if path.endswith(".so")))
+
+
+# Monkeypatches of the packages that count by version
+
+_FUNCTION_IN: dict[type, str] = {
+    **dict.fromkeys((staticmethod, classmethod, types.MethodType), "__func__"),
+    **dict.fromkeys((functools.partial, functools.partialmethod), "func"),
+    property: "fget",
+    functools._lru_cache_wrapper: "__wrapped__",
+}
+_CONSTANTS = {bool, int, float, str, bytes}
+_FUNCTIONS = {types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType}
+_NO_PYTHON_CODE = {
+    *(*_CONSTANTS, type(None), tuple, dict, types.ModuleType, types.BuiltinFunctionType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
+}
+
+
+def function_in(value: Any) -> Any:
+    """What a wrapper calls, which may be one of our hooks. Anything else comes back as it is."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        is_hook = hasattr(value, "_kernelcache_hook") and not _outside_home(value)
+        return value._kernelcache_hook if is_hook else value
+    if kind.__name__ == "_ArrayFunctionDispatcher":
+        return value.__wrapped__
+    return getattr(value, _FUNCTION_IN[kind]) if kind in _FUNCTION_IN else value
+
+
+@functools.cache
+def _is_library(module: object) -> bool:
+    """`typing_extensions` patches `typing`, and a named tuple's code has a module of its own."""
+    name = str(module)
+    return name.startswith(("namedtuple_", "typing_extensions")) or bool(packages.opaque(name))
+
+
+def _outside_home(code: Any) -> str:
+    """The module of Python code that is no library's. Empty for anything else."""
+    kind = type(code)
+    if kind is types.FunctionType:
+        home = code.__globals__.get("__name__")
+    elif issubclass(kind, type):
+        home = code.__module__
+    elif not callable(code) or kind.__flags__ & _IMMUTABLE_TYPE:
+        return ""
+    elif (home := kind.__module__) == "unittest.mock" and "Mock" in kind.__name__:
+        return "__main__"
+    return "" if _is_library(home) else str(home)
+
+
+def patches_in(places: str) -> tuple[tuple[tuple[str, object], ...], tuple[str, ...]]:
+    """Looks into each "module=name,name", "module:Class" or "package.*".
+
+    Returns the outside code there, by its name. An installed package's is given by its bytecode,
+    since a scan would enter that package. Then come the constants, and the functions that lie under
+    another's name, each as "owner name value". Only the source can tell if those are patches.
+    """
+    found: list[tuple[str, object]] = []
+    others = []
+    for owner, module, items in _members(places.split()):
+        for name, value in items:
+            kind, code = type(value), value
+            if kind in _CONSTANTS and (name[0] != "_" or name.isupper()):  # others are state
+                others.append(f"{owner} {name} {value!r}")
+            elif kind in _FUNCTIONS and value.__name__ != name and name[0] != "_":
+                others.append(f"{owner} {name} def {value.__qualname__}")
+            if kind in _NO_PYTHON_CODE or (
+                kind is types.FunctionType
+                and _is_library(value.__globals__.get("__name__"))
+                and not hasattr(value, "_kernelcache_hook")
+            ):
+                continue
+            while (inner := function_in(code)) is not code:
+                code = inner
+            if not (home := _outside_home(code)):
+                continue
+            if may_be_projects(home):
+                found.append((f"{owner}.{name}", value))
+            elif not _imports(module, home.partition(".")[0]):
+                body = digest(code.__code__.co_code) if type(code) is types.FunctionType else ""
+                found.append((f"{owner}.{name}", f"{home} {body}"))
+    return tuple(found), tuple(others)
+
+
+def _members(places: list[str]) -> Iterator[tuple[str, Any, list[tuple[str, Any]]]]:
+    for place in places:
+        owner, _, words = place.removesuffix(".*").partition("=")
+        name, _, qualname = owner.partition(":")
+        thing = module = sys.modules.get(name)
+        for part in qualname.split(".") if qualname else ():
+            thing = getattr(thing, "__dict__", {}).get(part)
+        held = getattr(thing, "__dict__", {})
+        if words:
+            yield name, module, [(word, held.get(word)) for word in words.split(",")]
+        elif qualname:
+            yield owner, module, list(held.items())
+        elif module is not None:  # it was not imported when the scan was made
+            for label, (inner, _) in imports.namespaces(name, bool).items():
+                yield label, module, list(vars(inner).items())
+
+
+@functools.cache
+def _imports(module: Any, package: str) -> bool:
+    """Whether the library itself may have put that package's code there."""
+    return any(f"{word} {package}" in source_of(module) for word in ("import", "from"))
+
+
+@functools.lru_cache(maxsize=4)
+def source_of(module: Any) -> str:
+    path = str(getattr(module, "__dict__", {}).get("__file__"))
+    with contextlib.suppress(OSError), open(path if path.endswith(".py") else "", "rb") as file:
+        return file.read().decode(errors="replace")
+    return ""
 
 
 # Objects

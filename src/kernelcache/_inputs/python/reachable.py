@@ -8,23 +8,21 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
-from kernelcache._host import environment, target
+from kernelcache._host import target
 from kernelcache._host.collector import collector_paused
 from kernelcache._host.messages import tolerated
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.process import ProcessInputs
-from kernelcache._inputs.python import internals, local_imports
+from kernelcache._inputs.python import effects, internals, local_imports, outline
 from kernelcache._inputs.python.bytecode import uses
 from kernelcache._inputs.python.guards import Guards
 from kernelcache._inputs.python.local_imports import Follower
 from kernelcache._inputs.python.memo import Dsl, Findings
-from kernelcache._inputs.python.scan import memos, walk
+from kernelcache._inputs.python.scan import Scan, library_patches, memos, walk
 from kernelcache._model.errors import cause
 from kernelcache._model.key import ARGUMENT, digest, to_json
 
 _T = TypeVar("_T")
-# With these, a result may come to hold the working folder.
-_MAKE_ABSOLUTE = ("abspath", "realpath", "resolve", "absolute")
 
 
 class PythonInputs(Findings):
@@ -78,6 +76,9 @@ class PythonInputs(Findings):
             if why := scan.guards.ask(dsl.obstacle):
                 scan.give_up(why)
         walk.finish(scan)
+        if scan.by_file and not scan.uncacheable:
+            library_patches.add(scan)
+            walk.finish(scan)
         self._held = memos.count(scan, _state_of)
 
     def _guards_for_edits(self) -> Sequence[Guards]:
@@ -101,14 +102,12 @@ class PythonInputs(Findings):
 
         scan, generation, untracked = self.scan, target.generation, manifest.untracked
         states = {memo: _state_of(memo) for memo in self._held}
-        codes = set()
+        codes, counts = set(), {memo: memo.cache_info() for memo in self._held}
         for memo in (*self._held, *local_imports.memos_of(scan)):
             codes.add(code := getattr(inspect.unwrap(memo), "__code__", None))
             if code and not memo.cache_info().currsize:
                 observations.memo_reads.pop(code, None)
         manifest.is_declared = scan.lists_sources
-        if not scan.names.isdisjoint(_MAKE_ABSOLUTE):
-            scan.folders.add(environment.working_folder())
         with contextlib.ExitStack() as stack:
             observing = observer.observe(manifest, scan, words=words, memos=codes)
             seen = stack.enter_context(observing)
@@ -126,6 +125,14 @@ class PythonInputs(Findings):
         for name in sorted(scan.guards.rebound()):
             if not any(uses.assigns(code, name) for code in scan.codes):
                 untracked.append(f"{name} was reassigned during the call")
+        if name := effects.of_call(scan):
+            untracked.append(f"it changes {name}, and a hit would skip that")
+        for memo in (*self._held, *local_imports.memos_of(scan)):
+            is_used = (info := memo.cache_info()).currsize and info != counts.get(memo)
+            if is_used and (own := _scan_of(memo)) and (name := memos.changed_around(scan, own)):
+                untracked.append(
+                    f"it may change {name}, which the memo {outline(memo.__wrapped__)} reads"
+                )
         if generation != target.generation:
             untracked.append("the target changed during the call")
         if not untracked:
@@ -141,12 +148,20 @@ class PythonInputs(Findings):
         return result
 
 
-def _state_of(memo: Any) -> str | None:
+def _scan_of(memo: Any) -> Scan | None:
     scan = walk.begin(Follower())
     try:
         scan.bind("root", memo.__wrapped__)
-        walk.finish(scan)
+        return walk.finish(scan)
+    except Exception:  # from a user's object
+        return None
+
+
+def _state_of(memo: Any) -> str | None:
+    if (scan := _scan_of(memo)) is None:
+        return None
+    try:
         inputs = ProcessInputs(scan.names, scan.strings).inputs()
-    except Exception:  # from a user's object. The memo's contents then count.
+    except Exception:  # the GPU is unknown. The memo's contents then count.
         return None
     return None if scan.uncacheable else digest(scan.digest() + to_json(inputs))

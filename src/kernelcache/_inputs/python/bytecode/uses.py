@@ -22,6 +22,39 @@ def assigns(code: CodeType, name: str) -> bool:
     )
 
 
+_CHANGE_IN_PLACE = {
+    *("append", "extend", "insert", "pop", "remove", "clear", "update", "setdefault", "add"),
+    *("discard", "sort", "reverse", "fill", "set", "appendleft", "popleft", "popitem"),
+}
+
+
+def changed_by(code: CodeType) -> set[str]:
+    """The globals, attributes and closure's variables that it assigns or changes in place.
+
+    Nested code is left out, and so is what a constructor assigns to its new object.
+    """
+    is_constructor = code.co_name in ("__init__", "__post_init__")
+    stores = ("STORE_GLOBAL", "DELETE_GLOBAL", *(() if is_constructor else ("STORE_ATTR",)))
+    found = {
+        step.argval
+        for step in dis.get_instructions(code)
+        if step.opname in stores
+        or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
+    }
+    steps = _steps(code)
+    lines = {step.line for step in steps if step.name in ("STORE_SUBSCR", "DELETE_SUBSCR")}
+    for step, key, last in zip(steps, steps[1:], [*steps[2:], *steps[:1]], strict=False):
+        chain = step.operand.chain if step.operand else ()
+        if chain[1:] and chain[-1] in _CHANGE_IN_PLACE:
+            found.add(chain[-2])
+        elif chain and step.line in lines and key.operand:
+            found.update(chain[-1:] if last.name in _OF_AN_ITEM else ())
+    if not {"setattr", "globals", "vars", "__dict__"}.isdisjoint(code.co_names):
+        found.update(text for text in code.co_consts if type(text) is str)
+    return found
+
+
+_OF_AN_ITEM = ("STORE_SUBSCR", "DELETE_SUBSCR", "COPY", "DUP_TOP_TWO", "BINARY_SUBSCR")
 _import_uses: dict[CodeType, dict[Import, list[Chain]]] = {}
 
 

@@ -83,6 +83,7 @@ class _Judge:
         self._importing: dict[int, Definition] = {}
         self._import_lines: set[tuple[int, int]] = set()
         self._unseen: list[str] = []
+        self._natives: set[str] = set()
         self._native_calls = 0
         # A line may run a million times. These are the verdicts that have been noted, and the uses
         # that have been judged, each with the object that it started from.
@@ -185,6 +186,9 @@ class _Judge:
         sort, name, asks = verdict
         if sort is Sort.NATIVE:
             self._native_calls += 1
+            if name not in self._natives and not packages.opaque(name):
+                self._natives.add(name)
+                libraries.called(self._observation, name)
             given = None if arguments is None else _flat(arguments)
             if given is not None:
                 libraries.given(self._observation, given)

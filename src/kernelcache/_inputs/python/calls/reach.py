@@ -19,6 +19,7 @@ from kernelcache._model import MISSING
 ASK_BY_NAME = ("getattr", "hasattr")
 # With these, any string may name an attribute.
 _READ_BY_STRING = ("vars", "__dict__", "attrgetter", "methodcaller", "getmembers", "getattr_static")
+_STREAMS = ("current_stream", "default_stream", "Stream")
 # The default process group answers what these functions do.
 _GROUPS = ("torch.distributed.group", "torch.distributed.GroupMember")
 _OF_WORLD: dict[Chain, str] = {("rank",): "get_rank", ("size",): "get_world_size"}
@@ -107,8 +108,20 @@ class Reach:
         for word in scan.names:
             if (verdict := known.of_method_named(word)) and self.matters(verdict):
                 self.methods[word] = verdict
+        if scan.by_file and "torch" in scan.packages:
+            self._add_devices(scan)
         for word in scan.strings & names.RANDOM_METHODS:  # for `getattr` or `methodcaller`
             self.held.update(filter(None, [known.of_method_named(word)]))
+
+    def _add_devices(self, scan: Scan) -> None:
+        """A tensor or a stream that the call makes is on the current device."""
+        if "torch" in scan.modes or not scan.names.isdisjoint(_STREAMS):
+            question = "torch.cuda.current_device"
+            for word in scan.names & names.OF_THE_DEVICE:
+                self.methods[word] = Verdict(Sort.QUESTION, question, question)
+        if "get_device_properties" in scan.names:
+            for word in scan.names & names.OF_ONE_GPU:
+                self.methods[word] = Verdict(Sort.UNKNOWN, f"a GPU's {word}")
 
     def needs_watching(self) -> bool:
         return bool(self.named or self.methods or self.modules or self.is_open)

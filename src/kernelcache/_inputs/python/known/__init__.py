@@ -21,7 +21,7 @@ class Sort(enum.Enum):
     PURE = enum.auto()
     SETTING = enum.auto()  # a question whose answer is in the key
     QUESTION = enum.auto()  # one whose answer is in the manifest
-    NATIVE = enum.auto()  # counts by its library's content, and by the files that it is given
+    NATIVE = enum.auto()  # `libraries` says whether its content and the files that it is given tell
     TYPE = enum.auto()  # pure unless it is called
     UNKNOWN = enum.auto()
 

@@ -187,6 +187,10 @@ METHODS_THAT_ASK = {
     "home": "os.path.expanduser",
     "expanduser": "os.path.expanduser",
 }
+# These tell which GPU a new tensor or stream is on, and so perhaps the rank.
+OF_THE_DEVICE = {"device", "get_device", "device_index"}
+# These properties tell one GPU of a model from another.
+OF_ONE_GPU = {"uuid", "pci_bus_id", "pci_device_id", "pci_domain_id"}
 RANDOM_METHODS = {
     *("bernoulli", "bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_"),
     *("multinomial", "normal_", "random_", "uniform_"),

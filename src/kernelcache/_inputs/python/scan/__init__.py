@@ -112,6 +112,8 @@ class Scan:
         self.has_pool = self.has_queue = False
         self.lists_sources = False
         self.recipes: list[Recipe] = []
+        # The lists that are only appended to, each with its name and its length.
+        self.logs: list[tuple[str, list[Any], int]] = []
         # Whether the caller must know of names that are only written to.
         self.notes_writes = False
         # Whether it reached a weak reference, whose object it keeps alive while it is kept.
@@ -120,8 +122,15 @@ class Scan:
         self.files: dict[str, tuple[files.Signature | None, str, bool]] = {}
         # The folders whose place was left out of a path.
         self.folders: set[str] = set()
+        # The bindings and fields that hold such a path. To find them, it counts those paths, and
+        # keeps the ids of the objects that hold one.
+        self.path_names: set[str] = set()
+        self._paths = 0
+        self._with_paths: set[int] = set()
         # The functions of torch, NumPy and JAX whose answers are among the inputs.
         self.settings: set[str] = set()
+        # Those of them whose arithmetic it uses, so that their modes are among the inputs.
+        self.modes: set[str] = set()
         # Their modules and objects, of which code may read any setting that it names.
         self.setting_holders: list[tuple[str, Any]] = []
         # The standard modules that are handed around as values.
@@ -275,13 +284,19 @@ class Scan:
         self, name: str, value: object, kind: str = "constant", *, is_named: bool = False
     ) -> None:
         """Records that `name` has this value. `is_named` says that code gets it by that name."""
-        self._named = value if is_named else None
+        self._named, paths = value if is_named else None, self._paths
         try:
             self.note(f"{kind} {name}", self.at(name, value))
+            self._name_paths(name, paths)
         except Undescribable as error:
             self.give_up(f"it reaches {name}{error}")
         except RecursionError:
             self.give_up(f"it reaches {name}, which is nested too deeply")
+
+    def _name_paths(self, name: str, before: int) -> None:
+        if self._paths > before:
+            self._paths = before
+            self.path_names.add(name)
 
     def objects(self) -> list[object]:
         """All that has been described."""
@@ -315,12 +330,16 @@ class Scan:
         self._named = None
         seen = self._seen.get(id(value))
         if seen is not None:
+            self._paths += id(value) in self._with_paths
             return seen[0]
         # Where it was first seen stands for its identity: `mode is FAST` depends on that.
         self._count += 1
         place = f"{self.binding}#{self._count}"
         self._seen[id(value)] = (place, value)
+        paths = self._paths
         text = _short(self.describe_object(self, value, place))
+        if self._paths > paths:
+            self._with_paths.add(id(value))
         # One list under two names is not the same as two equal lists.
         again = text if kind.__hash__ is not None else f"{text} #{digest(place)[:8]}"
         self._seen[id(value)] = (again, value)
@@ -332,7 +351,9 @@ class Scan:
             known = {str(index): folder for index, folder in enumerate(self._roots)}
             if not roots.holding(found[2], known):
                 known = self._project(tuple(sorted({m.partition(".")[0] for m in self.modules})))
-            self.folders.update(known[name] for name in roots.holding(found[2], known)[:1])
+            for name in roots.holding(found[2], known)[:1]:
+                self.folders.add(known[name])
+                self._paths += "-packages" not in known[name]
             text = found[1] + roots.portable(found[2], known)
         return _short(repr(text))
 
@@ -353,8 +374,11 @@ class Scan:
                 name = self.binding + step.format(key if type(key) is str else described[-1])
                 self.bind(self.label(object(), name)[0], value)
                 continue
+            paths = self._paths
             try:
                 described.append(f"{self.describe(key)}: {self.describe(value)}")
+                if self._paths > paths and step == ".{}":
+                    self._name_paths(str(key), paths)
             except Undescribable as error:
                 shown = step.format(key) if type(key) in (str, int) else "[...]"
                 raise Undescribable(f"{shown}{error}") from None

@@ -65,6 +65,7 @@ def from_value(
     """
     kind = type(value)
     if not scan.notes_writes and (kind, *rest) in ((int, INCREMENT), (list, "append")):
+        scan.logs += [(name.rpartition(".")[2], value, len(value))] if kind is list else ()
         return  # only written here: a counter or a log
     if rest and rest[0] not in (INCREMENT, "__dict__", "__class__"):
         if issubclass(kind, ModuleType):

@@ -96,6 +96,8 @@ def _source(
 
 def add_class(scan: Scan, cls: type, label: str) -> None:
     members = scan.guards.mapping(internals.class_dict(cls))
+    if cls.__module__ == "__main__":  # cloudpickle sorts them. `reflection` counts their order.
+        members.sort(key=lambda member: str(member[0]))
     scan.bind(
         label,
         (

@@ -3,7 +3,8 @@
 A memo can hold a value from before a constant was reassigned, so its contents count. But a
 hit does not fill the memos that a miss fills, and then later calls would have other keys in
 a warm process than in a cold one. So we leave out the items that we saw computed, for as
-long as everything that the memoised function reaches stays as it was.
+long as everything that the memoised function reaches stays as it was. A call that may change
+any of that, even for a moment, gets no shortcut.
 """
 
 from __future__ import annotations
@@ -13,6 +14,9 @@ from typing import Any
 
 from kernelcache._host import environment
 from kernelcache._inputs.files import packages
+from kernelcache._inputs.python import bytecode
+from kernelcache._inputs.python.bytecode import uses
+from kernelcache._inputs.python.guards import GETTERS, NAMES
 from kernelcache._inputs.python.internals import memo_items
 from kernelcache._inputs.python.scan import Scan, walk
 from kernelcache._model.encoding import Encoder
@@ -71,6 +75,26 @@ def count(scan: Scan, state_of: State) -> dict[Any, set[int]]:
 
 def sizes(scan: Scan) -> list[tuple[int, int]]:
     return [(info.misses, info.currsize) for info in (memo.cache_info() for _, memo in scan.memos)]
+
+
+def changed_around(scan: Scan, own: Scan) -> str | None:
+    """A name that the code in `own`, a memo's scan, reads, and other code in `scan` may change.
+
+    What the memo holds would then depend on which call came first.
+    """
+    read = {"environ"} if "getenv" in own.names or "environ" in own.names else set()
+    for how, _, name, values in own.guards.reads():
+        if how == NAMES or how in GETTERS:
+            read |= own.names.intersection(values if how == NAMES else [name])
+    read.update(name for code in own.codes for name in code.co_freevars)
+    its_own = {inner for code in own.codes for inner in bytecode.nested(code)}
+    for code in (*scan.codes, *(parsed.code for parsed in scan.unimported_code.values())):
+        for inner in bytecode.nested(code):
+            words = (*inner.co_names, *inner.co_freevars, *inner.co_consts)
+            may_change = not read.isdisjoint(words) and inner not in its_own
+            if may_change and (changed := read & uses.changed_by(inner)):
+                return min(changed)
+    return None
 
 
 def learn(held: dict[Any, set[int]], states: dict[Any, str | None], state_of: State) -> None:

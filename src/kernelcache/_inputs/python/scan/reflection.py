@@ -10,6 +10,7 @@ from typing import Any
 
 from kernelcache._inputs.python import internals
 from kernelcache._inputs.python.scan import Scan, chains, definitions
+from kernelcache._model.key import digest
 
 # Common strings, and attributes of `sys` that hold paths.
 _PATHS = {"argv", "executable", "prefix"}
@@ -40,6 +41,13 @@ def _class_doc(scan: Scan, label: str, cls: type) -> None:
         scan.bind(f"{label}.__doc__", vars(cls).get("__doc__"), "code")
 
 
+def _order(scan: Scan, label: str, cls: type) -> None:
+    if cls.__module__ == "__main__":
+        scan.note(
+            f"code {label}.__dict__", digest(str([n for n in vars(cls) if str(n)[:2] != "__"]))
+        )
+
+
 def _bases(scan: Scan, label: str, cls: type) -> None:
     scan.bind(f"{label}.__orig_bases__", vars(cls).get("__orig_bases__"), "code")
 
@@ -68,6 +76,7 @@ _ASPECTS: tuple[tuple[type, tuple[str, ...], Callable[[Scan, str, Any], None]], 
     (FunctionType, _DOC, _function_doc),
     (FunctionType, ("__globals__",), _globals),
     (type, _DOC, _class_doc),
+    (type, ("vars", "__dict__"), _order),
     (type, ("__orig_bases__", "get_original_bases"), _bases),
     (type, ("__subclasses__",), _subclasses),
     (type, ("copy", "deepcopy", "dumps"), _reducer),

@@ -86,7 +86,8 @@ def _add_unlisted(scan: Scan, name: str, function: Callable[..., Any]) -> None:
 
 def add_modes(scan: Scan, package: str) -> None:
     """Those that differ from their defaults. A library that traces changes the others itself."""
-    if scan.first_time("modes", package):
+    if package not in scan.modes:
+        scan.modes.add(package)
         for name, value in scan.guards.ask(internals.modes, package):
             if scan.by_file or name == "torch's default dtype":
                 scan.note(f"mode {name}", value)

@@ -1,0 +1,167 @@
+"""Finds the monkeypatches that scanned code reaches only through a library's own code.
+
+The standard library, torch, NumPy and JAX count by version. So their functions are followed here by
+their names alone, to learn which modules and classes a call can use. Patches of those count.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import functools
+import gc
+import re
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+from kernelcache._inputs.files import packages
+from kernelcache._inputs.python import bytecode, internals
+from kernelcache._inputs.python.scan import Scan
+
+# These only write, and programs often patch them to change where or whether they do.
+_ONLY_WRITE = ("logging", "warnings", "traceback", "kernelcache", "pytest", "_pytest")
+# What torch's and JAX's pure functions are made of. The rest leads to their compilers, which have
+# thousands of classes and would add 80 ms to a first hit.
+_ARITHMETIC = re.compile(
+    r"torch(\.(_tensor|_tensor_str|functional|nn\.functional|_jit_internal|utils\._pytree))?"
+    r"|jax\._src\.(numpy|lax|nn|scipy|ops|dtypes|random|tree|tree_util)(\..*)?"
+)
+_ASSIGNMENT = re.compile(r" *(?::[^=\n]+)?= *(.*)")
+_BY_TORCH = "def _patched_getfile"  # importing torch puts it into `inspect`
+_BUILTINS = vars(builtins).keys() - {"print"}
+
+
+def add(scan: Scan) -> None:
+    used = _Used(scan.names)
+    for parsed, namespace, cells in scan.definitions:
+        used.read(parsed.names, namespace)
+        used.imported(parsed)
+        used.pending += cells.values()
+    for parsed in scan.unimported_code.values():
+        used.imported(parsed)
+    for thing in scan.held.values():
+        used.pending += [thing, type(thing)]
+        if isinstance(thing, ModuleType):
+            used.read(scan.names, vars(thing))
+    if "torch" in scan.modes:  # a tensor's methods are called by their names alone
+        used.pending.append(sys.modules["torch"].Tensor)
+    used.follow()
+    places = [*used.whole, *(f"{m}={','.join(sorted(words))}" for m, words in used.names.items())]
+    patches, others = scan.guards.ask(internals.patches_in, " ".join(sorted(places)))
+    for name, patch in patches:
+        scan.bind(name.replace(":", "."), patch, "code")
+    for owner, name, value in (text.split(" ", 2) for text in filter(_is_patch, others)):
+        scan.note(f"constant {owner.replace(':', '.')}.{name}", value)
+
+
+@functools.cache
+def _is_patch(text: str) -> bool:
+    """Whether the module's source rules out this value. An unpatched library adds no input."""
+    owner, name, value = text.split(" ", 2)
+    module, _, cls = owner.partition(":")
+    source = internals.source_of(sys.modules.get(module))
+    assigned = list(_assigned(source, name, "    " * bool(cls)))
+    if value.startswith("def "):
+        is_defined = f"def {name}(" in source or (cls and f"class {cls}" in source)
+        is_its_own = assigned or "<" in value or f"as {name}" in source
+        return bool(is_defined) and not (is_its_own or value == _BY_TORCH)
+    try:
+        return bool(assigned) and value not in [repr(ast.literal_eval(one)) for one in assigned]
+    except (ValueError, SyntaxError, TypeError):  # the library computes it
+        return False
+
+
+def _assigned(source: str, name: str, indent: str) -> Iterator[str]:
+    """The rest of each line that assigns that name, other than to a function's variable."""
+    at, is_state = -1, f"global {name}" in source
+    while (at := source.find(name, at + 1)) >= 0:
+        start = source[source.rfind("\n", 0, at) + 1 : at]
+        if start == indent or (is_state and start.isspace()):
+            found = _ASSIGNMENT.match(source, at + len(name))
+            yield from [found[1]] if found else ()
+
+
+def _is_followed(module: object) -> bool:
+    package = packages.opaque(str(module))
+    is_by_version = package == packages.STANDARD or package in packages.BY_VERSION
+    return is_by_version and not str(module).startswith(_ONLY_WRITE)
+
+
+def _is_entered(module: str) -> bool:
+    is_framework = module.partition(".")[0] in ("torch", "jax")
+    return bool(_ARITHMETIC.fullmatch(module)) if is_framework else _is_followed(module)
+
+
+class _Used:
+    def __init__(self, words: Iterable[str]) -> None:
+        self.pending: list[Any] = []
+        # The classes and the packages that may be used, and the names in each module.
+        self.whole: set[str] = set()
+        self.names: dict[str, set[str]] = {}
+        self._words = set(words)
+        self._seen: dict[int, object] = {}
+        # The methods whose names no code has used so far.
+        self._methods: list[tuple[str, Any]] = []
+
+    def read(self, words: set[str], namespace: dict[str, Any], above: Collection[int] = ()) -> None:
+        """Code with these words may read them in this namespace, and in the modules there."""
+        home = str(namespace.get("__name__"))
+        is_followed = _is_followed(home)
+        if above and not is_followed and packages.opaque(home):
+            return
+        for word in words & namespace.keys():
+            value = namespace[word]
+            if is_followed:
+                self.names.setdefault(home, set()).add(word)
+            if not issubclass(type(value), ModuleType):
+                self.pending.append(value)
+            elif id(value) not in above and len(above) < 3:
+                self.read(words, vars(value), (*above, id(value)))
+
+    def imported(self, parsed: bytecode.Parsed) -> None:
+        for statement in parsed.imports:
+            if not statement.level and _is_followed(statement.module):
+                if isinstance(module := sys.modules.get(statement.module), ModuleType):
+                    self.read(parsed.names, vars(module))
+                else:
+                    self.whole.add(f"{statement.module}.*")
+
+    def follow(self) -> None:
+        while self.pending:
+            while self.pending:
+                if id(thing := self.pending.pop()) not in self._seen:
+                    self._seen[id(thing)] = thing
+                    self._enter(thing)
+            self.pending += [method for word, method in self._methods if word in self._words]
+            self._methods = [each for each in self._methods if each[0] not in self._words]
+
+    def _enter(self, thing: Any) -> None:
+        kind = type(thing)
+        if issubclass(kind, type):
+            self.pending += thing.__mro__[1:]
+            if _is_followed(thing.__module__) and not internals.is_native(thing, inherited=False):
+                self._add_class(thing)
+        elif (inner := internals.function_in(thing)) is not thing:
+            self.pending.append(inner)
+        elif kind is FunctionType:
+            self.pending.append(vars(thing).get("__wrapped__"))
+            if _is_entered(str(thing.__globals__.get("__name__"))):
+                self.pending += gc.get_referents(*(thing.__closure__ or ()))
+                words = {word for code in bytecode.nested(thing.__code__) for word in code.co_names}
+                self._words |= words
+                self.read(words, thing.__globals__)
+                self.read(words & _BUILTINS, vars(builtins))
+        elif kind.__name__ == "PjitFunction":
+            self.pending.append(thing.__wrapped__)
+        elif _is_followed(kind.__module__):
+            self.pending.append(kind)
+
+    def _add_class(self, cls: type) -> None:
+        self.whole.add(f"{cls.__module__}:{cls.__qualname__}")
+        for word, member in vars(cls).items():
+            if word.startswith("__"):  # Python calls these
+                self.pending.append(member)
+            else:
+                self._methods.append((word, member))
