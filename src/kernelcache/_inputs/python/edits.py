@@ -47,7 +47,7 @@ _NAMES_OF_THINGS = {"__name__", "__file__", "__package__", "__getattr__"}
 _MAX_TERMS = 400
 # Comparing this much of an array takes as long as the rest of a memory hit.
 _MAX_BYTES = 4096
-_VARIABLE = pattern(r"[A-Z][A-Z\d]*(_\w+)*")
+_VARIABLE = pattern(r"[A-Z][A-Z\d_]\w*")
 
 
 class Checks(NamedTuple):
@@ -131,8 +131,8 @@ def _variables_in(reads: list[Read]) -> frozenset[str]:
         return frozenset()
     own = {text for code in readers for text in code.co_consts if type(text) is str}
     texts = (*values, *(each for code in codes for each in code.co_consts))
-    others = {text for text in texts if type(text) is str and "_" in text}
-    return frozenset(filter(_VARIABLE.fullmatch, own | others))
+    others = {text for text in texts if type(text) is str and _VARIABLE.fullmatch(text)}
+    return frozenset(filter(str.isidentifier, own | others))
 
 
 def of_project(reads: list[Read]) -> Iterator[Read]:

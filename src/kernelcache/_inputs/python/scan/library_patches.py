@@ -29,6 +29,7 @@ _ARITHMETIC = re.compile(
     r"|jax\._src\.(numpy|lax|nn|scipy|ops|dtypes|random|tree|tree_util)(\..*)?"
 )
 _ASSIGNMENT = re.compile(r" *(?::[^=\n]+)?= *(.*)")
+_NEXT_DEFINITION = re.compile(r"\n(def|class) ")
 _BY_TORCH = "def _patched_getfile"  # importing torch puts it into `inspect`
 _BUILTINS = vars(builtins).keys() - {"print"}
 
@@ -62,23 +63,26 @@ def _is_patch(text: str) -> bool:
     owner, name, value = text.split(" ", 2)
     module, _, cls = owner.partition(":")
     source = internals.source_of(sys.modules.get(module))
-    assigned = list(_assigned(source, name, "    " * bool(cls)))
+    if cls:
+        start = source.find(f"\nclass {cls}(") + 1 or source.find(f"\nclass {cls}:") + 1
+        end = _NEXT_DEFINITION.search(source, start)
+        source = source[start : end.start() if end else None] if start else ""
     if value.startswith("def "):
-        is_defined = f"def {name}(" in source or (cls and f"class {cls}" in source)
-        is_its_own = assigned or "<" in value or f"as {name}" in source
-        return bool(is_defined) and not (is_its_own or value == _BY_TORCH)
+        is_its_own = f"{name} =" in source or f"as {name}" in source or "<" in value
+        is_defined = bool(source) if cls else f"def {name}(" in source
+        return is_defined and not (is_its_own or value == _BY_TORCH)
+    assigned = list(_assigned(source, name))
     try:
         return bool(assigned) and value not in [repr(ast.literal_eval(one)) for one in assigned]
     except (ValueError, SyntaxError, TypeError):  # the library computes it
         return False
 
 
-def _assigned(source: str, name: str, indent: str) -> Iterator[str]:
-    """The rest of each line that assigns that name, other than to a function's variable."""
-    at, is_state = -1, f"global {name}" in source
+def _assigned(source: str, name: str) -> Iterator[str]:
+    """The rest of each line that starts by assigning that name."""
+    at = -1
     while (at := source.find(name, at + 1)) >= 0:
-        start = source[source.rfind("\n", 0, at) + 1 : at]
-        if start == indent or (is_state and start.isspace()):
+        if not source[source.rfind("\n", 0, at) + 1 : at].strip():
             found = _ASSIGNMENT.match(source, at + len(name))
             yield from [found[1]] if found else ()
 
