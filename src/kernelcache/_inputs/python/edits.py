@@ -66,7 +66,8 @@ class Checks(NamedTuple):
             return Checks(_never, _never)
         keys = map(os.fsencode, names)
         reads: list[Read] = [(ITEM, raw, key, (raw.get(key, MISSING),)) for key in keys]
-        return Checks(*(_compiled([*reads, _asking(check, None, True)]) for check in self[:2]))
+        whole, without_code = (_compiled([*reads, _asking(one, None, True)]) for one in self[:2])
+        return Checks(whole, without_code)
 
     def for_fast_path(self) -> Check:
         return self.without_code if code_watch.is_on else self.whole

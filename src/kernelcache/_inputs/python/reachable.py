@@ -125,13 +125,13 @@ class PythonInputs(Findings):
         for name in sorted(scan.guards.rebound()):
             if not any(uses.assigns(code, name) for code in scan.codes):
                 untracked.append(f"{name} was reassigned during the call")
-        if name := effects.of_call(scan):
-            untracked.append(f"it changes {name}, and a hit would skip that")
+        if changed := effects.of_call(scan):
+            untracked.append(f"it changes {changed}, and a hit would skip that")
         for memo in (*self._held, *local_imports.memos_of(scan)):
             is_used = (info := memo.cache_info()).currsize and info != counts.get(memo)
-            if is_used and (own := _scan_of(memo)) and (name := memos.changed_around(scan, own)):
+            if is_used and (own := _scan_of(memo)) and (read := memos.changed_around(scan, own)):
                 untracked.append(
-                    f"it may change {name}, which the memo {outline(memo.__wrapped__)} reads"
+                    f"it may change {read}, which the memo {outline(memo.__wrapped__)} reads"
                 )
         if generation != target.generation:
             untracked.append("the target changed during the call")
