@@ -84,7 +84,7 @@ def folders(scan: Scan, arguments: Iterable[str]) -> tuple[set[str], bool]:
     try:
         flow.start([*scan.path_names, *arguments])
         flow.follow()
-    except (_Tied, LookupError):
+    except Exception:  # also where there is no source to read
         return flow.folders, True
     return flow.folders, False
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from kernelcache._host import target
@@ -125,14 +125,10 @@ class PythonInputs(Findings):
         for name in sorted(scan.guards.rebound()):
             if not any(uses.assigns(code, name) for code in scan.codes):
                 untracked.append(f"{name} was reassigned during the call")
-        if changed := effects.of_call(scan):
-            untracked.append(f"it changes {changed}, and a hit would skip that")
-        for memo in (*self._held, *local_imports.memos_of(scan)):
-            is_used = (info := memo.cache_info()).currsize and info != counts.get(memo)
-            if is_used and (own := _scan_of(memo)) and (read := memos.changed_around(scan, own)):
-                untracked.append(
-                    f"it may change {read}, which the memo {outline(memo.__wrapped__)} reads"
-                )
+        try:
+            untracked += self._changes(counts)
+        except Exception as error:  # from a user's object
+            untracked.append(f"looking at what it has changed raised {cause(error)}")
         if generation != target.generation:
             untracked.append("the target changed during the call")
         if not untracked:
@@ -146,6 +142,16 @@ class PythonInputs(Findings):
                 if memos.sizes(scan) != self._memo_sizes:
                     memos.learn(self._held, states, _state_of)
         return result
+
+    def _changes(self, counts: Mapping[Any, object]) -> Iterator[str]:
+        """Those of a call that forbid a shortcut. `counts` are the memos' from before it."""
+        if changed := effects.of_call(self.scan):
+            yield f"it changes {changed}, and a hit would skip that"
+        for memo in (*self._held, *local_imports.memos_of(self.scan)):
+            is_used = (info := memo.cache_info()).currsize and info != counts.get(memo)
+            own = _scan_of(memo) if is_used else None
+            if own and (read := memos.changed_around(self.scan, own)):
+                yield f"it may change {read}, which the memo {outline(memo.__wrapped__)} reads"
 
 
 def _scan_of(memo: Any) -> Scan | None:
