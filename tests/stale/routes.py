@@ -347,7 +347,7 @@ ASKED = _routes({
     "doubtful line that does not run": (
         "N = $\ndef f():\n  if N > 99:\n    return random.random()\n  return N", "f()", "N = $"),
     "constant of a library's class": _asked(
-        "json.JSONEncoder.item_separator = ',' * $", "len(json.dumps([1, 1]))"),
+        "json.JSONEncoder.key_separator = ':' + ' ' * $", "len(json.dumps({1: 1}))"),
     "patch that only a library calls": _asked(
         "shlex.quote = lambda word: word * $", "len(shlex.join('a'))"),
     "file read by NumPy": _observed("numpy.fromfile('~.txt', 'int8')[0]"),
