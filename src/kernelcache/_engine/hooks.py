@@ -96,6 +96,7 @@ class FirstUse:
     Each place is a module, whose import counts as a use, or "module:function" with a dotted name.
     Such a function is replaced by a stub until then. `install` finds the library as if there were
     no stubs, and a stub that was imported by name or wrapped meanwhile leads to the hook.
+    So a call that another thread begins while `install` runs may go past the hook.
     The place "the target" counts as used as soon as the `target` setting has a value.
     """
 
