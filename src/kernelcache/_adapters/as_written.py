@@ -34,7 +34,7 @@ def differences(owner: Any) -> dict[str, Any]:
 
 def _in_module(names: dict[str, Any]) -> dict[str, Any]:
     module = str(names.get("__name__"))
-    suspects = []
+    suspects: list[str] = []
     for defined, origin, listed, assigned, expression in _STATEMENT.findall(text_of(module)):
         if origin:
             suspects += _not_as_in(_names_in(origin, module), _WORD.findall(listed), names)

@@ -19,6 +19,7 @@ import json
 import operator
 import os
 import posix
+import stat
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -318,18 +319,36 @@ class Outputs:
         self.before |= before | self.before
 
     def is_expected(self, path: str) -> bool:
-        return bool(self.before) and os.path.realpath(path) in self.before
+        return bool(self.before) and _real(path) in self.before
 
     def holds(self, path: str, *, follow: bool = True) -> bool:
         """Without `follow`, a link is judged by where it lies, and not by where it leads."""
         if not self.before:
             return False
         folder, name = (path, "") if follow else os.path.split(path)
-        path = f"{os.path.realpath(folder)}/{name}".rstrip("/")
+        path = f"{_real(folder)}/{name}".rstrip("/")
         while path:
             if (state := self.before.get(path)) == "" or (state and state != _written(path)):
                 return True
             path = path.rpartition("/")[0]
+        return False
+
+
+def _real(path: str) -> str:
+    """`realpath`, whose every step passes through the observer. Most paths have no link."""
+    if path.startswith("/") and ".." not in path and not path.startswith("//"):
+        plain = above = os.path.normpath(path)
+        while above and not _is_link(above):
+            above = above.rpartition("/")[0]
+        if not above:
+            return plain
+    return os.path.realpath(path)
+
+
+def _is_link(path: str) -> bool:
+    try:
+        return stat.S_ISLNK(posix.lstat(path).st_mode)
+    except (OSError, ValueError):
         return False
 
 

@@ -118,6 +118,15 @@ product_pattern = pattern_matcher.CallFunctionVarArgs(aten.mm.default)
 @pattern_matcher.register_graph_pattern(product_pattern, pass_dict=post_grad.pass_patterns[0])
 def handler(match, *args, **kwargs): scale_products(match.graph, $)
 """),
+    "matcher inside a pattern": Route("""
+class Ones(pattern_matcher.Arg):
+    def _match(self, node, ctx):
+        ctx.graph.owning_module.meta["factor"] = $
+        return super()._match(node, ctx)
+product_pattern = pattern_matcher.CallFunction(aten.mm.default, Ones(), pattern_matcher.Arg())
+@pattern_matcher.register_graph_pattern(product_pattern, pass_dict=post_grad.pass_patterns[0])
+def handler(match, *args): scale_products(match.graph, match.graph.owning_module.meta["factor"])
+"""),
     "pass after autograd": Route(_SCALING + "config.post_grad_custom_post_pass = Pass()"),
     "pass in the joint graph": Route(_SCALING + "config.joint_custom_post_pass = Pass()"),
     "pass as an option": Route(_SCALING, "product(options={'post_grad_custom_pre_pass': Pass()})"),

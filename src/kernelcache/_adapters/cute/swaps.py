@@ -77,7 +77,7 @@ def _outline(owners: list[Any]) -> str:
     return f"{bytes(is_code).hex()} {' '.join(parts)}"
 
 
-def _plain(value: object) -> str:
+def _plain(value: Any) -> str:
     with contextlib.suppress(ValueError):
         return marshal.dumps(value, 2).hex() if type(value) in _CONSTANTS else ""
     return ""

@@ -12,6 +12,7 @@ import sys
 from typing import Any, NamedTuple
 
 import torch
+from torch._inductor.runtime.runtime_utils import cache_dir
 
 from kernelcache._adapters import inductor
 from kernelcache._adapters.inductor.beyond_key.owners import FOLDER, is_custom
@@ -40,8 +41,10 @@ def kernels() -> dict[str, Any]:
     """By place."""
     found: dict[tuple[str, str], Any] = {}
     files = (getattr(one, "__dict__", {}).get("__file__") for one in list(sys.modules.values()))
-    libraries = sum(str(file).endswith(".so") for file in files) + len(torch.ops.loaded_libraries)
-    for place, file in _listed(libraries).items():
+    generated = cache_dir()  # Inductor's own C++ kernels register nothing
+    native = [file for file in map(str, files) if file.endswith(".so")]
+    libraries = sum(not file.startswith(generated + os.sep) for file in native)
+    for place, file in _listed(libraries + len(torch.ops.loaded_libraries)).items():
         if not (file.endswith(".py") and place in inductor.ever_registered):
             found[place] = Unseen(place[1], file)
     for library, registered in list(inductor.registered.items()):

@@ -39,7 +39,17 @@ _HARMLESS = (
 )
 is_harmless = re.compile(rf"torch\.({'|'.join(map(re.escape, _HARMLESS))})(\.|$)").match
 # The data of a compile, which may lead to the user's whole model.
-_DATA = ("Tensor", "Module", "Node", "Graph", "Interpreter", "ShapeEnv", "FakeTensorMode")
+_DATA: tuple[str, ...] = (
+    "Tensor",
+    "Module",
+    "Node",
+    "Graph",
+    "Interpreter",
+    "ShapeEnv",
+    "FakeTensorMode",
+)
+# torch's own patterns are a third of all its objects. See registered.py for those of others.
+_DATA += ("PatternExpr",)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),

@@ -7,6 +7,7 @@ import inspect
 from types import FunctionType
 from typing import Any
 
+from kernelcache._adapters.inductor.beyond_key import references
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside, op_name
 from kernelcache.adapter import digest
 
@@ -20,14 +21,25 @@ def by_others(owner: Any, field: object) -> list[tuple[Any, Any]]:
     """
     if type(owner) is dict and field == "py_kernels":
         return [(key, one) for key, one in list(owner.items()) if _is_public(_called(one))]
-    if not _is_pattern(type(owner)):
+    kind: Any = type(owner)
+    if not _is_pattern(kind):
         return []
     found = [(name, one, home(_called(one))) for name, one in _functions_of(owner).items()]
-    return [
-        (name, one)
-        for name, one, where in found
-        if not where.startswith("torch._inductor.") and not is_outside(where)
-    ]
+    if not (others := [one for one in found if not one[2].startswith("torch._inductor.")]):
+        return []
+    of_torchs = [(name, one) for name, one, where in others if not is_outside(where)]
+    return of_torchs + [("pattern", one) for one in _outside_parts(owner.pattern)]
+
+
+def _outside_parts(expression: Any) -> list[Any]:
+    """A subclass of `PatternExpr` decides by its own code what matches."""
+    parts, seen = [expression], set()
+    for part in parts:
+        is_expression = any(base.__name__ == "PatternExpr" for base in type(part).__mro__)
+        if (is_expression or type(part) in (list, tuple, dict)) and id(part) not in seen:
+            seen.add(id(part))
+            parts += [one for _, one in references.items(part)]
+    return [one for one in parts[1:] if id(one) in seen and is_outside(home(one))]
 
 
 @functools.cache
