@@ -19,6 +19,11 @@ def test_what_users_do_with_a_stored_trace(project):
 
 
 @pytest.mark.slow
+def test_flex_attention_skips_its_trace_until_its_functions_change(project):
+    project.run(SEARCH / "stories.py", "flex_attention_follows_its_functions")
+
+
+@pytest.mark.slow
 def test_no_generated_edit_gives_a_wrong_result(project):
     counts = search(project, "--edits", 200, "--seed", 1)
     assert counts["edits that changed the result"] > 150
@@ -45,6 +50,35 @@ def test_another_release_of_torch_traces_with_no_warning(project):
         assert project.run_cached(env=ON).warnings == []
     outcomes = {event["dsl"]: event["outcome"] for event in project.events()}
     assert (outcomes["dynamo"], outcomes["aot_autograd"]) == ("traced", "disk_hit")
+
+
+CUDA_GRAPHS = """
+    import torch, graph_probe
+    from torch._inductor import cudagraph_trees
+
+    graph_probe.count_dynamo()
+    torch.manual_seed(0)
+    layer, found = torch.nn.Linear(8, 8).cuda(), []
+    step = torch.compile(layer, mode="reduce-overhead")
+    for _ in range(4):  # a warm-up, the recording, and replays
+        x, gradients = torch.randn(4, 8).cuda(), []
+        for function in (step, layer):
+            layer.zero_grad()
+            function(x).square().sum().backward()
+            gradients.append(layer.weight.grad.clone())
+        found.append(torch.allclose(*gradients, atol=1e-4))
+    manager = cudagraph_trees.get_manager(0, create_if_none_exists=False)
+    graph_probe.report([all(found), bool(manager and any(manager.roots.values()))])
+"""
+
+
+@pytest.mark.gpu
+def test_training_still_replays_cuda_graphs_with_no_trace(project):
+    project.write("main.py", CUDA_GRAPHS)
+    env = ON | {"TORCHINDUCTOR_COMPILE_THREADS": 1}
+    cold, warm = (project.run_cached(env=env) for _ in range(2))
+    assert cold.result[0] == [True, True] and cold.result[1]["frames"]
+    assert (warm.result, warm.warnings) == ([[True, True], {}], [])
 
 
 @pytest.mark.gpu

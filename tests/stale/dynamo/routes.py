@@ -73,6 +73,12 @@ K$ = T$(1, ?)
 == fields of a named tuple: K$.b
 T$ = collections.namedtuple("T$", ("a b c", "b a c", "a c b")[?])
 K$ = T$(1, 2, 3)
+== default of a named tuple: T$(1).b
+class T$(typing.NamedTuple):
+    a: int
+    b: int = ?
+== fields of a new named tuple: T$(1, 2, 3).b
+T$ = collections.namedtuple("T$", ("a b c", "b a c", "a c b")[?])
 == namespace: K$.a
 K$ = types.SimpleNamespace(a=?)
 == body of a helper: f$()
@@ -530,10 +536,16 @@ import p$
 def f$():
     import p$.plugin
     return int(os.environ.get("V$", "7"))
-== default of a named tuple: T$(1).b
-class T$(typing.NamedTuple):
-    a: int
-    b: int = ?
+== code that runs in the trace: f$() if torch.compiler.is_compiling() else K$
+from torch._dynamo.comptime import comptime
+K$, N$ = ?, [0]
+def set$(context): N$[0] = K$
+def f$():
+    comptime(set$)
+    return N$[0]
+== constructor of a named tuple: T$(1).a
+T$ = collections.namedtuple("T$", "a")
+if ?: T$.__new__.__globals__["_tuple_new"] = lambda kind, items: tuple.__new__(kind, (1 + ?,))
 == constant result: f$()
 K$ = ?
 @torch.compiler.assume_constant_result
@@ -653,4 +665,9 @@ def _parsed(text):
 
 # By name: the definitions and the expression.
 ON_NUMBERS, ON_TENSORS, MAY_TRACE = map(_parsed, (_ON_NUMBERS, _ON_TENSORS, _MAY_TRACE))
+# These change the whole process, so they would make each later program in it trace again.
+PROCESS_WIDE = [
+    *("forward patched on torch's class", "global hook", "pytree node", "switch of torch"),
+    *("getter of torch", "dtype for autocast", "default dtype"),
+]
 ROUTES = ON_NUMBERS | ON_TENSORS | MAY_TRACE

@@ -1,4 +1,4 @@
-"""What users do with a stored trace. Run it with the names of some stories, or with none for all.
+"""What users do with a stored trace. Run it with the names of some stories, or with none.
 
 Each `run` is a new process. tests/adapters/test_dynamo.py runs this.
 """
@@ -29,11 +29,16 @@ STEP = """
     step(x).sum().backward()
     RESULT = block.linear.weight.grad.tolist()
 """
-STORIES = {}
+# The slow ones run only if they are named.
+STORIES, SLOW = {}, {}
 
 
 def story(function):
     STORIES[function.__name__] = function
+
+
+def slow_story(function):
+    SLOW[function.__name__] = function
 
 
 def run(base, *parts, **settings):
@@ -115,6 +120,19 @@ def graph_breaks_and_side_effects_are_kept(run):
         RESULT = [result.sum().item(), log, where() == sys._getframe().f_code.co_filename]
     """
     assert skips(run, program) == [36, ["before", "after"], True]
+
+
+@story
+def a_named_tuple_that_is_returned_has_the_live_class(run):
+    program = """
+        Pair = Old = __import__("collections").namedtuple("Pair", "a b")
+        if IS_REPLACED:
+            Pair = __import__("collections").namedtuple("Pair", "a b")
+        pair = torch.compile(lambda x: Old(x * 2, 3))(x)
+        RESULT = [type(pair) is Old, pair.b]
+    """
+    assert skips(run, "IS_REPLACED = False", program) == [True, 3]
+    assert run("IS_REPLACED = True", program).result == [True, 3]
 
 
 @story
@@ -216,6 +234,48 @@ def no_secret_is_stored(run):
     assert "MY_TOKEN" in twice(run, program).reasons[0]
 
 
+FLEX = """
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    torch._inductor.config.fallback_by_default = False  # this op has only generated code
+    torch._inductor.config.cpp.vec_isa_ok = True
+    SCALE, slopes = 2, torch.tensor([1.0, 3.0])
+
+    def score_mod(score, batch, head, row, column):
+        return score * SCALE + slopes[head] * (column % 2)
+
+    def within(width):
+        return lambda batch, head, row, column: (column <= row) & (row - column < width)
+
+    (q, k, v), mask_mod = torch.randn(3, 1, 2, 128, 16).unbind(), within(5)
+    q, k, v = q.clone(), k.clone(), v.clone()
+    mask = create_block_mask(mask_mod, None, None, 128, 128, device="cpu")
+    found = torch.compile(flex_attention)(q, k, v, score_mod=score_mod, block_mask=mask)
+
+    at = 0, torch.arange(2)[:, None, None], torch.arange(128)[:, None], torch.arange(128)
+    scores = score_mod(q @ k.mT / 4, *at).masked_fill(~mask_mod(*at), -torch.inf)
+    RESULT = torch.allclose(found, scores.softmax(-1) @ v, atol=1e-4)
+"""
+
+
+@slow_story
+def flex_attention_follows_its_functions(run):
+    assert skips(run, FLEX) is True
+    new_values = run(FLEX.replace("[1.0, 3.0]", "[4.0, 0.0]"))
+    assert (new_values.result, new_values.traced) == (True, 0), new_values
+    for old, new in [
+        ("+ slopes", "- slopes"),
+        ("= 2, ", "= 3, "),
+        ("column <= row", "column >= row"),
+        ("within(5)", "within(9)"),
+    ]:
+        # Each edit needs a new kernel, whose build would take ten seconds.
+        body = textwrap.indent(FLEX.replace(old, new), "    ")
+        program = f"try:{body}\nexcept Exception as error: RESULT = type(error).__name__"
+        edited = run(program, on_compile="error")
+        assert edited.result == "CompileForbidden" and edited.events[0][1] == "traced", edited
+
+
 def main(names):
     failed = False
     with tempfile.TemporaryDirectory() as base:
@@ -223,7 +283,7 @@ def main(names):
         for name in names or STORIES:
             (folder := Path(base, name)).mkdir()
             try:
-                STORIES[name](functools.partial(run, folder))
+                (STORIES | SLOW)[name](functools.partial(run, folder))
             except AssertionError:
                 failed = True
                 traceback.print_exc()

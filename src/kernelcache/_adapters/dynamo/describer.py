@@ -69,6 +69,7 @@ _INCIDENTAL = {
 }
 # These count only if the traced code names them.
 _IF_NAMED = ("__doc__", "__annotations__")
+TUPLE_SCOPE = "namedtuple_"
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
 # A table with more items is taken for data, which Dynamo can only read through guards.
@@ -106,6 +107,16 @@ def is_at_its_path(thing: Any) -> bool:
 
 def is_module_scope(scope: dict[str, Any]) -> bool:
     return getattr(sys.modules.get(str(scope.get("__name__"))), "__dict__", None) is scope
+
+
+def tuple_scope(name: str) -> dict[str, Any]:
+    """The globals that `collections.namedtuple` gives to the `__new__` of each class."""
+    return {"_tuple_new": tuple.__new__, "__builtins__": {}, "__name__": name}
+
+
+def is_tuple_scope(scope: dict[str, Any]) -> bool:
+    name = str(scope.get("__name__"))
+    return name.startswith(TUPLE_SCOPE) and scope == tuple_scope(name)
 
 
 class Describer:
@@ -257,7 +268,8 @@ class Describer:
         own += [self.outline(getattr(function, name)) for name in self._named]
         own += [self._treatment(function)] if is_outside(home(function)) else []
         self.parts[function.__qualname__].add(short(own))
-        place = (scope.get("__name__"), is_module_scope(scope), scope is self._scope)
+        is_known = is_module_scope(scope), is_tuple_scope(scope)
+        place = (scope.get("__name__"), is_known, scope is self._scope)
         return own, cells, place, self._fields(function, self.outline)
 
     def _class(self, kind: type) -> object:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -96,7 +97,7 @@ def _key(original: Any, *args: Any, **more: Any) -> Any:
         return original(*args, **more)
     except Exception as error:
         if _thread.tickets:
-            _thread.tickets[-1].bypass = str(error).partition("\n")[0]
+            _thread.tickets[-1].bypass = re.sub(r" at 0x\w+|[.\n]\s.*", "", str(error), flags=re.S)
         raise
 
 
@@ -127,6 +128,8 @@ def why_not_stored(graph: Any, inputs: Inputs) -> str:
     if traced.shared_storage(given):
         return "some of its graph's inputs share memory"
     for module in graph.modules():
+        if getattr(module, "meta", {}).get("_checkpoint_context_fn"):
+            return "a checkpoint in its graph has a context_fn"
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
             is_subgraph = isinstance(getattr(module, str(node.target), None), torch.fx.GraphModule)
             if node.op == "call_module" or (node.op == "get_attr" and not is_subgraph):

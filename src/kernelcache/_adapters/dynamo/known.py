@@ -20,7 +20,7 @@ VARIABLES = {
     GetSetDescriptor MemberDescriptor ClassMethodDescriptor StaticMethod ClassMethod Property
     GetAttr TorchInGraphFunction TorchCtxManagerClass AutocastMode NullContext DispatchKeySet
     AutogradFunction CheckpointHigherOrder CondHigherOrder WhileLoopHigherOrder WrapHigherOrder
-    FlexAttentionHigherOrder TorchFunctionMode Cell
+    FlexAttentionHigherOrder TorchFunctionMode Cell Comptime
     """.split()  # noqa: SIM905
 } | {"CollectionsNamedTupleFunction", "LazyVariableTracker"}
 # Of those, the ones for which the trace holds the value itself.
@@ -42,7 +42,7 @@ _ANSWERED = """
     _single _pair _triple _quadruple _ntuple parse broadcast_shapes _shape_as_tensor
     guard_or_true guard_or_false statically_known_true statically_known_false guard_size_oblivious
     sym_int sym_float sym_max sym_min sym_not sym_and sym_or sym_size sym_stride elementwise_dtypes
-    _log_api_usage_once
+    _log_api_usage_once has_free_unbacked_symbols has_static_value guard_scalar
 """
 ANSWERED = set(_ANSWERED.split())
 PURE_MODULES = {"math", "cmath", "_operator", "operator", "re"}

@@ -16,6 +16,7 @@ from torch._dynamo.types import GuardedCode, wrap_guarded_code
 
 from kernelcache._adapters.dynamo import facts, graphs, pickles, stored
 from kernelcache._adapters.dynamo.call import FrameCall
+from kernelcache._adapters.dynamo.describer import TUPLE_SCOPE, tuple_scope
 from kernelcache._adapters.dynamo.facts import Fact, LiveFrame
 from kernelcache.adapter import Artifact, Miss, Reason
 
@@ -33,8 +34,12 @@ class Loader:
         self._conditions: stored.Conditions = self._read(stored.CONDITIONS)
         self._added = {n: pickles.imported(m) for n, m in self._conditions.modules.items()}
         for name, module in self._conditions.scopes.items():
-            builtins = output_graph.get_builtins_dict(call.scope)
-            self._added[name] = vars(pickles.imported(module)) if module else builtins
+            if module is None:
+                self._added[name] = output_graph.get_builtins_dict(call.scope)
+            elif module.startswith(TUPLE_SCOPE):
+                self._added[name] = tuple_scope(module)
+            else:
+                self._added[name] = vars(pickles.imported(module))
         self._live = LiveFrame(call.variables, call.scope, self._added, self._conditions.words)
 
     def _read(self, payload: str) -> Any:

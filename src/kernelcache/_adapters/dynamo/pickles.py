@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import dataclasses
 import enum
+import inspect
 import io
 import marshal
 import pickle
@@ -49,6 +50,8 @@ class _Pickler(pickle.Pickler):
         if kind is types.CodeType:
             shell = marshal.dumps(thing.replace(co_consts=(), co_names=()))
             return _code, (shell, thing.co_consts, thing.co_names)
+        if kind is types.MethodType and _is_class_method(thing):  # a named tuple's `_make`
+            return getattr, (thing.__self__, thing.__name__)
         if kind is types.FunctionType or issubclass(kind, type | enum.Enum):
             named = kind if issubclass(kind, enum.Enum) else thing
             if not is_outside(home(named)):
@@ -64,6 +67,14 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         name = thing.__qualname__ if hasattr(kind, "__qualname__") and callable(thing) else ""
         raise refused(f"its trace holds {name or 'an object of the class ' + kind.__qualname__}")
+
+
+def _is_class_method(method: Any) -> bool:
+    owner = method.__self__
+    found = inspect.getattr_static(owner, method.__name__, None)
+    return (
+        isinstance(owner, type) and type(found) is classmethod and found.__func__ is method.__func__
+    )
 
 
 class _Unpickler(pickle.Unpickler):

@@ -21,6 +21,7 @@ from kernelcache._adapters.dynamo.describer import (
     Describer,
     is_at_its_path,
     is_module_scope,
+    is_tuple_scope,
     refused,
     short,
 )
@@ -95,7 +96,7 @@ class _Maker:
             return
         if value is get_builtins_dict(self._call.scope):
             self._scopes[name] = None
-        elif kind is dict and is_module_scope(value):
+        elif kind is dict and (is_module_scope(value) or is_tuple_scope(value)):
             self._scopes[name] = value["__name__"]
         elif issubclass(kind, types.ModuleType) and is_module_scope(vars(value)):
             self._modules[name] = value.__name__
@@ -223,8 +224,8 @@ class _Maker:
         result = stored.TraceResult(self._code, self._resumes, self._graphs, sizes, counts)
         named: dict[int, Any] = {}
         payloads = {stored.RESULT: pickles.dump(result, tokens | codes, named)}
-        for value in named.values():
-            self._add_by_name(value)
+        for value in named.values():  # a later process may have another object under that name
+            self._add(Fact("whole", (value.__module__, value.__qualname__)))
         self._add(Fact("virtual_bases", None))
         return payloads | {stored.CONDITIONS: pickles.dump(self._conditions(), tokens, {})}
 
