@@ -10,6 +10,7 @@ The last line of the output is a summary in JSON.
 import argparse
 import collections
 import functools
+import itertools
 import json
 import random
 import shutil
@@ -19,7 +20,10 @@ from pathlib import Path
 
 import forks
 from programs import FRAMES, Program
-from routes import MAY_TRACE, ON_NUMBERS, ON_TENSORS, ROUTES
+from routes import MAY_TRACE, ON_NUMBERS, ON_TENSORS, PROCESS_WIDE, ROUTES
+
+# The programs that share a process. Only the last has a graph, or changes the whole process.
+_TOGETHER = 4
 
 
 class Search:
@@ -31,13 +35,20 @@ class Search:
         self.problems.append(kind)
         print(f"{kind}: {program}\n    {detail}", flush=True)
 
-    def run(self, program):
+    def run(self, programs):
         """Each run is in a new folder, as on a new host."""
-        folder = Path(tempfile.mkdtemp(dir=self.base))
-        for name, text in program.files().items():
-            (folder / name).write_text(text)
-        work = functools.partial(forks.run_main, folder)
-        run = forks.in_a_fork(work, self.base / "cache")
+        folders = [Path(tempfile.mkdtemp(dir=self.base)) for _ in programs]
+        for folder, program in zip(folders, programs, strict=True):
+            for name, text in program.files().items():
+                (folder / name).write_text(text)
+        works = [functools.partial(forks.run_main, folder) for folder in folders]
+        runs = forks.all_in_a_fork(works, self.base / "cache")
+        for program, work, run, folder in zip(programs, works, runs, folders, strict=True):
+            self.judge(program, work, run)
+            shutil.rmtree(folder)
+        return runs
+
+    def judge(self, program, work, run):
         if self.is_verbose:
             print(program.routes, program.values, run.events, flush=True)
         run.is_right = not run.error and run.result[0] == run.result[1]
@@ -50,52 +61,65 @@ class Search:
                 print(f"torch itself: {program}\n    {detail}", flush=True)
             else:
                 self.problem("failed" if run.error else "wrong", program, detail)
-        shutil.rmtree(folder)
         if run.warnings:
             self.problem("warned", program, run.warnings)
-        return run
 
-    def try_edits(self, program, edits):
-        """An edit counts only if the program is one whose trace is skipped."""
-        self.run(program)
-        again = self.run(program)
-        is_skipped = again.is_right and not again.traced
-        if again.is_right and not is_skipped and not MAY_TRACE.keys() & program.routes:
-            self.problem("traced again", program, again.events)
-        self.counts["programs"] += 1
-        self.counts["programs that skip their trace"] += is_skipped
-        earlier = again.result
-        for index, value in edits:
-            program.values[index] = value
-            run = self.run(program)
-            self.counts["edits"] += is_skipped
-            self.counts["edits of programs that always trace"] += not is_skipped
-            self.counts["edits that changed the result"] += is_skipped and run.result != earlier
-            self.counts["edits back to a stored trace"] += is_skipped and not run.traced
-            earlier = run.result
+    def try_edits(self, programs, edits):
+        """`edits` has some for each program. They count only if its trace is skipped."""
+        self.run(programs)
+        for program, again in zip(programs, self.run(programs), strict=True):
+            program.is_skipped, program.result = again.is_right and not again.traced, again.result
+            if again.is_right and again.traced and not MAY_TRACE.keys() & program.routes:
+                self.problem("traced again", program, again.events)
+            self.counts["programs"] += 1
+            self.counts["programs that skip their trace"] += program.is_skipped
+        for turn in itertools.zip_longest(*edits):
+            edited = list(itertools.compress(programs, turn))
+            for program, (index, value) in zip(edited, filter(None, turn), strict=True):
+                program.values[index] = value
+            for program, run in zip(edited, self.run(edited), strict=True):
+                self.count_edit(program, run)
+
+    def count_edit(self, program, run):
+        if program.is_skipped:
+            self.counts["edits"] += 1
+            self.counts["edits of programs with a graph"] += program.frame != "no graph"
+            self.counts["edits that changed the result"] += run.result != program.result
+            self.counts["edits back to a stored trace"] += not run.traced
+        else:
+            self.counts["edits of programs that always trace"] += 1
+        program.result = run.result
 
     def each(self, names):
         for name in names or ROUTES:
             frame = "no graph" if name in ON_NUMBERS else "function"
-            self.try_edits(Program(name, frame, [name], [0], [False]), [(0, 1)])
+            self.try_edits([Program(name, frame, [name], [0], [False])], [[(0, 1)]])
 
     def generated(self, count, seed):
         chance = random.Random(seed)
-        numbers, tensors, others = (
-            _in_turns(chance, one) for one in (ON_NUMBERS, ON_TENSORS, MAY_TRACE)
+        local = [name for name in ON_NUMBERS if name not in PROCESS_WIDE]
+        numbers, wide, tensors, others, frames = (
+            _in_turns(chance, one)
+            for one in (local, PROCESS_WIDE, ON_TENSORS, MAY_TRACE, list(FRAMES)[1:])
         )
-        while self.counts["edits"] < count:
-            frame, routes = chance.choice(list(FRAMES)[1:]), []
-            if (draw := chance.random()) < 0.15:  # alone, since it could hide the others
-                routes = [next(others)]
-            elif draw < 0.27:
-                routes = [next(tensors), next(numbers), next(numbers)]
-            else:
-                frame, routes = "no graph", [next(numbers) for _ in range(5)]
+
+        def program(slot, frame, routes):
             values = [chance.randrange(3) for _ in routes]
             apart = [chance.random() < 0.5 for _ in routes]
-            program = Program(f"seed {seed}", frame, routes, values, apart)
-            self.try_edits(program, _edits(chance, values))
+            return Program(f"seed {seed}", frame, routes, values, apart, slot)
+
+        while self.counts["edits"] < count:
+            programs = [
+                program(slot, "no graph", [next(numbers) for _ in range(5)])
+                for slot in range(1, _TOGETHER)
+            ]
+            if (draw := chance.random()) < 0.45:  # alone, since it could hide the others
+                programs.append(program(0, next(frames), [next(others)]))
+            elif draw < 0.8:
+                programs.append(program(0, next(frames), [next(tensors), next(numbers)]))
+            else:
+                programs.append(program(0, "no graph", [next(wide), next(wide), next(numbers)]))
+            self.try_edits(programs, [_edits(chance, one.values) for one in programs])
             print(f"{self.counts['edits']} edits", end="\r", file=sys.stderr)
 
 

@@ -45,19 +45,26 @@ def warm_up(folder):
 
 def in_a_fork(work, cache, **settings):
     """Returns the result of `work` or its error, the frames that Dynamo traced, and our events."""
+    return all_in_a_fork([work], cache, **settings)[0]
+
+
+def all_in_a_fork(works, cache, **settings):
+    """One after the other. A fork's first trace costs three times as much as each later one."""
     with tempfile.TemporaryFile("w+") as answer, tempfile.TemporaryFile("w+") as said:
         if not (child := os.fork()):
             try:
                 os.dup2(said.fileno(), 2)
-                json.dump(observed(work, cache, settings), answer)
+                json.dump([observed(work, cache, settings) for work in works], answer)
                 answer.flush()
             finally:
                 os._exit(0)
         os.waitpid(child, 0)
         answer.seek(0), said.seek(0)
-        found = json.loads(answer.read() or '{"error": "it crashed", "traced": 0, "events": []}')
-        found["warnings"] = [line for line in said if line.startswith("kernelcache:")]
-        return types.SimpleNamespace(**{"result": None, "error": "", **found})
+        crashed = {"error": "it crashed", "traced": 0, "events": []}
+        found = json.loads(answer.read() or "null") or [crashed] * len(works)
+        lines = [line for line in said if line.startswith("kernelcache:")]
+        usual = {"result": None, "error": "", "warnings": lines}
+        return [types.SimpleNamespace(**usual | one) for one in found]
 
 
 def observed(work, cache, settings):

@@ -71,22 +71,27 @@ RESULT = results(torch.compile(step, **OPTIONS)), results(step)
 
 @dataclasses.dataclass
 class Program:
-    """`apart` says for each route whether it lies in a module of its own."""
+    """`apart` says for each route whether it lies in a module of its own.
+
+    Programs that share a process differ in `slot`, which keeps their names apart.
+    """
 
     name: str
     frame: str
     routes: list[str]
     values: list[int]
     apart: list[bool]
+    slot: int = 0
 
     def files(self):
         files, main, terms = {}, HEAD + "ROWS, TRAINING, OPTIONS = (2,), False, {}\n", []
-        for index, route in enumerate(self.routes):
+        for number, route in enumerate(self.routes):
+            index = self.slot * 10 + number
             definitions, expression = (
-                text.replace("$", f"_{index}").replace("?", str(self.values[index]))
+                text.replace("$", f"_{index}").replace("?", str(self.values[number]))
                 for text in ROUTES[route]
             )
-            if self.apart[index]:
+            if self.apart[number]:
                 term = f"\ndef term(x): return {expression}\n"
                 files[f"part{index}.py"] = HEAD + definitions + term
                 main += f"import part{index}\n"
