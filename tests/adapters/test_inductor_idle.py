@@ -1,5 +1,6 @@
 """A warm start does no work for a compiler that it never runs, and the job behaves the same."""
 
+import pytest
 from harness import needs
 
 pytestmark = needs("torch")
@@ -67,6 +68,7 @@ WORKERS = """
 """
 
 
+@pytest.mark.slow
 def test_workers_start_and_torch_is_hashed_only_where_something_compiles(project):
     project.write("main.py", WORKERS)
     env = {"TORCHINDUCTOR_COMPILE_THREADS": 2, "TORCHINDUCTOR_CACHE_DIR": project.base / "torch"}

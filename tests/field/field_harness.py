@@ -51,8 +51,11 @@ NATIVE = (*ON_NINJA, *ON_NVRTC, "nvcc", "cutile")
 # Native builds and graphs take long. Without --slow, these run only the tests marked `for_all`.
 _FEW = tuple(name for name in (*NATIVE, *GRAPHS, *ON_NUMBA) if name != "nvrtc")
 _ONLY_SLOW = ("flashinfer", "warp")
-# A broken cache meets the same code of ours below these as below CuTe DSL and Triton.
-_BUILT_ON_OTHERS = ("helion", "cute_jax", "flash_attention")
+# In these files, these meet the same code of ours as CuTe DSL and Triton do.
+_ALSO_SLOW = {
+    "test_job_goes_on": ("helion", "cute_jax", "flash_attention", "tilelang", "quack"),
+    "test_needless_compile": ("helion", "cute_jax", "flash_attention"),
+}
 ON_CUTE = ("jit_cache", "cute", "quack", "flash_attention")
 _CAN_MOUNT = subprocess.run("unshare -m true", shell=True, capture_output=True).returncode == 0
 as_root = pytest.mark.skipif(os.geteuid() or not _CAN_MOUNT, reason="needs root and mounts")
@@ -111,8 +114,8 @@ def for_all(test):
 
 def pytest_generate_tests(metafunc):
     slow = _ONLY_SLOW if hasattr(metafunc.function, "is_for_all") else (*_ONLY_SLOW, *_FEW)
-    if metafunc.module.__name__ == "test_job_goes_on" and slow != _ONLY_SLOW:
-        slow += _BUILT_ON_OTHERS
+    if slow != _ONLY_SLOW:
+        slow += _ALSO_SLOW.get(metafunc.module.__name__, ())
     columns = [
         # One worker takes all of an adapter's tests, and so starts the only server for it.
         pytest.param(

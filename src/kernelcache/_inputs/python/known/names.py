@@ -65,6 +65,7 @@ PURE = {
     "fcntl": "flock lockf",
     "gc": "collect",
     "importlib": "invalidate_caches",
+    "importlib._common": "files as_file",  # where Python 3.10 has those of importlib.resources
     "importlib.util": "find_spec",
     "pkgutil": "get_data",
     "platform": "machine system python_version python_version_tuple python_implementation",
