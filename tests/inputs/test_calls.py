@@ -105,6 +105,12 @@ STANDARD = {
         "textwrap.fill('a')", "textwrap.TextWrapper.fill = textwrap.TextWrapper.wrap"),
     "a patch that it cannot reach": case(
         "json.dumps(1)", before="shlex.quote = (lambda n: lambda s: n)(os.getpid())"),
+    "a class that is registered with the library's": case(
+        "issubclass(other.C, numbers.Real)", "import other; numbers.Integral.register(other.C)",
+        "import other"),
+    "the newest file": case(
+        "max('ab', key=os.path.getmtime)", "os.utime('a', (3, 3))",
+        before="for n, p in enumerate('ab'): open(p, 'w').close(); os.utime(p, (n, n))"),
     "affinity": case("len(os.sched_getaffinity(0))"),
     "working folder": case("os.getcwd()[-3:]", SUB),
     "Path.cwd": case("pathlib.Path().cwd().name", SUB),
@@ -199,7 +205,7 @@ STANDARD = {
 
 
 def test_the_standard_library(project):
-    project.write("other.py", "from sys import getrecursionlimit as ask")
+    project.write("other.py", "from sys import getrecursionlimit as ask\nclass C: pass")
     project.write("asks.py", "import sys\ndef get(): return sys.getrecursionlimit()")
     project.write("draws.py", "import random\nN = random.random()")
     check(project, STANDARD)
@@ -267,6 +273,9 @@ NUMPY = {
     "printing": case("str(A)", "numpy.set_printoptions(precision=2)", "A = numpy.ones(1) / 3"),
     "a patch that only NumPy calls": case(
         "numpy.sum([1])", "numpy._core.fromnumeric._wrapreduction = lambda *a, **k: 7"),
+    "an error that raises": case(
+        "f()", "numpy.seterr(over='raise')", "def f():\n  try: return numpy.float16(6e4) * 2\n"
+        "  except FloatingPointError: return 0"),
     "errors": case("numpy.geterr()", "numpy.seterr(all='ignore')"),
     "a file": case("numpy.fromfile('n.bin', 'int8')", SAVE(3), before=SAVE(2)),
     "global generator": case(

@@ -131,6 +131,12 @@ CASES = {
         "env.get_template('k.j2').render()",
         "import jinja2\nenv = jinja2.Environment(loader=jinja2.FileSystemLoader(HERE))",
     ),
+    "template that was included before the call": reads(
+        {"i.j2": "2", "k.j2": "{% include 'i.j2' %}"},
+        "env.get_template('k.j2').render()",
+        "import jinja2\nenv = jinja2.Environment(loader=jinja2.FileSystemLoader(HERE))\n"
+        "env.get_template('k.j2').render()",
+    ),
     "template from text": reads(
         N, "jinja2.Template(open('n.txt').read()).render()", "import jinja2"
     ),
@@ -232,6 +238,11 @@ APPEARS = {
     "glob": ("1 + len(glob.glob('d/*'))", "d/new"),
     "glob of a name": ("2 + len([*HERE.glob('*/x.json')])", "d/x.json"),
     "below a descriptor": ("2 + os.access('new', os.F_OK, dir_fd=os.open('d', 0))", "d/new"),
+    "__has_include of a macro": (
+        "out('gcc -E -P -Id -'.split(), input=b'#define H <new.h>\\n#if __has_include(H)\\n3\\n"
+        "#else\\n2\\n#endif')",
+        "d/new.h",
+    ),
     "which": ("2 + bool(shutil.which('new-compiler'))", "bin/new-compiler"),
     "module": ("2 + bool(importlib.util.find_spec('fastpath'))", "fastpath.py"),
     "failed open": ("2 + (subprocess.call(['cat', 'new.txt'], stderr=-3) == 0)", "new.txt"),

@@ -119,6 +119,13 @@ def _allows(mode: int, word: str, path: str) -> str:
     return word if posix.access(path, mode) else ""
 
 
+def _status(field: str, path: str) -> str:
+    try:
+        return digest(str(getattr(posix.stat(path), field)))[:32]
+    except (OSError, ValueError):
+        return ""
+
+
 def _variable(name: str) -> str:
     value = environment.snapshot().get(name)
     if name in target.VARIABLES:
@@ -202,6 +209,11 @@ LINK = Kind("link", _link, is_path=True)
 ACCESS = {
     mode: Kind(word, functools.partial(_allows, mode, word), is_path=True)
     for mode, word in ((os.R_OK, "readable"), (os.W_OK, "writable"), (os.X_OK, "executable"))
+}
+# One field of a file's status, for code that names it.
+STATUS = {
+    field: Kind(field, functools.partial(_status, field), is_path=True)
+    for field in ("st_mtime", "st_ctime", "st_atime", "st_mode", "st_ino", "st_uid", "st_nlink")
 }
 # A path as text, for a result that holds it. It changes when the file moves.
 SPELLING = Kind("spelling", lambda path: digest(os.path.abspath(path))[:32], is_path=True)

@@ -223,6 +223,8 @@ def action(frame: FrameType | None, *, is_program: bool = False) -> Action:
             return Action([own], None, through)  # the adapter has had a library start it
         if is_import or (module.startswith("kernelcache.") and name not in _STAND_INS):
             return Action([], None, {})
+        if "__jinja_template__" in frame.f_globals:  # it may have been compiled before the call
+            module = "jinja2"
         if (owner := packages.opaque(module)) is None or owner in packages.COMPILERS:
             break
         top = module.partition(".")[0]

@@ -153,6 +153,7 @@ def _listed(frame: FrameType, path: Any) -> None:
             if not act.through and observation.scan and "stat" in observation.scan.names:
                 for inner in files.names_in(name):
                     found.add(FILE, os.path.join(name, inner))
+                    _add_status(observation, found, os.path.join(name, inner))
 
 
 def _looked(
@@ -175,11 +176,21 @@ def _looked(
                     through.isdisjoint(_ONLY_LOOK) and is_input(name) and files.signature(name)
                 )
                 found.add(FILE if is_read else EXISTS, name)
+                if through.isdisjoint((*_ONLY_LOOK, "jinja2", "shutil")) and is_input(name):
+                    _add_status(observation, found, name)
                 if kind == LINK and "glob" not in through:
                     found.add(LINK, name)
                 for bit, allowed in kinds.ACCESS.items():
                     if mode & bit:
                         found.add(allowed, name, f"the permission of {os.path.basename(name)}")
+
+
+def _add_status(observation: Observation, found: Manifest, path: str) -> None:
+    """Only the fields that the code names, since a file's times differ between checkouts."""
+    names = observation.scan.names if observation.scan else ()
+    for field, kind in kinds.STATUS.items():
+        if any(word in names for word in (field, f"{field}_ns", f"get{field[3:]}")):
+            found.add(kind, path, f"the {field[3:]} of {os.path.basename(path)}")
 
 
 def unknown_event(frame: FrameType, event: str) -> None:

@@ -32,6 +32,9 @@ _INCLUDES = [
     )
 ]
 _BY_MACRO = pattern(r"#[ \t]*include[ \t]+([A-Za-z_].*?)[ \t]*(?:[ \t]/[/*].*)?\r?$", re.MULTILINE)
+_ASKED_BY_MACRO = pattern(
+    r"__has_(?:include(?:_next)?|embed)\s*\(\s*([A-Za-z_]\w*(?:\([^()\n]*\))?)"
+)
 _LIKE_A_HEADER = pattern(rf"[\w./+-]+(?:{'|'.join(map(re.escape, HEADER_SUFFIXES))})\b")
 # With a line number beside it, a file's path is part of a message.
 _OWN_PATH = pattern(
@@ -64,6 +67,7 @@ def _parsed(text: str) -> Directives:
         for found in _BY_MACRO.finditer(text)
         if not text[text.rfind("\n", 0, found.start()) + 1 : found.start()].strip()
     ]
+    by_macro += _ASKED_BY_MACRO.findall(text)
     names = [(mark == '"', name) for one in _INCLUDES for mark, name in one.findall(text)]
     names += [(True, name) for name in _LIKE_A_HEADER.findall(text)] if by_macro else []
     uses_own_path = bool(_OWN_PATH.search(text))

@@ -254,6 +254,16 @@ def patches_in(places: str) -> tuple[tuple[tuple[str, object], ...], tuple[str, 
     return tuple(found), tuple(others)
 
 
+def _registered_with(cls: Any) -> Iterator[tuple[str, Any]]:
+    """The project's classes that an abstract class of a library counts as its subclasses."""
+    if isinstance(cls, abc.ABCMeta):
+        for other in registered(cls):
+            if other is not None and may_be_projects(str(other.__module__)):
+                yield f"register({other.__qualname__})", other
+        for inner in type.__subclasses__(cls):
+            yield from _registered_with(inner) if inner.__module__ == cls.__module__ else ()
+
+
 def _members(places: list[str]) -> Iterator[tuple[str, Any, list[tuple[str, Any]]]]:
     for place in places:
         owner, _, words = place.removesuffix(".*").partition("=")
@@ -265,7 +275,7 @@ def _members(places: list[str]) -> Iterator[tuple[str, Any, list[tuple[str, Any]
         if words:
             yield name, module, [(word, held.get(word)) for word in words.split(",")]
         elif qualname:
-            yield owner, module, list(held.items())
+            yield owner, module, [*held.items(), *_registered_with(thing)]
         elif module is not None:  # it was not imported when the scan was made
             for label, (inner, _) in imports.namespaces(name, bool).items():
                 yield label, module, list(vars(inner).items())
@@ -444,6 +454,8 @@ def modes(package: str) -> tuple[tuple[str, str], ...]:
         found = {
             f"NumPy's {name}": value for name, value in options if value != _PRINTING.get(name)
         }
+        errors = module.geterr().items()
+        found |= {f"NumPy's {name} error": how for name, how in errors if how in ("raise", "call")}
     else:
         found = _torch_modes(module)
     return tuple((name, str(value)) for name, value in found.items())
