@@ -55,7 +55,8 @@ def _in_class(cls: type) -> dict[str, Any]:
             # A method may wrap another class's, and take its name.
             is_named = function.__qualname__ == f"{cls.__qualname__}.{name}"
             homes = _homes(value)[: None if is_named else -1]
-            is_own = module in homes or "<" in function.__qualname__
+            is_generated = "__name__" not in function.__globals__ and "exec(" in text_of(module)
+            is_own = module in homes or "<" in function.__qualname__ or is_generated
             is_swap = not is_own and f"\n    def {name}(" in _body_of(cls)
         else:
             continue
