@@ -673,6 +673,20 @@ def test_beside_a_header_that_a_macro_names_only_headers_count_and_show_lists_th
     assert "n.h" in project.cli("show", "build").stdout
 
 
+def test_a_header_that_is_only_tested_for_through_a_macro_counts(project, run):
+    tests = ("__has_include(A)", "HAS_INCLUDE(B)", 'FOUND("c.h")')
+    wrappers = [f"#define {name}(x) __has_include(x)" for name in ("HAS_INCLUDE", "FOUND")]
+    lines = ['#define A "a.h"', "#define B <b.h>", *wrappers, "0"]
+    lines += [f"#if {test}\n1\n#endif" for test in tests]
+    call = "str(str(out(['gcc', '-E', '-P', '-Iinc', 'k.c'])).count('1'))"
+    write(project, reads({"inc/other": "", "k.c": "\n".join(lines)}, call))
+    assert run(1).result == ["0"]
+    for count, name in enumerate("abc", 1):
+        project.write(f"inc/{name}.h", "")
+        assert run(1).result == [str(count)]
+    assert run(1).compiles == 0
+
+
 def test_a_folder_that_is_moved_and_then_read_is_never_stale(project, run):
     there = "os.rename('d', 'e'), open('e/n').read(), os.rename('e', 'd')"
     write(project, reads({"d/n": "2"}, f"({there})[1]"))

@@ -28,13 +28,17 @@ _INCLUDES = [
     for start in (
         r"#\s*(?:include(?:_next)?|import|embed)",
         r"__has_(?:include(?:_next)?|embed)\s*\(",
+        r"#[ \t]*(?:el)?if\b[^\n\"<]*\w\(",  # a macro of any name may wrap that test
         r"\.inc(?:bin|lude)",
     )
 ]
 _BY_MACRO = pattern(r"#[ \t]*include[ \t]+([A-Za-z_].*?)[ \t]*(?:[ \t]/[/*].*)?\r?$", re.MULTILINE)
-_ASKED_BY_MACRO = pattern(
-    r"__has_(?:include(?:_next)?|embed)\s*\(\s*([A-Za-z_]\w*(?:\([^()\n]*\))?)"
-)
+# A test for a header that a macro names, also through a wrapper such as `_CCCL_HAS_INCLUDE`.
+_TESTED = [
+    pattern(start + r"\s*\(\s*([A-Za-z_]\w*(?:\((?:[^()\n]|\([^()\n]*\))*\))?)\s*\)")
+    for start in ("has_(?:include(?:_next)?|embed)", "HAS_(?:INCLUDE(?:_NEXT)?|EMBED)")
+]
+_WRAPPER = pattern(r"\s*#\s*define\s+\w*(?:\(|$)")
 _LIKE_A_HEADER = pattern(rf"[\w./+-]+(?:{'|'.join(map(re.escape, HEADER_SUFFIXES))})\b")
 # With a line number beside it, a file's path is part of a message.
 _OWN_PATH = pattern(
@@ -67,9 +71,15 @@ def _parsed(text: str) -> Directives:
         for found in _BY_MACRO.finditer(text)
         if not text[text.rfind("\n", 0, found.start()) + 1 : found.start()].strip()
     ]
-    by_macro += _ASKED_BY_MACRO.findall(text)
     names = [(mark == '"', name) for one in _INCLUDES for mark, name in one.findall(text)]
     names += [(True, name) for name in _LIKE_A_HEADER.findall(text)] if by_macro else []
+    by_macro += [
+        found[1]
+        for one in _TESTED
+        for found in one.finditer(text)
+        # In the wrapper's own definition, the name is only a parameter.
+        if not _WRAPPER.match(text[text.rfind("\n", 0, found.start()) + 1 : found.start()])
+    ]
     uses_own_path = bool(_OWN_PATH.search(text))
     return Directives([*dict.fromkeys(names)], by_macro, macros.defined_in(text), uses_own_path)
 
