@@ -111,6 +111,12 @@ STANDARD = {
     "the newest file": case(
         "max('ab', key=os.path.getmtime)", "os.utime('a', (3, 3))",
         before="for n, p in enumerate('ab'): open(p, 'w').close(); os.utime(p, (n, n))"),
+    "a warning that raises": case(
+        "f()", "warnings.simplefilter('error')",
+        "def f():\n  try: warnings.warn('slow')\n  except UserWarning: return 1"),
+    "a dialect": case(
+        "[*csv.reader(['1,2;3'], 'k')]", "csv.register_dialect('k', delimiter=';')",
+        before="csv.register_dialect('k')"),
     "affinity": case("len(os.sched_getaffinity(0))"),
     "working folder": case("os.getcwd()[-3:]", SUB),
     "Path.cwd": case("pathlib.Path().cwd().name", SUB),

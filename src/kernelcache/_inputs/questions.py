@@ -32,6 +32,12 @@ def _decimal(decimal: Any) -> object:
     return context.prec, context.rounding, context.Emin, context.Emax, context.capitals
 
 
+def _dialects(csv: Any) -> object:
+    found = {name: csv.get_dialect(name) for name in csv.list_dialects()}
+    fields = [name for name in dir(found.get("excel")) if name[0] != "_"]
+    return [(name, *(getattr(one, field) for field in fields)) for name, one in found.items()]
+
+
 def _device(torch: Any) -> object:
     """Asking torch would start CUDA."""
     return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
@@ -43,6 +49,7 @@ _OTHERS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "os.path.expanduser": ("os.path", lambda path: path.expanduser("~")),
     "hash": ("os", lambda os: os.environ.get("PYTHONHASHSEED", "random")),
     "time.tzname": ("time", lambda time: (time.tzname, time.timezone, time.altzone)),
+    "csv.list_dialects": ("csv", _dialects),
     "decimal.getcontext": ("decimal", _decimal),
     "sysconfig.get_config_vars": ("sysconfig", lambda s: (s.get_paths(), s.get_config_vars())),
     "torch.cuda.current_device": ("torch", _device),

@@ -260,7 +260,7 @@ def _registered_with(cls: Any) -> Iterator[tuple[str, Any]]:
         for other in registered(cls):
             if other is not None and may_be_projects(str(other.__module__)):
                 yield f"register({other.__qualname__})", other
-        for inner in type.__subclasses__(cls):
+        for inner in subclasses(cls):
             yield from _registered_with(inner) if inner.__module__ == cls.__module__ else ()
 
 
@@ -480,6 +480,11 @@ def _torch_modes(torch: Any) -> dict[str, object]:
         if (precision := getattr(precision, "fp32_precision", "none")) not in ("none", "ieee"):
             found[f"torch's precision for {name}"] = precision
     return found
+
+
+def raising_warnings() -> str:
+    """The filters of warnings, if any of them turns a warning into an exception."""
+    return str(warnings.filters) if any(one[0] == "error" for one in warnings.filters) else ""
 
 
 def shown_setting(owner: object, name: str) -> str:

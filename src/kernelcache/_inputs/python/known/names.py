@@ -171,6 +171,7 @@ QUESTIONS = {
         "time": "tzname timezone altzone daylight localtime mktime strftime strptime ctime asctime",
         "datetime": "*",
     },
+    "csv.list_dialects": {"csv": "reader writer DictReader DictWriter"},
     "decimal.getcontext": {"decimal": "*"},
     "sysconfig.get_config_vars": {"sysconfig": "*"},
     "torch.cuda.current_device": {"torch.cuda": "current_device"},

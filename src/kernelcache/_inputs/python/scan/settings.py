@@ -16,6 +16,7 @@ from kernelcache._inputs.python import internals, known
 from kernelcache._inputs.python.known import Sort
 from kernelcache._inputs.python.scan import Scan
 from kernelcache._model import MISSING, pattern
+from kernelcache._model.key import digest
 
 PACKAGES = ("torch", "jax", "numpy")
 _QUESTION = pattern(
@@ -104,6 +105,9 @@ def add_import(scan: Scan, name: str) -> None:
 def add_named(scan: Scan) -> None:
     if "numpy" in scan.packages:  # any array may be turned into text
         add_modes(scan, "numpy")
+    if scan.by_file and _may_catch_warnings(scan):
+        filters = scan.guards.ask(internals.raising_warnings)
+        scan.inputs |= {"mode warnings.filters": digest(filters)} if filters else {}
     for name, holder in scan.setting_holders:  # grows on the way
         is_module = type(holder) is ModuleType
         words = scan.names | scan.strings
@@ -116,6 +120,12 @@ def add_named(scan: Scan) -> None:
                 and (word in scan.names or not is_module or _QUESTION.fullmatch(word))
             ):
                 add_chain(scan, name, holder, (word,))
+
+
+def _may_catch_warnings(scan: Scan) -> bool:
+    words = {word for word in scan.names if word.endswith("Warning") or word == "warn"}
+    naming = (each for each in scan.definitions if not words.isdisjoint(each.parsed.names))
+    return any(internals.is_projects(each.namespace) for each in naming)
 
 
 def _is_plain(value: object) -> bool:
