@@ -409,6 +409,20 @@ def test_the_decision_to_pad_and_the_inputs_of_a_gpu_graph(job, cold):
         assert job(program)[0] == [earlier, None, "compiler ptxas changed"]
 
 
+@only("inductor")
+def test_a_function_that_is_compiled_ahead_of_its_call_hits_and_can_be_saved(job):
+    program = """
+        x = torch.ones(2, 2)
+        step = torch.compile(of_ones, fullgraph=True).aot_compile(((x, ROWS), {}))
+        step.save_compiled_function("saved")
+        with open("saved", "rb") as file:
+            report(torch.compiler.load_compiled_function(file)(x, ROWS)[0, 0].item())
+    """
+    compiled = {"traces": 1, "graphs": 1}
+    found = [job(program, before=f"ROWS = {rows}") for rows in (4, 4, 6)]
+    assert found == [[4, compiled], [4, {}], [6, compiled]]
+
+
 KEYLESS = """
     import random
 

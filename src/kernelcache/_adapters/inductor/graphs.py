@@ -7,6 +7,7 @@ is. We are asked first, and then torch's own folder and remote cache.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -136,6 +137,9 @@ def _note_details(original: Any, details: Any, *args: Any, **kwargs: Any) -> Non
     original(details, *args, **kwargs)
     if graph := _current.get():
         graph.details = details
+        # `aot_compile` gives each trace a random name. From 2.13, torch's key would hold it.
+        if getattr(options := getattr(details, "aot_config", None), "precompile_backend_id", None):
+            details.aot_config = dataclasses.replace(options, precompile_backend_id=None)
 
 
 def _find(cache: Any, original: Any, key: str, local: bool, remote: Any, *guards: Any) -> Any:
