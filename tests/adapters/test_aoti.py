@@ -29,6 +29,7 @@ def attempt(model=None, *, largest=64, library=None, **options):
     program = torch.export.export(model, (x,), dynamic_shapes=sizes)
     options = {name.replace("__", "."): value for name, value in options.items()}
     options["aot_inductor.precompile_headers"] = DEVICE != "cpu"  # which is slow for one model
+    options["aot_inductor.compile_wrapper_opt_level"] = "O0"
     before = graph_probe.counts["models"]
     with torch.no_grad():
         try:
@@ -39,14 +40,17 @@ def attempt(model=None, *, largest=64, library=None, **options):
             else:
                 path = torch._inductor.aoti_compile_and_package(program, inductor_configs=options)
                 compiled = torch._inductor.aoti_load_package(path)
-                if options.get("aot_inductor.package_constants_in_so") is False:
+                if options.get("aot_inductor.package_constants_on_disk_format"):
+                    load = torch.export.pt2_archive._package.load_pt2
+                    compiled = load(path, load_weights_from_disk=True).aoti_runners["model"]
+                elif options.get("aot_inductor.package_constants_in_so") is False:
                     names = compiled.get_constant_fqns()  # Inductor has inlined the smallest
                     weights = {name: model.get_parameter(name) for name in names}
                     compiled.load_constants(weights, check_full_update=True)
         except __import__("kernelcache").CompileForbidden as error:
             return probe.report(error.reason)
         x = torch.randn(5, 64, device=DEVICE)
-        agrees = torch.allclose(compiled(x), model(x), atol=1e-3)
+        agrees = all(torch.allclose(compiled(x), model(x), atol=1e-3) for _ in range(2))
     probe.report([agrees, graph_probe.counts["models"] - before])
 
 exec(sys.argv[1])
@@ -59,6 +63,7 @@ def job(project, host, code, **env):
     (home := project.base / host).mkdir(exist_ok=True)
     places = {"HOME": home, "TMPDIR": home, "TORCHINDUCTOR_CACHE_DIR": None}
     places["TORCHINDUCTOR_VEC_ISA_OK"] = 1  # or torch builds six test programs
+    places["KERNELCACHE_ADAPTERS"] = "all,dynamo"
     run = project.run_cached("main.py", code, env=places | env)
     assert not run.warnings, run.stderr
     return run.results
@@ -102,3 +107,27 @@ def test_weights_outside_the_package_are_no_inputs_and_a_library_hits_too(projec
     # Only small tensors count, such as the last bias.
     other = "net = Net(); net.first.weight.data += 1; " + steps.replace("Net({})", "net")
     assert job(project, "second", other.format("b/net.so")) == [HIT, HIT]
+
+
+PICKLED = """
+class Counting(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("ones", torch.zeros(16, 4))
+        self.register_buffer("tens", torch.zeros(16, 4))
+
+    def forward(self, x):
+        return super().forward(x) + self.ones.add_(1)[0] - self.tens.add_(10)[1]
+
+on_disk = {"in_so": False, "on_disk_format": "pickle_weights"}
+attempt(Counting(), **{f"aot_inductor__package_constants_{n}": one for n, one in on_disk.items()})
+"""
+
+
+@pytest.mark.slow
+def test_pickled_weights_are_not_stored_and_equal_buffers_stay_apart(project):
+    assert job(project, "first", PICKLED) == [COMPILED]
+    (entry,) = [one for one in project.entries("result") if b"exported Count" in one.read_bytes()]
+    library = next((project.base / "first").rglob("*.wrapper.so"))
+    assert entry.stat().st_size < library.stat().st_size + 300_000
+    assert job(project, "second", PICKLED) == [HIT]

@@ -86,8 +86,8 @@ class _Model(Compile[Any]):
         metadata = {name: one for name, one in metadata.items() if not name.startswith("AOTI_")}
         with config.patch(self._options | {_PATH: self._name, "aot_inductor.metadata": metadata}):
             self._add_options(inputs)
+            nodes = list(exported.nodes(self._module))  # a refusal need not hash the weights
             self._weights = Weights(self._module)
-        nodes = list(exported.nodes(self._module))
         for number, value in enumerate(self._given["example_inputs_"]):
             inputs.argument(str(number), exported.of_value(value))
         inputs.value("traced graph", digest(nodes))
@@ -179,7 +179,7 @@ class _Model(Compile[Any]):
             return os.path.basename(result)
         if isinstance(result, list):
             return [self._named(one) for one in result if one != ""]
-        return {name: self._weights.name_of_equal(tensor) for name, (tensor, _) in result.items()}
+        return {name: self._weights.name_of_pickled(*pair) for name, pair in result.items()}
 
     def agrees(self, out: Output, stored: Artifact) -> bool:
         return bool(out.meta.get("graph") == stored.meta["graph"])

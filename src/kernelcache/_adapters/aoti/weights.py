@@ -78,17 +78,18 @@ class Weights:
         """Of a weight with the same storage. The compile may have copied it."""
         return None if tensor.is_mkldnn else self._names.get(_content(tensor))
 
-    def name_of_equal(self, tensor: Any) -> str:
-        """Raises Uncacheable. Of equal weights, it prefers the one whose storage this shares."""
-        content, layout = _content(tensor), of_tensor(tensor.detach())
-        equal: list[str] = [
-            name
-            for name, own in self.tensors.items()
-            if self.contents.get(name) == content and of_tensor(own.detach()) == layout
-        ]
-        if not equal:
-            raise refused("the compile changed a weight that the package holds as a pickle")
-        return min(equal, key=lambda name: self.tensors[name].data_ptr() != tensor.data_ptr())
+    def name_of_pickled(self, value: Any, properties: Any) -> str:
+        """Raises Uncacheable. `value` may be a copy, and `properties` are of the weight itself.
+
+        Equal values are not enough: the package would make two buffers of zeros share memory.
+        """
+        place = properties.storage_ptr, properties.shape, properties.stride, properties.offset
+        for name, own in self.tensors.items():
+            here = own.untyped_storage().data_ptr(), own.shape, own.stride(), own.storage_offset()
+            is_it = here == place and own.dtype == value.dtype
+            if is_it and self.contents.get(name) == _content(value):
+                return name
+        raise refused("the compile changed a weight that the package holds as a pickle")
 
     def cut_from(self, path: str, names: Sequence[str]) -> tuple[bytes, list[Cut]]:
         """A file without these weights, which it holds in this order if at all."""
