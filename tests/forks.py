@@ -29,10 +29,10 @@ def new_folder(config):
 
 
 class Server:
-    def __init__(self, project, first):
+    def __init__(self, project, first, python=sys.executable):
         """`first` is a script in `project`. It runs below `kernelcache run`."""
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "kernelcache", "run", "--", sys.executable, __file__, first],
+            [sys.executable, "-m", "kernelcache", "run", "--", python, __file__, first],
             # A fork cannot use its parent's CUDA.
             env=project.env | {"CUDA_VISIBLE_DEVICES": ""},
             cwd=project.root,

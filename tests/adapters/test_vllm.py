@@ -3,26 +3,11 @@
 These need the Python of an environment with vLLM in VLLM_PYTHON: see `tests/versions vllm`.
 """
 
-import os
-
 import pytest
+from harness import VLLM_PYTHON, VLLM_VARIABLES, needs
 
-PYTHON = os.environ.get("VLLM_PYTHON")
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PYTHON, reason="needs VLLM_PYTHON")]
+pytestmark = [pytest.mark.slow, needs("vllm")]
 
-# vLLM would otherwise look for this host's outward address, and send usage statistics.
-QUIET = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_NO_USAGE_STATS": 1,
-    "DO_NOT_TRACK": 1,
-    "VLLM_CPU_KVCACHE_SPACE": 1,
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": 1,
-    "HF_HUB_OFFLINE": 1,
-    "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": 0,
-    "TORCHINDUCTOR_VEC_ISA_OK": 1,  # or torch builds six test programs
-}
 TOY = """
 import torch
 from vllm.compilation.decorators import support_torch_compile
@@ -61,22 +46,13 @@ class Toy(torch.nn.Module):
 MAIN = """
 import os, sys, kernelcache, graph_probe, probe, torch
 from unittest import mock
-from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig, set_current_vllm_config
-from vllm.forward_context import set_forward_context
-import toy
+import vllm_probe, toy
 
 graph_probe.count_inductor(), graph_probe.count_dynamo()
 
 def attempt(change=lambda model: None, rank=0):
     "Reports whether it agrees with eager mode and the work done, or why it would compile."
-    config = VllmConfig()
-    config.parallel_config.rank = rank
-    if os.environ["PIECEWISE"]:  # as on a GPU. The CPU's platform has turned this off.
-        options = config.compilation_config
-        options.mode, options.backend = CompilationMode.VLLM_COMPILE, "inductor"
-        options.splitting_ops, options.cudagraph_mode = ["toy::attention"], CUDAGraphMode.NONE
-        options.ir_enable_torch_wrap, options.compile_sizes = True, []
-    with set_current_vllm_config(config), set_forward_context(None, config), torch.no_grad():
+    with vllm_probe.serving(piecewise=os.environ["PIECEWISE"], rank=rank) as config:
         change(model := toy.Toy(vllm_config=config))
         try:
             model(torch.ones(8, 16))
@@ -99,13 +75,20 @@ with kernelcache.no_compile():
         attempt()
     with mock.patch.dict(os.environ, VLLM_PP_LAYER_PARTITION="3"):
         attempt()
+    attempt(lambda model: model.compilation_config.inductor_compile_config.update(dce=False))
+    with open("toy.py", "a") as file:
+        file.write("Layer.forward.edited = True")
+    attempt()
+    import plugin
+    attempt()
 """
 
 
 def job(project, host, code, *flags, **env):
     (home := project.base / host).mkdir(exist_ok=True)
     places = {"HOME": home, "TMPDIR": home, "TORCHINDUCTOR_CACHE_DIR": None, "XDG_CACHE_HOME": None}
-    run = project.cli("run", *flags, "--", PYTHON, "main.py", code, env=QUIET | places | env)
+    env = VLLM_VARIABLES | places | {"KERNELCACHE_ADAPTERS": "all,dynamo"} | env
+    run = project.cli("run", *flags, "--", VLLM_PYTHON, "main.py", code, env=env)
     assert not [line for line in run.warnings if "wrote" not in line], run.stderr
     return run.results
 
@@ -119,6 +102,11 @@ def test_a_new_host_neither_traces_nor_compiles_and_each_edit_is_named(project, 
     ((agrees, work),) = job(project, "first", "attempt()", "--bundle", bundle)
     assert agrees and work["frames"] == 1 and work["graphs"] and work["c++"]
     assert {event["outcome"] for event in project.events()} <= {"compiled", "disk_hit"}
+    project.write("plugin/__init__.py", "def register(): pass")
+    project.write("plugin-1.dist-info/METADATA", "Name: plugin\nVersion: 1\n")
+    project.write(
+        "plugin-1.dist-info/entry_points.txt", "[vllm.general_plugins]\np=plugin:register"
+    )
     new_host = {"KERNELCACHE_DIR": project.base / "empty", "KERNELCACHE_READ_ONLY": bundle}
     hit, *reasons = job(project, "second", EDITS, **new_host)
     assert hit == [True, {}]
@@ -129,7 +117,30 @@ def test_a_new_host_neither_traces_nor_compiles_and_each_edit_is_named(project, 
         "SHIFT was 1.0, now 5.0",
         "toy.Layer.scaled changed",
         "variable VLLM_PP_LAYER_PARTITION was None, now 3",
+        "vLLM's compilation_config changed",
+        "toy.py changed",
+        "plugin plugin was absent",
     ]
     assert [
         (want, said) for want, said in zip(expected, reasons, strict=True) if want not in said
     ] == []
+
+
+SKIPPED = """
+from vllm.compilation.counter import compilation_counter as counter
+attempt()
+probe.report([counter.num_backend_compilations, counter.num_compiled_artifacts_saved])
+"""
+
+
+def test_a_repeated_layer_is_no_error_where_each_graph_is_cached_by_itself(project):
+    """vLLM ends the compile of a graph that it already has by raising StopCompiling."""
+    project.write("toy.py", TOY)
+    project.write("main.py", MAIN)
+    project.env |= {"PIECEWISE": "1", "VLLM_USE_AOT_COMPILE": "0"}
+    (agrees, work), (begun, finished) = job(project, "first", SKIPPED)
+    assert agrees and begun > finished >= work["graphs"] > 0
+    (agrees, work), _ = job(project, "second", SKIPPED, KERNELCACHE_ON_COMPILE="error")
+    assert (agrees, work) == (True, {"frames": 1})
+    assert {event["outcome"] for event in project.events()} == {"traced", "compiled", "disk_hit"}
+    assert project.failures() == []

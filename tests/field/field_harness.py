@@ -10,11 +10,12 @@ import functools
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from forks import Server, new_folder
-from harness import Project, is_installed, with_native_libraries
+from harness import VLLM_PYTHON, VLLM_VARIABLES, Project, is_installed, with_native_libraries
 
 FIELD = Path(__file__).parent
 # Column -> the package that it needs, and the adapters that are on.
@@ -29,6 +30,8 @@ ADAPTERS = {
     "helion": ("helion", "helion,triton"),
     "tilelang": ("tilelang", "tilelang"),
     "inductor": ("torch", "inductor"),
+    "aoti": ("torch", "aoti,inductor,dynamo"),
+    "vllm": ("vllm", "vllm,inductor,dynamo"),
     "xla": ("jax", "xla"),
     "torch_extensions": ("torch", "torch_extensions"),
     "tvm_ffi": ("tvm_ffi", "tvm_ffi"),
@@ -43,14 +46,14 @@ ADAPTERS = {
     "numba": ("numba", "numba"),
     "numba_cuda": ("numba_cuda", "numba_cuda"),
 }
-GRAPHS = ("inductor", "xla")
+GRAPHS = ("inductor", "aoti", "vllm", "xla")
 ON_NINJA = ("torch_extensions", "tvm_ffi", "flashinfer", "ninja")
 ON_NVRTC = ("cupy", "nvrtc", "cuda_core", "warp")
 ON_NUMBA = ("numba", "numba_cuda")
 NATIVE = (*ON_NINJA, *ON_NVRTC, "nvcc", "cutile")
 # Native builds and graphs take long. Without --slow, these run only the tests marked `for_all`.
 _FEW = tuple(name for name in (*NATIVE, *GRAPHS, *ON_NUMBA) if name != "nvrtc")
-_ONLY_SLOW = ("flashinfer", "warp")
+_ONLY_SLOW = ("flashinfer", "warp", "aoti", "vllm")
 # In these files, these meet the same code of ours as CuTe DSL and Triton do.
 _ALSO_SLOW = {
     "test_job_goes_on": ("helion", "cute_jax", "flash_attention", "tilelang", "quack"),
@@ -64,7 +67,7 @@ _OWN_FOLDERS = (
     *("CUTE_DSL_CACHE_DIR", "QUACK_HOME", "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", "TRITON_HOME"),
     *("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HELION_CACHE_DIR", "TILELANG_CACHE_DIR"),
     *("BUILD_FOLDERS", "FLASHINFER_WORKSPACE_BASE", "CUPY_CACHE_DIR", "WARP_CACHE_PATH"),
-    "CUDA_TILE_CACHE_DIR",
+    *("CUDA_TILE_CACHE_DIR", "VLLM_CACHE_ROOT"),
 )
 _MAIN = """
 import os, sys
@@ -131,6 +134,7 @@ class Field(Project):
     def __init__(self, base, adapter, server=None):
         super().__init__(base)
         self.adapter, self.server = adapter, server
+        self.python = VLLM_PYTHON if adapter == "vllm" else sys.executable
         # The compiles that one new kernel takes. Helion's search counts as one.
         self.once = 1 + (adapter == "helion")
         shutil.copy(FIELD / f"kernels/by_{adapter}.py", self.root / "kernel.py")
@@ -149,6 +153,8 @@ class Field(Project):
         }
         if adapter in (*NATIVE, *ON_NUMBA):
             with_native_libraries(self)
+        if adapter == "vllm":
+            self.env |= VLLM_VARIABLES
 
     def fork(self, code="ask(1)", *, before="", **env):
         """`before` runs ahead of the kernel's import. Keywords are variables."""
@@ -177,7 +183,7 @@ def start_server(base, adapter):
     other = "import by_jit_cache as kernel" if adapter == "cute_jax" else "pass"
     shutil.copy(FIELD / "kernels/by_jit_cache.py", first.root)
     first.write("warm_up.py", "import jax" if adapter == "xla" else _WARM_UP.format(other))
-    return Server(first, "warm_up.py")
+    return Server(first, "warm_up.py", first.python)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """No adapter compiles what the cache already has."""
 
 import shutil
+import sys
 from pathlib import Path
 
 from field_harness import (  # noqa: F401
@@ -32,11 +33,15 @@ main()
 
 
 def test_check_finds_that_every_entry_fits_and_imports_no_compiler(warm):
-    found = warm.run("-c", CHECK, "check", warm.cache, "--json").json()
+    command = warm.python, "-c", CHECK, "check", warm.cache, "--json"
+    is_ours = warm.python == sys.executable  # another Python finds kernelcache through `run`
+    found = (warm.run(*command[1:]) if is_ours else warm.cli("run", "--", *command)).json()
     assert found["fitting"] == found["entries"] > 0
     assert not [what for what in found["unchecked"] if what.startswith(("the files", "which"))]
 
 
+# vLLM itself refuses a model once any file that it traced has changed.
+@all_but("vllm")
 def test_comments_and_moved_lines(warm):
     warm.edit("kernel.py", "def make(captured):", "def make(captured):  # a comment")
     warm.edit("mathlib.py", "def scaled", "\n" * 10 + "# Another.\ndef scaled")
@@ -49,7 +54,7 @@ def test_comments_and_moved_lines(warm):
         warm.check(warm.job(), [222], 0)
 
 
-@all_but("bytes")
+@all_but("bytes", "vllm")
 def test_an_edit_to_another_kernel_in_the_same_file(warm):
     with open(warm.root / "kernel.py", "a") as file:
         file.write("def another_kernel(x):\n    x[0] = 7\n")
@@ -109,6 +114,9 @@ def test_a_shape_that_warm_up_missed_raises_or_warns_and_is_named(warm):
             else reason
         )
     reason = "input 0 was [2, 2], now [4, 2]" if warm.adapter in GRAPHS else reason
+    reason = {"aoti": "argument 0 was torch.float32 [2, 2]", "vllm": "model.n was 2, now 4"}.get(
+        warm.adapter, reason
+    )
     if warm.adapter in ON_NUMBA:  # the kernel has the number in its closure
         reason = "constant kernel.make.<locals>.build.<locals>.fill.n was 2, now 4"
     refused = warm.job(FORBIDDEN, KERNELCACHE_ON_COMPILE="error")

@@ -119,6 +119,8 @@ FLAGS = {
     "helion": ("TRITON_DISABLE_LINE_INFO", 1),
     **dict.fromkeys(("tilelang", *ON_NINJA), ("LD_RUN_PATH", "/opt/lib")),
     "xla": ("XLA_FLAGS", "--xla_cpu_enable_fast_math=true"),
+    "aoti": ("AOTI_RUNTIME_CHECK_INPUTS", 1),
+    "vllm": ("VLLM_PP_LAYER_PARTITION", 3),
     "nvcc": ("NVCC_APPEND_FLAGS", "-O1"),
     **dict.fromkeys(ON_NUMBA, ("NUMBA_OPT", 1)),
 }
