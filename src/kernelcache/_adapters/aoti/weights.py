@@ -88,7 +88,7 @@ class Weights:
             here = own.untyped_storage().data_ptr(), own.shape, own.stride(), own.storage_offset()
             is_it = here == place and own.dtype == value.dtype
             if is_it and self.contents.get(name) == _content(value):
-                return name
+                return str(name)
         raise refused("the compile changed a weight that the package holds as a pickle")
 
     def cut_from(self, path: str, names: Sequence[str]) -> tuple[bytes, list[Cut]]:

@@ -138,7 +138,8 @@ def _note_details(original: Any, details: Any, *args: Any, **kwargs: Any) -> Non
     if graph := _current.get():
         graph.details = details
         # `aot_compile` gives each trace a random name. From 2.13, torch's key would hold it.
-        if getattr(options := getattr(details, "aot_config", None), "precompile_backend_id", None):
+        options: Any = getattr(details, "aot_config", None)
+        if getattr(options, "precompile_backend_id", None):
             details.aot_config = dataclasses.replace(options, precompile_backend_id=None)
 
 
