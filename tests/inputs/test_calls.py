@@ -117,6 +117,9 @@ STANDARD = {
     "a dialect": case(
         "[*csv.reader(['1,2;3'], 'k')]", "csv.register_dialect('k', delimiter=';')",
         before="csv.register_dialect('k')"),
+    "a prefix of XML": case(
+        "T.tostring(T.Element('{u}a'))", "import xml.etree.ElementTree as T\n"
+        "T.register_namespace('k', 'u')", "import xml.etree.ElementTree as T"),
     "affinity": case("len(os.sched_getaffinity(0))"),
     "working folder": case("os.getcwd()[-3:]", SUB),
     "Path.cwd": case("pathlib.Path().cwd().name", SUB),
@@ -282,6 +285,7 @@ NUMPY = {
     "an error that raises": case(
         "f()", "numpy.seterr(over='raise')", "def f():\n  try: return numpy.float16(6e4) * 2\n"
         "  except FloatingPointError: return 0"),
+    "a polynomial": case("numpy.polynomial.Polynomial([1])", forbids="Polynomial"),
     "errors": case("numpy.geterr()", "numpy.seterr(all='ignore')"),
     "a file": case("numpy.fromfile('n.bin', 'int8')", SAVE(3), before=SAVE(2)),
     "global generator": case(

@@ -50,6 +50,10 @@ _OTHERS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "hash": ("os", lambda os: os.environ.get("PYTHONHASHSEED", "random")),
     "time.tzname": ("time", lambda time: (time.tzname, time.timezone, time.altzone)),
     "csv.list_dialects": ("csv", _dialects),
+    "xml.etree.ElementTree.register_namespace": (
+        "xml.etree.ElementTree",
+        lambda t: t._namespace_map,
+    ),
     "decimal.getcontext": ("decimal", _decimal),
     "sysconfig.get_config_vars": ("sysconfig", lambda s: (s.get_paths(), s.get_config_vars())),
     "torch.cuda.current_device": ("torch", _device),

@@ -12,7 +12,7 @@ _PURE_MODULES = """
     logging lzma marshal math md5 numbers opcode operator pathlib pickle pprint py_warnings queue
     re reprlib secrets sha1 sha2 sha256 sha3 sha512 shlex sre stat statistics string struct
     subprocess tarfile textwrap token tokenize tomllib types typing unicodedata urllib.parse
-    warnings weakref weakrefset xml.etree zipfile zlib annotationlib compression jinja2 markupsafe
+    warnings weakref weakrefset zipfile zlib annotationlib compression jinja2 markupsafe
     ml_dtypes kernelcache pytest pluggy
 """
 _JAX_ARITHMETIC = """
@@ -94,7 +94,7 @@ PURE = {
         printoptions promote_types recarray require tri tril_indices triu_indices vectorize zeros
         c_ r_ s_
     """,
-    **dict.fromkeys(("numpy.dtypes", "numpy.polynomial", "numpy._typing"), "*"),
+    **dict.fromkeys(("numpy.dtypes", "numpy._typing"), "*"),
     "numpy.fft": "fftfreq rfftfreq",
     "numpy.lib.stride_tricks": "as_strided",
     # A generator that the call makes for itself follows from its seed.
@@ -172,6 +172,7 @@ QUESTIONS = {
         "datetime": "*",
     },
     "csv.list_dialects": {"csv": "reader writer DictReader DictWriter"},
+    "xml.etree.ElementTree.register_namespace": {"xml.etree": "*"},
     "decimal.getcontext": {"decimal": "*"},
     "sysconfig.get_config_vars": {"sysconfig": "*"},
     "torch.cuda.current_device": {"torch.cuda": "current_device"},
