@@ -19,8 +19,8 @@ _THREAD_SYMBOLS = ("thread", "parallel", "sched")
 
 
 def unique_numbers() -> Iterator[int]:
-    """Random, so that forked processes do not repeat each other."""
-    return iter(lambda: int.from_bytes(os.urandom(7), "big") | 1 << 56, None)
+    """Random, so that forked processes do not repeat each other. Each has 18 digits."""
+    return iter(lambda: int.from_bytes(os.urandom(7), "big") + 10**17, None)
 
 
 def _holds_address(text: str) -> bool:
@@ -59,6 +59,7 @@ def describe(library: Any) -> dict[str, Any]:
     if why := _refusal(library, text := str(module), symbols):
         raise Uncacheable(why, quiet=True)
     # Names and pickles differ between two compiles of the same function.
+    text = re.sub(r"v\d{18}B", "", text)  # an error message holds a name too
     lines = re.sub(r'[@%$]("[^"]*"|[-\w.$]+)|^[-\w.$"]+:.*|;.*', "", text, flags=re.M).splitlines()
     code = sorted(
         line
