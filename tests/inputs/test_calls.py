@@ -40,6 +40,17 @@ def check(project, cases, *preloaded):
     assert not wrong, "\n".join(wrong) + run.stderr[-3000:] * ("failed" in str(wrong))
 
 
+@needs("jinja2")
+def test_jinjas_defaults(project):
+    read = "jinja2.Template('{{ dict(b=1, a=2)|tojson|upper }}').render()"
+    changes = {
+        "a policy": "jinja2.defaults.DEFAULT_POLICIES['json.dumps_kwargs'] = {}",
+        "a filter": "jinja2.defaults.DEFAULT_FILTERS['upper'] = lambda text: 'K'",
+    }
+    jinja = "import jinja2\n"
+    check(project, {title: case(read, jinja + text, jinja) for title, text in changes.items()})
+
+
 def drawn(read, setup="", forbids="random.random", **more):
     seeds = {"before": "random.seed(1)", "change": "random.seed(2)"}
     return case(read, setup=setup, forbids=forbids, **seeds, **more)
@@ -120,6 +131,12 @@ STANDARD = {
     "a prefix of XML": case(
         "T.tostring(T.Element('{u}a'))", "import xml.etree.ElementTree as T\n"
         "T.register_namespace('k', 'u')", "import xml.etree.ElementTree as T"),
+    "the locale's encoding": case(
+        "open(__file__).encoding", "locale.setlocale(locale.LC_ALL, 'C')",
+        before="locale.setlocale(locale.LC_ALL, 'C.UTF-8')"),
+    "a handler of errors": case(
+        "chr(233).encode('ascii', 'k')", "codecs.register_error('k', lambda e: ('b', e.end))",
+        before="codecs.register_error('k', lambda e: ('a', e.end))"),
     "affinity": case("len(os.sched_getaffinity(0))"),
     "working folder": case("os.getcwd()[-3:]", SUB),
     "Path.cwd": case("pathlib.Path().cwd().name", SUB),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import abc
 import builtins
+import codecs
 import contextlib
 import contextvars
 import copyreg
@@ -33,6 +34,11 @@ MAX_ARRAY_BYTES = 64 << 20
 # NumPy's defaults for turning an array into text. The others are None.
 _PRINTING = {"edgeitems": 3, "threshold": 1000, "floatmode": "maxprec", "precision": 8, "sign": "-"}
 _PRINTING |= {"suppress": False, "linewidth": 75, "nanstr": "nan", "infstr": "inf", "legacy": False}
+# Jinja's default policies. The others are None.
+_JINJAS_POLICIES: dict[str, object] = {"compiler.ascii_str": True, "urlize.rel": "noopener"}
+_JINJAS_POLICIES |= {"truncate.leeway": 5, "ext.i18n.trimmed": False}
+_JINJAS_POLICIES |= {"json.dumps_kwargs": {"sort_keys": True}}
+_JINJAS_CODE = ("jinja2", "markupsafe", "builtins", "_operator")
 _BUILT_IN = set(map(id, (*vars(builtins).values(), *vars(types).values())))
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -485,6 +491,37 @@ def _torch_modes(torch: Any) -> dict[str, object]:
 def raising_warnings() -> str:
     """The filters of warnings, if any of them turns a warning into an exception."""
     return str(warnings.filters) if any(one[0] == "error" for one in warnings.filters) else ""
+
+
+def unusual_encoding() -> str:
+    """The encoding that `open` uses by default, unless that is UTF-8."""
+    import _locale  # `locale` would import `re`
+
+    name = "" if sys.flags.utf8_mode else _locale.nl_langinfo(_locale.CODESET)
+    return "" if name == "UTF-8" else name
+
+
+def error_handler(name: str) -> Any:
+    """What `codecs.register_error` has filed under that name, unless it is Python's own."""
+    with contextlib.suppress(LookupError, ValueError):
+        handler = codecs.lookup_error(name)
+        return None if type(handler) is types.BuiltinFunctionType else handler
+    return None
+
+
+def added_to_jinja() -> tuple[tuple[str, Any], ...]:
+    """What the program has changed in the tables that each new environment copies."""
+    tables, found = getattr(sys.modules.get("jinja2.defaults"), "__dict__", {}), []
+    for table in ("DEFAULT_FILTERS", "DEFAULT_TESTS", "DEFAULT_NAMESPACE"):
+        for name, value in tables.get(table, {}).items():
+            if str(getattr(value, "__module__", "")).partition(".")[0] not in _JINJAS_CODE:
+                found.append((f"{table}[{name}]", value))
+    for name, value in tables.get("DEFAULT_POLICIES", {}).items():
+        if value != _JINJAS_POLICIES.get(name):
+            found.append(
+                (f"DEFAULT_POLICIES[{name}]", repr(value) if type(value) is dict else value)
+            )
+    return tuple(found)
 
 
 def shown_setting(owner: object, name: str) -> str:

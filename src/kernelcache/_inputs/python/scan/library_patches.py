@@ -55,6 +55,18 @@ def add(scan: Scan) -> None:
         scan.bind(name.replace(":", "."), patch, "code")
     for owner, name, value in (text.split(" ", 2) for text in filter(_is_patch, others)):
         scan.note(f"constant {owner.replace(':', '.')}.{name}", value)
+    _add_registered(scan)
+
+
+def _add_registered(scan: Scan) -> None:
+    """What a library keeps for the whole process, where it differs from the default."""
+    if encoding := scan.guards.ask(internals.unusual_encoding):
+        scan.note("mode locale.getencoding", encoding)
+    for name in sorted(filter(internals.error_handler, scan.strings)):
+        scan.bind(f"error handler {name}", scan.guards.ask(internals.error_handler, name), "code")
+    if "jinja2" in scan.packages:
+        for name, value in scan.guards.ask(internals.added_to_jinja):
+            scan.bind(f"jinja2.defaults.{name}", value)
 
 
 @functools.cache
