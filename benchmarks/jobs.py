@@ -281,7 +281,7 @@ def main():
     names = [step for group in STEPS for step in group]
     parser.add_argument("--steps", nargs="+", choices=names, default=names)
     parser.add_argument("--runs", nargs="+", choices=WARM, default=WARM, help="of the warm step")
-    parser.add_argument("--adapters", default="all", help="all,dynamo also skips Dynamo's trace")
+    parser.add_argument("--adapters", default="all", help="as KERNELCACHE_ADAPTERS: all,-dynamo")
     parser.add_argument("--together", action="store_true", help="run the jobs side by side")
     parser.add_argument("--repeat", type=int, default=3, help="take the median of N warm runs")
     parser.add_argument("--keep", type=Path, help="a folder for the hosts, to go on from later")

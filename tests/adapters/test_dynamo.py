@@ -7,7 +7,6 @@ from harness import TESTS, needs
 
 pytestmark = needs("torch")
 SEARCH = TESTS / "stale" / "dynamo"
-ON = {"KERNELCACHE_ADAPTERS": "all,dynamo"}
 
 
 def search(project, *arguments):
@@ -47,7 +46,7 @@ def test_another_release_of_torch_traces_with_no_warning(project):
     """
     project.write("main.py", program)
     for _ in range(2):
-        assert project.run_cached(env=ON).warnings == []
+        assert project.run_cached().warnings == []
     outcomes = {event["dsl"]: event["outcome"] for event in project.events()}
     assert (outcomes["dynamo"], outcomes["aot_autograd"]) == ("traced", "disk_hit")
 
@@ -75,7 +74,7 @@ CUDA_GRAPHS = """
 @pytest.mark.gpu
 def test_training_still_replays_cuda_graphs_with_no_trace(project):
     project.write("main.py", CUDA_GRAPHS)
-    env = ON | {"TORCHINDUCTOR_COMPILE_THREADS": 1}
+    env = {"TORCHINDUCTOR_COMPILE_THREADS": 1}
     cold, warm = (project.run_cached(env=env) for _ in range(2))
     assert cold.result[0] == [True, True] and cold.result[1]["frames"]
     assert (warm.result, warm.warnings) == ([[True, True], {}], [])
@@ -85,7 +84,7 @@ def test_training_still_replays_cuda_graphs_with_no_trace(project):
 @needs("transformers")
 def test_generate_with_cuda_graphs_skips_its_trace(project):
     program = TESTS.parent / "benchmarks" / "programs" / "generate.py"
-    cold, warm = (project.run_cached(program, env=ON | {"LAYERS": 2}) for _ in range(2))
+    cold, warm = (project.run_cached(program, env={"LAYERS": 2}) for _ in range(2))
     assert warm.stdout.split()[-1] == cold.stdout.split()[-1] and warm.warnings == []
     events = [event for event in project.events() if event["dsl"] == "dynamo"]
     assert [event["outcome"] for event in events] == ["traced", "disk_hit"], events

@@ -9,7 +9,7 @@ LLAMA = """
     import os, torch, graph_probe
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    graph_probe.count_inductor()
+    graph_probe.count_inductor(), graph_probe.count_dynamo()
     torch.manual_seed(0)
     sizes = dict(vocab_size=64, hidden_size=32, intermediate_size=64, num_attention_heads=2)
     config = LlamaConfig(**sizes, num_hidden_layers=1, use_cache=False, hidden_act="silu")
@@ -27,7 +27,7 @@ GENERATE = """
     import torch, graph_probe
     from transformers import CompileConfig, LlamaConfig, LlamaForCausalLM
 
-    graph_probe.count_inductor()
+    graph_probe.count_inductor(), graph_probe.count_dynamo()
     __import__("kernelcache").enable()  # after all that the imports have registered
     torch.manual_seed(0)
     sizes = dict(vocab_size=64, hidden_size=32, intermediate_size=64, num_attention_heads=2)

@@ -25,7 +25,7 @@ from kernelcache._host.settings.config import settings
         ("max_files", "200,000", 200_000),
         ("adapters", "Cute, flash-attn", {"cute", "flash_attention"}),
         ("adapters", "none", set()),
-        ("adapters", "dynamo,all,-all", {"dynamo"}),
+        ("adapters", "all,-all,dynamo", {"dynamo"}),
         ("dir", "~/x", "/home/someone/x"),
     ],
 )

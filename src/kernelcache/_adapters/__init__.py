@@ -65,9 +65,7 @@ INDUCTOR = Adapter(
     slow_imports=["torch", "torch._dynamo", "torch._inductor.compile_fx"],
     aliases=["torch_compile", "torchinductor"],
 )
-DYNAMO = Adapter(
-    "dynamo", f"{__name__}.dynamo", after="torch._inductor.compile_fx", by_default=False
-)
+DYNAMO = Adapter("dynamo", f"{__name__}.dynamo", after="torch._inductor.compile_fx")
 XLA = Adapter("xla", f"{__name__}.xla", after="jax._src.compiler", slow_imports=["jax"])
 HELION = Adapter(
     "helion",

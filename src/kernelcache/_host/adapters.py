@@ -35,7 +35,6 @@ class Adapter:
     `programs` are names of programs. When `subprocess` may be about to start one, the module's
     `start(original, process, args, *rest)` is called in place of `Popen._execute_child`.
     With `at_start`, `install(None)` is called as the cache is turned on, whatever the settings.
-    Without `by_default`, it runs only if the setting `adapters` names it.
     `tested` maps packages to the releases that it was tested on. Ours are in `releases.TESTED`.
     `aliases` are other names for it in settings. Without the packages in `needs` it has no use.
     `compilers` maps the top-level packages that compile to their projects. A scan does not enter
@@ -54,7 +53,6 @@ class Adapter:
         slow_imports: Iterable[str] = (),
         programs: Iterable[str] = (),
         at_start: bool = False,
-        by_default: bool = True,
         tested: Mapping[str, Iterable[str]] | None = None,
         aliases: Iterable[str] = (),
         needs: Iterable[str] = (),
@@ -70,7 +68,7 @@ class Adapter:
         }
         self.first_use, self.slow_imports = list(first_use), list(slow_imports)
         self.programs = list(programs)
-        self.at_start, self.by_default = at_start, by_default
+        self.at_start = at_start
         self.aliases, self.needs = list(aliases), list(needs)
         self.compilers, self.replays = dict(compilers or {}), dict(replays or {})
 
@@ -136,11 +134,6 @@ def resolved() -> str:
 
     found = table(search=True).values()
     return json.dumps([vars(one) for one in found if not one.module.startswith("kernelcache.")])
-
-
-def usual() -> frozenset[str]:
-    """The names of those that are on by default."""
-    return frozenset(name for name, adapter in table().items() if adapter.by_default)
 
 
 def named(word: str) -> str | None:

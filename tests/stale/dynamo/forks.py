@@ -16,7 +16,6 @@ _TIMEOUT = 600
 def warm_up(folder):
     """Turns the cache on. A first compile loads much that a fork can inherit."""
     os.environ |= {
-        "KERNELCACHE_ADAPTERS": "all,dynamo",
         "KERNELCACHE_DIR": f"{folder}/warm-up",
         "TORCHINDUCTOR_CACHE_DIR": f"{folder}/torch",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",

@@ -74,7 +74,7 @@ def on_a_gpu(base, host, name):
     """With Inductor's real kernels. CUDA does not survive a fork, so each model has a process."""
     home = base / f"{host}-{name}"
     os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(home), "TRITON_CACHE_DIR": f"{home}/triton"}
-    os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "KERNELCACHE_ADAPTERS": "all,dynamo"}
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     import kernelcache
 
     kernelcache.enable()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from kernelcache._host.adapters import named, table, usual
+from kernelcache._host.adapters import named, table
 from kernelcache._host.settings.quantities import parse_duration, parse_max_files, parse_max_size
 from kernelcache._model import pattern
 
@@ -167,9 +167,9 @@ def _parse_adapters(value: object) -> frozenset[str]:
     names = [name if name in ("all", "none") else named(name) or "" for name in names]
     if not all(names):
         raise ValueError(f"expected all, none, or some of {', '.join(table())}")
-    chosen = set(usual()) if words and words[0].startswith("-") else set()
+    chosen = set(table()) if words and words[0].startswith("-") else set()
     for word, name in zip(words, names, strict=True):
-        meant = set(usual()) if name == "all" else table().keys() & {name}
+        meant = set(table()) if name == "all" else table().keys() & {name}
         chosen = chosen - meant if word.startswith("-") else chosen | meant
     return frozenset(chosen)
 

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from kernelcache._host import environment, target
-from kernelcache._host.adapters import usual
+from kernelcache._host.adapters import table
 from kernelcache._host.messages import warn_once
 from kernelcache._host.settings import PARSERS, given, joined
 from kernelcache._host.settings import Settings as Settings
@@ -68,7 +68,7 @@ def _reload() -> tuple[Mapping[str, str], Settings]:
     values = _over(values, _configured)
     if _block_targets:
         values["target"] = _block_targets[-1][0]
-    earlier, now = _process, Settings(**{"adapters": usual(), **values})
+    earlier, now = _process, Settings(**{"adapters": frozenset(table()), **values})
     target.choose(now.target)
     process = _process = (environment.snapshot(), now)
     if earlier and any(getattr(earlier[1], name) != getattr(now, name) for name in _SEEN_BY_MEMORY):
