@@ -46,6 +46,8 @@ def read(project, monkeypatch):
         ("kernelcache.toml", 'dir = "kernels"\nmax_size = "2G"'),
         ("kernelcache.toml", '\ufeffDIR = "kernels"\r\nmax-size = 2147483648\r\n'),
         ("kernelcache.toml", '[tool.kernelcache]\ndir = "kernels"\nmax_size = "2G"'),
+        ("pyproject.toml", '[Tool.KernelCache]\ndir = "kernels"\nmax_size = "2G"'),
+        ("pyproject.toml", '[kernelcache]\ndir = "kernels"\nmax_size = "2G"'),
         ("kernelcache.toml", '[kernelcache]\ndir = "kernels"\nmax_size = "2G"'),
         ("pyproject.toml", '[ tool . "kernelcache" ]\ndir = "kernels"\nmax_size = "2G"'),
         ("pyproject.toml", '[tool]\nkernelcache = {dir = "kernels", max_size = "2G"}'),

@@ -16,7 +16,7 @@ from kernelcache._model.errors import cause
 _OWN, _SHARED = "kernelcache.toml", "pyproject.toml"
 _MAX_SIZE = 1 << 20
 # Most pyproject.toml files name us only as a dependency, and then no parser is imported.
-_MAY_HAVE_TABLE = rb"""(?m)^[\s\[]*(["']?tool["']?\s*\.\s*)?["']?kernelcache["']?\s*[]=.]"""
+_MAY_HAVE_TABLE = rb"""(?im)^[\s\[]*(["']?tool["']?\s*\.\s*)?["']?kernelcache["']?\s*[]=.]"""
 
 
 class SettingsFile(NamedTuple):
@@ -59,7 +59,7 @@ def search() -> Search:
         except OSError as error:
             data, distrust = b"", f"it cannot be read ({cause(error)})"
         if path.endswith(_SHARED) and not (
-            b"kernelcache" in data
+            b"kernelcache" in data.lower()
             and re.search(_MAY_HAVE_TABLE, data.removeprefix(codecs.BOM_UTF8))
         ):
             continue
@@ -82,6 +82,12 @@ def _read(path: str) -> tuple[bytes, str]:
     return data, "any user can change it" if status.st_mode & stat.S_IWOTH else ""
 
 
+def _lower(table: object) -> dict[str, Any]:
+    """Headings count in any letter case."""
+    items = table.items() if isinstance(table, dict) else ()
+    return {name.lower() if isinstance(value, dict) else name: value for name, value in items}
+
+
 def _parsed(path: str, data: bytes) -> SettingsFile | None:
     try:
         text = data.decode("utf-8-sig")
@@ -96,8 +102,10 @@ def _parsed(path: str, data: bytes) -> SettingsFile | None:
         document = tomllib.loads(text)
     except (ValueError, RecursionError, ImportError, OSError) as error:
         return SettingsFile(path, None, text, f"it cannot be read as TOML ({error})")
-    tool = document.get("tool")
-    table = tool.get("kernelcache") if isinstance(tool, dict) else None
+    document = _lower(document)
+    table = _lower(document.get("tool")).get("kernelcache")
+    if table is None and path.endswith(_SHARED):
+        table = document.get("kernelcache")  # with the heading of kernelcache.toml
     if path.endswith(_OWN):  # with the other file's heading, or with none
         table = table if document.keys() == {"tool"} and table is not None else document
         table = (
