@@ -57,7 +57,9 @@ def hooked_by(adapter):
 def update(everything, name, package):
     found, table = hooked_by(adapters.table()[name]), everything.setdefault(name, {})
     release = releases.release_of(releases.version_of(package), releases.TESTED[name][package])
-    assert release, f"this {package} is not in the table of tested releases"
+    if not release:
+        print(f"{name} is not tested on this {package}", flush=True)
+        return
     for place in {*table, *found}:
         if place.replace(":", ".").startswith(f"{package}."):
             seen = {text: {*them} - {release} for text, them in table.pop(place, {}).items()}

@@ -474,8 +474,8 @@ probe.report([found, random])
 """
 # All the pure functions that may need no argument, in the modules where most are not pure.
 PURE = {
-    "os": "error fork getpid listdir pipe posix_spawn posix_spawnp register_at_fork scandir "
-    "stat_result utime wait",
+    "os": "error fork getpid getppid listdir pipe posix_spawn posix_spawnp register_at_fork "
+    "scandir stat_result utime wait",
     "sys": "audit exc_info exception exit getdefaultencoding getsizeof",
     "torch.distributed": "is_available",
 }
