@@ -23,6 +23,7 @@ for name in ("codegen.triton", "codegen.cuda_combined_scheduling", "fx_passes.fu
              "cudagraph_trees", "runtime.static_triton_launcher", "runtime.static_cuda_launcher"):
     if importlib.util.find_spec(f"torch._inductor.{name}"):
         importlib.import_module(f"torch._inductor.{name}")
+torch.cuda.default_generators = (torch.Generator(),)  # as when CUDA starts
 from kernelcache._adapters.inductor.beyond_key import process
 probe.report({name: str(code) for name, code in process._look()[0].items()})
 """

@@ -81,7 +81,9 @@ def _has_other_value(name: str, value: Any, expression: str, names: Mapping[str,
         used = {one: names[one] for one in code.co_names}
         if all(type(one) in _CONSTANTS for one in used.values()):
             written = eval(code, {"__builtins__": {}, **used})
-            return written is not None and repr(written) != repr(value)
+            # Native code fills some empty tuples with its objects, as when CUDA starts.
+            is_filled = written == () and " at 0x" in repr(value) and not any(map(callable, value))
+            return written is not None and repr(written) != repr(value) and not is_filled
     return False
 
 
