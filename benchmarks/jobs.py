@@ -140,11 +140,15 @@ class Job:
         self.run("", f"bytecode-{time.time_ns()}", "--bundle", self.with_bytecode, **variables)
 
     def warm(self):
-        rounds = [self._warm_round() for _ in range(self.options.repeat)]
-        for what in rounds[0]:
-            runs = sorted((found[what] for found in rounds), key=lambda run: run["seconds"])
-            compiles = sum((run["compiles"] for run in runs), collections.Counter())
-            self.results.add(self.name, what, runs[len(runs) // 2] | {"compiles": compiles})
+        """Each round updates the results, so a run that is cut short still has its medians."""
+        rounds = []
+        for _ in range(self.options.repeat):
+            rounds.append(self._warm_round())
+            for what in rounds[0]:
+                runs = sorted((found[what] for found in rounds), key=lambda run: run["seconds"])
+                compiles = sum((run["compiles"] for run in runs), collections.Counter())
+                median = runs[len(runs) // 2] | {"compiles": compiles, "runs": len(runs)}
+                self.results.add(self.name, what, median)
 
     def _warm_round(self):
         """In turns, so that all meet the same load."""
