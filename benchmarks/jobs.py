@@ -43,6 +43,7 @@ JOBS = {
     "xla": ([PROGRAMS / "xla.py"], {}),
     "mixed": ([*TWO_RANKS, PROGRAMS / "mixed.py"], {}),
 }
+ON_A_CPU = ("generate", "generate-36")
 WITH_MEGA_CACHE = ("generate", "generate-36", "llama", "max-autotune")
 WITH_EAGER = ("generate", "generate-36", "llama", "exported")
 # With --together, the steps of one group run side by side.
@@ -294,13 +295,14 @@ def main():
     options = parser.parse_args()
     if options.chart:
         return draw(Results(options.results).data, options.chart)
-    if not HAS_GPU:
-        return print("It needs a GPU.")
+    if not HAS_GPU and (others := set(options.jobs) - set(ON_A_CPU)):
+        return print(f"{', '.join(sorted(others))}: no GPU was found. Try {' or '.join(ON_A_CPU)}.")
     with tempfile.TemporaryDirectory() as temporary:
         work = (options.keep or Path(temporary)).absolute()
         results = Results(options.results or Path(temporary, "results.json"))
         query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-        results.data["card"] = subprocess.check_output(query, text=True).partition("\n")[0]
+        cards = subprocess.check_output(query, text=True) if HAS_GPU else "x86-64 CPU"
+        results.data["card"] = cards.partition("\n")[0]
         print(results.data["card"], flush=True)
         jobs = [Job(name, work, results, options) for name in options.jobs]
         if not (work / "pyc").exists():

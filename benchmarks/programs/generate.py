@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import Qwen3Config, Qwen3ForCausalLM
+from transformers import CompileConfig, Qwen3Config, Qwen3ForCausalLM
 
 imported = time.time()
 if os.environ.get("MEGA_LOAD"):
@@ -20,12 +20,15 @@ config = Qwen3Config(
     num_key_value_heads=2,
     head_dim=64,
 )
-model = Qwen3ForCausalLM(config).cuda().eval()
+device, compiling = "cuda" if torch.cuda.is_available() else "cpu", CompileConfig()
+compiling._compile_all_devices = True  # or it stays eager on a CPU
+model = Qwen3ForCausalLM(config).to(device).eval()
 tokens = model.generate(
-    torch.randint(8192, (1, 32)).cuda(),
+    torch.randint(8192, (1, 32)).to(device),
     max_new_tokens=8,
     do_sample=False,
     cache_implementation="static",
+    compile_config=compiling,
     disable_compile=bool(os.environ.get("EAGER")),
 )
 print("RESULT", imported, tokens.sum().item())
