@@ -49,6 +49,13 @@ def test_code_with_constant_slices_and_sets_has_a_memo(project, run):
     assert run().result == [3, True, 3]
 
 
+def test_code_that_reaches_the_tokenizer_has_a_memo(project, run):
+    source = "import inspect\ndef value(): return 2 if inspect else inspect.getsource(value)"
+    project.write("kernel.py", source)
+    assert run(env={"PYTHONHASHSEED": 1}).warnings == []
+    assert run(env={"PYTHONHASHSEED": 2}).result == [2, False, 2]
+
+
 def test_a_hit_through_a_memo_loads_five_modules_of_the_scan(run):
     show = "print(*sorted(m for m in sys.modules if m.startswith('kernelcache._inputs.python')))"
     loaded = run(after=show).stdout.splitlines()[0].replace("kernelcache._inputs.", "").split()

@@ -239,7 +239,10 @@ def patches_in(places: str) -> tuple[tuple[tuple[str, object], ...], tuple[str, 
         for name, value in items:
             kind, code = type(value), value
             if kind in _CONSTANTS and (name[0] != "_" or name.isupper()):  # others are state
-                others.append(f"{owner} {name} {value!r}")
+                # `tokenize` builds its patterns from sets, so each process has others.
+                others += (
+                    [] if (owner, kind) == ("tokenize", str) else [f"{owner} {name} {value!r}"]
+                )
             elif kind in _FUNCTIONS and value.__name__ != name and name[0] != "_":
                 others.append(f"{owner} {name} def {value.__qualname__}")
             if kind in _NO_PYTHON_CODE or (
