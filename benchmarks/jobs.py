@@ -1,7 +1,7 @@
 """Whole jobs on a GPU, with `kernelcache run` in front and with each library's own cache.
 
     python benchmarks/jobs.py [JOB ...] --results results.json
-    python benchmarks/jobs.py --results results.json --chart docs/jobs.svg
+    python benchmarks/jobs.py --results results.json --chart jobs.svg
 
 A time is that of the whole process, imports included. A new host has an empty HOME and TMPDIR.
 Modules have their .pyc files, except in the runs that say otherwise. Compiles are counted at the
