@@ -289,7 +289,7 @@ def test_compile_only_mode_is_local_to_a_thread_or_task():
 def test_importing_loads_no_library(project):
     code = """if True:
         import sys
-        before = set(sys.modules)
+        before = {*sys.modules, "_missing_stdlib_info"}  # Python 3.15 does not list it as its own
         import kernelcache, probe
         kernelcache.jit_cache(lambda: b"")()
         tops = {name.partition(".")[0] for name in set(sys.modules) - before}
