@@ -132,7 +132,8 @@ STANDARD = {
         "T.tostring(T.Element('{u}a'))", "import xml.etree.ElementTree as T\n"
         "T.register_namespace('k', 'u')", "import xml.etree.ElementTree as T"),
     "the locale's encoding": case(
-        "open(__file__).encoding", "locale.setlocale(locale.LC_ALL, 'C')",
+        "open(__file__).encoding",
+        "" if sys.flags.utf8_mode else "locale.setlocale(locale.LC_ALL, 'C')",
         before="locale.setlocale(locale.LC_ALL, 'C.UTF-8')"),
     "a handler of errors": case(
         "chr(233).encode('ascii', 'k')", "codecs.register_error('k', lambda e: ('b', e.end))",
