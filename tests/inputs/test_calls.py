@@ -219,6 +219,9 @@ STANDARD = {
     "a memo beside other changes": case(
         "f()", setup="memo = functools.cache(lambda: os.getenv('K'))\n"
         "def f():\n  env = {'A': os.environ.get('A')}; env['K'] = memo()"),
+    "a list of a module that it imports": case(
+        "", forbids="changes NAMES",
+        source="def value():\n  import names\n  return names.new()"),
     "a database": case(
         "sqlite3.connect('k.db').execute('pragma user_version').fetchone()", TABLE(3),
         before=TABLE(2), forbids="sqlite3.connect"),
@@ -234,6 +237,7 @@ STANDARD = {
 def test_the_standard_library(project):
     project.write("other.py", "from sys import getrecursionlimit as ask\nclass C: pass")
     project.write("asks.py", "import sys\ndef get(): return sys.getrecursionlimit()")
+    project.write("names.py", "NAMES = []\ndef new(): return NAMES.append(0) or len(NAMES)")
     project.write("draws.py", "import random\nN = random.random()")
     check(project, STANDARD)
 

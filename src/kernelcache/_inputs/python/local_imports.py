@@ -58,6 +58,8 @@ class _Import(NamedTuple):
     before: str
     after: str
     memos: tuple[Any, ...]
+    # The scan that `after` is the digest of.
+    values: Scan
 
 
 _pristine: dict[str, _Import] = {}
@@ -229,6 +231,12 @@ def memos_of(scan: Scan) -> list[Any]:
     ]
 
 
+def as_imported(scan: Scan) -> list[Scan]:
+    """Of the modules that count by their files: the scans of their values after their import."""
+    names = sorted(scan.unimported.keys() & _pristine.keys())
+    return [seen.values for seen in dict.fromkeys(_pristine[name] for name in names)]
+
+
 def guards_of_imported(scan: Scan) -> Guards:
     """For the project's modules that count by their files, and have been imported by now."""
     modules = {name: getattr(sys.modules.get(name), "__dict__", {}) for name in scan.unimported}
@@ -334,7 +342,8 @@ def record(module: ModuleType, execute: Callable[[], None]) -> None:
             and not unexpected(scan)
             and (after := _state(values := _by_value(modules, modules)))
         ):
-            done = _Import(name, modules, before, after, tuple(memo for _, memo in values.memos))
+            memos = tuple(memo for _, memo in values.memos)
+            done = _Import(name, modules, before, after, memos, values)
             _filled[done] = _state(_by_memos(done))
             _pristine.update(dict.fromkeys(modules, done))
 

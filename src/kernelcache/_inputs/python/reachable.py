@@ -145,8 +145,9 @@ class PythonInputs(Findings):
 
     def _changes(self, counts: Mapping[Any, object]) -> Iterator[str]:
         """Those of a call that forbid a shortcut. `counts` are the memos' from before it."""
-        if changed := effects.of_call(self.scan):
-            yield f"it changes {changed}, and a hit would skip that"
+        for scan in (self.scan, *local_imports.as_imported(self.scan)):
+            if changed := effects.of_call(scan):
+                yield f"it changes {changed}, and a hit would skip that"
         for memo in (*self._held, *local_imports.memos_of(self.scan)):
             is_used = (info := memo.cache_info()).currsize and info != counts.get(memo)
             own = _scan_of(memo) if is_used else None
