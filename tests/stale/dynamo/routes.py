@@ -310,6 +310,13 @@ class A$(abc.ABC): pass
 class C$: pass
 if ? == 1: A$.register(C$)
 K$ = C$()
+== registered class: int(issubclass(C$, A$)) + 2 * int(isinstance(3, A$))
+class A$(abc.ABC): pass
+class C$: pass
+A$.register((str, C$, int)[?])
+== optional operator: int(hasattr(torch.ops.n$, "a1"))
+L$ = torch.library.Library("n$", "FRAGMENT")
+L$.define("a?(Tensor x) -> Tensor")
 == name of a class: len(type(K$).__name__)
 K$ = type("C" + "a" * ?, (), {})()
 == subclass of dict: K$["a"]

@@ -7,6 +7,7 @@ import inspect
 import json
 import re
 import sys
+import warnings
 from collections.abc import Mapping
 from types import CodeType
 from typing import Any
@@ -29,7 +30,7 @@ from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside
 from kernelcache.adapter import Inputs
 
 # Raise it when an entry that an earlier release stored must no longer be used.
-_RULES = 2
+_RULES = 3
 # They name this host's folders.
 _NO_INPUTS = ("debug_dir_root", "base_dir")
 # With one of these on, the user wants the trace itself, or ranks talk to each other during it.
@@ -83,7 +84,9 @@ class FrameCall:
         options = self.arguments["one_graph"], self.backend.dynamic, self._buckets
         inputs.value("fullgraph, dynamic and DDP's buckets", str(options))
         for module in (torch._dynamo.config, torch.compiler.config, shapes_config):
-            values = {n: getattr(module, n) for n in module._config if n not in _NO_INPUTS}
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # reading a deprecated option warns
+                values = {n: getattr(module, n) for n in module._config if n not in _NO_INPUTS}
             inputs.value(
                 module.__name__, short([(n, describer.outline(values[n])) for n in values])
             )

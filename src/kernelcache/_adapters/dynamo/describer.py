@@ -137,7 +137,7 @@ class Describer:
         # Functions and class members by the user's names for them, to explain a miss.
         self.parts: dict[str, set[str]] = collections.defaultdict(set)
         self._abstract: dict[int, type] = {}
-        self._instantiated: dict[int, type] = {}
+        self._concrete: dict[int, type] = {id(kind): kind for kind in (*PLAIN, *CONTAINERS)}
 
     def number(self, thing: Any) -> int:
         """The same for one object, however it was reached."""
@@ -146,6 +146,8 @@ class Describer:
     def whole(self, thing: Any) -> str:
         if isinstance(thing, abc.ABCMeta):
             self._abstract[id(thing)] = thing
+        elif isinstance(thing, type):
+            self._concrete[id(thing)] = thing
         return self._any(thing, 0, is_strict=True)
 
     def outline(self, thing: Any) -> str:
@@ -153,18 +155,18 @@ class Describer:
 
     def type_of(self, thing: Any) -> str:
         kind = type(thing)
-        self._instantiated[id(kind)] = kind
+        self._concrete[id(kind)] = kind
         return self._once(kind, self._class)
 
     def virtual_bases(self) -> list[str]:
         """`isinstance` also follows `ABC.register`, which leaves no sign in either class."""
         found = []
-        for kind in (*self._instantiated.values(), *self._abstract.values()):
+        for kind in (*self._concrete.values(), *self._abstract.values()):
             for base in self._abstract.values():
                 with contextlib.suppress(TypeError):  # a protocol may refuse the question
                     if base not in kind.__mro__ and issubclass(kind, base):
                         found.append(f"{kind.__qualname__} is a {base.__qualname__}")
-        return found
+        return sorted(found)
 
     def code(self, code: types.CodeType) -> str:
         if (known := self.described.get(id(code))) is None:

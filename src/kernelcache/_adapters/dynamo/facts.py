@@ -27,7 +27,7 @@ from kernelcache._adapters.dynamo.describer import (
     short,
     shown,
 )
-from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside
+from kernelcache._adapters.inductor.beyond_key.owners import home, is_custom, is_outside, op_name
 
 # Dynamo puts this on a module's parameters and buffers, and CUDA graphs then do not copy them.
 STATIC_MARK = "_dynamo_static_input_type"
@@ -46,6 +46,7 @@ _OF_TENSORS: dict[str, Callable[[Any], object]] = {
 }
 # These are described whole, and not by the fields that they have at the moment.
 _NAMESPACES = (type, types.ModuleType, *OPERATORS)
+_SUBMODULES = (types.ModuleType, torch._ops._OpNamespace)
 # For each kind of step in a source, such as "{0}.weight", a function that takes it.
 _steps: dict[str, Callable[[Any], Any]] = {}
 
@@ -114,11 +115,17 @@ class LiveFrame:
             return shown(thing)
         describer = self.describer
         text = describer.whole(thing)
+        if type(thing) is torch._ops._OpNamespace and is_custom(f"{thing.name}::any"):
+            # It finds its operators when it is asked, and Dynamo does not guard the answer.
+            words = (word for word in self._words if type(word) is str and word.isidentifier())
+            text += short(sorted(word for word in words if hasattr(thing, word)))
+        elif type(thing) is torch._ops.OpOverloadPacket and is_custom(op_name(thing)):
+            text += short(thing.overloads())
         if issubclass(type(thing), types.ModuleType):
             # Which submodules are imported varies, and their use has facts of its own.
             names = vars(thing)
             present = (name for name in self._words & names.keys() if name[:2] != "__")
-            text += short(sorted(n for n in present if type(names[n]) is not types.ModuleType))
+            text += short(sorted(n for n in present if type(names[n]) not in _SUBMODULES))
             text += describer.type_of(thing) + describer.outline(names.get("__getattr__"))
         if type(thing) is types.MethodType:
             return text, describer.type_of(thing.__self__), describer.number(thing.__self__)
