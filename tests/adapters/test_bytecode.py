@@ -96,7 +96,8 @@ def test_5000_modules_are_a_few_entries_on_a_remote(project):
     (project.base / "remote").mkdir()
     project.env["KERNELCACHE_REMOTE"] = f"file://{project.base}/remote"
     assert project.job(ALL % 5000).compiles == 5001
-    assert len(list(project.base.glob("remote/entries-v1/*/*"))) == 1
+    # Bytecode holds its file's path, and with a long one these pass the size of a first pack.
+    assert len(list(project.base.glob("remote/entries-v1/*/*"))) in (1, 2)
     run = project.job(ALL % 5000 + "; probe.report(big.m4999.N)", env={"KERNELCACHE_DIR": "new"})
     assert (run.compiles, run.result, run.warnings) == (0, 4999, [])
 

@@ -137,7 +137,7 @@ class Describer:
         # Functions and class members by the user's names for them, to explain a miss.
         self.parts: dict[str, set[str]] = collections.defaultdict(set)
         self._abstract: dict[int, type] = {}
-        self._concrete: dict[int, type] = {id(kind): kind for kind in (*PLAIN, *CONTAINERS)}
+        self._concrete: dict[int, Any] = {id(kind): kind for kind in (*PLAIN, *CONTAINERS)}
 
     def number(self, thing: Any) -> int:
         """The same for one object, however it was reached."""

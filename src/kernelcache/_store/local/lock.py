@@ -149,8 +149,14 @@ def _forget_in_child() -> None:
             os.close(_descriptors.pop())
 
 
+def _release_in_parent() -> None:
+    # Another thread may import this module during a fork, which has then not taken the guard.
+    with contextlib.suppress(RuntimeError):
+        _guard.release()
+
+
 os.register_at_fork(
     before=lambda: _guard.acquire(),
-    after_in_parent=lambda: _guard.release(),
+    after_in_parent=_release_in_parent,
     after_in_child=_forget_in_child,
 )
