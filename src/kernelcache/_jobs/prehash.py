@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import json
 import os
+import time
 from collections.abc import Iterator, Mapping
 
 from kernelcache._host.settings.config import settings
@@ -20,6 +21,8 @@ from kernelcache._store.tiers import directory_of
 
 # Reading this many takes about as long as importing torch.
 _MAX_ENTRIES, _MAX_MANIFESTS = 5000, 20
+# Seconds. The download that `run` has begun is to get the lock, since ours has no progress bar.
+_HEAD_START = 1
 
 
 def start(environment: Mapping[str, str]) -> None:
@@ -38,6 +41,8 @@ def _work() -> None:
     from kernelcache._store.opening import open_store
 
     os.nice(10)
+    if any("://" in layer for layer in settings().read_only):
+        time.sleep(_HEAD_START)
     if (store := open_store(settings())) is None:
         return
     with store.lock(Key("prehash", {}).address, 0) as got:  # each rank may have its own `run`
