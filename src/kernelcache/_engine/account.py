@@ -13,10 +13,10 @@ import threading
 import time
 from typing import NamedTuple
 
+from kernelcache._host.environment import process_age
 from kernelcache._host.imports import timer
 from kernelcache._model.reason import Cause, Outcome, Reason
 
-_CLOCK_BOOTTIME = 7  # conda's Pythons lack the name
 # When one call makes several compiles, its event tells of the costliest outcome.
 COST = {outcome: cost for cost, outcome in enumerate(Outcome)}
 
@@ -199,11 +199,6 @@ def process_start() -> float:
 
 @functools.cache
 def _process_start(timer_began: float) -> float:
-    with (
-        contextlib.suppress(OSError, ValueError, IndexError),
-        open("/proc/self/stat", "rb") as file,
-    ):
-        ticks = int(file.read().rpartition(b")")[2].split()[19])
-        age = time.clock_gettime(_CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-        return round(min(time.time() - age, timer_began), 3)
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        return round(min(time.time() - process_age(), timer_began), 3)
     return round(timer_began, 3)

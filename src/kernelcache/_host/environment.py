@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -64,3 +65,11 @@ def redacted(text: str) -> str:
 def is_bundling() -> bool:
     """Whether `--bundle` will pack what this process uses. It must then all come through us."""
     return RUN_USES in snapshot()
+
+
+def process_age() -> float:
+    """In seconds, and up to one clock tick too many. Raises OSError, ValueError or IndexError."""
+    with open("/proc/self/stat", "rb") as file:
+        ticks = int(file.read().rpartition(b")")[2].split()[19])
+    boot_clock = 7  # CLOCK_BOOTTIME, whose name conda's Pythons lack
+    return time.clock_gettime(boot_clock) - ticks / os.sysconf("SC_CLK_TCK")

@@ -128,9 +128,8 @@ def _job_started() -> float:
     """The ranks of a job start together, and an answer that came later is new enough for all."""
     with contextlib.suppress(KeyError, ValueError):
         return float(os.environ[environment.RUN_STARTED])
-    with contextlib.suppress(OSError, LookupError, ValueError), open("/proc/self/stat", "rb") as f:
-        tick = int(f.read().rpartition(b")")[2].split()[19]) + 1
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - tick / os.sysconf("SC_CLK_TCK")
+    with contextlib.suppress(OSError, LookupError, ValueError):
+        age = environment.process_age() - 1 / os.sysconf("SC_CLK_TCK")
         return time.time() - max(age, 0)
     return time.time()
 
