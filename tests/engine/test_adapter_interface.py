@@ -189,3 +189,35 @@ probe.report([len(installs), compile(1), compile(2), len(installs)])
     )
     last = ["ours", "theirs"] if meanwhile == "wrap" else ["ours"]
     assert project.run().result == [0, [1, *last], [2, *last], 1]
+
+
+THREADS = """
+import kernelcache, lib, probe, threading
+from kernelcache import adapter
+
+def call_meanwhile(name):
+    threads.append(threading.Thread(target=lambda: found.append(getattr(lib, name)())))
+    threads[-1].start()
+    threads[-1].join(0.05)
+
+def install():
+    call_meanwhile("compile"), call_meanwhile("link")
+    adapter.wrap(lib, "compile", lambda original: f"ours {original()}")
+    call_meanwhile("compile")
+    lib.link = (lambda original: lambda: f"ours {original()}")(lib.link)
+    adapter.wrap(lib, "inner", lambda original: "hooked")
+
+threads, found = [], []
+kernelcache.enable()
+adapter.FirstUse("lib", ["lib:compile", "lib:link"], install)
+found.append(lib.compile())
+for thread in threads:
+    thread.join()
+probe.report([*found, lib.link()])
+"""
+
+
+def test_a_call_on_another_thread_waits_until_the_adapter_is_installed(project):
+    project.write("lib.py", "def inner(): ...\ncompile, link = lambda: inner(), lambda: inner()")
+    project.write("main.py", THREADS)
+    assert project.run().result == ["ours hooked"] * 5

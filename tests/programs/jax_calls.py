@@ -50,7 +50,6 @@ def lower(form):
 
 
 forms = sys.argv[1:] or list(FORMS)
-lower(forms[0])  # a thread that calls while another installs the adapter gets no shortcut
 with concurrent.futures.ThreadPoolExecutor(2) as pool:
     results = dict(zip(forms * 2, pool.map(lower, forms * 2), strict=True))
 memory = cjax.compile._CUTLASS_COMPILE_CACHE

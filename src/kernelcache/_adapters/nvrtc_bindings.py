@@ -41,7 +41,8 @@ def install(library: Any) -> None:
         hooks[f"Get{kind}"] = functools.partial(_copy, kind=kind)
     replaced = {}
     for name, hook in hooks.items():
-        if original := getattr(library, f"nvrtc{name}", None):
+        if hasattr(library, f"nvrtc{name}"):
+            original = require(library, f"nvrtc{name}")
             wrap(library, f"nvrtc{name}", functools.partial(hook, library))
             replaced[original] = getattr(library, f"nvrtc{name}")
     rebind(replaced)

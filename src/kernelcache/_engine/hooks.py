@@ -18,6 +18,8 @@ from kernelcache._model.errors import Unsupported, cause
 _INSTALL_TIMEOUT = 10
 
 installed: list[Callable[..., Any]] = []
+# By the id of each stub that stands in during an install: its function, and how to wait.
+_standing_in: dict[int, tuple[Any, Callable[[], None]]] = {}
 
 
 def require(owner: Any, path: str, parameters: Iterable[str] = ()) -> Any:
@@ -29,6 +31,7 @@ def require(owner: Any, path: str, parameters: Iterable[str] = ()) -> Any:
             raise Unsupported(
                 f"it has no {getattr(owner, '__name__', type(owner).__name__)}.{path}"
             )
+        found = _standing_in.get(id(found), (found,))[0]
     if parameters:
         taken = inspect.signature(found).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in taken.values())
@@ -41,9 +44,12 @@ def require(owner: Any, path: str, parameters: Iterable[str] = ()) -> Any:
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Replaces a function by `wrapper(original, *args, **kwargs)`."""
     original = getattr(owner, name)
+    original, wait = _standing_in.get(id(original), (original, None))
 
     @functools.wraps(original)
     def hooked(*args: Any, **kwargs: Any) -> Any:
+        if _standing_in and wait:  # the adapter's other hooks may still be missing
+            wait()
         return wrapper(original, *args, **kwargs)
 
     vars(hooked)["_kernelcache_hook"] = original
@@ -94,9 +100,9 @@ class FirstUse:
     """Puts off `install` until the library is really used, so that importing it costs nothing.
 
     Each place is a module, whose import counts as a use, or "module:function" with a dotted name.
-    Such a function is replaced by a stub until then. `install` finds the library as if there were
-    no stubs, and a stub that was imported by name or wrapped meanwhile leads to the hook.
-    So a call that another thread begins while `install` runs may go past the hook.
+    Such a function is replaced by a stub until then, and a stub that was imported by name or
+    wrapped meanwhile leads to the hook. Other threads wait in a stub while `install` runs.
+    `require` and `wrap` give `install` the function behind it.
     The place "the target" counts as used as soon as the `target` setting has a value.
     """
 
@@ -105,7 +111,7 @@ class FirstUse:
 
     def __init__(self, adapter: str, places: Iterable[str], install: Callable[[], None]) -> None:
         self._adapter, self._install = adapter, install
-        self._lock, self._has_begun = threading.RLock(), False
+        self._lock, self._has_begun, self._is_stuck = threading.RLock(), False, False
         # By owner and name: the stub, and the function that it leads to.
         self._stubs: dict[tuple[Any, str], Any] = {}
         self._targets: dict[tuple[Any, str], Any] = {}
@@ -148,7 +154,13 @@ class FirstUse:
 
     def install(self) -> None:
         # The thread that installs may be waiting for an import that this one is running.
-        if not self._lock.acquire(timeout=_INSTALL_TIMEOUT):
+        if not self._lock.acquire(timeout=0 if self._is_stuck else _INSTALL_TIMEOUT):
+            self._is_stuck = True
+            warn_once(
+                ("installing", self._adapter),
+                f"another thread is still loading the {self._adapter} adapter, so compiles may go "
+                "uncached until then. Import the library before starting threads.",
+            )
             return
         try:
             if not self._has_begun:
@@ -160,13 +172,38 @@ class FirstUse:
 
     def _install_in_place_of_stubs(self) -> None:
         outermost = {place: vars(place[0]).get(place[1]) for place in self._stubs}
-        for place, original in self._targets.items():
-            setattr(*place, original)
+        originals = dict(self._targets)
+        stand_ins = {place: self._stand_in(*place) for place in originals}
+        for place, stand_in in stand_ins.items():
+            _standing_in[id(stand_in)] = originals[place], self.install
+            setattr(*place, stand_in)
         guarded(self._adapter, lambda _: self._install(), None)
         for place, stub in self._stubs.items():
-            self._targets[place] = getattr(*place)
+            now = getattr(*place)
+            self._targets[place] = originals[place] if now is stand_ins[place] else now
             if outermost[place] is not stub:  # someone has wrapped or replaced the stub
                 setattr(*place, outermost[place])
+            elif now is stand_ins[place]:
+                setattr(*place, originals[place])
+        for stand_in in stand_ins.values():
+            del _standing_in[id(stand_in)]
+
+    def _stand_in(self, owner: Any, name: str) -> Callable[..., Any]:
+        """A second stub, since a hook that `wrap` did not make may keep it as the original."""
+        original = self._targets[owner, name]
+
+        @functools.wraps(original)
+        def stub(*args: Any, **kwargs: Any) -> Any:
+            was_in_place = vars(owner).get(name) is stub
+            if self in self.waiting:
+                self.install()
+            now = vars(owner).get(name)
+            if now is not stub and (was_in_place or self._targets[owner, name] in installed):
+                return (now if was_in_place else self._targets[owner, name])(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        vars(stub)["_kernelcache_hook"] = original
+        return stub
 
 
 def rebind(replaced: Mapping[Any, object], package: str = "") -> None:

@@ -32,6 +32,7 @@ from kernelcache.adapter import (
     cached,
     is_instrumented,
     is_on,
+    require,
     setting,
     tolerated,
     wrap,
@@ -56,9 +57,9 @@ _will_launch: ContextVar[bool] = ContextVar("will_launch", default=False)
 @functools.cache
 def install() -> None:
     """Instrumented kernels need these hooks too, to tell a compile from a hit."""
-    original = compiler.compile
+    original = require(compiler, "compile")
     wrap(compiler, "compile", functools.partial(_compile, False))
-    if triton.compiler.compile is original:
+    if require(triton.compiler, "compile") is original:
         triton.compiler.compile = compiler.compile  # one object, or it could not be pickled
     else:
         wrap(triton.compiler, "compile", functools.partial(_compile, False))

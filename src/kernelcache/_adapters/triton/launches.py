@@ -8,7 +8,7 @@ from typing import Any
 
 import triton
 
-from kernelcache.adapter import is_compile_only, is_on, wrap
+from kernelcache.adapter import is_compile_only, is_on, require, wrap
 
 
 def _is_idle() -> bool:
@@ -36,7 +36,7 @@ def install() -> None:
         idle = functools.partial(self.run, grid=grid, warmup=True)
         return idle if _is_idle() else original(self, grid)
 
-    if is_one_line(triton.KernelInterface.__getitem__):
+    if is_one_line(require(triton, "KernelInterface.__getitem__")):
         triton.KernelInterface.__getitem__ = launcher
     else:
         wrap(triton.KernelInterface, "__getitem__", wrapper)

@@ -32,6 +32,7 @@ from kernelcache.adapter import (
     memory_file,
     path_for_loader,
     rebind,
+    require,
     wrap,
 )
 
@@ -46,7 +47,7 @@ _signature = functools.cache(inspect.signature)
 
 def install() -> None:
     for name in filter(vars(builder).__contains__, _BUILDERS):
-        original = getattr(builder, name)
+        original = require(builder, name)
         wrap(builder, name, _compile_module)
         rebind({original: getattr(builder, name)}, "triton.")
 
