@@ -71,5 +71,9 @@ def process_age() -> float:
     """In seconds, and up to one clock tick too many. Raises OSError, ValueError or IndexError."""
     with open("/proc/self/stat", "rb") as file:
         ticks = int(file.read().rpartition(b")")[2].split()[19])
-    boot_clock = 7  # CLOCK_BOOTTIME, whose name conda's Pythons lack
-    return time.clock_gettime(boot_clock) - ticks / os.sysconf("SC_CLK_TCK")
+    return since_boot() - ticks / os.sysconf("SC_CLK_TCK")
+
+
+def since_boot() -> float:
+    """Seconds, on the clock by which Linux gives each process's start."""
+    return time.clock_gettime(7)  # CLOCK_BOOTTIME, whose name conda's Pythons lack

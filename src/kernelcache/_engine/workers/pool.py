@@ -12,12 +12,11 @@ import functools
 import os
 import queue
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kernelcache._engine import progress, waiting
-from kernelcache._host import capacity
+from kernelcache._host import capacity, environment
 from kernelcache._host.settings.config import setting
 from kernelcache._model.errors import Busy
 
@@ -109,7 +108,7 @@ class _Workers:
 
     def run(self, hear: Callable[[int, Any, Exception | None], None]) -> list[int]:
         """Returns the tasks that are left, mostly since someone else is compiling them."""
-        busy, ended, since = [], 0, time.clock_gettime(time.CLOCK_BOOTTIME)
+        busy, ended, since = [], 0, environment.since_boot()
         try:
             self._start(min(self._limit, len(self._tasks)))
             while ended < len(self._threads):

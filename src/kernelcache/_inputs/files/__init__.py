@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
+from kernelcache._host import environment
 from kernelcache._model import pattern
 from kernelcache._model.key import digest
 
@@ -68,18 +69,13 @@ def has_any(paths: list[str]) -> bool:
         return any(map(signature, paths))
 
 
-_CLOCK_BOOTTIME = 7  # conda's Pythons lack the name
-
-
 def _process_start() -> int:
     try:
-        with open("/proc/self/stat", "rb") as file:
-            ticks = int(file.read().rpartition(b")")[2].split()[19])
-        ticks += 1  # they are rounded down, and Python needs longer than one to start
-        age = time.clock_gettime_ns(_CLOCK_BOOTTIME) - ticks * 10**9 // os.sysconf("SC_CLK_TCK")
+        # Less the tick by which it may be too great. Python needs longer than one to start.
+        age = environment.process_age() - 1 / os.sysconf("SC_CLK_TCK")
     except (OSError, ValueError, IndexError):
         return 0
-    return time.time_ns() - age if age >= 0 else 0
+    return time.time_ns() - int(age * 1e9) if age >= 0 else 0
 
 
 # Nothing was imported before this, so an older file is as it was when imported.
