@@ -2,14 +2,38 @@
 
 import shutil
 import sys
+import time
 
-MAIN = """
-import glob, os, subprocess, sys, time, kernelcache, probe
+OF_HEADERS = """
+import subprocess, kernelcache, probe
 
 @kernelcache.jit_cache
 def build():
     probe.compiled()
     return subprocess.check_output(["gcc", "-E", "-P", "k.c"]).split()[-1].decode()
+"""
+OF_A_PACKAGE = """
+import probe
+from kernelcache.adapter import Compile, cached
+
+class Tool(Compile):
+    op = dsl = family = "tool"
+
+    def key(self, inputs):
+        inputs.package("tool", skip=lambda name: name == "tests")
+
+    def build(self, out, inputs):
+        probe.compiled()
+        out.add("result", b"2")
+        return "2"
+
+    def load(self, artifact):
+        return artifact["result"].decode()
+
+build = lambda: cached(Tool())
+"""
+MAIN = """
+import glob, os, sys, time
 
 def has_helper():
     mine = os.environb[b"KERNELCACHE_DIR"]
@@ -25,12 +49,34 @@ while sys.argv[1:] and has_helper():
     time.sleep(0.05)
 read = set()
 sys.addaudithook(lambda event, args: event == "open" and read.add(str(args[0])))
-probe.report([build(), sorted(p for p in read if p.startswith(("/usr/include", "/usr/lib/gcc")))])
+places = "/usr/include", "/usr/lib/gcc", os.path.abspath("site/tool")
+probe.report([build(), sorted(path for path in read if path.startswith(places))])
 """
 
 
+def test_a_job_reads_no_file_of_a_package_that_was_hashed_for_it(project):
+    for number in range(40):
+        project.write(f"site/tool/part{number}.py", "2")
+    project.write("site/tool/__init__.py", "")
+    project.write("main.py", OF_A_PACKAGE + MAIN)
+    project.env["PYTHONPATH"] += f":{project.root / 'site'}"
+    project.cli("run", "--bundle", "job.kcb", "--", sys.executable, "main.py")
+    project.env["KERNELCACHE_READ_ONLY"] = str(project.root / "job.kcb")
+    time.sleep(2)  # younger files get no memo
+
+    shutil.rmtree(project.cache)
+    assert len(project.run().result[1]) == 41
+    shutil.rmtree(project.cache)
+    helped = project.run_cached("main.py", "wait")
+    assert (helped.result, helped.compiles, helped.warnings) == (["2", []], 0, [])
+
+    shutil.rmtree(project.cache)
+    project.write("site/tool/part7.py", "3")
+    assert project.run_cached("main.py", "wait").compiles == 1
+
+
 def test_a_job_reads_no_header_that_was_hashed_for_it_and_still_sees_an_edit(project):
-    project.write("main.py", MAIN)
+    project.write("main.py", OF_HEADERS + MAIN)
     project.write("k.c", "#include <stdlib.h>\n#include <math.h>\n#include <pthread.h>\n2")
     project.cli("run", "--bundle", "job.kcb", "--", sys.executable, "main.py")
     project.env["KERNELCACHE_READ_ONLY"] = str(project.root / "job.kcb")

@@ -9,9 +9,12 @@ import contextlib
 import itertools
 import json
 import os
+import sys
 import time
 from collections.abc import Iterator, Mapping
+from typing import Any
 
+from kernelcache._host import imports
 from kernelcache._host.settings.config import settings
 from kernelcache._jobs import detached
 from kernelcache._model import entry as entries
@@ -47,15 +50,37 @@ def _work() -> None:
         return
     with store.lock(Key("prehash", {}).address, 0) as got:  # each rank may have its own `run`
         manifests: set[bytes] = set()
+        selections: list[object] = []
         for entry in _bundled() if got is Got.AT_ONCE else ():
             if "compiler nvrtc" in entry.header.parts:
                 executables.nvrtc()
+            for selection in entry.header.packages.items():
+                if selection not in selections:
+                    selections.append(selection)
+                    _hash_package(*selection)
             if entry.header.kind != entries.MANIFEST or len(manifests) == _MAX_MANIFESTS:
                 continue
             if (data := entry.payload(MANIFEST)) not in manifests:
                 manifests.add(data)
                 listed = inputs_in(json.loads(data))
                 Manifest(one for one in listed if one.kind in (kinds.FILE, kinds.PROGRAM)).changes()
+
+
+def _hash_package(part: str, selection: Any) -> None:
+    from kernelcache._inputs.files import packages
+
+    # `run` has put the job's PYTHONPATH last. In the job, it comes first.
+    ours = list(sys.path)
+    sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    try:
+        name = part.removeprefix("compiler ")
+        spec = imports.find_spec(name)
+    finally:
+        sys.path[:] = ours
+    for folder in (spec and spec.submodule_search_locations) or ():
+        extra = [os.path.join(os.path.dirname(folder), path) for path in selection["extra"]]
+        with contextlib.suppress(OSError):
+            packages.installed_digest(name, folder, selection["skip"].__contains__, extra)
 
 
 def _bundled() -> Iterator[entries.Entry]:
