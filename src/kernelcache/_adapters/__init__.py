@@ -62,7 +62,11 @@ INDUCTOR = Adapter(
     "inductor",
     f"{__name__}.inductor",
     after="torch",
-    slow_imports=["torch", "torch._dynamo", "torch._inductor.compile_fx"],
+    slow_imports=[
+        *("torch", "torch._dynamo", "torch._functorch.aot_autograd", "torch._inductor.compile_fx"),
+        # Each collection in these would search all of torch's objects.
+        *("transformers", "transformers.generation.utils", "transformers.modeling_utils"),
+    ],
     aliases=["torch_compile", "torchinductor"],
 )
 DYNAMO = Adapter("dynamo", f"{__name__}.dynamo", after="torch._inductor.compile_fx")
