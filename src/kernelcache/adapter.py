@@ -69,6 +69,7 @@ if TYPE_CHECKING:
     from kernelcache._inputs.places import find as find
     from kernelcache._inputs.places import place_of as place_of
     from kernelcache._inputs.python import Text as Text
+    from kernelcache._inputs.python import dict_versions as dict_versions
     from kernelcache._inputs.python import scan_as as scan_as
     from kernelcache._inputs.python.internals import is_plain_object as is_plain_object
     from kernelcache._inputs.python.reachable import PythonInputs as PythonInputs
@@ -132,7 +133,7 @@ _HOMES = {
     "_inputs.inputs": "Inputs",
     "_inputs.kinds": "Input Kind Origin",
     "_inputs.places": "find place_of",
-    "_inputs.python": "Text scan_as",
+    "_inputs.python": "Text dict_versions scan_as",
     "_inputs.python.internals": "is_plain_object",
     "_inputs.python.reachable": "PythonInputs",
     "_model.decoding": "decode resolve storable",

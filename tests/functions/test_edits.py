@@ -8,9 +8,16 @@ from cute_programs import HOST
 from harness import needs
 
 MODULE = """
-import array, contextvars, dataclasses, functools, os, probe, kernelcache, helper
+import abc, array, contextvars, dataclasses, functools, os, probe, sys, kernelcache, helper
 N, T, LOG, LATE = 2, {'k': [0]}, {}, None
 A, V = array.array('i', [0]), contextvars.ContextVar('v', default=0)
+BIG, S = array.array('i', [0] * 50000), {0}
+class Kind(abc.ABC): pass
+class Stated:
+    def __kernelcache_key__(self): return (self.k, [0.5])
+stated = Stated()
+stated.k = 0
+def typed(x: 0): pass
 class C:
     j = 0
     def method(self): return 0
@@ -22,7 +29,7 @@ def read(o): return o.k
 closure = (lambda k: lambda: k)(0)
 memo = functools.cache(lambda n: 0)
 
-@kernelcache.jit_cache
+@kernelcache.jit_cache(sources=['listed'])
 def build(n):
     global LATE
     import lazy
@@ -30,10 +37,16 @@ def build(n):
     LOG[n], LATE = object(), LATE or [0]
     more = c.j + c.method() + read(config) + add() + closure() + memo(n) + LATE[0]
     more += A[0] + V.get() + int(os.getenv('KNOB', 0)) + int(os.getenv('other'.upper(), 0))
+    more += BIG[-1] + max(S) + isinstance(1, Kind) + stated.k + typed.__annotations__['x']
+    more += int(open('data').read()) + os.path.exists('flag') + (sys.getrecursionlimit() == 999)
+    more += len(os.listdir('folder'))
     return str(abs(N + T['k'][0] + helper.N + lazy.N + more))
 """
 MAIN = """
-import json, os, probe, sys
+import json, os, probe, sys, tempfile
+
+def write(name, text):
+    with open(name, 'w') as file: file.write(text)
 
 def results(edit):
     import kernel, helper
@@ -47,6 +60,8 @@ def results(edit):
 import kernelcache._functions.function, kernelcache._inputs.python.plan  # once, for all forks
 for edit in json.loads(sys.argv[1]):
     if not os.fork():
+        os.chdir(tempfile.mkdtemp(dir="."))
+        os.mkdir("folder"), write("data", "0"), write("listed", "0")
         probe.report(results(edit))
         os._exit(0)
     os.wait()
@@ -70,21 +85,76 @@ EDITS = [
     "kernel.V.set(1)",
     "os.environ['KNOB'] = '1'",
     "os.environ['OTHER'] = '1'",
+    "kernel.BIG[-1] = 1",
+    "kernel.S.remove(0); kernel.S.add(1)",
+    "kernel.Kind.register(int)",
+    "kernel.stated.k = 1",
+    "kernel.typed.__annotations__ = {'x': 1}",
+    "kernel.typed.__annotations__['x'] = 1",
+    "write('data', '1')",
+    "write('flag', '')",
+    "write('folder/new', '')",
+    "sys.setrecursionlimit(999)",
+    "kernel.OTHER = 1; kernel.build(1); kernel.OTHER = 2; kernel.build(1); kernel.N = 3",
 ]
 HARMLESS = ["", "kernel.OTHER = 1", "kernel.memo(7)", "os.environ['UNRELATED'] = '1'"]
 
 
-@pytest.mark.parametrize("padding", [0, 500])
-def test_rebinding_recompiles_and_the_calls_own_changes_do_not(padding, project):
-    """With `padding`, it reaches too much for one expression to check."""
+@pytest.mark.parametrize("padding, first", [(0, ""), (500, ""), (0, "import numpy")])
+def test_rebinding_recompiles_and_the_calls_own_changes_do_not(padding, first, project):
+    """With `padding`, it reaches too much for one expression. With NumPy, memory is read."""
+    pytest.importorskip("numpy" if first else "os")
     project.write("kernel.py", MODULE.replace("{'k': [0]}", f"{{'k': [0] * {padding + 1}}}"))
     project.write("helper.py", "N = 0"), project.write("lazy.py", "N = 0")
-    project.write("main.py", MAIN)
+    project.write("main.py", first + MAIN)
     edits = EDITS[:: 5 if padding else 1]
     found = project.run("main.py", json.dumps(edits + HARMLESS)).results
     assert [one[:2] for one in found[: len(edits)]] == [["2222223333", True]] * len(edits)
     assert all(one[2] <= 3 for one in found)
     assert found[len(edits) :] == [["2" * 10, True, 0]] * len(HARMLESS)
+
+
+@pytest.mark.parametrize("is_installed", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_a_memory_hit_follows_settings_and_files(is_installed, project):
+    pytest.importorskip("torch")
+    module = """
+        import kernelcache, numpy, probe, torch
+        @kernelcache.jit_cache(sources=["listed"])
+        def build(path):
+            probe.compiled()
+            found = torch.get_default_dtype(), torch.backends.cudnn.benchmark
+            found += (torch.get_num_threads(),)
+            return f"{found} {numpy.array([1 / 3])} {open(path).read()}"
+    """
+    main = """
+        import sys; sys.path.append("site-packages")
+        import numpy, pathlib, probe, torch, warnings
+        from kernel import build
+        def look():
+            found = {build("data") for _ in range(4)}
+            return found == {build.__wrapped__("data")}, build.cache_info().misses
+        found = [look()]
+        for edit in sys.argv[1:]:
+            exec(edit)
+            found.append(look())
+        with warnings.catch_warnings(record=True) as shown:
+            for _ in range(3):
+                warnings.warn("shown once"), build("data")
+        traced = torch.compile(lambda x: x + len(build("data")), backend="eager")(torch.zeros(()))
+        probe.report([found, len(shown), traced.item() == len(build("data"))])
+    """
+    project.write("site-packages/kernel.py" if is_installed else "kernel.py", module)
+    project.write("main.py", main), project.write("data", "a"), project.write("listed", "a")
+    edits = [
+        "torch.set_default_dtype(torch.float64)",
+        "torch.backends.cudnn.benchmark = True",
+        "torch.set_num_threads(torch.get_num_threads() + 1)",
+        "numpy.set_printoptions(precision=2)",
+        "pathlib.Path('data').write_text('b')",
+        "pathlib.Path('listed').write_text('b')",
+    ]
+    expected = [[True, count + 1] for count in range(len(edits) + 1)]
+    assert project.run("main.py", *edits).result == [expected, 1, True]
 
 
 def test_a_result_that_came_from_disk_follows_edits_too(project):

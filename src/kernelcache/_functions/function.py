@@ -16,7 +16,7 @@ from kernelcache._functions.memory_table import Memory
 from kernelcache._functions.shortcut import Call, family_of, op_of
 from kernelcache._host import environment, modes, target
 from kernelcache._inputs.arguments import Arguments
-from kernelcache._inputs.kinds import VARIABLE
+from kernelcache._inputs.kinds import ANSWER, PATHS, SEARCH_PATH, VARIABLE, VARIABLES, Input, Origin
 from kernelcache._inputs.python import Recipe
 from kernelcache._model import Kept, Totals
 from kernelcache._model.encoding import Encoder
@@ -151,16 +151,29 @@ class Function:
 def _follow_edits(kept: Kept, call: Call, *, was_edited: bool) -> Checks | None:
     """Gives a result its checks for edits. A first hit leaves making them to the next call."""
     found, is_settled = call.found, call.did_run or was_edited
+    read = [one for one in kept.manifest.inputs.values() if _may_change(one)]
+    # A library's own cache lists folders of Python, whose edits do not reach a running process.
+    of_sources = bool(call.recipe.sources) and not call.is_foreign
+    if not (found.has_project_code or read or of_sources or found.reads_settings()):
+        kept.check_for_edits = None
+        return None
     variables = environment.snapshot()
 
     def make() -> Checks:
-        read = [subject for kind, subject in kept.manifest.inputs if kind == VARIABLE]
-        checks = found.check_for_edits(did_run=is_settled).with_variables(variables, read)
+        checks = found.check_for_edits(did_run=is_settled, of_sources=of_sources)
+        checks = checks.with_inputs(variables, read, did_run=is_settled)
         kept.check_for_edits = lambda: checks  # which lets the scan go
         return checks
 
-    kept.check_for_edits = make if found.has_project_code else None
-    return None if not found.has_project_code or (found.is_recalled and not is_settled) else make()
+    kept.check_for_edits = make
+    return None if found.is_recalled and not is_settled else make()
+
+
+def _may_change(one: Input) -> bool:
+    """What is installed, and the hardware, stay as they are while a process runs."""
+    if one.kind in PATHS:
+        return one.origin == Origin.PROJECT
+    return one.kind in (VARIABLE, VARIABLES, SEARCH_PATH, ANSWER)
 
 
 _keyed = Memory(lambda arguments: None)

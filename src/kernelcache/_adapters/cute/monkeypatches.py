@@ -17,10 +17,8 @@ from itertools import accumulate, chain, compress, count, repeat
 from operator import attrgetter
 from typing import Any
 
-from kernelcache._adapters.cute import dict_versions as versions
 from kernelcache._adapters.cute import swaps
-from kernelcache._adapters.cute.dict_versions import Versions
-from kernelcache.adapter import is_library, target
+from kernelcache.adapter import dict_versions, is_library, target
 
 # What holds a function, and where.
 _HOLDERS: dict[type, str] = {
@@ -108,7 +106,7 @@ def note_import(cutlass: types.ModuleType) -> None:
         and all(home.startswith(_PLAIN_FINDERS) or not _is_users(home) for home in homes)
     ):
         _copies.update({id(one): (one, one.copy()) for _, one in _namespaces(_classes_at_import)})
-        _imported_at = versions.now()
+        _imported_at = dict_versions.now()
 
 
 def _classes_in(namespaces: Iterable[dict[Any, Any]]) -> dict[int, Any]:
@@ -168,7 +166,7 @@ class _PatchSearch:
         self._is_imported = "cutlass" in sys.modules
         owners = _namespaces(_classes_at_import.copy())
         self._namespaces = [namespace for _, namespace in owners]
-        self._versions = Versions(self._namespaces)
+        self._versions = dict_versions.Versions(self._namespaces)
         self._versions.accept(now := self._versions.read())
         self._contents = None if now is not None else gc.get_referents(*self._namespaces)
         counters = memoryview(now).cast("Q") if now else repeat(sys.maxsize)
@@ -222,7 +220,7 @@ def _namespaces(classes: dict[int, Any]) -> list[tuple[Any, dict[Any, Any]]]:
         and (module := sys.modules.get(name))
     }
     written = {name: one for name, one in modules.items() if not name.startswith(_GENERATED)}
-    classes |= _classes_in(versions.changed_since(_imported_at, written.values()))
+    classes |= _classes_in(dict_versions.changed_since(_imported_at, written.values()))
     own = [cls for cls in classes.values() if cls.__module__ in written]
     registry = getattr(sys.modules.get(_REGISTRY[0]), _REGISTRY[1], object)
     tables = [value for value in vars(registry).values() if type(value) is dict]

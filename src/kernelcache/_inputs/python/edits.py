@@ -1,52 +1,39 @@
-"""Tells a memory hit whether the project has changed anything that the cached function reaches.
+"""Tells a memory hit whether the program has changed anything that the cached function depends on.
 
-It checks those of a scan's reads that start in the project's own modules. Installed packages are
-left out, since a check of all that a GEMM reaches takes a millisecond, and a hit has 0.3 µs.
+It checks those of a scan's reads that start in the project's own modules, the project's files, and
+the settings, variables and answers that the call reads. Installed packages are left out, since a
+check of all that a GEMM reaches takes seven milliseconds, and a hit has 0.3 µs.
 """
 
 from __future__ import annotations
 
-import builtins
-import functools
-import operator
+import abc
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from kernelcache._host import environment
+from kernelcache._inputs.files import listed
+from kernelcache._inputs.kinds import VARIABLE, Input, state_now
+from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.python import bytecode, internals
-from kernelcache._inputs.python.guards import (
-    ATTRIBUTE,
-    EQUAL,
-    FIELD,
-    FIXED,
-    GETTERS,
-    ITEM,
-    MEMBERS,
-    NAMES,
-    SAME,
-    SET,
-    VIEWS,
-    Guards,
-    Read,
-    in_order,
-)
+from kernelcache._inputs.python.bindings import ASKED, Check, asking, check_of, holds, never
+from kernelcache._inputs.python.guards import ATTRIBUTE, FIXED, GETTERS, ITEM, VIEWS, Guards, Read
 from kernelcache._model import MISSING, code_watch, pattern
+from kernelcache._model.encoding import stated_key
 
-# It takes and ignores the call's arguments, so that it can stand among the tests of those.
-Check = Callable[[Any], bool]
-
-ASKED = (EQUAL, SAME)
-_OF_CONTENT = (internals.value_of, internals.array_digest, internals.reduced)
+# Questions about one object, which count if the project holds that object.
+_OF_CONTENT = (
+    *(internals.value_of, internals.array_digest, internals.reduced, stated_key),
+    *(internals.registered, internals.subclasses),
+)
 # These name things and say where they are. They are not rebound to change what code does.
 _NAMES_OF_THINGS = {"__name__", "__file__", "__package__", "__getattr__"}
-# One expression is three times faster than a loop, but takes 20 µs a term to compile.
-_MAX_TERMS = 400
-# Comparing this much of an array takes as long as the rest of a memory hit.
-_MAX_BYTES = 4096
+# A copy of an array is quicker to compare than its digest, but each check holds one.
+_MAX_COPY = 65536
 _VARIABLE = pattern(r"[A-Z][A-Z\d_]\w*")
 
 
@@ -56,68 +43,92 @@ class Checks(NamedTuple):
     # The environment's variables that the project's code may read.
     variables: frozenset[str] = frozenset()
 
-    def with_variables(self, were: Mapping[str, str], read: Collection[str]) -> Checks:
-        """`were` are all variables as the result found them. The call was seen to `read` some."""
-        names = sorted(self.variables.union(read))
-        if not names:
-            return self
+    def with_inputs(self, were: Mapping[str, str], read: list[Input], *, did_run: bool) -> Checks:
+        """`were` are all variables as the result found them. The call was seen to `read` more."""
+        names = sorted(self.variables.union(one.subject for one in read if one.kind == VARIABLE))
         now, raw = environment.snapshot(), getattr(os.environ, "_data", {})
         if any(now.get(name) != were.get(name) for name in names):
-            return Checks(_never, _never)
+            return Checks(never, never)
         keys = map(os.fsencode, names)
         reads: list[Read] = [(ITEM, raw, key, (raw.get(key, MISSING),)) for key in keys]
-        whole, without_code = (_compiled([*reads, _asking(one, None, True)]) for one in self[:2])
+        others = [one for one in read if one.kind != VARIABLE]
+        if others := [one for one in others if not did_run or state_now(one) == one.state]:
+            reads.append(asking(Manifest.changes, Manifest(others), None))
+        if not reads:
+            return self
+        whole, without_code = (check_of([*reads, asking(one, None, True)]) for one in self[:2])
         return Checks(whole, without_code)
 
     def for_fast_path(self) -> Check:
         return self.without_code if code_watch.is_on else self.whole
 
 
-def check_for(all_guards: Iterable[Guards], *, did_run: bool) -> Checks:
+def check_for(all_guards: Iterable[Guards], *, did_run: bool, of_sources: bool) -> Checks:
     """With `did_run`, it leaves out what the call itself has changed, such as a table of timings.
 
     Otherwise two calls could go on making each other's results stale.
     """
     reads = []
-    found = list(of_project([read for guards in all_guards for read in guards.reads()]))
-    for read in found:
+    every = [read for guards in all_guards for read in guards.reads()]
+    found = list(of_project(every))
+    for read in (*found, *(read for read in every if _is_about_process(read, of_sources))):
         how, owner, name, values = read
         if how in ASKED:
-            if (quicker := _quicker(read)) and holds(read):
+            if quicker := _quicker(read):
                 reads.append(quicker)
-            elif quicker and not did_run:
-                return Checks(_never, _never)
+            elif not did_run:
+                return Checks(never, never)
         elif not did_run or holds(read):
             reads.append(read)
         elif how == ITEM and all(value is None or value is MISSING for value in values):
             reads.append((how, owner, name, (owner.get(name, MISSING),)))  # set on first use
-    is_small = sum(len(values) for *_, values in reads) <= _MAX_TERMS
     of_code = [read for read in reads if read[0] == ATTRIBUTE and read[2] in code_watch.ATTRIBUTES]
     code_watch.functions.update(id(read[1]) for read in of_code)
-    ids, make = set(map(id, of_code)), _compiled if is_small else _looped
+    ids = set(map(id, of_code))
     others = [read for read in reads if id(read) not in ids]
-    return Checks(make(reads), make(others), _variables_in(found))
+    return Checks(check_of(reads), check_of(others), _variables_in(found))
 
 
-def _never(_: object) -> bool:
-    return False
-
-
-def _asking(function: Callable[[Any], object], owner: object, answer: object) -> Read:
-    return EQUAL, owner, (function, ()), (answer,)
+def _is_about_process(read: Read, of_sources: bool) -> bool:
+    how, owner, name, _ = read
+    if how in ASKED and name[0] is listed.contents:
+        return of_sources and "-packages/" not in owner
+    return how in ASKED and name[0] in internals.SETTINGS
 
 
 def _quicker(read: Read) -> Read | None:
-    """What a memory hit has the time to ask in the place of this question, if anything."""
-    owner, function = read[1], read[2][0]
-    if function is internals.value_of:
-        return read
-    content = getattr(type(owner), "tobytes", bytes)
-    try:
-        size = owner.nbytes if function is internals.array_digest else memoryview(owner).nbytes
-    except TypeError:  # it is no array
+    """What a memory hit asks in the place of this question. None if its answer has changed."""
+    _, owner, (function, more), (answer,) = read
+    if function in (internals.reduced, stated_key):  # they answer with new objects
+        read = asking(lambda one: _are_alike(function(one), answer), owner, True)
+    if not holds(read):
         return None
-    return _asking(content, owner, content(owner)) if size <= _MAX_BYTES else None
+    if function is internals.registered:
+        token = abc.get_cache_token()
+        return asking(lambda _: abc.get_cache_token() == token or holds(read), None, True)
+    if function is internals.array_digest and owner.nbytes <= _MAX_COPY:
+        return asking(_content, owner, _content(owner))
+    # The scan's own questions silence warnings, which makes Python show earlier ones again.
+    if function is internals.shown_setting:
+        return asking(lambda one: repr(getattr(one, *more)), owner, answer)
+    if function is internals.answers:
+        return asking(internals.answers_aloud, owner, answer)
+    return asking(lambda _: function(), None, answer) if owner is MISSING else read
+
+
+def _content(array: Any) -> tuple[object, ...]:
+    return array.shape, array.dtype, array.tobytes()
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    kind = type(a)
+    if a is b or kind is not type(b):
+        return a is b
+    if kind is dict:
+        return _are_alike([*a.items()], [*b.items()])
+    if issubclass(kind, (tuple, list)):
+        return len(a) == len(b) and all(map(_are_alike, a, b))
+    return repr(a) == repr(b) if kind in (float, complex, set, frozenset) else (a == b) is True
 
 
 def _variables_in(reads: list[Read]) -> frozenset[str]:
@@ -165,7 +176,7 @@ def of_project(reads: list[Read]) -> Iterator[Read]:
             how, _, name, values = read
             if how in ASKED:
                 yield read
-                found += values if name[0] is internals.value_of else ()
+                found += () if name[0] is internals.array_digest else values
             elif name not in _NAMES_OF_THINGS:
                 found += () if how == FIXED and name == "__dict__" else values
                 is_unset = name in ("__defaults__", "__kwdefaults__") and not any(values)
@@ -190,86 +201,3 @@ def _is_projects(thing: Any) -> bool | None:
 def _is_at_home(thing: Any) -> bool:
     module = sys.modules.get(str(thing.__module__))
     return internals.is_projects(getattr(module, "__dict__", {}))
-
-
-def holds(read: Read) -> bool:
-    how, owner, name, values = read
-    try:
-        if how in ASKED:
-            return _is_answered(read)
-        if how in GETTERS:
-            now = [GETTERS[how](owner, name, MISSING)]
-        else:
-            now = in_order(owner) if how == SET else list(VIEWS[how](owner))
-    except Exception:  # from a user's object, which is no longer as it was
-        return False
-    return len(now) == len(values) and all(map(operator.is_, now, values))
-
-
-def _is_answered(read: Read) -> bool:
-    _, owner, (function, more), (answer,) = read
-    if function is internals.value_of:
-        return function(owner) is answer
-    return bool(function(owner, *more) == answer)
-
-
-def _looped(reads: list[Read]) -> Check:
-    if not all(map(holds, reads)):
-        return _never
-    guards = Guards()
-    for how, owner, name, _ in reads:
-        if how in ASKED:
-            guards.ask(name[0], owner, how=how)
-        else:
-            guards.read_all(how, [owner], [name])
-    return lambda _: guards.hold()
-
-
-def _compiled(reads: list[Read]) -> Check:
-    """The expression holds no text of the user's. It names each object by its place in `wanted`."""
-    wanted: dict[int, Any] = {}
-    places: dict[int, str] = {}
-
-    def named(thing: object) -> str:
-        wanted[id(thing)] = thing
-        return places.setdefault(id(thing), f"w{len(places)}")
-
-    keys = {id(owner): values for how, owner, _, values in reads if how == NAMES}
-    terms = []
-    for read in reads:
-        how, owner, name, values = read
-        if how in (ITEM, FIELD):
-            (value,), at = values, f"{named(owner)}[{named(name)}]"
-            is_absent = f"{named(name)} not in {named(owner)}"
-            terms.append(is_absent if value is MISSING else f"{at} is {named(value)}")
-        elif how in ASKED:
-            test = "==" if how == EQUAL else "is"
-            terms.append(f"{named(name[0])}({named(owner)}) {test} {named(*values)}")
-        elif how == ATTRIBUTE and name in ("__code__", "__dict__", "__class__", "cell_contents"):
-            terms.append(f"{named(owner)}.{name} is {named(*values)}")
-        elif how == ATTRIBUTE:
-            terms.append(f"getattr({named(owner)}, {named(name)}, MISSING) is {named(*values)}")
-        elif how == MEMBERS and len(keys.get(id(owner), ())) == len(values):
-            pairs = zip(keys.get(id(owner), ()), values, strict=True)
-            terms += [f"{named(owner)}[{named(key)}] is {named(value)}" for key, value in pairs]
-        elif how == NAMES:
-            terms.append(
-                f"len({named(owner)}) == {len(values)}" if values else f"not {named(owner)}"
-            )
-        elif type(owner) is list:
-            terms.append(f"len({named(owner)}) == {len(values)}")
-            terms += [f"{named(owner)}[{at}] is {named(value)}" for at, value in enumerate(values)]
-        else:
-            terms.append(f"holds({named(read)})")
-    scope = {"MISSING": MISSING, "holds": holds, "__builtins__": builtins} | {
-        places[key]: wanted[key] for key in wanted
-    }
-    return FunctionType(_code(" and ".join(terms) or "True").replace(), scope)
-
-
-@functools.lru_cache(maxsize=256)
-def _code(expression: str) -> Any:
-    source = f"def check(_):\n try: return {expression}\n except Exception: return False"
-    scope: dict[str, Any] = {}
-    exec(source, scope)
-    return scope["check"].__code__

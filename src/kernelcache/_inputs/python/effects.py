@@ -12,6 +12,7 @@ from types import FunctionType
 from typing import Any
 
 from kernelcache._inputs.python import edits, internals, syntax
+from kernelcache._inputs.python.bindings import ASKED, holds
 from kernelcache._inputs.python.guards import FIELD, ITEM, MEMBERS, NAMES, VIEWS, Read
 from kernelcache._inputs.python.scan import Scan, is_bookkeeping
 from kernelcache._model import MISSING
@@ -47,7 +48,7 @@ def _changes(scan: Scan, reads: list[Read]) -> Iterator[tuple[str, str]]:
     words |= {id(v): name for each in scan.definitions for name, v in each.cells.items()}
     for read in reads:
         how, owner, name, values = read
-        if how == NAMES or edits.holds(read):
+        if how == NAMES or holds(read):
             continue
         if how == MEMBERS:
             before = zip(keys.get(id(owner), ()), values, strict=False)
@@ -57,7 +58,7 @@ def _changes(scan: Scan, reads: list[Read]) -> Iterator[tuple[str, str]]:
                 yield words[id(owner)], _TABLE if is_table else _sort_of(old for _, old in changed)
             else:  # an object's attributes
                 yield from ((str(key), _sort_of([old])) for key, old in changed if old is not None)
-        elif how in VIEWS or how in edits.ASKED:
+        elif how in VIEWS or how in ASKED:
             yield words.get(id(owner), "a container"), _DATA
         elif not any(old is None or old is MISSING for old in values):
             word = words.get(id(owner), "a closure") if name == "cell_contents" else name

@@ -151,6 +151,9 @@ class Guards:
         self._probes.append((read, (), value, operator.eq))
         return value
 
+    def has_asked(self, functions: Collection[Callable[..., object]]) -> bool:
+        return any(function in functions for function, *_ in self._probes)
+
     def include(self, other: Guards) -> None:
         self.is_complete = False
         self._probes.append((other.hold, (), True, operator.eq))

@@ -542,20 +542,34 @@ def setting(owner: object, name: str) -> Any:
 
 def answers(function: Any) -> str | None:
     """None if it needs other arguments than a kind of device, or answers with an object."""
-    import inspect
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return answers_aloud(function)
 
+
+def answers_aloud(function: Any) -> str | None:
     answers = []
     for arguments in ((), ("cuda",), ("cpu",)):
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                answers.append(repr(function(*arguments)))
+            answers.append(repr(function(*arguments)))
         except TypeError:
             continue
         except Exception as error:  # such as a rank before there is a process group
             answers.append(type(error).__name__)
-        with contextlib.suppress(TypeError, ValueError):
-            if not any("device" in name for name in inspect.signature(function).parameters):
-                return answers[0] if not arguments and " at 0x" not in answers[0] else None
+        if _takes_no_device(function):
+            return answers[0] if not arguments and " at 0x" not in answers[0] else None
     text = ", ".join(dict.fromkeys(answers)) if len(set(answers)) == 1 else ", ".join(answers)
     return text if text and " at 0x" not in text else None
+
+
+@functools.lru_cache(maxsize=256)
+def _takes_no_device(function: Any) -> bool:
+    import inspect
+
+    with contextlib.suppress(TypeError, ValueError):
+        return not any("device" in name for name in inspect.signature(function).parameters)
+    return False
+
+
+# The questions whose answers a program sets while it runs.
+SETTINGS = (modes, raising_warnings, shown_setting, answers)

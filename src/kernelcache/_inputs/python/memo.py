@@ -27,7 +27,7 @@ from kernelcache._host.collector import collector_paused
 from kernelcache._inputs import files
 from kernelcache._inputs.files import digests, packages
 from kernelcache._inputs.process import ProcessInputs
-from kernelcache._inputs.python import WRAPPERS
+from kernelcache._inputs.python import WRAPPERS, internals
 from kernelcache._inputs.python.guards import EQUAL, ONCE, SAME, Guards
 from kernelcache._model import MISSING
 from kernelcache._model.errors import Uncacheable, cause
@@ -89,12 +89,16 @@ class Findings:
         self.has_project_code = False
         self._check_for_edits: Checks | None = None
 
-    def check_for_edits(self, *, did_run: bool = False) -> Checks:
+    def reads_settings(self) -> bool:
+        return any(guards.has_asked(internals.SETTINGS) for guards in self.guards)
+
+    def check_for_edits(self, *, did_run: bool, of_sources: bool) -> Checks:
         """Whether the project's bindings are still as found here, in far less time than `hold`."""
         if self._check_for_edits is None or did_run:
             from kernelcache._inputs.python import edits
 
-            self._check_for_edits = edits.check_for(self._guards_for_edits(), did_run=did_run)
+            guards = self._guards_for_edits()
+            self._check_for_edits = edits.check_for(guards, did_run=did_run, of_sources=of_sources)
         return self._check_for_edits
 
     def _guards_for_edits(self) -> Sequence[Guards]:

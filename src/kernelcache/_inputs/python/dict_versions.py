@@ -33,6 +33,11 @@ def _counts_changes() -> bool:
 _WORKS = _counts_changes()
 
 
+def address_of(namespace: dict[Any, Any]) -> int | None:
+    """Of its version."""
+    return id(namespace) + _OFFSET if _WORKS else None
+
+
 def now() -> int:
     """No dict has a higher version than this until it changes. 0 where there are no versions."""
     new = {"name": 0}

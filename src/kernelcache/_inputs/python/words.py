@@ -1,0 +1,69 @@
+"""Reads thousands of bindings in microseconds, from the words of memory that hold them.
+
+A cell or a function points to its value, and a dict has a version. NumPy fetches all those words
+in one call, which is a hundred times faster than looking up each binding.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from types import CellType
+from typing import Any
+
+from kernelcache._inputs.python import dict_versions
+from kernelcache._inputs.python.guards import ATTRIBUTE, FIELD, ITEM, MEMBERS, NAMES, Read
+
+_WORD = 8
+_POINTERS = ("__code__", "__defaults__", "__kwdefaults__", "__annotations__", "__dict__")
+
+
+def are_readable() -> bool:
+    """Every DSL has imported NumPy, and we never do."""
+    is_usual = sys.implementation.name == "cpython" and object.__basicsize__ == 2 * _WORD
+    return is_usual and hasattr(sys.modules.get("numpy"), "frombuffer")
+
+
+def address_of(read: Read) -> int | None:
+    """Of a word that changes when the value that was read does, if there is one."""
+    how, owner, name, values = read
+    if how != ATTRIBUTE:
+        is_of_dict = type(owner) is dict and how in (ITEM, FIELD, NAMES, MEMBERS)
+        return dict_versions.address_of(owner) if is_of_dict else None
+    kind = type if isinstance(owner, type) else type(owner)
+    offset = _WORD if name == "__class__" else _offsets().get((kind, name))
+    if offset is None or _word_at(id(owner) + offset) != id(*values):
+        return None
+    return id(owner) + offset
+
+
+def reader(addresses: Sequence[int]) -> Callable[[], bytes]:
+    """The caller keeps alive the objects in which they lie. Nothing between them is touched."""
+    numpy, first = sys.modules["numpy"], min(addresses)
+    span = (ctypes.c_uint64 * ((max(addresses) - first) // _WORD + 1)).from_address(first)
+    take = numpy.frombuffer(span, numpy.uint64).take
+    places = numpy.array([(address - first) // _WORD for address in addresses])
+    return lambda: take(places).tobytes()
+
+
+def _word_at(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+@functools.cache
+def _offsets() -> dict[tuple[type, str], int]:
+    """They differ between releases of Python, so they are found in samples."""
+
+    def function(a: Any = 0, /, *, b: int = 0) -> None: ...
+
+    samples: list[tuple[Any, str]] = [(function, name) for name in _POINTERS]
+    samples += [(CellType(function), "cell_contents"), (type("Sample", (), {}), "__bases__")]
+    samples += [(kind(function), "__dict__") for kind in (staticmethod, classmethod)]
+    found = {}
+    for sample, name in samples:
+        value, offsets = getattr(sample, name), range(0, type(sample).__basicsize__, _WORD)
+        if len(there := [at for at in offsets if _word_at(id(sample) + at) == id(value)]) == 1:
+            found[type(sample), name] = there[0]
+    return found
