@@ -19,6 +19,7 @@ FINALIZERS = """
         gc.freeze()
     frozen, dropped, kept, collections = gc.get_freeze_count(), Cycle("early"), Cycle("at exit"), []
     gc.callbacks.append(lambda phase, _: collections.append(phase))
+    usual = gc.get_threshold()
     import torch
 
     count = collections.count("start")
@@ -26,22 +27,41 @@ FINALIZERS = """
     del dropped
     gc.collect()
     print("collected")
-    probe.report([count, gc.isenabled(), gc.get_freeze_count() >= frozen // 2])
+    is_as_usual = gc.isenabled() and gc.get_threshold() == usual
+    probe.report([count, is_as_usual, gc.get_freeze_count() >= frozen // 2])
+"""
+SETS_A_THRESHOLD = """
+    import gc, os
+
+    assert gc.get_threshold()[1] > 5
+    if not os.fork():
+        os._exit(min(gc.get_threshold()[1], 99))
+    in_child = os.waitstatus_to_exitcode(os.wait()[1])
+    gc.set_threshold(900)
 """
 
 
-def test_importing_torch_searches_for_no_garbage_and_finalizers_still_run(project):
+def test_importing_torch_seldom_searches_for_garbage_and_finalizers_still_run(project):
     project.write("main.py", FINALIZERS)
     # The tests' own sitecustomize changes the collector.
     project.write("plain/sitecustomize.py", "")
     env = {"PYTHONPATH": f"{project.root / 'plain'}:{project.env['PYTHONPATH']}"}
     for arguments in ((), ("freeze",)):
         run = project.run_cached("main.py", *arguments, env=env)
-        count, is_enabled, is_still_frozen = run.result
-        assert count < 20 and is_enabled and is_still_frozen  # it is several hundred without us
+        count, is_as_usual, is_still_frozen = run.result
+        assert count < 60 and is_as_usual and is_still_frozen  # it is several hundred without us
         said = [line for line in run.stdout.splitlines() if not line.startswith("@")]
         # Python never collects a module that the program has frozen.
         assert said == ["finalized early", "collected", "finalized at exit"][: 3 - len(arguments)]
+
+
+def test_the_thresholds_are_the_programs_own_after_an_import_and_in_a_fork(project):
+    project.write("transformers.py", SETS_A_THRESHOLD)
+    start = "import gc, probe; gc.set_threshold(500, 5, 6); import transformers"
+    project.write(
+        "main.py", f"{start}; probe.report([transformers.in_child, gc.get_threshold()[:2]])"
+    )
+    assert project.run_cached("main.py").result == [5, [900, 5]]
 
 
 # With no GPU, the program does by hand what torch does for a graph on one.

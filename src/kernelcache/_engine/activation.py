@@ -113,10 +113,10 @@ def _watch_imports() -> None:
         for name in adapter.after:
             imports.when_imported(name, lambda module, one=adapter: _install(one, module))  # type: ignore[misc]
         for name in adapter.slow_imports:
-            imports.around_import(name, _import_without_collections)
+            imports.around_import(name, _import_with_few_collections)
 
 
-def _import_without_collections(module: ModuleType, execute: Callable[[], None]) -> None:
+def _import_with_few_collections(module: ModuleType, execute: Callable[[], None]) -> None:
     if adapters.enabled:
         from kernelcache._host.collector import making_lasting_objects
 
