@@ -216,6 +216,7 @@ def test_a_remote_that(cold, fault):
         remote = {"KERNELCACHE_REMOTE": f"redis://127.0.0.1:{port}"}
         run = cold.job(KERNELCACHE_REMOTE_TIMEOUT=0.2 if fault == "hangs" else 30, **remote)
     cold.check(run, [222], 1, warnings=1)
+    assert "needs a library" not in run.warnings[0]
     assert ("no answer in 0.2 s" in run.warnings[0]) == (fault == "hangs")
     cold.check(cold.job(), [222], 0)
 
