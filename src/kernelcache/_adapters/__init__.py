@@ -147,6 +147,7 @@ VLLM = Adapter(
     f"{__name__}.vllm",
     after="vllm.compilation.decorators",
     first_use=["vllm.compilation.decorators:_try_load_aot_compiled_fn"],
+    slow_imports=["vllm", "vllm.config", "vllm.entrypoints.llm", "vllm.model_executor.models"],
 )
 NUMBA = Adapter(
     "numba",

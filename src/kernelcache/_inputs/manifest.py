@@ -21,10 +21,12 @@ import os
 import posix
 import stat
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any
 
 from kernelcache._host.collector import collector_paused
-from kernelcache._host.settings.config import settings
+from kernelcache._host.settings.config import setting, settings
 from kernelcache._inputs import files
 from kernelcache._inputs.files import digests, roots
 from kernelcache._inputs.kinds import (
@@ -100,11 +102,12 @@ class Manifest:
 
     def include(self, other: Manifest) -> None:
         new = other.inputs.copy()  # a hit may bring thousands, so they are not taken one by one
-        for name, found in list(new.items()) if self.outputs.before else ():
-            # A default was made by the compile and still counts: see `settle`.
-            may_be_output = found.kind in PATHS and found.kind != DEFAULT
-            if may_be_output and self.outputs.holds(found.subject, follow=found.kind != LINK):
-                del new[name]
+        with in_one_look():
+            for name, found in list(new.items()) if self.outputs.before else ():
+                # A default was made by the compile and still counts: see `settle`.
+                may_be_output = found.kind in PATHS and found.kind != DEFAULT
+                if may_be_output and self.outputs.holds(found.subject, follow=found.kind != LINK):
+                    del new[name]
         new.update(self.inputs)  # what was read first counts
         self.inputs.update(new)
         self.outputs.update(other.outputs.before)
@@ -334,14 +337,28 @@ class Outputs:
         return False
 
 
+# Within `in_one_look`: the paths that were found to have no link in them.
+_without_links: ContextVar[set[str] | None] = ContextVar("without_links", default=None)
+
+
+def in_one_look() -> AbstractContextManager[None]:
+    """For a block that changes no file, and asks about thousands of paths in a few folders."""
+    return setting(_without_links, set())
+
+
 def _real(path: str) -> str:
     """`realpath`, whose every step passes through the observer. Most paths have no link."""
     if path.startswith("/") and ".." not in path and not path.startswith("//"):
+        known, asked = _without_links.get(), []
         plain = above = os.path.normpath(path)
-        while above and not _is_link(above):
+        while above and above not in (known or ()):
+            if _is_link(above):
+                return os.path.realpath(path)
+            asked.append(above)
             above = above.rpartition("/")[0]
-        if not above:
-            return plain
+        if known is not None:
+            known.update(asked)
+        return plain
     return os.path.realpath(path)
 
 

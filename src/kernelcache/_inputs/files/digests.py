@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 import os
 import sys
 import time
@@ -82,7 +83,8 @@ def of_listing(listing: Listing) -> str:
         pairs = zip(listing, contents, strict=True)
         return digest("\n".join(f"{name} {content}" for (name, _, _), content in pairs))
 
-    names, paths, states = zip(*listing, strict=True) if listing else ((), (), ())
+    # `zip(*listing)` would make an iterator for each file, and so set off a garbage collection.
+    names, paths, states = (tuple(map(operator.itemgetter(n), listing)) for n in range(3))
     question = (of_listing, names, paths)
     return files.while_unchanged(question, lambda: (_stored(listing, combine), paths), states)
 

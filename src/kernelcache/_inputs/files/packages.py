@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from kernelcache._host import imports
 from kernelcache._host.adapters import table
+from kernelcache._host.collector import collector_paused
 from kernelcache._inputs import files
 from kernelcache._inputs.files import digests
 from kernelcache._model.errors import Uncacheable
@@ -147,17 +148,21 @@ def installed_digest(
 ) -> str:
     """Of the content of a package's folder, and of `extra` files elsewhere."""
 
-    def look() -> str:
-        listing = [(name, f"{folder}/{name}", state) for name, state in files.below(folder, skip)]
+    @collector_paused()
+    def look() -> tuple[str, list[str]]:
+        folders: list[str] = []
+        listing = [(n, f"{folder}/{n}", state) for n, state in files.below(folder, skip, folders)]
+        paths = [*folders, *(path for _, path, _ in listing), *extra]
         listing += [(os.path.basename(path), path, at) for _, path, at in digests.listing_of(extra)]
         _check_unchanged(package, folder, listing)
-        return digests.of_listing(listing)
+        return digests.of_listing(listing), paths
 
-    found = look()
-    _counted.setdefault(package, (look, found))
+    found = look()[0]
+    _counted.setdefault(package, (lambda: files.while_unchanged(look, look), found))
     return found
 
 
+@collector_paused()
 def check_counted() -> None:
     """Before storing: a package may have been replaced between its digest and its import."""
     global _looked

@@ -15,10 +15,11 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from kernelcache._host.collector import collector_paused
 from kernelcache._inputs import files
 from kernelcache._inputs.files import digests
 from kernelcache._inputs.kinds import EXISTS, FILE, HEADER_SUFFIXES, HEADERS, SPELLING, TREE, Origin
-from kernelcache._inputs.manifest import Manifest
+from kernelcache._inputs.manifest import Manifest, in_one_look
 from kernelcache._inputs.programs import macros
 from kernelcache._model import pattern
 
@@ -162,6 +163,10 @@ class HeaderSearch:
         self._add(_parsed(text), folder)
 
     def _add(self, first: Directives, start: str) -> None:
+        with in_one_look(), collector_paused():
+            self._follow(first, start)
+
+    def _follow(self, first: Directives, start: str) -> None:
         pending = [(first, start, True)]
         while pending:
             found, beside, is_own = pending.pop()

@@ -7,12 +7,14 @@ That is some 100,000 objects, so a later look visits only the tables that have c
 
 from __future__ import annotations
 
+import atexit
 import collections
 import gc
 import sys
 import threading
 import types
 from collections.abc import Iterable, Mapping
+from gc import is_tracked
 from typing import Any, NamedTuple
 
 import torch
@@ -93,18 +95,18 @@ class _Search:
         entered: list[_Step] = []
         outside = [(value, step, key) for key, value in registered.by_others(owner, step[2])]
         for key, value in references.items(owner):
-            if id(value) in seen or id(value) in known:
-                continue
             kind = type(value)
             # The collector does not track an empty dict, in which code may yet be registered.
-            if not gc.is_tracked(value) and (kind is not dict or references.is_for_data(key)):
+            if not is_tracked(value) and (kind is not dict or references.is_for_data(key)):
+                continue
+            if (number := id(value)) in seen or number in known:
                 continue
             # Most are plain functions of torch's.
             is_plain = kind is types.FunctionType and value.__closure__ is None
             if kind is types.BuiltinFunctionType and not value.__module__:
                 continue
             if is_plain and value.__code__.co_filename.startswith(FOLDER):
-                seen[id(value)] = value
+                seen[number] = value
                 continue
             if prefix and ((key[:2] == "__" and not callable(value)) or is_harmless(prefix + key)):
                 continue
@@ -114,11 +116,11 @@ class _Search:
                 if not op_name(value) and not (prefix and patches.is_imported(value, owner)):
                     outside.append((value, step, key))
             elif references.is_entered(value, where):
-                seen[id(value)] = value
+                seen[number] = value
                 is_apart = self._known is None and issubclass(kind, threading.local)
                 (self.thread_locals if is_apart else entered).append((value, step, key))
             elif kind is types.FunctionType:
-                seen[id(value)] = value
+                seen[number] = value
         if outside or id(owner) in self._outside:
             self._outside[id(owner)] = outside
         return entered
@@ -168,6 +170,15 @@ def in_torch() -> Held:
             raise
         (of_thread := _Search(_torch.seen)).visit(_torch.thread_locals)
         return of_thread.add_to(_torch.add_to(Held({}, {})))
+
+
+@atexit.register
+def _forget() -> None:
+    """Or each of Python's garbage collections at exit would go through all that we hold."""
+    global _torch
+    if _lock.acquire(blocking=False):
+        _torch = _Search()
+        _lock.release()
 
 
 def _roots() -> list[_Step]:

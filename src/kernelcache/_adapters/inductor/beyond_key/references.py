@@ -61,15 +61,8 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     functools._lru_cache_wrapper: ("__wrapped__",),
 }
 # Memos, names, and the kernels that a custom op calls when the graph runs.
-_SKIPPED_FIELDS = (
-    "_dispatch_cache",
-    "_backend_fns",
-    "_init_fn",
-    "_lib",
-    "_tags",
-    "_dir",
-    "_overload_names",
-)
+_SKIPPED_FIELDS = {"_dispatch_cache", "_backend_fns", "_init_fn", "_lib", "_tags", "_dir"}
+_SKIPPED_FIELDS |= {"_overload_names"}
 # The names of dicts that start empty, and only ever get the data or the results of compiles.
 _FOR_DATA = re.compile(
     r"cache|^__|kwargs|_field_defaults|assumptions|_meta(data)?(_|$)|_to_(id|kernel|future)$"
@@ -86,7 +79,12 @@ def takes_part(module: str) -> bool:
 
 
 def is_for_data(key: object) -> bool:
-    return type(key) is str and _FOR_DATA.search(key) is not None
+    return type(key) is str and _is_name_for_data(key)
+
+
+@functools.lru_cache(maxsize=1024)  # each operator has tables of the same names
+def _is_name_for_data(name: str) -> bool:
+    return _FOR_DATA.search(name) is not None
 
 
 def is_namespace(value: object) -> bool:
