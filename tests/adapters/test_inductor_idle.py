@@ -18,11 +18,11 @@ FINALIZERS = """
     if "freeze" in sys.argv:
         gc.freeze()
     frozen, dropped, kept, collections = gc.get_freeze_count(), Cycle("early"), Cycle("at exit"), []
-    gc.callbacks.append(lambda phase, _: collections.append(phase))
+    gc.callbacks.append(lambda _, about: collections.append(about["generation"]))
     usual = gc.get_threshold()
     import torch
 
-    count = collections.count("start")
+    count = collections.count(2)
     gc.callbacks.pop()
     del dropped
     gc.collect()
@@ -33,15 +33,15 @@ FINALIZERS = """
 SETS_A_THRESHOLD = """
     import gc, os
 
-    assert gc.get_threshold()[1] > 5
+    assert gc.get_threshold()[2] > 6
     if not os.fork():
-        os._exit(min(gc.get_threshold()[1], 99))
+        os._exit(min(gc.get_threshold()[2], 99))
     in_child = os.waitstatus_to_exitcode(os.wait()[1])
     gc.set_threshold(900)
 """
 
 
-def test_importing_torch_seldom_searches_for_garbage_and_finalizers_still_run(project):
+def test_importing_torch_runs_no_full_collection_and_finalizers_still_run(project):
     project.write("main.py", FINALIZERS)
     # The tests' own sitecustomize changes the collector.
     project.write("plain/sitecustomize.py", "")
@@ -49,7 +49,7 @@ def test_importing_torch_seldom_searches_for_garbage_and_finalizers_still_run(pr
     for arguments in ((), ("freeze",)):
         run = project.run_cached("main.py", *arguments, env=env)
         count, is_as_usual, is_still_frozen = run.result
-        assert count < 60 and is_as_usual and is_still_frozen  # it is several hundred without us
+        assert count == 0 and is_as_usual and is_still_frozen
         said = [line for line in run.stdout.splitlines() if not line.startswith("@")]
         # Python never collects a module that the program has frozen.
         assert said == ["finalized early", "collected", "finalized at exit"][: 3 - len(arguments)]
@@ -58,10 +58,8 @@ def test_importing_torch_seldom_searches_for_garbage_and_finalizers_still_run(pr
 def test_the_thresholds_are_the_programs_own_after_an_import_and_in_a_fork(project):
     project.write("transformers.py", SETS_A_THRESHOLD)
     start = "import gc, probe; gc.set_threshold(500, 5, 6); import transformers"
-    project.write(
-        "main.py", f"{start}; probe.report([transformers.in_child, gc.get_threshold()[:2]])"
-    )
-    assert project.run_cached("main.py").result == [5, [900, 5]]
+    project.write("main.py", f"{start}; probe.report([transformers.in_child, gc.get_threshold()])")
+    assert project.run_cached("main.py").result == [6, [900, 5, 6]]
 
 
 # With no GPU, the program does by hand what torch does for a graph on one.

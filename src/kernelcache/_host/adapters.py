@@ -31,7 +31,7 @@ class Adapter:
     `module` has `install(library)`, which is called once a module in `after` has been imported,
     and may have `check(library)`, which is called first and raises Unsupported.
     With `first_use`, both wait until one of those places is used: see `hooks.FirstUse`.
-    `slow_imports` are modules during whose import only new objects are searched for garbage.
+    `slow_imports` are modules during whose import no full garbage collection runs.
     `programs` are names of programs. When `subprocess` may be about to start one, the module's
     `start(original, process, args, *rest)` is called in place of `Popen._execute_child`.
     With `at_start`, `install(None)` is called as the cache is turned on, whatever the settings.

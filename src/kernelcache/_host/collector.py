@@ -9,8 +9,7 @@ from collections.abc import Iterator
 
 # Python 3.12 keeps some 400 immortal objects among the frozen. `gc.freeze()` adds thousands.
 _FROZEN_BY_PYTHON = 1000
-# This many new objects still fit in the CPU's cache. The older generations never come due.
-_ONLY_YOUNG = 10_000, 1 << 30, 1 << 30
+_NEVER = 1 << 30
 
 
 @contextlib.contextmanager
@@ -30,42 +29,42 @@ def collector_paused() -> Iterator[None]:
 
 @contextlib.contextmanager
 def making_lasting_objects() -> Iterator[None]:
-    """Around a large import. Each new object is searched once, and joins the oldest generation.
+    """Around a large import: no full collection runs in it, or soon after it.
 
-    That search makes all later ones a third quicker, among them Python's four at exit. The objects
-    stay collectable, so finalizers run as they would have.
+    The young generations are still searched. That is cheap, and leaves the objects in an order
+    that makes each later collection a third quicker, among them Python's four at exit.
     """
     usual = gc.get_threshold()
-    if not gc.isenabled() or not usual[0] or usual[1] >= _ONLY_YOUNG[1]:
+    if not gc.isenabled() or not usual[0] or usual[2] == _NEVER:
         yield
         return
-    gc.collect(1)  # garbage that is young now would otherwise wait for a full collection
-    _usual_thresholds.append(usual)
-    gc.set_threshold(max(usual[0], _ONLY_YOUNG[0]), *_ONLY_YOUNG[1:])
+    _usual_thresholds.append(usual[2])
+    gc.set_threshold(*usual[:2], _NEVER)
     try:
         yield
     finally:
         if gc.get_freeze_count() <= _FROZEN_BY_PYTHON:  # or we would thaw the program's own
-            gc.freeze()
+            gc.collect(1)  # garbage that is young now would otherwise wait for a full collection
+            gc.freeze()  # this resets the collector's counts, and all stays collectable
             gc.unfreeze()
-        _restore_thresholds()
+        _restore_threshold()
 
 
-def _restore_thresholds() -> None:
-    """Except those that the program has set meanwhile."""
+def _restore_threshold() -> None:
+    """Unless the program has set its own meanwhile."""
     with contextlib.suppress(IndexError):  # a forked child has done it already
-        usual = _usual_thresholds.pop()
-        each = zip(gc.get_threshold(), _ONLY_YOUNG, usual, strict=True)
-        gc.set_threshold(*(before if now == ours else now for now, ours, before in each))
+        usual, now = _usual_thresholds.pop(), gc.get_threshold()
+        if now[2] == _NEVER:
+            gc.set_threshold(*now[:2], usual)
 
 
 def _resume_in_child() -> None:
-    _restore_thresholds()
+    _restore_threshold()
     if _pauses:
         _pauses.clear()
         gc.enable()
 
 
 _pauses: set[object] = set()
-_usual_thresholds: list[tuple[int, int, int]] = []
+_usual_thresholds: list[int] = []
 os.register_at_fork(after_in_child=_resume_in_child)
