@@ -9,12 +9,16 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 from forks import Server, new_folder
 from harness import Project, needs
 
 import kernelcache
+from kernelcache._inputs import files
+from kernelcache._inputs.files import packages
+from kernelcache._model.errors import Uncacheable
 
 MAIN = """
 import kernelcache, probe, sys
@@ -618,6 +622,23 @@ def test_a_compiler_replaced_under_a_process_poisons_nothing(how, project):
     assert project.run().result == ["2", "2"]
     project.write("main.py", MAIN)
     assert project.run().result == ["3", "3"]
+
+
+def test_a_package_that_was_counted_is_seen_to_change_before_a_later_store(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "RACY_NS", 0)
+    monkeypatch.setattr(packages, "_LOOK_EVERY", -1)
+    for changed in ("inner/old.py", "inner/new.py", "../extra"):
+        monkeypatch.setattr(packages, "_counted", {})
+        (folder := tmp_path / changed.replace("/", "") / "tool").joinpath("inner").mkdir(
+            parents=True
+        )
+        (folder / "inner/old.py").write_text("2")
+        time.sleep(0.05)  # for a later timestamp
+        packages.installed_digest("tool", str(folder), lambda _: False, [str(folder / "../extra")])
+        packages.check_counted()
+        (folder / changed).write_text("3")
+        with pytest.raises(Uncacheable, match="tool was changed"):
+            packages.check_counted()
 
 
 def test_a_wheels_record_does_not_vouch_for_a_patched_binary(project, run):

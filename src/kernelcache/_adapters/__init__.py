@@ -66,6 +66,7 @@ INDUCTOR = Adapter(
         *("torch", "torch._dynamo", "torch._functorch.aot_autograd", "torch._inductor.compile_fx"),
         # Each collection in these would search all of torch's objects.
         *("transformers", "transformers.generation.utils", "transformers.modeling_utils"),
+        "torchvision",
     ],
     aliases=["torch_compile", "torchinductor"],
 )
