@@ -149,6 +149,16 @@ STANDARD = {
         "logging.getLogger('k').setLevel(40)"),
     "a path made absolute": case("os.path.abspath('k')", SUB),
     "search path": case("len(sys.path)", "sys.path.append('more')"),
+    "a module that only holds sys": case(
+        "", before="sys.path.append(str(os.getpid()))",
+        source="import os, sys, threading\nT = [os]\n"
+        "def value(): return T[0].path.sep, sys.maxsize > 0 or threading.Thread()"),
+    "sys by way of another module": case(
+        "len(T[0].sys.path)", "sys.path.append('more')", "T = [os]"),
+    "a variable that an import sets beside a copy of all": case(
+        "", "os.environ['K_B'] = '1'", source=LOCAL(
+            "import os, sets, subprocess; env = {**os.environ}; subprocess.call('true', env=env)",
+            "env.get('K_' + 'b'.upper())")),
     "global generator": drawn("random.random()"),
     "by its own name": drawn("draw()", FROM, forbids="andom"),
     "a method of it": drawn("random.randint(0, 10**9)", forbids="random.randint"),
@@ -238,6 +248,7 @@ def test_the_standard_library(project):
     project.write("other.py", "from sys import getrecursionlimit as ask\nclass C: pass")
     project.write("asks.py", "import sys\ndef get(): return sys.getrecursionlimit()")
     project.write("names.py", "NAMES = []\ndef new(): return NAMES.append(0) or len(NAMES)")
+    project.write("sets.py", "import os\nos.environ['K_A'] = '1'")
     project.write("draws.py", "import random\nN = random.random()")
     check(project, STANDARD)
 

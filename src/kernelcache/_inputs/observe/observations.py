@@ -102,6 +102,7 @@ class Observation:
         # Each place that went through all variables, and each copy of them that a program got.
         self.environment_loops: list[tuple[int, int]] = []
         self.environment_copies = 0
+        self.variables_before = environment.snapshot()
         # The variables that it has set, each with its value before.
         self.assigned: dict[str, str | None] = {}
         # Checks for when the compile has ended.

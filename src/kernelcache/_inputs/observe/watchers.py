@@ -94,6 +94,10 @@ def add_environment_loops(observation: Observation, manifest: Manifest) -> None:
     if len(loops) > observation.environment_copies:
         manifest.untracked.append("it reads the whole environment")
     elif loops and (words := [w for w in observation.words if re.fullmatch(r"[A-Z_][A-Z\d_]+", w)]):
+        # A module that the call imported may have set one. The key has its value from before.
+        before, now = observation.variables_before, environment.snapshot()
+        named = observation.scan.strings & now.keys() if observation.scan else ()
+        words += [f"-{name}" for name in named if now[name] != before.get(name)]
         manifest.add(kinds.VARIABLES, " ".join(sorted(words)), "a variable that it copies")
 
 

@@ -177,7 +177,7 @@ class _Judge:
     def _handed(self, module: ModuleType) -> None:
         """A module goes into a variable. If that was not foreseen, no line was chosen for it."""
         if id(module) not in self.reach.modules:
-            for _, verdict in attributes_of(module, self._scan.names):
+            for _, verdict in attributes_of(module, self.reach.attribute_names):
                 self._note(verdict)
 
     def _note(self, verdict: Verdict, arguments: list[Any] | None = None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Collection, Iterator
@@ -103,7 +104,7 @@ class Reach:
         for definition in definitions:
             self._add(definition, only_imports)
         classes = {id(type(thing)) for thing in scan.held.values()}
-        for thing in scan.held.values():
+        for thing in () if only_imports else scan.held.values():
             self._add_held(thing, has_instance=id(thing) in classes)
         for word in scan.names:
             if (verdict := known.of_method_named(word)) and self.matters(verdict):
@@ -122,6 +123,19 @@ class Reach:
         if "get_device_properties" in scan.names:
             for word in scan.names & names.OF_ONE_GPU:
                 self.methods[word] = Verdict(Sort.UNKNOWN, f"a GPU's {word}")
+
+    @functools.cached_property
+    def attribute_names(self) -> set[str]:
+        """The scan's names. Code that has `import sys` does not thereby read `os.sys`."""
+        scan = self._scan
+        only_modules = scan.names & sys.stdlib_module_names
+        for parsed in (*(one.parsed for one in scan.definitions), *scan.unimported_code.values()):
+            only_modules.difference_update(*(statement.names for statement in parsed.imports))
+            for code in bytecode.nested(parsed.code):
+                for use in () if only_modules.isdisjoint(code.co_names) else uses.in_code(code):
+                    scope, chain, _ = use.operand
+                    only_modules.difference_update(chain[scope != uses.COMPUTED :])
+        return scan.names - only_modules
 
     def needs_watching(self) -> bool:
         return bool(self.named or self.methods or self.modules or self.is_open)
@@ -202,7 +216,7 @@ class Reach:
         if id(module) in self.modules or self._is_traced(module.__name__):
             return
         scan, self.modules[id(module)] = self._scan, module
-        for word, verdict in attributes_of(module, scan.names):
+        for word, verdict in attributes_of(module, self.attribute_names):
             if self.matters(verdict):
                 self.in_modules.setdefault(word, verdict)
         if not scan.names.isdisjoint(_READ_BY_STRING):
