@@ -441,6 +441,35 @@ def test_one_key_runs_again_only_when_a_computed_variable_may_have_changed(proje
     assert (run.results, run.compiles) == (["2", "2", "3"], 2)
 
 
+EQUAL = """
+import functools, kernelcache, probe, sys
+
+for size in (None, 8):
+    literal = functools.lru_cache(size)(lambda number, suffix: f"{number}{suffix}")
+    literal.__qualname__ = f"literal{size}"
+
+    @kernelcache.jit_cache
+    def build(size, text):
+        return literal(eval(text, {}), "f")
+
+    for text in sys.argv[1:]:
+        probe.report([build(size, text), build.cache_info().misses])
+"""
+
+
+def test_which_of_two_equal_arguments_reached_a_memo_first_counts(project):
+    def results(*args):
+        found = project.run("main.py", *args).results
+        assert found[: len(args)] == found[len(args) :]
+        return found[: len(args)]
+
+    project.write("main.py", EQUAL)
+    assert results("1", "1.0", "2", "(2)") == [["1f", 1], ["1f", 2], ["2f", 3], ["2f", 4]]
+    assert results("1.0", "(2)") == [["1.0f", 1], ["2f", 1]]
+    assert results("True", "1.0", "2") == [["Truef", 1], ["Truef", 2], ["2f", 2]]
+    assert "an earlier argument of the memo" in " ".join(e["reason"] for e in project.events())
+
+
 def test_a_weakly_held_object_is_not_kept_alive(project):
     kernel = "import weakref\nclass C: pass\nc = C(); R = weakref.ref(c)\n"
     edit_project(project, {"kernel.py": kernel + "def value(): return 2 + (R() is None)"})

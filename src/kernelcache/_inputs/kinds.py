@@ -23,6 +23,8 @@ _OURS = os.path.dirname(os.path.dirname(__file__))
 KINDS: dict[str, Kind] = {}
 # The kinds whose subject is a path, which moves with its project or package.
 PATHS: set[str] = set()
+# What compiles have put into `lru_cache` memos: digests of the arguments' values and their types.
+memoised: dict[str, set[str]] = {}
 
 
 class Origin(str, enum.Enum):
@@ -185,6 +187,11 @@ def _answer(question: str) -> str:
     return questions.answer(question)
 
 
+def _memoised(arguments: str) -> str:
+    pairs = (each.split(":") for each in arguments.split())
+    return "of another type" * any(memoised.get(value, set()) - {types} for value, types in pairs)
+
+
 def _host(part: str) -> str:
     """`part` is "CPU", "GPU", or the query by which Python code has asked about the GPU."""
     if part == "CPU":
@@ -228,6 +235,8 @@ MODULE = Kind("module", _module)
 PACKAGE = Kind("package", _package)
 # What a function such as `os.cpu_count` returns.
 ANSWER = Kind("answer", _answer)
+# Whether a memo holds arguments that equal these, as `1.0` equals `1`.
+MEMOISED = Kind("memoised", _memoised)
 # The CPU or the GPU, where a root lies, and a value that only tells variants apart.
 HOST = Kind("host", _host)
 PLACE = Kind("place", lambda root: digest(roots.locate(root)))

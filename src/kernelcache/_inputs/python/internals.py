@@ -433,7 +433,8 @@ def memo_table(memo: Any) -> dict[Any, Any]:
 def memo_items(memo: Any) -> tuple[tuple[Any, Any], ...]:
     table, linked = _inside(memo)
     if memo.cache_parameters()["maxsize"] is None:
-        return tuple(table.items())
+        # `equal_arguments` puts keys of its own in the place of some.
+        return tuple((getattr(key, "original", key), value) for key, value in [*table.items()])
     return tuple(zip(linked[::2], linked[1::2], strict=True))
 
 

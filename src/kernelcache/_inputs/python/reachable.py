@@ -98,7 +98,7 @@ class PythonInputs(Findings):
     ) -> _T:
         """Calls the scanned code. The manifest gets what it reads, and why that may not be all."""
         from kernelcache._inputs.observe import observations, observer
-        from kernelcache._inputs.python import calls
+        from kernelcache._inputs.python import calls, equal_arguments
 
         scan, generation, untracked = self.scan, target.generation, manifest.untracked
         states = {memo: _state_of(memo) for memo in self._held}
@@ -108,6 +108,7 @@ class PythonInputs(Findings):
             if code and not memo.cache_info().currsize:
                 observations.memo_reads.pop(code, None)
         manifest.is_declared = scan.lists_sources
+        use = equal_arguments.MemoUse((*self._held, *local_imports.memos_of(scan)))
         with contextlib.ExitStack() as stack:
             observing = observer.observe(manifest, scan, words=words, memos=codes)
             seen = stack.enter_context(observing)
@@ -115,7 +116,7 @@ class PythonInputs(Findings):
                 recipe.callers.append(self)
                 stack.callback(recipe.callers.remove, self)
                 recipe.forget()
-            with calls.watching(scan, seen):
+            with calls.watching(scan, seen), use:
                 result = observations.call(function)
         if hidden := local_imports.hidden(scan, seen):
             untracked.append(f"it {hidden}")
@@ -127,6 +128,7 @@ class PythonInputs(Findings):
                 untracked.append(f"{name} was reassigned during the call")
         try:
             untracked += self._changes(counts)
+            self._add_memo_arguments(use.inputs, manifest)
         except Exception as error:  # from a user's object
             untracked.append(f"looking at what it has changed raised {cause(error)}")
         if generation != target.generation:
@@ -142,6 +144,21 @@ class PythonInputs(Findings):
                 if memos.sizes(scan) != self._memo_sizes:
                     memos.learn(self._held, states, _state_of)
         return result
+
+    def _add_memo_arguments(self, inputs_of: Callable[[Any], Manifest], manifest: Manifest) -> None:
+        from kernelcache._inputs.observe.observations import memo_reads
+
+        reached = {*self._held, *local_imports.memos_of(self.scan)}
+        used = {
+            memo: found for memo in reached if (found := inputs_of(memo)).inputs or found.untracked
+        }
+        for found in used.values():
+            manifest.include(found)
+        # One memo may keep what another has answered, and then a later call does not ask that one.
+        for memo in (memo for memo in reached if used and memo.cache_info().currsize):
+            code, own = getattr(inspect.unwrap(memo), "__code__", None), _scan_of(memo)
+            for inner in used.keys() & {inner for _, inner in own.memos} if own and code else ():
+                memo_reads.setdefault(code, Manifest()).inputs.update(used[inner].inputs)
 
     def _changes(self, counts: Mapping[Any, object]) -> Iterator[str]:
         """Those of a call that forbid a shortcut. `counts` are the memos' from before it."""
