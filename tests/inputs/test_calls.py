@@ -5,7 +5,9 @@ import re
 import subprocess
 import sys
 import sysconfig
+from fnmatch import fnmatch
 
+import pytest
 from cute_programs import HOST
 from harness import TESTS, needs
 
@@ -68,6 +70,7 @@ threading.Thread(target=lambda: server.accept()[0].send(b"2")).start()
 os.environ["PORT"] = str(server.getsockname()[1])
 """
 TABLE = "c = sqlite3.connect('k.db'); c.execute('pragma user_version = {}'); c.close()".format
+CODEC = "codecs.register({'k_k': codecs.CodecInfo(lambda *_: (b'k', 1), None)}.get)"
 SUB = "os.makedirs('sub', exist_ok=True); os.chdir('sub')"
 
 STANDARD = {
@@ -138,6 +141,27 @@ STANDARD = {
     "a handler of errors": case(
         "chr(233).encode('ascii', 'k')", "codecs.register_error('k', lambda e: ('b', e.end))",
         before="codecs.register_error('k', lambda e: ('a', e.end))"),
+    "a codec": case("'a'.encode('k-k')", before=CODEC, forbids="the codec k_k"),
+    "a library's list": case(
+        "urllib.parse.urljoin('k://a/b', 'c')", "P.uses_relative += ['k']; P.uses_netloc += ['k']",
+        "import urllib.parse", "import urllib.parse as P"),
+    "a library's table, behind a local import": case(
+        "", "html.entities.html5['lt;'] = 'k'",
+        source=LOCAL("import html", "html.unescape('&lt;')")),
+    "a library's object": case("reprlib.repr([1] * 9)", "reprlib.aRepr.maxlist = 2"),
+    "a private object": case("json.dumps([1, 2])", "json._default_encoder.item_separator = ';'"),
+    "a table in a class": case(
+        "configparser.ConfigParser().BOOLEAN_STATES.get('k')",
+        "configparser.RawConfigParser.BOOLEAN_STATES['k'] = True"),
+    "a registry": case(
+        "len(shutil.get_archive_formats())", "shutil.register_archive_format('k', print)"),
+    "a function in a registry": case(
+        "pprint.pformat([1] * 99)", "N = 'b'",
+        before="N = 'a'; pprint.PrettyPrinter._dispatch[list.__repr__] = "
+        "lambda s, o, out, *_: out.write(N)"),
+    "a registry that an unrelated import fills": case(
+        "copy.copy([1])", before="copyreg.pickle(type(f'C{os.getpid()}', (), "
+        "{'__module__': 'decimal'}), repr)"),
     "affinity": case("len(os.sched_getaffinity(0))"),
     "working folder": case("os.getcwd()[-3:]", SUB),
     "Path.cwd": case("pathlib.Path().cwd().name", SUB),
@@ -355,6 +379,19 @@ TORCH = {
     "a patched method": case("torch.ones(1).sum()", "torch.Tensor.sum = lambda self: 7"),
     "a patch that only torch calls": case(
         "torch.nn.functional.relu(torch.ones(1))", "torch.relu = lambda x: 7"),
+    "an overridden operator": case(
+        "torch.ones(1).sin()", "torch.library.impl('aten::sin', 'CPU', lambda x: x)"),
+    "a mode": case(
+        "torch.ones(1).sin()", "from torch.utils._python_dispatch import TorchDispatchMode as M\n"
+        "class Twice(M):\n  __module__ = '__main__'\n"
+        "  def __torch_dispatch__(s, f, _, a, k): return f(*a, **k) * 2\nTwice().__enter__()"),
+    "a hook on all modules": case(
+        "M()(1)", "torch.nn.modules.module.register_module_forward_hook(lambda *_: 7)",
+        "class M(torch.nn.Module):\n  def forward(self, x): return x"),
+    "a kind of tree": case(
+        "tree_leaves({1})", "torch.utils._pytree._private_register_pytree_node("
+        "set, lambda s: ([*s], None), lambda s, _: {*s})",
+        "from torch.utils._pytree import tree_leaves"),
     "a type check": case("isinstance(2, torch.Tensor)"),
     "the old constructor": case("torch.Tensor([1]).dtype", DOUBLE, forbids="torch.Tensor"),
     "in a module not yet imported": case("", DOUBLE, source=LOCAL("import late", "late.get()")),
@@ -512,3 +549,66 @@ def test_each_public_function_is_pure_or_a_question_or_forbids(project):
     # A name that speaks of a state is never taken to be pure.
     of_state = re.compile(r"(get_|set_|are_|manual_|seed|rand)\w*|\w+_enabled")
     assert [word for *_, word in pure if of_state.fullmatch(word)] == ["get_device"]  # a tensor's
+
+
+# The state that a pure library changes by itself, and that is an input. Any other that it changes
+# is a cache or the like, and would cost needless compiles unless `known.state` lists it.
+CHANGED_INPUTS = """
+    copyreg._extension_registry copyreg._inverted_registry copyreg.dispatch_table
+    email.charset.ALIASES email.charset.CHARSETS email.charset.CODEC_MAP encodings._aliases
+    gettext._current_domain gettext._localecodesets gettext._localedirs shutil._ARCHIVE_FORMATS
+    shutil._UNPACK_FORMATS numpy.lib._iotools.StringConverter._mapper numpy.ma.core.ufunc_domain
+    torch.nn.modules.module._global_* torch.serialization._package_registry torch.utils._pytree.*
+    torch.utils.backend_registration._privateuse1_backend_name torch.utils.cpp_extension.COMMON_*
+    torch.jit._script.ScriptModule.* jax._src.dtypes.* jax._src.random.prng.prngs
+    jax._src.tree_util._registry
+"""
+SETTERS = {
+    "its table is an input": "copyreg.add_extension shutil.*register_* *.register_pytree_* "
+    "*tree*.register_dataclass *tree*.register_static *tree.register_constant *dtypes.register_*",
+    "its table is native, and is looked up": "codecs.*register* csv.*register_dialect",
+    "it changes what is written to a log": "logging.*",
+    "a mode has its value": "jax.numpy.set_printoptions",
+    "it only looks like one": "builtins.set *.add *.add_p *.set_module",
+}
+
+
+@pytest.mark.parametrize(
+    "packages", ["", pytest.param("numpy jinja2 markupsafe torch jax", marks=pytest.mark.slow)]
+)
+def test_the_state_of_each_pure_library_is_an_input_or_has_been_reviewed(project, packages):
+    def unlisted(found, patterns):
+        return [one for one in found if not any(fnmatch(one, p) for p in patterns.split())]
+
+    program = (TESTS / "programs/library_state.py", *packages.split())
+    first, second = (project.run(*program, env={"PYTHONHASHSEED": n}).result for n in "12")
+    assert len(first["texts"]) > 500
+    assert first["texts"] == second["texts"]
+    assert unlisted(first["changed"], CHANGED_INPUTS) == []
+    assert unlisted(first["setters"], " ".join(SETTERS.values())) == []
+
+
+LATE_IMPORT = """
+import kernelcache, probe, sys
+TEXT = "{{ dict(b=1, a=n)|tojson }}"
+
+@kernelcache.jit_cache
+def build(n):
+    import jinja2, urllib.parse
+    probe.compiled()
+    return jinja2.Environment().from_string(TEXT).render(n=urllib.parse.quote(n))
+
+probe.report([build("1"), build("2")])
+if sys.argv[1]:
+    import jinja2
+    jinja2.defaults.DEFAULT_POLICIES["json.dumps_kwargs"] = {}
+probe.report(build("3"))
+"""
+
+
+@needs("jinja2")
+def test_the_tables_of_a_library_that_a_call_imports_count_once_they_change(project):
+    project.write("main.py", LATE_IMPORT)
+    assert project.run("main.py", "change").results[1] == '{"b": 1, "a": "3"}'
+    unchanged = project.run("main.py", "")
+    assert (unchanged.results[1], unchanged.compiles) == ('{"a": "3", "b": 1}', 1)

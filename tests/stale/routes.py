@@ -350,6 +350,12 @@ ASKED = _routes({
         "json.JSONEncoder.key_separator = ':' + ' ' * $", "len(json.dumps({1: 1}))"),
     "patch that only a library calls": _asked(
         "shlex.quote = lambda word: word * $", "len(shlex.join('a'))"),
+    "table of a library": _asked("html.entities.html5['k_~;'] = str($)",
+        "int(html.unescape('&k_~;'))", "import html.entities"),
+    "object of a library": _asked("reprlib.aRepr.maxlist = $", "len(reprlib.repr([0] * 9))"),
+    "equal argument of a memo": (
+        "f = functools.cache(lambda x, y: 2 + (type(x) is float)); N = [1, 1.0][$ - 2]",
+        "f(N, 0)"),
     "file read by NumPy": _observed("numpy.fromfile('~.txt', 'int8')[0]"),
 })  # fmt: skip
 

@@ -34,11 +34,6 @@ MAX_ARRAY_BYTES = 64 << 20
 # NumPy's defaults for turning an array into text. The others are None.
 _PRINTING = {"edgeitems": 3, "threshold": 1000, "floatmode": "maxprec", "precision": 8, "sign": "-"}
 _PRINTING |= {"suppress": False, "linewidth": 75, "nanstr": "nan", "infstr": "inf", "legacy": False}
-# Jinja's default policies. The others are None.
-_JINJAS_POLICIES: dict[str, object] = {"compiler.ascii_str": True, "urlize.rel": "noopener"}
-_JINJAS_POLICIES |= {"truncate.leeway": 5, "ext.i18n.trimmed": False}
-_JINJAS_POLICIES |= {"json.dumps_kwargs": {"sort_keys": True}}
-_JINJAS_CODE = ("jinja2", "markupsafe", "builtins", "_operator")
 _BUILT_IN = set(map(id, (*vars(builtins).values(), *vars(types).values())))
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -186,6 +181,8 @@ _FUNCTION_IN: dict[type, str] = {
     property: "fget",
     functools._lru_cache_wrapper: "__wrapped__",
 }
+# How far into a library's tables and objects we look.
+_MAX_DEPTH = 5
 _CONSTANTS = {bool, int, float, str, bytes}
 _FUNCTIONS = {types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType}
 _NO_PYTHON_CODE = {
@@ -235,7 +232,7 @@ def patches_in(places: str) -> tuple[tuple[tuple[str, object], ...], tuple[str, 
     """
     found: list[tuple[str, object]] = []
     others = []
-    for owner, module, items in _members(places.split()):
+    for owner, module, items in members(places.split()):
         for name, value in items:
             kind, code = type(value), value
             if kind in _CONSTANTS and (name[0] != "_" or name.isupper()):  # others are state
@@ -273,21 +270,84 @@ def _registered_with(cls: Any) -> Iterator[tuple[str, Any]]:
             yield from _registered_with(inner) if inner.__module__ == cls.__module__ else ()
 
 
-def _members(places: list[str]) -> Iterator[tuple[str, Any, list[tuple[str, Any]]]]:
+def members(places: list[str]) -> Iterator[tuple[str, Any, list[tuple[str, Any]]]]:
     for place in places:
         owner, _, words = place.removesuffix(".*").partition("=")
         name, _, qualname = owner.partition(":")
+        if name[0] == "+":  # a standard module that a function imports
+            with contextlib.suppress(ImportError):
+                __import__(name[1:])
+            continue
         thing = module = sys.modules.get(name)
         for part in qualname.split(".") if qualname else ():
             thing = getattr(thing, "__dict__", {}).get(part)
         held = getattr(thing, "__dict__", {})
         if words:
-            yield name, module, [(word, held.get(word)) for word in words.split(",")]
+            yield owner, module, [(word, held.get(word)) for word in words.split(",")]
         elif qualname:
             yield owner, module, [*held.items(), *_registered_with(thing)]
         elif module is not None:  # it was not imported when the scan was made
             for label, (inner, _) in imports.namespaces(name, bool).items():
                 yield label, module, list(vars(inner).items())
+
+
+def state_at(
+    places: str, homes: str = ""
+) -> tuple[tuple[tuple[str, str], ...], tuple[tuple[str, object], ...]]:
+    """The text of each "module=name" or "module:Class=name", and the project's code in them.
+
+    With `homes`, they are registries: an entry counts if it has such code, or a class from there.
+    A module with a dash in front is left out.
+    """
+    texts, found, wanted = [], [], set(homes.split())
+    for owner, _, [(name, value)] in members(places.split()):
+        held: list[Any] = []
+        if homes and isinstance(value, dict | set | list):
+            entries = []
+            for entry in [*(value.items() if isinstance(value, dict) else zip(value))]:
+                text, home = _text(entry, own := [], 0), getattr(entry[0], "__module__", "")
+                by_file = (f"-{getattr(one, '__module__', '')}" for one in (entry[0], *own))
+                if (own or home in wanted) and wanted.isdisjoint(by_file):
+                    entries.append((text, own))
+            entries.sort(key=lambda entry: entry[0])
+            text, held = " ".join(t for t, _ in entries), [c for _, own in entries for c in own]
+        else:
+            text = _text(value, held, 0)
+        texts += [(f"{owner}={name}", text)] if text else []
+        found += [(f"{owner}={name}", code) for code in held]
+    return tuple(texts), tuple(found)
+
+
+def _text(value: Any, held: list[Any], depth: int) -> str:
+    """The same in every process. `held` gets the project's code and objects."""
+    kind = type(value)
+    if kind is str and value[:1] == "/":  # an installation may move
+        return repr(value.rpartition("-packages/")[2].removeprefix(sys.base_prefix))
+    if kind in _CONSTANTS or value is None or depth > _MAX_DEPTH:
+        return repr(value) if depth <= _MAX_DEPTH else kind.__name__
+    if isinstance(value, (dict, types.MappingProxyType)):
+        pairs = (_text(pair, held, depth) for pair in [*value.items()])
+        return f"{{{','.join(sorted(pairs))}}}"
+    if isinstance(value, (tuple, list, set, frozenset)):
+        items = [_text(item, held, depth + 1) for item in [*value]]
+        return f"[{','.join(items if isinstance(value, tuple | list) else sorted(items))}]"
+    code = value if callable(value) or kind in _FUNCTION_IN else kind
+    while (inner := function_in(code)) is not code:
+        code = inner
+    name = f"{getattr(code, '__module__', '')}.{getattr(code, '__qualname__', kind.__name__)}"
+    if (home := _outside_home(code)) and may_be_projects(home):
+        held.append(value)
+        return str(getattr(code, "__qualname__", ""))
+    if kind is types.MethodType:
+        return name + _text(value.__self__, held, depth + 1)
+    if kind is functools.partial:
+        return name + _text((value.args, value.keywords), held, depth + 1)
+    if callable(value) or kind.__module__ == "logging" or isinstance(value, types.ModuleType):
+        return name + (digest(code.__code__.co_code) if home and hasattr(code, "__code__") else "")
+    if is_native(kind):
+        text = str(value.pattern) if kind.__name__ == "Pattern" else repr(value)
+        return name if " at 0x" in text else text
+    return name + _text(getattr(value, "__dict__", None), held, depth + 2)
 
 
 @functools.cache
@@ -492,6 +552,27 @@ def _torch_modes(torch: Any) -> dict[str, object]:
     return found
 
 
+def added_to_torch() -> tuple[tuple[tuple[str, str], ...], tuple[object, ...]]:
+    """What runs in place of its operators: kernels, each with its file, and the project's modes."""
+    torch, kernels = sys.modules["torch"], []
+    for name in _python_kernels(len(torch.library._impls)):
+        _, operator, key = name.split("/")
+        for line in torch._C._dispatch_dump(f"aten::{operator}").splitlines():
+            path = line.partition(" registered at ")[2].partition(" :: ")[0].rpartition(":")[0]
+            is_torchs = path.startswith(torch.__path__[0]) and not path.endswith("/library.py")
+            if line.startswith((f"{key}:", f"{key}[")) and path[-4:] != ".cpp" and not is_torchs:
+                kernels.append((operator, path))
+    modes = sys.modules["torch.utils._python_dispatch"]._get_current_dispatch_mode_stack()
+    modes += torch.overrides._get_current_function_mode_stack()
+    return tuple(kernels), tuple(one for one in modes if may_be_projects(type(one).__module__))
+
+
+@functools.lru_cache(maxsize=1)
+def _python_kernels(_count: int) -> list[str]:
+    names = [*sys.modules["torch"].library._impls]
+    return sorted(name for name in names if name[:5] == "aten/" and name[-5:] != "/Meta")
+
+
 def raising_warnings() -> str:
     """The filters of warnings, if any of them turns a warning into an exception."""
     return str(warnings.filters) if any(one[0] == "error" for one in warnings.filters) else ""
@@ -511,21 +592,6 @@ def error_handler(name: str) -> Any:
         handler = codecs.lookup_error(name)
         return None if type(handler) is types.BuiltinFunctionType else handler
     return None
-
-
-def added_to_jinja() -> tuple[tuple[str, Any], ...]:
-    """What the program has changed in the tables that each new environment copies."""
-    tables, found = getattr(sys.modules.get("jinja2.defaults"), "__dict__", {}), []
-    for table in ("DEFAULT_FILTERS", "DEFAULT_TESTS", "DEFAULT_NAMESPACE"):
-        for name, value in tables.get(table, {}).items():
-            if str(getattr(value, "__module__", "")).partition(".")[0] not in _JINJAS_CODE:
-                found.append((f"{table}[{name}]", value))
-    for name, value in tables.get("DEFAULT_POLICIES", {}).items():
-        if value != _JINJAS_POLICIES.get(name):
-            found.append(
-                (f"DEFAULT_POLICIES[{name}]", repr(value) if type(value) is dict else value)
-            )
-    return tuple(found)
 
 
 def shown_setting(owner: object, name: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -107,7 +108,7 @@ class PythonInputs(Findings):
             codes.add(code := getattr(inspect.unwrap(memo), "__code__", None))
             if code and not memo.cache_info().currsize:
                 observations.memo_reads.pop(code, None)
-        manifest.is_declared = scan.lists_sources
+        manifest.is_declared, modules = scan.lists_sources, set(sys.modules)
         use = equal_arguments.MemoUse((*self._held, *local_imports.memos_of(scan)))
         with contextlib.ExitStack() as stack:
             observing = observer.observe(manifest, scan, words=words, memos=codes)
@@ -128,6 +129,7 @@ class PythonInputs(Findings):
                 untracked.append(f"{name} was reassigned during the call")
         try:
             untracked += self._changes(counts)
+            untracked += filter(None, [library_patches.registered_codec(seen.words)])
             self._add_memo_arguments(use.inputs, manifest)
         except Exception as error:  # from a user's object
             untracked.append(f"looking at what it has changed raised {cause(error)}")
@@ -136,6 +138,7 @@ class PythonInputs(Findings):
         if not untracked:
             with tolerated("note what a call has memoised"):
                 local_imports.settle(scan)
+                library_patches.note_imported(sys.modules.keys() - modules)
                 # A module that this call imported may have filled a memo of its own.
                 for memo in local_imports.memos_of(scan):
                     code = getattr(inspect.unwrap(memo), "__code__", None)

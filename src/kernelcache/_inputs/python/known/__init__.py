@@ -116,6 +116,10 @@ def is_compiler(module: str) -> bool:
     return package not in (None, packages.STANDARD, *packages.BY_VERSION)
 
 
+def is_listed(module: str) -> bool:
+    return _of_whole(module) is not None
+
+
 def is_all_pure(module: str) -> bool:
     return _of_whole(module) == (Sort.PURE, "") and module not in _WITH_EXCEPTIONS
 

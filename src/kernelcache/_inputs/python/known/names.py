@@ -28,7 +28,11 @@ PURE = {
     "builtins": "* -input -breakpoint -help",
     "contextvars": "* -copy_context",
     "csv": "* -field_size_limit -get_dialect -list_dialects",
-    "logging": "* -root -getLevelName -getLevelNamesMapping -getHandlerByName -getHandlerNames",
+    "logging": """
+        * -root -getLevelName -getLevelNamesMapping -getHandlerByName -getHandlerNames
+        -getLoggerClass -getLogRecordFactory -LogRecord -makeLogRecord
+    """,
+    "typing": "* -get_overloads",
     "statistics": "* -NormalDist",
     "inspect": "* -stack -trace -currentframe -getouterframes -getinnerframes",
     "os.path": "*",

@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import ast
 import builtins
+import codecs
+import contextlib
+import encodings
 import functools
 import gc
 import re
@@ -17,8 +20,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from kernelcache._inputs.files import packages
-from kernelcache._inputs.python import bytecode, internals
-from kernelcache._inputs.python.scan import Scan
+from kernelcache._inputs.python import bytecode, internals, known
+from kernelcache._inputs.python.scan import Scan, library_state
 
 # These only write, and programs often patch them to change where or whether they do.
 _ONLY_WRITE = ("logging", "warnings", "traceback", "kernelcache", "pytest", "_pytest")
@@ -26,11 +29,14 @@ _ONLY_WRITE = ("logging", "warnings", "traceback", "kernelcache", "pytest", "_py
 # thousands of classes and would add 80 ms to a first hit.
 _ARITHMETIC = re.compile(
     r"torch(\.(_tensor|_tensor_str|functional|nn\.functional|_jit_internal|utils\._pytree))?"
+    r"|torch\.(serialization|nn\.modules\.module|utils\.cpp_extension)"
     r"|jax\._src\.(numpy|lax|nn|scipy|ops|dtypes|random|tree|tree_util)(\..*)?"
 )
 _ASSIGNMENT = re.compile(r" *(?::[^=\n]+)?= *(.*)")
 _NEXT_DEFINITION = re.compile(r"\n(def|class) ")
 _BY_TORCH = "def _patched_getfile"  # importing torch puts it into `inspect`
+# The modules of torch, NumPy, JAX and Jinja that cached functions have imported.
+_late: set[str] = set()
 _BUILTINS = vars(builtins).keys() - {"print"}
 
 
@@ -49,13 +55,24 @@ def add(scan: Scan) -> None:
     if "torch" in scan.modes:  # a tensor's methods are called by their names alone
         used.pending.append(sys.modules["torch"].Tensor)
     used.follow()
-    places = [*used.whole, *(f"{m}={','.join(sorted(words))}" for m, words in used.names.items())]
+    early = used.places()
+    used.follow_late()
+    places = used.places()
     patches, others = scan.guards.ask(internals.patches_in, " ".join(sorted(places)))
     for name, patch in patches:
         scan.bind(name.replace(":", "."), patch, "code")
     for owner, name, value in (text.split(" ", 2) for text in filter(_is_patch, others)):
         scan.note(f"constant {owner.replace(':', '.')}.{name}", value)
+    library_state.add(scan, places, early)
     _add_registered(scan)
+
+
+def note_imported(modules: Iterable[str]) -> None:
+    """After a call, with the modules that it has imported."""
+    new = {name for name in modules if name.partition(".")[0] in packages.BY_VERSION}
+    _late.update(new)
+    if any(map(_is_entered, new)):
+        library_state.note_all([*filter(_is_entered, [*sys.modules])])
 
 
 def _add_registered(scan: Scan) -> None:
@@ -64,9 +81,26 @@ def _add_registered(scan: Scan) -> None:
         scan.note("mode locale.getencoding", encoding)
     for name in sorted(filter(internals.error_handler, scan.strings)):
         scan.bind(f"error handler {name}", scan.guards.ask(internals.error_handler, name), "code")
-    if "jinja2" in scan.packages:
-        for name, value in scan.guards.ask(internals.added_to_jinja):
-            scan.bind(f"jinja2.defaults.{name}", value)
+    kernels, modes = (
+        scan.guards.ask(internals.added_to_torch) if "torch" in scan.modes else ((), ())
+    )
+    for operator, path in kernels:
+        if "-packages/" not in path or "/torch/" in path or not scan.file(path, None):
+            scan.give_up(f"the program has overridden torch's operator {operator}")
+    if modes:
+        scan.bind("torch's modes", modes, "code")
+
+
+def registered_codec(words: Collection[str]) -> str | None:
+    """After a call: a codec that it may have used, which `codecs.register` has added."""
+    spelled = {word.lower().replace("-", "_") for word in words if len(word) < 40}
+    # Python's own search notes the names that it has been asked for in vain.
+    for name in [name for name, own in [*vars(encodings)["_cache"].items()] if own is None]:
+        with contextlib.suppress(LookupError):
+            home = str(getattr(codecs.lookup(name).encode, "__module__", "__main__"))
+            if name in spelled or internals.may_be_projects(home):
+                return f"it may use the codec {name}, whose code cannot be followed"
+    return None
 
 
 @functools.cache
@@ -110,6 +144,12 @@ def _is_entered(module: str) -> bool:
     return bool(_ARITHMETIC.fullmatch(module)) if is_framework else _is_followed(module)
 
 
+def _has_tables(module: str) -> bool:
+    """Such a standard module is imported early, or its tables would count only once it is."""
+    is_standard = packages.opaque(module) == packages.STANDARD
+    return is_standard and known.is_listed(module) and not library_state.is_no_input(f"{module}.")
+
+
 class _Used:
     def __init__(self, words: Iterable[str]) -> None:
         self.pending: list[Any] = []
@@ -120,6 +160,23 @@ class _Used:
         self._seen: dict[int, object] = {}
         # The methods whose names no code has used so far.
         self._methods: list[tuple[str, Any]] = []
+        # The reads of modules that a warm process has not imported. None once they are done.
+        self._put_off: list[tuple[set[str], ModuleType, Collection[int]]] | None = []
+
+    def places(self) -> list[str]:
+        return [*self.whole, *(f"{m}={','.join(sorted(words))}" for m, words in self.names.items())]
+
+    def _read_module(self, words: set[str], module: ModuleType, above: Collection[int]) -> None:
+        if self._put_off is not None and vars(module).get("__name__") in _late:
+            self._put_off.append((words, module, above))
+        else:
+            self.read(words, vars(module), above)
+
+    def follow_late(self) -> None:
+        put_off, self._put_off = self._put_off, None
+        for read in put_off or ():
+            self._read_module(*read)
+        self.follow()
 
     def read(self, words: set[str], namespace: dict[str, Any], above: Collection[int] = ()) -> None:
         """Code with these words may read them in this namespace, and in the modules there."""
@@ -134,13 +191,20 @@ class _Used:
             if not issubclass(type(value), ModuleType):
                 self.pending.append(value)
             elif id(value) not in above and len(above) < 3:
-                self.read(words, vars(value), (*above, id(value)))
+                if vars(value).get("__name__") == f"{home}.{word}":  # NumPy imports some late
+                    self._read_module(words, value, (*above, id(value)))
+                else:
+                    self.read(words, vars(value), (*above, id(value)))
 
     def imported(self, parsed: bytecode.Parsed) -> None:
         for statement in parsed.imports:
             if not statement.level and _is_followed(statement.module):
+                if _has_tables(statement.module):
+                    self.whole.add(f"+{statement.module}")
+                    with contextlib.suppress(ImportError):
+                        __import__(statement.module)
                 if isinstance(module := sys.modules.get(statement.module), ModuleType):
-                    self.read(parsed.names, vars(module))
+                    self._read_module(parsed.names, module, ())
                 else:
                     self.whole.add(f"{statement.module}.*")
 
@@ -160,7 +224,7 @@ class _Used:
             if _is_followed(thing.__module__) and not internals.is_native(thing, inherited=False):
                 self._add_class(thing)
         elif (inner := internals.function_in(thing)) is not thing:
-            self.pending.append(inner)
+            self.pending += [inner, type(getattr(thing, "__self__", None))]
         elif kind is FunctionType:
             self.pending.append(vars(thing).get("__wrapped__"))
             if _is_entered(str(thing.__globals__.get("__name__"))):
