@@ -230,7 +230,10 @@ def test_an_edit_is_seen_and_a_move_is_not(case, project, run):
     assert (first := run()).result == ["2", "2"]
     project.root = shutil.move(project.root, project.base / "moved")
     again = run(HOME="/nonexistent", USER="other")
-    assert (again.result, again.compiles, first.warnings) == (["2", "2"], 0, []), project.reason()
+    compiles = 2 * case.startswith(("Python", "declared"))  # such a program may use the path
+    assert (again.result, again.compiles, first.warnings) == (["2", "2"], compiles, []), (
+        project.reason()
+    )
     project.edit(next(iter(CASES[case])), "2", "3")
     assert run(2).result == ["3"]  # in the first run, a memo answered for this one
 
@@ -446,7 +449,8 @@ def test_a_path_argument_may_move_unless_it_is_used_as_text(project, run):
 
 
 PLACES = """
-import inspect, kernelcache, os, probe, sys
+import inspect, kernelcache, os, probe, sys, tempfile, zlib
+from subprocess import check_output as out
 from pathlib import Path
 from types import SimpleNamespace
 HERE = Path(__file__).parent
@@ -462,6 +466,14 @@ def flags():
     command = ["cat"]
     command.append(f"{HERE}/n.txt")
     return os.popen(" ".join(command)).read()
+
+def failed():
+    try: open(HERE / "none")
+    except OSError as error: return len(str(error))
+def asserted():
+    with tempfile.NamedTemporaryFile() as made:
+        out(["gcc", "-c", HERE / "k.c", "-o", made.name])
+        return zlib.crc32(open(made.name, "rb").read())
 
 def run(title, value, *args):
     def build(*args): return str(value(*args))
@@ -480,12 +492,24 @@ tied = [
     lambda: len(inspect.getfile(size)),
     lambda: by_default(),
     lambda: late(),
+    lambda: sum(1 for _ in str(HERE)),
+    lambda: open(HERE / "n.txt").name.count("e"),
+    lambda: failed(),
+    lambda: os.path.exists("%.9s" % HERE),
+    lambda: 1 if {str(HERE): 1}.get("/a") else 0,
+    lambda: (HERE.parent / "n.txt").exists(),
+    lambda: len(out(["wc", "-c", HERE / "n.txt"])),
+    lambda: len(out(["gcc", "-E", "-xc", HERE / "n.txt"])),
+    lambda: len(out([sys.executable, "size.py"])),
+    lambda: asserted(),
 ]
 free = [
     lambda: beside("n.txt").read_text(),
     lambda: read(config.n, os.path.join(config.root, "n.txt")),
     lambda: len(TABLE["k"].read_text()),
     lambda: flags(),
+    lambda: len(out(["gcc", "-E", "-P", "-xc", "%s/n.txt" % HERE, "-I{}".format(HERE)])),
+    lambda: [path.read_text() for path in sorted(HERE.glob("*.txt"))],
 ]
 found = [run(f"f{index}", value) for index, value in enumerate(tied + free)]
 probe.report([found[: len(tied)], found[len(tied) :]])
@@ -496,9 +520,11 @@ probe.report(cached(f"{HERE}/n.txt") == given(f"{HERE}/n.txt"))
 
 def test_a_value_that_is_computed_from_the_projects_path_does_not_move_with_it(project, run):
     write(project, N | {"main.py": PLACES, "lazy.py": "NAME = __file__.split('/')[-2]"})
+    project.write("size.py", "import os\nprint(os.getcwd())")
+    project.write("k.c", "#include <assert.h>\nvoid f(int n) { assert(n); }")
     assert run().warnings == []
     project.root = shutil.move(project.root, project.base / "moved")
-    assert run().results == [[[[True, 1]] * 9, [[True, 0]] * 4], True]
+    assert run().results == [[[[True, 1]] * 19, [[True, 0]] * 6], True]
     assert "the place of the project changed" in project.reason()
 
 

@@ -177,4 +177,6 @@ class Program:
             if path.endswith(".py") and dealer.random() < 0.5 and "gen.py" not in path
         }
         files["unused.py"] = "N = 1\n"
-        return step._replace(files=step.files | files, is_harmless=True, folder="moved")
+        # Nothing tells what a Python child makes of the project's path.
+        folder = step.folder if any("gen.py" in path for path in step.files) else "moved"
+        return step._replace(files=step.files | files, is_harmless=True, folder=folder)

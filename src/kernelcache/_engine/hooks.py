@@ -176,7 +176,7 @@ class FirstUse:
         stand_ins = {place: self._stand_in(*place) for place in originals}
         for place, stand_in in stand_ins.items():
             _standing_in[id(stand_in)] = originals[place], self.install
-            setattr(*place, stand_in)
+            setattr(place[0], place[1], stand_in)
         guarded(self._adapter, lambda _: self._install(), None)
         for place, stub in self._stubs.items():
             now = getattr(*place)

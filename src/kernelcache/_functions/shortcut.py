@@ -20,7 +20,7 @@ from kernelcache._host.settings.config import careful, setting
 from kernelcache._inputs.arguments import Arguments
 from kernelcache._inputs.files import roots
 from kernelcache._inputs.inputs import Inputs
-from kernelcache._inputs.kinds import LINK, PATHS, PLACE
+from kernelcache._inputs.kinds import LINK, PATHS, PLACE, Origin
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.python import Packages, Recipe, outline
 from kernelcache._inputs.python.internals import is_inert, opaque_package_of
@@ -257,12 +257,16 @@ class Call(Compile[Any]):
             and not any(roots.holds(path.rstrip("/"), r) for r in read)
         }
         parameters = [name.removeprefix(ARGUMENT).partition("[")[0] for name in self._with_paths]
-        folders, is_computed = moves.folders(self.scanned.scan, parameters)
+        listed = (one for one in manifest.inputs.values() if one.origin == Origin.PROJECT)
+        own = (one.subject for one in listed if one.kind in PATHS and one.subject[:1] == "/")
+        folders, is_computed = moves.folders(self.scanned.scan, parameters, own)
         folders.update(map(roots.locate, self._paths.values()))
         data = out.payloads().values()
-        named = [f for f in folders if any(os.fsencode(f) in part for part in data)]
+        project = roots.of_project([self._module, *manifest.modules])
+        # Text such as a module's `repr` holds a path that no code has named.
+        beside = {f"{f}/" for root, f in project.items() if root.startswith("beside ")}
+        named = [f for f in folders | beside if any(os.fsencode(f) in part for part in data)]
         if named := named + [f for f in folders if is_computed and "-packages" not in f]:
-            project = roots.of_project([self._module, *manifest.modules])
             tied.update(name for folder in named for name in roots.holding(folder, project)[:1])
             tied.update(["cwd"] if project.get("cwd") in named else ())
         for root in tied:

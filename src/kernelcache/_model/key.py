@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 # Raise this with each fix of a stale hit, so that bad entries die with the bug.
-RULES = "5"
+RULES = "6"
 
 ARGUMENT = "argument "
 FAMILY_LENGTH = 16

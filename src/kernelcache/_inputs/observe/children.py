@@ -83,6 +83,11 @@ def _starting(
             commands.append(command := CommandReader(found))
             command.add(list(map(os.fsdecode, words)), folder, env)
             observation.at_end.append(functools.partial(_check_input, command, observation))
+            may_see_all = command.starts_python or found.unknown_programs
+            observation.tie_to_folders_in(None if may_see_all else " ".join(command.as_text), found)
+            for word in map(os.fsdecode, words[1:]):
+                observation.tie_to_folders_in_output(os.path.join(folder, word), found)
+            observation.has_run_programs = True
             if command.starts_python:
                 added[REPORT] = f"{_report_file(observation, is_due=True)}:{observation.cwd}"
                 added["PYTHONPATH"] = ":".join(filter(None, [_SITE, env.get("PYTHONPATH")]))
@@ -128,7 +133,12 @@ def _wrap_communicate(original: Any) -> Callable[..., Any]:
     def communicate(self: Any, input: Any = None, *args: Any, **kwargs: Any) -> Any:
         for command in vars(self).get("_kernelcache_commands", ()) if input is not None else ():
             command.add_input(input)
-        return original(self, input, *args, **kwargs)
+        printed = original(self, input, *args, **kwargs)
+        for observation in action(sys._getframe(1)).observations:
+            with observation.noting() as found:
+                for text in filter(None, (input, printed[0])):
+                    observation.tie_to_folders_in(text if type(text) is str else bytes(text), found)
+        return printed
 
     return communicate
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from kernelcache._host import environment
 from kernelcache._inputs import files
 from kernelcache._inputs.files import packages, roots
+from kernelcache._inputs.kinds import PLACE
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._model.errors import cause
 
@@ -105,6 +106,7 @@ class Observation:
         self.variables_before = environment.snapshot()
         # The variables that it has set, each with its value before.
         self.assigned: dict[str, str | None] = {}
+        self.has_run_programs = False
         # Checks for when the compile has ended.
         self.at_end: list[Callable[[], None]] = []
         # In a child process: sends what was noted to the process that compiles.
@@ -163,6 +165,24 @@ class Observation:
             folders = [self.cwd, os.path.expanduser("~"), sys.prefix, *map(str, sys.path)]
             self._starts = {*map(os.path.abspath, folders), *map(os.path.realpath, folders)}
         return any(roots.holds(os.path.abspath(path), start) for start in self._starts)
+
+    def tie_to_folders_in(self, text: str | bytes | None, found: Manifest) -> None:
+        """For what a program has printed or may compute with. None stands for any text.
+
+        A cached function's result then holds only while those of the project's folders stay.
+        """
+        if self.scan is None or not self.scan.by_file:
+            return
+        for root, folder in roots.of_project(self.scan.modules).items():
+            is_reached = not root.endswith(" __main__") or "__main__" in self.scan.modules
+            if is_reached if text is None else os.fsencode(folder) in os.fsencode(text):
+                found.add(PLACE, root, "the place of the project")
+
+    def tie_to_folders_in_output(self, path: str, found: Manifest) -> None:
+        is_wanted = self.has_run_programs and self.scan and self.scan.by_file
+        if is_wanted and self.manifest.outputs.holds(path) and os.path.isfile(path):
+            with open(path, "rb") as file:
+                self.tie_to_folders_in(file.read(), found)
 
     def path(self, path: object) -> str:
         """As a manifest lists it. A relative path counts from where the compile began."""

@@ -84,6 +84,7 @@ def _read(frame: FrameType, path: Any, folder: int | None = None) -> None:
                 found.untracked.append(f"it reads {name}, which is no ordinary file")
             elif is_input(name):
                 found.add(FILE, name)
+                observation.tie_to_folders_in_output(name, found)
 
 
 def _is_stream(path: str) -> bool:

@@ -45,6 +45,8 @@ class CommandReader:
     def __init__(self, manifest: Manifest, place: Callable[[str], str] = lambda path: path) -> None:
         self.manifest, self._place, self._label, self._depth = manifest, place, "", 0
         self.starts_python = False
+        # The words and folders that a program may use as text, and not only to find a file.
+        self.as_text: list[str] = []
         # For each compiler that reads its source from the standard input: its search and folder.
         self.reading_input: list[tuple[headers.HeaderSearch, str]] = []
 
@@ -109,10 +111,13 @@ class CommandReader:
             self._add_script(path, interpreter, given, cwd, env, source)
         elif is_compiler or name in (*_LINKERS, "cpp", "nvlink"):
             self._add_compiler(path, given, cwd, env, source)
+            self.as_text += compilers.used_as_text(name, given, cwd)
         elif name in _ASK_THE_GPU:
             self.manifest.add(HOST, "GPU", "GPU model")
-        elif name not in tools.READ_NOTHING:
-            tools.add_run(self.manifest, name, given, cwd)
+        else:
+            self.as_text += () if name in tools.ONLY_OPEN else given
+            if name not in tools.READ_NOTHING:
+                tools.add_run(self.manifest, name, given, cwd)
 
     def _add_python(self, given: list[str]) -> None:
         """It reports its own reads, through a sitecustomize on its PYTHONPATH."""
@@ -188,6 +193,7 @@ class CommandReader:
             for path in command.outputs:
                 self.manifest.outputs.expect(os.path.join(cwd, path))
             variables = {**env, **command.variables}
+            self.as_text += words if words[0] == "echo" else ()
             if not (_is_harmless_builtin(words) or self.add(words, cwd, variables, given)):
                 raise ValueError(f"it uses the shell's {words[0]}")
             if command.words[0] in ("exec", "exit"):

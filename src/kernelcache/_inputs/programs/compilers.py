@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from kernelcache._host import environment
@@ -36,6 +37,9 @@ _OUTPUT = pattern(r"(?:^|\s)(?:-o|--output-file|-MF)[=\s]*([^\s<]\S*)")
 # Where linkers look by themselves, below the folder above a compiler's own.
 _LIBRARY_FOLDERS = ("local/lib", "lib/*-linux-gnu", "lib64", "lib", "*/sysroot/usr/lib*")
 _SOURCE = pattern(r"\.(c|cc|cpp|cxx|cu|hip|ptx|[sS]|h|hpp|cuh|py)$")
+_DEBUG_INFO = pattern(r"-g(?!0|en|pu|cc)[\w-]*|-G|-lineinfo|--(generate-line-info|(device-)?debug)")
+_UNCOMPRESSED = ("-E", "-ptx", "--ptx", "-cubin", "--cubin")
+_DEFINES = pattern(r"-D|--define-macro")
 _BINARY = pattern(r"\.(a|o|so|cubin|bc|fatbin)(\.\d+)*$")
 
 
@@ -98,6 +102,20 @@ def add_run(
         if implied := _IMPLIED.get(os.path.splitext(path)[1]):
             search.add_text(f"#include <{implied}>", cwd)
     return search
+
+
+def used_as_text(program: str, arguments: Sequence[str], cwd: str) -> list[str]:
+    """Those of its words, and its folder, that may end up in what it makes."""
+    words = {part for word in arguments for part in re.split("[,= ]", word)}
+    if any(map(_DEBUG_INFO.fullmatch, words)):
+        return [*arguments, os.path.abspath(cwd)]
+    has_markers = "-P" not in words and ("-E" in words or program == "cpp")
+    # A fat binary is compressed, so a search does not find the path in an assertion's message.
+    is_compressed = program.endswith(("nvcc", "hipcc")) and words.isdisjoint(_UNCOMPRESSED)
+    if has_markers or is_compressed or not words.isdisjoint(("-M", "-MM", "-H", "-v")):
+        return list(arguments)
+    pairs = zip(["", *arguments], arguments, strict=False)
+    return [word for before, word in pairs if _DEFINES.match(word) or _DEFINES.fullmatch(before)]
 
 
 def _folders_in(manifest: Manifest, name: str, variables: Mapping[str, str]) -> list[str]:

@@ -40,6 +40,11 @@ OF_UNIX = {
     "xz": "cdfk",
     "zstd": "cdfkoq",
 }
+# What these make does not depend on how the path of a file is spelled.
+ONLY_OPEN = {
+    *("cat", "cp", "mv", "tee", "cut", "uniq", "base64", "gzip", "xz", "zstd", "mkdir", "rm"),
+    *("rmdir", "touch", "strip", "ptxas"),
+}
 # These have hundreds of options, and one that reads a file names it.
 OF_TOOLCHAINS = {
     *("ar", "strip", "objcopy", "objdump", "nm", "readelf", "ptxas", "fatbinary", "cuobjdump"),

@@ -52,7 +52,7 @@ def _value(value: Any) -> str:
     if (parts := _parts(value)) is not None:
         return f"({','.join(map(_value, parts))})"
     if isinstance(value, str | bytes):
-        return (str if isinstance(value, str) else bytes).__repr__(value)  # type: ignore[arg-type]
+        return (str if isinstance(value, str) else bytes).__repr__(value)
     if hasattr(type(value), "__float__") or isinstance(value, complex):
         return str(hash(value))
     return (value if isinstance(value, type) else type(value)).__qualname__

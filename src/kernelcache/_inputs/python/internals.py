@@ -305,7 +305,8 @@ def state_at(
         if homes and isinstance(value, dict | set | list):
             entries = []
             for entry in [*(value.items() if isinstance(value, dict) else zip(value))]:
-                text, home = _text(entry, own := [], 0), getattr(entry[0], "__module__", "")
+                own: list[Any] = []
+                text, home = _text(entry, own, 0), getattr(entry[0], "__module__", "")
                 by_file = (f"-{getattr(one, '__module__', '')}" for one in (entry[0], *own))
                 if (own or home in wanted) and wanted.isdisjoint(by_file):
                     entries.append((text, own))

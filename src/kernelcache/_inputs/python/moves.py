@@ -10,10 +10,12 @@ from __future__ import annotations
 
 import ast
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from kernelcache._host import environment
+from kernelcache._inputs.files import roots
 from kernelcache._inputs.python import bytecode, internals, syntax
 from kernelcache._inputs.python.scan import Scan
 
@@ -23,22 +25,34 @@ def _words(text: str) -> frozenset[str]:
 
 
 # Names that hold a path, and functions that make one from none.
-_OF_MODULES = _words("__file__ __path__ __cached__ co_filename origin submodule_search_locations")
-_FIND_MODULES = _words("getfile getsourcefile getabsfile files")
-_MAKE_ABSOLUTE = _words("abspath realpath resolve absolute")
+_OF_MODULES = _words("""
+    __file__ __path__ __cached__ __loader__ co_filename origin submodule_search_locations
+""")
+_FIND_MODULES = _words("""
+    getfile getsourcefile getabsfile getframeinfo files format_exc format_exception
+""")
+_MAKE_ABSOLUTE = _words("abspath realpath relpath resolve absolute")
 _SOURCES = _OF_MODULES | _FIND_MODULES | _MAKE_ABSOLUTE | {"argv"}
 # Their result holds the whole path again.
 _PASS_ON = _MAKE_ABSOLUTE | _words("""
-    str fspath fsencode fsdecode encode decode format quote Path PurePath PosixPath as_posix join
-    joinpath dirname normpath expanduser parent parents with_name with_suffix with_stem glob iglob
-    rglob iterdir list tuple dict sorted get values copy copy2 copyfile mkdtemp TemporaryDirectory
-    FileSystemLoader c_char_p
+    str fspath fsencode fsdecode quote Path PurePath PosixPath join joinpath dirname normpath
+    expanduser glob iglob list tuple dict sorted copy copy2 copyfile mkdtemp TemporaryDirectory
+    FileSystemLoader c_char_p which
 """)
+# The same, as attributes of a path or of a table of paths.
+_PARTS = _words("""
+    resolve absolute expanduser encode decode as_posix joinpath parent parents with_name with_suffix
+    with_stem glob rglob iterdir get values copy
+""")
+_LIST = _words("glob iglob rglob iterdir values parents split")
+_UP = _words("parent parents dirname")
+# With these, an open file, a library or a process tells its path again.
+_OF_HANDLES = _words("name _name args cmd")
 # Their result follows from what lies at the path, which is observed.
 _OPEN = _words("""
     open read_text read_bytes exists isfile isdir is_file is_dir listdir stat getsize getmtime
     access mkdir makedirs touch unlink remove rmtree chdir symlink load loadtxt fromfile safe_open
-    CDLL run call check_call check_output getoutput Popen system popen which depends_on isinstance
+    CDLL run call check_call check_output getoutput Popen system popen depends_on isinstance
     TemporaryFile NamedTemporaryFile print debug info warning warn error
 """)
 _WRITE = _words("write_text write_bytes")  # of a path, but not with one as the content
@@ -75,10 +89,10 @@ class _Code:
         return node.attr if isinstance(node, ast.Attribute) else ""
 
 
-def folders(scan: Scan, arguments: Iterable[str]) -> tuple[set[str], bool]:
+def folders(scan: Scan, arguments: Iterable[str], read: Iterable[str]) -> tuple[set[str], bool]:
     """The folders that the scanned code can learn, and whether it may compute with their names.
 
-    `arguments` are the parameters that hold such a path.
+    `arguments` are the parameters that hold such a path, and `read` the paths that the call read.
     """
     flow = _Flow(scan)
     try:
@@ -86,7 +100,11 @@ def folders(scan: Scan, arguments: Iterable[str]) -> tuple[set[str], bool]:
         flow.follow()
     except Exception:  # also where there is no source to read
         return flow.folders, True
-    return flow.folders, False
+    # A manifest finds a path again only inside the project. Code may have climbed out of it.
+    project = roots.of_project(scan.modules)
+    outside = [path for path in read if not roots.holding(path, project)] if flow.climbs else []
+    tops = {folder.split("/")[1] for folder in flow.folders if "-packages" not in folder}
+    return flow.folders, any(path.split("/")[1] in tops for path in outside)
 
 
 class _Flow:
@@ -98,6 +116,8 @@ class _Flow:
         # The globals and attributes that hold a path, and the functions that return one.
         self._shared: set[str] = set()
         self._returning: set[str] = set()
+        self._seen: set[ast.AST] = set()
+        self.climbs = any(".." in text.split("/") for text in scan.strings)
         for code in self._codes:
             named = code.parsed.names & _SOURCES if code.is_projects else set()
             if named - _MAKE_ABSOLUTE and isinstance(path := code.namespace.get("__file__"), str):
@@ -164,14 +184,19 @@ class _Flow:
         """Returns the node that holds the path next, or None."""
         if isinstance(outer, _DROP) or node is getattr(outer, "test", None):
             return None
+        if _takes_apart(outer, node) and not _is_list(code, node):
+            raise _Tied
         if isinstance(outer, (*_HOLD, ast.IfExp)) or _keeps_whole(outer, node):
             return outer
         if isinstance(outer, ast.Attribute):
+            self._note_step(code, outer.attr, node)
             if outer.attr in _OPEN | _WRITE | _ADD:
+                if syntax.is_called(outer):
+                    self._opened(code, vars(outer)["parent"])
                 return None
             is_called = syntax.is_called(outer)
             is_command = outer.attr == "split" and is_called and not vars(outer)["parent"].args
-            if outer.attr in _PASS_ON or is_command:
+            if outer.attr in _PARTS or is_command:
                 return vars(outer)["parent"] if is_called else outer
         elif isinstance(outer, ast.Call) and node is not outer.func:
             return self._given(code, node, outer)
@@ -198,11 +223,36 @@ class _Flow:
             callee.paths.update(_parameters(callee.code, call, node))
         if word in _ADD and isinstance(call.func, ast.Attribute):
             self._store(code, call.func.value)
-        elif word in _PASS_ON or ast.unparse(call.func) == "shlex.split":
+        elif word in _PASS_ON or ast.unparse(call.func) == "shlex.split" or _is_template(call.func):
+            self._note_step(code, word, node)
+            is_split = word in ("list", "tuple", "sorted") or (word, len(call.args)) == ("join", 1)
+            if is_split and not _is_list(code, node):
+                raise _Tied
             return call
-        elif not (callees or word in _OPEN):
+        elif not callees and (word not in _OPEN or _is_content(call, node)):
             raise _Tied
+        elif not callees:
+            self._opened(code, call)
         return None
+
+    def _note_step(self, code: _Code, word: str, node: Any) -> None:
+        """One step up from a module's own file stays inside the project."""
+        if word in _UP:
+            inside = {code.word(each) for each in ast.walk(node)}
+            self.climbs |= word == "parents" or "__file__" not in inside or bool(inside & _UP)
+
+    def _opened(self, code: _Code, call: Any) -> None:
+        """Follows the path into the call's result, and into the error that it may raise."""
+        variables = {getattr(target, "id", "") for target in _targets(call.parent)}
+        for each in syntax.nodes_in(code.code):
+            if isinstance(each, ast.Attribute) and each.attr in _OF_HANDLES:
+                is_its = each.value is call or getattr(each.value, "id", None) in variables
+                # A temporary file's name is random anyway.
+                if is_its and "Temporary" not in code.word(call.func) and each not in self._seen:
+                    self._seen.add(each)
+                    self._use(code, each)
+        for block in syntax.above(call):
+            code.paths.update(one.name for one in getattr(block, "handlers", ()) if one.name)
 
     def _store(self, code: _Code, target: Any) -> None:
         if isinstance(target, ast.Name):
@@ -226,7 +276,48 @@ def _keeps_whole(outer: Any, node: Any) -> bool:
         return node is outer.value and (is_key or getattr(node, "attr", "") == "parents")
     if isinstance(outer, ast.FormattedValue):
         return outer.format_spec is None
-    return isinstance(outer, ast.BinOp) and isinstance(outer.op, ast.Add | ast.Div | ast.Mod)
+    if isinstance(outer, ast.BinOp) and isinstance(outer.op, ast.Mod):
+        text = getattr(outer.left, "value", None)
+        return isinstance(text, str) and not re.search(r"%(\(\w+\))?[^sdr%(]", text)
+    return isinstance(outer, ast.BinOp) and isinstance(outer.op, ast.Add | ast.Div)
+
+
+def _is_template(function: Any) -> bool:
+    """`"-I{}".format`, with no width, index or attribute in its fields."""
+    text = getattr(getattr(function, "value", None), "value", None)
+    is_format = getattr(function, "attr", "") == "format" and isinstance(text, str)
+    return is_format and not re.search(r"\{\w*[:.[]", str(text))
+
+
+def _is_content(call: Any, node: Any) -> bool:
+    """Whether the call puts the path into a file or a pipe."""
+    streams = [ast.unparse(one.value) for one in call.keywords if one.arg == "file"]
+    return getattr(node, "arg", "") == "input" or not set(streams) <= {"sys.stderr", "sys.stdout"}
+
+
+def _takes_apart(outer: Any, node: Any) -> bool:
+    """It would get a string's characters. A path as a dict's key can be looked up."""
+    is_unpacked = any(isinstance(each, ast.Tuple | ast.List) for each in _targets(outer))
+    if isinstance(outer, ast.Dict):
+        return node in outer.keys
+    return is_unpacked or isinstance(outer, ast.Starred) or node is getattr(outer, "iter", None)
+
+
+def _is_list(code: _Code, node: Any, depth: int = 3) -> bool:
+    """Whether it surely holds paths, and is not one."""
+    if isinstance(node, ast.List | ast.Tuple | ast.Dict | ast.ListComp | ast.GeneratorExp):
+        return True
+    if isinstance(node, ast.BinOp):
+        return any(_is_list(code, each, depth) for each in (node.left, node.right))
+    if isinstance(node, ast.Call):
+        return code.word(node.func) in {*_LIST, "list", "tuple", "sorted"}
+    if not isinstance(node, ast.Name) or not depth:
+        return code.word(node) in _LIST
+    if node.id not in code.paths:
+        return isinstance(code.namespace.get(node.id), list | tuple | dict)
+    assigning = (one for one in syntax.nodes_in(code.code) if isinstance(one, ast.Assign))
+    values = [one.value for one in assigning if code.word(one.targets[0]) == node.id]
+    return bool(values) and all(_is_list(code, value, depth - 1) for value in values)
 
 
 def _targets(node: Any) -> list[Any]:

@@ -57,13 +57,14 @@ def add(scan: Scan) -> None:
     used.follow()
     early = used.places()
     used.follow_late()
+    library_state.add(scan, used.places(), early)
+    used.follow_changing()
     places = used.places()
     patches, others = scan.guards.ask(internals.patches_in, " ".join(sorted(places)))
     for name, patch in patches:
         scan.bind(name.replace(":", "."), patch, "code")
     for owner, name, value in (text.split(" ", 2) for text in filter(_is_patch, others)):
         scan.note(f"constant {owner.replace(':', '.')}.{name}", value)
-    library_state.add(scan, places, early)
     _add_registered(scan)
 
 
@@ -162,6 +163,8 @@ class _Used:
         self._methods: list[tuple[str, Any]] = []
         # The reads of modules that a warm process has not imported. None once they are done.
         self._put_off: list[tuple[set[str], ModuleType, Collection[int]]] | None = []
+        # Likewise the reads of names that are no inputs. What they lead to differs as a job runs.
+        self._changing: list[tuple[Any, ...]] | None = []
 
     def places(self) -> list[str]:
         return [*self.whole, *(f"{m}={','.join(sorted(words))}" for m, words in self.names.items())]
@@ -178,17 +181,35 @@ class _Used:
             self._read_module(*read)
         self.follow()
 
-    def read(self, words: set[str], namespace: dict[str, Any], above: Collection[int] = ()) -> None:
+    def follow_changing(self) -> None:
+        changing, self._changing = self._changing, None
+        for read in changing or ():
+            self.read(*read)
+        self.follow()
+
+    def read(
+        self,
+        words: set[str],
+        namespace: dict[str, Any],
+        above: Collection[int] = (),
+        only: str = "",
+    ) -> None:
         """Code with these words may read them in this namespace, and in the modules there."""
         home = str(namespace.get("__name__"))
         is_followed = _is_followed(home)
         if above and not is_followed and packages.opaque(home):
             return
-        for word in words & namespace.keys():
+        for word in [only] if only else words & namespace.keys():
             value = namespace[word]
             if is_followed:
                 self.names.setdefault(home, set()).add(word)
-            if not issubclass(type(value), ModuleType):
+            if (
+                is_followed
+                and self._changing is not None
+                and library_state.is_no_input(f"{home}.{word}")
+            ):
+                self._changing.append((words, namespace, above, word))
+            elif not issubclass(type(value), ModuleType):
                 self.pending.append(value)
             elif id(value) not in above and len(above) < 3:
                 if vars(value).get("__name__") == f"{home}.{word}":  # NumPy imports some late

@@ -33,6 +33,7 @@ def _dotted(place: str) -> str:
     return place.replace(":", ".").replace("=", ".")
 
 
+@functools.cache
 def is_no_input(name: str) -> bool:
     return bool(_matcher(_NO_INPUT).match(name))
 
