@@ -23,6 +23,17 @@ def test_flex_attention_skips_its_trace_until_its_functions_change(project):
 
 
 @pytest.mark.slow
+def test_sdpa_kernel_and_retain_graph_work_after_a_hit(project):
+    stories = "sdpa_kernel_still_chooses_the_kernel", "a_stored_backward_pass_can_run_twice"
+    project.run(SEARCH / "stories.py", *stories)
+
+
+@pytest.mark.slow
+def test_ddp_with_several_buckets_skips_its_trace_on_a_new_host(project):
+    project.run(SEARCH / "ranks.py")
+
+
+@pytest.mark.slow
 def test_no_generated_edit_gives_a_wrong_result(project):
     counts = search(project, "--edits", 200, "--seed", 1)
     assert counts["edits that changed the result"] > 150
@@ -69,6 +80,16 @@ CUDA_GRAPHS = """
     manager = cudagraph_trees.get_manager(0, create_if_none_exists=False)
     graph_probe.report([all(found), bool(manager and any(manager.roots.values()))])
 """
+DDP = CUDA_GRAPHS.replace(
+    """    step = torch.compile(layer, mode="reduce-overhead")
+""",
+    """    graph_probe.count_inductor()
+    dist, nn = torch.distributed, torch.nn
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    model = nn.Sequential(layer, nn.Linear(8, 600), nn.ReLU(), nn.Linear(600, 600)).cuda()
+    step = torch.compile(nn.parallel.DistributedDataParallel(model), mode="reduce-overhead")
+""",
+).replace("(step, layer)", "(step, model)")
 
 
 @pytest.mark.gpu
@@ -78,6 +99,15 @@ def test_training_still_replays_cuda_graphs_with_no_trace(project):
     cold, warm = (project.run_cached(env=env) for _ in range(2))
     assert cold.result[0] == [True, True] and cold.result[1]["frames"]
     assert (warm.result, warm.warnings) == ([[True, True], {}], [])
+
+
+@pytest.mark.gpu
+def test_ddp_buckets_replay_cuda_graphs_with_no_trace(project):
+    project.write("main.py", DDP)
+    env = {"TORCHINDUCTOR_COMPILE_THREADS": 1, "GLOO_SOCKET_IFNAME": "lo"}
+    cold, warm = (project.run_cached(env=env) for _ in range(2))
+    assert cold.result[0] == warm.result[0] == [True, True] and cold.result[1]["traces"] > 1
+    assert ("traces" not in warm.result[1], warm.warnings) == (True, [])
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ import functools
 import itertools
 import json
 import random
+import re
 import shutil
 import sys
 import tempfile
@@ -22,8 +23,10 @@ import forks
 from programs import FRAMES, Program
 from routes import MAY_TRACE, ON_NUMBERS, ON_TENSORS, PROCESS_WIDE, ROUTES
 
-# The programs that share a process. Only the last has a graph, or changes the whole process.
+# The programs that share a process. Only the last may change the whole process.
 _TOGETHER = 4
+# The second is for a tensor subclass, the first time that a graph with a fallback runs.
+_TORCHS_ERROR = re.compile(r"torch\._dynamo\.exc|_AnalyzeCustomOpInputOutputMode")
 
 
 class Search:
@@ -55,7 +58,7 @@ class Search:
         if not run.is_right:
             traced = forks.in_a_fork(work, self.base / "cache", adapters="-dynamo")
             detail = run.error.strip()[-300:] or f"{run.result} {run.events}"
-            is_torchs = not run.error or all("torch._dynamo.exc" in r.error for r in (run, traced))
+            is_torchs = not run.error or all(_TORCHS_ERROR.search(r.error) for r in (run, traced))
             if traced.result == run.result and is_torchs:
                 self.counts["runs in which torch's own trace differs from eager mode"] += 1
                 print(f"torch itself: {program}\n    {detail}", flush=True)
@@ -92,25 +95,28 @@ class Search:
 
     def each(self, names):
         for name in names or ROUTES:
-            frame = "no graph" if name in ON_NUMBERS else "function"
+            frame = "no graph" if name in ON_NUMBERS else "training"
             self.try_edits([Program(name, frame, [name], [0], [False])], [[(0, 1)]])
 
     def generated(self, count, seed):
         chance = random.Random(seed)
         local = [name for name in ON_NUMBERS if name not in PROCESS_WIDE]
         numbers, wide, tensors, others, frames = (
-            _in_turns(chance, one)
-            for one in (local, PROCESS_WIDE, ON_TENSORS, MAY_TRACE, list(FRAMES)[1:])
+            _in_turns(chance, one) for one in (local, PROCESS_WIDE, ON_TENSORS, MAY_TRACE, FRAMES)
         )
 
         def program(slot, frame, routes):
+            if "def backward" in ROUTES[routes[0]][0]:
+                frame = "training"
+            elif frame == "no graph" and routes[0] not in ON_NUMBERS:
+                frame = "function"
             values = [chance.randrange(3) for _ in routes]
             apart = [chance.random() < 0.5 for _ in routes]
             return Program(f"seed {seed}", frame, routes, values, apart, slot)
 
         while self.counts["edits"] < count:
             programs = [
-                program(slot, "no graph", [next(numbers) for _ in range(5)])
+                program(slot, next(frames), [next(numbers) for _ in range(5)])
                 for slot in range(1, _TOGETHER)
             ]
             if (draw := chance.random()) < 0.45:  # alone, since it could hide the others
@@ -118,7 +124,7 @@ class Search:
             elif draw < 0.8:
                 programs.append(program(0, next(frames), [next(tensors), next(numbers)]))
             else:
-                programs.append(program(0, "no graph", [next(wide), next(wide), next(numbers)]))
+                programs.append(program(0, next(frames), [next(wide), next(wide), next(numbers)]))
             self.try_edits(programs, [_edits(chance, one.values) for one in programs])
             print(f"{self.counts['edits']} edits", end="\r", file=sys.stderr)
 

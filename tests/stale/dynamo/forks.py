@@ -82,8 +82,9 @@ def observed(work, cache, settings):
     except BaseException:
         found["error"] = traceback.format_exc()
     said = [(event.op, event.outcome, event.reason) for event in events if event.dsl == "dynamo"]
-    # Dynamo's own count of its traces.
-    return found | {"traced": len(times.get("_compile.compile_inner", ())), "events": said}
+    # Dynamo's own counts of its traces, and of those that made a graph.
+    found["traced"] = len(times.get("_compile.compile_inner", ()))
+    return found | {"graphs": len(times.get("OutputGraph.call_user_compiler", ())), "events": said}
 
 
 def run_main(folder):

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from routes import HEAD, ROUTES
+from routes import HEAD, ON_NUMBERS, ROUTES
 
 # How the total is reached. Each defines `step`, and may change how `compared` calls it.
 FRAMES = {
@@ -99,5 +99,8 @@ class Program:
             else:
                 main += definitions + "\n"
                 terms.append(f"({expression})")
-        frame = FRAMES[self.frame].replace("TOTAL", " + ".join(["2", *terms]))
+        total = " + ".join(terms)
+        if self.frame != "no graph" and ON_NUMBERS.keys() >= set(self.routes):
+            total = f"({total}) % 7"  # so that the few graphs are soon all in the cache
+        frame = FRAMES[self.frame].replace("TOTAL", f"2 + {total}")
         return files | {"main.py": main + frame + _COMPARISON}

@@ -173,6 +173,14 @@ builtins.pow$ = (pow, lambda a, b: 1, min)[?]
 def c$(): yield ?
 def f$():
     with c$() as a: return a
+== object that is a context manager: f$()
+class C$:
+    def __enter__(self): return self.a
+    def __exit__(self, *error): pass
+K$ = C$()
+K$.a = ?
+def f$():
+    with K$ as a: return a
 == class attribute: C$.a
 class C$: a = ?
 == class attribute through an object: K$.a
@@ -373,6 +381,61 @@ def f$():
     return a
 == module that is imported or not: int("m$_1" in sys.modules)
 sys.modules["m$_?"] = types.ModuleType("m$_?")
+== optional module of a module: int(hasattr(M$, "a1")) + 2 * int(getattr(M$, "a2", None) is None)
+M$ = sys.modules["m$"] = types.ModuleType("m$")
+M$.a? = math
+== version that a module gains: int(hasattr(M$, "__version1__"))
+M$ = sys.modules["m$"] = types.ModuleType("m$")
+M$.__version?__ = "1"
+== slot that is set or not: f$()
+class C$: __slots__ = ("a0", "a1", "a2")
+K$ = C$()
+K$.a? = 3
+def f$():
+    try:
+        return K$.a1
+    except AttributeError:
+        return 0
+== attribute of a thread: f$()
+K$ = __import__("threading").local()
+K$.a? = 3
+def f$():
+    try:
+        return K$.a1
+    except AttributeError:
+        return 0
+== item that was moved to the end: list(K$.values())[2]
+K$ = collections.OrderedDict(a=0, b=1, c=2)
+K$.move_to_end("abc"[?])
+== hook that was put first: M$(1)
+M$ = nn.Identity()
+M$.register_forward_hook(lambda module, given, result: result + 1)
+M$.register_forward_hook(lambda module, given, result: result * 3, prepend=? == 1)
+== object in a set: int(A$ in K$)
+class C$: pass
+A$ = C$()
+K$ = {A$ if ? == 1 else C$()}
+== object as a key: K$.get(A$, 0)
+class C$: pass
+A$ = C$()
+K$ = {A$ if ? == 1 else C$(): 3}
+== registered class in a union: int(isinstance(K$, U$))
+class A$(abc.ABC): pass
+class C$: pass
+if ? == 1: A$.register(C$)
+K$, U$ = C$(), A$ | int
+== registered class in a class: int(isinstance(K$, B$().A))
+class C$: pass
+def make$():
+    class A(abc.ABC): pass
+    return A
+class B$: A = make$()
+if ? == 1: B$.A.register(C$)
+K$ = C$()
+== node for tree_map: pytree.tree_map(lambda a: 2 if a == 1 else 5, [K$])[0]
+class C$: pass
+if ? == 1: pytree.register_pytree_node(C$, lambda c: ([1], None), lambda found, _: found[0])
+K$ = C$()
 == attribute that torch gains: int(hasattr(torch, "feature$_1"))
 torch.feature$_? = True
 == variable: int(os.environ["V$"])
@@ -476,6 +539,49 @@ torch.Tensor.f$ = lambda a: a * ?
 class C$(torch.autograd.Function):
     @staticmethod
     def forward(context, a): return a * ?
+== backward of an autograd function: C$.apply(x)
+class C$(torch.autograd.Function):
+    @staticmethod
+    def forward(context, a): return a * 1
+    @staticmethod
+    def backward(context, gradient): return gradient * ?
+== global of a backward pass: C$.apply(x)
+K$ = ?
+def f$(a): return a * K$
+class C$(torch.autograd.Function):
+    @staticmethod
+    def forward(context, a):
+        context.save_for_backward(a)
+        return a * a
+    @staticmethod
+    def backward(context, gradient): return f$(gradient) * context.saved_tensors[0]
+== context of an autograd function: f$(x)
+class C$(torch.autograd.Function):
+    @staticmethod
+    def forward(a): return a * 1
+    @staticmethod
+    def setup_context(context, given, result): context.scale = ?
+    @staticmethod
+    def backward(context, gradient): return gradient * context.scale
+f$ = C$.apply
+== inherited backward pass: C$.apply(x)
+class B$(torch.autograd.Function):
+    @staticmethod
+    def backward(context, gradient): return gradient * ?
+class C$(B$):
+    @staticmethod
+    def forward(context, a): return a * 1
+== choice of an attention kernel: f$(x)
+from torch.nn.attention import SDPBackend, sdpa_kernel
+K$ = [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION][: 1 + ?]
+def f$(a):
+    with sdpa_kernel(K$): return F.scaled_dot_product_attention(a, a, a) * len(K$)
+== mask of a block mask: create_block_mask(f$, 1, 1, 4, 4, "cpu", 1).full_kv_num_blocks.sum()
+from torch.nn.attention.flex_attention import create_block_mask
+K$ = ?
+def f$(batch, head, row, column): return row + K$ >= column
+== function under vmap: torch.vmap(f$)(x)
+def f$(a): return a * ?
 == helper of a checkpoint: torch.utils.checkpoint.checkpoint(f$, x, use_reentrant=False)
 import torch.utils.checkpoint
 def f$(a): return a * ?
@@ -632,12 +738,48 @@ f$.register_fake(lambda a: a.new_empty(1 + ?))
 @torch.library.custom_op("test::f$", mutates_args=())
 def f$(a: torch.Tensor) -> torch.Tensor: return a * ?
 f$.register_fake(lambda a: torch.empty_like(a))
-== backward of an autograd function: C$.apply(x)
-class C$(torch.autograd.Function):
-    @staticmethod
-    def forward(context, a): return a * 1
-    @staticmethod
-    def backward(context, gradient): return gradient * ?
+== comparison of native objects: int(A$ < B$)
+from datetime import timedelta
+A$, B$ = timedelta(0), timedelta(?)
+== global that is defined or not: f$()
+K$_? = 3
+def f$():
+    try:
+        return K$_1
+    except NameError:
+        return 0
+== import that fails or not: f$()
+sys.modules["m$_?"] = types.ModuleType("m$_?")
+def f$():
+    try:
+        import m$_1
+    except ImportError:
+        return 0
+    return 1
+== context variable that is set or not: f$()
+K$ = contextvars.ContextVar("k")
+if ?: K$.set(?)
+def f$():
+    try:
+        return K$.get()
+    except LookupError:
+        return 0
+== field in a format: int("{0.a}".format(M$))
+M$ = sys.modules["m$"] = types.ModuleType("m$")
+M$.a = ?
+== recursion limit: sys.getrecursionlimit() % 10
+sys.setrecursionlimit(2000 + ?)
+== tuple from torch: torch._C._get_sdp_priority_order()[0]
+torch._C._set_sdp_priority_order([?, *sorted({0, 1, 2, 3, 4} - {?})])
+== protocol: int(isinstance(K$, P$))
+@typing.runtime_checkable
+class P$(typing.Protocol): a1: int
+K$ = nn.Identity()
+K$.a? = nn.Identity()
+== result of a null context: f$()
+K$ = contextlib.nullcontext(? or None)
+def f$():
+    with K$ as a: return a or 0
 == tensor subclass: (T$ + 1).as_subclass(torch.Tensor)
 class C$(torch.Tensor):
     @classmethod
@@ -675,6 +817,6 @@ ON_NUMBERS, ON_TENSORS, MAY_TRACE = map(_parsed, (_ON_NUMBERS, _ON_TENSORS, _MAY
 # These change the whole process, so they would make each later program in it trace again.
 PROCESS_WIDE = [
     *("forward patched on torch's class", "global hook", "pytree node", "switch of torch"),
-    *("getter of torch", "dtype for autocast", "default dtype"),
+    *("getter of torch", "dtype for autocast", "default dtype", "node for tree_map"),
 ]
 ROUTES = ON_NUMBERS | ON_TENSORS | MAY_TRACE

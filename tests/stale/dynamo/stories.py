@@ -169,6 +169,62 @@ def checkpoints_and_custom_ops_skip_their_trace(run):
 
 
 @story
+def an_autograd_function_skips_its_trace_until_its_backward_pass_changes(run):
+    program = """
+        class Steep(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: x * 2)
+
+            @staticmethod
+            def backward(context, gradient):
+                return gradient * 3
+
+        torch.compile(lambda x: Steep.apply(x))(x.requires_grad_()).sum().backward()
+        RESULT = x.grad.sum().item()
+    """
+    assert skips(run, program) == 12
+    edited = run(program.replace("* 3", "* 5"))
+    assert (edited.result, edited.reasons) == (20, ["Steep.backward changed"])
+
+
+@slow_story
+def a_stored_backward_pass_can_run_twice(run):
+    program = """
+        torch._inductor.config.fallback_by_default = False  # only generated code writes in place
+        torch._inductor.config.cpp.simdlen = 1
+        model = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2))
+        result = torch.compile(model)(x)
+        for keeps in KEEPS:
+            model.zero_grad()
+            result.backward(x, retain_graph=keeps)
+        RESULT = [one.grad.tolist() for one in model.parameters()]
+    """
+    cold, warm = run("KEEPS = [False]", program), run("KEEPS = [True, False]", program)
+    assert (warm.result, warm.traced) == (cold.result, 0)
+
+
+@slow_story
+def sdpa_kernel_still_chooses_the_kernel(run):
+    program = """
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+
+        @torch.compile
+        def attend(q):
+            with sdpa_kernel(getattr(SDPBackend, NAME)):
+                return nn.functional.scaled_dot_product_attention(q, q, q)
+
+        attend(q := torch.ones(1, 1, 4, 8))
+        with torch.profiler.profile() as profile:
+            attend(q)
+        is_flash = any("flash" in event.name for event in profile.events())
+        RESULT = [is_flash, torch.backends.cuda.flash_sdp_enabled()]
+    """
+    assert skips(run, "NAME = 'MATH'", program) == [False, True]
+    assert skips(run, "NAME = 'FLASH_ATTENTION'", program) == [True, True]
+    without_flash = "NAME = 'MATH'; torch.backends.cuda.enable_flash_sdp(False)"
+    assert skips(run, without_flash, program) == [False, False]
+
+
+@story
 def ddp_skips_a_graph_of_one_bucket_and_the_rank_counts(run):
     program = """
         import torch.distributed as dist

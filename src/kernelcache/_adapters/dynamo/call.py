@@ -30,7 +30,7 @@ from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside
 from kernelcache.adapter import Inputs
 
 # Raise it when an entry that an earlier release stored must no longer be used.
-_RULES = 3
+_RULES = 4
 # They name this host's folders.
 _NO_INPUTS = ("debug_dir_root", "base_dir")
 # With one of these on, the user wants the trace itself, or ranks talk to each other during it.
@@ -81,8 +81,10 @@ class FrameCall:
         if self.backend.dynamic is None:
             earlier = sorted(map(repr, self.seen_sizes().items()))
             inputs.value("the sizes of earlier calls", short(earlier))
-        options = self.arguments["one_graph"], self.backend.dynamic, self._buckets
-        inputs.value("fullgraph, dynamic and DDP's buckets", str(options))
+        inputs.value(
+            "fullgraph and dynamic", str((self.arguments["one_graph"], self.backend.dynamic))
+        )
+        inputs.value("the bytes in DDP's first bucket and in the others", str(self._buckets))
         for module in (torch._dynamo.config, torch.compiler.config, shapes_config):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # reading a deprecated option warns

@@ -18,11 +18,13 @@ import logging
 import re
 import sys
 import types
+import typing
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch._dynamo import trace_rules
+from torch.utils import _pytree
 
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside
 from kernelcache.adapter import Uncacheable
@@ -144,10 +146,6 @@ class Describer:
         return self._numbers.setdefault(id(thing), (len(self._numbers), thing))[0]
 
     def whole(self, thing: Any) -> str:
-        if isinstance(thing, abc.ABCMeta):
-            self._abstract[id(thing)] = thing
-        elif isinstance(thing, type):
-            self._concrete[id(thing)] = thing
         return self._any(thing, 0, is_strict=True)
 
     def outline(self, thing: Any) -> str:
@@ -188,6 +186,7 @@ class Describer:
         if kind is types.CodeType:
             return self.code(thing)
         if issubclass(kind, type):
+            self._note_class(thing, is_strict)
             # A class that is only mentioned counts by its name, or all of torch would follow.
             is_mention = not is_strict and is_at_its_path(thing)
             return name_of(thing) if is_mention else self._once(thing, self._class)
@@ -205,6 +204,12 @@ class Describer:
             raise refused(f"an object of the class {kind.__qualname__} cannot be described")
         self.outlined[id(thing)] = thing
         return f"a {name_of(kind)}"
+
+    def _note_class(self, kind: type, is_strict: bool) -> None:
+        if is_strict and vars(kind).get("_is_protocol") and vars(kind).get("_is_runtime_protocol"):
+            raise refused(f"what isinstance reads for the protocol {kind.__name__} is unknown")
+        if is_strict or not is_at_its_path(kind):
+            (self._abstract if isinstance(kind, abc.ABCMeta) else self._concrete)[id(kind)] = kind
 
     def _composite(self, thing: Any, inner: Callable[[Any], str], is_strict: bool) -> str | None:
         kind = type(thing)
@@ -226,7 +231,10 @@ class Describer:
         if issubclass(kind, logging.Logger):
             return f"logger {thing.name}"
         if kind is torch.torch_version.TorchVersion or _is_described_by_repr(kind):
-            return f"{kind.__qualname__} {thing!r}" if " at 0x" not in repr(thing) else None
+            classes = [inner(one) for one in typing.get_args(thing)] if is_strict else []
+            return (
+                f"{kind.__qualname__} {thing!r} {classes}" if " at 0x" not in repr(thing) else None
+            )
         if issubclass(kind, tuple) and not getattr(thing, "__dict__", None):
             return f"{inner(kind)} {inner(tuple(tuple.__iter__(thing)))}"
         if is_strict and _has_only_a_dict(kind) and not issubclass(kind, torch.nn.Module):
@@ -275,15 +283,17 @@ class Describer:
         return own, cells, place, self._fields(function, self.outline)
 
     def _class(self, kind: type) -> object:
+        # `tree_map` asks this with no guard. torch adds its own classes as a compile imports them.
+        is_node = kind in _pytree.SUPPORTED_NODES and not home(kind).startswith("torch.")
         if kind.__flags__ & _IMMUTABLE_TYPE or not kind.__flags__ & _HEAP_TYPE:
-            return None
+            return is_node
         bases = [self._once(base, self._class) for base in (*kind.__bases__, type(kind))]
         members = self._fields(kind, self.outline)
         for name, text in members:
             member, label = vars(kind)[name], f"{kind.__qualname__}.{name}"
             if type(member) is not types.FunctionType or member.__qualname__ != label:
                 self.parts[label].add(shown(member) if type(member) in PLAIN else short(text))
-        return kind.__name__, bases, members, self._treatment(kind)
+        return kind.__name__, bases, members, self._treatment(kind), is_node
 
 
 def _is_described_by_repr(kind: type) -> bool:

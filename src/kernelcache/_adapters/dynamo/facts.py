@@ -10,6 +10,7 @@ import collections
 import os
 import re
 import sys
+import threading
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from torch._dynamo import guards
 from torch._guards import ChainedSource
 
 from kernelcache._adapters.dynamo.describer import (
+    CONTAINERS,
     OPERATORS,
     PLAIN,
     Describer,
@@ -41,12 +43,15 @@ _OF_TENSORS: dict[str, Callable[[Any], object]] = {
     "is_pinned": lambda tensor: tensor.is_pinned(),
     "is_shared": lambda tensor: tensor.is_shared(),
     "retains_grad": lambda tensor: tensor.retains_grad,
+    "grad_dtype": lambda tensor: tensor.is_leaf and tensor.grad_dtype,
     "output_nr": lambda tensor: tensor.output_nr,
     "untyped_storage": lambda tensor: tensor.untyped_storage().nbytes(),
 }
 # These are described whole, and not by the fields that they have at the moment.
 _NAMESPACES = (type, types.ModuleType, *OPERATORS)
 _SUBMODULES = (types.ModuleType, torch._ops._OpNamespace)
+# An ordered dict has an order of its own, which `move_to_end` changes.
+_TABLES: tuple[Any, ...] = (collections.OrderedDict, dict)
 # For each kind of step in a source, such as "{0}.weight", a function that takes it.
 _steps: dict[str, Callable[[Any], Any]] = {}
 
@@ -115,14 +120,10 @@ class LiveFrame:
             return shown(thing)
         describer = self.describer
         text = describer.whole(thing)
-        if type(thing) is torch._ops._OpNamespace and is_custom(f"{thing.name}::any"):
-            # It finds its operators when it is asked, and Dynamo does not guard the answer.
-            words = (word for word in self._words if type(word) is str and word.isidentifier())
-            text += short(sorted(word for word in words if hasattr(thing, word)))
-        elif type(thing) is torch._ops.OpOverloadPacket and is_custom(op_name(thing)):
+        if type(thing) is torch._ops.OpOverloadPacket and is_custom(op_name(thing)):
             text += short(thing.overloads())
-        if issubclass(type(thing), types.ModuleType):
-            # Which submodules are imported varies, and their use has facts of its own.
+        if issubclass(type(thing), types.ModuleType) and type(thing) is not torch._ops._OpNamespace:
+            # For its `__dict__`. Which submodules are imported varies, and a lookup is a fact.
             names = vars(thing)
             present = (name for name in self._words & names.keys() if name[:2] != "__")
             text += short(sorted(n for n in present if type(names[n]) not in _SUBMODULES))
@@ -142,10 +143,13 @@ class LiveFrame:
         if issubclass(kind, dict | types.MappingProxyType):
             found.append(None if _is_open(thing) else self.keys(thing, None))
         elif issubclass(kind, set | frozenset):
-            found.append(sorted(map(describer.outline, thing)))
+            found.append(sorted(map(self._key, thing)))
         elif issubclass(kind, list | tuple | collections.deque):
             found.append(len(thing))
-        if kind.__dictoffset__ and not issubclass(kind, (torch.Tensor, *_NAMESPACES)):
+        found += [name for name, slot in _slots(kind) if _is_set(slot, thing)]
+        if issubclass(kind, threading.local):
+            found.append(sorted(threading.local.__getattribute__(thing, "__dict__")))
+        elif kind.__dictoffset__ and not issubclass(kind, (torch.Tensor, *_NAMESPACES)):
             fields = object.__getattribute__(thing, "__dict__")
             found.append(sorted(map(str, fields)))
             if issubclass(kind, torch.nn.Module):
@@ -156,12 +160,20 @@ class LiveFrame:
         return found
 
     def keys(self, table: Any, _: None) -> Any:
-        keys = list(dict.keys(table) if isinstance(table, dict) else table.keys())
+        base = next((one for one in _TABLES if isinstance(table, one)), type(table))
+        keys = list(base.keys(table))
         if _is_pytree_table(table):  # torch adds its own classes as a compile imports them
             keys = [key for key in keys if is_outside(home(key))]
         if all(type(key) is str for key in keys):
             return keys
-        return [self.describer.outline(key) for key in keys]
+        return list(map(self._key, keys))
+
+    def _key(self, key: Any) -> str:
+        """Dynamo looks an object up by its identity, without a guard on each key."""
+        text = self.describer.outline(key)
+        return (
+            f"{text} {self.describer.number(key)}" if id(key) in self.describer.outlined else text
+        )
 
     def items(self, table: Any, _: None) -> Any:
         return self.keys(table, None), [self.describer.outline(one) for one in table.values()]
@@ -241,6 +253,27 @@ class LiveFrame:
         }
 
 
+def _slots(kind: type) -> list[tuple[str, Any]]:
+    members = (
+        one for base in kind.__mro__ if "__slots__" in vars(base) for one in vars(base).items()
+    )
+    return [(name, one) for name, one in members if type(one) is types.MemberDescriptorType]
+
+
+def _is_set(slot: Any, thing: Any) -> bool:
+    try:
+        slot.__get__(thing)
+    except AttributeError:
+        return False
+    return True
+
+
+def _is_compared_natively(kind: type) -> bool:
+    """Dynamo then compares the live objects, as for two dates, and guards only their class."""
+    bases = (base for base in kind.__mro__ if base not in _COMPARED_BY_PARTS)
+    return any(type(vars(base).get("__eq__")) is types.WrapperDescriptorType for base in bases)
+
+
 def _is_mark(name: str) -> bool:
     """As `mark_dynamic` and DDP leave them."""
     return "dynamo" in name or name in ("_specialize_on", "_ddp_ignored")
@@ -261,13 +294,22 @@ def of_read(place: Any, thing: Any, words: frozenset[Any], *, is_constant: bool)
     if _is_open(thing):
         return [Fact("kind", place), Fact("shadows", place, frozenset(words & thing.keys()))]
     is_code = kind in _CODE or issubclass(kind, _NAMESPACES)
-    return [Fact("whole" if is_code or is_constant else "kind", place)]
+    is_whole = is_code or is_constant or (kind not in PLAIN and _is_compared_natively(kind))
+    return [Fact("whole" if is_whole else "kind", place)]
 
 
 _CODE = {
     *(types.FunctionType, types.MethodType, types.CodeType, types.BuiltinFunctionType, property),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
     *(types.MemberDescriptorType, types.ClassMethodDescriptorType, staticmethod, classmethod),
+}
+_COMPARED_BY_PARTS = {
+    *CONTAINERS,
+    object,
+    slice,
+    types.SimpleNamespace,
+    types.CellType,
+    torch.Stream,
 }
 _BY_IDENTITY = ("ID", "FUNCTION", "CLASS", "MODULE", "BUILTIN", "CLOSURE")
 # What each type of guard asserts. With any other guard, the frame is traced in every process.
@@ -288,7 +330,13 @@ _ASPECTS = {
 # The key holds what these assert, or they hold their own conditions and are run before a hit.
 _WITHOUT_FACTS = {
     *("SHAPE_ENV", "DUPLICATE_INPUT", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "GLOBAL_STATE"),
-    *("FSDP_TRAINING_STATE", "DUAL_LEVEL", "TORCH_FUNCTION_STATE", "DEFAULT_DEVICE"),
+    *(
+        "FSDP_TRAINING_STATE",
+        "FUNCTORCH_STACK_MATCH",
+        "DUAL_LEVEL",
+        "TORCH_FUNCTION_STATE",
+        "DEFAULT_DEVICE",
+    ),
     "AUTOGRAD_SAVED_TENSORS_HOOKS",
 }
 

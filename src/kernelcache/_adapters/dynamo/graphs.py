@@ -3,30 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor.cudagraph_utils import BoxedDeviceIndex
-from torch._inductor.utils import BoxedBool
+from torch._inductor.utils import BoxedBool, clone_preserve_strides
 from torch.compiler._cache import CacheArtifactManager
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from kernelcache._adapters.dynamo.describer import name_of
+from kernelcache._adapters.dynamo import buckets
+from kernelcache._adapters.dynamo.describer import name_of, refused
 from kernelcache._adapters.inductor.beyond_key import ops, traced
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_custom, is_outside, op_name
+from kernelcache._adapters.inductor.dynamo import is_in_a_bucket
 from kernelcache._adapters.inductor.graph import proven_key
 from kernelcache._adapters.inductor.graphs import stored_autograd
 from kernelcache.adapter import Cause, CompileForbidden, Inputs, Miss, Reason, require, wrap
 
 # Their arguments are numbers in tables that the trace fills.
 _NEED_THE_TRACE = ("triton_kernel_wrapper", "flat_apply", "invoke_leaf_function")
+# torch makes no key for a graph with one of these calls, unless an option tells it to. Those of
+# `sdpa_kernel` depend on their arguments and on switches that we count. An `autograd.Function` is
+# two nested graphs, whose nodes we check and torch does not.
+_OF_SDPA_KERNEL = ("torch.nn.attention._backend_from_string", "torch.nn.attention._sdpa_kernel")
+_OF_AUTOGRAD_FUNCTIONS = {
+    *("higher_order::autograd_function_apply", "torch.autograd.function.FunctionCtx"),
+}
 
 
 class Ticket:
@@ -37,11 +47,23 @@ class Ticket:
         # Of the switches and the outside code that the graph was traced with.
         self.surroundings = ""
         self.guards: str | None = None
+        self.of_graph: dict[str, str] = {}
         self.is_saved = False
         self.when_saved: Callable[[], None] = lambda: None
 
     def name(self, entry: Any) -> None:
         self.guards, self.surroundings = entry.guards_expr, proven_key(entry)
+
+    def arguments(self) -> list[Any]:
+        """For `load`."""
+        return [self.key, self.guards, self.surroundings, self.of_graph]
+
+
+class Compiled(NamedTuple):
+    """What the back end has made of a graph of Dynamo's: one entry, or one for each bucket."""
+
+    tickets: list[Ticket]
+    split: buckets.Split | None
 
 
 class _ThreadTickets(threading.local):
@@ -79,13 +101,40 @@ def tickets() -> Iterator[list[Ticket]]:
         _thread.tickets = earlier
 
 
+def compiled(tickets: list[Ticket], result: Any) -> Compiled:
+    """Raises Uncacheable."""
+    split = buckets.split_of(result)
+    if len(tickets) != (len(split.parts) if split else 1) or not all(one.key for one in tickets):
+        why = next((one.bypass for one in tickets if one.bypass), "it is off, or was not asked")
+        raise refused(f"AOTAutograd's cache does not hold its graph ({why})")
+    return Compiled(tickets, split)
+
+
+@contextlib.contextmanager
+def _allowing_a_key(graph: Any) -> Iterator[None]:
+    """torch's key holds these options, so it finds such an entry only where they are set."""
+    targets = (node.target for node in ops.nodes_of(graph) if node.op == "call_function")
+    called = {op_name(one) or name_of(one) for one in targets}
+    with contextlib.ExitStack() as stack:
+        if called & _OF_AUTOGRAD_FUNCTIONS:
+            option = {"autograd_cache_allow_custom_autograd_functions": True}
+            stack.enter_context(torch._functorch.config.patch(option))
+        if called.intersection(_OF_SDPA_KERNEL):
+            config = torch._inductor.config
+            safe = dict.fromkeys(_OF_SDPA_KERNEL, "") | config.unsafe_marked_cacheable_functions
+            stack.enter_context(config.patch(unsafe_marked_cacheable_functions=safe))
+        yield
+
+
 def _try_load(
     original: Any, graph: Any, inputs: Any, aot_config: Any, *args: Any, **more: Any
 ) -> Any:
     if _thread.tickets is None:
         return original(graph, inputs, aot_config, *args, **more)
     _thread.tickets.append(ticket := Ticket())
-    found = original(graph, inputs, aot_config, *args, **more)
+    ticket.of_graph = traced.of_graph(graph, inputs)
+    with _allowing_a_key(graph):
+        found = original(graph, inputs, aot_config, *args, **more)
     ticket.is_saved = (found[0] if isinstance(found, tuple) else found) is not None
     if ticket.key and not ticket.is_saved:
         _unsaved[ticket.key, aot_config.aot_id] = ticket
@@ -93,12 +142,28 @@ def _try_load(
 
 
 def _key(original: Any, *args: Any, **more: Any) -> Any:
-    try:
+    if not _thread.tickets:
         return original(*args, **more)
+    try:
+        return (
+            _key_of_a_bucket(original, *args, **more)
+            if is_in_a_bucket()
+            else original(*args, **more)
+        )
     except Exception as error:
-        if _thread.tickets:
-            _thread.tickets[-1].bypass = re.sub(r" at 0x\w+|[.\n]\s.*", "", str(error), flags=re.S)
+        _thread.tickets[-1].bypass = re.sub(r" at 0x\w+|[.\n]\s.*", "", str(error), flags=re.S)
         raise
+
+
+def _key_of_a_bucket(original: Any, *args: Any, **more: Any) -> Any:
+    """torch makes none, since DDP cannot go on from a hit. Only a stored trace uses this entry."""
+    context = torch._guards.TracingContext.get()
+    context.fakify_first_call = False
+    try:
+        key, lines = original(*args, **more)
+    finally:
+        context.fakify_first_call = True
+    return f"{key}bucket", lines
 
 
 def _lookup(original: Any, key: str, *args: Any, **more: Any) -> Any:
@@ -170,14 +235,15 @@ def pick_an_attention_kernel() -> None:
         torch._fused_sdp_choice(query, query, query)
 
 
-def load(backend: Any, key: str, guards: str | None, surroundings: str) -> Callable[..., Any]:
+def load(backend: Any, key: str, guards: str | None, surroundings: str, of_graph: Any) -> Any:
     """Raises Miss."""
-    with as_for_a_compile(backend), stored_autograd(key, guards) as entry:
+    with as_for_a_compile(backend), stored_autograd(key, guards, of_graph) as entry:
         if proven_key(entry) != surroundings:
             raise Miss("one of torch's switches, or outside code that it holds, has changed")
         # So that `torch.compiler.save_cache_artifacts` has it, as after a trace.
         CacheArtifactManager.record_artifact("aot_autograd", key, pickle.dumps(entry))
         entry.guards_expr = None  # the frame's shape guards include them
+        _allow_retain_graph(entry)
         options = {
             "cudagraphs": BoxedBool(torch._inductor.config.triton.cudagraphs),
             "boxed_forward_device_index": BoxedDeviceIndex(None),
@@ -192,4 +258,34 @@ def load(backend: Any, key: str, guards: str | None, surroundings: str) -> Calla
     def forward(*inputs: Any) -> Any:
         return function(list(inputs))
 
-    return torch._dynamo.disable(forward)  # type: ignore[no-any-return]
+    return forward
+
+
+def _allow_retain_graph(entry: Any) -> None:
+    """A backward graph may write over saved tensors, and torch then refuses `retain_graph=True`.
+
+    A compile would have seen that option and left them alone. The stored graph gets copies.
+    """
+    if not (donated := entry.runtime_metadata.bw_donated_idxs) or entry.compiled_bw is None:
+        return
+    finish = entry.compiled_bw.post_compile
+
+    def post_compile(*args: Any) -> Any:
+        backward = finish(*args)
+
+        @functools.wraps(backward)
+        def with_copies(inputs: list[Any]) -> Any:
+            if torch._C._autograd._get_current_graph_task_keep_graph():
+                for index in donated:
+                    inputs[index] = clone_preserve_strides(inputs[index])
+            return backward(inputs)
+
+        return with_copies
+
+    entry.compiled_bw.post_compile, entry.runtime_metadata.bw_donated_idxs = post_compile, []
+
+
+def callable_of(split: buckets.Split | None, loaded: Iterator[Any]) -> Any:
+    """What the frame's new bytecode calls. It takes as many of the loaded graphs as it needs."""
+    function = buckets.join(split, [next(loaded) for _ in split.parts]) if split else next(loaded)
+    return torch._dynamo.disable(function)

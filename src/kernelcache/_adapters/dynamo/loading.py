@@ -143,8 +143,9 @@ class Loader:
             self._resumed.append(ContinueExecutionCache.lookup(original, line, *arguments))
         self._live.describer.code(original)
         result: stored.TraceResult = self._read(stored.RESULT)
-        for name, index in result.graphs.items():
-            self._install(name, functions[index])
+        loaded = iter(functions)
+        for name, split in result.graphs.items():
+            self._install(name, graphs.callable_of(split, loaded))
         for name, (form, index) in result.resumes.items():
             self._install(name, _resume(form, self._resumed[index], call.scope, name))
         place = ("co_filename", "co_firstlineno", "co_name", "co_qualname")

@@ -17,6 +17,7 @@ from torch._dynamo.variables import builder
 from kernelcache._adapters.dynamo import graphs, known
 from kernelcache._adapters.dynamo.describer import PLAIN, name_of
 from kernelcache._adapters.dynamo.running import Running
+from kernelcache._adapters.inductor.beyond_key.owners import home
 from kernelcache.adapter import Inputs, Uncacheable, cause, rebind, require, wrap
 
 
@@ -53,15 +54,19 @@ class Recording:
         self.words: set[Any] = set()
         # Those of `known.UNSAFE_BUILTINS` that any code used.
         self.unsafe: set[str] = set()
+        # Dynamo's classes that it made objects of, and that `known.MADE` lacks.
+        self.unknown: set[str] = set()
         # Each function's code and globals.
         self.inlined: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = {}
         # A function's source, the function, and the arguments that Dynamo called it with.
         self.questions: list[tuple[Any, Any, tuple[Any, Any]]] = []
+        # A module's source, the module, and a name that Dynamo looked for in it.
+        self.lookups: dict[tuple[int, str], tuple[Any, Any, str]] = {}
         self.installed: dict[str, Any] = {}
         self.imports: dict[str, str] = {}
         # By the id of the code that goes on after a graph break: the arguments that make it.
         self.resumes: dict[int, tuple[CodeType, tuple[Any, ...]]] = {}
-        self.graphs: dict[str, graphs.Ticket] = {}
+        self.graphs: dict[str, graphs.Compiled] = {}
         self.inputs = Inputs()
         self.shapes: Any = None
         self.guards: GuardSources | None = None
@@ -79,6 +84,8 @@ class Recording:
             _thread.recording = None
         if self.running.found:
             self.refuse(f"Dynamo ran {self.running.found}, and what that read is unknown")
+        if self.unknown:
+            self.refuse(f"its trace needs Dynamo's {min(self.unknown)}")
 
 
 class _Thread(threading.local):
@@ -128,6 +135,8 @@ def _check_variable(recording: Recording, variable: Any, value: Any) -> None:
     if kind not in known.VARIABLES and not is_current_stream and value is not dataclasses.fields:
         what = getattr(value, "__qualname__", None) if callable(value) else None
         recording.refuse(f"it uses {what or 'a ' + type(value).__qualname__} (Dynamo's {kind})")
+    if home(value).startswith("optree"):  # Dynamo asks its registry with no guard
+        recording.refuse("it uses optree")
     if any(value is unsafe for unsafe in known.UNSAFE_BUILTINS):
         recording.unsafe.add(value.__name__)
         if getattr(variable.source, "index", None) != value.__name__:  # it is under another name
@@ -151,6 +160,31 @@ def _without_source(recording: Recording, variable: Any, tx: Any, value: Any) ->
     if type(value) not in PLAIN and not issubclass(type(value), variables.VariableTracker):
         recording.without_source[id(value)] = value
         _check_variable(recording, variable, value)
+
+
+def _made(original: Any, variable: Any, *args: Any, **kwargs: Any) -> None:
+    original(variable, *args, **kwargs)
+    if (kind := type(variable).__name__) not in known.MADE and _thread.recording is not None:
+        _thread.recording.unknown.add(kind)
+
+
+def _error(recording: Recording, _: None, variable: Any, *args: Any, **kwargs: Any) -> None:
+    if (kind := variable.exc_type).__module__ == "builtins" and kind not in known.ERRORS:
+        recording.refuse(f"it meets a {kind.__name__}, whose cause is unknown")
+
+
+def _looked_up(original: Any, variable: Any, tx: Any, name: str) -> Any:
+    """Dynamo does not guard whether a module has a name."""
+    if (recording := _thread.recording) is not None:
+        recording.lookups[id(variable.value), name] = variable.source, variable.value, name
+    return original(variable, tx, name)
+
+
+def _polyfilled(recording: Recording, _: Any, variable: Any, *args: Any, **kwargs: Any) -> None:
+    if variable.fn is sys.getrecursionlimit:  # `inspect.signature` asks it
+        recording.questions.append((variable.source, variable.fn, ((), ())))
+    elif variable.can_constant_fold_through() and variable.fn.__name__ not in known.FOLDED:
+        recording.refuse(f"Dynamo answered a call of {name_of(variable.fn)} with no guard")
 
 
 def _constant(original: Any, variable: Any, value: Any, **options: Any) -> None:
@@ -194,17 +228,24 @@ def _called(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> An
     return _after(look)(original, variable, tx, args, kwargs)
 
 
+def _is_answer(result: Any) -> bool:
+    if type(result) in (variables.TupleVariable, variables.ListVariable):
+        return bool(result.items) and all(_is_answer(_realized(one)) for one in result.items)
+    return type(result) is variables.ConstantVariable and result.value is not None
+
+
 def _note_call(
     recording: Recording, result: Any, variable: Any, tx: Any, args: Any, kwargs: Any, *, size: int
 ) -> None:
     function, result = variable.value, _realized(result)
-    is_answer = type(result) is variables.ConstantVariable and result.value is not None
-    if len(tx.output.graph.nodes) > size and not is_answer:
+    if len(tx.output.graph.nodes) > size and not _is_answer(result):
         return
     name, module = getattr(function, "__name__", ""), str(getattr(function, "__module__", ""))
     is_torchs = module.partition(".")[0] in ("torch", "None")
     if module in known.PURE_MODULES or (is_torchs and name in known.ANSWERED):
         return
+    if type(variable) is variables.TorchInGraphFunctionVariable and variable.is_tensor_method():
+        return  # as `x.dim()`, which the tensor's fact covers
     given = [_realized(one) for one in (*args, *kwargs.values())]
     are_constants = all(type(one) is variables.ConstantVariable for one in given)
     if is_torchs and are_constants and known.GETTER.fullmatch(name):
@@ -220,14 +261,17 @@ def _backend(original: Any, graph: Any, module: Any, *args: Any, **kwargs: Any) 
         return original(graph, module, *args, **kwargs)
     with recording.running.paused():
         recording.refuse(graphs.why_not_stored(module, recording.inputs))
+        if recording.refusal:
+            return original(graph, module, *args, **kwargs)
         with graphs.tickets() as tickets:
-            result = original(graph, module, *args, **kwargs)
-    if len(tickets) == 1 and tickets[0].key:
-        recording.graphs[module.meta["backend_id"]] = tickets[0]
-    else:
-        why = next((one.bypass for one in tickets if one.bypass), "it is off, or was not asked")
-        recording.refuse(f"AOTAutograd's cache does not hold its graph ({why})")
-    return result
+            look = functools.partial(_note_graph, tickets=tickets)
+            return _after(look)(original, graph, module, *args, **kwargs)
+
+
+def _note_graph(
+    recording: Recording, result: Any, graph: Any, module: Any, *args: Any, tickets: Any, **_: Any
+) -> None:
+    recording.graphs[module.meta["backend_id"]] = graphs.compiled(tickets, result)
 
 
 def _shape_guards(original: Any, maker: Any, guard: Any) -> None:
@@ -271,10 +315,17 @@ def _ran_constant(recording: Recording, *args: Any, **kwargs: Any) -> None:
 
 
 _SHAPE = ("size", "stride")
+# torch 2.11 has the first two, and 2.14 the third.
+_LOOKUPS = {"var_getattr", "call_obj_hasattr", "tp_getattro_impl"}
+_LOOKUPS &= vars(variables.PythonModuleVariable).keys()
 _HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
     (builder, "VariableBuilder.__call__", _read),
     (builder, "SourcelessBuilder.create", _after(_without_source)),
+    (variables, "VariableTracker.__init__", _made),
     (variables, "ConstantVariable.__init__", _constant),
+    (variables, "ExceptionVariable.__init__", _after(_error)),
+    *((variables, f"PythonModuleVariable.{name}", _looked_up) for name in _LOOKUPS or ["getattr"]),
+    (variables, "PolyfilledFunctionVariable.call_function", _after(_polyfilled)),
     (variables, "UserDefinedObjectVariable.__init__", _after(_object)),
     (variables, "UserDefinedClassVariable.__init__", _after(_class)),
     (variables, "TorchInGraphFunctionVariable.call_function", _called),

@@ -43,7 +43,7 @@ class FinishedTrace:
     ) -> None:
         maker = _Maker(call, recording, code)
         self.payloads = maker.payloads(counts)
-        self.tickets: list[Ticket] = list(recording.graphs.values())
+        self.tickets: list[Ticket] = [t for one in recording.graphs.values() for t in one.tickets]
         self.names = [_NUMBER.sub("", name) for name in maker.names]
         self.picks_attention = graphs.attention_order() != recording.earlier_attention_order
         # Tells this entry from the others of its key.
@@ -64,7 +64,7 @@ class _Maker:
         self._modules, self._scopes = dict(recording.imports), dict[str, str | None]()
         self._resumes: dict[str, tuple[str, int]] = {}
         self._resumed: list[types.CodeType] = []
-        self._graphs = {name: index for index, name in enumerate(recording.graphs)}
+        self._graphs = {name: one.split for name, one in recording.graphs.items()}
         self.names = list(recording.installed)
         for name, value in recording.installed.items():
             self._add_global(name, value)
@@ -78,6 +78,8 @@ class _Maker:
         words = self._recording.words.union(*(code.co_names for code, _ in self._inlined))
         for word in words & known.UNSAFE_WORDS:
             raise refused(f"it reads {word}")
+        if any(type(word) is str and known.UNSAFE_TEXT.search(word) for word in words):
+            raise refused("it makes text from an address, or from an attribute in a format")
         for code, scope in self._inlined:
             for name in self._recording.unsafe.intersection(code.co_names):
                 if is_outside(str(scope.get("__name__"))):
@@ -162,6 +164,11 @@ class _Maker:
             if id(owner) not in placed:
                 raise refused(f"Dynamo ran {function}, and what that read is unknown")
             self._add(Fact("attribute", placed[id(owner)], name))
+        for source, module, name in recording.lookups.values():
+            is_placed = source is not None and self._holds(source, module)
+            if not is_placed and not is_module_scope(vars(module)):
+                raise refused(f"Dynamo took {module.__name__} from a place that it does not name")
+            self._add(Fact("has", source if is_placed else (module.__name__, ""), name))
         self._add_scopes()
         for value in (*unplaced.values(), *self._code.co_consts):
             self._add_by_name(value)
@@ -259,7 +266,8 @@ class _Maker:
             None if id(one) in left_out or (type(one) is str and one in self.names) else one
             for one in self._code.co_consts
         )
-        return Describer().code(self._code.replace(co_names=names, co_consts=constants, co_name=""))
+        code = self._code.replace(co_names=names, co_consts=constants, co_name="")
+        return short((Describer().code(code), list(self._graphs.values())))
 
 
 _MADE_ON_ACCESS = {

@@ -70,7 +70,7 @@ class _Trace(Compile[Any]):
     def build(self, out: Output, inputs: Inputs) -> None:
         for name, data in self.entry.payloads.items():
             out.add(name, data, compress=True)
-        graphs = [[one.key, one.guards, one.surroundings] for one in self.entry.tickets]
+        graphs = [one.arguments() for one in self.entry.tickets]
         out.meta |= {"names": self.entry.names, "graphs": graphs, "bytecode": self.entry.bytecode}
         out.meta["picks_attention"] = self.entry.picks_attention
         inputs.value("variant", [self.entry.variant, [one[2] for one in graphs]])

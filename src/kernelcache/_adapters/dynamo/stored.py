@@ -13,6 +13,7 @@ from __future__ import annotations
 from types import CodeType
 from typing import Any, NamedTuple
 
+from kernelcache._adapters.dynamo.buckets import Split
 from kernelcache._adapters.dynamo.facts import Fact
 from kernelcache._adapters.dynamo.recording import GuardSources
 
@@ -43,8 +44,8 @@ class TraceResult(NamedTuple):
     code: CodeType
     # By global: a "function", its "code" or a "maker" that takes a closure, and which resume.
     resumes: dict[str, tuple[str, int]]
-    # By global, an index into the graphs in `meta`.
-    graphs: dict[str, int]
+    # By global, in the order of the graphs in `meta`: how DDP has split it, if it has.
+    graphs: dict[str, Split | None]
     seen_sizes: dict[str, Any]
     # What the trace added to torch's counters, which tests and tools read.
     counters: dict[str, dict[str, int]]

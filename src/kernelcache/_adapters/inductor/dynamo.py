@@ -35,6 +35,11 @@ def function_name() -> str:
     return _names.get(getattr(compile_id, "frame_id", None), "graph")
 
 
+def is_in_a_bucket() -> bool:
+    """Whether DDP compiles one part of a graph. It needs fake results, which only a trace has."""
+    return bool(getattr(torch._guards.TracingContext.try_get(), "fakify_first_call", False))
+
+
 def forbidden_in(error: BaseException) -> CompileForbidden | None:
     """torch wraps what its back end raises, but a caller of `no_compile` catches our class."""
     inner: Any = error

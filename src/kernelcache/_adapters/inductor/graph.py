@@ -102,6 +102,8 @@ class Graph(Compile[Candidate]):
         if self._is_verified():
             self._to_verify = artifact, artifact.meta["graphs"]
             raise Miss("KERNELCACHE_VERIFY is set")
+        if self._is_bucket():
+            raise Miss("DDP needs a trace of each bucket whenever Dynamo traces")
         content = artifact[_PICKLE]
         return pickle.loads(content), content
 
@@ -137,6 +139,9 @@ class Graph(Compile[Candidate]):
             self.cache._write_to_local_cache(self.torch_key, ours[1])
         return ours
 
+    def _is_bucket(self) -> bool:
+        return self.is_autograd and dynamo.is_in_a_bucket()
+
     def _is_watched(self) -> bool:
         return self._may_run_outside_code() and debuggers.attached()
 
@@ -150,7 +155,7 @@ class Graph(Compile[Candidate]):
     def usable(self, theirs: Iterator[Any], *, is_remote: bool) -> Iterator[Any]:
         """A candidate of torch's starts with its object. The rest differs between releases."""
         is_given = is_remote or self.torch_key in mega_cache.keys
-        must_work = settings().recompile or self._is_verified()
+        must_work = settings().recompile or self._is_verified() or self._is_bucket()
         if not must_work and not self._is_watched():
             yield from (one for one in theirs if self._is_usable(one[0], is_given))
 

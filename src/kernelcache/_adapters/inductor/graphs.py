@@ -251,12 +251,13 @@ def _autograd(original: Any, mod: Any, args: Any, *more: Any, **options: Any) ->
 
 
 @contextlib.contextmanager
-def stored_autograd(torch_key: str, guards: str | None) -> Iterator[Any]:
+def stored_autograd(torch_key: str, guards: str | None, of_graph: dict[str, str]) -> Iterator[Any]:
     """Our AOTAutograd entry with exactly these guards, whose graphs can be loaded in the block.
 
     Raises Miss. The caller vouches for the graph and for all that torch's key holds.
     """
     graph = Graph(AOTAutogradCache, Sources(compilers={}))
+    graph.sources.of_graph = of_graph
     with _looking_up(graph):
         found = graph.find(torch_key, lambda stored, _: stored == guards, [])
         if found is None or (found[0].guards_expr or None) != (guards or None):

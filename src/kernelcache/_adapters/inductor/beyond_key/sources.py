@@ -58,6 +58,8 @@ class Sources:
         self.is_plain = self.has_outside_code = False
         # torch's keys for the graphs that a trace has led to.
         self.graph_keys: list[str] = []
+        # For a lookup with no graph at hand: what `traced.of_graph` gave for it.
+        self.of_graph: Mapping[str, str] = {}
         self._process: Process | None = None
         self._is_own_look = self._has_worked = False
         self._code: dict[str, list[Any]] = {}
@@ -80,7 +82,7 @@ class Sources:
             self._states = {name: process.state_of(name, one) for name, one in self._code.items()}
             parts |= self._states
         if self.is_autograd:
-            parts |= traced.beside_key(details)
+            parts |= {**self.of_graph, **traced.beside_key(details)}
         elif details is not None:
             _shapes[torch_key] = ops.shapes_of_custom_results(details.gm)
         if shapes := _shapes.get(torch_key):

@@ -48,12 +48,17 @@ def beside_key(details: Any) -> dict[str, str]:
     table = select_decomp_table() if details is None else details.aot_config.decompositions or {}
     own = [(op, rule) for op, rule in table.items() if not is_custom(op_name(op))]
     names = sorted(f"{op} {getattr(rule, '__qualname__', 0) or outline(rule)}" for op, rule in own)
-    nodes = () if details is None else ops.nodes_of(details.gm)
-    marks = [str(node.meta.get("custom") or "") for node in nodes]
-    found = {"traced annotations": digest(marks)} if any(marks) else {}
-    if details is not None and (shared := shared_storage(details.example_inputs)):
-        found["the inputs that share memory"] = digest(shared)
+    found = {} if details is None else of_graph(details.gm, details.example_inputs)
     return found | {"traced decompositions": digest(names)}
+
+
+def of_graph(module: Any, inputs: Iterable[Any]) -> dict[str, str]:
+    """The part of that which only the graph and its inputs can tell."""
+    marks = [str(node.meta.get("custom") or "") for node in ops.nodes_of(module)]
+    found = {"traced annotations": digest(marks)} if any(marks) else {}
+    if shared := shared_storage(inputs):
+        found["the inputs that share memory"] = digest(shared)
+    return found
 
 
 def shared_storage(inputs: Iterable[Any]) -> list[list[str]]:
