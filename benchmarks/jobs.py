@@ -14,8 +14,10 @@ and nvcc.
 import argparse
 import ast
 import collections
+import functools
 import importlib.util
 import json
+import operator
 import re
 import subprocess
 import sys
@@ -57,6 +59,7 @@ TARGETS = [
     *((job, "bundle", "eager", 1.3) for job in ("generate", "generate-36")),
     *((job, NO_PYC, "bundle", 1.1) for job in WITH_EAGER),
     *((job, "cold", "own cold", 1.05) for job in WITH_EAGER),
+    ("exported", "bundle", "eager", 2),
 ]
 
 
@@ -122,11 +125,17 @@ class Job:
         return found
 
     def own_cold(self):
-        self.run("own cold", "own")
+        self._cold_runs("own cold", "own")
+
+    def _cold_runs(self, what, host, *flags):
+        """Jobs with a target for it are repeated. The last run leaves its host warm."""
+        others = range(1, self.options.repeat if self.name in WITH_EAGER else 1)
+        runs = [self.run("", name, *flags) for name in (*(f"{host}-{n}" for n in others), host)]
+        self.results.add(self.name, what, median(runs))
 
     def cold(self):
         flags = ("--record", self.recording) * (self.name == "fla")
-        self.run("cold", "ours", *flags, "--bundle", self.bundle)
+        self._cold_runs("cold", "ours", *flags, "--bundle", self.bundle)
         if "remote" in self.options.runs:
             env = self._environment("ours", KERNELCACHE_REMOTE=f"file://{self.remote}")
             subprocess.run([*OURS, "push"], env=env, check=True, stdout=subprocess.DEVNULL)
@@ -146,10 +155,7 @@ class Job:
         for _ in range(self.options.repeat):
             rounds.append(self._warm_round())
             for what in rounds[0]:
-                runs = sorted((found[what] for found in rounds), key=lambda run: run["seconds"])
-                compiles = sum((run["compiles"] for run in runs), collections.Counter())
-                median = runs[len(runs) // 2] | {"compiles": compiles, "runs": len(runs)}
-                self.results.add(self.name, what, median)
+                self.results.add(self.name, what, median([found[what] for found in rounds]))
 
     def _warm_round(self):
         """In turns, so that all meet the same load."""
@@ -191,6 +197,14 @@ class Job:
         compiles = sum((rank["compiles"] for rank in ranks), collections.Counter())
         found = slowest | {"compiles": compiles, "GiB": round(peak / 2**30, 1)}
         self.results.add(self.name, "cold, 8 ranks", found)
+
+
+def median(runs):
+    """With the most compiles and traces that any of the runs had."""
+    middle = sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2]
+    compiles = functools.reduce(operator.or_, (run["compiles"] for run in runs))
+    every = {"runs": [round(run["seconds"], 2) for run in runs], "compiles": compiles}
+    return middle | every | {"traces": max(run["traces"] for run in runs)}
 
 
 def writing_pyc_of_compilers(prefix):
@@ -288,7 +302,7 @@ def main():
     parser.add_argument("--runs", nargs="+", choices=WARM, default=WARM, help="of the warm step")
     parser.add_argument("--adapters", default="all", help="as KERNELCACHE_ADAPTERS: all,-dynamo")
     parser.add_argument("--together", action="store_true", help="run the jobs side by side")
-    parser.add_argument("--repeat", type=int, default=3, help="take the median of N warm runs")
+    parser.add_argument("--repeat", type=int, default=3, help="take the median of N runs")
     parser.add_argument("--keep", type=Path, help="a folder for the hosts, to go on from later")
     parser.add_argument("--results", type=Path, help="a JSON file to add the figures to")
     parser.add_argument("--chart", help="draw the results into this file, and run nothing")
