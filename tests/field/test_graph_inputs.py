@@ -153,6 +153,7 @@ def test_the_allowed_kinds_of_attention_are_an_input(cold):
     ("change", "reason"),
     [
         ("torch.backends.mkldnn.enabled = False", "switch mkldnn_enabled was True, now False"),
+        ("torch.set_flush_denormal(True)", "switch flush_denormal was False, now True"),
         ("torch.fx.experimental._config.backed_size_oblivious = True", "backed_size_oblivious"),
         ("lowering.make_fallback(aten.mm, warn=False)", "the lowering of aten.mm.default"),
         ("post_grad.reorder_for_locality = post_grad.remove_assert_ops", "reorder_for_locality"),
@@ -171,6 +172,40 @@ def test_a_change_with_no_outside_code_compiles_again(cold, change, reason):
     assert report(cold, f"{change}\ngraph_probe.report(product())").result[1]["graphs"] == 1
     assert reason in cold.reasons()
     assert report(cold, "graph_probe.report(product())", "new").result == [2, {}]
+
+
+RETAINED = """
+x = torch.ones(4, 4, requires_grad=True)
+y = torch.compile(lambda x: {0}(x @ x).sin() @ x)(x).sum()
+for is_kept in (keeps := eval(os.environ['KEEPS'])):
+    y.backward(retain_graph=is_kept)
+each, = torch.autograd.grad(((x @ x).sin() @ x).sum(), x)
+graph_probe.report(torch.allclose(x.grad, each * len(keeps)))
+"""
+
+
+@for_all
+@only("inductor")
+@pytest.mark.parametrize("inner", ["", pytest.param("same", marks=pytest.mark.slow)])
+def test_a_later_job_may_keep_the_graph_for_a_second_backward_pass(cold, inner):
+    """With `same`, AOTAutograd traces in each process, and only Inductor's graphs are stored."""
+    code = "same = torch.compiler.allow_in_graph(lambda x: x)" + RETAINED.format(inner)
+    assert report(cold, code, KEEPS=[False]).result[0]
+    is_right, work = report(cold, code, "new", KEEPS=[True, False]).result
+    assert is_right and work.get("graphs", 0) == bool(inner), cold.reasons()
+
+
+FOLDED = """
+@torch.library.custom_op("mylib::scaled", mutates_args=(), tags=(torch.Tag.pointwise,))
+def scaled(x: torch.Tensor) -> torch.Tensor: return x * {}
+scaled.register_fake(torch.empty_like)
+graph_probe.report(forward(lambda x: x @ scaled(torch.ones(2, 2))))
+"""
+
+
+@only("inductor")
+def test_a_custom_kernel_that_runs_in_the_compile_is_not_stale(cold):
+    assert [report(cold, FOLDED.format(n)).result[0] for n in (2, 3)] == [4, 6]
 
 
 @only("inductor")

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch._inductor.runtime.runtime_utils import cache_dir
+from torch._inductor.utils import get_donated_idxs
 
 from kernelcache._adapters.inductor.beyond_key import (
     calls,
@@ -23,8 +24,9 @@ from kernelcache._adapters.inductor.beyond_key.process import Process
 from kernelcache.adapter import Inputs, Kind, Uncacheable, cause, digest, warn_once
 
 _SHAPES = "the shape of a custom op's result"
-# By torch's key for a graph. An AOTAutograd entry names its graphs by that key alone.
-_shapes: dict[str, str] = {}
+_DONATED = "the saved tensors that it may overwrite"
+# Those two, by torch's key for a graph. An AOTAutograd entry names its graphs by that key alone.
+_beside_key: dict[str, str] = {}
 
 
 def add_ambient(inputs: Inputs) -> None:
@@ -84,9 +86,10 @@ class Sources:
         if self.is_autograd:
             parts |= {**self.of_graph, **traced.beside_key(details)}
         elif details is not None:
-            _shapes[torch_key] = ops.shapes_of_custom_results(details.gm)
-        if shapes := _shapes.get(torch_key):
-            parts[_SHAPES] = shapes
+            donated = (get_donated_idxs() or []) if details.fx_kwargs.get("is_backward") else ""
+            _beside_key[torch_key] = f"{ops.shapes_of_custom_results(details.gm)} {donated}"
+        shapes, _, donated = _beside_key.get(torch_key, "").partition(" ")
+        parts |= {name: one for name, one in ((_SHAPES, shapes), (_DONATED, donated)) if one}
         self.digest = digest(sorted(parts.items()))
         if details is not None:
             self.note_graph(details.gm)
@@ -145,7 +148,7 @@ class Sources:
 
     def use(self, graphs: Mapping[str, str]) -> None:
         """Prepares for the lookups of the graphs that a stored entry names."""
-        _shapes.update(graphs)
+        _beside_key.update(graphs)
 
     def begin_work(self) -> None:
         """The trace or the compile starts. Dynamo has run all other outside code already."""
@@ -156,7 +159,7 @@ class Sources:
             self._observed_ops = set(self._ops)
             self._read.made(cache_dir())
             self._observing.enter_context(self._observe(code))
-            self._observing.enter_context(calls.each_within(self._calling))
+            self._observing.enter_context(calls.each_within(self._calling, self._ran))
 
     def _observe(self, code: list[Any]) -> contextlib.AbstractContextManager[None]:
         # The code may keep what it has read for an earlier graph.
@@ -173,6 +176,10 @@ class Sources:
             except Exception as error:
                 self.fail(error)
         return contextlib.nullcontext()
+
+    def _ran(self, name: str) -> None:
+        """torch folds constants by running an op's kernel, which is otherwise no input."""
+        self._read.unknown(f"the compile runs the kernel of {name}")
 
     def fail(self, error: Exception) -> None:
         warn_once(str(error), f"a graph of torch.compile is not stored ({cause(error)}).")
@@ -214,4 +221,4 @@ class Sources:
         if not self.is_plain and getattr(halves[1], "result", None) is not None:
             raise Uncacheable("it holds a backward graph whose compile was not observed")
         named = [getattr(half, "fx_graph_cache_info", None) for half in halves]
-        return {one[0]: _shapes.get(one[0], "") for one in named if one}, self._read.saved()
+        return {one[0]: _beside_key.get(one[0], "") for one in named if one}, self._read.saved()

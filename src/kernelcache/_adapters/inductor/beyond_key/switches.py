@@ -89,6 +89,10 @@ def states() -> tuple[dict[str, str], dict[str, Any], list[str]]:
         for arguments in _ARGUMENTS.get(name, [()]):
             short = re.sub(r"^_?get_|^_|_getter$", "", name)
             found[" ".join(["switch", short, *arguments])] = _answer(getter, arguments)
+    # `set_flush_denormal` has no getter. Constants are folded with the processor's modes.
+    found["switch flush_denormal"] = str(sys.float_info.min / 2 == 0)
+    tiny = sys.float_info.epsilon / 8
+    found["switch rounding"] = str([1 + tiny > 1, 1 - tiny < 1, tiny - 1 > -1])
     einsum = torch.backends.opt_einsum
     found["switch opt_einsum"] = str(einsum.is_available() and einsum.enabled and einsum.strategy)
     for name in list(os.environ):
