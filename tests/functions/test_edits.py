@@ -11,6 +11,7 @@ MODULE = """
 import abc, array, contextvars, dataclasses, functools, os, probe, sys, kernelcache, helper
 N, T, LOG, LATE = 2, {'k': [0]}, {}, None
 A, V = array.array('i', [0]), contextvars.ContextVar('v', default=0)
+ORDER = {'a': 0, 'b': 1}
 BIG, S = array.array('i', [0] * 50000), {0}
 class Kind(abc.ABC): pass
 class Stated:
@@ -39,7 +40,7 @@ def build(n):
     more += A[0] + V.get() + int(os.getenv('KNOB', 0)) + int(os.getenv('other'.upper(), 0))
     more += BIG[-1] + max(S) + isinstance(1, Kind) + stated.k + typed.__annotations__['x']
     more += int(open('data').read()) + os.path.exists('flag') + (sys.getrecursionlimit() == 999)
-    more += len(os.listdir('folder'))
+    more += len(os.listdir('folder')) + [*ORDER.values()][0] + len(C.__subclasses__())
     return str(abs(N + T['k'][0] + helper.N + lazy.N + more))
 """
 MAIN = """
@@ -91,6 +92,8 @@ EDITS = [
     "kernel.stated.k = 1",
     "kernel.typed.__annotations__ = {'x': 1}",
     "kernel.typed.__annotations__['x'] = 1",
+    "kernel.ORDER['a'] = kernel.ORDER.pop('a')",
+    "kernel.kept = type('Inner', (kernel.C,), {})",
     "write('data', '1')",
     "write('flag', '')",
     "write('folder/new', '')",

@@ -310,6 +310,12 @@ UNREPEATABLE = {
     "descriptor": ("os.pread(FD, 1, 0)", "FD = os.open('n.txt', 0)", "open before the call"),
     "mapped": ("mmap(FD, 0)[:]", "from mmap import mmap\nFD = os.open('n.txt', 2)", "mmap|before"),
     "C library": ("2 + 0 * ctypes.CDLL(None).getuid()", "", "the C library"),
+    "a tool's input": ("out(['cat']) or 2", "", "standard input"),
+    "a Python's input": (
+        "out([sys.executable, '-c', 'import sys; print(sys.stdin.read() or 2)'])",
+        "",
+        "standard input",
+    ),
     "attributes": ("2 + 0 * len(os.listxattr('n.txt'))", "", "listxattr"),
 }
 
@@ -378,6 +384,29 @@ def test_a_folder_of_a_search_path_counts_only_once_it_exists(variable, project,
     module.mkdir(), (module / "n.h").write_text("#define N 3")
     appeared = run(1, **{variable: module})
     assert (appeared.result, appeared.compiles) == (["3" if variable == "CPATH" else "2"], 1)
+
+
+def test_a_variable_that_only_c_has_counts(project, run):
+    setup = "if 'HIDDEN' in os.environ: os.putenv('CPATH', 'other')"
+    expression = "out('gcc -E -P -idirafter include k.c'.split())"
+    write(project, reads(HEADER | {"other/n.h": "#define N 3"}, expression, setup))
+    assert [run(1, HIDDEN=value).result for value in (None, 1)] == [["2"], ["3"]]
+    assert "CPATH set outside os.environ" in project.reason()
+
+
+def test_a_tool_that_is_given_its_input_is_stored(project, run):
+    python = "out([sys.executable, '-c', 'print(input())'], input=b'2')"
+    write(project, reads(N, f"out(['cat'], input=b'2') and out(['cat', 'n.txt']) and {python}"))
+    assert [(one.result, one.compiles) for one in (run(1), run(1))] == [(["2"], 1), (["2"], 0)]
+
+
+def test_a_link_to_a_header_differs_from_a_copy(project, run):
+    sources = {"a.h": "#pragma once\nx\n", "k.c": '#include "a.h"\n#include "b.h"\n'}
+    write(project, reads(sources, "out('gcc -E -P k.c'.split()).count(b'x')"))
+    (twin := project.root / "b.h").symlink_to("a.h")
+    assert run(1).result == ["1"]
+    twin.unlink(), twin.write_text(sources["a.h"]), os.utime(twin, (1e9, 1e9))
+    assert run(1).result == ["2"]
 
 
 def test_a_prefix_that_is_looked_up_in_copied_variables_counts(project, run):

@@ -101,7 +101,8 @@ class Uses:
             raise output.Failure(f"{path} lacks the entry {address.digest}: {why}.")
         size, kept = output.size(os.path.getsize(path)), count - len(own)
         earlier = f", {kept:,} of which it held before" if kept else ""
-        return f"wrote {output.counted(count, 'entry')} ({size}, shortcuts included) to {path}{earlier}."
+        entries = output.counted(count, "entry")
+        return f"wrote {entries} ({size}, shortcuts included) to {path}{earlier}."
 
 
 def _take(

@@ -16,7 +16,16 @@ from kernelcache._functions.memory_table import Memory
 from kernelcache._functions.shortcut import Call, family_of, op_of
 from kernelcache._host import environment, modes, target
 from kernelcache._inputs.arguments import Arguments
-from kernelcache._inputs.kinds import ANSWER, PATHS, SEARCH_PATH, VARIABLE, VARIABLES, Input, Origin
+from kernelcache._inputs.kinds import (
+    ANSWER,
+    PATHS,
+    PLACE,
+    SEARCH_PATH,
+    VARIABLE,
+    VARIABLES,
+    Input,
+    Origin,
+)
 from kernelcache._inputs.python import Recipe
 from kernelcache._model import Kept, Totals
 from kernelcache._model.encoding import Encoder
@@ -173,7 +182,7 @@ def _may_change(one: Input) -> bool:
     """What is installed, and the hardware, stay as they are while a process runs."""
     if one.kind in PATHS:
         return one.origin == Origin.PROJECT
-    return one.kind in (VARIABLE, VARIABLES, SEARCH_PATH, ANSWER)
+    return one.kind in (VARIABLE, VARIABLES, SEARCH_PATH, ANSWER, PLACE)
 
 
 _keyed = Memory(lambda arguments: None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import time
 from collections.abc import Mapping
@@ -37,6 +38,24 @@ def snapshot() -> Mapping[str, str]:
         raw = dict(raw)
         seen = _seen = (raw, {os.fsdecode(name): os.fsdecode(raw[name]) for name in raw})
     return seen[1]
+
+
+def only_in_c(name: str) -> str | None:
+    """The value that native code and child processes get, if `os.environ` has another.
+
+    `os.putenv` and C's `setenv` do that. It is empty for a variable that they have removed.
+    """
+    value = _getenv()(os.fsencode(name))
+    text = None if value is None else os.fsdecode(value)
+    return None if text == snapshot().get(name) else text or ""
+
+
+@functools.cache
+def _getenv() -> Any:
+    import ctypes
+
+    # Holding the GIL, so that no other thread sets a variable meanwhile.
+    return ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.pythonapi))
 
 
 def working_folder() -> str:

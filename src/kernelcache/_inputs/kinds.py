@@ -132,6 +132,8 @@ def _variable(name: str) -> str:
     value = environment.snapshot().get(name)
     if name in target.VARIABLES:
         return target.resolved(name)
+    if name != "PYTHONPATH" and (other := environment.only_in_c(name)) is not None:
+        return f"{shown_variable(name, value or '')}, but {shown_variable(name, other)} in C"
     if name == "PYTHONPATH":  # `kernelcache run` adds to it
         project, items = roots.of_project(()), (value or "").split(os.pathsep)
         value = ":".join(roots.portable(i, project) for i in items if not i.startswith(_OURS))
@@ -152,6 +154,8 @@ def search_path(value: str | None) -> list[str]:
 
 def _search_path(name: str) -> str:
     """A folder that does not exist adds nothing, unless it is relative to a compiler's own."""
+    if environment.only_in_c(name) is not None:
+        return _variable(name)
     listed = search_path(environment.snapshot().get(name))
     there = [item for item in listed if not os.path.isabs(item) or os.path.isdir(item)]
     return shown_variable(name, os.pathsep.join(there)) if there else ""

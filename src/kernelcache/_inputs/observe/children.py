@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import io
 import json
 import os
 import subprocess
@@ -28,6 +29,7 @@ from kernelcache._inputs.programs.commands import CommandReader
 
 # Private: the file to which a Python child reports, and the folder in which the compile began.
 REPORT = "_KERNELCACHE_REPORT"
+_OWN_INPUT = "a program that it starts reads this process's standard input"
 _SITE = os.path.join(os.path.dirname(__file__), "site")
 
 
@@ -40,6 +42,25 @@ def send(path: str, found: Manifest) -> None:
     ]
     with open(path, "ab", buffering=0) as file:
         file.write(json.dumps([*lists, found.is_declared]).encode() + b"\n")
+
+
+def watch_input(observation: Observation, report: str) -> None:
+    """In a Python child that has inherited the standard input of the process with that file."""
+
+    class Watched(io.FileIO):
+        def readinto(self, buffer: Any) -> Any:
+            with observation.noting() as found:
+                found.untracked.append(_OWN_INPUT)
+            return super().readinto(buffer)
+
+        def readall(self) -> bytes:
+            self.readinto(bytearray())
+            return super().readall()
+
+    with contextlib.suppress(OSError):  # either may have none
+        if os.path.samestat(os.fstat(0), os.stat(f"{os.path.dirname(report)}/0")):
+            old, buffer = sys.stdin, io.BufferedReader(Watched(0, closefd=False))
+            sys.stdin = io.TextIOWrapper(buffer, old.encoding, old.errors)
 
 
 def _report_file(observation: Observation, *, is_due: bool) -> str:
@@ -82,6 +103,7 @@ def _starting(
             folder = observation.path(cwd) if cwd or has_moved else ""
             commands.append(command := CommandReader(found))
             command.add(list(map(os.fsdecode, words)), folder, env)
+            found.unknown_programs += _with_hidden_variables(found) if given is None else ()
             observation.at_end.append(functools.partial(_check_input, command, observation))
             may_see_all = command.starts_python or found.unknown_programs
             observation.tie_to_folders_in(None if may_see_all else " ".join(command.as_text), found)
@@ -94,10 +116,19 @@ def _starting(
     return added, commands
 
 
+def _with_hidden_variables(found: Manifest) -> list[str]:
+    """Its reads were worked out from `os.environ`, which is not what it inherits."""
+    names = [name for kind, name in found.inputs if kind in (kinds.VARIABLE, kinds.SEARCH_PATH)]
+    hidden = [n for n in names if n != "PYTHONPATH" and environment.only_in_c(n) is not None]
+    return [f"a program with {name} set outside os.environ" for name in hidden]
+
+
 def _check_input(command: CommandReader, observation: Observation) -> None:
     observation.manifest.include(command.manifest)
     if command.reading_input:
         observation.manifest.unknown_programs.append("a compiler with its source in a pipe")
+    if command.reads_input:
+        observation.manifest.untracked.append(_OWN_INPUT)
 
 
 def _wrap_popen(original: Any) -> Callable[..., Any]:
@@ -120,6 +151,8 @@ def _wrap_popen(original: Any) -> Callable[..., Any]:
                 **added,
             }
         vars(given["self"])["_kernelcache_commands"] = commands
+        for command in commands if given["p2cread"] > 0 else ():
+            command.reads_input = False  # the call has given it another
         if os.path.isfile(source := f"/proc/self/fd/{given['p2cread']}"):
             for command in commands:
                 with open(source, "rb") as file:

@@ -180,6 +180,7 @@ def observe_this_process() -> None:
 
     _audited.update({"exec": lambda _, code: add_code(code.co_filename), "import": importing})
     _audited["open"], _of_the_interpreter["cpython.run_file"] = opened, add_code
+    children.watch_input(observation, path)
     observations.here.set(observation)
     _begin(observation)
     atexit.register(_end, observation)

@@ -47,6 +47,8 @@ class CommandReader:
         self.starts_python = False
         # The words and folders that a program may use as text, and not only to find a file.
         self.as_text: list[str] = []
+        # Whether a program other than a compiler reads the standard input that it inherits.
+        self.reads_input = False
         # For each compiler that reads its source from the standard input: its search and folder.
         self.reading_input: list[tuple[headers.HeaderSearch, str]] = []
 
@@ -101,6 +103,7 @@ class CommandReader:
             self.add(given if is_launcher else [executables.real_nvcc(), *given], cwd, env, source)
         elif _PYTHON.fullmatch(name):
             self._add_python(given)
+            self.reads_input |= not source and given[:1] in ([], ["-"])
         elif name in _SHELLS:
             self._add_shell(name, given, cwd, env, source)
         elif name in _RUNNERS or name in executables.LAUNCHERS:
@@ -118,6 +121,7 @@ class CommandReader:
             self.as_text += () if name in tools.ONLY_OPEN else given
             if name not in tools.READ_NOTHING:
                 tools.add_run(self.manifest, name, given, cwd)
+        self.reads_input |= not source and tools.reads_input(self.manifest, name, given, cwd)
 
     def _add_python(self, given: list[str]) -> None:
         """It reports its own reads, through a sitecustomize on its PYTHONPATH."""

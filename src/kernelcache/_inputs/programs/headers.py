@@ -18,7 +18,16 @@ from typing import NamedTuple
 from kernelcache._host.collector import collector_paused
 from kernelcache._inputs import files
 from kernelcache._inputs.files import digests
-from kernelcache._inputs.kinds import EXISTS, FILE, HEADER_SUFFIXES, HEADERS, SPELLING, TREE, Origin
+from kernelcache._inputs.kinds import (
+    EXISTS,
+    FILE,
+    HEADER_SUFFIXES,
+    HEADERS,
+    SPELLING,
+    STATUS,
+    TREE,
+    Origin,
+)
 from kernelcache._inputs.manifest import Manifest, in_one_look
 from kernelcache._inputs.programs import macros
 from kernelcache._model import pattern
@@ -45,6 +54,7 @@ _LIKE_A_HEADER = pattern(rf"[\w./+-]+(?:{'|'.join(map(re.escape, HEADER_SUFFIXES
 _OWN_PATH = pattern(
     r"__(?:FILE__|BASE_FILE__|builtin_FILE)(?![^;]{0,80}(?:__LINE__|__builtin_LINE))"
 )
+_ONCE = pattern(r"pragma[ \t]+once")
 # Below the folder above a compiler's own.
 _SYSTEM = (
     *("local/include", "include", "include/*-linux-gnu", "include/cccl", "include/c++/*"),
@@ -64,6 +74,7 @@ class Directives(NamedTuple):
     by_macro: Sequence[str] = ()  # what follows each #include that spells no name
     definitions: Sequence[macros.Macro] = ()
     uses_own_path: bool = False
+    is_read_once: bool = False
 
 
 def _parsed(text: str) -> Directives:
@@ -81,8 +92,8 @@ def _parsed(text: str) -> Directives:
         # In the wrapper's own definition, the name is only a parameter.
         if not _WRAPPER.match(text[text.rfind("\n", 0, found.start()) + 1 : found.start()])
     ]
-    uses_own_path = bool(_OWN_PATH.search(text))
-    return Directives([*dict.fromkeys(names)], by_macro, macros.defined_in(text), uses_own_path)
+    marks = bool(_OWN_PATH.search(text)), bool(_ONCE.search(text))
+    return Directives([*dict.fromkeys(names)], by_macro, macros.defined_in(text), *marks)
 
 
 def _read(path: str) -> Directives:
@@ -146,6 +157,7 @@ class HeaderSearch:
         self._named = [f for f in self._folders if f"{f}/" not in self._toolchain]
         self._own = [f for f in self._named if not _is_installed(f"{f}/")]
         self._seen: set[object] = set()
+        self._by_content: dict[str, str] = {}
         self._definitions: dict[str, set[macros.Macro]] = {}
         # What follows each such #include, the folder of its file, and whether that is the user's.
         self._by_macro: dict[tuple[str, str, bool], None] = {}
@@ -201,7 +213,9 @@ class HeaderSearch:
         if state or is_users or folder in self._named:
             shown = os.path.basename(name) if name[0] == "/" else name
             origin = self._origin(folder, path, is_users)
-            self._manifest.add(FILE, path, label(shown, origin), origin)
+            content = self._manifest.add(FILE, path, label(shown, origin), origin)
+            if content and origin == Origin.PROJECT:
+                self._add_if_twin(os.path.normpath(path), content)
         if not (state and self._is_new(state) and (found := files.computed(path, _read))):
             return None
         if is_users and not _is_installed(path):
@@ -209,6 +223,13 @@ class HeaderSearch:
             if os.path.exists(f"{path}.gch"):  # gcc reads this in the header's place
                 self._manifest.add(TREE if os.path.isdir(f"{path}.gch") else FILE, f"{path}.gch")
         return found
+
+    def _add_if_twin(self, path: str, content: str) -> None:
+        """For `#pragma once`, two equal files are one if their times agree, or their inodes."""
+        first = self._by_content.setdefault(content, path)
+        if first != path and (found := files.computed(path, _read)) and found.is_read_once:
+            for one, field in itertools.product((first, path), ("st_mtime", "st_ino")):
+                self._manifest.add(STATUS[field], one, f"the copies of {os.path.basename(one)}")
 
     def _add_own_path(self, path: str, found: Directives) -> None:
         """Code that knows its own path can read a file beside it, so its binary cannot move."""

@@ -51,6 +51,8 @@ OF_TOOLCHAINS = {
     *("nvdisasm", "bin2c", "llc", "opt", "llvm-as", "llvm-dis", "llvm-link", "mlir-opt"),
     *("mlir-translate", "tileiras"),
 }
+_FILTERS = {*OF_UNIX, "tr", "llc", "opt", "llvm-as", "llvm-dis", "mlir-opt", "mlir-translate"}
+_FILTERS -= {"cp", "mv", "ls"}
 # Options that name a file of more options, a plugin, or a folder to search.
 _INDIRECT = r"@.*|--?(optf|options-file|load.*|plugin.*|source|[LM])(=.*)?"
 # Hashing a folder with more would cost a hit as much as a compile.
@@ -83,6 +85,19 @@ def add_run(manifest: Manifest, name: str, given: Sequence[str], cwd: str) -> No
         raise ValueError
     if unknown:
         raise ValueError(f"its option {unknown[0]} is not known")
+
+
+def reads_input(manifest: Manifest, name: str, given: Sequence[str], cwd: str) -> bool:
+    """Most of these do unless they are given a file."""
+    if name not in _FILTERS or "--version" in given:
+        return False
+    pairs = itertools.pairwise(["", *given])
+    operands = [word for before, word in pairs if before != "-o" or name == "grep"]
+    words = [word for word in operands if not word.startswith("-")][name == "grep" :]
+    paths = [os.path.join(cwd, word) for word in words if name not in ("tee", "tr")]
+    has_file = any((FILE, one) in manifest.inputs or os.path.exists(one) for one in paths)
+    has_file = has_file or any(map(manifest.outputs.is_expected, paths))
+    return "-" in given or not has_file
 
 
 def add_path(manifest: Manifest, path: str, *, lists: bool = False) -> None:

@@ -152,9 +152,10 @@ def _compiled(reads: list[Read]) -> Check:
             pairs = zip(keys.get(id(owner), ()), values, strict=True)
             terms += [f"{named(owner)}[{named(key)}] is {named(value)}" for key, value in pairs]
         elif how == NAMES:
-            terms.append(
-                f"len({named(owner)}) == {len(values)}" if values else f"not {named(owner)}"
-            )
+            ids = any(type(key) is not str for key in values)  # 1 equals 1.0
+            now = f"[*map(id, {named(owner)})]" if ids else f"[*{named(owner)}]"
+            earlier = named([*map(id, values)] if ids else [*values])
+            terms.append(f"{now} == {earlier}" if values else f"not {named(owner)}")
         elif type(owner) is list:
             terms.append(f"len({named(owner)}) == {len(values)}")
             terms += [f"{named(owner)}[{at}] is {named(value)}" for at, value in enumerate(values)]
