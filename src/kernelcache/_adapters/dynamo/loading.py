@@ -33,11 +33,12 @@ class Loader:
         self._resumed: list[types.CodeType] = []
         self._conditions: stored.Conditions = self._read(stored.CONDITIONS)
         self._added = {n: pickles.imported(m) for n, m in self._conditions.modules.items()}
+        scope_of = functools.cache(tuple_scope)  # each of Dynamo's attempts names it anew
         for name, module in self._conditions.scopes.items():
             if module is None:
                 self._added[name] = output_graph.get_builtins_dict(call.scope)
             elif module.startswith(TUPLE_SCOPE):
-                self._added[name] = tuple_scope(module)
+                self._added[name] = scope_of(module)
             else:
                 self._added[name] = vars(pickles.imported(module))
         self._live = LiveFrame(call.variables, call.scope, self._added, self._conditions.words)
