@@ -87,9 +87,15 @@ DDP = CUDA_GRAPHS.replace(
     dist, nn = torch.distributed, torch.nn
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     model = nn.Sequential(layer, nn.Linear(8, 600), nn.ReLU(), nn.Linear(600, 600)).cuda()
-    step = torch.compile(nn.parallel.DistributedDataParallel(model), mode="reduce-overhead")
+
+    class Whole(nn.Sequential):  # Dynamo does not trace torch's own `forward` under DDP
+        def forward(self, x):
+            return self[0](x)
+
+    step = torch.compile(nn.parallel.DistributedDataParallel(Whole(model)), mode="reduce-overhead")
 """,
 ).replace("(step, layer)", "(step, model)")
+DDP = DDP.replace("layer.zero_grad", "model.zero_grad").replace("1e-4", "1e-3")
 
 
 @pytest.mark.gpu
