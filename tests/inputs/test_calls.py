@@ -71,6 +71,7 @@ os.environ["PORT"] = str(server.getsockname()[1])
 """
 TABLE = "c = sqlite3.connect('k.db'); c.execute('pragma user_version = {}'); c.close()".format
 CODEC = "codecs.register({'k_k': codecs.CodecInfo(lambda *_: (b'k', 1), None)}.get)"
+ROUND_UP = "ctypes.CDLL('libm.so.6').fesetround(0x800 if os.uname()[4] == 'x86_64' else 0x400000)"
 SUB = "os.makedirs('sub', exist_ok=True); os.chdir('sub')"
 
 STANDARD = {
@@ -162,6 +163,10 @@ STANDARD = {
     "a registry that an unrelated import fills": case(
         "copy.copy([1])", before="copyreg.pickle(type(f'C{os.getpid()}', (), "
         "{'__module__': 'decimal'}), repr)"),
+    "the error that is being handled": case("sys.exc_info()", forbids="sys.exc_info"),
+    "rounding": case("N / 3", ROUND_UP, "N = 1.0"),
+    "the order of a set of floats": case(
+        "[*S]", "sys.k = -1", "S = set([0.0, 8.0][:: getattr(sys, 'k', 1)])"),
     "affinity": case("len(os.sched_getaffinity(0))"),
     "working folder": case("os.getcwd()[-3:]", SUB),
     "Path.cwd": case("pathlib.Path().cwd().name", SUB),
@@ -342,6 +347,15 @@ NUMPY = {
     "an error that raises": case(
         "f()", "numpy.seterr(over='raise')", "def f():\n  try: return numpy.float16(6e4) * 2\n"
         "  except FloatingPointError: return 0"),
+    "an array's flags": case("A.flags.writeable", "sys.k = False",
+        "A = numpy.ones(2); A.flags.writeable = getattr(sys, 'k', True)"),
+    "an array's address": case("A.ctypes.data % 1", setup="A = numpy.ones(2)", forbids="ctypes"),
+    "the array behind a view": case("A.base", setup="A = numpy.ones(2)[1:]", forbids="base"),
+    "overlap": case("f(A, A)", setup="A, f = numpy.ones(2), numpy.shares_memory", forbids="shares"),
+    "metadata": case("T.metadata", setup="T = numpy.dtype('u1', metadata={})", forbids="metadata"),
+    "printing of an argument": case(
+        "", "numpy.set_printoptions(legacy='1.25')",
+        source="import numpy\nGIVEN = [numpy.float32(1)]\ndef value(x): return x"),
     "a polynomial": case("numpy.polynomial.Polynomial([1])", forbids="Polynomial"),
     "errors": case("numpy.geterr()", "numpy.seterr(all='ignore')"),
     "a file": case("numpy.fromfile('n.bin', 'int8')", SAVE(3), before=SAVE(2)),
@@ -529,7 +543,7 @@ probe.report([found, random])
 PURE = {
     "os": "error fork getpid getppid listdir pipe posix_spawn posix_spawnp register_at_fork "
     "scandir stat_result utime wait",
-    "sys": "audit exc_info exception exit getdefaultencoding getsizeof",
+    "sys": "audit exit getdefaultencoding",
     "torch.distributed": "is_available",
 }
 

@@ -9,6 +9,7 @@ import sys
 import textwrap
 
 import pytest
+from harness import needs
 
 MAIN = """
 import kernelcache, probe
@@ -468,6 +469,41 @@ def test_which_of_two_equal_arguments_reached_a_memo_first_counts(project):
     assert results("1.0", "(2)") == [["1.0f", 1], ["2f", 1]]
     assert results("True", "1.0", "2") == [["Truef", 1], ["Truef", 2], ["2f", 2]]
     assert "an earlier argument of the memo" in " ".join(e["reason"] for e in project.events())
+
+
+@needs("numpy")
+def test_arguments_that_are_equal_but_can_be_told_apart(project):
+    main = """
+        import kernelcache, numpy, probe
+        def tell(a, b): return repr([a is b, a, *(getattr(a, n, 0) for n in ("metadata", "char"))])
+        cached, one = kernelcache.jit_cache(tell), [1]
+        for a, b in [
+            (one, one), (one, [1]), (set([0, 8]), 0), (set([8, 0]), 0), (numpy.dtype("l"), 0),
+            (numpy.dtype("q"), 0), (numpy.dtype("l", metadata={"bits": 4}), 0),
+        ]:
+            probe.report(cached(a, b) == tell(a, b))
+    """
+    project.write("main.py", main)
+    assert project.run().results == [True] * 7
+
+
+def test_the_hash_seed_and_line_numbers_count_only_for_code_that_can_tell(project):
+    main = """
+        import kernelcache, probe
+        NAMES = set("abcdefgh")
+        def listed(): return [*NAMES]
+        def made(): return "".join({name + "x" for name in "abcdefgh"} - {"ax"})
+        def tested(): return "a" in NAMES, sorted(NAMES | {"z"})
+        def line(): return tested.__code__.co_firstlineno
+        def text(function): return repr(function())
+        for function in (listed, made, tested, line):
+            cached = kernelcache.jit_cache(text)
+            probe.report([cached(function) == text(function), cached.cache_info().misses])
+    """
+    project.write("main.py", main)
+    project.run(env={"PYTHONHASHSEED": 1})
+    project.edit("main.py", "NAMES = ", "# A comment.\nNAMES = ")
+    assert project.run(env={"PYTHONHASHSEED": 2}).results == [[True, n] for n in (1, 1, 0, 1)]
 
 
 def test_a_weakly_held_object_is_not_kept_alive(project):

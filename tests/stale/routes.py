@@ -205,6 +205,8 @@ ENCODERS = _routes({
         "class C(collections.OrderedDict): pass\nT = C.fromkeys([2, 3]); T.move_to_end($)",
         "[*T][0]", "T.move_to_end([*T][0])"),
     "set order": ("T = set([8 * $, 8 * (5 - $)])", "[*T][0]"),
+    "order of a set of floats": ("T = set([8.0 * $, 8.0 * (5 - $)])", "[*T][0]"),
+    "array's flag": ("A = numpy.zeros(1); A.flags.writeable = $ == 3", "2 + A.flags.writeable"),
     "attribute order": (
         "o = types.SimpleNamespace(**{f'k{k}': k for k in ($, 5 - $)})", "[*vars(o).values()][0]"),
     "aliased list": (

@@ -20,7 +20,7 @@ from kernelcache._host.settings.config import careful, setting
 from kernelcache._inputs.arguments import Arguments
 from kernelcache._inputs.files import roots
 from kernelcache._inputs.inputs import Inputs
-from kernelcache._inputs.kinds import LINK, PATHS, PLACE, Origin
+from kernelcache._inputs.kinds import ANSWER, LINK, PATHS, PLACE, Origin
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.python import Packages, Recipe, outline
 from kernelcache._inputs.python.internals import is_inert, opaque_package_of
@@ -139,6 +139,8 @@ class Call(Compile[Any]):
         self._with_paths = [name for name in exact if exact[name] != self.arguments.parts[name]]
         for name, shown in self.arguments.shown().items():
             inputs.value(name, exact[name], shown=shown)
+        if self.arguments.beyond_value:
+            inputs.value("identity or order in the arguments", self.arguments.beyond_value)
 
     def state(self) -> str | None:
         """Changes with anything that the call reaches. None if a result may be stale anyway."""
@@ -234,6 +236,7 @@ class Call(Compile[Any]):
             try:
                 self.pack(result, out)
                 self._tie_to_roots(out, manifest)
+                self._tie_to_hash_seed(manifest)
                 for path in results.texts_in(result, out):
                     manifest.add_left_behind(path)
             except Uncacheable as error:
@@ -271,6 +274,14 @@ class Call(Compile[Any]):
             tied.update(["cwd"] if project.get("cwd") in named else ())
         for root in tied:
             manifest.add(PLACE, root, "the place of the project")
+
+    def _tie_to_hash_seed(self, manifest: Manifest) -> None:
+        from kernelcache._inputs.python import set_order
+
+        parts = self.arguments.parts.items()
+        with_sets = [name.removeprefix(ARGUMENT) for name, text in parts if 'set",' in text]
+        if set_order.may_matter(self.scanned.scan, with_sets):
+            manifest.add(ANSWER, "hash", "PYTHONHASHSEED, which orders a set,")
 
     def always_compiles(self) -> bool:
         """Whether running the function is a compile, if no back end that we hook says so."""

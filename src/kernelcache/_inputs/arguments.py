@@ -34,7 +34,7 @@ class Arguments:
                 self.encoded[name] = ["object", type(value).__name__]
                 self.problem = self.problem or f"argument {name} cannot be part of a key: {error}"
                 encoder = Encoder()
-        self.roots = encoder.roots
+        self.roots, self.beyond_value = encoder.roots, ", ".join(encoder.beyond_value)
         self.parts = {ARGUMENT + name: to_json(value) for name, value in self.encoded.items()}
         self._shown: dict[str, str] | None = None
 
@@ -61,7 +61,7 @@ class Arguments:
 
     def identity(self) -> tuple[object, ...]:
         """Equal for equal arguments, while `roots` is kept alive."""
-        return (tuple(self.parts.items()), *map(id, self.roots))
+        return (tuple(self.parts.items()), self.beyond_value, *map(id, self.roots))
 
     def shown(self) -> dict[str, str]:
         if self._shown is None:

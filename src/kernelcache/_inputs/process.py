@@ -64,6 +64,8 @@ class ProcessInputs:
         found = dict(self._variables[1])
         for name in self._modes:
             found[f"mode {name}"] = _mode(*_MODES[name])
+        if how := _unusual_floats():
+            found["mode of floating point"] = how
         if self._asks_log_level:
             found["log levels"] = _log_levels(self._strings)
         if self._queries:
@@ -83,6 +85,16 @@ class ProcessInputs:
             for name, value in found.items()
             if not name.startswith("KERNELCACHE_")
         }
+
+
+def _unusual_floats(one: float = 1.0, small: float = 1e-30, smallest: float = 5e-324) -> str:
+    """How this thread's arithmetic differs from the default. Python would fold constants."""
+    found = [
+        "rounds up" * (one + small > one),
+        ("rounds down" if -one - small < -one else "rounds toward zero") * (one - small < one),
+        "flushes to zero" * (not smallest * one),
+    ]
+    return ", ".join(filter(None, found))
 
 
 def _mode(module: str, path: str, default: object) -> str:

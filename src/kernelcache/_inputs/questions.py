@@ -46,6 +46,7 @@ def _device(torch: Any) -> object:
 # A question's name -> the module that answers it, and how.
 _OTHERS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "os.sched_getaffinity": ("os", lambda os: sorted(os.sched_getaffinity(0))),
+    "os.isatty": ("os", lambda os: [os.isatty(stream) for stream in range(3)]),
     "os.path.expanduser": ("os.path", lambda path: path.expanduser("~")),
     "hash": ("os", lambda os: os.environ.get("PYTHONHASHSEED", "random")),
     "time.tzname": ("time", lambda time: (time.tzname, time.timezone, time.altzone)),

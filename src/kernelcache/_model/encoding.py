@@ -17,7 +17,7 @@ import struct
 import sys
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from kernelcache._model import MISSING
@@ -100,16 +100,28 @@ def fields_of(value: object) -> dict[str, Any]:
         return found
 
 
+def has_fixed_order(members: Collection[Any]) -> bool:
+    """Whether a set's order follows from its history alone. The hash of a string is random."""
+    kinds = set(map(type, members))
+    if kinds == {tuple}:
+        kinds = {type(item) for member in members for item in member}
+    return kinds <= {int, float, bool}
+
+
 class Encoder:
     """Encodes the arguments of one call.
 
     `fixed` stays true while nothing was seen that can change and still compare equal.
+    `beyond_value` has what code can tell equal values apart by: which mutable ones are one object,
+    and the order of a set where that is no accident.
     """
 
     def __init__(self, more: Callable[[Any], Any] | None = None) -> None:
         self._more = more
         self.roots: list[Any] = []
         self.fixed = True
+        self.beyond_value: list[str] = []
+        self._mutable: dict[int, tuple[int, object]] = {}
         self._budget = MAX_VALUES
 
     def encode(self, value: Any, depth: int = 0) -> Any:
@@ -129,6 +141,10 @@ class Encoder:
         if depth >= MAX_DEPTH:
             raise Unencodable(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
         depth += 1
+        if kind.__hash__ is None:
+            place = MAX_VALUES - self._budget
+            if (first := self._mutable.setdefault(id(value), (place, value))[0]) != place:
+                self.beyond_value.append(f"value {place} is value {first}")
         if kind in _SEQUENCES:
             self.fixed &= kind is tuple
             return [_SEQUENCES[kind], *self._each(value, depth)]
@@ -173,6 +189,8 @@ class Encoder:
             return [kind.__name__, *self._each((value.start, value.stop, value.step), depth)]
         if kind in _SETS:
             self.fixed = False  # {1} == {True}, and a set's members cannot be paired up
+            if has_fixed_order(value) and [*value] != sorted(value):
+                self.beyond_value.append(f"the order {[*value]}")
             return [_SETS[kind], *(item for (item,) in self._unordered(zip(value), depth))]
         if kind is dict:
             self.fixed = False
@@ -241,8 +259,12 @@ class Encoder:
             return ["torch", kind.__name__, str(value)]
         if package == "numpy":
             numpy = sys.modules["numpy"]
-            if isinstance(value, numpy.dtype) and value.kind not in "OV":
-                return ["numpy.dtype", value.str]
+            self.roots.append(numpy.generic)  # so that NumPy's version and modes count
+            if isinstance(value, numpy.dtype) and value.metadata is not None:
+                return None
+            if isinstance(value, numpy.dtype) and value.kind in "biufcmMSU":
+                is_usual = numpy.dtype(value.str).char == value.char  # `long long` is not `long`
+                return ["numpy.dtype", value.str if is_usual else value.byteorder + value.char]
             if (
                 isinstance(value, numpy.dtype)
                 and value.type is not numpy.void

@@ -13,6 +13,7 @@ from itertools import chain, islice, repeat
 from typing import Any, TypeVar
 
 from kernelcache._model import MISSING
+from kernelcache._model.encoding import has_fixed_order
 
 _T = TypeVar("_T")
 # Owners, names and values.
@@ -50,7 +51,7 @@ VIEWS: dict[str, Callable[[Any], Collection[Any]]] = {
 
 
 def in_order(members: Collection[Any]) -> list[Any]:
-    """A set's members as every process has them. The order of integers is no accident."""
+    """A set's members as every process has them. The order of numbers is no accident."""
 
     def key(value: Any) -> str:
         if type(value) is tuple:
@@ -59,7 +60,7 @@ def in_order(members: Collection[Any]) -> list[Any]:
             return repr(value)
         return str(getattr(value, "__qualname__", None) or getattr(value, "_name_", ""))
 
-    return list(members) if set(map(type, members)) == {int} else sorted(members, key=key)
+    return list(members) if has_fixed_order(members) else sorted(members, key=key)
 
 
 class Guards:

@@ -441,10 +441,18 @@ def reduced(value: Any) -> Any:
 
 
 def array_digest(value: Any) -> str:
-    """Empty if the array is too large, or holds objects."""
-    if value.dtype.hasobject or value.nbytes > MAX_ARRAY_BYTES:
+    """Empty if the array is too large, or holds objects or metadata."""
+    if value.dtype.hasobject or value.nbytes > MAX_ARRAY_BYTES or not dtype_text(value.dtype):
         return ""
-    return digest(f"{value.dtype}{value.shape}{value.strides}".encode() + value.tobytes())
+    layout = dtype_text(value.dtype), value.shape, value.strides, value.flags.num
+    return digest(str(layout).encode() + value.tobytes())
+
+
+def dtype_text(dtype: Any) -> str:
+    """Empty if it holds metadata, which its text leaves out."""
+    parts = [field[0] for field in (dtype.fields or {}).values()]
+    parts += dtype.subdtype[:1] if dtype.subdtype else ()
+    return f"{dtype} {dtype.char}" if dtype.metadata is None and all(map(dtype_text, parts)) else ""
 
 
 def tree_parts(tree: Any) -> tuple[Any, ...]:

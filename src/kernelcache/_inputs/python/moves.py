@@ -29,7 +29,7 @@ _OF_MODULES = _words("""
     __file__ __path__ __cached__ __loader__ co_filename origin submodule_search_locations
 """)
 _FIND_MODULES = _words("""
-    getfile getsourcefile getabsfile getframeinfo files format_exc format_exception
+    getfile getsourcefile getabsfile getframeinfo files format_exception
 """)
 _MAKE_ABSOLUTE = _words("abspath realpath relpath resolve absolute")
 _SOURCES = _OF_MODULES | _FIND_MODULES | _MAKE_ABSOLUTE | {"argv"}

@@ -111,8 +111,17 @@ class Reach:
                 self.methods[word] = verdict
         if scan.by_file and "torch" in scan.packages:
             self._add_devices(scan)
+        if scan.has_arrays:
+            self._add_arrays(scan)
         for word in scan.strings & names.RANDOM_METHODS:  # for `getattr` or `methodcaller`
             self.held.update(filter(None, [known.of_method_named(word)]))
+
+    def _add_arrays(self, scan: Scan) -> None:
+        """An array counts by its values and layout, and not by where it lies in memory."""
+        members = vars(sys.modules["numpy"].ndarray)
+        for word in (scan.names & members.keys()) - names.OF_AN_ARRAYS_VALUE:
+            if not callable(members[word]):
+                self.methods[word] = Verdict(Sort.UNKNOWN, f"an array's {word}")
 
     def _add_devices(self, scan: Scan) -> None:
         """A tensor or a stream that the call makes is on the current device."""

@@ -173,6 +173,8 @@ def of_method_named(word: str) -> Verdict | None:
     """Where the object is not known."""
     if word in names.METHODS_THAT_ASK:
         return Verdict(Sort.QUESTION, f"Path.{word}", names.METHODS_THAT_ASK[word])
+    if word == "__context__":  # it may be the error that the caller is handling
+        return Verdict(Sort.UNKNOWN, "an exception's __context__")
     if word in names.RANDOM_METHODS and "torch" in sys.modules:
         return Verdict(Sort.UNKNOWN, f"torch.Tensor.{word}")
     return None
@@ -233,7 +235,8 @@ def _is_scanned(thing: Any) -> bool:
 def _of_code(thing: Any, path: str) -> Verdict | None:
     kind, home = type(thing), _home(thing)
     if kind.__name__ in _ARRAY_TYPES and kind.__module__ == "numpy":
-        return Verdict(Sort.PURE, path)
+        name = _listed_name(thing)
+        return Verdict(_LISTED[name][0] if name else Sort.PURE, name or path)
     if _is_scanned(thing):
         return None
     word, listed = str(getattr(thing, "__name__", kind.__name__)), _listed_name(thing)

@@ -33,6 +33,8 @@ PURE = {
         -getLoggerClass -getLogRecordFactory -LogRecord -makeLogRecord
     """,
     "typing": "* -get_overloads",
+    "abc": "* -get_cache_token",
+    "weakref": "* -getweakrefcount -getweakrefs",
     "statistics": "* -NormalDist",
     "inspect": "* -stack -trace -currentframe -getouterframes -getinnerframes",
     "os.path": "*",
@@ -48,7 +50,7 @@ PURE = {
         getppid register_at_fork
     """,
     "sys": """
-        stdout stderr exit exc_info exception audit intern getsizeof getdefaultencoding
+        stdout stderr exit audit intern getdefaultencoding
         version_info implementation float_info int_info
     """,
     "time": """
@@ -75,7 +77,7 @@ PURE = {
     "platform": "machine system python_version python_version_tuple python_implementation",
     "random": "Random SystemRandom",
     "_random": "Random",
-    "traceback": "format_exc print_exc format_exception format_exception_only print_exception",
+    "traceback": "print_exc format_exception format_exception_only print_exception",
     "uuid": "UUID uuid3 uuid4 uuid5",
     # The observer sees the arguments of each call through a library.
     "ctypes": """
@@ -96,7 +98,7 @@ PURE = {
         index_exp indices isdtype isfortran isscalar issubdtype iterable kaiser load loadtxt
         mask_indices matrix memmap mgrid ndarray ndenumerate ndindex nditer ogrid ones poly1d
         printoptions promote_types recarray require tri tril_indices triu_indices vectorize zeros
-        c_ r_ s_
+        c_ r_ s_ -shares_memory -may_share_memory
     """,
     **dict.fromkeys(("numpy.dtypes", "numpy._typing"), "*"),
     "numpy.fft": "fftfreq rfftfreq",
@@ -191,11 +193,17 @@ OBSERVED_IN_OS = {"stat", "lstat", "access", "readlink", "read", "pread", "fstat
 # The methods that are not pure, of the classes above. They go by their names alone.
 METHODS_THAT_ASK = {
     "cwd": "os.getcwd",
+    "isatty": "os.isatty",
     "home": "os.path.expanduser",
     "expanduser": "os.path.expanduser",
 }
 # These tell which GPU a new tensor or stream is on, and so perhaps the rank.
 OF_THE_DEVICE = {"device", "get_device", "device_index"}
+# The attributes of an array that its description covers. Its methods compute with those.
+OF_AN_ARRAYS_VALUE = {
+    *("T", "mT", "dtype", "shape", "strides", "size", "ndim", "nbytes", "itemsize", "flags"),
+    *("real", "imag", "flat", "data", "device", "__doc__", "__hash__", "__array_priority__"),
+}
 # These properties tell one GPU of a model from another.
 OF_ONE_GPU = {"uuid", "pci_bus_id", "pci_device_id", "pci_domain_id"}
 RANDOM_METHODS = {

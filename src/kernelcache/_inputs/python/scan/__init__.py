@@ -125,6 +125,9 @@ class Scan:
         # The bindings and fields that hold such a path. To find them, it counts those paths, and
         # keeps the ids of the objects that hold one.
         self.path_names: set[str] = set()
+        # The names that hold, or lead to, a set whose order is random.
+        self.set_names: set[str] = set()
+        self.has_arrays = False
         self._paths = 0
         self._with_paths: set[int] = set()
         # The functions of torch, NumPy and JAX whose answers are among the inputs.

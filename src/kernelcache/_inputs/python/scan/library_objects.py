@@ -158,15 +158,20 @@ def _numeric(scan: Scan, value: Any, package: str) -> str | None:
     kind = type(value)
     scan.packages.add(package)
     if package == "numpy" and hasattr(value, "tobytes"):
+        scan.has_arrays |= hasattr(value, "ctypes")
         if content := scan.guards.ask(internals.array_digest, value):
             return content
-        raise Undescribable(", an array that is too large or holds objects")
+        raise Undescribable(", an array that is too large, or holds objects or metadata")
     if hasattr(kind, "__dlpack__"):
         if scan.tensors_by_type and package == "torch":
             return f"{value.dtype}{tuple(value.shape)}{value.stride()}"
         raise Undescribable(", a tensor, whose contents we do not read")
     if kind.__name__ == "ufunc" and value.__name__.endswith("(vectorized)"):
         raise Undescribable(", a ufunc, which hides its function")
+    if package == "numpy" and kind.__name__.endswith(("DType", "dtype")):
+        if text := scan.guards.once(internals.dtype_text, value):
+            return text
+        raise Undescribable(", a dtype with metadata")
     if kind.__name__.endswith(_NAMED_VALUES):
         return scan.guards.fixed(value, "__name__", "") or scan.guards.once(str, value)
     if kind.__name__ == "PyTreeDef":

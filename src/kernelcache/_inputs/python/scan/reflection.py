@@ -5,15 +5,24 @@ from __future__ import annotations
 import copyreg
 import dataclasses
 from collections.abc import Callable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
-from kernelcache._inputs.python import internals
+from kernelcache._inputs.python import bytecode, internals
 from kernelcache._inputs.python.scan import Scan, chains, definitions
 from kernelcache._model.key import digest
 
 # Common strings, and attributes of `sys` that hold paths.
 _PATHS = {"argv", "executable", "prefix"}
+# What a function's digest has of its code, and its file, which `moves` follows.
+_OF_A_DIGEST = """
+    co_code co_consts co_names co_varnames co_freevars co_cellvars co_name co_qualname co_argcount
+    co_posonlyargcount co_kwonlyargcount co_flags co_exceptiontable co_nlocals co_stacksize
+    co_filename
+"""
+_READ_LINES = {name for name in dir(CodeType) if name[:3] == "co_"} - {*_OF_A_DIGEST.split()}
+_READ_LINES |= {"f_lineno", "tb_lineno", "__firstlineno__", "getframeinfo", "format_exception"}
+_READ_LINES |= {"dis", "marshal"}
 
 
 def _annotations(scan: Scan, label: str, function: FunctionType) -> None:
@@ -81,6 +90,19 @@ _ASPECTS: tuple[tuple[type, tuple[str, ...], Callable[[Scan, str, Any], None]], 
     (type, ("__subclasses__",), _subclasses),
     (type, ("copy", "deepcopy", "dumps"), _reducer),
 )
+
+
+def add_lines(scan: Scan) -> None:
+    """Code counts without its line numbers, unless the call can read them."""
+    if scan.names.isdisjoint(_READ_LINES):
+        return
+    held = (one for one in scan.objects() if type(one) is CodeType)
+    codes = (*scan.codes, *held, *(parsed.code for parsed in scan.unimported_code.values()))
+    every = [inner for code in codes for inner in bytecode.nested(code)]
+    lines = [(one.co_firstlineno, one.co_linetable) for one in every]
+    classes = [one for _, one in scan.labelled() if isinstance(one, type)]
+    starts = [vars(cls).get("__firstlineno__") for cls in classes]
+    scan.inputs["code line numbers"] = digest(repr((lines, starts)))
 
 
 def add_new(scan: Scan) -> bool:

@@ -19,7 +19,7 @@ from kernelcache._inputs.python.scan import (
     settings,
 )
 from kernelcache._model import MISSING
-from kernelcache._model.encoding import fields_of, stated_key, states_key
+from kernelcache._model.encoding import fields_of, has_fixed_order, stated_key, states_key
 from kernelcache._model.key import ARGUMENT, digest
 
 _CONTAINERS: tuple[Any, ...] = (dict, list, tuple, set, frozenset, collections.deque)
@@ -75,6 +75,8 @@ def _container(scan: Scan, value: Any, base: type) -> str:
     if base is tuple:
         return f"({scan.join(tuple.__iter__(value))})"
     items = scan.guards.contents(value)
+    if base in (set, frozenset) and len(items) > 1 and not has_fixed_order(items):
+        scan.set_names.add(scan.binding.rpartition(".")[2].partition("#")[0])
     if base is collections.deque:
         return f"deque([{scan.join(items)}], {scan.guards.fixed(value, 'maxlen')})"
     return "{" + scan.join(items) + "}" if base in (set, frozenset) else f"[{scan.join(items)}]"

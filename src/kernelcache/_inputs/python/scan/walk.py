@@ -40,6 +40,8 @@ def finish(scan: Scan) -> Scan:
             else:
                 chains.from_all(scan, thing, submodules=with_submodules)
     settings.add_named(scan)
+    if scan.by_file:
+        reflection.add_lines(scan)
     # A pool in a module that counts by its file is seen by its name only.
     scan.has_pool |= not scan.names.isdisjoint(_POOLS)
     return scan
