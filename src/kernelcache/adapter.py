@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from kernelcache._host.environment import is_bundling as is_bundling
     from kernelcache._host.environment import redacted as redacted
     from kernelcache._host.environment import snapshot as snapshot
+    from kernelcache._host.imports import Tables as Tables
     from kernelcache._host.imports import namespaces as namespaces
     from kernelcache._host.memory_file import memory_file as memory_file
     from kernelcache._host.memory_file import path_for_loader as path_for_loader
@@ -119,7 +120,7 @@ _HOMES = {
     "_host.capacity": "process_count",
     "_host.collector": "collector_paused",
     "_host.environment": "is_bundling redacted snapshot",
-    "_host.imports": "namespaces",
+    "_host.imports": "Tables namespaces",
     "_host.memory_file": "memory_file path_for_loader",
     "_host.messages": "tolerated warn_once",
     "_host.modes": "compile_only_mode is_compile_only",

@@ -386,3 +386,34 @@ def test_a_class_with_no_shortcut_still_names_each_edit(project):
         "mathlib/__init__.py changed; no shortcut: the trace sets self.layout, "
         "which is not plain data"
     )
+
+
+TABLE = """
+import sys
+sys.modules.update(torch=None, jax=None)
+import cutlass, cutlass.cute as cute, probe
+from cutlass.cute.nvgpu.tcgen05.mma import MmaOp
+
+if sys.argv[1] == "inside":
+    MmaOp.admissible_archs.pop()
+if sys.argv[1] == "replaced":
+    MmaOp.admissible_archs = MmaOp.admissible_archs[2:]
+import kernelcache
+
+@kernelcache.jit_cache
+def count():
+    probe.compiled()
+    return str(len(cute.nvgpu.tcgen05.MmaF16BF16Op.admissible_archs))
+
+probe.report(int(count()))
+"""
+
+
+@pytest.mark.slow
+def test_a_computed_table_counts_though_it_changed_before_we_were_imported(project):
+    project.write("main.py", TABLE)
+    usual = project.run("main.py", "none").result
+    for how, compiles in (("run", 1), ("run_cached", 0)):
+        runs = [getattr(project, how)("main.py", way) for way in ("none", "inside", "replaced")]
+        assert [run.result for run in runs] == [usual, usual - 1, usual - 2]
+        assert [run.compiles for run in runs] == [0, compiles, compiles]

@@ -153,6 +153,36 @@ def test_a_swap_or_a_constant_that_is_older_than_enable_counts(project):
     assert "monkeypatch of triton.language.math.exp" in project.reason()
 
 
+TABLE = """
+    from triton.compiler import code_generator
+    from triton._utils import type_canonicalisation_dict
+    no_gpu()
+    if sys.argv[1] == "entry":
+        methods = code_generator.CodeGenerator._method_name_for_bin_op
+        methods[code_generator.ast.Mult] = "__add__"
+    elif sys.argv[1] == "computed":
+        type_canonicalisation_dict["fp32"] = "fp16"
+    kernelcache.enable()
+
+    @triton.jit
+    def scale(out):
+        tl.store(out, tl.load(out) * 3)
+
+    report("arith.mulf" in scale.warmup(Pointer(), grid=(1,)).asm["ttir"])
+"""
+
+
+@needs("triton")
+@pytest.mark.slow
+def test_a_change_inside_a_table_counts_whenever_it_was_made(project):
+    project.program(TABLE)
+    ways = [("none", {}), ("none", project.plain), ("entry", project.plain), ("entry", {})]
+    runs = [project.run("main.py", way, env=env) for way, env in ways]
+    assert [(run.compiles, run.result) for run in runs] == [(1, 1), (0, 1), (1, 0), (0, 0)]
+    project.run("main.py", "computed", env=project.plain)
+    assert "type_canonicalisation_dict" in project.reason()
+
+
 @needs("triton")
 @pytest.mark.slow
 def test_a_change_after_a_kernel_was_loaded_acts_as_without_us(project):

@@ -49,7 +49,7 @@ def _in_class(cls: type) -> dict[str, Any]:
     module, found = str(cls.__module__), {}
     for name, value in list(vars(cls).items()):
         if type(value) in _CONSTANTS and _is_setting(name):
-            given = [text for one, text in _FIELD.findall(_body_of(cls)) if one == name]
+            given = [text for one, text in _FIELD.findall(body_of(cls)) if one == name]
             is_swap = len(given) == 1 and _has_other_value(name, value, given[0], _names_in(module))
         elif type(function := _layers(value)[-1]) is FunctionType and function.__name__ == name:
             # A method may wrap another class's, and take its name.
@@ -57,7 +57,7 @@ def _in_class(cls: type) -> dict[str, Any]:
             homes = _homes(value)[: None if is_named else -1]
             is_generated = "__name__" not in function.__globals__ and "exec(" in text_of(module)
             is_own = module in homes or "<" in function.__qualname__ or is_generated
-            is_swap = not is_own and f"\n    def {name}(" in _body_of(cls)
+            is_swap = not is_own and f"\n    def {name}(" in body_of(cls)
         else:
             continue
         # The compiler's own state, such as a counter.
@@ -172,7 +172,7 @@ def _names_in(module: str, importer: str = "") -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1)
-def _body_of(cls: type) -> str:
+def body_of(cls: type) -> str:
     text = text_of(str(cls.__module__))
     start = _start_of_class(cls.__qualname__, text)
     end = _END_OF_CLASS.search(text, start + 1)

@@ -20,8 +20,8 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
-from kernelcache._adapters import as_written
-from kernelcache.adapter import Inputs, digest, is_library, namespaces
+from kernelcache._adapters import as_computed, as_written
+from kernelcache.adapter import Inputs, Tables, digest, is_library, namespaces
 
 _ABSENT = object()
 _Memoised = type(functools.cache(id))
@@ -83,13 +83,17 @@ class Patches:
         self._live: list[dict[str, Any]] = []
         self._values: list[Any] = []
         self._found: dict[str, UsersCode] = {}
+        self._tables = [Tables.of(package) for package in packages]
+        self._changed: dict[int, Any] = {}
 
     def found(self) -> list[UsersCode]:
         with _lock:
             if len(sys.modules) != self._module_count:
                 self._add_namespaces()
-            if not _are_equal(values := gc.get_referents(*self._live), self._values):
-                self._values = values
+            values = gc.get_referents(*self._live)
+            changed = {key: one for tables in self._tables for key, one in tables.changed().items()}
+            if changed.keys() != self._changed.keys() or not _are_equal(values, self._values):
+                self._values, self._changed = values, changed
                 self._look()
             return list(self._found.values())
 
@@ -114,6 +118,7 @@ class Patches:
             for label, found in namespaces(package, self._is_compiler, self._spaces).items()
         }
         self._spaces |= new
+        self._tables[0].watch(space.first for space in new.values() if not space.is_shipped)
         self._live += [space.live for space in new.values()]
         if any(space.suspects for space in new.values()):
             # A module may have imported a name from one that has it by right.
@@ -131,7 +136,7 @@ class Patches:
     def _look(self) -> None:
         earlier, self._found = self._found, {}
         for owner, space in self._spaces.items():
-            for name, value in space.patches().items():
+            for name, value in (space.tables_among(self._changed) | space.patches()).items():
                 if self._is_compiler(f"{owner}.{name}"):
                     known = earlier.get(label := f"monkeypatch of {owner}.{name}")
                     is_same = known is not None and known.root is value
@@ -150,16 +155,16 @@ class _Namespace:
         self.suspects: dict[str, Any] = {}
         self.vouched_for: dict[str, Any] = shipped or {}
         # What in `first` the source contradicts.
-        self.swaps = {} if shipped is not None else as_written.differences(owner)
+        self.is_shipped, self.swaps = shipped is not None, {}
+        if shipped is None:
+            self.swaps = as_computed.differences(owner) | as_written.differences(owner)
         for name, value in self.first.items() if shipped is None else ():
             if (pattern := self._explanation(name, inner := _inner(value))) is not None:
                 is_explained = re.search(pattern, self._source(), re.MULTILINE)
                 (self.vouched_for if is_explained else self.suspects)[name] = inner
 
     def _source(self) -> str:
-        return as_written.text_of(
-            self._owner.__module__ if self._is_class else self._owner.__name__
-        )
+        return as_written.text_of(as_computed.module_of(self._owner))
 
     def _explanation(self, name: str, value: Any) -> str | None:
         """For a value that looks like a patch: the statement that would show that it is none."""
@@ -180,6 +185,12 @@ class _Namespace:
             return None
         left, right = re.escape(name), re.escape(value.__name__)
         return rf"\b{left}\b[^\n(]*=.*\b{right}\b|\b{right} as {left}\b|\bsetattr\("
+
+    def tables_among(self, changed: dict[int, Any]) -> dict[str, Any]:
+        """Those that it defines, unless the compiler itself changes them."""
+        held = {name: one for name, one in changed.values() if self.live.get(name) is one}
+        module = as_computed.module_of(self._owner)
+        return {name: one for name, one in held.items() if as_computed.is_constant(module, name)}
 
     def patches(self) -> dict[str, Any]:
         now = self.live.copy()

@@ -18,7 +18,7 @@ from operator import attrgetter
 from typing import Any
 
 from kernelcache._adapters.cute import swaps
-from kernelcache.adapter import dict_versions, is_library, target
+from kernelcache.adapter import Tables, dict_versions, is_library, target
 
 # What holds a function, and where.
 _HOLDERS: dict[type, str] = {
@@ -31,6 +31,8 @@ _HOLDERS: dict[type, str] = {
 }
 # Its 3,500 generated classes would triple the cost, so we look only at its public modules.
 _GENERATED = "cutlass._mlir."
+# Half of all names, which are generated, or are the state of a front end that is off by default.
+_NO_TABLES = (_GENERATED, "cutlass.base_dsl.pyir_", "adapters ")
 # Holds the functions that turn a user's type into an argument.
 _REGISTRY = ("cutlass.base_dsl.runtime.jit_arg_adapters", "JitArgAdapterRegistry")
 # What the DSL itself imports or generates.
@@ -65,6 +67,7 @@ _NOT_BACK_END = (
 _HOOKED = "_kernelcache_hook"
 
 _imported_at = 0
+_tables = Tables.of("cutlass")
 # By the id of each dict: the dict, and its copy from right after the DSL's import.
 _copies: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}
 # By their ids: all classes that the DSL's modules held then.
@@ -105,8 +108,16 @@ def note_import(cutlass: types.ModuleType) -> None:
         and type(builtins.__import__) is types.BuiltinFunctionType
         and all(home.startswith(_PLAIN_FINDERS) or not _is_users(home) for home in homes)
     ):
-        _copies.update({id(one): (one, one.copy()) for _, one in _namespaces(_classes_at_import)})
+        owners = _namespaces(_classes_at_import)
+        _copies.update({id(one): (one, one.copy()) for _, one in owners})
+        _watch_tables(owners)
         _imported_at = dict_versions.now()
+
+
+def _watch_tables(owners: Iterable[tuple[Any, dict[Any, Any]]]) -> None:
+    _tables.watch(
+        one for owner, one in owners if type(owner) is not str or not owner.startswith(_NO_TABLES)
+    )
 
 
 def _classes_in(namespaces: Iterable[dict[Any, Any]]) -> dict[int, Any]:
@@ -155,7 +166,7 @@ def _patches_in(namespaces: list[dict[Any, Any]]) -> dict[int, dict[Any, object]
 
 def _swaps_in(owner: Any, namespace: dict[Any, Any]) -> dict[Any, object]:
     if copy := _copies.get(id(namespace)):
-        return swaps.since(copy[1], namespace)
+        return swaps.replaced_tables(owner, copy[1], namespace) | swaps.since(copy[1], namespace)
     return swaps.misnamed(owner, namespace)
 
 
@@ -187,6 +198,12 @@ class _PatchSearch:
         ]
         for index, name, swap in swaps.against_source([owner for owner, _ in late]):
             self._patches.setdefault(late[index][1], {}).setdefault(name, swap)
+        new = changed - _copies.keys()
+        _watch_tables(pair for pair in owners if id(pair[1]) in new)
+        tables = list(_tables.changed().values())
+        self._table_count = len(tables)
+        for key, name, table in swaps.among_tables(owners, tables):
+            self._patches.setdefault(key, {}).setdefault(name, table)
         found = {
             f"{_label(owner)}.{getattr(name, '__qualname__', name)}": patch
             for owner, namespace in owners
@@ -197,6 +214,8 @@ class _PatchSearch:
 
     def holds(self) -> bool:
         if ("cutlass" in sys.modules) != self._is_imported:
+            return False
+        if len(_tables.changed()) != self._table_count:
             return False
         if self._contents is None:
             return self._versions.unchanged(self._versions.read())

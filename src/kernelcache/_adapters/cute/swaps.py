@@ -12,16 +12,17 @@ import marshal
 import operator
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from kernelcache._adapters.cute import toolchain
-from kernelcache.adapter import remembered
+from kernelcache.adapter import Tables, digest, remembered
 
 _ABSENT = object()
 _NAMED = (types.FunctionType, type)
 _is_method = {classmethod}.__contains__  # which cannot be called
 _CONSTANTS = (bool, int, float, str, tuple, frozenset)
+_DATA = {*_CONSTANTS, *Tables.KINDS}
 
 
 def since(copy: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, object]:
@@ -36,6 +37,53 @@ def since(copy: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, object]:
     return found
 
 
+def among_tables(
+    owners: list[tuple[Any, dict[Any, Any]]], changed: Iterable[tuple[str, Any]]
+) -> Iterator[tuple[int, str, object]]:
+    """The changed tables that are not the DSL's state, each by the id of its defining dict."""
+    dicts = [namespace for _, namespace in owners]
+    for name, table in changed:
+        held = map(dict.get, dicts, itertools.repeat(name))
+        holders = list(itertools.compress(owners, map(operator.is_, held, itertools.repeat(table))))
+        modules = [_module_of(_owner(owner)) for owner, _ in holders]
+        for (_, namespace), module in zip(holders, modules, strict=True):
+            if module in _constant_in(" ".join(modules), name):
+                yield id(namespace), name, table
+
+
+def replaced_tables(owner: Any, copy: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, object]:
+    """`since`, for the values that only the source can tell from the DSL's state."""
+    new = [name for name, old in copy.items() if type(old) in _DATA and now.get(name) is not old]
+    return {
+        name: now.get(name)
+        for name in map(str, new)
+        if name[-1:] != "_"
+        and (name.isupper() or type(copy.get(name)) not in _CONSTANTS[:4])
+        and _constant_in(_module_of(_owner(owner)), name)
+    }
+
+
+def _owner(given: Any) -> Any:
+    """A table of the registry has a name too, but no source."""
+    return sys.modules.get(given, object) if type(given) is str else given
+
+
+def _module_of(owner: Any) -> str:
+    return str(owner.__module__ if isinstance(owner, type) else owner.__name__)
+
+
+@functools.cache
+def _constant_in(modules: str, name: str) -> list[str]:
+    """Those of these modules that assign the name, if the DSL never changes it."""
+
+    def read() -> str:
+        from kernelcache._adapters import as_computed
+
+        return " ".join(one for one in modules.split() if as_computed.is_constant(one, name))
+
+    return remembered(f"constant {toolchain.compiler()} {modules} {name}", read).split()
+
+
 def _is_constant(name: object) -> bool:
     return type(name) is str and name.isupper() and name[0] != "_"
 
@@ -45,23 +93,32 @@ def against_source(given: list[Any]) -> Iterator[tuple[int, str, object]]:
 
     Reading it would double the time of a first hit, so a memo keeps the answer for equal contents.
     """
-    # A table of the registry has a name too, but no source.
-    owners = [sys.modules.get(one, object) if type(one) is str else one for one in given]
+    owners = list(map(_owner, given))
 
     def read() -> str:
-        from kernelcache._adapters import as_written
+        """Each is "index:name:", followed by the digest that a computed value should have."""
+        from kernelcache._adapters import as_computed, as_written
 
-        return " ".join(
-            f"{index}:{name}"
-            for index, owner in enumerate(owners)
-            for name, value in as_written.differences(owner).items()
-            if type(value) not in _CONSTANTS or _is_constant(name)
-        )
+        found = []
+        for index, owner in enumerate(owners):
+            for name, value in as_written.differences(owner).items():
+                if type(value) not in _CONSTANTS or _is_constant(name):
+                    found.append(f"{index}:{name}:")
+            for name, text in as_computed.expected(owner).items():
+                value = vars(owner)[name]
+                # The outline has such a constant, so one that is right needs no later look.
+                if not (name.isupper() and _plain(value) and Tables.text(value) == text):
+                    found.append(f"{index}:{name}:{digest(text)[:16]}")
+        return " ".join(found)
 
-    if owners:
-        for place in remembered(f"swaps {toolchain.compiler()} {_outline(owners)}", read).split():
-            index, _, name = place.partition(":")
-            yield int(index), name, _description(_inner(vars(owners[int(index)]).get(name)))
+    question = f"swaps and tables {toolchain.compiler()} {_outline(owners)}" if owners else ""
+    for place in remembered(question, read).split() if owners else ():
+        index, name, wanted = place.split(":")
+        value = vars(owner := owners[int(index)]).get(name)
+        if not wanted or (
+            digest(Tables.text(value))[:16] != wanted and _constant_in(_module_of(owner), name)
+        ):
+            yield int(index), name, _description(_inner(value))
 
 
 def _outline(owners: list[Any]) -> str:
