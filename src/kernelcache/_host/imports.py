@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     Around = Callable[[ModuleType, Callable[[], None]], None]
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
-_USUAL = object.__getattribute__
+_USUAL: object = object.__getattribute__
 
 _hooks: dict[str, list[Around]] = {}
 _before_search: dict[str, Callable[[], None]] = {}

@@ -31,8 +31,6 @@ _HOLDERS: dict[type, str] = {
 }
 # Its 3,500 generated classes would triple the cost, so we look only at its public modules.
 _GENERATED = "cutlass._mlir."
-# Half of all names, which are generated, or are the state of a front end that is off by default.
-_NO_TABLES = (_GENERATED, "cutlass.base_dsl.pyir_", "adapters ")
 # Holds the functions that turn a user's type into an argument.
 _REGISTRY = ("cutlass.base_dsl.runtime.jit_arg_adapters", "JitArgAdapterRegistry")
 # What the DSL itself imports or generates.
@@ -115,9 +113,8 @@ def note_import(cutlass: types.ModuleType) -> None:
 
 
 def _watch_tables(owners: Iterable[tuple[Any, dict[Any, Any]]]) -> None:
-    _tables.watch(
-        one for owner, one in owners if type(owner) is not str or not owner.startswith(_NO_TABLES)
-    )
+    skipped = (_GENERATED, "adapters ", *swaps.unused_modules())
+    _tables.watch(one for at, one in owners if type(at) is not str or not at.startswith(skipped))
 
 
 def _classes_in(namespaces: Iterable[dict[Any, Any]]) -> dict[int, Any]:

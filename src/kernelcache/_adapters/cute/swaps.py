@@ -10,6 +10,7 @@ import functools
 import itertools
 import marshal
 import operator
+import os
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -35,6 +36,11 @@ def since(copy: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, object]:
             elif type(old) in _CONSTANTS and _is_constant(name):
                 found[name] = "deleted" if value is _ABSENT else value
     return found
+
+
+def unused_modules() -> tuple[str, ...]:
+    """How their names start. They have half of the DSL's tables, which would slow a first hit."""
+    return () if os.environ.get("CUTE_DSL_ENABLE_PYIR") else ("cutlass.base_dsl.pyir_",)
 
 
 def among_tables(
@@ -93,7 +99,7 @@ def against_source(given: list[Any]) -> Iterator[tuple[int, str, object]]:
 
     Reading it would double the time of a first hit, so a memo keeps the answer for equal contents.
     """
-    owners = list(map(_owner, given))
+    owners, unused = list(map(_owner, given)), unused_modules()
 
     def read() -> str:
         """Each is "index:name:", followed by the digest that a computed value should have."""
@@ -104,14 +110,15 @@ def against_source(given: list[Any]) -> Iterator[tuple[int, str, object]]:
             for name, value in as_written.differences(owner).items():
                 if type(value) not in _CONSTANTS or _is_constant(name):
                     found.append(f"{index}:{name}:")
-            for name, text in as_computed.expected(owner).items():
+            is_used = not _module_of(owner).startswith(unused)
+            for name, text in as_computed.expected(owner).items() if is_used else ():
                 value = vars(owner)[name]
                 # The outline has such a constant, so one that is right needs no later look.
                 if not (name.isupper() and _plain(value) and Tables.text(value) == text):
                     found.append(f"{index}:{name}:{digest(text)[:16]}")
         return " ".join(found)
 
-    question = f"swaps and tables {toolchain.compiler()} {_outline(owners)}" if owners else ""
+    question = f"tables {unused} {toolchain.compiler()} {_outline(owners)}" if owners else ""
     for place in remembered(question, read).split() if owners else ():
         index, name, wanted = place.split(":")
         value = vars(owner := owners[int(index)]).get(name)
