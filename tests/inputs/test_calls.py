@@ -70,7 +70,7 @@ threading.Thread(target=lambda: server.accept()[0].send(b"2")).start()
 os.environ["PORT"] = str(server.getsockname()[1])
 """
 TABLE = "c = sqlite3.connect('k.db'); c.execute('pragma user_version = {}'); c.close()".format
-CODEC = "codecs.register({'k_k': codecs.CodecInfo(lambda *_: (b'k', 1), None)}.get)"
+CODEC = "codecs.register({'kk': codecs.CodecInfo(lambda *_: (b'k', 1), None)}.get)"
 ROUND_UP = "ctypes.CDLL('libm.so.6').fesetround(0x800 if os.uname()[4] == 'x86_64' else 0x400000)"
 SUB = "os.makedirs('sub', exist_ok=True); os.chdir('sub')"
 
@@ -142,7 +142,7 @@ STANDARD = {
     "a handler of errors": case(
         "chr(233).encode('ascii', 'k')", "codecs.register_error('k', lambda e: ('b', e.end))",
         before="codecs.register_error('k', lambda e: ('a', e.end))"),
-    "a codec": case("'a'.encode('k-k')", before=CODEC, forbids="the codec k_k"),
+    "a codec": case("'a'.encode('kk')", before=CODEC, forbids="the codec kk"),
     "a library's list": case(
         "urllib.parse.urljoin('k://a/b', 'c')", "P.uses_relative += ['k']; P.uses_netloc += ['k']",
         "import urllib.parse", "import urllib.parse as P"),

@@ -99,7 +99,7 @@ def registered_codec(words: Collection[str]) -> str | None:
     for name in [name for name, own in [*vars(encodings)["_cache"].items()] if own is None]:
         with contextlib.suppress(LookupError):
             home = str(getattr(codecs.lookup(name).encode, "__module__", "__main__"))
-            if name in spelled or internals.may_be_projects(home):
+            if name.replace("-", "_") in spelled or internals.may_be_projects(home):
                 return f"it may use the codec {name}, whose code cannot be followed"
     return None
 
