@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import pickle
 import re
 import threading
@@ -15,7 +14,7 @@ import torch
 from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor.cudagraph_utils import BoxedDeviceIndex
-from torch._inductor.utils import BoxedBool, clone_preserve_strides
+from torch._inductor.utils import BoxedBool
 from torch.compiler._cache import CacheArtifactManager
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -243,7 +242,6 @@ def load(backend: Any, key: str, guards: str | None, surroundings: str, of_graph
         # So that `torch.compiler.save_cache_artifacts` has it, as after a trace.
         CacheArtifactManager.record_artifact("aot_autograd", key, pickle.dumps(entry))
         entry.guards_expr = None  # the frame's shape guards include them
-        _allow_retain_graph(entry)
         options = {
             "cudagraphs": BoxedBool(torch._inductor.config.triton.cudagraphs),
             "boxed_forward_device_index": BoxedDeviceIndex(None),
@@ -259,30 +257,6 @@ def load(backend: Any, key: str, guards: str | None, surroundings: str, of_graph
         return function(list(inputs))
 
     return forward
-
-
-def _allow_retain_graph(entry: Any) -> None:
-    """A backward graph may write over saved tensors, and torch then refuses `retain_graph=True`.
-
-    A compile would have seen that option and left them alone. The stored graph gets copies.
-    """
-    if not (donated := entry.runtime_metadata.bw_donated_idxs) or entry.compiled_bw is None:
-        return
-    finish = entry.compiled_bw.post_compile
-
-    def post_compile(*args: Any) -> Any:
-        backward = finish(*args)
-
-        @functools.wraps(backward)
-        def with_copies(inputs: list[Any]) -> Any:
-            if torch._C._autograd._get_current_graph_task_keep_graph():
-                for index in donated:
-                    inputs[index] = clone_preserve_strides(inputs[index])
-            return backward(inputs)
-
-        return with_copies
-
-    entry.compiled_bw.post_compile, entry.runtime_metadata.bw_donated_idxs = post_compile, []
 
 
 def callable_of(split: buckets.Split | None, loaded: Iterator[Any]) -> Any:
