@@ -130,5 +130,5 @@ def test_generate_with_cuda_graphs_skips_its_trace(project):
 @pytest.mark.slow
 @needs("transformers")
 def test_models_on_a_gpu_skip_their_trace_on_a_new_host(project):
-    counts = search(project, "--cuda", "--models", "llama", "bert")
-    assert counts["architectures that skip every trace"] == 2
+    said = project.run(SEARCH, "--cuda", "--models", "llama", "bert").stdout
+    assert json.loads(said.splitlines()[-1])["architectures that skip every trace"] == 2, said

@@ -195,6 +195,23 @@ def test_a_later_job_may_keep_the_graph_for_a_second_backward_pass(cold, inner):
     assert is_right and work.get("graphs", 0) == bool(inner), cold.reasons()
 
 
+AROUND_BACKWARD = """
+x = torch.ones(2, 2, requires_grad=True)
+y = torch.compile(lambda x: x @ x)(x)
+with config.patch(nan_asserts="CHECKED" in os.environ):
+    try:
+        graph_probe.report(y.backward(torch.full((2, 2), float("nan"))) or "passed")
+    except AssertionError:
+        graph_probe.report("caught")
+"""
+
+
+@only("inductor")
+def test_an_option_of_one_jobs_backward_pass_does_not_reach_another_job(cold):
+    assert report(cold, AROUND_BACKWARD, CHECKED=1).result[0] == "caught"
+    assert report(cold, AROUND_BACKWARD, "new").result[0] == "passed"
+
+
 FOLDED = """
 @torch.library.custom_op("mylib::scaled", mutates_args=(), tags=(torch.Tag.pointwise,))
 def scaled(x: torch.Tensor) -> torch.Tensor: return x * {}

@@ -27,6 +27,8 @@ _SHAPES = "the shape of a custom op's result"
 _DONATED = "the saved tensors that it may overwrite"
 # Those two, by torch's key for a graph. An AOTAutograd entry names its graphs by that key alone.
 _beside_key: dict[str, str] = {}
+# Inductor's options for each graph. AOTAutograd's key has only those of the forward one.
+_options: dict[str, str] = {}
 
 
 def add_ambient(inputs: Inputs) -> None:
@@ -88,6 +90,7 @@ class Sources:
         elif details is not None:
             donated = (get_donated_idxs() or []) if details.fx_kwargs.get("is_backward") else ""
             _beside_key[torch_key] = f"{ops.shapes_of_custom_results(details.gm)} {donated}"
+            _options[torch_key] = digest(str(details.inductor_config))
         shapes, _, donated = _beside_key.get(torch_key, "").partition(" ")
         parts |= {name: one for name, one in ((_SHAPES, shapes), (_DONATED, donated)) if one}
         self.digest = digest(sorted(parts.items()))
@@ -221,4 +224,6 @@ class Sources:
         if not self.is_plain and getattr(halves[1], "result", None) is not None:
             raise Uncacheable("it holds a backward graph whose compile was not observed")
         named = [getattr(half, "fx_graph_cache_info", None) for half in halves]
+        if len({_options.get(one[0]) for one in named if one}) > 1:
+            raise Uncacheable("Inductor's options changed between its forward and backward passes")
         return {one[0]: _beside_key.get(one[0], "") for one in named if one}, self._read.saved()
