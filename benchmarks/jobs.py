@@ -50,6 +50,7 @@ WITH_MEGA_CACHE = ("generate", "generate-36", "llama", "max-autotune")
 WITH_EAGER = ("generate", "generate-36", "llama", "exported")
 # With --together, the steps of one group run side by side.
 STEPS = (("own-cold", "cold"), ("mega", "bytecode"), ("warm",), ("ahead",), ("ranks",))
+_WARNINGS = ("kernelcache:", "Exception ignored")
 NO_PYC = "bundle, no .pyc"
 WARM = ("own restart", "bundle", "eager", NO_PYC, "own new host", "restart", "remote", "rank")
 # A job, one of its runs, the peer, and the most that their ratio should be.
@@ -118,8 +119,8 @@ class Job:
             sys.exit(f"{self.name}, {what or host}: exit status {done.returncode}\n{tail}")
         found = {"seconds": ended - started, "imports": float(said[1]) - started}
         found |= {"result": said[2], "traces": counts.pop("Dynamo", 0), "compiles": counts}
-        for warning in {line for line in lines if line.startswith("kernelcache:")}:
-            print(f"{self.name:13}{warning}", flush=True)
+        for warning in {line for line in lines if line.startswith(_WARNINGS)}:
+            print(f"{self.name:13}{host}: {warning}", flush=True)
         if what:
             self.results.add(self.name, what, found)
         return found

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -180,9 +181,13 @@ def _looked_up(original: Any, variable: Any, tx: Any, name: str) -> Any:
     return original(variable, tx, name)
 
 
-def _polyfilled(recording: Recording, _: Any, variable: Any, *args: Any, **kwargs: Any) -> None:
-    if variable.fn is sys.getrecursionlimit:  # `inspect.signature` asks it
-        recording.questions.append((variable.source, variable.fn, ((), ())))
+def _polyfilled(
+    recording: Recording, _: Any, variable: Any, tx: Any, *args: Any, **kwargs: Any
+) -> None:
+    if variable.fn is sys.getrecursionlimit:
+        # `inspect.unwrap` only stops a loop with it, and Inductor raises it in a compile.
+        if tx.f_globals is not vars(inspect):
+            recording.questions.append((variable.source, variable.fn, ((), ())))
     elif variable.can_constant_fold_through() and variable.fn.__name__ not in known.FOLDED:
         recording.refuse(f"Dynamo answered a call of {name_of(variable.fn)} with no guard")
 
