@@ -160,6 +160,27 @@ def test_a_memory_hit_follows_settings_and_files(is_installed, project):
     assert project.run("main.py", *edits).result == [expected, 1, True]
 
 
+def test_the_programs_objects_end_when_they_would_without_us(project):
+    main = """
+        import gc, importlib, kernelcache, probe, weakref
+        gc.disable()
+        class Tensor: pass
+        @kernelcache.jit_cache
+        def refused(name): return importlib.import_module(name).__name__
+        def step():
+            tensor = Tensor()
+            return refused("json") and weakref.ref(tensor)
+        @kernelcache.jit_cache
+        def importing():
+            import dropping
+            return str(dropping.R())
+        probe.report([str(step()()), importing()])
+    """
+    dropping = "import weakref\nclass C: pass\no = C()\nR = weakref.ref(o)\ndel o"
+    project.write("main.py", main), project.write("dropping.py", dropping)
+    assert project.run("main.py").result == ["None", "None"]
+
+
 def test_a_result_that_came_from_disk_follows_edits_too(project):
     main = """
         import kernelcache, os, probe, sys

@@ -81,7 +81,9 @@ def main():
                 stale.append(name)
         if route.change and "reload" not in (script := strand.change(dealer)[1]):
             ours, plain = (in_fork(strand, 2, script, cached=c, calls_first=True) for c in (1, 0))
-            in_memory += [name] if ours[0] != plain[0] and name not in routes.NOT_REBINDING else []
+            in_memory += (
+                [name] if ours[0] != plain[0] and name not in routes.UNSEEN_IN_MEMORY else []
+            )
     stale += [f"{name}, in memory" for name in in_memory]
     probe.report({"routes": len(table), "stale": stale, "no memo": no_memo})
 

@@ -125,7 +125,7 @@ class Strand:
         """Whether a memory hit can see a change in any of its layers."""
         names = {name for name, _ in self.layers}
         is_followed = all(name not in routes.HIDDEN_IMPORTS for name, _ in self.imports)
-        return is_followed and names.isdisjoint(routes.NOT_REBINDING)
+        return is_followed and names.isdisjoint(routes.UNSEEN_IN_MEMORY)
 
 
 class Program:

@@ -385,13 +385,12 @@ HIDDEN = _routes({
         "  return int(f(b'C_~'))"),
 })  # fmt: skip
 
-# A memory hit follows rebinding in the project's modules. These changes are something else.
-NOT_REBINDING = {
-    *OBSERVED, *ASKED, *HIDDEN,
-    "subclass list", "exception", "memo", "bounded memo", "weak reference",
-    "set on a standard module", "flag on sys", "flag on sys, imported late", "dict order",
-    "function name", "class name", "virtual subclass", "event", "text buffer", "dead reference",
-    "builtins", "log level",
+# A memory hit does not follow these: most are changes to a library.
+UNSEEN_IN_MEMORY = {
+    *HIDDEN, "constant of a library's class", "patch that only a library calls",
+    "table of a library", "object of a library", "equal argument of a memo",
+    "set on a standard module", "flag on sys", "flag on sys, imported late", "builtins",
+    "memo", "bounded memo", "weak reference", "function name", "class name",
 }  # fmt: skip
 
 _LOCAL = "def below():\n  {}\n  return {}".format

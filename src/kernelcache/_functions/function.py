@@ -166,11 +166,13 @@ def _follow_edits(kept: Kept, call: Call, *, was_edited: bool) -> Checks | None:
     if not (found.has_project_code or read or of_sources or found.reads_settings()):
         kept.check_for_edits = None
         return None
-    variables = environment.snapshot()
+    variables, process = environment.snapshot(), found.process
+    settings = process.settings()
 
     def make() -> Checks:
         checks = found.check_for_edits(did_run=is_settled, of_sources=of_sources)
         checks = checks.with_inputs(variables, read, did_run=is_settled)
+        checks = checks.with_answer(process.settings, settings) if settings else checks
         kept.check_for_edits = lambda: checks  # which lets the scan go
         return checks
 

@@ -122,7 +122,8 @@ class Call(Compile[Any]):
         try:
             self._key = self._key_with(found.parts())
         except Uncacheable as error:
-            self._key, self._no_key = None, error
+            # Its traceback would keep the caller's frames, and their tensors, in a cycle.
+            self._key, self._no_key = None, error.with_traceback(None)
         return found
 
     def _key_with(self, parts: dict[str, str]) -> Key:

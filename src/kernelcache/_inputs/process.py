@@ -62,12 +62,9 @@ class ProcessInputs:
         if self._variables is None or self._variables[0] is not variables:
             self._variables = (variables, self._read_variables(variables))
         found = dict(self._variables[1])
-        for name in self._modes:
-            found[f"mode {name}"] = _mode(*_MODES[name])
+        found |= self.settings()
         if how := _unusual_floats():
             found["mode of floating point"] = how
-        if self._asks_log_level:
-            found["log levels"] = _log_levels(self._strings)
         if self._queries:
             found["GPU model"] = target.gpu_model(self._queries)
         if self._uses_nvrtc:
@@ -75,6 +72,11 @@ class ProcessInputs:
 
             found["compiler nvrtc"] = executables.nvrtc()
         return found
+
+    def settings(self) -> dict[str, str]:
+        """Those that the code names, and that a program may change while it runs."""
+        found = {f"mode {name}": _mode(*_MODES[name]) for name in self._modes}
+        return found | {"log levels": _log_levels(self._strings)} if self._asks_log_level else found
 
     def _read_variables(self, variables: Mapping[str, str]) -> dict[str, str]:
         found = {name: value for name, value in variables.items() if name in self._strings}

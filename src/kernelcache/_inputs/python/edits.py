@@ -11,7 +11,7 @@ import abc
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -54,8 +54,12 @@ class Checks(NamedTuple):
         others = [one for one in read if one.kind != VARIABLE]
         if others := [one for one in others if not did_run or state_now(one) == one.state]:
             reads.append(asking(Manifest.changes, Manifest(others), None))
-        if not reads:
-            return self
+        return self._with(reads) if reads else self
+
+    def with_answer(self, question: Callable[[], object], answer: object) -> Checks:
+        return self._with([asking(lambda _: question(), None, answer)])
+
+    def _with(self, reads: list[Read]) -> Checks:
         whole, without_code = (check_of([*reads, asking(one, None, True)]) for one in self[:2])
         return Checks(whole, without_code)
 

@@ -341,6 +341,7 @@ def record(module: ModuleType, execute: Callable[[], None]) -> None:
             before
             and not unexpected(scan)
             and (after := _state(values := _by_value(modules, modules)))
+            and not values.is_weak
         ):
             memos = tuple(memo for _, memo in values.memos)
             done = _Import(name, modules, before, after, memos, values)

@@ -9,8 +9,9 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from inspect import CO_OPTIMIZED
 from types import FrameType, ModuleType
 from typing import Any
@@ -88,7 +89,7 @@ class _Judge:
         # A line may run a million times. These are the verdicts that have been noted, and the uses
         # that have been judged, each with the object that it started from.
         self._noted: set[Verdict] = set()
-        self._judged: dict[tuple[int, int], object] = {}
+        self._judged: dict[tuple[int, int], Callable[[], object]] = {}
 
     def choose(self, frame: FrameType) -> set[int]:
         """The lines of the frame's code on which something doubtful may be called."""
@@ -139,11 +140,11 @@ class _Judge:
                 chain[0] in self.reach.variables or is_open(root)
             ):  # what it holds was judged where the code got it
                 self._by_name(chain[1:], use, frame, is_on_any=False)
-            elif (id(use), id(root)) not in self._judged:
+            elif self._judged.get((id(use), id(root)), object)() is not root:
                 natives = self._native_calls
                 self._chain(root, chain[1:], use, frame)
                 if natives == self._native_calls:  # whose arguments may differ next time
-                    self._judged[id(use), id(root)] = root
+                    self._judged[id(use), id(root)] = _reference(root)
         return any(verdict.sort is Sort.UNKNOWN for verdict in self._noted)
 
     def _chain(self, root: Any, chain: bytecode.Chain, use: Use, frame: FrameType) -> None:
@@ -233,6 +234,14 @@ class _Judge:
                     f"it calls {self._unseen[0]}, native code whose arguments cannot be seen (pass "
                     "it plain variables, or name what it reads with kernelcache.depends_on)"
                 )
+
+
+def _reference(thing: object) -> Callable[[], object]:
+    """A weak one if it can be, since the code may count on the object's end."""
+    try:
+        return weakref.ref(thing)
+    except TypeError:
+        return lambda: thing
 
 
 def _absent(value: object, path: str) -> Verdict:
