@@ -21,7 +21,7 @@ def show(_job, what, found, warnings):
 
 
 def main(work, recording=None):
-    job = Job("fla", work, types.SimpleNamespace(add=show))
+    job = Job("fla", work, types.SimpleNamespace(add=show), types.SimpleNamespace(adapters="all"))
     if recording is None:
         recording = job.recording
         job.run("recorded on the GPU", "gpu", "--record", recording)
