@@ -131,6 +131,34 @@ def test_code_that_reads_beside_its_own_path_does_not_move_but_messages_do(proje
     assert "uses __FILE__" in project.reason()
 
 
+def test_a_file_that_assembly_embeds_counts_or_nothing_is_stored(project, tools):
+    def embedding(name):
+        start = r'asm(".section .rodata\n.hidden T\nT: .incbin '
+        rest = r' "\n.text"); extern "C" { extern char T[]; int b() { return T[0] - 48; } }'
+        project.write("b.cc", f'#define NAME "{project.root}/table"\n{start}{name}{rest}')
+        for digit in "23":
+            project.write("table", digit)
+            shutil.rmtree(project.env["TVM_FFI_CACHE_DIR"], ignore_errors=True)
+            yield project.run().result
+
+    project.env["TVM_FFI_CACHE_DIR"] = str(project.base / "built")
+    assert (list(embedding(r'\"" NAME "\""')), project.entries()) == ([1013, 1014], [])
+    assert "a macro names a file for .incbin" in project.reason()
+    # From the folder of the build, where the assembler runs.
+    assert list(embedding(rf'\"../../{project.root.name}/table\""')) == [1013, 1014]
+    assert project.reason().endswith("table changed")
+
+
+def test_a_precompiled_header_that_appears_counts(project, tools):
+    project.write("b.cc", '#include <first.h>\nextern "C" int b() { return FIRST; }')
+    project.write("second/first.h", "#define FIRST 2")
+    assert project.run().result == 1013
+    project.write("old.h", "#define FIRST 3")
+    command = "g++ -std=c++17 -fPIC -O2 -x c++-header old.h -o first/first.h.gch"
+    subprocess.run(command.split(), cwd=project.root, check=True)
+    assert project.run().result == 1014 and "first.h.gch" in project.reason()
+
+
 def test_an_edited_source_compiles_alone_and_a_hit_misleads_no_plain_build(project, tools):
     project.run()
     tools.take()

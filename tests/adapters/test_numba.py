@@ -272,6 +272,50 @@ def test_a_callee_keeps_the_globals_that_it_was_first_compiled_with(program):
     assert job(program, EARLY=1, WARNS=1) == ([1], ["second"])
 
 
+SHARED = """
+from numba.extending import intrinsic, overload_method, register_jitable
+K = 2
+
+@register_jitable
+def helper(x):
+    return x * K
+
+@overload_method(numba.types.UniTuple, "scaled")
+def scaled(pair):
+    return lambda pair: pair[0] * K
+
+@intrinsic
+def constant(context):
+    k = K
+    return numba.types.int64(), lambda target, *_: target.get_constant(numba.types.int64, k)
+
+@register_jitable
+def plain(x):
+    return abs(x) * np.pi
+
+def callers():
+    bodies = (lambda x: helper(x), lambda x: (x, x).scaled(), lambda x: constant())
+    return [njit(body)(1) for body in bodies]
+
+@njit
+def unaffected(x):
+    return plain(x)
+
+unaffected(1)
+first = callers()
+K = 3
+probe.report([first, callers()])
+"""
+
+
+@pytest.mark.slow
+def test_a_shared_helper_keeps_the_globals_that_it_was_first_compiled_with(program):
+    cold, (warm, compiled) = job(program, SHARED, WARNS=1)[0], job(program, WARNS=1)
+    assert cold == warm == uncached(program) == [[[2, 2, 2], [2, 2, 2]]]
+    assert "unaffected" not in compiled
+    assert any("its helper helper reads main.K" in one["reason"] for one in program.events())
+
+
 INHERITED = """
 import os
 

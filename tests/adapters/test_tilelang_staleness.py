@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import subprocess
 
 import pytest
 import tilelang_harness
@@ -415,3 +416,113 @@ def test_a_monkeypatch_of_the_code_generator_counts(project):
     project.edit("main.py", "5.0f", "7.0f")
     assert [run("python"), run()] == [(1, 7), (0, 2)]
     assert run("registry") == (1, 2)
+
+
+REGISTRIES = """
+    import sys, tvm_ffi
+    from tilelang import tvm
+
+    @T.prim_func
+    def main(A: T.Tensor((8,), "float32"), B: T.Tensor((8,), "float32")):
+        with T.Kernel(1):
+            B[0] = T.sqrt(A[0] * 4)
+
+    def lower_sqrt():
+        tvm.ir.register_intrin_lowering("tirx.sqrt", "c", f=lambda call: call.args[0] * 5, level=99)
+
+    def swap_rule():
+        rule = tvm.ir.Op.get("tirx.log").get_attr("default.FLowerIntrinsic")
+        tvm.ir.Op.get("tirx.sqrt").set_attr("default.FLowerIntrinsic", rule, 100)
+
+    def set_flag():
+        tvm.ir.Op.get("tirx.sqrt").reset_attr("TVectorizable")
+
+    def replace_pass():
+        usual = tvm_ffi.get_global_func("tl.transform.Simplify")
+        tvm_ffi.register_global_func("tl.transform.Simplify", lambda *a: usual(*a), override=True)
+
+    def replace_tile_rule():
+        tvm_ffi.register_global_func("tl.gemm.lower", lambda *args: None, override=True)
+
+    def validate():
+        name = "tilelang_callback_cuda_validate"
+        tvm_ffi.register_global_func(name, lambda *args: None, override=True)
+
+    def set_host_flags():
+        sys.modules["tilelang.jit.adapter.tvm_ffi"].COMPILE_ARGS["options"] = ["-O0"]
+
+    def add_tool():
+        from tilelang.instrumentation import session
+
+        session.register_pass_instrumentation_tool("mine", session.PassInstrumentationTool)
+
+    def why():
+        clear_memory()
+        try:
+            with kernelcache.no_compile():
+                return on_cpu(main)
+        except kernelcache.CompileForbidden as error:
+            return error.reason
+"""
+
+
+def test_a_change_to_tvms_registries_counts(project):
+    program(
+        project,
+        REGISTRIES
+        + """
+    on_cpu(main)
+    for change in sys.argv[1:]:
+        probe.report(globals()[change]() or why())
+    if "lower_sqrt" in sys.argv:
+        probe.report(on_cpu(main))
+    """,
+    )
+    hit, flag, rule, result = project.forked("main.py", "why", "set_flag", "lower_sqrt").results
+    assert (hit, flag, result) == (2, "attributes of TVM's operators changed", 20)
+    assert "has registered c.FLowerIntrinsic of tirx.sqrt" in rule
+    reasons = {
+        "swap_rule": "attributes of TVM's operators",
+        "validate": "tilelang_callback_cuda_validate",
+        "set_host_flags": "COMPILE_ARGS",
+    }
+    if os.path.isdir(f"{installed()}/instrumentation"):
+        reasons["add_tool"] = "instrumentation tool"
+    for change, reason in reasons.items():
+        assert reason in project.forked("main.py", change).result
+
+
+@pytest.mark.slow
+def test_a_change_to_tvms_registries_counts_before_enable_too(project):
+    program(
+        project,
+        REGISTRIES
+        + """
+    for change in sys.argv[1:]:
+        globals()[change]()
+    kernelcache.enable()
+    probe.report(why())
+    """,
+    )
+    program(project, REGISTRIES + "    on_cpu(main)", "fill.py")
+    project.forked("fill.py")
+    assert project.run().result == 2
+    assert "c.FLowerIntrinsic" in project.run("main.py", "lower_sqrt").result
+    assert "tl.transform.Simplify" in project.run("main.py", "replace_pass").result
+    assert "tl.gemm.lower" in project.run("main.py", "replace_tile_rule").result
+
+
+def test_every_attribute_that_the_compiler_asks_an_operator_for_is_an_input(project):
+    program(
+        project,
+        """
+    from kernelcache._adapters.tilelang.operators import ATTRIBUTES
+
+    probe.report(ATTRIBUTES)
+    """,
+    )
+    folders = [f"{installed()}/src", f"{installed()}/3rdparty/tvm/src"]
+    search = ["grep", "-rhoP", "--exclude-dir=relax", r'Op::GetAttrMap<[\w:]+>\("\K[^"]+']
+    asked = set(subprocess.run([*search, *folders], capture_output=True, text=True).stdout.split())
+    only_printed = {"TScriptPrinterName", "TScriptDtypePrintLocation"}
+    assert asked and asked - only_printed <= set(project.forked().result)

@@ -48,6 +48,18 @@ CFG = """
     choices.chosen = helper
 
     @triton.jit
+    def marked():
+        return 0
+
+    @triton.constexpr_function
+    def n_of(function):
+        return function.plain
+
+    marked.n, marked.plain, marked.fn.n, n_of.n = tl.constexpr(111), 111, 111, 111
+    marked.next, inside = marked, Plain(marked)
+    tl.exp.n, tl.int32.limit, tl.tensor.LIMIT = tl.constexpr(111), 111, 111
+
+    @triton.jit
     def with_default(n: tl.constexpr = N):
         return n
 
@@ -106,6 +118,15 @@ WAYS = {
     "class_argument": ("ARG.N", "cfg.Sizes"),
     "dataclass_argument": ("ARG.n", "cfg.tile"),
     "tuple_argument": ("ARG.n", "cfg.pair"),
+    "helpers_attribute": ("cfg.marked.n", "0"),
+    "arguments_attribute": ("ARG.next.n", "cfg.marked"),
+    "inner_functions_attribute": ("ARG.fn.n", "cfg.marked"),
+    "attribute_in_python": ("cfg.n_of(ARG)", "cfg.marked"),
+    "attribute_in_an_object": ("ARG.n.plain", "cfg.inside"),
+    "python_helpers_attribute": ("ARG.n", "cfg.n_of"),
+    "attribute_of_tritons_function": ("tl.exp.n", "0"),
+    "attribute_of_a_dtype": ("out.dtype.element_ty.limit", "0"),
+    "attribute_of_tensors": ("out.LIMIT", "0"),
 }
 KERNEL = """
     def make(captured):

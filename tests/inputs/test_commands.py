@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from kernelcache._inputs.programs import known_flags, scripts
+from kernelcache._inputs.programs import assembly, headers, known_flags, scripts
 
 # As libraries pass them.
 KNOWN = {
@@ -61,3 +61,22 @@ def test_words_are_split_as_the_shell_splits_them(words):
 def test_anything_more_is_refused(text):
     with pytest.raises(ValueError):
         list(scripts.commands_in(text, ["sh"], lambda _: ""))
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        (r'asm("T: .incbin \"a.bin\"\n.include \"b.s\"");', ["a.bin", "b.s"]),
+        ('T: .INCBIN "a.bin", 4', ["a.bin"]),
+        ('asm(R"(.incbin "a.bin")");', ["a.bin"]),
+        ("options.include (a); b = {.include = 1}; c.included", []),
+        (r'asm(".incbin \"folder/" NAME "\"");', [""]),
+        (r'asm(".incbin "NAME"\n");', [""]),
+        (r'asm(".incbin \"%c0\"" :: "i"(1));', [""]),
+        ('#define DIRECTIVE ".incbin"', [""]),
+        (".include NAME", [""]),
+        (r'.incbin "\parameter"', [""]),
+    ],
+)
+def test_a_file_that_assembly_reads_is_known_only_if_it_is_spelled_out(text, names):
+    assert assembly.files_in(text) == assembly.files_in(headers.outline(text)) == names

@@ -43,6 +43,8 @@ _NOT_INPUTS = (
 )
 # The states of the extensions when numba could first have compiled them.
 _frozen_extensions: dict[int, Source] = {}
+# The code of the overloads that numba has compiled for their callers.
+_compiled_inside: set[Any] = set()
 
 
 class Compiled(NamedTuple):
@@ -149,6 +151,11 @@ class Overload(Compile[Any]):
 
     def _find_reach(self, known: dict[int, Source]) -> Sources:
         reach = Sources([self.owner, (self.signature, self.options())], known)
+        helpers = [one for one in reach.sources if one.runs and not is_dispatcher(one.node)]
+        for source in helpers:
+            _frozen_extensions.setdefault(id(source.node), source)
+        for source in helpers:
+            _require_no_values(source, is_called=id(source.node) in reach.named)
         for source in reach.called():
             history = history_of(source.node)
             for result in source.node.overloads.values():
@@ -203,9 +210,6 @@ class Overload(Compile[Any]):
     def build(self, out: Output, inputs: Inputs) -> Any:
         assert self.reach is not None
         sources, handover = self.reach.sources, Handover()
-        for source in sources:
-            if source.runs and not is_dispatcher(source.node):
-                _frozen_extensions.setdefault(id(source.node), source)
         runs = [code for source in sources for code in source.runs]
         observing = inputs.observe(runs, memo="numba") if runs else contextlib.nullcontext()
         with self.compiling(), extensions.patches.running(inputs), observing:
@@ -254,6 +258,7 @@ class Overload(Compile[Any]):
         """What the hooked method returns."""
         with global_compiler_lock:
             if self.is_part_of_caller():
+                _compiled_inside.add(getattr(self.function, "__code__", None))
                 return self.run()
             try:
                 self._make_key()
@@ -309,6 +314,16 @@ class Overload(Compile[Any]):
                 source = self._known.get(id(self.owner)) or Source(self.owner)
                 compiled = Compiled(source, str(self.return_type or ""), self.inherited())
                 history_of(self.owner)[tuple(self.args)] = compiled
+
+
+def _require_no_values(helper: Source, *, is_called: bool) -> None:
+    """numba compiles a helper once for all its callers, with the values that it reads then.
+
+    A hit would leave it uncompiled, and the next caller would get the values of a later time.
+    """
+    if helper.values and (is_called or not helper.codes.isdisjoint(_compiled_inside)):
+        why = f"its helper {helper.name} reads {helper.values[0]}, which a hit would not freeze"
+        raise Uncacheable(why, quiet=True)
 
 
 def _require_unchanged(now: Source, then: Source) -> None:

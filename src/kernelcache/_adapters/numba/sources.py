@@ -12,13 +12,14 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from kernelcache._adapters.numba import extensions
-from kernelcache.adapter import Inputs, PythonInputs, Uncacheable, digest
+from kernelcache.adapter import Inputs, PythonInputs, Uncacheable, digest, is_library
 
 # By the names of their classes, since numba-cuda has copies of some.
 _DISPATCHERS = ("CPUDispatcher", "UFuncDispatcher", "CUDADispatcher")
 _OPTIONS = ("FastMathOptions", "ParallelOptions", "InlineOptions")
 # numba copies smaller arrays into the code, and refers to larger ones by their address.
 _MAX_ARRAY_BYTES = 10**6
+_CODE = re.compile(r"'callee \d+'|[A-Za-z_]\w*(?:\.[\w<>]+)+")
 _ADDRESS = r"0x[0-9a-f]{6}|#[0-9a-f]{6}"
 
 
@@ -51,6 +52,8 @@ class Source:
     def __init__(self, node: Any) -> None:
         self.node, self.refusal = node, ""
         self.function = node.py_func if is_dispatcher(node) else node
+        if kind_of(node) == "_Intrinsic":
+            self.function = node._defn
         self.callees: list[Any] = []
         # The classes and ufuncs that it names.
         self.objects: list[Any] = []
@@ -65,6 +68,14 @@ class Source:
             for name, text in found.inputs.items()
             if name.startswith("constant ") and "'" not in text and '"' not in text
         }
+        # The names of the program's own values that it reads, as opposed to functions and classes.
+        self.values = [
+            name
+            for label, text in found.inputs.items()
+            if (name := label.removeprefix("constant ")) != label
+            and not (_CODE.fullmatch(text) or is_library(name))
+        ]
+        self.codes = {inner for one in found.scan.codes if self.runs for inner in _codes(one)}
         code = getattr(self.function, "__code__", None)
         if code is not None and any("objmode" in one.co_names for one in _codes(code)):
             self._refuse("it has a block in object mode")
@@ -86,6 +97,9 @@ class Source:
             definition = definition_of(node)
             self.runs += extensions.outside_code(definition[3])
             return definition
+        if kind_of(node) == "_Intrinsic":
+            self.runs += extensions.outside_code(node._defn)
+            return node._defn, node._prefer_literal, node._ctor_kwargs
         entries = extensions.for_function.get(id(node), [])
         is_extension = any(node is one for one in extensions.for_all)
         self.runs += extensions.outside_code((*entries, node if is_extension else None))
@@ -99,7 +113,8 @@ class Source:
         """What the scan is to describe in place of `value`."""
         if value is self.function:
             return value
-        if is_dispatcher(value) or id(value) in extensions.for_function:
+        is_helper = id(value) in extensions.for_function or kind_of(value) == "_Intrinsic"
+        if is_helper or is_dispatcher(value):
             self.callees.append(value)
             return f"callee {len(self.callees)}"
         if isinstance(value, type):
@@ -127,9 +142,6 @@ class Source:
         return value.key
 
     def _numbas_object(self, value: Any, kind: str) -> Any:
-        if kind == "_Intrinsic":
-            self.runs += extensions.outside_code(value._defn)
-            return value._defn, value._prefer_literal, value._ctor_kwargs
         if kind == "DUFunc" or (kind == "GUFunc" and value._frozen):
             self.callees.append(value._dispatcher)
             self.objects.append(value)
@@ -158,6 +170,11 @@ class Sources:
             for callee in source.callees:
                 if self._places.setdefault(id(callee), len(nodes)) == len(nodes):
                     nodes.append(callee)
+        # The ids of those that the roots lead to, and not only an extension that is always there.
+        self.named = set(map(id, roots))
+        for node in (pending := [*roots]):  # grows on the way
+            pending += [one for one in known[id(node)].callees if id(one) not in self.named]
+            self.named.update(map(id, known[id(node)].callees))
         # What a pickle may refer to by its place.
         self.objects = [*nodes, *(one for source in self.sources for one in source.objects)]
 

@@ -45,7 +45,8 @@ _NEEDED: dict[str, dict[str, tuple[str, ...]]] = {
         "AutoTuneImpl": (),
         "concurrent.futures": (),
     },
-    "tvm_ffi": {"core._register_global_func": (), "get_global_func_metadata": ()},
+    "tvm.target.intrin": {"_rule_float_suffix": ()},
+    "tvm_ffi": {"core._register_global_func": ()},
 }
 
 
@@ -68,11 +69,15 @@ def check(tilelang: ModuleType) -> None:
 def install(tilelang: ModuleType) -> None:
     if tilelang.env.is_light_import():  # a tool of TileLang's that loads no compiler
         return
-    from kernelcache._adapters.tilelang import callbacks, cubins, kernels, modes, parallel, tuning
+    from kernelcache._adapters.tilelang import (
+        callbacks,
+        cubins,
+        kernels,
+        modes,
+        operators,
+        parallel,
+        tuning,
+    )
 
-    callbacks.install()
-    cubins.install()
-    kernels.install()
-    parallel.install()
-    tuning.install()
-    modes.install()
+    for part in (callbacks, operators, cubins, kernels, parallel, tuning, modes):
+        part.install()

@@ -7,7 +7,9 @@ Python function is behind a name, so one that is older than our hook cannot be c
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -17,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import tvm_ffi
 
 from kernelcache._adapters.patches import UsersCode
-from kernelcache.adapter import Inputs, Uncacheable, is_on, reference, resolve, wrap
+from kernelcache.adapter import Inputs, Uncacheable, is_on, namespaces, reference, resolve, wrap
 
 if TYPE_CHECKING:
     from kernelcache._adapters.tilelang.request import Request
@@ -25,14 +27,26 @@ if TYPE_CHECKING:
 _PREFIX = "tilelang_callback_"
 _COMPILE = "cuda_compile"
 _NAMES = ("cuda_postproc", "cutedsl_postproc", "c_host_postproc", _COMPILE)
-# Code generators and the rules that lower a tile operation. They count for every kernel.
-_GENERATORS, _RULES = "target.build.tilelang", ("tl.", "tvm.contrib.nvcc.")
+# Any other name in the compiler's namespaces counts for every kernel: a code generator, a pass, or
+# the rule that lowers a tile operation. Left out are the runtime, tuners and other vendors.
+_OF_COMPILER = re.compile(
+    r"(?!tilelang_callback_(?:hip|metal|ascend|pto)|.*meta_schedule|tvm_callback_(?!cuda_postproc))"
+    r"(?:tilelang_callback_|tvm_callback_|ffi\.Module\.create\.|tvm\.(?:contrib\.nvcc|datatype)\."
+    r"|(?:tl|tirx?|s_tir|ir|arith|target|transform|node|script)\.)"
+)
+# Those of them that TileLang and TVM write in Python.
+_IN_PYTHON = re.compile(
+    r"tilelang_callback_|tvm\.contrib\.|tirx\.build$|tirx?\.index_map"
+    r"|tl\.(?:gemm\w*\.|tvm_ffi\.|transform\.z3_)"
+)
+# In tvm-ffi's stable ABI, a function has a header, an entry for C, and one for C++ or else null.
+_CPP_ENTRY = 32
 
 _lock = threading.RLock()
 # TVM's handle for a function -> that function, kept so that the handle stays its own, and ours.
 # TileLang's own functions have None for ours.
 _known: dict[int, tuple[Any, _Callback | None]] = {}
-# The generators and rules that the user has replaced.
+# The names in the compiler's namespaces under which the user has registered something.
 _replaced: set[str] = set()
 
 
@@ -58,13 +72,12 @@ class _Callback:
 
 def _register(original: Any, name: str, function: Any, override: bool) -> Any:
     short = name.removeprefix(_PREFIX)
-    if not (name.startswith((_GENERATORS, *_RULES)) or (short != name and short in _NAMES)):
+    if not _OF_COMPILER.match(name):
         return original(name, function, override)
-    is_users = not _is_own(function)
+    short, is_users = short if short in _NAMES else name, not _is_own(function)
     with _lock:
-        # TileLang calls no rule that it did not have.
-        if is_users and short == name and (earlier := _handle(name)) is not None:
-            if name not in _replaced:
+        if is_users and short == name:
+            if name not in _replaced and (earlier := _handle(name)) is not None:
                 _known[earlier.__chandle__()] = earlier, None
             _replaced.add(name)
         if isinstance(function, tvm_ffi.Function) or (is_users and not is_on("tilelang")):
@@ -79,7 +92,13 @@ def _is_own(function: Any) -> bool:
     """Whether it is a function of TileLang's compiler, which counts with its files."""
     home = str(getattr(function, "__globals__", {}).get("__name__"))
     is_plain = type(function) is FunctionType and not function.__closure__
-    return is_plain and home.startswith("tilelang.") and not home.startswith("tilelang.tools")
+    is_shipped = home.startswith(("tilelang.", "tvm.")) and not home.startswith("tilelang.tools")
+    return is_plain and is_shipped
+
+
+def is_native(handle: Any) -> bool:
+    """Whether it was written in C++, as opposed to Python."""
+    return bool(ctypes.c_void_p.from_address(handle.__chandle__() + _CPP_ENTRY).value)
 
 
 def _handle(name: str) -> Any:
@@ -153,7 +172,7 @@ def registered(name: str, place: str | None) -> Iterator[None]:
         put(earlier)
 
 
-def _leads_to(handle: Any, own: Any) -> bool:
+def leads_to(handle: Any, own: Any) -> bool:
     """Whether TVM's handle is that of TileLang's own function.
 
     We call it with no arguments while that function has other code, which tells who called it.
@@ -164,11 +183,27 @@ def _leads_to(handle: Any, own: Any) -> bool:
     stand_in = lambda: __import__("sys")._getframe(1).f_code.co_name  # noqa: E731
     code, own.__code__ = own.__code__, stand_in.__code__
     try:
-        return bool(handle() == _leads_to.__name__)
+        return bool(handle() == leads_to.__name__)
     except Exception:  # from the user's callback
         return False
     finally:
         own.__code__ = code
+
+
+def _replaced_earlier() -> Iterator[str]:
+    for name in filter(_OF_COMPILER.match, tvm_ffi.registry.list_global_func_names()):
+        if name.startswith("tl.gemm"):
+            if not _is_kept_by_tilelang(_handle(name)):
+                yield name
+        elif not _IN_PYTHON.match(name) and not is_native(_handle(name)):
+            yield name
+
+
+def _is_kept_by_tilelang(handle: Any) -> bool:
+    """Its decorator leaves the handle of a tile operation's rule in the module or the class."""
+    spaces = namespaces("tilelang.tileop", bool).values()
+    held = (getattr(one, "__func__", one) for owner, _ in spaces for one in vars(owner).values())
+    return any(isinstance(one, tvm_ffi.Function) and handle.same_as(one) for one in held)
 
 
 def _new_lock() -> None:
@@ -178,11 +213,10 @@ def _new_lock() -> None:
 
 def install() -> None:
     handle = _handle(_PREFIX + _COMPILE)
-    if handle is not None and _leads_to(handle, _default(_COMPILE)):
+    if handle is not None and leads_to(handle, _default(_COMPILE)):
         _known[handle.__chandle__()] = handle, None
-    # A native function has a type schema, and a Python function in its place has none.
-    for name in ("cuda", "cuda_without_compile", "cutedsl_without_compile", "c", "c_host"):
-        if _handle(name := f"{_GENERATORS}_{name}") and not tvm_ffi.get_global_func_metadata(name):
-            _replaced.add(name)
+    # If we saw TileLang's import, the first registration after it has led here.
+    if namespaces("tilelang", "tilelang".__eq__)["tilelang"][1] is None:
+        _replaced.update(_replaced_earlier())
     wrap(tvm_ffi.core, "_register_global_func", _register)
     os.register_at_fork(after_in_child=_new_lock)

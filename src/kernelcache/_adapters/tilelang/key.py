@@ -11,7 +11,7 @@ from typing import Any
 from tilelang import tvm
 from tilelang.contrib import nvcc
 
-from kernelcache._adapters.tilelang import callbacks, toolchain
+from kernelcache._adapters.tilelang import callbacks, operators, toolchain
 from kernelcache._adapters.tilelang.request import DEVICE_FLAGS, Request, listed, plain
 from kernelcache.adapter import Inputs, digest
 
@@ -49,6 +49,8 @@ def add(inputs: Inputs, request: Request) -> None:
     for name, shown in request.arguments.items():
         inputs.argument(name, shown)
     callbacks.add(inputs, request)
+    operators.add(inputs)
+    toolchain.refuse_plugins()
     inputs.value("traced code", traced(request.func))
     inputs.value("outputs", [out_idx] if isinstance(out_idx, int) else out_idx or [])
     inputs.value("back end", request.back_end.name)

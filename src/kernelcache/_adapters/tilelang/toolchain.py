@@ -13,7 +13,7 @@ from tilelang import tvm
 from tilelang.contrib import cc
 
 from kernelcache._adapters.patches import Patches
-from kernelcache.adapter import Inputs, digest, snapshot
+from kernelcache.adapter import Inputs, Uncacheable, digest, snapshot
 
 NAME = "tilelang"
 # The module, which the package hides behind an object of the same name.
@@ -94,6 +94,16 @@ def add(inputs: Inputs, compilers: Collection[str], given: Iterable[str]) -> Non
         names = [cc.get_cplus_compiler() or "g++", now.get("CXX") or now.get("CC") or "g++"]
         inputs.program(*names, name="for C++")
         inputs.value("host", os.uname().machine)
+
+
+def refuse_plugins() -> None:
+    """These tables start empty, so the search for monkeypatches takes them for caches."""
+    if tools := sys.modules.get("tilelang.instrumentation.session"):
+        session = tools.current_compile_pass_instrumentation()
+        if tools._tool_factories or (session and session.tools):
+            raise Uncacheable("a pass instrumentation tool takes part in the compile", quiet=True)
+    if getattr(sys.modules.get("tilelang.jit.adapter.tvm_ffi"), "COMPILE_ARGS", None):
+        raise Uncacheable("the program has filled TileLang's COMPILE_ARGS")
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from triton.runtime import _async_compile, autotuner, jit
 from kernelcache._adapters.autotuner import Timings
 from kernelcache._adapters.triton import errors, launchers, toolchain
 from kernelcache._adapters.triton.key import add_reached
-from kernelcache._adapters.triton.scan import LINE, KernelScan, name_of
+from kernelcache._adapters.triton.scan import KERNEL, LINE, KernelScan, name_of
 from kernelcache.adapter import (
     FULL,
     NOT_KNOWN,
@@ -94,7 +94,7 @@ class TritonTimings(Timings):
         return [(identity(config), str(config)) for config in self.configs]
 
     def _add_call(self, inputs: Inputs, scan: KernelScan, *, is_loose: bool) -> None:
-        scan.describe("the kernel", self.function)
+        scan.describe(KERNEL, self.function)
         for parameter in self.function.params:
             name, value = parameter.name, self.named.get(parameter.name)
             is_constant = not is_loose and (parameter.is_constexpr or value is None)

@@ -20,7 +20,7 @@ from triton.compiler import compiler
 from kernelcache._adapters.patches import UsersCode
 from kernelcache._adapters.triton import errors, key, launchers, toolchain
 from kernelcache._adapters.triton.files import LAUNCHED, Files, Group, HeldPath
-from kernelcache._adapters.triton.scan import KernelScan, is_generated, name_of
+from kernelcache._adapters.triton.scan import KERNEL, KernelScan, is_generated, name_of
 from kernelcache._adapters.triton.specialisation import Specialisation
 from kernelcache.adapter import (
     Artifact,
@@ -165,7 +165,7 @@ def _why_left_to_triton(frame: Frame, src: Any, target: Any) -> str:
 
 def _names_values(function: Any, scan: KernelScan) -> bool:
     try:
-        scan.describe("the kernel", function)
+        scan.describe(KERNEL, function)
         scan.settle()
     except Exception:  # `key` will meet the same error, and warn
         return True

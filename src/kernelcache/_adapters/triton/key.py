@@ -10,7 +10,7 @@ from typing import Any
 from triton import knobs
 from triton.compiler import make_backend
 
-from kernelcache._adapters.triton.scan import LINE, KernelScan
+from kernelcache._adapters.triton.scan import KERNEL, LINE, KernelScan
 from kernelcache._adapters.triton.specialisation import Specialisation
 from kernelcache.adapter import ARGUMENT, Inputs, digest, redacted
 
@@ -63,7 +63,7 @@ def describe_arguments(
     given: Specialisation, scan: KernelScan
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The parts, and how to show those that are objects."""
-    scan.describe("the kernel", given.function)
+    scan.describe(KERNEL, given.function)
     scan.settle()
     parts, shown, seen = {}, {}, set()
     for name, path, kind in given.parameters():

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import functools
+import re
 from typing import Any, NamedTuple
 
 from kernelcache.adapter import code_digest
 
 # A name, and the attributes read from it.
 Chain = tuple[str, ...]
+_ATTRIBUTE = re.compile(r"""[."']\s*(\w+)""")
 
 
 class Names(NamedTuple):
@@ -17,6 +19,7 @@ class Names(NamedTuple):
     digest_with_lines: str
     in_body: tuple[Chain, ...]
     in_defaults: tuple[Chain, ...]
+    words: frozenset[str]  # every name that it may read as an attribute
 
 
 @functools.lru_cache(maxsize=1024)
@@ -32,6 +35,7 @@ def read(source: str) -> Names:
         code_digest(source, with_lines=True),
         tuple(sorted(body | annotations)),
         tuple(sorted(_chains([*given.defaults, *given.kw_defaults]))),
+        frozenset(_ATTRIBUTE.findall(source)),
     )
 
 

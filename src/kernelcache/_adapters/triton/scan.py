@@ -9,13 +9,13 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from triton import knobs, language
 from triton.runtime import jit
 
-from kernelcache._adapters.triton import names
+from kernelcache._adapters.triton import attributes, names
 from kernelcache.adapter import Inputs, digest, reference
 
 if TYPE_CHECKING:
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 # The inputs that only line numbers depend on start so.
 LINE = ("line of ", "code lines of ")
+
+# The name under which the kernel itself is described.
+KERNEL = "the kernel"
 
 # Inductor and Helion load generated code under this name, followed by a hash.
 _GENERATED = "torch._inductor.runtime.compile_tasks."
@@ -56,6 +59,8 @@ class KernelScan:
         self.inputs: dict[str, str] = {}
         self._labels: dict[int, str] = {}
         self._pending: list[tuple[str, Any]] = []
+        # By id: the functions that a kernel holds as values, so that it can read their attributes.
+        self._held: dict[int, Any] = {}
         self._others: dict[str, Any] = {}
         self._bindings: list[str] = []
         self._python: PythonInputs | None = None
@@ -79,7 +84,10 @@ class KernelScan:
         if value is _MISSING:
             return "undefined"
         if isinstance(value, jit.JITFunction):
-            return self._label(value)
+            label = self._label(value)
+            if name != KERNEL:  # programs keep counters and the like on what they launch
+                self._attributes(label, value)
+            return label
         while self._others.setdefault(name, value) is not value:
             name += "'"
         self.names_values = True
@@ -120,6 +128,15 @@ class KernelScan:
             self._pending.append((label, function))
         return self._labels[id(function)]
 
+    def _attributes(self, label: str, function: Any) -> None:
+        if id(function) not in self._held:
+            self._held[id(function)] = function
+            found = attributes.of_function(function)
+            if not _is_tritons(type(function)):
+                found["__class__"] = type(function)
+            for name, value in found.items():
+                self._add(f"{label}.{name}", self.describe(f"{label}.{name}", value))
+
     def _function(self, label: str, function: Any) -> None:
         read, self._bindings = names.read(function.src), []
         self.inputs[f"source of {label}"] = digest(f"{read.digest} {function.noinline}")[:32]
@@ -143,6 +160,8 @@ class KernelScan:
         for parameter in function.params:  # a helper's defaults are those of its definition
             if parameter.has_default:
                 self._constant(f"{label}({parameter.name})", parameter.default)
+        for name, value in attributes.of_types(read.words).items():
+            self._constant(name, value)
         # The other inputs are for people. This one says what each of its names is bound to.
         self.inputs[f"code of {label}"] = digest("\0".join(self._bindings))[:32]
 
@@ -156,8 +175,11 @@ class KernelScan:
                 found = getattr(owner, attribute, _MISSING)
             except Exception:  # in a branch that is not compiled, perhaps
                 break
-            if callable(found) and not isinstance(owner, ModuleType):
-                if isinstance(found, jit.JITFunction):
+            is_code = callable(found) and type(found) is not language.constexpr
+            if is_code and not isinstance(owner, ModuleType):
+                # Triton's own functions count by name, which leaves out what was set on them.
+                is_added = isinstance(owner, FunctionType) and attribute in vars(owner)
+                if is_added or isinstance(found, jit.JITFunction):
                     self._constant(f"{name}.{attribute}", found)
                 break  # a method can read all of its object
             name, value = f"{name}.{attribute}", found
@@ -186,12 +208,13 @@ class KernelScan:
     def _scanned(self) -> dict[str, str]:
         from kernelcache.adapter import PythonInputs
 
-        self._python = found = PythonInputs(self._others, by_file=False)
+        self._python = found = PythonInputs(dict(self._others), by_file=False)
         parts = found.parts(of_host=False)
         # The scan goes by bytecode, which lacks annotations. Triton goes by source.
         for value in found.scan.objects():
-            if isinstance(value, jit.JITFunction) and not _is_tritons(value):
-                self._label(value)
+            if isinstance(value, jit.JITCallable) and not _is_tritons(value):
+                is_compiled = isinstance(value, jit.JITFunction)
+                self._attributes(self._label(value) if is_compiled else name_of(value), value)
         roots = {f"code {name}": f"value of {name}" for name in self._others}
         return {roots.get(name, name): value for name, value in found.inputs.items()} | parts
 

@@ -89,7 +89,7 @@ def add_run(
     homes += ["/usr"] if compilers else []
     _add_libraries(manifest, named, listed("LIBRARY_PATH"), homes)
     folders = named.folders + listed(*_HEADER_FOLDERS)
-    search = headers.HeaderSearch(manifest, folders, headers.system_folders(homes))
+    search = headers.HeaderSearch(manifest, folders, headers.system_folders(homes), cwd)
     search.add_text(headers.as_source(named.headers, words), cwd)
     given = [os.path.join(cwd, word) for word in words if not word.startswith("-")]
     for path in dict.fromkeys([*named.files, *filter(os.path.isfile, given)]):

@@ -29,7 +29,7 @@ from kernelcache._inputs.kinds import (
     Origin,
 )
 from kernelcache._inputs.manifest import Manifest, in_one_look
-from kernelcache._inputs.programs import macros
+from kernelcache._inputs.programs import assembly, macros
 from kernelcache._model import pattern
 
 # A pattern that starts with fixed text is ten times as fast, so each start has its own.
@@ -39,10 +39,12 @@ _INCLUDES = [
         r"#\s*(?:include(?:_next)?|import|embed)",
         r"__has_(?:include(?:_next)?|embed)\s*\(",
         r"#[ \t]*(?:el)?if\b[^\n\"<]*\w\(",  # a macro of any name may wrap that test
-        r"\.inc(?:bin|lude)",
     )
 ]
-_BY_MACRO = pattern(r"#[ \t]*include[ \t]+([A-Za-z_].*?)[ \t]*(?:[ \t]/[/*].*)?\r?$", re.MULTILINE)
+_BY_MACRO = pattern(
+    r"#[ \t]*(?:include(?:_next)?|embed)[ \t]+([A-Za-z_].*?)[ \t]*(?:[ \t]/[/*].*)?\r?$",
+    re.MULTILINE,
+)
 # A test for a header that a macro names, also through a wrapper such as `_CCCL_HAS_INCLUDE`.
 _TESTED = [
     pattern(start + r"\s*\(\s*([A-Za-z_]\w*(?:\((?:[^()\n]|\([^()\n]*\))*\))?)\s*\)")
@@ -75,6 +77,7 @@ class Directives(NamedTuple):
     definitions: Sequence[macros.Macro] = ()
     uses_own_path: bool = False
     is_read_once: bool = False
+    assembled: Sequence[str] = ()  # the files that its assembly reads: see `assembly.files_in`
 
 
 def _parsed(text: str) -> Directives:
@@ -93,7 +96,9 @@ def _parsed(text: str) -> Directives:
         if not _WRAPPER.match(text[text.rfind("\n", 0, found.start()) + 1 : found.start()])
     ]
     marks = bool(_OWN_PATH.search(text)), bool(_ONCE.search(text))
-    return Directives([*dict.fromkeys(names)], by_macro, macros.defined_in(text), *marks)
+    assembled = assembly.files_in(text)
+    names += [(True, name) for name in assembled if name]
+    return Directives([*dict.fromkeys(names)], by_macro, macros.defined_in(text), *marks, assembled)
 
 
 def _read(path: str) -> Directives:
@@ -106,6 +111,7 @@ def outline(text: str) -> str:
     found = _parsed(text)
     lines = [f'#include "{n}"' if is_quoted else f"#include <{n}>" for is_quoted, n in found.names]
     lines += [f"#include {use}" for use in found.by_macro]
+    lines += [f'.incbin "{name}"' for name in found.assembled]
     # Kernels often differ only in their numbers, and should share one search.
     defined = (one for one in found.definitions if found.by_macro or not one.body[0].isdigit())
     return "\n".join(
@@ -145,7 +151,10 @@ _site_of = functools.lru_cache(256)(digests.site_of)
 class HeaderSearch:
     """Adds headers to a manifest. `folders` are those that flags and variables name."""
 
-    def __init__(self, manifest: Manifest, folders: Sequence[str], system: Sequence[str]) -> None:
+    def __init__(
+        self, manifest: Manifest, folders: Sequence[str], system: Sequence[str], cwd: str
+    ) -> None:
+        self._cwd = cwd
         by_real_path = {os.path.realpath(f): f for f in reversed((*folders, *system))}
         self._manifest, self._folders = manifest, list(by_real_path.values())[::-1]
         real_system = set(map(os.path.realpath, system))
@@ -180,11 +189,16 @@ class HeaderSearch:
 
     def _follow(self, first: Directives, start: str) -> None:
         pending = [(first, start, True)]
+        self._add_precompiled(first.names, start)
         while pending:
             found, beside, is_own = pending.pop()
             for definition in found.definitions:
                 self._definitions.setdefault(definition.name, set()).add(definition)
             self._by_macro |= dict.fromkeys((use, beside, is_own) for use in found.by_macro)
+            if "" in found.assembled:
+                self._manifest.untracked.append("a macro names a file for .incbin or .include")
+            elif found.assembled:  # the assembler looks in the working folder first
+                pending.append((Directives([(True, n) for n in found.assembled]), self._cwd, True))
             # A project's macro may be defined in ways that we do not follow.
             others = self._all_headers(beside) if found.by_macro and is_own else []
             for is_quoted, name in (*found.names, *others):
@@ -220,9 +234,18 @@ class HeaderSearch:
             return None
         if is_users and not _is_installed(path):
             self._add_own_path(path, found)
-            if os.path.exists(f"{path}.gch"):  # gcc reads this in the header's place
-                self._manifest.add(TREE if os.path.isdir(f"{path}.gch") else FILE, f"{path}.gch")
         return found
+
+    def _add_precompiled(self, names: Iterable[tuple[bool, str]], beside: str) -> None:
+        """gcc and clang read one in place of a header that the source or a flag includes.
+
+        gcc takes it from any folder of the search, even from one that lacks the header.
+        """
+        for is_quoted, name in names:
+            for folder in [beside, *self._own] if is_quoted or name[0] == "/" else self._own:
+                for path in (os.path.join(folder, name + end) for end in (".gch", ".pch")):
+                    if not _is_installed(path) and self._manifest.add(EXISTS, path):
+                        self._manifest.add(TREE if os.path.isdir(path) else FILE, path)
 
     def _add_if_twin(self, path: str, content: str) -> None:
         """For `#pragma once`, two equal files are one if their times agree, or their inodes."""
@@ -249,6 +272,7 @@ class HeaderSearch:
                 self._manifest.add(TREE, os.path.join(above[-1], top), f"folder {top}", origin)
             if new := [name for name in names or () if self._is_new((beside, name))]:
                 pending.append((Directives(new), beside, is_own))
+                self._add_precompiled(new if is_own else (), beside)
         return pending
 
     def _origin(self, folder: str, path: str, is_users: bool) -> str:

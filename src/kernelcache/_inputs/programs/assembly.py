@@ -1,0 +1,30 @@
+"""The files that the assembler reads for `.incbin` and `.include`. No depfile lists them."""
+
+from __future__ import annotations
+
+from kernelcache._model import pattern
+
+# A pattern that starts with fixed text is ten times as fast, so each spelling has its own.
+_DIRECTIVES = [
+    pattern(rf"\.{start}(?:{embed}\b|{include}(?=[ \t\"\\]))(?!\s*[=({{])")
+    for start, embed, include in (("inc", "bin", "lude"), ("INC", "BIN", "LUDE"))
+]
+# As in `options.include`, but not in the string "\n.include".
+_OBJECT = pattern(r"(?<!\\)[\w)\]]\Z")
+_IN_STRING = pattern(r'[ \t]*\\"([^"\\\n%]+)\\"')
+_BARE = pattern(r'[ \t]*"([^"\\\n%]+)"')
+_RAW_STRING = pattern(r'R"\w*\(')
+
+
+def files_in(text: str) -> list[str]:
+    """Their names. An empty one stands for any that is not spelled out in one piece."""
+    names = []
+    for found in (found for one in _DIRECTIVES for found in one.finditer(text)):
+        before = text[text.rfind("\n", 0, found.start()) + 1 : found.start()]
+        if found[0].lower() == ".include" and _OBJECT.search(before[-2:]):
+            continue
+        # Inside a C string, a bare quote ends the string, and a macro may follow.
+        is_in_string = '"' in _RAW_STRING.sub("", before)
+        name = (_IN_STRING if is_in_string else _BARE).match(text, found.end())
+        names.append(name[1] if name else "")
+    return [*dict.fromkeys(names)]
