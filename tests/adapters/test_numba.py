@@ -229,6 +229,13 @@ from numba.core import lowering
 if os.environ.get("PATCH"):
     lower = lowering.Lower.lower_binop
     lowering.Lower.lower_binop = lambda self, *args: self.builder.neg(lower(self, *args))
+if os.environ.get("BUILDER"):
+    from llvmlite.ir import IRBuilder
+    add = IRBuilder.add
+    IRBuilder.add = lambda self, a, b, **more: add(self, add(self, a, b), b, **more)
+if os.environ.get("OPTION"):
+    import llvmlite.binding
+    llvmlite.binding.set_option("", "-force-vector-width=2")
 probe.report(njit(lambda x: x + 1)(1))
 """
 
@@ -239,6 +246,9 @@ def test_a_monkeypatch_of_numba_is_an_input(program):
     assert job(program, PATCH=1) == ([-2], ["<lambda>"])
     assert "monkeypatch of numba.core.lowering.Lower.lower_binop" in reasons(program)["<lambda>"]
     assert job(program, PATCH=1) == ([-2], [])
+    assert job(program, BUILDER=1) == ([3], ["<lambda>"])
+    assert job(program, OPTION=1) == ([2], ["<lambda>"])
+    assert "-force-vector-width=2 is set" in reasons(program)["<lambda>"]
 
 
 FROZEN = """

@@ -158,6 +158,7 @@ NUMBA = Adapter(
         "numba.core.dispatcher:Dispatcher.compile",
         "numba.core.ccallback:CFunc.compile",
         "numba.np.ufunc.ufuncbuilder:UFuncDispatcher._compile_core",
+        "llvmlite.binding:set_option",
     ],
     compilers={"numba": "numba", "llvmlite": "llvmlite"},
 )

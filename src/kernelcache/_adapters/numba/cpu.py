@@ -8,13 +8,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import llvmlite.binding
 from numba.core import bytecode, ccallback, compiler, dispatcher, environment, sigutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numba.core.targetconfig import ConfigStack
 from numba.np.ufunc import parallel, ufuncbuilder, wrappers
 
-from kernelcache._adapters.numba import machine_code, pickles
+from kernelcache._adapters.numba import extensions, machine_code, pickles
 from kernelcache._adapters.numba.overloads import Overload, history_of, is_wanted
 from kernelcache._adapters.numba.sources import Source, Sources, kind_of
 from kernelcache.adapter import (
@@ -61,6 +62,12 @@ def install(numba: Any) -> None:
     wrap(parallel, "build_gufunc_kernel", _parallel_loop)
     for name in _INSPECTIONS:
         wrap(dispatcher.Dispatcher, name, _inspect)
+    wrap(llvmlite.binding, "set_option", _set_option)
+
+
+def _set_option(original: Any, name: str, option: str) -> Any:
+    extensions.llvm_options.append(option)
+    return original(name, option)
 
 
 def _flags(builder: Any) -> Any:

@@ -160,4 +160,8 @@ class _NumbasPatches(Patches):
 
 
 # The settings count by value, and the counter is ours.
-patches = _NumbasPatches(["numba"], lambda name: not re.search(r"core\.config\b|_unique_ids", name))
+patches = _NumbasPatches(
+    ["numba", "llvmlite"], lambda name: not re.search(r"core\.config\b|_unique_ids", name)
+)
+# What the program has passed to llvmlite's `set_option`. LLVM does not tell.
+llvm_options: list[str] = []

@@ -39,6 +39,10 @@ _IN_PYTHON = re.compile(
     r"tilelang_callback_|tvm\.contrib\.|tirx\.build$|tirx?\.index_map"
     r"|tl\.(?:gemm\w*\.|tvm_ffi\.|transform\.z3_)"
 )
+_GENERATORS = [
+    f"target.build.tilelang_{name}"
+    for name in ("cuda", "cuda_without_compile", "cutedsl_without_compile", "c", "c_host")
+]
 # In tvm-ffi's stable ABI, a function has a header, an entry for C, and one for C++ or else null.
 _CPP_ENTRY = 32
 
@@ -191,7 +195,10 @@ def leads_to(handle: Any, own: Any) -> bool:
 
 
 def _replaced_earlier() -> Iterator[str]:
-    for name in filter(_OF_COMPILER.match, tvm_ffi.registry.list_global_func_names()):
+    """Listing the registry takes 8 ms. If we saw TileLang's import, a registration leads here."""
+    is_late = namespaces("tilelang", "tilelang".__eq__)["tilelang"][1] is None
+    names = tvm_ffi.registry.list_global_func_names() if is_late else filter(_handle, _GENERATORS)
+    for name in filter(_OF_COMPILER.match, names):
         if name.startswith("tl.gemm"):
             if not _is_kept_by_tilelang(_handle(name)):
                 yield name
@@ -215,8 +222,6 @@ def install() -> None:
     handle = _handle(_PREFIX + _COMPILE)
     if handle is not None and leads_to(handle, _default(_COMPILE)):
         _known[handle.__chandle__()] = handle, None
-    # If we saw TileLang's import, the first registration after it has led here.
-    if namespaces("tilelang", "tilelang".__eq__)["tilelang"][1] is None:
-        _replaced.update(_replaced_earlier())
+    _replaced.update(_replaced_earlier())
     wrap(tvm_ffi.core, "_register_global_func", _register)
     os.register_at_fork(after_in_child=_new_lock)
