@@ -16,8 +16,8 @@ from common import HAS_GPU
 from jobs import OURS, Job
 
 
-def show(_job, what, found, warnings):
-    print(f"{what}: {found['seconds']:.0f} s, {dict(+found['compiles'])}", *warnings, sep="\n  ")
+def show(_job, what, found):
+    print(f"{what}: {found['seconds']:.0f} s, {dict(+found['compiles'])}")
 
 
 def main(work, recording=None):
