@@ -65,6 +65,27 @@ def skips(run, *parts):
 
 
 @story
+def a_loop_over_a_set_is_traced_unless_it_is_sorted(run):
+    code = """
+        NAMES = {"q", "kk", "vvv"}
+        RESULT = sorted(torch.compile(lambda x: (x @ x, [len(n) for n in %s]))(x)[1])
+    """
+    for loop in ("NAMES", "NAMES - {'q'}", "list(NAMES)", "[*{'a', 'bb', 'ccc'}]"):
+        assert "goes through a set" in str(twice(run, code % loop).reasons), loop
+    assert skips(run, code % "sorted(NAMES) if n in NAMES") == [1, 2, 3]
+
+
+@story
+def the_range_of_a_dynamic_size_counts(run):
+    code = """
+        from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
+        torch._dynamo.mark_dynamic(x := torch.ones(4, 2), 0, min=3, max=%d)
+        RESULT = torch.compile(lambda x: (x @ x.t(), is_known(x.shape[0] <= 8)))(x)[1]
+    """
+    assert (skips(run, code % 8), run(code % 16).result) == (True, False)
+
+
+@story
 def training_skips_its_trace_and_an_edit_is_named(run):
     assert skips(run, BLOCK, STEP) == [[4, 4], [4, 4]]
     assert run("\n\n# The lines have moved.\n", BLOCK, STEP).traced == 0

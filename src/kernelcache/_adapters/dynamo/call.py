@@ -30,7 +30,7 @@ from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside
 from kernelcache.adapter import Inputs
 
 # Raise it when an entry that an earlier release stored must no longer be used.
-_RULES = 4
+_RULES = 5
 # They name this host's folders.
 _NO_INPUTS = ("debug_dir_root", "base_dir")
 # With one of these on, the user wants the trace itself, or ranks talk to each other during it.

@@ -91,6 +91,11 @@ def shown(plain: object) -> str:
     return short(plain) if type(plain) in (str, bytes) else repr(plain)
 
 
+def realized(variable: Any) -> Any:
+    """`isinstance` would make Dynamo realize a lazy variable, and guard it."""
+    return variable.unwrap() if hasattr(type(variable), "unwrap") else variable
+
+
 def name_of(thing: Any) -> str:
     return f"{getattr(thing, '__module__', None)}.{getattr(thing, '__qualname__', None)}"
 

@@ -143,7 +143,8 @@ class LiveFrame:
         if issubclass(kind, dict | types.MappingProxyType):
             found.append(None if _is_open(thing) else self.keys(thing, None))
         elif issubclass(kind, set | frozenset):
-            found.append(sorted(map(self._key, thing)))
+            keys = list(map(self._key, thing))  # only integers have one order in every process
+            found.append(keys if all(type(one) is int for one in thing) else sorted(keys))
         elif issubclass(kind, list | tuple | collections.deque):
             found.append(len(thing))
         found += [name for name, slot in _slots(kind) if _is_set(slot, thing)]
@@ -237,7 +238,7 @@ class LiveFrame:
         is_marked_by_dynamo |= kind is torch.nn.Parameter
         if is_marked_by_dynamo and fields.get(STATIC_MARK) == "unguarded":
             del fields[STATIC_MARK]
-        marks = {n: self.describer.outline(v) for n, v in fields.items() if _is_mark(n)}
+        marks = {name: self._mark(value) for name, value in fields.items() if _is_mark(name)}
         keys = torch._C._dispatch_keys(tensor).raw_repr()
         storage = self._storages.setdefault(torch._C._storage_id(tensor), len(self._storages))
         return {
@@ -251,6 +252,10 @@ class LiveFrame:
             "marks": short((marks, sorted(self._words & fields.keys() - {STATIC_MARK}))),
             "state": short((keys, tensor.is_leaf, [ask(tensor) for ask in self._of_tensors])),
         }
+
+    def _mark(self, value: Any) -> object:
+        """`mark_dynamic` keeps its ranges as a set of dataclasses."""
+        return sorted(map(repr, value)) if type(value) is set else self.describer.outline(value)
 
 
 def _slots(kind: type) -> list[tuple[str, Any]]:

@@ -6,6 +6,8 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -15,8 +17,8 @@ from typing import Any, NamedTuple
 from torch._dynamo import guards, output_graph, resume_execution, symbolic_convert, utils, variables
 from torch._dynamo.variables import builder
 
-from kernelcache._adapters.dynamo import graphs, known
-from kernelcache._adapters.dynamo.describer import PLAIN, name_of
+from kernelcache._adapters.dynamo import graphs, known, set_order
+from kernelcache._adapters.dynamo.describer import PLAIN, name_of, realized
 from kernelcache._adapters.dynamo.running import Running
 from kernelcache._adapters.inductor.beyond_key.owners import home
 from kernelcache.adapter import Inputs, Uncacheable, cause, rebind, require, wrap
@@ -53,6 +55,8 @@ class Recording:
         # By id, all objects of the user's that Dynamo looked into, however it came by them.
         self.objects: dict[int, Any] = {}
         self.words: set[Any] = set()
+        # By id, the sets that it read, and those among the constants of its code.
+        self.sets: dict[int, Any] = {}
         # Those of `known.UNSAFE_BUILTINS` that any code used.
         self.unsafe: set[str] = set()
         # Dynamo's classes that it made objects of, and that `known.MADE` lacks.
@@ -125,17 +129,14 @@ def _unwatched(original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-def _realized(variable: Any) -> Any:
-    """`isinstance` would make Dynamo realize a lazy variable, and guard it."""
-    return variable.unwrap() if hasattr(type(variable), "unwrap") else variable
-
-
 def _check_variable(recording: Recording, variable: Any, value: Any) -> None:
-    kind = type(_realized(variable)).__name__
+    kind = type(realized(variable)).__name__
     is_current_stream = type(getattr(variable, "source", None)).__name__ == "CurrentStreamSource"
     if kind not in known.VARIABLES and not is_current_stream and value is not dataclasses.fields:
         what = getattr(value, "__qualname__", None) if callable(value) else None
         recording.refuse(f"it uses {what or 'a ' + type(value).__qualname__} (Dynamo's {kind})")
+    if issubclass(type(value), set | frozenset):
+        recording.sets[id(value)] = value
     if home(value).startswith("optree"):  # Dynamo asks its registry with no guard
         recording.refuse("it uses optree")
     if any(value is unsafe for unsafe in known.UNSAFE_BUILTINS):
@@ -151,7 +152,7 @@ def _read(original: Any, maker: Any, value: Any) -> Any:
     index, source = len(recording.reads), maker.source
     recording.reads.append(Read(source, value, False))
     variable = original(maker, value)
-    if type(_realized(variable)).__name__ in known.CONSTANTS:
+    if type(realized(variable)).__name__ in known.CONSTANTS:
         recording.reads[index] = Read(source, value, True)
     _check_variable(recording, variable, value)
     return variable
@@ -190,6 +191,22 @@ def _polyfilled(
             recording.questions.append((variable.source, variable.fn, ((), ())))
     elif variable.can_constant_fold_through() and variable.fn.__name__ not in known.FOLDED:
         recording.refuse(f"Dynamo answered a call of {name_of(variable.fn)} with no guard")
+
+
+def _step(original: Any, tx: Any) -> Any:
+    recording, at = _thread.recording, tx.instruction_pointer
+    if recording is None or at is None or set_order.BLIND.fullmatch(tx.instructions[at].opname):
+        return original(tx)
+    recording.sets.update((id(one), one) for one in tx.f_code.co_consts if type(one) is frozenset)
+    look = functools.partial(_note_step, name=tx.instructions[at].opname, before=list(tx.stack))
+    return _after(look)(original, tx)
+
+
+def _note_step(recording: Recording, _: Any, tx: Any, *, name: str, before: list[Any]) -> None:
+    kept = len(list(itertools.takewhile(bool, map(operator.is_, before, tx.stack))))
+    real = list(recording.sets.values())
+    if real and set_order.is_exposed(before[kept:], name.startswith("CALL"), real):
+        recording.refuse("it goes through a set, whose order differs between processes (sort it)")
 
 
 def _constant(original: Any, variable: Any, value: Any, **options: Any) -> None:
@@ -235,14 +252,14 @@ def _called(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> An
 
 def _is_answer(result: Any) -> bool:
     if type(result) in (variables.TupleVariable, variables.ListVariable):
-        return bool(result.items) and all(_is_answer(_realized(one)) for one in result.items)
+        return bool(result.items) and all(_is_answer(realized(one)) for one in result.items)
     return type(result) is variables.ConstantVariable and result.value is not None
 
 
 def _note_call(
     recording: Recording, result: Any, variable: Any, tx: Any, args: Any, kwargs: Any, *, size: int
 ) -> None:
-    function, result = variable.value, _realized(result)
+    function, result = variable.value, realized(result)
     if len(tx.output.graph.nodes) > size and not _is_answer(result):
         return
     name, module = getattr(function, "__name__", ""), str(getattr(function, "__module__", ""))
@@ -251,7 +268,7 @@ def _note_call(
         return
     if type(variable) is variables.TorchInGraphFunctionVariable and variable.is_tensor_method():
         return  # as `x.dim()`, which the tensor's fact covers
-    given = [_realized(one) for one in (*args, *kwargs.values())]
+    given = [realized(one) for one in (*args, *kwargs.values())]
     are_constants = all(type(one) is variables.ConstantVariable for one in given)
     if is_torchs and are_constants and known.GETTER.fullmatch(name):
         values = tuple(one.value for one in given)
@@ -337,6 +354,7 @@ _HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
     (variables, "SkipFunctionVariable.call_function", _called),
     (variables, "functions.invoke_and_store_as_constant", _after(_ran_constant)),
     (symbolic_convert, "InliningInstructionTranslator.__init__", _after(_inlined)),
+    (symbolic_convert, "InstructionTranslatorBase.step", _step),
     (symbolic_convert, "InstructionTranslatorBase.import_source", _after(_imported)),
     (resume_execution, "ContinueExecutionCache.lookup", _after(_resumed)),
     (output_graph, "OutputGraph.install_global_unsafe", _after(_installed)),

@@ -24,8 +24,8 @@ from kernelcache._adapters.inductor.beyond_key.process import Process
 from kernelcache.adapter import Inputs, Kind, Uncacheable, cause, digest, warn_once
 
 _SHAPES = "the shape of a custom op's result"
-_DONATED = "the saved tensors that it may overwrite"
-# Those two, by torch's key for a graph. An AOTAutograd entry names its graphs by that key alone.
+_BESIDE_KEY = (_SHAPES, traced.RANGES, "the saved tensors that it may overwrite")
+# Those three, by torch's key for a graph. An AOTAutograd entry names its graphs by that key alone.
 _beside_key: dict[str, str] = {}
 # Inductor's options for each graph. AOTAutograd's key has only those of the forward one.
 _options: dict[str, str] = {}
@@ -88,16 +88,19 @@ class Sources:
         if self.is_autograd:
             parts |= {**self.of_graph, **traced.beside_key(details)}
         elif details is not None:
-            donated = (get_donated_idxs() or []) if details.fx_kwargs.get("is_backward") else ""
-            _beside_key[torch_key] = f"{ops.shapes_of_custom_results(details.gm)} {donated}"
+            is_backward = details.fx_kwargs.get("is_backward")
+            ranges = "" if is_backward else traced.ranges_of(details.example_inputs)
+            donated = (get_donated_idxs() or []) if is_backward else ""
+            shapes = ops.shapes_of_custom_results(details.gm)
+            _beside_key[torch_key] = f"{shapes};{ranges};{donated}"
             _options[torch_key] = digest(str(details.inductor_config))
-        shapes, _, donated = _beside_key.get(torch_key, "").partition(" ")
-        parts |= {name: one for name, one in ((_SHAPES, shapes), (_DONATED, donated)) if one}
+        beside = zip(_BESIDE_KEY, _beside_key.get(torch_key, "").split(";"), strict=False)
+        parts |= {name: one for name, one in beside if one}
         self.digest = digest(sorted(parts.items()))
         if details is not None:
             self.note_graph(details.gm)
         code = self._code or (self._process and self._process.code)
-        self.is_plain = not (shapes or self._ops or code)
+        self.is_plain = not (_SHAPES in parts or self._ops or code)
         # A trace runs its custom ops' fakes and formulas, and Inductor only their rules.
         rules = any(map(process.filed_under, self._ops))
         self.has_outside_code = bool(code or (self._ops if self.is_autograd else rules))

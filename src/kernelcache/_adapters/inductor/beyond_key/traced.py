@@ -5,7 +5,7 @@ Its entry skips that trace, so it is used only if we know each thing that the tr
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from kernelcache._adapters.inductor.beyond_key.references import outline
 from kernelcache.adapter import Uncacheable, digest
 
 _PLAIN_INPUTS = (int, float, bool, type(None), torch.SymInt, torch.SymFloat, torch.SymBool)
+RANGES = "the ranges of its dynamic sizes"
 
 
 def outside_code(details: Any, compilers: Mapping[str, object]) -> dict[str, list[Any]]:
@@ -52,13 +53,20 @@ def beside_key(details: Any) -> dict[str, str]:
     return found | {"traced decompositions": digest(names)}
 
 
-def of_graph(module: Any, inputs: Iterable[Any]) -> dict[str, str]:
+def of_graph(module: Any, inputs: Sequence[Any]) -> dict[str, str]:
     """The part of that which only the graph and its inputs can tell."""
     marks = [str(node.meta.get("custom") or "") for node in ops.nodes_of(module)]
     found = {"traced annotations": digest(marks)} if any(marks) else {}
     if shared := shared_storage(inputs):
         found["the inputs that share memory"] = digest(shared)
-    return found
+    return found | ({RANGES: ranges} if (ranges := ranges_of(inputs)) else {})
+
+
+def ranges_of(inputs: Iterable[Any]) -> str:
+    """A stored graph guards on them, and fails a job whose `mark_dynamic` allows more."""
+    sizes = [one.node for one in inputs if isinstance(one, torch.SymInt)]
+    ranges = [size.shape_env.var_to_range.get(size.expr) for size in sizes]
+    return ",".join(f"{one.lower}..{one.upper}" for one in ranges if one is not None)
 
 
 def shared_storage(inputs: Iterable[Any]) -> list[list[str]]:
