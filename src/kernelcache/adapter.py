@@ -45,7 +45,6 @@ if TYPE_CHECKING:
     from kernelcache._host.environment import is_bundling as is_bundling
     from kernelcache._host.environment import redacted as redacted
     from kernelcache._host.environment import snapshot as snapshot
-    from kernelcache._host.imports import Tables as Tables
     from kernelcache._host.imports import namespaces as namespaces
     from kernelcache._host.memory_file import memory_file as memory_file
     from kernelcache._host.memory_file import path_for_loader as path_for_loader
@@ -59,6 +58,7 @@ if TYPE_CHECKING:
     from kernelcache._host.settings.config import override as override
     from kernelcache._host.settings.config import setting as setting
     from kernelcache._host.settings.config import settings as settings
+    from kernelcache._host.tables import Tables as Tables
     from kernelcache._inputs.files import code_digest as code_digest
     from kernelcache._inputs.files.digests import remembered as remembered
     from kernelcache._inputs.files.executables import real_nvcc as real_nvcc
@@ -120,13 +120,14 @@ _HOMES = {
     "_host.capacity": "process_count",
     "_host.collector": "collector_paused",
     "_host.environment": "is_bundling redacted snapshot",
-    "_host.imports": "Tables namespaces",
+    "_host.imports": "namespaces",
     "_host.memory_file": "memory_file path_for_loader",
     "_host.messages": "tolerated warn_once",
     "_host.modes": "compile_only_mode is_compile_only",
     "_host.ranks": "has_several_ranks",
     "_host.releases": "may_run",
     "_host.settings.config": "on_change override setting settings",
+    "_host.tables": "Tables",
     "_inputs.files": "code_digest",
     "_inputs.files.digests": "remembered",
     "_inputs.files.executables": "real_nvcc",

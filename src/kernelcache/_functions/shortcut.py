@@ -27,7 +27,7 @@ from kernelcache._inputs.python.internals import is_inert, opaque_package_of
 from kernelcache._inputs.python.kept import Scans
 from kernelcache._inputs.python.memo import Findings
 from kernelcache._model.encoding import reference
-from kernelcache._model.errors import CompileForbidden, Uncacheable
+from kernelcache._model.errors import CompileForbidden, Uncacheable, cause
 from kernelcache._model.key import ARGUMENT, Key
 from kernelcache._model.reason import Cause, Reason
 
@@ -236,14 +236,23 @@ class Call(Compile[Any]):
         if frame.store is not None and not frame.why_not_stored():
             try:
                 self.pack(result, out)
-                self._tie_to_roots(out, manifest)
-                self._tie_to_hash_seed(manifest)
-                for path in results.texts_in(result, out):
-                    manifest.add_left_behind(path)
+                self._add_ties(result, out, manifest)
             except Uncacheable as error:
                 out.discard()
                 self._unstorable(str(error), error.quiet)
         return result
+
+    def _add_ties(self, result: Any, out: Output, manifest: Manifest) -> None:
+        """What else the result holds of this host. An error of ours must not fail the job."""
+        try:
+            self._tie_to_roots(out, manifest)
+            self._tie_to_hash_seed(manifest)
+            for path in results.texts_in(result, out):
+                manifest.add_left_behind(path)
+        except Uncacheable:
+            raise
+        except Exception as error:
+            raise Uncacheable(f"looking at its result raised {cause(error)}") from None
 
     def _tie_to_roots(self, out: Output, manifest: Manifest) -> None:
         """The key lets a path move. That is right only if it was read, and not used as text."""

@@ -6,22 +6,17 @@ import _thread
 import os
 import sys
 import time
-from _operator import is_
-from itertools import chain, compress
 
 # This module loads in every process below `kernelcache run`, so it does without `typing`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Container, Iterable, Sequence
+    from collections.abc import Callable, Container, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any, ClassVar
+    from typing import Any
 
     # Called with the module and a function that executes it, which it must call once.
     Around = Callable[[ModuleType, Callable[[], None]], None]
-
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
-_USUAL: object = object.__getattribute__
 
 _hooks: dict[str, list[Around]] = {}
 _before_search: dict[str, Callable[[], None]] = {}
@@ -64,89 +59,11 @@ def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
 
 def copy_namespaces(package: str) -> None:
     """Call this right after the package's import, so that a monkeypatch shows as a difference."""
+    from kernelcache._host.tables import Tables
+
     found = namespaces(package, bool).items()
     _as_imported[package] = {label: (owner, vars(owner).copy()) for label, (owner, _) in found}
     Tables.of(package).watch(copy for _, copy in _as_imported[package].values())
-
-
-class Tables:
-    """Notices a change inside a dict, list or set of a package, which a copy of a namespace shares.
-
-    An empty one is taken for a cache. The loops are in C, since a first hit waits for them.
-    """
-
-    KINDS = frozenset({dict, list, set})
-    _of_packages: ClassVar[dict[str, Tables]] = {}
-
-    def __init__(self) -> None:
-        # By id: the names of the outermost tables, and those that have changed with their names.
-        self._watched: dict[int, str] = {}
-        self._changed: dict[int, tuple[str, Any]] = {}
-        # Live views of them and of the tables inside, each with its outermost table and its items.
-        self._views: list[Any] = []
-        self._owners: list[Any] = []
-        self._items: list[list[Any]] = []
-        self._flat: tuple[list[int], list[Any]] = [], []
-
-    @classmethod
-    def of(cls, package: str) -> Tables:
-        return cls._of_packages.setdefault(package, cls())
-
-    def watch(self, namespaces: Iterable[dict[Any, Any]]) -> None:
-        dicts = list(namespaces)
-        values = list(chain.from_iterable(map(dict.values, dicts)))
-        is_table = list(map(self.KINDS.__contains__, map(type, values)))
-        names = compress(chain.from_iterable(dicts), is_table)
-        for name, table in list(zip(names, compress(values, is_table), strict=False)):
-            if table and type(name) is str and name[-1:] != "_" and id(table) not in self._watched:
-                self._watched[id(table)] = name
-                self._add(table, table, 3)
-        self._flatten()
-
-    def _add(self, table: Any, owner: Any, depth: int) -> None:
-        for view in (table.keys(), table.values()) if type(table) is dict else (table,):
-            self._views.append(view)
-            self._owners.append(owner)
-            self._items.append(items := list(view))
-        for inner in compress(items, map(self.KINDS.__contains__, map(type, items))):
-            if depth:
-                self._add(inner, owner, depth - 1)
-
-    def _flatten(self) -> None:
-        self._flat = list(map(len, self._items)), list(chain.from_iterable(self._items))
-
-    def changed(self) -> dict[int, tuple[str, Any]]:
-        """By id, the name and the table of each that has changed since it is watched."""
-        lengths, items = self._flat
-        now = list(chain.from_iterable(self._views))
-        # By identity, since a DSL's `==` may build an expression.
-        if list(map(len, self._views)) != lengths or not all(map(is_, now, items)):
-            for view, owner, held in zip(self._views, self._owners, self._items, strict=False):
-                if len(now := list(view)) != len(held) or not all(map(is_, now, held)):
-                    self._changed[id(owner)], held[:] = (self._watched[id(owner)], owner), now
-            self._flatten()
-        return self._changed
-
-    @classmethod
-    def text(cls, value: Any, depth: int = 4) -> str:
-        """The same for equal tables in every process. It runs none of their objects' code."""
-        kind = type(value)
-        if kind in _SCALARS:
-            return repr(value)
-        if kind is dict and depth:
-            return f"{cls.text([*value], depth)}:{cls.text([*value.values()], depth)}"
-        if issubclass(kind, (tuple, list, set, frozenset)) and depth:
-            is_plain = _SCALARS.issuperset(map(type, value))
-            items = map(repr, value) if is_plain else (cls.text(v, depth - 1) for v in value)
-            return f"[{','.join(items if issubclass(kind, (tuple, list)) else sorted(items))}]"
-        if issubclass(kind, (type, type(find_spec), type(len))):
-            return f"{value.__module__}.{value.__name__}"
-        if issubclass(kind, str) or kind.__name__.lower().endswith("dtype"):
-            return str(value)
-        own = getattr(value, "__dict__", {}) if kind.__getattribute__ is _USUAL else {}
-        names = getattr(kind, "__dataclass_fields__", ("_name_", "name", "value"))
-        fields = [own[name] for name in names if name in own]
-        return kind.__name__ + (cls.text(fields, depth - 1) if depth else "")
 
 
 def namespaces(

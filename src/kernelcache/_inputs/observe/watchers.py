@@ -72,13 +72,14 @@ class _Environ(os._Environ):  # type: ignore[type-arg]
             if not is_counted and _place(act.frame) not in observation.environment_loops[-1:]:
                 with observation.noting() as found:
                     found.add(VARIABLE, text)
-        return super().__getitem__(name)
+        # Not `super()`: another thread may have put the usual class back by now.
+        return os._Environ.__getitem__(self, name)
 
     def __iter__(self) -> Iterator[Any]:
         act = action(sys._getframe(1))
         for observation in act.observations if act.through.keys().isdisjoint(ELSEWHERE) else ():
             observation.environment_loops.append(_place(act.frame))
-        return super().__iter__()
+        return os._Environ.__iter__(self)
 
 
 def _place(frame: FrameType | None) -> tuple[int, int]:
