@@ -86,6 +86,12 @@ def the_range_of_a_dynamic_size_counts(run):
 
 
 @story
+def a_tensor_that_is_marked_as_a_buffer_differs(run):
+    code = "RESULT = torch.compile(lambda x: (x @ x, isinstance(x, nn.Buffer)))(%s)[1]"
+    assert (skips(run, code % "x"), run(code % "nn.Buffer(x)").result) == (False, True)
+
+
+@story
 def training_skips_its_trace_and_an_edit_is_named(run):
     assert skips(run, BLOCK, STEP) == [[4, 4], [4, 4]]
     assert run("\n\n# The lines have moved.\n", BLOCK, STEP).traced == 0

@@ -280,8 +280,8 @@ def _is_compared_natively(kind: type) -> bool:
 
 
 def _is_mark(name: str) -> bool:
-    """As `mark_dynamic` and DDP leave them."""
-    return "dynamo" in name or name in ("_specialize_on", "_ddp_ignored")
+    """torch reads private ones by itself, such as those of `mark_dynamic`, DDP and `nn.Buffer`."""
+    return name.startswith("_") or "dynamo" in name
 
 
 def _is_pytree_table(table: Any) -> bool:
