@@ -385,12 +385,11 @@ HIDDEN = _routes({
         "  return int(f(b'C_~'))"),
 })  # fmt: skip
 
-# A memory hit does not follow these: most are changes to a library.
+# A memory hit does not follow these. It follows a question only if the scan was not refused.
 UNSEEN_IN_MEMORY = {
-    *HIDDEN, "constant of a library's class", "patch that only a library calls",
-    "table of a library", "object of a library", "equal argument of a memo",
-    "set on a standard module", "flag on sys", "flag on sys, imported late", "builtins",
-    "memo", "bounded memo", "weak reference", "function name", "class name",
+    *HIDDEN, *ASKED, "set on a standard module", "flag on sys", "flag on sys, imported late",
+    "builtins", "memo", "bounded memo", "weak reference", "dead reference", "function name",
+    "class name",
 }  # fmt: skip
 
 _LOCAL = "def below():\n  {}\n  return {}".format

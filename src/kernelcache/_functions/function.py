@@ -171,6 +171,7 @@ def _follow_edits(kept: Kept, call: Call, *, was_edited: bool) -> Checks | None:
 
     def make() -> Checks:
         checks = found.check_for_edits(did_run=is_settled, of_sources=of_sources)
+        checks = checks._replace(variables=checks.variables.union(process.named_among(variables)))
         checks = checks.with_inputs(variables, read, did_run=is_settled)
         checks = checks.with_answer(process.settings, settings) if settings else checks
         kept.check_for_edits = lambda: checks  # which lets the scan go

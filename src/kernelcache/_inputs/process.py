@@ -78,6 +78,10 @@ class ProcessInputs:
         found = {f"mode {name}": _mode(*_MODES[name]) for name in self._modes}
         return found | {"log levels": _log_levels(self._strings)} if self._asks_log_level else found
 
+    def named_among(self, variables: Mapping[str, str]) -> list[str]:
+        """The variables that the key counts."""
+        return [part.partition(" ")[2] for part in self._read_variables(variables)]
+
     def _read_variables(self, variables: Mapping[str, str]) -> dict[str, str]:
         found = {name: value for name, value in variables.items() if name in self._strings}
         found |= {name: target.resolved(name) for name in target.VARIABLES if name in self._strings}
