@@ -96,6 +96,8 @@ STANDARD = {
     "question by its own name": limit("f()", "from sys import getrecursionlimit as f"),
     "question in a table": limit("T[0]()", "T = [sys.getrecursionlimit]"),
     "question in a memo": limit("f()", "f = functools.cache(lambda: sys.getrecursionlimit())"),
+    "question by getattr beside a thread": limit(
+        "threading.Thread and getattr(sys, 'getrecursionlimit')()"),
     "question in a loop": limit("sum(sys.getrecursionlimit() for _ in range(20000))"),
     "question on a pool": limit(
         "ThreadPoolExecutor().submit(lambda: sys.getrecursionlimit()).result()",

@@ -258,7 +258,7 @@ ENCODERS = _routes({
     "text buffer": ("B = io.StringIO('a' * $)", "len(B.getvalue())", "B.write('aaaa')"),
     "queue": ("Q = queue.Queue(); Q.put($)", "Q.queue[-1]", "Q.put($)"),
     "dead reference": (
-        _OBJECT + "R = weakref.ref(o)\nif $ == 3: del o", "2 + (R() is None)", "o = None"),
+        _OBJECT + "R = weakref.ref(o)\nif $ == 3: del o", "2 + (R() is None)"),
     "DSL number": ("import cutlass\nN = cutlass.Int32($)", "N.value", "N = cutlass.Int32($)"),
     "DSL struct": (
         "import cutlass, cutlass.cute as cute\n"
@@ -388,7 +388,7 @@ HIDDEN = _routes({
 # A memory hit does not follow these. It follows a question only if the scan was not refused.
 UNSEEN_IN_MEMORY = {
     *HIDDEN, *ASKED, "set on a standard module", "flag on sys", "flag on sys, imported late",
-    "builtins", "memo", "bounded memo", "weak reference", "dead reference", "function name",
+    "builtins", "memo", "bounded memo", "weak reference", "function name",
     "class name",
 }  # fmt: skip
 

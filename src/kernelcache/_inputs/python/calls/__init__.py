@@ -225,7 +225,7 @@ class _Judge:
                     definitions.append(Definition(parsed, vars(module), {}))
             late = Reach(scan, self._tracers, definitions, only_imports=saw_all)
             verdicts |= {*late.named, *late.in_modules.values()}
-            verdicts |= set() if saw_all else {*late.methods.values()}
+            verdicts |= set() if saw_all else {*late.methods.values(), *late.by_getattr}
         for verdict in sorted(verdicts, key=lambda verdict: verdict.name):
             self._note(verdict)
         if self._unseen and not self._observation.manifest.is_declared:

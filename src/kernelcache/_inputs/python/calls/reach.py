@@ -69,6 +69,16 @@ def attributes_of(module: Any, words: set[str], depth: int = 3) -> Iterator[tupl
             yield word, verdict
 
 
+def _by_getattr(parsed: Any, module: Any, chain: Chain) -> Iterator[Verdict]:
+    for use in (use for code in bytecode.nested(parsed.code) for use in uses.in_code(code)):
+        given = use.arguments or ()
+        if use.operand.chain == ("getattr",) and given[1:] and given[0].chain == chain:
+            if given[1].scope == uses.CONSTANT:
+                yield from dict(attributes_of(module, {str(given[1].value)})).values()
+            else:
+                yield Verdict(Sort.UNKNOWN, f"a computed attribute of {module.__name__}")
+
+
 def static_attribute(value: Any, chain: Chain) -> Any:
     """Runs none of the user's code. A property comes back as it is."""
     for name in chain:
@@ -92,6 +102,8 @@ class Reach:
         self.named: set[Verdict] = set()
         # What lies in a container, a default or a class, so that any line may call it.
         self.held: set[Verdict] = set()
+        # What `getattr` may take from a module. It counts where lines are not watched.
+        self.by_getattr: set[Verdict] = set()
         # What an attribute of this name may be: a method, or a function of a module in a variable.
         self.methods: dict[str, Verdict] = {}
         self.in_modules: dict[str, Verdict] = {}
@@ -202,6 +214,7 @@ class Reach:
                 self.named.add(verdict)
             elif is_module and found and all(use.given_to in ASK_BY_NAME for use in found):
                 self.is_open = True
+                self.by_getattr.update(filter(self.matters, _by_getattr(parsed, value, chain)))
             elif is_module:
                 self._add_module(value)
             return False
