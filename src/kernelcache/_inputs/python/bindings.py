@@ -163,6 +163,7 @@ def _compiled(reads: list[Read]) -> Check:
             terms.append(f"[*map(id, {named(owner)})] == {named([*map(id, owner)])}")
         else:
             terms.append(f"holds({named(read)})")
+    # `reads` keeps alive the objects whose ids the terms compare.
     scope = {"MISSING": MISSING, "holds": holds, "reads": reads, "__builtins__": builtins} | {
         places[key]: wanted[key] for key in wanted
     }

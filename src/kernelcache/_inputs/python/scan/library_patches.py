@@ -201,6 +201,10 @@ class _Used:
             return
         for word in [only] if only else words & namespace.keys():
             value = namespace[word]
+            if type(value).__name__ == "lazy_import" and packages.opaque(home) == packages.STANDARD:
+                # Or what it leads to would count only once a miss has run that import.
+                with contextlib.suppress(ImportError, KeyError):
+                    value = getattr(sys.modules[home], word)
             if is_followed:
                 self.names.setdefault(home, set()).add(word)
             if (
