@@ -570,7 +570,7 @@ def test_each_public_function_is_pure_or_a_question_or_forbids(project):
 # The state that a pure library changes by itself, and that is an input. Any other that it changes
 # is a cache or the like, and would cost needless compiles unless `known.state` lists it.
 CHANGED_INPUTS = """
-    copyreg._extension_registry copyreg._inverted_registry copyreg.dispatch_table
+    copyreg._extension_registry copyreg._inverted_registry copyreg.dispatch_table _colorize._theme
     email.charset.ALIASES email.charset.CHARSETS email.charset.CODEC_MAP encodings._aliases
     gettext._current_domain gettext._localecodesets gettext._localedirs shutil._ARCHIVE_FORMATS
     shutil._UNPACK_FORMATS numpy.lib._iotools.StringConverter._mapper numpy.ma.core.ufunc_domain

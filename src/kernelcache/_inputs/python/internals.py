@@ -274,9 +274,10 @@ def members(places: list[str]) -> Iterator[tuple[str, Any, list[tuple[str, Any]]
     for place in places:
         owner, _, words = place.removesuffix(".*").partition("=")
         name, _, qualname = owner.partition(":")
-        if name[0] == "+":  # a standard module that a function imports
+        if name[0] == "+":  # a standard module that a function imports, and a lazy import in it
             with contextlib.suppress(ImportError):
                 __import__(name[1:])
+                getattr(sys.modules[name[1:]], words, None)
             continue
         thing = module = sys.modules.get(name)
         for part in qualname.split(".") if qualname else ():

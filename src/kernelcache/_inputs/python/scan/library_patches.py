@@ -203,6 +203,7 @@ class _Used:
             value = namespace[word]
             if type(value).__name__ == "lazy_import" and packages.opaque(home) == packages.STANDARD:
                 # Or what it leads to would count only once a miss has run that import.
+                self.whole.add(f"+{home}={word}")
                 with contextlib.suppress(ImportError, KeyError):
                     value = getattr(sys.modules[home], word)
             if is_followed:

@@ -58,11 +58,12 @@ def places_in(places: Iterable[str]) -> Iterator[str]:
                 yield place
 
 
-def add(scan: Scan, places: Iterable[str], early: Iterable[str]) -> None:
+def add(scan: Scan, places: Collection[str], early: Iterable[str]) -> None:
     """`places` are what the call can use, and `early` what it can without such a library."""
     found, always = sorted(set(places_in(places))), set(places_in(early))
     registries = [place for place in found if _matcher(state.REGISTRIES).match(_dotted(place))]
-    others = " ".join(place for place in found if place not in registries)
+    imported = sorted(place for place in places if place[0] == "+")
+    others = " ".join(place for place in (*imported, *found) if place not in registries)
     # A module that counts by its file adds its entries only once a miss has imported it.
     homes = " ".join(sorted({"builtins", *scan.modules, *(f"-{name}" for name in scan.unimported)}))
     for asked in filter(all, [(others,), (" ".join(registries), homes)]):
