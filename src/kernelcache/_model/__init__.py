@@ -77,7 +77,7 @@ class Kept:
     ) -> None:
         self.result, self.held, self.dsl, self.entry = result, held, dsl, entry
         self.state, self.manifest, self.recompiled = state, manifest, recompiled
-        # Gives the quick test that the project has rebound nothing, if the call reaches its code.
+        # Gives the quick test that the program has changed none of its inputs, if it could have.
         self.check_for_edits: Callable[[], Any] | None = None
 
 
