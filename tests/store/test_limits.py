@@ -85,8 +85,7 @@ def test_racing_writers_end_under_the_limit_and_unharmed(project, job, limits):
     racers = [job([*range(10), *range(100 * n, 100 * n + 30)], **limits) for n in range(1, 6)]
     assert [racer.finish().warnings for racer in racers] == [[]] * 5
     assert used(project).files <= limits.get("max_files", 30)
-    # Events are counted in steps of 1%, and a trim forgets the step that was counted in advance.
-    assert used(project).bytes <= limits.get("max_size", 10**6) * 1.01
+    assert used(project).bytes <= limits.get("max_size", 10**6)
 
 
 def test_clearing_never_harms_a_running_job(project, job):
@@ -199,3 +198,29 @@ def test_the_default_limit_does_not_replace_a_mistyped_larger_one(project, job, 
     (warning,) = job([0], **limit).finish().warnings
     assert large.exists() and "KERNELCACHE_MAX_SIZE" in warning
     assert job([1]).finish().compiles == 1 and not large.exists()
+
+
+def test_events_after_a_trim_never_pass_the_size_limit(project):
+    """Each limit leaves another few bytes free, which the next events would fill unnoticed."""
+    project.write(
+        "main.py",
+        """
+        import pathlib, sys, kernelcache, probe
+
+        @kernelcache.jit_cache
+        def build(n):
+            return bytes(20_000)
+
+        over = []
+        for limit in range(21_000, 24_000, 40):
+            folder = pathlib.Path(sys.argv[1], str(limit))
+            kernelcache.configure(dir=str(folder), max_size=limit, max_files=3)
+            for n in [0, 1, 1, 1, 1]:
+                build.cache_clear()
+                build(n)
+                used = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+                over += [(limit, used)] * (used > limit)
+        probe.report(over)
+        """,
+    )
+    assert project.run("main.py", project.cache).result == []

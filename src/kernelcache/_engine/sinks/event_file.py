@@ -12,14 +12,12 @@ from typing import Any
 
 from kernelcache._host.settings.config import settings
 from kernelcache._model.reason import as_stored
-from kernelcache._store.local.directory import EVENTS
+from kernelcache._store.local.directory import EVENTS, event_step
 from kernelcache._store.tiers import Store
 
 # A full file becomes the day's ".old" file, so a day holds twice this at most. That is
 # about 200,000 events.
 MAX_FILE_SIZE = 32 << 20
-# Hits take no lock, so the folder's running total learns of events in steps.
-MAX_STEP = 64 << 10
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -58,8 +56,7 @@ def append(event: dict[str, Any], store: Store, max_size: int) -> None:
             size = os.lseek(descriptor, 0, os.SEEK_CUR)
         finally:
             os.close(descriptor)
-        step = max(1, min(MAX_STEP, max_size // 100))
-        # The total runs up to a step ahead of the file, so that it errs on the safe side.
+        step = event_step(max_size)
         is_new = size == len(line)
         steps = size // step - (size - len(line)) // step + is_new
         # Events never crowd kernels out of a small cache.

@@ -50,6 +50,11 @@ _T = TypeVar("_T")
 last_used: dict[str, str] = {}
 
 
+def event_step(max_size: int) -> int:
+    """Hits take no lock, so the tally counts an event file in steps of this size, in advance."""
+    return max(1, min(64 << 10, max_size // 100))
+
+
 def default_path() -> str:
     """The user's own folder. Without a usable home, it is in the temporary folder."""
     variables = environment.snapshot()

@@ -22,6 +22,7 @@ from kernelcache._store.local.directory import (
     HASHES,
     TEMPORARY,
     Directory,
+    event_step,
 )
 from kernelcache._store.local.listing import (
     File,
@@ -98,23 +99,33 @@ def trim(
     check_fit(kept, max_size)
     # The lock and the list of evicted keys count too. A tiny cache does without the list.
     room = evicted.room(max_size) if max_files > 2 + _NEWEST else 0
-    own, left = _own_usage(directory), usage(kept)
+    step = event_step(max_size)
+    own, left = _own_usage(directory), _counted(kept, step)
     if doomed:
         own = Usage(tally.SIZE + room, 1 + bool(room))
     if own.bytes + left.bytes > max_size * share or own.files + left.files > max_files * share:
         limit = Usage(max_size - tally.SIZE - room, max_files - 1 - bool(room))
-        kept, surplus = _choose(_newest_first(directory, kept), limit, share)
+        kept, surplus = _choose(_newest_first(directory, kept), limit, share, step)
         doomed = surplus + doomed
     removal = remove(directory, doomed, progress, room=room, dry_run=dry_run)
-    left = usage(kept)
-    left = Usage(left.bytes + removal.stuck.bytes, left.files + removal.stuck.files)
     if before is not None and not dry_run:
-        own = _own_usage(directory)
+        total = _sum(_own_usage(directory), _counted(kept, step), removal.stuck)
         with contextlib.suppress(OSError):
-            tally.correct(
-                directory, Usage(own.bytes + left.bytes, own.files + left.files), before, now
-            )
-    return removal, left
+            tally.correct(directory, total, before, now)
+    return removal, _sum(usage(kept), removal.stuck)
+
+
+def _sum(*parts: Usage) -> Usage:
+    return Usage(sum(part.bytes for part in parts), sum(part.files for part in parts))
+
+
+def _size(file: File, step: int) -> int:
+    """An event file can grow to the end of its step before the tally hears of it."""
+    return (file.size // step + 1) * step if file.folder == EVENTS else file.size
+
+
+def _counted(files: list[File], step: int) -> Usage:
+    return Usage(sum(_size(file, step) for file in files), len(files))
 
 
 def check_fit(files: list[File], max_size: int) -> None:
@@ -136,7 +147,9 @@ def _newest_first(directory: Directory, files: list[File]) -> list[File]:
     return sorted(with_latest_use(directory, files), key=lambda f: f.used, reverse=True)
 
 
-def _choose(files: list[File], limit: Usage, share: float) -> tuple[list[File], list[File]]:
+def _choose(
+    files: list[File], limit: Usage, share: float, step: int
+) -> tuple[list[File], list[File]]:
     """What stays and what goes, of files in the order in which they deserve to stay."""
     now = time.time()
     kept = [file for file in files if file.kind == TEMPORARY and now - file.used < WRITTEN_WITHIN]
@@ -145,28 +158,28 @@ def _choose(files: list[File], limit: Usage, share: float) -> tuple[list[File], 
     entries = other_size = other_files = 0  # the others are event files and memos
     is_full = False
     for file in files:
-        kind = file.kind
+        kind, added = file.kind, _size(file, step)
         if kind == TEMPORARY:
             if now - file.used >= WRITTEN_WITHIN:
                 doomed.append(file)
             continue
         if kind in (EVENTS, HASHES):
             is_surplus = (
-                other_size + file.size > limit.bytes * EVENTS_AND_MEMOS_SHARE
+                other_size + added > limit.bytes * EVENTS_AND_MEMOS_SHARE
                 or other_files >= limit.files * EVENTS_AND_MEMOS_SHARE
             )
         else:  # one file that could never fit must not take all older ones with it
-            is_surplus = other_size + file.size > limit.bytes
+            is_surplus = other_size + added > limit.bytes
         if not is_surplus:
             part = 1.0 if entries < _NEWEST else share
-            is_full |= size + file.size > limit.bytes * part or count + 1 > limit.files * part
+            is_full |= size + added > limit.bytes * part or count + 1 > limit.files * part
         if is_surplus or is_full:
             doomed.append(file)
             continue
         kept.append(file)
-        size, count, entries = size + file.size, count + 1, entries + (kind == ENTRIES)
+        size, count, entries = size + added, count + 1, entries + (kind == ENTRIES)
         if kind in (EVENTS, HASHES):
-            other_size, other_files = other_size + file.size, other_files + 1
+            other_size, other_files = other_size + added, other_files + 1
     return kept, doomed
 
 
