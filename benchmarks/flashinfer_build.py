@@ -62,7 +62,9 @@ def main(name="page"):
     with tempfile.TemporaryDirectory() as folder:
         base = Path(folder)
         first, second, bundle = base / "first", base / "second", base / "kernels.bundle"
-        shutil.copytree(os.path.dirname(spec.origin), first / "site/flashinfer")
+        # As it is installed. A project's own headers that use __FILE__ would be tied to their path.
+        for installed in Path(spec.origin).parents[1].glob("flashinfer*"):
+            shutil.copytree(installed, first / "site" / installed.name)
         (base / "libcuda.so").write_text("/* There is no driver to link. */")
         (base / "nvcc").write_text(NVCC.format(shutil.which("nvcc")))
         (base / "nvcc").chmod(0o755)

@@ -126,7 +126,7 @@ def explanations(path):
 
     def explain(facts):
         reason = reasons.why_missing(store, Key(FAMILY, facts).address, facts, {})
-        assert reason.startswith("argument n was"), reason
+        assert reason.changes[0].name == "argument n", reason
 
     for n in range(1, 31):
         neighbours.last_used.clear()

@@ -1,6 +1,7 @@
 """`jit_cache` on the real CuTe DSL."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -161,6 +162,50 @@ def test_what_reaches_the_trace_behind_the_scans_back(project):
     assert ["mismatch" in warning for warning in verified.warnings] == [True]
     pid, *results = project.run("main.py", "patch").result
     assert results == [2, 33, 3 * (pid + 1), 3 * (pid + 1)]
+
+
+def test_code_in_a_registry_of_the_dsl_counts(project):
+    main = """
+        from scale import *
+        from cutlass.base_dsl.utils import tree_utils
+        from box import Box
+        import rules
+
+        @kernelcache.jit_cache
+        def build():
+            k = tree_utils.tree_unflatten(tree_utils.tree_flatten(Box())[-1], [])
+            return cute.compile(scale, vector(), k, options=FFI)
+
+        x = numpy.ones(1, numpy.float32)
+        build()(x)
+        probe.report([float(x[0]), build.cache_info().misses])
+    """
+    rules = """
+        from box import Box
+        from cutlass.base_dsl.utils.tree_utils import register_pytree_node
+        register_pytree_node(Box, lambda box: (None, []), lambda *_: 10)
+    """
+    cute_project(project, main)
+    project.write("box.py", "class Box: pass")
+    project.write("rules.py", rules)
+    assert [project.run().result for _ in range(2)] == [[20, 1], [20, 0]]
+    project.edit("rules.py", "10", "30")
+    assert project.run().result == [60, 1]
+
+
+def test_every_registry_of_the_dsl_has_been_reviewed(project):
+    main = """
+        import probe, sys, cutlass.cute
+        from kernelcache._adapters import patches
+        from kernelcache._adapters.cute.monkeypatches import REGISTRIES
+        found = patches.Patches(["cutlass"], lambda name: "._mlir." not in name)
+        found.found()
+        probe.report(sorted(found._registries.keys() - map(".".join, REGISTRIES.items())))
+    """
+    project.write("main.py", main)
+    # Those of arguments' adapters are searched for monkeypatches. The others hold no traced code.
+    known = "JitArgAdapterRegistry|_library_unload_callbacks|_deferred_for_errors|_PREFIXES"
+    assert [name for name in project.run().result if not re.search(known, name)] == []
 
 
 def test_a_kernel_file_edited_after_its_import_poisons_nothing(project):

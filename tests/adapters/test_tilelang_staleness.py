@@ -148,7 +148,7 @@ def test_tilelangs_own_headers_and_library_count(project):
     program(project, "    on_cpu(scale())", "fill.py")
     project.forked("fill.py")
     env = {"PYTHONPATH": f"{home.parent}:{project.env['PYTHONPATH']}"}
-    assert project.run_cached(env=env).results == [2, "headers of TileLang changed"]
+    assert project.run_cached(env=env).results == [2, "tl_templates/cpp/common.h changed"]
     append("lib/libtilelang.so", b"rebuilt")
     assert project.run_cached(env=env).results[0].startswith("compiler tilelang was")
 
@@ -437,6 +437,14 @@ REGISTRIES = """
     def set_flag():
         tvm.ir.Op.get("tirx.sqrt").reset_attr("TVectorizable")
 
+    def set_flag_directly():
+        tvm_ffi.get_global_func("ir.OpResetAttr")(tvm.ir.Op.get("tirx.sqrt"), "TVectorizable")
+
+    def add_gemm():
+        from tilelang.tileop.gemm.registry import register_gemm_impl
+
+        register_gemm_impl("mine", "mine", lambda target: False, type("Mine", (), {}))
+
     def replace_pass():
         usual = tvm_ffi.get_global_func("tl.transform.Simplify")
         tvm_ffi.register_global_func("tl.transform.Simplify", lambda *a: usual(*a), override=True)
@@ -485,6 +493,8 @@ def test_a_change_to_tvms_registries_counts(project):
         "swap_rule": "attributes of TVM's operators",
         "validate": "tilelang_callback_cuda_validate",
         "set_host_flags": "COMPILE_ARGS",
+        "set_flag_directly": "attributes of TVM's operators",
+        "add_gemm": "_GEMM_IMPLS",
     }
     if os.path.isdir(f"{installed()}/instrumentation"):
         reasons["add_tool"] = "instrumentation tool"

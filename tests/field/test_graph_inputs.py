@@ -210,6 +210,39 @@ with config.patch(nan_asserts="CHECKED" in os.environ):
 def test_an_option_of_one_jobs_backward_pass_does_not_reach_another_job(cold):
     assert report(cold, AROUND_BACKWARD, CHECKED=1).result[0] == "caught"
     assert report(cold, AROUND_BACKWARD, "new").result[0] == "passed"
+    assert report(cold, AROUND_BACKWARD, "new", CHECKED=1).result[0] == "caught"
+
+
+LATE = """
+from unittest.mock import patch
+def swap(graph):
+    for node in graph.find_nodes(op="call_function", target=aten.mm.default):
+        node.args = node.args[::-1]
+old = lowering.lowerings[aten.mm.default]
+changes = [
+    config.patch(post_grad_custom_post_pass=swap),
+    patch.dict(lowering.lowerings, {aten.mm.default: lambda a, b: old(b, a)}),
+]
+found = []
+for function, change in zip([lambda a, b: a @ b, lambda a, b: b @ a], changes):
+    a, b = (torch.arange(n, n + 4.0).view(2, 2).requires_grad_() for n in (1, 4))
+    y = torch.compile(function)(a, b)
+    with change if "CHANGED" in os.environ else config.patch():
+        y.backward(torch.tensor([[1.0, 2], [3, 5]]))
+    found.append(a.grad.tolist())
+graph_probe.report(found)
+"""
+
+
+@for_all
+@only("inductor")
+def test_a_change_between_a_stored_forward_pass_and_its_backward_pass_counts(cold):
+    """Each change swaps the factors of the backward pass's products."""
+    usual = [[[14, 20], [37, 53]], [[22, 38], [26, 45]]]
+    assert report(cold, LATE).result[0] == usual
+    assert report(cold, LATE, "new").result == [usual, {}]
+    swapped = [[[22, 38], [26, 45]], [[14, 20], [37, 53]]]
+    assert report(cold, LATE, "new", CHANGED=1).result[0] == swapped
 
 
 FOLDED = """

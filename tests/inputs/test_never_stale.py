@@ -4,8 +4,10 @@ Each case's `value()` gives 2. After the change it gives 3, and so must the cach
 """
 
 import opcode
+import os
 import shutil
 import sys
+import tempfile
 import textwrap
 
 import pytest
@@ -83,6 +85,9 @@ BY_VALUE = {
     "set on a standard module": "import math\nmath.k = KNOB\ndef value(): return math.k",
     "patched standard function": "import math\nmath.floor = lambda x: KNOB\n"
     "def value(): return math.floor(0)",
+    "patch behind a library's local import": "import collections, heapq\n"
+    "heapq.nlargest = lambda *a, **k: KNOB\n"
+    "def value(): return collections.Counter('ab').most_common(1)",
     "command line": "import sys\nsys.argv.append(KNOB)\ndef value(): return sys.argv[-1]",
     "log level": "import logging\nlog = logging.getLogger('k'); log.setLevel(70 - 20 * KNOB)\n"
     "def value(): return 2 + log.isEnabledFor(10)",
@@ -504,6 +509,70 @@ def test_the_hash_seed_and_line_numbers_count_only_for_code_that_can_tell(projec
     project.run(env={"PYTHONHASHSEED": 1})
     project.edit("main.py", "NAMES = ", "# A comment.\nNAMES = ")
     assert project.run(env={"PYTHONHASHSEED": 2}).results == [[True, n] for n in (1, 1, 0, 1)]
+
+
+def test_how_a_set_was_filled_counts_under_one_hash_seed(project):
+    main = """
+        import itertools, kernelcache, probe, sys
+        pairs = itertools.combinations("abcdefghi", 2)
+        a, b = next((a, b) for a, b in pairs if [*{a, b}] != [*{b, a}])
+        NAMES = {a, b} if sys.argv[1:] else {b, a}
+        def listed(names): return "".join(names or NAMES)
+        probe.report([kernelcache.jit_cache(listed)(one) == listed(one) for one in (NAMES, 0)])
+    """
+    project.write("main.py", main)
+    for more in ([], ["other"]):
+        assert project.run("main.py", *more, env={"PYTHONHASHSEED": 1}).result == [True, True]
+    assert "how the set was filled" in project.reason()
+
+
+def test_an_argument_that_may_be_compared_with_is_gets_no_shortcut(project):
+    main = """
+        import dataclasses, enum, kernelcache, probe, sys
+        @dataclasses.dataclass(frozen=True)
+        class Tile: n: int
+        Mode, DEFAULT, TABLE = enum.Enum("Mode", "FAST"), Tile(1), {"sizes": [1]}
+        def named(a, b): return str(a is DEFAULT)
+        def held(a, b): return str(a is TABLE["sizes"])
+        def pair(a, b): return str(a is b)
+        def harmless(a, b): return str([a is None, b is Mode.FAST, type(a) is type(b), DEFAULT])
+        is_same, two = len(sys.argv) > 1, Tile(2)
+        for function, a, b in [
+            (named, DEFAULT if is_same else Tile(1), 0),
+            (held, TABLE["sizes"] if is_same else [1], 0),
+            (pair, two, two if is_same else Tile(2)),
+            (named, two, 0), (harmless, DEFAULT, DEFAULT),
+        ]:
+            cached = kernelcache.jit_cache(function)
+            probe.report([cached(a, b) == function(a, b), cached.cache_info().misses])
+    """
+    project.write("main.py", main)
+    assert "`is` an equal one" in project.run().warnings[0]
+    assert project.run("main.py", "same").results == [[True, n] for n in (1, 1, 1, 0, 0)]
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs a tmpfs")
+def test_the_order_of_a_listing_counts_unless_it_is_sorted(project):
+    main = """
+        import glob, os, pathlib, kernelcache, probe, sys
+        FOLDER = pathlib.Path(sys.argv[1])
+        for name in sys.argv[2]:
+            (FOLDER / name).unlink(missing_ok=True), (FOLDER / name).touch()
+        def listed(): return os.listdir(FOLDER)
+        def first(): return glob.glob(f"{FOLDER}/*")[0]
+        def keyed(): return sorted(os.listdir(FOLDER), key=len)
+        def ordered(): return sorted(path.name for path in FOLDER.glob("*"))
+        def tested(): return "a" in os.listdir(FOLDER), len(list(FOLDER.iterdir()))
+        def text(function): return repr(function())
+        for function in (listed, first, keyed, ordered, tested):
+            cached = kernelcache.jit_cache(text)
+            probe.report([cached(function) == text(function), cached.cache_info().misses])
+    """
+    project.write("main.py", main)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:  # it lists by age
+        project.run("main.py", folder, "ab")
+        assert project.run("main.py", folder, "ab").results == [[True, 0]] * 5
+        assert project.run("main.py", folder, "ba").results == [[True, n] for n in (1, 1, 1, 0, 0)]
 
 
 def test_a_weakly_held_object_is_not_kept_alive(project):

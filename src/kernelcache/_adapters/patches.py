@@ -17,7 +17,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from kernelcache._adapters import as_computed, as_written
@@ -85,6 +85,9 @@ class Patches:
         self._found: dict[str, UsersCode] = {}
         self._tables = [Tables.of(package) for package in packages]
         self._changed: dict[int, Any] = {}
+        # The tables that its `register` functions fill, and the outside code in them.
+        self._registries: dict[str, Any] = {}
+        self._registered: dict[str, UsersCode] = {}
 
     def found(self) -> list[UsersCode]:
         with _lock:
@@ -95,7 +98,19 @@ class Patches:
             if changed.keys() != self._changed.keys() or not _are_equal(values, self._values):
                 self._values, self._changed = values, changed
                 self._look()
-            return list(self._found.values())
+            return [*self._found.values(), *self._in_registries()]
+
+    def _in_registries(self) -> list[UsersCode]:
+        earlier, self._registered = self._registered, {}
+        for place, table in self._registries.items():
+            for text, code in Tables.outside_code(table, self._is_own):
+                label = f"entry {len(self._registered) + 1} ({digest(text)[:8]}) in {place}"
+                is_same = label in earlier and earlier[label].root is code
+                self._registered[label] = earlier[label] if is_same else UsersCode(label, code)
+        return list(self._registered.values())
+
+    def _is_own(self, module: str) -> bool:
+        return module.partition(".")[0] in self._packages or is_library(module)
 
     def add(self, inputs: Inputs) -> None:
         """For `key`. Raises Uncacheable if a patch cannot be described."""
@@ -119,6 +134,9 @@ class Patches:
         }
         self._spaces |= new
         self._tables[0].watch(space.first for space in new.values() if not space.is_shipped)
+        for label, space in new.items():
+            places = ((f"{label}.{name}", table) for name, table in space.registries())
+            self._registries |= {place: one for place, one in places if self._is_compiler(place)}
         self._live += [space.live for space in new.values()]
         if any(space.suspects for space in new.values()):
             # A module may have imported a name from one that has it by right.
@@ -185,6 +203,17 @@ class _Namespace:
             return None
         left, right = re.escape(name), re.escape(value.__name__)
         return rf"\b{left}\b[^\n(]*=.*\b{right}\b|\b{right} as {left}\b|\bsetattr\("
+
+    def registries(self) -> Iterator[tuple[str, Any]]:
+        """The tables here that a function here names, if its own name starts with "register"."""
+        for word in [word for word in self.first if word.startswith("register")]:
+            function = _inner(self.first[word])
+            is_own = self._is_class or getattr(function, "__globals__", None) is self.live
+            codes = [function.__code__] if is_own and type(function) is FunctionType else []
+            for code in codes:
+                codes += [one for one in code.co_consts if type(one) is CodeType]
+                held = ((name, self.live.get(name)) for name in code.co_names)
+                yield from (one for one in held if isinstance(one[1], dict | list | set))
 
     def tables_among(self, changed: dict[int, Any]) -> dict[str, Any]:
         """Those that it defines, unless the compiler itself changes them."""

@@ -247,6 +247,7 @@ class Call(Compile[Any]):
         try:
             self._tie_to_roots(out, manifest)
             self._tie_to_hash_seed(manifest)
+            self._check_identity()
             for path in results.texts_in(result, out):
                 manifest.add_left_behind(path)
         except Uncacheable:
@@ -290,8 +291,22 @@ class Call(Compile[Any]):
 
         parts = self.arguments.parts.items()
         with_sets = [name.removeprefix(ARGUMENT) for name, text in parts if 'set",' in text]
-        if set_order.may_matter(self.scanned.scan, with_sets):
-            manifest.add(ANSWER, "hash", "PYTHONHASHSEED, which orders a set,")
+        scan = self.scanned.scan
+        if set_order.may_matter(scan, with_sets):
+            seed = manifest.add(ANSWER, "hash", "PYTHONHASHSEED, which orders a set,")
+            if seed != repr("random") and set_order.may_matter(scan, with_sets, only_earlier=True):
+                raise Uncacheable(
+                    "it may loop over a set of strings, whose order depends on how the set was "
+                    "filled (sort it)"
+                )
+
+    def _check_identity(self) -> None:
+        from kernelcache._inputs.python import identity
+
+        if name := identity.may_matter(self.scanned.scan, self.arguments.instances):
+            raise Uncacheable(
+                f"it may ask whether a {name} in its arguments `is` an equal one (use ==)"
+            )
 
     def always_compiles(self) -> bool:
         """Whether running the function is a compile, if no back end that we hook says so."""

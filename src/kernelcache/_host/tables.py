@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import gc
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, compress
 from operator import is_
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, ClassVar
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
@@ -68,6 +70,19 @@ class Tables:
         return self._changed
 
     @classmethod
+    def outside_code(cls, table: Any, is_own: Callable[[str], object]) -> list[tuple[str, object]]:
+        """What others have put into a registry, each after the text of its entry.
+
+        `is_own` is given a module's name. A dict's keys are left out, since they only select.
+        """
+        entries = [*table.items()] if isinstance(table, dict) else [("", one) for one in [*table]]
+        return [
+            (f"{cls.text(key)} {cls.text(value)}", code)
+            for key, value in entries
+            for code in _outside(value, is_own, 4)
+        ]
+
+    @classmethod
     def text(cls, value: Any, depth: int = 4) -> str:
         """The same for equal tables in every process. It runs none of their objects' code."""
         kind = type(value)
@@ -87,3 +102,22 @@ class Tables:
         names = getattr(kind, "__dataclass_fields__", ("_name_", "name", "value"))
         fields = [own[name] for name in names if name in own]
         return kind.__name__ + (cls.text(fields, depth - 1) if depth else "")
+
+
+def _outside(value: Any, is_own: Callable[[str], object], depth: int) -> Iterator[object]:
+    kind = type(value)
+    if kind in _SCALARS or not depth:
+        return
+    is_class = issubclass(kind, type)
+    if kind is FunctionType:
+        home, inner = value.__globals__.get("__name__"), gc.get_referents(*value.__closure__ or ())
+    elif issubclass(kind, (dict, list, tuple, set, frozenset, partial, MethodType)):
+        home, inner = kind.__module__, gc.get_referents(value)
+    else:
+        fields = getattr(value, "__dict__", {}) if kind.__getattribute__ is _USUAL else {}
+        home, inner = (value if is_class else kind).__module__, [*fields.values()]
+    if not is_own(str(home)):
+        yield value
+    elif not is_class:
+        for one in inner:
+            yield from _outside(one, is_own, depth - 1)

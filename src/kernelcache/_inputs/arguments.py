@@ -34,6 +34,7 @@ class Arguments:
                 self.encoded[name] = ["object", type(value).__name__]
                 self.problem = self.problem or f"argument {name} cannot be part of a key: {error}"
                 encoder = Encoder()
+        self.instances = encoder.instances
         self.roots, self.beyond_value = encoder.roots, ", ".join(encoder.beyond_value)
         self.parts = {ARGUMENT + name: to_json(value) for name, value in self.encoded.items()}
         self._shown: dict[str, str] | None = None

@@ -96,6 +96,13 @@ def _folder(path: str) -> str:
     return digest("\0".join(sorted({*names} - {"__pycache__/"})))[:32]
 
 
+def _order(path: str) -> str:
+    try:
+        return digest("\0".join(n for n in os.listdir(path or ".") if n != "__pycache__"))[:32]
+    except (OSError, ValueError):
+        return ""
+
+
 def _headers(path: str) -> str:
     names = [name for name in files.names_in(path) if name not in ("__pycache__", ".git")]
     named = [
@@ -211,8 +218,9 @@ DEFAULT = Kind("default", _file, is_path=True)
 # A library, as a linker reads it.
 LINKED = Kind("linked", _linked, is_path=True)
 PROGRAM = Kind("program", _program, is_path=True)
-# The names in a folder; only its headers and folders; and all the files below it.
+# The names in a folder; their order; only its headers and folders; and all the files below it.
 FOLDER = Kind("folder", _folder, is_path=True)
+ORDER = Kind("order", _order, is_path=True)
 HEADERS = Kind("headers", _headers, is_path=True)
 TREE = Kind("tree", lambda path: digests.of_tree(path)[:32], is_path=True)
 # Whether a path is a file or a folder, where a link leads, and what this user may do with it.

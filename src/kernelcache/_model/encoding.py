@@ -113,7 +113,8 @@ class Encoder:
 
     `fixed` stays true while nothing was seen that can change and still compare equal.
     `beyond_value` has what code can tell equal values apart by: which mutable ones are one object,
-    and the order of a set where that is no accident.
+    and the order of a set where that is no accident. `instances` are the values that count by
+    their content, though Python gives each an identity of its own.
     """
 
     def __init__(self, more: Callable[[Any], Any] | None = None) -> None:
@@ -121,6 +122,7 @@ class Encoder:
         self.roots: list[Any] = []
         self.fixed = True
         self.beyond_value: list[str] = []
+        self.instances: list[Any] = []
         self._mutable: dict[int, tuple[int, object]] = {}
         self._budget = MAX_VALUES
 
@@ -145,6 +147,8 @@ class Encoder:
             place = MAX_VALUES - self._budget
             if (first := self._mutable.setdefault(id(value), (place, value))[0]) != place:
                 self.beyond_value.append(f"value {place} is value {first}")
+            else:
+                self.instances.append(value)
         if kind in _SEQUENCES:
             self.fixed &= kind is tuple
             return [_SEQUENCES[kind], *self._each(value, depth)]
@@ -155,6 +159,8 @@ class Encoder:
             raise Unencodable(
                 f"the type {reference(kind).replace(':', '.')} has no stable identity"
             )
+        if kind.__hash__ is not None and encoded[0] in ("dataclass", "keyed", "subclass"):
+            self.instances.append(value)
         return encoded
 
     def _each(self, values: Iterable[Any], depth: int) -> list[Any]:

@@ -18,7 +18,7 @@ from operator import attrgetter
 from typing import Any
 
 from kernelcache._adapters.cute import swaps
-from kernelcache.adapter import Tables, dict_versions, is_library, target
+from kernelcache.adapter import Tables, dict_versions, digest, is_library, target
 
 # What holds a function, and where.
 _HOLDERS: dict[type, str] = {
@@ -33,6 +33,12 @@ _HOLDERS: dict[type, str] = {
 _GENERATED = "cutlass._mlir."
 # Holds the functions that turn a user's type into an argument.
 _REGISTRY = ("cutlass.base_dsl.runtime.jit_arg_adapters", "JitArgAdapterRegistry")
+# Its other registries of code. A test looks for more in the DSL.
+REGISTRIES = {
+    "cutlass.base_dsl.utils.tree_utils": "_node_types",
+    "cutlass.base_dsl.compiler": "_OPTION_REGISTRY",
+    "cutlass.experimental.task_scheduling.ir_emitters": "_emitters",
+}
 # What the DSL itself imports or generates.
 _ITS_OWN: tuple[str, ...] = (
     "typing_extensions",
@@ -60,7 +66,8 @@ _NOT_BACK_END = (
     *("adapters ", "cutlass.cute.", "cutlass.utils", "cutlass.pipeline", "cutlass._mlir.dialects"),
     *("cutlass.base_dsl.typing", "cutlass.base_dsl.ast_", "cutlass.base_dsl._mlir_helpers"),
     *("cutlass._mlir_helpers", "cutlass.base_dsl.jit_executor", "cutlass.jax"),
-    "cutlass.cutlass_dsl.cuda_jit_executor",
+    *("cutlass.cutlass_dsl.cuda_jit_executor", "cutlass.base_dsl.utils.tree_utils._node_types"),
+    "cutlass.experimental.task_scheduling.ir_emitters._emitters",
 )
 _HOOKED = "_kernelcache_hook"
 
@@ -207,12 +214,13 @@ class _PatchSearch:
             if id(namespace) in self._patches
             for name, patch in self._patches[id(namespace)].items()
         }
-        self.found = tuple((name, found[name]) for name in sorted(found))
+        self._registered = _registered()
+        self.found = (*((name, found[name]) for name in sorted(found)), *self._registered)
 
     def holds(self) -> bool:
         if ("cutlass" in sys.modules) != self._is_imported:
             return False
-        if len(_tables.changed()) != self._table_count:
+        if len(_tables.changed()) != self._table_count or _registered() != self._registered:
             return False
         if self._contents is None:
             return self._versions.unchanged(self._versions.read())
@@ -220,6 +228,15 @@ class _PatchSearch:
             return gc.get_referents(*self._namespaces) == self._contents
         except Exception:  # from some value's __eq__
             return False
+
+
+def _registered() -> list[tuple[str, object]]:
+    found: list[tuple[str, object]] = []
+    for module, name in REGISTRIES.items():
+        table = getattr(sys.modules.get(module), name, ())
+        for text, code in Tables.outside_code(table, lambda home: not _is_users(home)):
+            found.append((f"{module}.{name}[{len(found)} {digest(text)[:8]}]", code))
+    return found
 
 
 def _namespaces(classes: dict[int, Any]) -> list[tuple[Any, dict[Any, Any]]]:

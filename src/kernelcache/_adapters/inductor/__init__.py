@@ -18,7 +18,9 @@ from kernelcache.adapter import FirstUse, is_on, require, wrap
 _PARTS = {
     "torch.compiler._cache:CacheArtifactManager.populate_caches": ["mega_cache"],
     "torch._dynamo.convert_frame:_compile": ["dynamo"],
-    "torch._inductor.compile_fx": ["graphs", "cpp", "timings", "winners", "idle", "retained"],
+    "torch._inductor.compile_fx": [
+        *("graphs", "cpp", "timings", "winners", "idle", "stored_backward")
+    ],
     "torch._inductor.runtime.autotune_cache": ["torchs_winners"],
     "torch._inductor.fx_passes.pad_mm": ["padding"],
 }

@@ -25,11 +25,20 @@ ATTRIBUTES = (
     *("TLOpBuilder", "TLOpBlockAnnotationHandler"),
 )
 _SETTERS = ("RegisterOpAttr", "RegisterOpLowerIntrinsic", "OpSetAttr", "OpResetAttr")
+_unhooked: set[str] = set()
 
 
 def install() -> None:
     for name in _SETTERS:
         wrap(tvm.ir._ffi_api, name, _set)
+    wrap(tvm_ffi.core, "_get_global_func", _get)
+
+
+def _get(original: Any, name: str, *args: Any) -> Any:
+    """A program that takes a setter from TVM's registry calls it past our hook."""
+    if str(name).removeprefix("ir.") in _SETTERS:
+        _unhooked.add(name)
+    return original(name, *args)
 
 
 def _set(original: Any, *args: Any) -> Any:
@@ -41,7 +50,7 @@ def _set(original: Any, *args: Any) -> Any:
 
 def add(inputs: Inputs) -> None:
     """Raises Uncacheable."""
-    state, users_rule = _state()
+    state, users_rule = _state.__wrapped__() if _unhooked else _state()
     if users_rule:
         raise Uncacheable(f"the program has registered {users_rule} with TVM")
     inputs.value("attributes of TVM's operators", state)

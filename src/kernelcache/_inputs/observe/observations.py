@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from kernelcache._host import environment
 from kernelcache._inputs import files
 from kernelcache._inputs.files import packages, roots
-from kernelcache._inputs.kinds import PLACE
+from kernelcache._inputs.kinds import EXISTS, FOLDER, ORDER, PLACE
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._model.errors import cause
 
@@ -33,6 +33,7 @@ ELSEWHERE = {"importlib.metadata", "subprocess", "asyncio", "multiprocessing.uti
 # Only these parts of torch and JAX read files for their caller.
 _LOADERS = ("torch.serialization", "torch._ops", "torch.jit", "torch.utils.cpp_extension")
 
+_POLLED = (EXISTS, FOLDER, ORDER)
 _ADAPTERS = "kernelcache._adapters."
 # Our functions that stand in for a library's, and work for their caller as it would.
 _STAND_INS = ("_execute_child", "started")
@@ -133,7 +134,7 @@ class Observation:
         except Exception as error:
             found.untracked.append(f"observing it raised {cause(error)}")
         # Code that waits for a file looks again and again, and goes on with what it saw last.
-        again = {name: one for name, one in found.inputs.items() if name[0] in ("exists", "folder")}
+        again = {name: one for name, one in found.inputs.items() if name[0] in _POLLED}
         self.manifest.inputs.update(again)
         self.manifest.include(found)
         if self.send is not None:

@@ -21,7 +21,7 @@ from kernelcache._inputs import files, kinds
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.kinds import EXISTS, FILE, FOLDER, HOST, LINK
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.observe import observations
+from kernelcache._inputs.observe import listing_order, observations
 from kernelcache._inputs.observe.observations import ELSEWHERE, Action, Observation, action
 
 # These use no more of a file's status than whether it is there, and of which type.
@@ -150,6 +150,8 @@ def _listed(frame: FrameType, path: Any) -> None:
             if packages.is_standard(name):
                 continue
             found.add(FOLDER, name)
+            if len(files.names_in(name)) > 1 and listing_order.may_matter(act.frame):
+                found.add(kinds.ORDER, name, f"the order of the files in {os.path.basename(name)}")
             # The items of `os.scandir` give a file's status by a method that we cannot replace.
             if not act.through and observation.scan and "stat" in observation.scan.names:
                 for inner in files.names_in(name):

@@ -242,10 +242,13 @@ class HeaderSearch:
         gcc takes it from any folder of the search, even from one that lacks the header.
         """
         for is_quoted, name in names:
-            for folder in [beside, *self._own] if is_quoted or name[0] == "/" else self._own:
-                for path in (os.path.join(folder, name + end) for end in (".gch", ".pch")):
-                    if not _is_installed(path) and self._manifest.add(EXISTS, path):
-                        self._manifest.add(TREE if os.path.isdir(path) else FILE, path)
+            for folder in [beside] * is_quoted + self._folders:
+                # clang looks for one only beside a header that a flag includes, which has quotes.
+                for end in (".gch", ".pch") if is_quoted else (".gch",):
+                    path = os.path.join(folder, name + end)
+                    origin = self._origin(folder, path, is_users=folder == beside)
+                    if self._manifest.add(EXISTS, path, origin=origin):
+                        self._manifest.add(TREE if os.path.isdir(path) else FILE, path, "", origin)
 
     def _add_if_twin(self, path: str, content: str) -> None:
         """For `#pragma once`, two equal files are one if their times agree, or their inodes."""

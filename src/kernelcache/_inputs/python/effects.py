@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
-from kernelcache._inputs.python import edits, internals, syntax
+from kernelcache._inputs import syntax
+from kernelcache._inputs.python import edits, internals
 from kernelcache._inputs.python.bindings import ASKED, holds
 from kernelcache._inputs.python.guards import FIELD, ITEM, MEMBERS, NAMES, VIEWS, Read
 from kernelcache._inputs.python.scan import Scan, is_bookkeeping

@@ -15,8 +15,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from kernelcache._host import environment
+from kernelcache._inputs import syntax
 from kernelcache._inputs.files import roots
-from kernelcache._inputs.python import bytecode, internals, syntax
+from kernelcache._inputs.python import bytecode, internals
 from kernelcache._inputs.python.scan import Scan
 
 

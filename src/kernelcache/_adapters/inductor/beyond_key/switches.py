@@ -111,6 +111,10 @@ def states() -> tuple[dict[str, str], dict[str, Any], list[str]]:
     return found, code, changed
 
 
+def inductors_options() -> dict[str, Any]:
+    return _changed_options(sys.modules["torch._inductor.config"])
+
+
 def _answer(getter: Callable[..., Any], arguments: tuple[str, ...]) -> str:
     try:
         return str(getter(*arguments))

@@ -13,6 +13,7 @@ import contextlib
 import encodings
 import functools
 import gc
+import opcode
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
@@ -37,6 +38,7 @@ _NEXT_DEFINITION = re.compile(r"\n(def|class) ")
 _BY_TORCH = "def _patched_getfile"  # importing torch puts it into `inspect`
 # The modules of torch, NumPy, JAX and Jinja that cached functions have imported.
 _late: set[str] = set()
+_IMPORT = opcode.opmap["IMPORT_NAME"]
 _BUILTINS = vars(builtins).keys() - {"print"}
 
 
@@ -222,8 +224,10 @@ class _Used:
                 else:
                     self.read(words, vars(value), (*above, id(value)))
 
-    def imported(self, parsed: bytecode.Parsed) -> None:
+    def imported(self, parsed: bytecode.Parsed, *, only_tables: bool = False) -> None:
         for statement in parsed.imports:
+            if only_tables and not _has_tables(statement.module):
+                continue
             if not statement.level and _is_followed(statement.module):
                 if _has_tables(statement.module):
                     self.whole.add(f"+{statement.module}")
@@ -259,6 +263,8 @@ class _Used:
                 self._words |= words
                 self.read(words, thing.__globals__)
                 self.read(words & _BUILTINS, vars(builtins))
+                if _IMPORT in thing.__code__.co_code[::2]:
+                    self.imported(bytecode.parse(thing.__code__), only_tables=True)
         elif kind.__name__ == "PjitFunction":
             self.pending.append(thing.__wrapped__)
         elif _is_followed(kind.__module__):

@@ -17,9 +17,9 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 def nodes_in(code: CodeType) -> Iterator[Any]:
     """Those of its body, each with its `parent`. Raises LookupError if it has no source."""
-    path = code.co_filename
-    found = files.computed(path, _of_file) or _of_text("".join(linecache.getlines(path)))
-    for tree in found[0 if code.co_name == "<module>" else code.co_firstlineno]:
+    for tree in _of_path(code.co_filename)[
+        0 if code.co_name == "<module>" else code.co_firstlineno
+    ]:
         for statement in tree.body if isinstance(tree.body, list) else [tree.body]:
             yield from ast.walk(statement)
 
@@ -30,6 +30,18 @@ def nodes_of_functions(path: str) -> Iterator[Any]:
         yield from (node for tree in trees if line for node in ast.walk(tree))
 
 
+def calls_on(path: str, line: int) -> list[ast.Call]:
+    """Those that the line is part of."""
+    nodes = (node for tree in _of_path(path).get(0, ()) for node in ast.walk(tree))
+    calls = (node for node in nodes if isinstance(node, ast.Call))
+    return [call for call in calls if call.lineno <= line <= (call.end_lineno or 0)]
+
+
+def word_of(node: Any) -> str | None:
+    """The last word of a name or an attribute."""
+    return getattr(node, "id", None) or getattr(node, "attr", None)
+
+
 def above(node: Any) -> Iterator[Any]:
     while node := getattr(node, "parent", None):
         yield node
@@ -37,6 +49,10 @@ def above(node: Any) -> Iterator[Any]:
 
 def is_called(node: Any) -> bool:
     return getattr(node.parent, "func", None) is node
+
+
+def _of_path(path: str) -> dict[int, list[Any]]:
+    return files.computed(path, _of_file) or _of_text("".join(linecache.getlines(path)))
 
 
 def _of_file(path: str) -> dict[int, list[Any]]:
