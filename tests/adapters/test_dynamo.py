@@ -47,6 +47,13 @@ def test_models_of_transformers_skip_their_trace_on_a_new_host(project):
 
 
 @pytest.mark.slow
+@needs("timm", "diffusers")
+def test_models_of_timm_and_diffusers_skip_their_trace_on_a_new_host(project):
+    counts = search(project, "--models", "timm", "diffusers")
+    assert counts["architectures that skip every trace"] == 2
+
+
+@pytest.mark.slow
 def test_another_release_of_torch_traces_with_no_warning(project):
     program = """
         import torch, probe

@@ -1,4 +1,7 @@
-"""Architectures of transformers with small random configs: cold, warm on a new host, and eager."""
+"""Models with small random configs: cold, warm on a new host, and eager.
+
+A name is an architecture of transformers, or "timm" for its ViT, or "diffusers" for its UNet.
+"""
 
 import functools
 import json
@@ -39,25 +42,56 @@ _OWN = {
 }
 
 
-def step(name, device="cpu"):
-    """The loss, the outputs and every gradient, compiled and eager."""
+def of_transformers(name):
     import torch
     import transformers
 
-    torch.manual_seed(0)
     usual = transformers.AutoConfig.for_model(name)
     sizes = {field: value for field, value in _SMALL.items() if hasattr(usual, field)}
     config = transformers.AutoConfig.for_model(name, **sizes, **_OWN.get(name, {}))
-    model = getattr(transformers, HEADS[name]).from_config(config).eval().to(device)
+    model = getattr(transformers, HEADS[name]).from_config(config)
     inputs = {"input_ids": (tokens := torch.randint(1, 32, (2, 6))), "labels": tokens}
     if "Image" in HEADS[name]:
         inputs = {"pixel_values": torch.randn(2, 3, 32, 32), "labels": torch.tensor([0, 1])}
+    return model, inputs, lambda output: (output.loss, output.logits)
+
+
+def of_timm(_):
+    import timm
+    import torch
+
+    sizes = {"depth": 1, "embed_dim": 12, "img_size": 32, "num_classes": 3}
+    model = timm.create_model("vit_tiny_patch16_224", **sizes)
+    return model, {"x": torch.randn(2, 3, 32, 32)}, lambda output: (output.square().mean(), output)
+
+
+def of_diffusers(_):
+    import diffusers
+    import torch
+
+    # With torch's own kernels in its graph, this model gives NaN even without kernelcache.
+    torch._inductor.config.fallback_by_default = False
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    sizes = {"block_out_channels": [8], "norm_num_groups": 4, "attention_head_dim": 4}
+    model = diffusers.UNet2DModel(sample_size=8, layers_per_block=1, **blocks, **sizes)
+    inputs = {"sample": torch.randn(1, 3, 8, 8), "timestep": torch.tensor([3])}
+    return model, inputs, lambda output: (output.sample.square().mean(), output.sample)
+
+
+def step(name, device="cpu"):
+    """The loss, the outputs and every gradient, compiled and eager."""
+    import torch
+
+    torch.manual_seed(0)
+    make = {"timm": of_timm, "diffusers": of_diffusers}.get(name, of_transformers)
+    model, inputs, loss_and_values = make(name)
+    model.eval().to(device)
     inputs, found = {field: tensor.to(device) for field, tensor in inputs.items()}, []
     for function in (torch.compile(model), model):
         model.zero_grad()
-        (output := function(**inputs)).loss.backward()
+        (results := loss_and_values(function(**inputs)))[0].backward()
         gradients = [one.grad for one in model.parameters() if one.grad is not None]
-        found.append(torch.cat([t.flatten() for t in (output.loss, output.logits, *gradients)]))
+        found.append(torch.cat([t.flatten() for t in (*results, *gradients)]))
     return [tensor.tolist() for tensor in found]
 
 
