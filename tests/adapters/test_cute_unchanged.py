@@ -295,6 +295,8 @@ import cutlass, cutlass.cute as cute, numpy, probe, kernelcache
 from cutlass._mlir.dialects import arith
 from cutlass.base_dsl.dsl import BaseDSL
 
+if sys.argv[1] == "operator":
+    cutlass.Float32.__mul__ = cutlass.Float32.__sub__
 kernelcache.enable()
 if sys.argv[1] == "swap":
     arith.mulf = arith.addf
@@ -317,8 +319,9 @@ probe.report(int(x[0]))
 def test_swapping_one_of_the_dsls_functions_or_patching_its_back_end_recompiles(project, how):
     """With `enable()` after the import, there is no copy of the DSL as it was."""
     project.write("main.py", SWAPPED)
-    runs = [getattr(project, how)("main.py", way) for way in ("none", "swap", "back end")]
-    assert [(run.result, run.compiles) for run in runs] == [(12, 1), (7, 1), (12, 1)]
+    ways = ("none", "swap", "operator", "back end")
+    runs = [getattr(project, how)("main.py", way) for way in ways]
+    assert [(run.result, run.compiles) for run in runs] == [(12, 1), (7, 1), (1, 1), (12, 1)]
     assert "monkeypatch" in project.reason() or "preprocess_pipeline" in project.reason()
 
 

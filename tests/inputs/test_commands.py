@@ -75,6 +75,8 @@ def test_anything_more_is_refused(text):
         (r'asm(".incbin \"%c0\"" :: "i"(1));', [""]),
         ('#define DIRECTIVE ".incbin"', [""]),
         (".include NAME", [""]),
+        ('asm(DIRECTIVE(incbin, "a.bin"));', [""]),
+        (r'asm(".inc" "bin \"a.bin\"");', [""]),
         (r'.incbin "\parameter"', [""]),
     ],
 )

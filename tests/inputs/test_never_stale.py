@@ -88,6 +88,13 @@ BY_VALUE = {
     "patch behind a library's local import": "import collections, heapq\n"
     "heapq.nlargest = lambda *a, **k: KNOB\n"
     "def value(): return collections.Counter('ab').most_common(1)",
+    "sign of a NaN": "import math\nX = math.copysign(math.nan, 2.5 - KNOB)\n"
+    "def value(): return 2 + (math.copysign(1, X) < 0)",
+    "cause of an exception": "E = OSError(); E.__cause__ = KeyError(KNOB)\n"
+    "def value(): return E.__cause__.args[0]",
+    "registered with a module in a closure": "class T: pass\ndef make():\n  import numbers\n"
+    "  if KNOB == 3: numbers.Integral.register(T)\n"
+    "  return lambda: 2 + issubclass(T, numbers.Integral)\nvalue = make()",
     "command line": "import sys\nsys.argv.append(KNOB)\ndef value(): return sys.argv[-1]",
     "log level": "import logging\nlog = logging.getLogger('k'); log.setLevel(70 - 20 * KNOB)\n"
     "def value(): return 2 + log.isEnabledFor(10)",

@@ -349,6 +349,39 @@ def test_a_permission_and_the_size_of_a_listed_file_count(project, run):
     assert run(1).result == ["3"]
 
 
+def test_a_status_that_a_library_function_compares_counts(project, run):
+    write(project, reads({"a/n": "", "b/n": ""}, "2 + Path('current').samefile('b')"))
+    (project.root / "current").symlink_to("a")
+    assert [run(1).compiles for _ in range(2)] == [1, 0]
+    (project.root / "current").unlink()
+    (project.root / "current").symlink_to("b")
+    assert run(1).result == ["3"]
+
+
+def test_the_umask_counts_for_the_mode_of_an_output(project, run):
+    mask = "os.umask(int(os.environ.pop('MASK')))"
+    mode = "def mode(d): return Path(d.name, 'n').touch() or os.stat(d.name + '/n').st_mode & 7"
+    write(project, reads({}, "mode(tempfile.TemporaryDirectory())", f"{mask}\n{mode}"))
+    assert [run(1, MASK=0).compiles for _ in range(2)] == [1, 0]
+    assert run(1, MASK=2).result == ["4"]
+
+
+def test_a_write_through_a_memory_map_counts(project):
+    main = """
+        import kernelcache, mmap, pathlib, probe
+        from kernelcache._inputs import files
+        files.RACY_NS = 0  # in place of a wait
+        (path := pathlib.Path("table")).write_bytes(b"1")
+        table = mmap.mmap((file := path.open("r+b")).fileno(), 1)
+        build = kernelcache.jit_cache(lambda: pathlib.Path("table").read_text())
+        for digit in b"23":  # only a page's first write changes the file's times
+            table[0] = digit
+            probe.report(build())
+    """
+    project.write("main.py", main)
+    assert project.run().results == ["2", "3"]
+
+
 def test_a_file_that_native_code_is_given_by_path_counts(project, run):
     project.write("n.c", '#include <stdio.h>\nint n(char* p) { return fgetc(fopen(p, "r")) - 48; }')
     project.spawn("gcc", "-shared", "-fPIC", "n.c", "-o", "libn.so").finish()
@@ -750,14 +783,14 @@ def test_beside_a_header_that_a_macro_names_only_headers_count_and_show_lists_th
 
 
 def test_a_header_that_is_only_tested_for_through_a_macro_counts(project, run):
-    tests = ("__has_include(A)", "HAS_INCLUDE(B)", 'FOUND("c.h")')
+    tests = ("__has_include(A)", "HAS_INCLUDE(B)", 'FOUND("c.h")', "FOUND(D)")
     wrappers = [f"#define {name}(x) __has_include(x)" for name in ("HAS_INCLUDE", "FOUND")]
-    lines = ['#define A "a.h"', "#define B <b.h>", *wrappers, "0"]
+    lines = ['#define A "a.h"', "#define B <b.h>", '#define D "d.h"', *wrappers, "0"]
     lines += [f"#if {test}\n1\n#endif" for test in tests]
     call = "str(str(out(['gcc', '-E', '-P', '-Iinc', 'k.c'])).count('1'))"
     write(project, reads({"inc/other": "", "k.c": "\n".join(lines)}, call))
     assert run(1).result == ["0"]
-    for count, name in enumerate("abc", 1):
+    for count, name in enumerate("abcd", 1):
         project.write(f"inc/{name}.h", "")
         assert run(1).result == [str(count)]
     assert run(1).compiles == 0

@@ -233,7 +233,10 @@ ACCESS = {
 # One field of a file's status, for code that names it.
 STATUS = {
     field: Kind(field, functools.partial(_status, field), is_path=True)
-    for field in ("st_mtime", "st_ctime", "st_atime", "st_mode", "st_ino", "st_uid", "st_nlink")
+    for field in (
+        *("st_mtime", "st_ctime", "st_atime", "st_mode", "st_ino", "st_dev", "st_uid", "st_gid"),
+        *("st_nlink", "st_blocks"),
+    )
 }
 # A path as text, for a result that holds it. It changes when the file moves.
 SPELLING = Kind("spelling", lambda path: digest(os.path.abspath(path))[:32], is_path=True)

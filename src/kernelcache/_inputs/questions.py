@@ -43,9 +43,16 @@ def _device(torch: Any) -> object:
     return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
 
 
+def _umask(os: Any) -> object:
+    """`os.umask` tells it only by setting another."""
+    with open("/proc/self/status") as status:
+        return [line.split()[1] for line in status if line.startswith("Umask:")]
+
+
 # A question's name -> the module that answers it, and how.
 _OTHERS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "os.sched_getaffinity": ("os", lambda os: sorted(os.sched_getaffinity(0))),
+    "os.umask": ("os", _umask),
     "os.isatty": ("os", lambda os: [os.isatty(stream) for stream in range(3)]),
     "os.path.expanduser": ("os.path", lambda path: path.expanduser("~")),
     "hash": ("os", lambda os: os.environ.get("PYTHONHASHSEED", "random")),

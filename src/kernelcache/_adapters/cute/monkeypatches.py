@@ -170,7 +170,8 @@ def _patches_in(namespaces: list[dict[Any, Any]]) -> dict[int, dict[Any, object]
 
 def _swaps_in(owner: Any, namespace: dict[Any, Any]) -> dict[Any, object]:
     if copy := _copies.get(id(namespace)):
-        return swaps.replaced_tables(owner, copy[1], namespace) | swaps.since(copy[1], namespace)
+        tables = swaps.replaced_tables(owner, copy[1], namespace)
+        return tables | swaps.since(owner, copy[1], namespace)
     return swaps.misnamed(owner, namespace)
 
 

@@ -26,12 +26,16 @@ _CONSTANTS = (bool, int, float, str, tuple, frozenset)
 _DATA = {*_CONSTANTS, *Tables.KINDS}
 
 
-def since(copy: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, object]:
+def since(owner: Any, copy: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, object]:
     """`copy` is the namespace as the DSL's import left it."""
     found: dict[Any, object] = {}
-    for name, old in copy.items():
+    # A new name in a class may hide one of a base's.
+    added = now.keys() - copy.keys() if isinstance(owner, type) else ()
+    bases = [vars(base) for base in owner.__mro__[:0:-1]] if added else []
+    hidden = {name: base[name] for base in bases for name in added if name in base}
+    for name, old in (copy | hidden).items():
         if (value := now.get(name, _ABSENT)) is not old and _inner(value) is not _inner(old):
-            if callable(_inner(old)):
+            if callable(_inner(old)) or type(old) is property:
                 found[name] = _description(_inner(value))
             elif type(old) in _CONSTANTS and _is_constant(name):
                 found[name] = "deleted" if value is _ABSENT else value
@@ -157,7 +161,7 @@ def misnamed(owner: Any, now: dict[Any, Any]) -> dict[Any, object]:
         and name != value.__name__
         and type(name) is str
         and name.isidentifier()
-        and "_" not in (name[0], value.__name__[0])
+        and all(word[0] != "_" or word[-2:] == "__" for word in (name, value.__name__))
         and str(value.__module__).startswith("cutlass")
         and "<" not in value.__qualname__
         and not _is_alias(module, name, value)

@@ -27,7 +27,7 @@ from torch._dynamo import trace_rules
 from torch.utils import _pytree
 
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside
-from kernelcache.adapter import Uncacheable
+from kernelcache.adapter import Uncacheable, encode
 
 PLAIN = {
     *(type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)),
@@ -88,7 +88,12 @@ def short(value: object) -> str:
 
 def shown(plain: object) -> str:
     """As an entry keeps it. Text may be a secret."""
-    return short(plain) if type(plain) in (str, bytes) else repr(plain)
+    return short(plain) if type(plain) in (str, bytes) else _exact(plain)
+
+
+def _exact(plain: object) -> str:
+    """The text of a NaN leaves out its sign and its payload."""
+    return repr(plain if plain == plain else encode(plain))
 
 
 def realized(variable: Any) -> Any:
@@ -185,7 +190,7 @@ class Describer:
     def _any(self, thing: Any, depth: int, *, is_strict: bool) -> str:
         kind = type(thing)
         if kind in PLAIN:
-            return repr(thing)
+            return _exact(thing)
         if kind is types.FunctionType:
             return self._once(thing, self._function)
         if kind is types.CodeType:

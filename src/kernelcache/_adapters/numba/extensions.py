@@ -143,11 +143,35 @@ def _seen_unpatched() -> set[str]:
     return {name for name, (_, copy) in namespaces("numba", bool).items() if copy is not None}
 
 
+@functools.cache
+def _usual_ufuncs() -> dict[Any, dict[str, Any]]:
+    usual: dict[Any, dict[str, Any]] = {}
+    sys.modules["numba.np.ufunc_db"]._fill_ufunc_db(usual)
+    return usual
+
+
+def _changed_ufuncs() -> list[UsersCode]:
+    """numba fills its table of ufuncs' loops at the first use, so no copy of it exists."""
+    table = getattr(sys.modules.get("numba.np.ufunc_db"), "_ufunc_db", None) or {}
+    found = []
+    for ufunc, loops in [*table.items()]:
+        usual = _usual_ufuncs().get(ufunc, {})
+        for name in sorted(loops.keys() | usual.keys()) if loops != usual else ():
+            if _definition(loops.get(name)) != _definition(usual.get(name)):
+                found.append(UsersCode(f"loop {name} of {ufunc.__name__}", loops.get(name)))
+    return found
+
+
+def _definition(loop: Any) -> object:
+    """Some loops are closures, which each filling makes anew."""
+    return (loop.__code__, _parts(loop)) if type(loop) is FunctionType else loop
+
+
 class _NumbasPatches(Patches):
     """Without what numba does to itself in a compile, which a process with hits never sees."""
 
     def found(self) -> list[UsersCode]:
-        return [one for one in super().found() if self._is_real(one)]
+        return [one for one in super().found() if self._is_real(one)] + _changed_ufuncs()
 
     def _is_real(self, patch: UsersCode) -> bool:
         owner, _, name = patch.label.rpartition(" ")[2].rpartition(".")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
 import itertools
 import operator
@@ -117,7 +119,21 @@ def while_unchanged(
 def are_settled(states: Iterable[Signature | None], since: int) -> bool:
     """Whether any change to these files from the time `since` on must show in their states."""
     now = time.time_ns()
-    return not any(one and since - RACY_NS < one.ctime < now + RACY_NS for one in states)
+    new = [one for one in states if one and one.ctime > min(STARTED, since - RACY_NS)]
+    if any(since - RACY_NS < one.ctime < now + RACY_NS for one in new):
+        return False
+    return not new or _writable_inodes(now // (RACY_NS // 2 or 1)).isdisjoint(o.inode for o in new)
+
+
+@functools.lru_cache(maxsize=1)
+def _writable_inodes(_period: int) -> set[int]:
+    """Of the files that this process has mapped for writing.
+
+    Only the first write to a page changes a file's times, and that makes it racy for two periods.
+    """
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        return {int(line.split()[4]) for line in maps if b" rw-s " in line}
+    return set()
 
 
 def computed(path: str, compute: Callable[[str], _T]) -> _T | None:

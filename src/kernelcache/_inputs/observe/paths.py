@@ -30,6 +30,11 @@ _ONLY_LOOK = {
     *(f"pathlib.{name}" for name in ("exists", "is_file", "is_dir", "is_symlink")),
     *("posixpath.islink", "posixpath.lexists", "glob", "os.walk", "os._walk"),
 }
+# These hand the status to their caller, or only check that what they have read is still fresh.
+_NO_FIELDS = {
+    *(f"genericpath.get{field}" for field in ("size", "mtime", "ctime", "atime")),
+    *("linecache", "importlib", "numpy", "torch"),
+}
 _RESOLVE = ("posixpath.realpath", "pathlib.resolve")
 # Audit events that read nothing, or whose reads come as events of their own.
 _HARMLESS = {
@@ -180,7 +185,7 @@ def _looked(
                 )
                 found.add(FILE if is_read else EXISTS, name)
                 if through.isdisjoint((*_ONLY_LOOK, "jinja2", "shutil")) and is_input(name):
-                    _add_status(observation, found, name)
+                    _add_status(observation, found, name, is_any=_may_use_any_field(act))
                 if kind == LINK and "glob" not in through:
                     found.add(LINK, name)
                 for bit, allowed in kinds.ACCESS.items():
@@ -188,12 +193,25 @@ def _looked(
                         found.add(allowed, name, f"the permission of {os.path.basename(name)}")
 
 
-def _add_status(observation: Observation, found: Manifest, path: str) -> None:
-    """Only the fields that the code names, since a file's times differ between checkouts."""
+def _may_use_any_field(act: Action) -> bool:
+    functions = {frame.f_code.co_name for frame in act.through.values()}
+    return act.through.keys().isdisjoint(_NO_FIELDS) and not functions <= {"stat", "lstat"}
+
+
+def _add_status(
+    observation: Observation, found: Manifest, path: str, *, is_any: bool = False
+) -> None:
+    """Only the fields that the code names, since a file's times differ between checkouts.
+
+    `is_any` is for a library's function that may use any, such as `samefile` or an archive's.
+    """
     names = observation.scan.names if observation.scan else ()
     for field, kind in kinds.STATUS.items():
-        if any(word in names for word in (field, f"{field}_ns", f"get{field[3:]}")):
+        is_named = any(word in names for word in (field, f"{field}_ns", f"get{field[3:]}"))
+        if is_named or (is_any and field != "st_atime"):
             found.add(kind, path, f"the {field[3:]} of {os.path.basename(path)}")
+            if field == "st_mode" and found.outputs.holds(path):
+                found.add(kinds.ANSWER, "os.umask", "the umask")
 
 
 def unknown_event(frame: FrameType, event: str) -> None:

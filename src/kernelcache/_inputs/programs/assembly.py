@@ -13,6 +13,7 @@ _DIRECTIVES = [
 _OBJECT = pattern(r"(?<!\\)[\w)\]]\Z")
 _IN_STRING = pattern(r'[ \t]*\\"([^"\\\n%]+)\\"')
 _BARE = pattern(r'[ \t]*"([^"\\\n%]+)"')
+_IN_PIECES = pattern(r"\.(?!incbin)" + r'(?:"\s*")?'.join(["", *"incbin"]))
 _RAW_STRING = pattern(r'R"\w*\(')
 
 
@@ -27,4 +28,8 @@ def files_in(text: str) -> list[str]:
         is_in_string = '"' in _RAW_STRING.sub("", before)
         name = (_IN_STRING if is_in_string else _BARE).match(text, found.end())
         names.append(name[1] if name else "")
+    # A macro may put the directive together, from the bare word or from pieces of strings.
+    rest = _DIRECTIVES[0].sub("", text) if "incbin" in text else ""
+    if "incbin" in rest or ("asm" in text and _IN_PIECES.search(text)):
+        names.append("")
     return [*dict.fromkeys(names)]

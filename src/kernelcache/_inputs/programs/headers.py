@@ -88,13 +88,10 @@ def _parsed(text: str) -> Directives:
     ]
     names = [(mark == '"', name) for one in _INCLUDES for mark, name in one.findall(text)]
     names += [(True, name) for name in _LIKE_A_HEADER.findall(text)] if by_macro else []
-    by_macro += [
-        found[1]
-        for one in _TESTED
-        for found in one.finditer(text)
-        # In the wrapper's own definition, the name is only a parameter.
-        if not _WRAPPER.match(text[text.rfind("\n", 0, found.start()) + 1 : found.start()])
-    ]
+    for found in (found for one in _TESTED for found in one.finditer(text)):
+        # In a wrapper's own definition, the name is only a parameter.
+        line = text[text.rfind("\n", 0, found.start()) + 1 : found.start()]
+        by_macro.append(macros.ANY if _WRAPPER.match(line) else found[1])
     marks = bool(_OWN_PATH.search(text)), bool(_ONCE.search(text))
     assembled = assembly.files_in(text)
     names += [(True, name) for name in assembled if name]
@@ -194,7 +191,9 @@ class HeaderSearch:
             found, beside, is_own = pending.pop()
             for definition in found.definitions:
                 self._definitions.setdefault(definition.name, set()).add(definition)
-            self._by_macro |= dict.fromkeys((use, beside, is_own) for use in found.by_macro)
+            # A library's wrapper is found by its name where it is used.
+            uses = [use for use in found.by_macro if is_own or use != macros.ANY]
+            self._by_macro |= dict.fromkeys((use, beside, is_own) for use in uses)
             if "" in found.assembled:
                 self._manifest.untracked.append("a macro names a file for .incbin or .include")
             elif found.assembled:  # the assembler looks in the working folder first

@@ -18,6 +18,8 @@ _USE = pattern(r'"[^"]*"|\w+')
 _HEADER = pattern(r'\s*(["<])([^"<>()]+)[">]\s*')
 # CUTLASS and Thrust need a few dozen.
 _MAX_TEXTS = 500
+# Stands for the argument of a macro that tests for a header, which may be any other macro.
+ANY = "__any_header__"
 
 
 class Macro(NamedTuple):
@@ -32,6 +34,9 @@ def defined_in(text: str) -> list[Macro]:
 
 def headers_named(use: str, definitions: Mapping[str, set[Macro]]) -> list[tuple[bool, str]] | None:
     """Each name with whether it is in quotes. None if the macros have too many expansions."""
+    if use == ANY:
+        plain = (name for name, each in definitions.items() if any(map(_may_name_one, each)))
+        return [one for name in plain for one in headers_named(name, definitions) or ()]
     texts, seen = [use], {use}
     for text in texts:  # grows on the way
         for expanded in set(_one_step(text, definitions)) - seen:
@@ -41,6 +46,10 @@ def headers_named(use: str, definitions: Mapping[str, set[Macro]]) -> list[tuple
             return None
     found = filter(None, map(_HEADER.fullmatch, sorted(texts)))
     return [(name[1] == '"', name[2].strip()) for name in found]
+
+
+def _may_name_one(macro: Macro) -> bool:
+    return not macro.parameters and bool(_HEADER.fullmatch(macro.body)) and " " not in macro.body
 
 
 def _one_step(text: str, definitions: Mapping[str, set[Macro]]) -> Iterator[str]:

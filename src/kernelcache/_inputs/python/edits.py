@@ -23,7 +23,7 @@ from kernelcache._inputs.python import bytecode, internals
 from kernelcache._inputs.python.bindings import ASKED, Check, asking, check_of, holds, never
 from kernelcache._inputs.python.guards import ATTRIBUTE, FIXED, GETTERS, ITEM, VIEWS, Guards, Read
 from kernelcache._model import MISSING, code_watch, pattern
-from kernelcache._model.encoding import stated_key
+from kernelcache._model.encoding import encode, stated_key
 
 # Questions about one object, which count if the project holds that object.
 _OF_CONTENT = (
@@ -132,7 +132,9 @@ def _are_alike(a: Any, b: Any) -> bool:
         return _are_alike([*a.items()], [*b.items()])
     if issubclass(kind, (tuple, list)):
         return len(a) == len(b) and all(map(_are_alike, a, b))
-    return repr(a) == repr(b) if kind in (float, complex, set, frozenset) else (a == b) is True
+    if kind in (float, complex):
+        return bool(encode(a) == encode(b))
+    return repr(a) == repr(b) if kind in (set, frozenset) else (a == b) is True
 
 
 def _variables_in(reads: list[Read]) -> frozenset[str]:

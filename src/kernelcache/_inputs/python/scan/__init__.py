@@ -22,7 +22,7 @@ from kernelcache._inputs.files import digests, listed, roots
 from kernelcache._inputs.python import Recipe, bytecode
 from kernelcache._inputs.python.guards import Guards
 from kernelcache._model import MISSING
-from kernelcache._model.encoding import module_name
+from kernelcache._model.encoding import encode, module_name
 from kernelcache._model.key import digest
 
 # A GEMM reaches 20,000 values. Past this limit it is a data set, and tracing is cheaper.
@@ -323,6 +323,8 @@ class Scan:
         if kind is int:
             return str(value) if value.bit_length() < 256 else digest(hex(value))
         if kind in _ATOMS:
+            if value != value:  # a NaN's text leaves out its sign and its payload
+                return str(encode(value))
             return _short(self.guards.once(repr, value) if kind is range else repr(value))
         if value is MISSING:
             return "undefined"

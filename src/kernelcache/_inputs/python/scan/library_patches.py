@@ -48,6 +48,8 @@ def add(scan: Scan) -> None:
         used.read(parsed.names, namespace)
         used.imported(parsed)
         used.pending += cells.values()
+        for module in (one for one in cells.values() if isinstance(one, ModuleType)):
+            used.read(parsed.names, vars(module), (id(module),))
     for parsed in scan.unimported_code.values():
         used.imported(parsed)
     for thing in scan.held.values():

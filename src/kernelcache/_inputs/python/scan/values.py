@@ -24,6 +24,7 @@ from kernelcache._model.key import ARGUMENT, digest
 
 _CONTAINERS: tuple[Any, ...] = (dict, list, tuple, set, frozenset, collections.deque)
 _SCALARS: tuple[Any, ...] = (int, float, str, bytes)
+_CHAIN = ("__cause__", "__context__", "__suppress_context__")
 
 
 def describe(scan: Scan, value: Any, place: str) -> str:
@@ -102,6 +103,9 @@ def _instance(scan: Scan, value: Any, place: str) -> str:
         text += f"({scan.describe(scan.guards.once(internals.plain_value, value))})"
     elif internals.is_native(kind):
         text += library_objects.reduced(scan, value)
+        if issubclass(kind, BaseException):  # what a copy of one leaves out
+            text += scan.join(scan.guards.attribute(value, name) for name in _CHAIN)
+            scan.if_named.append((("__traceback__",), place, lambda: value.__traceback__))
         if internals.is_native(kind, inherited=False):
             return text
     fields = fields_of(value)
