@@ -8,8 +8,9 @@ from cute_programs import HOST
 from harness import needs
 
 MODULE = """
-import abc, array, contextvars, dataclasses, functools, os, probe, sys, kernelcache, helper
-N, T, LOG, LATE = 2, {'k': [0]}, {}, None
+import abc, array, contextvars, dataclasses, functools, os, probe, sys, threading, kernelcache
+import helper
+N, T, LOG, LATE, EVENT = 2, {'k': [0]}, {}, None, threading.Event()
 A, V = array.array('i', [0]), contextvars.ContextVar('v', default=0)
 ORDER = {'a': 0, 'b': 1}
 BIG, S = array.array('i', [0] * 50000), {0}
@@ -41,7 +42,7 @@ def build(n):
     more += BIG[-1] + max(S) + isinstance(1, Kind) + stated.k + typed.__annotations__['x']
     more += int(open('data').read()) + os.path.exists('flag') + (sys.getrecursionlimit() == 999)
     more += len(os.listdir('folder')) + [*ORDER.values()][0] + len(C.__subclasses__())
-    return str(abs(N + T['k'][0] + helper.N + lazy.N + more))
+    return str(abs(N + T['k'][0] + helper.N + lazy.N + more + EVENT.is_set()))
 """
 MAIN = """
 import json, os, probe, sys, tempfile
@@ -84,6 +85,7 @@ EDITS = [
     "kernel.LATE = [1]",
     "kernel.A[0] = 1",
     "kernel.V.set(1)",
+    "kernel.EVENT.set()",
     "os.environ['KNOB'] = '1'",
     "os.environ['OTHER'] = '1'",
     "kernel.BIG[-1] = 1",

@@ -76,6 +76,7 @@ def describe(scan: Scan, value: Any, place: str) -> str | None:
     if issubclass(kind, _DESCRIPTORS):
         return f"{name} {guards.fixed(value, '__qualname__')}"
     if kind is threading.Event:
+        guards.attribute(value, "_flag")  # so that a memory hit looks at it
         scan.if_named.append((("is_set",), f"{place} is set", value.is_set))
         return name
     if package == "logging" and name in _LOGGERS:
