@@ -179,6 +179,10 @@ def stub(x):
 def _(x):
     return lambda x: plain(x) * 2
 
+@overload(np.polyval)
+def _(terms, x):
+    return lambda terms, x: x
+
 @overload_method(numba.types.Array, "first")
 def _(array):
     return lambda array: array[0]
@@ -189,7 +193,7 @@ def same(typing, x):
 
 @njit
 def extended(x):
-    return stub(same(x.first()))
+    return stub(same(np.polyval(x, x.first())))
 
 x = np.arange(4.0)
 try:

@@ -522,6 +522,24 @@ def test_a_change_to_tvms_registries_counts_before_enable_too(project):
     assert "tl.gemm.lower" in project.run("main.py", "replace_tile_rule").result
 
 
+def test_the_adapter_imports_no_module_that_changes_the_compiler(project):
+    """Importing `tvm.target.intrin` would register a rule that spoils `exp`."""
+    program(
+        project,
+        """
+    import sys
+
+    @T.prim_func
+    def main(a: T.Tensor((8,), "float32"), b: T.Tensor((8,), "float32")):
+        b[0] = T.exp(a[0])
+
+    probe.report([on_cpu(main), [name for name in sys.modules if name.startswith("tvm.")]])
+    """,
+    )
+    ours, plain = project.forked().result, project.run().result
+    assert ours[0] == plain[0] and set(ours[1]) <= set(plain[1])
+
+
 def test_every_attribute_that_the_compiler_asks_an_operator_for_is_an_input(project):
     program(
         project,

@@ -582,6 +582,27 @@ def test_the_order_of_a_listing_counts_unless_it_is_sorted(project):
         assert project.run("main.py", folder, "ba").results == [[True, n] for n in (1, 1, 1, 0, 0)]
 
 
+@pytest.mark.parametrize(
+    "use", ["lazy.N", "[lazy]", "TABLE[0].N", "globals()['lazy']", "imported()"]
+)
+def test_a_lazy_module_that_the_call_does_not_use_is_not_run(use, project):
+    kernel = f"""
+        import importlib.util, sys
+        spec = importlib.util.find_spec("heavy")
+        spec.loader = importlib.util.LazyLoader(spec.loader)
+        lazy = sys.modules["heavy"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(lazy)
+        TABLE = [lazy]
+        def imported():
+            from heavy import N
+        def value(): return {use} if len(TABLE) > 1 else 2
+    """
+    edit_project(project, {"kernel.py": kernel, "heavy.py": "print('it ran')"})
+    project.edit("main.py", "build(2)", "build(2), build(2)")
+    run = project.run()
+    assert run.result == ["2"] * 3 and "it ran" not in run.stdout
+
+
 def test_a_weakly_held_object_is_not_kept_alive(project):
     kernel = "import weakref\nclass C: pass\nc = C(); R = weakref.ref(c)\n"
     edit_project(project, {"kernel.py": kernel + "def value(): return 2 + (R() is None)"})

@@ -111,7 +111,7 @@ class Source:
 
     def _replace(self, value: Any) -> Any:
         """What the scan is to describe in place of `value`."""
-        if value is self.function:
+        if value is self.function and not isinstance(value, type):
             return value
         is_helper = id(value) in extensions.for_function or kind_of(value) == "_Intrinsic"
         if is_helper or is_dispatcher(value):

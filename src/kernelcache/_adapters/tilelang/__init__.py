@@ -45,7 +45,6 @@ _NEEDED: dict[str, dict[str, tuple[str, ...]]] = {
         "AutoTuneImpl": (),
         "concurrent.futures": (),
     },
-    "tvm.target.intrin": {"_rule_float_suffix": ()},
     "tvm_ffi": {"core._register_global_func": ()},
 }
 

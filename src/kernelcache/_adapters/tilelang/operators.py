@@ -7,6 +7,7 @@ Python function is behind a rule, so with one of the user's no kernel is cached.
 from __future__ import annotations
 
 import functools
+import sys
 from itertools import compress, repeat
 from operator import is_not
 from typing import Any
@@ -83,6 +84,7 @@ def _state() -> tuple[str, str]:
 
 
 def _is_tvms(rule: Any, place: str) -> bool:
-    """TVM has one rule in Python for these targets."""
-    is_that = place == "default.FLowerIntrinsic of tirx.exp"
-    return is_that and callbacks.leads_to(rule, tvm.target.intrin._rule_float_suffix)
+    """TVM has one rule in Python for these targets. Importing its module would register it."""
+    own = getattr(sys.modules.get("tvm.target.intrin"), "_rule_float_suffix", None)
+    is_that = own is not None and place == "default.FLowerIntrinsic of tirx.exp"
+    return is_that and callbacks.leads_to(rule, own)

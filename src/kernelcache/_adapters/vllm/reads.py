@@ -57,7 +57,9 @@ class Reads:
         codes = [one for code in trace.traced_code for one in _nested(code)]
         texts = {one for code in codes for one in code.co_consts if type(one) is str}
         files = {code.co_filename for code in codes}
-        modules = [getattr(one, "__dict__", {}) for one in list(sys.modules.values())]
+        # `vars` would run a lazy module.
+        loaded = (one for one in list(sys.modules.values()) if isinstance(one, types.ModuleType))
+        modules = [object.__getattribute__(one, "__dict__") for one in loaded]
         return cls(
             sorted(filter(None, places)),
             dict(trace.import_sources),

@@ -193,6 +193,8 @@ def of_project(reads: list[Read]) -> Iterator[Read]:
 def _is_projects(thing: Any) -> bool | None:
     """None for data, which belongs to whoever holds it."""
     kind = type(thing)
+    if internals.is_lazy(thing):
+        return False
     if kind is FunctionType:  # a library's wrapper takes the module of what it wraps
         return _is_at_home(thing) or _is_projects(thing.__globals__)
     if issubclass(kind, type):

@@ -51,7 +51,7 @@ def home_of(cls: type) -> str:
     if (home := str(cls.__module__)) != "builtins" or id(cls) in _BUILT_IN:
         return home
     for name, module in list(sys.modules.items()):
-        held = getattr(module, "__dict__", {})
+        held = vars(module) if type(module) is types.ModuleType else {}
         if held.get(cls.__name__) is cls and str(held.get("__file__")).endswith(".so"):
             return name
     return home
@@ -113,6 +113,11 @@ def name_of(cls: type) -> tuple[str | None, ...]:
 
 def loaded(name: str) -> Any:
     return sys.modules.get(name, MISSING)
+
+
+def is_lazy(value: object) -> bool:
+    """Whether it is a module of `importlib.util.LazyLoader`'s, which any look at it would run."""
+    return type(value).__name__ == "_LazyModule" and type(value).__module__ == "importlib.util"
 
 
 def is_projects(namespace: dict[str, Any]) -> bool:

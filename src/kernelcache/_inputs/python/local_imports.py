@@ -106,7 +106,9 @@ class Follower:
     def _statement(self, scan: Scan, name: str, members: tuple[str, ...]) -> None:
         parts = name.split(".")
         for end in range(1, len(parts) + 1):
-            self.module(scan, ".".join(parts[:end]))
+            self.module(scan, above := ".".join(parts[:end]))
+            if internals.is_lazy(loaded(above)):
+                return
         for member in members:
             inner = f"{name}.{member}"
             held = getattr(_loaded(scan, name), "__dict__", None)
@@ -258,6 +260,9 @@ def _is_unfollowable(parsed: bytecode.Parsed) -> bool:
 
 def _loaded(scan: Scan, name: str) -> Any:
     """MISSING unless it is imported. Importing it later is no change in this process."""
+    if internals.is_lazy(loaded(name)):
+        scan.give_up(f"it imports {name}, a lazy module that has not run yet (use it beforehand)")
+        return ModuleType(name)
     return scan.guards.once(loaded, name) if scan.first_time(name, loaded) else loaded(name)
 
 

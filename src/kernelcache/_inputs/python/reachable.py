@@ -102,7 +102,8 @@ class PythonInputs(Findings):
         from kernelcache._inputs.python import calls, equal_arguments
 
         scan, generation, untracked = self.scan, target.generation, manifest.untracked
-        states = {memo: _state_of(memo) for memo in self._held}
+        # Each memo takes scans of its own, which are in vain if nothing can be stored.
+        states = {memo: _state_of(memo) for memo in self._held if not self.uncacheable}
         codes, counts = set(), {memo: memo.cache_info() for memo in self._held}
         for memo in (*self._held, *local_imports.memos_of(scan)):
             codes.add(code := getattr(inspect.unwrap(memo), "__code__", None))
@@ -119,6 +120,9 @@ class PythonInputs(Findings):
                 recipe.forget()
             with calls.watching(scan, seen), use:
                 result = observations.call(function)
+        if self.uncacheable:
+            untracked.append(self.uncacheable)
+            return result
         if hidden := local_imports.hidden(scan, seen):
             untracked.append(f"it {hidden}")
         untracked += filter(None, [local_imports.unexpected(scan)])

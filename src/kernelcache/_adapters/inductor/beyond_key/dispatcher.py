@@ -9,6 +9,7 @@ import functools
 import os
 import re
 import sys
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +41,9 @@ def of_op(name: str) -> list[tuple[str, str]]:
 def kernels() -> dict[str, Any]:
     """By place."""
     found: dict[tuple[str, str], Any] = {}
-    files = (getattr(one, "__dict__", {}).get("__file__") for one in list(sys.modules.values()))
+    # Any look at a lazy module would run it.
+    modules = (one for one in list(sys.modules.values()) if type(one) is ModuleType)
+    files = (vars(module).get("__file__") for module in modules)
     generated = cache_dir()  # Inductor's own C++ kernels register nothing
     native = [file for file in map(str, files) if file.endswith(".so")]
     libraries = sum(not file.startswith(generated + os.sep) for file in native)

@@ -29,7 +29,8 @@ def from_all(scan: Scan, namespace: dict[str, Any], *, submodules: bool = True) 
     prefix = f"{namespace.get('__name__')}."
     for name, value in scan.guards.mapping(namespace):
         is_submodule = (
-            isinstance(value, ModuleType) and vars(value).get("__name__") == prefix + name
+            issubclass(type(value), ModuleType)
+            and object.__getattribute__(value, "__dict__").get("__name__") == prefix + name
         )
         if name not in ("__doc__", "__annotations__") and (submodules or not is_submodule):
             from_globals(scan, namespace, (name,))
@@ -67,7 +68,11 @@ def from_value(
     if not scan.notes_writes and (kind, *rest) in ((int, INCREMENT), (list, "append")):
         scan.logs += [(name.rpartition(".")[2], value, len(value))] if kind is list else ()
         return  # only written here: a counter or a log
-    if rest and rest[0] not in (INCREMENT, "__dict__", "__class__"):
+    if (
+        rest
+        and rest[0] not in (INCREMENT, "__dict__", "__class__")
+        and not internals.is_lazy(value)
+    ):
         if issubclass(kind, ModuleType):
             label = from_module(scan, value, rest)
             if scan.first_time(name, id(holder), "module"):

@@ -28,6 +28,8 @@ _CHAIN = ("__cause__", "__context__", "__suppress_context__")
 
 
 def describe(scan: Scan, value: Any, place: str) -> str:
+    if internals.is_lazy(value):
+        raise Undescribable(", a lazy module that has not run yet (use it beforehand)")
     if scan.replace is not None and (other := scan.replace(value)) is not value:
         return scan.describe(other)
     kind = type(value)
