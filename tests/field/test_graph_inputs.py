@@ -115,8 +115,8 @@ def test_a_graph_with_our_proof_is_taken_from_torchs_folder(job, cold):
 
 UNFOLLOWED = """
 import socket
-idle = socket.socket()  # never connected
-lowering.lowerings[aten.mm.default] = lambda x, y: idle and addmm(x, x, y, beta=0, alpha=2)
+ALPHA, idle = int(os.environ.get("GIVEN", 2)), socket.socket()  # never connected
+lowering.lowerings[aten.mm.default] = lambda x, y: idle and addmm(x, x, y, beta=0, alpha=ALPHA)
 graph_probe.report(product())
 """
 
@@ -127,6 +127,7 @@ def test_code_that_cannot_be_followed_is_left_to_torchs_own_cache(cold):
     assert [run.result[1].get("graphs") for run in runs] == [1, None, 1]
     assert "lowerings aten::mm cannot be followed" in runs[0].warnings[0]
     assert cold.entries("result") == []
+    assert report(cold, UNFOLLOWED, GIVEN=3).result[0] == 6
 
 
 ATTENTION = """

@@ -358,6 +358,13 @@ def test_a_status_that_a_library_function_compares_counts(project, run):
     assert run(1).result == ["3"]
 
 
+def test_the_time_of_a_source_counts_if_it_asks_for_it(project, run):
+    write(project, reads({"k.c": "__TIMESTAMP__"}, "out(['gcc', '-E', '-P', 'k.c'])[-6:-2]"))
+    for year in (1971, 1972):
+        os.utime(project.root / "k.c", ((year - 1969.5) * 365 * 86400,) * 2)
+        assert run(1).result == [str(year)]
+
+
 def test_the_umask_counts_for_the_mode_of_an_output(project, run):
     mask = "os.umask(int(os.environ.pop('MASK')))"
     mode = "def mode(d): return Path(d.name, 'n').touch() or os.stat(d.name + '/n').st_mode & 7"

@@ -589,6 +589,8 @@ def f$(a): return a * ?
 
 # Dynamo runs code or answers calls itself here, so these may be traced in every process.
 _MAY_TRACE = """
+== constant in builtins: KB$
+builtins.KB$ = ?
 == __instancecheck__: int(isinstance(K$, C$))
 ANSWER$ = [? == 1]
 class M$(type):

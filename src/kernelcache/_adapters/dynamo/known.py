@@ -53,6 +53,7 @@ ERRORS = {
     *(AttributeError, KeyError, IndexError, StopIteration, GeneratorExit, TypeError, ValueError),
     *(AssertionError, RuntimeError, NotImplementedError, ZeroDivisionError, OverflowError),
 }
+BUILTIN_CONSTANTS = {"Ellipsis", "NotImplemented", "__debug__", "__doc__", "__name__", "__spec__"}
 # Their results hold addresses, or names that no fact covers. The standard library only compares
 # addresses, as `inspect.unwrap` does.
 UNSAFE_BUILTINS = (id, hash, dir)

@@ -81,6 +81,11 @@ class _Maker:
         if any(type(word) is str and known.UNSAFE_TEXT.search(word) for word in words):
             raise refused("it makes text from an address, or from an attribute in a format")
         for code, scope in self._inlined:
+            # Dynamo takes a constant from there with no source, and so with no guard.
+            given = get_builtins_dict(scope) if "__builtins__" in scope else {}
+            for name in (given.keys() & code.co_names) - scope.keys() - known.BUILTIN_CONSTANTS:
+                if not callable(given[name]):
+                    raise refused(f"it reads {name}, which the program has put into builtins")
             for name in self._recording.unsafe.intersection(code.co_names):
                 if is_outside(str(scope.get("__name__"))):
                     raise refused(f"{code.co_name} calls {name}()")

@@ -77,6 +77,7 @@ class Directives(NamedTuple):
     definitions: Sequence[macros.Macro] = ()
     uses_own_path: bool = False
     is_read_once: bool = False
+    uses_own_time: bool = False
     assembled: Sequence[str] = ()  # the files that its assembly reads: see `assembly.files_in`
 
 
@@ -92,7 +93,7 @@ def _parsed(text: str) -> Directives:
         # In a wrapper's own definition, the name is only a parameter.
         line = text[text.rfind("\n", 0, found.start()) + 1 : found.start()]
         by_macro.append(macros.ANY if _WRAPPER.match(line) else found[1])
-    marks = bool(_OWN_PATH.search(text)), bool(_ONCE.search(text))
+    marks = bool(_OWN_PATH.search(text)), bool(_ONCE.search(text)), "__TIMESTAMP__" in text
     assembled = assembly.files_in(text)
     names += [(True, name) for name in assembled if name]
     return Directives([*dict.fromkeys(names)], by_macro, macros.defined_in(text), *marks, assembled)
@@ -261,6 +262,8 @@ class HeaderSearch:
         if found.uses_own_path:
             name = f"the path of {os.path.basename(path)}, which uses __FILE__,"
             self._manifest.add(SPELLING, path, name)
+        if found.uses_own_time:
+            self._manifest.add(STATUS["st_mtime"], path, f"the mtime of {os.path.basename(path)}")
 
     def _named_by_macros(self) -> list[tuple[Directives, str, bool]]:
         """The names that are new, now that more definitions are known."""

@@ -15,7 +15,7 @@ from kernelcache._adapters.inductor.beyond_key import (
     switches,
 )
 from kernelcache._adapters.inductor.beyond_key.owners import home
-from kernelcache.adapter import Inputs, Uncacheable, collector_paused, digest
+from kernelcache.adapter import Uncacheable, collector_paused, digest
 
 # What a compile itself has made of a state: a pass has counted its calls, or torch has copied a
 # table. A process with hits makes no such change, so the state before it still counts.
@@ -24,7 +24,7 @@ _by_op: dict[str, list[Any]] = {}
 
 
 class Unreadable(str):
-    """The state of code that may do anything. It has only names, so nothing is stored under it."""
+    """The state of code that may do anything. It is not complete, so nothing is stored under it."""
 
     why = ""
 
@@ -45,13 +45,18 @@ def _excuse(name: str, now: str, before: str) -> None:
 
 
 def _scanned(code: list[Any]) -> str:
+    from kernelcache.adapter import PythonInputs
+
+    known = [one for one in code if not isinstance(one, dispatcher.Unseen)]
+    found = PythonInputs({"its code": known}, by_file=False, replace=frameworks.stand_in)
     try:
         for one in code:
             if isinstance(one, dispatcher.Unseen):
                 raise Uncacheable(f"we cannot see the code of {one}")
-        return Inputs().python("its code", code, replace=frameworks.stand_in)
+        return digest([found.digest, found.parts(of_host=False)])[:32]
     except Uncacheable as error:
-        state = Unreadable(digest(list(map(_identity, code)))[:32])
+        # What we did see keeps torch's own folder from serving a graph from before an edit.
+        state = Unreadable(digest([found.digest, *map(_identity, code)])[:32])
         state.why = str(error)
         return state
 
