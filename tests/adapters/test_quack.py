@@ -76,7 +76,6 @@ def test_quacks_switches_and_attributes_keep_their_meaning(project):
 
 
 @needs("quack")
-@pytest.mark.slow
 def test_quacks_compile_pool_fills_our_cache(project):
     project.write("main.py", QUACK)
     polling = """if True:

@@ -240,4 +240,5 @@ def test_a_long_list_is_timed_briefly_and_its_close_candidates_in_full(project):
     probe.report([tuner.run().config, sorted(timed)])
     """,
     )
-    assert project.forked().result == [{"n": 8}, [*[[4, 10]] * 7, [8, 10], [8, 100]]]
+    # Some are timed again, to see how steady the timings are.
+    assert project.forked().result == [{"n": 8}, [*[[4, 10]] * 10, [8, 10], [8, 100]]]

@@ -67,5 +67,7 @@ changed = [
     if (":" not in owner or isinstance(value, dict | list | set))
     and is_changed(name, internals.source_of(module))
 ]
-texts = dict(internals.state_at(" ".join(counted))[0])
+registries = list(filter(library_state.is_registry, counted))
+texts = dict(internals.state_at(" ".join(one for one in counted if one not in registries))[0])
+texts |= internals.state_at(" ".join(registries), "builtins")[0]
 probe.report({"texts": texts, "changed": changed, "setters": sorted(setters)})

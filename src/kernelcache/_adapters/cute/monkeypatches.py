@@ -40,7 +40,7 @@ REGISTRIES = {
     "cutlass.experimental.task_scheduling.ir_emitters": "_emitters",
 }
 # What the DSL itself imports or generates.
-_ITS_OWN: tuple[str, ...] = (
+_ITS_OWN = (
     "typing_extensions",
     "namedtuple_",
     "treelib",
@@ -49,9 +49,8 @@ _ITS_OWN: tuple[str, ...] = (
     "_cutlass",
     "iket",
     "None",
+    swaps.STAND_INS,
 )
-# quack's compile workers add a stand-in for the GPU that they cannot see.
-_ITS_OWN += ("quack.cache.async_compile",)
 
 # Import hooks that only find files.
 _PLAIN_FINDERS = (

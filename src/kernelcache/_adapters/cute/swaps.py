@@ -19,6 +19,8 @@ from typing import Any
 from kernelcache._adapters.cute import toolchain
 from kernelcache.adapter import Tables, digest, remembered
 
+# quack's compile workers add a stand-in for the GPU that they cannot see.
+STAND_INS = "quack.cache.async_compile"
 _ABSENT = object()
 _NAMED = (types.FunctionType, type)
 _is_method = {classmethod}.__contains__  # which cannot be called
@@ -35,6 +37,8 @@ def since(owner: Any, copy: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, ob
     hidden = {name: base[name] for base in bases for name in added if name in base}
     for name, old in (copy | hidden).items():
         if (value := now.get(name, _ABSENT)) is not old and _inner(value) is not _inner(old):
+            if getattr(value, "__module__", "") == STAND_INS:
+                continue
             if callable(_inner(old)) or type(old) is property:
                 found[name] = _description(_inner(value))
             elif type(old) in _CONSTANTS and _is_constant(name):

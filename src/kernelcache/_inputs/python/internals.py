@@ -308,7 +308,7 @@ def state_at(
     texts, found, wanted = [], [], set(homes.split())
     for owner, _, [(name, value)] in members(places.split()):
         held: list[Any] = []
-        if homes and isinstance(value, dict | set | list):
+        if homes and isinstance(value, dict | set | list | tuple):
             entries = []
             for entry in [*(value.items() if isinstance(value, dict) else zip(value))]:
                 own: list[Any] = []

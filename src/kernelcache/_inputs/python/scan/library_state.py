@@ -38,6 +38,10 @@ def is_no_input(name: str) -> bool:
     return bool(_matcher(_NO_INPUT).match(name))
 
 
+def is_registry(place: str) -> bool:
+    return bool(_matcher(state.REGISTRIES).match(_dotted(place)))
+
+
 _NO_INPUT = " ".join(state.NO_INPUT.values())
 
 
@@ -61,7 +65,7 @@ def places_in(places: Iterable[str]) -> Iterator[str]:
 def add(scan: Scan, places: Collection[str], early: Iterable[str]) -> None:
     """`places` are what the call can use, and `early` what it can without such a library."""
     found, always = sorted(set(places_in(places))), set(places_in(early))
-    registries = [place for place in found if _matcher(state.REGISTRIES).match(_dotted(place))]
+    registries = list(filter(is_registry, found))
     imported = sorted(place for place in places if place[0] == "+")
     others = " ".join(place for place in (*imported, *found) if place not in registries)
     # A module that counts by its file adds its entries only once a miss has imported it.
