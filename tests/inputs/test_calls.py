@@ -349,6 +349,8 @@ NUMPY = {
     "an error that raises": case(
         "f()", "numpy.seterr(over='raise')", "def f():\n  try: return numpy.float16(6e4) * 2\n"
         "  except FloatingPointError: return 0"),
+    "the size of buffers": case(
+        "(numpy.linspace(0, 1, 5000) ** 3).sum(dtype='f4')", "numpy.setbufsize(16)"),
     "an array's flags": case("A.flags.writeable", "sys.k = False",
         "A = numpy.ones(2); A.flags.writeable = getattr(sys, 'k', True)"),
     "an array's address": case("A.ctypes.data % 1", setup="A = numpy.ones(2)", forbids="ctypes"),
@@ -502,7 +504,33 @@ JAX = {
     "a setting": case("jax.config.jax_enable_x64", X64),
     "devices": case("jax.device_count()", "jax.config.update('jax_num_cpu_devices', 2)"),
     "an unlisted call": case("len(jax.live_arrays())", forbids="jax.live_arrays"),
+    "the fields of a registered dataclass": case(
+        "len(jax.tree.leaves(P))",
+        "sys.k = 1",
+        before="sys.k = 2",
+        setup="@dataclasses.dataclass\nclass C: a: int; b: int\nP = C(1, 2)\n"
+        "jax.tree_util.register_dataclass(C, ['a', 'b'][:sys.k], ['a', 'b'][sys.k:])",
+    ),
+    "another package's ufunc": case(
+        "F(1)", setup="from scipy.special import gammaln as F", forbids="the ufunc gammaln"
+    ),
 }
+
+
+@needs("tvm_ffi")
+def test_the_registry_of_a_compilers_runtime_is_not_pure(project):
+    main = """
+        import sys
+        sys.modules["torch"] = None
+        import kernelcache, probe, tvm_ffi
+        tvm_ffi.register_global_func("tile", lambda: sys.argv[1])
+        asked = kernelcache.jit_cache(lambda: str(tvm_ffi.get_global_func("tile")()))
+        def plain(): return str(tvm_ffi.Shape([tvm_ffi.dtype("float16").bits])[0])
+        plain = kernelcache.jit_cache(plain)
+        probe.report([asked(), plain(), plain.cache_info().misses])
+    """
+    project.write("main.py", main)
+    assert [project.run("main.py", n).result for n in "23"] == [["2", "16", 1], ["3", "16", 0]]
 
 
 @needs("jax")

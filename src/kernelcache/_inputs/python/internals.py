@@ -34,6 +34,7 @@ MAX_ARRAY_BYTES = 64 << 20
 # NumPy's defaults for turning an array into text. The others are None.
 _PRINTING = {"edgeitems": 3, "threshold": 1000, "floatmode": "maxprec", "precision": 8, "sign": "-"}
 _PRINTING |= {"suppress": False, "linewidth": 75, "nanstr": "nan", "infstr": "inf", "legacy": False}
+_BUFFER_SIZE = 8192
 _BUILT_IN = set(map(id, (*vars(builtins).values(), *vars(types).values())))
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -349,6 +350,9 @@ def _text(value: Any, held: list[Any], depth: int) -> str:
         return name + _text(value.__self__, held, depth + 1)
     if kind is functools.partial:
         return name + _text((value.args, value.keywords), held, depth + 1)
+    if kind is types.FunctionType and value.__closure__ and not home:  # as for a dataclass's fields
+        cells = gc.get_referents(*value.__closure__)
+        return name + _text([one for one in cells if type(one) in (tuple, list)], held, depth + 1)
     if callable(value) or kind.__module__ == "logging" or isinstance(value, types.ModuleType):
         return name + (digest(code.__code__.co_code) if home and hasattr(code, "__code__") else "")
     if is_native(kind):
@@ -539,6 +543,8 @@ def modes(package: str) -> tuple[tuple[str, str], ...]:
         found = {
             f"NumPy's {name}": value for name, value in options if value != _PRINTING.get(name)
         }
+        if (size := module.getbufsize()) != _BUFFER_SIZE:  # a sum rounds after each buffer
+            found["NumPy's buffer size"] = size
         errors = module.geterr().items()
         found |= {f"NumPy's {name} error": how for name, how in errors if how in ("raise", "call")}
     else:

@@ -56,6 +56,7 @@ _NATIVE_FUNCTIONS = (
     *("nb_func", "nb_method", "nb_bound_method", "instancemethod"),
 )
 _ARRAY_TYPES = ("ufunc", "_ArrayFunctionDispatcher", "dtype", "layout", "memory_format")
+_WITH_UFUNCS = ("numpy", "numpy._core._multiarray_umath", "numpy.core._multiarray_umath")
 _OPERATOR_MODULES = (
     *("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg"),
     *("torch._C._special", "torch._C._fft"),
@@ -113,7 +114,7 @@ def _of_whole(module: str) -> _Meaning | None:
 def is_compiler(module: str) -> bool:
     """A DSL's own operations are pure. Its adapter's key has the settings that they obey."""
     package = packages.opaque(module)
-    return package not in (None, packages.STANDARD, *packages.BY_VERSION)
+    return package not in (None, packages.STANDARD, *packages.BY_VERSION, *names.RUNTIMES)
 
 
 def is_listed(module: str) -> bool:
@@ -235,6 +236,8 @@ def _is_scanned(thing: Any) -> bool:
 def _of_code(thing: Any, path: str) -> Verdict | None:
     kind, home = type(thing), _home(thing)
     if kind.__name__ in _ARRAY_TYPES and kind.__module__ == "numpy":
+        if kind.__name__ == "ufunc" and not _is_numpys(thing):
+            return Verdict(Sort.UNKNOWN, f"the ufunc {thing.__name__}")
         name = _listed_name(thing)
         return Verdict(_LISTED[name][0] if name else Sort.PURE, name or path)
     if _is_scanned(thing):
@@ -247,6 +250,12 @@ def _of_code(thing: Any, path: str) -> Verdict | None:
     if meaning is None:
         meaning = (Sort.UNKNOWN if packages.opaque(home) else Sort.NATIVE), ""
     return Verdict(meaning[0], name, meaning[1])
+
+
+def _is_numpys(ufunc: Any) -> bool:
+    """Any extension can make a ufunc, and it does not tell which one did."""
+    homes = (getattr(sys.modules.get(name), "__dict__", {}) for name in _WITH_UFUNCS)
+    return any(one is ufunc for home in homes for one in home.values())
 
 
 def _by_nature(thing: Any, home: str, word: str) -> _Meaning | None:

@@ -20,11 +20,21 @@ _JAX_ARITHMETIC = """
     jax.dtypes jax._src.dtypes jax._src.random
 """
 
+# These count by their files, as the DSLs do. But they hold state for the whole process, such as a
+# table of functions or LLVM's options, so only what is listed below is pure.
+RUNTIMES = ("tvm_ffi", "llvmlite")
+_OF_RUNTIMES = """
+    llvmlite.ir tvm_ffi.container tvm_ffi._dtype tvm_ffi._tensor tvm_ffi._convert tvm_ffi.stream
+    tvm_ffi.cpp tvm_ffi.error tvm_ffi.structural
+"""
+
 # The result follows from the arguments. Or it comes from the clock or from true randomness, which
 # are no inputs. Or the function only writes. Or what it reads is observed, as files, variables and
 # programs are, or is in the key by its name, as the command line and the GPU model are.
 PURE = {
     **dict.fromkeys(_PURE_MODULES.split(), "*"),
+    **dict.fromkeys(_OF_RUNTIMES.split(), "*"),
+    "tvm_ffi": "Function Object Module Tensor Device DLDeviceType from_dlpack",
     "builtins": "* -input -breakpoint -help",
     "contextvars": "* -copy_context",
     "csv": "* -field_size_limit -get_dialect -list_dialects",
@@ -185,7 +195,7 @@ QUESTIONS = {
 }
 
 # Native code that opens the path that it is given.
-NATIVE = {"torch": "from_file"}
+NATIVE = {"torch": "from_file", "tvm_ffi": "load_module"}
 
 # The observer sees these only where code looks them up in `os`.
 OBSERVED_IN_OS = {"stat", "lstat", "access", "readlink", "read", "pread", "fstat", "open"}

@@ -59,6 +59,8 @@ def add(scan: Scan) -> None:
     if "torch" in scan.modes:  # a tensor's methods are called by their names alone
         used.pending.append(sys.modules["torch"].Tensor)
     used.follow()
+    if "jax" in scan.packages:  # its native code asks a copy of this table, and names none
+        used.names.setdefault("jax._src.tree_util", set()).add("_registry")
     early = used.places()
     used.follow_late()
     library_state.add(scan, used.places(), early)
