@@ -37,7 +37,8 @@ def test_check_finds_that_every_entry_fits_and_imports_no_compiler(warm):
     is_ours = warm.python == sys.executable  # another Python finds kernelcache through `run`
     found = (warm.run(*command[1:]) if is_ours else warm.cli("run", "--", *command)).json()
     assert found["fitting"] == found["entries"] > 0
-    assert not [what for what in found["unchecked"] if what.startswith(("the files", "which"))]
+    unchecked = [what for what in found["unchecked"] if what.startswith(("the files", "which"))]
+    assert len(unchecked) == 2 * (warm.adapter == "numba_cuda")  # it picks NVVM and libdevice
 
 
 # vLLM itself refuses a model once any file that it traced has changed.

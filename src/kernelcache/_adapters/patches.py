@@ -248,7 +248,7 @@ class _Namespace:
         if _home_of(value).partition(".")[0] == "kernelcache":
             return False
         # The compiler's own state, such as a counter, or a function that it loads late.
-        word = re.escape(name)
+        word = re.escape(re.sub(rf"^_{re.escape(self._owner.__name__)}(?=__)", "", name))
         own = rf"\b(?:cls|{self._owner.__name__})\.{word}\s*[-+|]?=[^=]"
         return not re.search(own if self._is_class else rf"\bglobal .*\b{word}\b", self._source())
 

@@ -108,6 +108,8 @@ class _Lookup:
             yield self._is_hit.result()
         except BaseException:
             self._has_started.set_result(False)
+            if self._is_hit.done():  # the error may end the job before the event is written
+                self._thread.join()
             raise
         for name in ("wait", "poll"):
             setattr(self._process, name, self._after_storing(getattr(self._process, name)))

@@ -113,7 +113,7 @@ class _Function(Overload):
             what = "runs in object mode" if self.flags.force_pyobject else "is a generator"
             raise Uncacheable(f"it {what}", quiet=True)
         triple, model, features = self.context.codegen().magic_tuple()
-        inputs.values({"target": f"{triple} {model}", "CPU features": features.encode()})
+        inputs.values({"target": f"{triple} {model}", "LLVM's CPU features": features.encode()})
 
     def add_history(self, inputs: Inputs, called: list[Source]) -> None:
         """Where all share their options and compile on demand, the order of calls is no input."""

@@ -183,9 +183,9 @@ class _NumbasPatches(Patches):
         return callable(patch.root) or isinstance(patch.root, property) or name.isupper()
 
 
-# The settings count by value, and the counter is ours.
+# The settings, whose module has several names, count by value, and the counter is ours.
 patches = _NumbasPatches(
-    ["numba", "llvmlite"], lambda name: not re.search(r"core\.config\b|_unique_ids", name)
+    ["numba", "llvmlite"], lambda name: not re.search(r"\.config\b|_unique_ids", name)
 )
 # What the program has passed to llvmlite's `set_option`. LLVM does not tell.
 llvm_options: list[str] = []

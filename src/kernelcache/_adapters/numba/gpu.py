@@ -14,6 +14,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.cuda import compiler, dispatcher
 from numba.cuda.cudadrv import driver, libs
 
+from kernelcache._adapters.native import nvrtc
 from kernelcache._adapters.numba import pickles
 from kernelcache._adapters.numba.overloads import Handover, Overload, is_wanted
 from kernelcache._adapters.numba.sources import Source, Sources
@@ -70,10 +71,14 @@ class _OnGpu(Overload):
     def add_toolchain(self, inputs: Inputs, capability: Any) -> None:
         inputs.value("target", "sm_" + "".join(map(str, capability)))
         inputs.package("numba_cuda")
-        # numba-cuda asks NVRTC which targets there are.
-        found = {name: _library(name) for name in ("nvvm", "nvrtc")}
-        for name, path in (found | {"libdevice": libs.get_libdevice()}).items():
-            inputs.value(f"compiler {name}", _content(path))
+        inputs.value("compiler nvvm", _content(_library("nvvm")))
+        inputs.value("compiler libdevice", _content(libs.get_libdevice()))
+        inputs.value("compiler nvrtc", _nvrtc())  # numba-cuda asks it which targets there are
+
+
+@functools.cache
+def _nvrtc() -> str:
+    return nvrtc.identity([_library("nvrtc")])
 
 
 @functools.cache

@@ -126,6 +126,7 @@ _OTHERS: dict[str, Callable[[str], list[Doubt]]] = {
     "python": _of_python,
     "host": lambda then: _compared("the processor", then, os.uname().machine),
     "CPU features": of_cpu,
+    "LLVM's CPU features": lambda _: [unchecked("the CPU, as numba sees it")],
     "CPU threads": lambda _: [unchecked("the number of CPU threads that the job gets")],
 }
 
