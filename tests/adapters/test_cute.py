@@ -204,7 +204,9 @@ def test_every_registry_of_the_dsl_has_been_reviewed(project):
     """
     project.write("main.py", main)
     # Those of arguments' adapters are searched for monkeypatches. The others hold no traced code.
-    known = "JitArgAdapterRegistry|_library_unload_callbacks|_deferred_for_errors|_PREFIXES"
+    known = (
+        "JitArgAdapterRegistry|_library_unload_callbacks|_deferred_for_errors|_PREFIXES|_symbol_"
+    )
     assert [name for name in project.run().result if not re.search(known, name)] == []
 
 

@@ -325,6 +325,21 @@ def test_swapping_one_of_the_dsls_functions_or_patching_its_back_end_recompiles(
     assert "monkeypatch" in project.reason() or "preprocess_pipeline" in project.reason()
 
 
+@pytest.mark.parametrize("how", ["run_cached", "run"])
+def test_data_that_a_program_sets_on_a_class_of_the_dsl_counts(project, how):
+    main = """
+        import sys
+        sys.modules.update(torch=None, jax=None)
+        import cutlass, kernelcache, probe
+        cutlass.Float16.vec, cutlass.Numeric._tile = map(int, sys.argv[1])
+        build = kernelcache.jit_cache(lambda dtype: f"{dtype.vec}{dtype._tile}")
+        probe.report([build(cutlass.Float16), build.cache_info().misses])
+    """
+    project.write("main.py", main)
+    runs = [getattr(project, how)("main.py", digits).result for digits in ("11", "21", "12", "11")]
+    assert runs == [["11", 1], ["21", 1], ["12", 1], ["11", 0]]
+
+
 @pytest.mark.slow
 def test_a_swap_of_the_same_name_or_a_constant_that_is_older_than_enable_counts(project):
     early = """

@@ -11,6 +11,7 @@ import itertools
 import marshal
 import operator
 import os
+import re
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,10 @@ from kernelcache.adapter import Tables, digest, remembered
 
 # quack's compile workers add a stand-in for the GPU that they cannot see.
 STAND_INS = "quack.cache.async_compile"
+_OF_PYTHON = ("_abc_impl", "_fields", "_field_defaults")
+# How a class gets an attribute: after its definition, or also in its body.
+_LATER = (rb"(?<!self)\.(\w+) [-+|]?= ", rb"setattr\(.*?[\"'](\w+)")
+_ANYWHERE = (rb"\n +(\w+)(?: =|: )", *_LATER)
 _ABSENT = object()
 _NAMED = (types.FunctionType, type)
 _is_method = {classmethod}.__contains__  # which cannot be called
@@ -43,7 +48,25 @@ def since(owner: Any, copy: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, ob
                 found[name] = _description(_inner(value))
             elif type(old) in _CONSTANTS and _is_constant(name):
                 found[name] = "deleted" if value is _ABSENT else value
-    return found
+    new = sorted(name for name in added if name not in found and _is_data(name, now[name]))
+    return found | {name: now[name] for name in new if _is_foreign(owner, name, _LATER)}
+
+
+def _is_data(name: object, value: object) -> bool:
+    """Names such as `__doc__` and `_member_map_` are Python's."""
+    is_code = callable(value) or hasattr(type(value), "__get__")
+    return type(name) is str and name[-1] != "_" and name not in _OF_PYTHON and not is_code
+
+
+def _is_foreign(cls: type, name: str, ways: tuple[bytes, ...]) -> bool:
+    """Whether no module that defines the class, its bases or its metaclass assigns that name."""
+    homes = (one.__module__ for one in (*cls.__mro__, *type.mro(type(cls))))
+    return not any(name.encode() in _assigned(home, way) for home in homes for way in ways)
+
+
+@functools.cache
+def _assigned(module: str, way: bytes) -> set[bytes]:
+    return set(re.findall(way, _source_of(module)))
 
 
 def unused_modules() -> tuple[str, ...]:
@@ -118,6 +141,9 @@ def against_source(given: list[Any]) -> Iterator[tuple[int, str, object]]:
             for name, value in as_written.differences(owner).items():
                 if type(value) not in _CONSTANTS or _is_constant(name):
                     found.append(f"{index}:{name}:")
+            held = vars(owner).items() if isinstance(owner, type) else ()
+            data = [name for name, value in held if _is_data(name, value)]
+            found += [f"{index}:{name}:" for name in data if _is_foreign(owner, name, _ANYWHERE)]
             is_used = not _module_of(owner).startswith(unused)
             for name, text in as_computed.expected(owner).items() if is_used else ():
                 value = vars(owner)[name]
