@@ -155,6 +155,7 @@ class Project:
             "PYTHONPATH": ":".join([str(TESTS), *map(os.path.abspath, inherited)]),
             # Python's own cache would miss an edit made within the second.
             "PYTHONDONTWRITEBYTECODE": "1",
+            "TORCH_NO_COMPILER_WRAPPER": "1",  # or torch uses the machine's ccache
             "KERNELCACHE_DIR": str(self.cache),
             "CUTE_DSL_CACHE_DIR": str(base / "cute-cache"),
             "QUACK_HOME": str(base / "quack-home"),
