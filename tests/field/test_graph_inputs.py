@@ -175,6 +175,16 @@ def test_a_change_with_no_outside_code_compiles_again(cold, change, reason):
     assert report(cold, "graph_probe.report(product())", "new").result == [2, {}]
 
 
+@only("inductor")
+def test_a_default_of_one_of_torchs_functions_counts(cold):
+    code = """
+from torch.nn.functional import hardtanh
+hardtanh.__defaults__ = (-1.0, float(os.environ["TOP"]), False)
+graph_probe.report(torch.compile(lambda x: hardtanh(x))(torch.tensor(9.0)).item())
+"""
+    assert [report(cold, code, TOP=top).result[0] for top in (2, 3)] == [2, 3]
+
+
 RETAINED = """
 x = torch.ones(4, 4, requires_grad=True)
 y = torch.compile(lambda x: {0}(x @ x).sin() @ x)(x).sum()

@@ -95,6 +95,8 @@ BY_VALUE = {
     "registered with a module in a closure": "class T: pass\ndef make():\n  import numbers\n"
     "  if KNOB == 3: numbers.Integral.register(T)\n"
     "  return lambda: 2 + issubclass(T, numbers.Integral)\nvalue = make()",
+    "default of a standard function": "import textwrap\ntextwrap.wrap.__defaults__ = (KNOB,)\n"
+    "def value(): return len(textwrap.wrap('abcd')[0])",
     "command line": "import sys\nsys.argv.append(KNOB)\ndef value(): return sys.argv[-1]",
     "log level": "import logging\nlog = logging.getLogger('k'); log.setLevel(70 - 20 * KNOB)\n"
     "def value(): return 2 + log.isEnabledFor(10)",

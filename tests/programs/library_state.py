@@ -65,6 +65,7 @@ changed = [
     for owner, module, [(name, value)] in internals.members(counted)
     # A class's constant is a default, which a subclass or an instance replaces.
     if (":" not in owner or isinstance(value, dict | list | set))
+    and not callable(value)
     and is_changed(name, internals.source_of(module))
 ]
 registries = list(filter(library_state.is_registry, counted))

@@ -320,10 +320,21 @@ def state_at(
             entries.sort(key=lambda entry: entry[0])
             text, held = " ".join(t for t, _ in entries), [c for _, own in entries for c in own]
         else:
-            text = _text(value, held, 0)
+            text = defaults_of(value) or _text(value, held, 0)
         texts += [(f"{owner}={name}", text)] if text else []
         found += [(f"{owner}={name}", code) for code in held]
     return tuple(texts), tuple(found)
+
+
+def defaults_of(value: Any) -> str:
+    """Of a library's function. Others than constants are markers, caches or streams."""
+    if type(value) is not types.FunctionType:
+        return ""
+    value = vars(value).get("_kernelcache_hook", value)
+    if _outside_home(value) or type(value) is not types.FunctionType:
+        return ""
+    given = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+    return repr([one if type(one) in _CONSTANTS else None for one in given]) if given else ""
 
 
 def _text(value: Any, held: list[Any], depth: int) -> str:

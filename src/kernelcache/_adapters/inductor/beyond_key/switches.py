@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import enum
 import functools
+import gc
 import os
 import re
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 
-from kernelcache.adapter import Inputs
+from kernelcache.adapter import Inputs, digest
 
 GETTER = re.compile(r"(^|_)(get|is|are)(_|[A-Z])|(?<!set_)_enabled$")
 # Why each group of the getters in `torch._C` is no input.
@@ -49,7 +51,7 @@ _ARGUMENTS: dict[str, list[tuple[str, ...]]] = {
 # These act while AOTAutograd traces. A backward graph compiles later, when they may be different.
 _OF_TRACE = re.compile(
     r"sdp|attention|autocast|grad_|inference_mode|anomaly|view_replay|dtensor|torch_function|multithreading"
-    r"|functorch|opt_einsum|default_device|^torch\._(dynamo|functorch|export)\."
+    r"|functorch|opt_einsum|default_device|^defaults of|^torch\._(dynamo|functorch|export)\."
 )
 # torch's keys have these configurations, but for the options that they list as ignored.
 _IN_TORCHS_KEYS = {
@@ -95,6 +97,7 @@ def states() -> tuple[dict[str, str], dict[str, Any], list[str]]:
     found["switch rounding"] = str([1 + tiny > 1, 1 - tiny < 1, tiny - 1 > -1])
     einsum = torch.backends.opt_einsum
     found["switch opt_einsum"] = str(einsum.is_available() and einsum.enabled and einsum.strategy)
+    found["the defaults of torch's functions"] = _defaults()
     for name in list(os.environ):
         if name.startswith(VARIABLES) and not NO_VARIABLES.search(name):
             found[f"variable {name}"] = Inputs().variable(name)
@@ -113,6 +116,18 @@ def states() -> tuple[dict[str, str], dict[str, Any], list[str]]:
 
 def inductors_options() -> dict[str, Any]:
     return _changed_options(sys.modules["torch._inductor.config"])
+
+
+def _defaults() -> str:
+    """A graph's node names such a function, and leaves out the arguments that it was not given."""
+    owners = torch.nn.functional, torch.functional, torch.nn.init, torch.Tensor
+    named = [(name, one) for owner in owners for name, one in [*vars(owner).items()]]
+    # `boolean_dispatch`, for one, keeps the real functions in its closure.
+    functions = [(name, one) for name, one in named if type(one) is FunctionType]
+    cells = [(name, gc.get_referents(*one.__closure__ or ())) for name, one in functions]
+    functions += [(name, one) for name, held in cells for one in held if type(one) is FunctionType]
+    found = [(name, one.__defaults__, one.__kwdefaults__) for name, one in functions]
+    return digest(re.sub(r" at 0x\w+", "", repr([one for one in found if any(one[1:])])))[:32]
 
 
 def _answer(getter: Callable[..., Any], arguments: tuple[str, ...]) -> str:
