@@ -166,6 +166,8 @@ def test_the_allowed_kinds_of_attention_are_an_input(cold):
         ("torch._inductor.utils.GPU_ALIGN_BYTES = 32", "GPU_ALIGN_BYTES"),
         ("post_grad.pass_patterns[2].patterns.clear()", "the set of Inductor's patterns"),
         ("lowering.clone = torch._refs.clone", "lowering.clone"),
+        ("c = torch._inductor.codegen.cpp.CppOverrides; c.sin = vars(c)['cos']", ".sin"),
+        ("torch._inductor.runtime.hints.TRITON_MAX_BLOCK['X'] = 8192", "TRITON_MAX_BLOCK"),
     ],
 )
 def test_a_change_with_no_outside_code_compiles_again(cold, change, reason):

@@ -28,6 +28,8 @@ def findings(field, route, source, edits, dice, counts):
         files, variables = program(route, source, number)
         if dice.random() < 0.3:  # another checkout, while the first stays as it was
             field.root = Path(shutil.copytree(field.root, field.base / f"checkout {step}"))
+            if source == "file beside the code":  # the file at its old path must match too
+                expected.clear()
         for name, text in files.items():
             field.write(name, text)
         torchs_folder += dice.random() < 0.5

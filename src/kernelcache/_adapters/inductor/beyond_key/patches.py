@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
-from kernelcache._adapters import as_written
+from kernelcache._adapters import as_computed, as_written
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside
+from kernelcache.adapter import Tables, digest
 
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
 
@@ -27,12 +28,35 @@ def of_torchs_own(owner: Any) -> dict[str, list[Any]]:
     swaps = as_written.differences(owner).items()
     found = {name: _text(value) for name, value in swaps if not is_outside(home(value))}
     for name, value in list(vars(owner).items()):
+        value = value.__func__ if type(value) in (staticmethod, classmethod) else value
         if type(value) in _FUNCTIONS:
             is_misnamed = value.__name__ != name and not is_outside(home(value))
             if is_misnamed and _is_swap(owner, module, name, value):
                 found[name] = _text(value)
     prefix = f"{module}.{owner.__qualname__}" if is_class and found else module
     return {f"{prefix}.{name}": [text] for name, text in found.items()}
+
+
+def tables() -> dict[str, str]:
+    """Key parts for those of Inductor's tables that differ from what its source says."""
+    found = {}
+    for module in [name for name in list(sys.modules) if name.startswith("torch._inductor.")]:
+        for name, expected in _tables_in(module).items():
+            now = Tables.text(getattr(sys.modules[module], name, None))
+            if now != expected and as_computed.is_constant(module, name):
+                found[f"table {module}.{name}"] = digest(now)[:32]
+    return found
+
+
+@functools.cache
+def _tables_in(name: str) -> dict[str, str]:
+    if type(module := sys.modules[name]) is not types.ModuleType:
+        return {}
+    # Most modules only import their tables.
+    held = [n for n, one in [*vars(module).items()] if n.isupper() and type(one) in Tables.KINDS]
+    is_defined = held and any(f"\n{one}" in as_written.text_of(name) for one in held)
+    expected = as_computed.expected(module) if is_defined else {}
+    return {one: text for one, text in expected.items() if one in held}
 
 
 def _text(value: Any) -> str:

@@ -9,6 +9,7 @@ from kernelcache._adapters.inductor.beyond_key import (
     dispatcher,
     frameworks,
     held,
+    patches,
     ranks,
     references,
     registered,
@@ -99,7 +100,7 @@ def _look() -> tuple[dict[str, list[Any]], dict[str, str]]:
     # What the user has put there may be one of torch's own functions.
     states |= {f"option {name}": references.outline(value) for name, value in options.items()}
     states |= {name: references.outline(kernel) for name, kernel in kernels.items()}
-    states |= ranks.for_options(changed) | registered.patterns()
+    states |= ranks.for_options(changed) | registered.patterns() | patches.tables()
     return code, states | {name: _scanned(each) for name, each in code.items()}
 
 
