@@ -78,7 +78,7 @@ def _with_copies(donated: list[int], backward: _Pass, inputs: list[Any]) -> Any:
 
 
 class _Changes:
-    """Compares the process at the first backward pass with how the first forward pass found it."""
+    """Compares the process at the first backward pass with how the first forward pass left it."""
 
     def __init__(self, graph: Callable[[], Any]) -> None:
         self._graph = graph
@@ -89,13 +89,14 @@ class _Changes:
         self._compiled: dict[str, _Pass] = {}
 
     def forward(self, stored: _Pass, inputs: list[Any]) -> Any:
+        outputs = stored(inputs)  # first, since torch may settle a switch as it runs
         if self._before is None:
             self._before = _state()
             for name, value in switches.inductors_options().items():
                 inside = self._options.setdefault(name, config._config[name].default)
                 if repr(inside) == repr(value):
                     del self._options[name]
-        return stored(inputs)
+        return outputs
 
     def backward(self, stored: _Pass, inputs: list[Any]) -> Any:
         if self._is_changed is None:
