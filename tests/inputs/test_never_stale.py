@@ -97,6 +97,9 @@ BY_VALUE = {
     "  return lambda: 2 + issubclass(T, numbers.Integral)\nvalue = make()",
     "default of a standard function": "import textwrap\ntextwrap.wrap.__defaults__ = (KNOB,)\n"
     "def value(): return len(textwrap.wrap('abcd')[0])",
+    "library's setting behind a memo": "import functools, reprlib\nreprlib.aRepr.maxlist = KNOB\n"
+    "S = [lambda: reprlib.repr([0] * 9)]; f = functools.cache(lambda: S[0]); f(); S[0] = 0\n"
+    "def value(): return f()().count('0')",
     "command line": "import sys\nsys.argv.append(KNOB)\ndef value(): return sys.argv[-1]",
     "log level": "import logging\nlog = logging.getLogger('k'); log.setLevel(70 - 20 * KNOB)\n"
     "def value(): return 2 + log.isEnabledFor(10)",

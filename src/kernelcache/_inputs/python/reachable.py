@@ -77,10 +77,12 @@ class PythonInputs(Findings):
             if why := scan.guards.ask(dsl.obstacle):
                 scan.give_up(why)
         walk.finish(scan)
+        # A memo may hold code that uses a library, and a patch of that library may use a memo.
+        self._held = memos.count(scan, _state_of)
         if scan.by_file and not scan.uncacheable:
             library_patches.add(scan)
             walk.finish(scan)
-        self._held = memos.count(scan, _state_of)
+            self._held |= memos.count(scan, _state_of)
 
     def _guards_for_edits(self) -> Sequence[Guards]:
         return (*self.guards, local_imports.guards_of_imported(self.scan))

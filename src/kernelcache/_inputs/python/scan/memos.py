@@ -48,9 +48,11 @@ def _plain(key: Any, value: Any) -> str | None:
 
 
 def count(scan: Scan, state_of: State) -> dict[Any, set[int]]:
-    """Adds the memos that `scan` reached to its inputs. Returns what each holds now."""
+    """Adds the memos that `scan` has newly reached to its inputs. Returns what each holds now."""
     held = {}
     for name, memo in scan.memos:  # grows as their contents lead to more
+        if not scan.first_time(id(memo), memo_items):
+            continue
         items = scan.guards.once(memo_items, memo)
         held[memo] = {id(key) for key, _ in items}
         state, explained = _explained.get(memo, (None, set()))
