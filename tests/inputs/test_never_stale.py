@@ -100,6 +100,8 @@ BY_VALUE = {
     "library's setting behind a memo": "import functools, reprlib\nreprlib.aRepr.maxlist = KNOB\n"
     "S = [lambda: reprlib.repr([0] * 9)]; f = functools.cache(lambda: S[0]); f(); S[0] = 0\n"
     "def value(): return f()().count('0')",
+    "tuple among those defaults": "import textwrap\ntextwrap.indent.__defaults__ = ((KNOB,),)\n"
+    "def value(): return textwrap.indent.__defaults__[0][0]",
     "command line": "import sys\nsys.argv.append(KNOB)\ndef value(): return sys.argv[-1]",
     "log level": "import logging\nlog = logging.getLogger('k'); log.setLevel(70 - 20 * KNOB)\n"
     "def value(): return 2 + log.isEnabledFor(10)",
@@ -573,18 +575,20 @@ def test_the_order_of_a_listing_counts_unless_it_is_sorted(project):
         def listed(): return os.listdir(FOLDER)
         def first(): return glob.glob(f"{FOLDER}/*")[0]
         def keyed(): return sorted(os.listdir(FOLDER), key=len)
+        def walked(): return sorted(os.walk(FOLDER))
         def ordered(): return sorted(path.name for path in FOLDER.glob("*"))
         def tested(): return "a" in os.listdir(FOLDER), len(list(FOLDER.iterdir()))
         def text(function): return repr(function())
-        for function in (listed, first, keyed, ordered, tested):
+        for function in (listed, first, keyed, walked, ordered, tested):
             cached = kernelcache.jit_cache(text)
             probe.report([cached(function) == text(function), cached.cache_info().misses])
     """
     project.write("main.py", main)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:  # it lists by age
         project.run("main.py", folder, "ab")
-        assert project.run("main.py", folder, "ab").results == [[True, 0]] * 5
-        assert project.run("main.py", folder, "ba").results == [[True, n] for n in (1, 1, 1, 0, 0)]
+        assert project.run("main.py", folder, "ab").results == [[True, 0]] * 6
+        swapped = project.run("main.py", folder, "ba").results
+        assert swapped == [[True, n] for n in (1, 1, 1, 1, 0, 0)]
 
 
 @pytest.mark.parametrize(

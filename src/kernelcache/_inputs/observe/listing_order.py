@@ -20,6 +20,8 @@ def may_matter(frame: FrameType | None) -> bool:
     """`frame` is listing a folder now."""
     calls = syntax.calls_on(frame.f_code.co_filename, frame.f_lineno) if frame else []
     listings = [call for call in calls if syntax.word_of(call.func) in _LIST]
+    if any(syntax.word_of(call.func) == "walk" for call in listings):
+        return True  # sorting its items leaves the lists inside them as they are
     return not (listings and all(map(_loses_order, listings)))
 
 

@@ -334,7 +334,13 @@ def defaults_of(value: Any) -> str:
     if _outside_home(value) or type(value) is not types.FunctionType:
         return ""
     given = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-    return repr([one if type(one) in _CONSTANTS else None for one in given]) if given else ""
+    return repr(_constants_in(given)) if given else ""
+
+
+def _constants_in(value: Any) -> object:
+    if type(value) is tuple:
+        return list(map(_constants_in, value))
+    return value if type(value) in _CONSTANTS else None
 
 
 def _text(value: Any, held: list[Any], depth: int) -> str:
