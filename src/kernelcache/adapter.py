@@ -61,6 +61,7 @@ if TYPE_CHECKING:
     from kernelcache._host.tables import Tables as Tables
     from kernelcache._inputs.files import code_digest as code_digest
     from kernelcache._inputs.files.digests import remembered as remembered
+    from kernelcache._inputs.files.executables import FORCE_LAUNCHERS as FORCE_LAUNCHERS
     from kernelcache._inputs.files.executables import real_nvcc as real_nvcc
     from kernelcache._inputs.files.packages import is_library as is_library
     from kernelcache._inputs.inputs import Inputs as Inputs
@@ -130,7 +131,7 @@ _HOMES = {
     "_host.tables": "Tables",
     "_inputs.files": "code_digest",
     "_inputs.files.digests": "remembered",
-    "_inputs.files.executables": "real_nvcc",
+    "_inputs.files.executables": "FORCE_LAUNCHERS real_nvcc",
     "_inputs.files.packages": "is_library",
     "_inputs.inputs": "Inputs",
     "_inputs.kinds": "Input Kind Origin",

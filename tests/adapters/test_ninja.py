@@ -10,6 +10,7 @@ import pytest
 from forks import Server, new_folder
 from harness import Project, is_installed, needs, wait_until
 from native_harness import TRUST, Tools, edit_unseen, runtime_image
+from servers import program
 
 from kernelcache._adapters.native import ninja_file
 from kernelcache._inputs.files import linked
@@ -102,6 +103,27 @@ def test_each_input_that_ninja_would_miss_is_a_miss_that_names_it(project, tools
     project.edit("../tools/c++", '"$@"', '"$@" -DMORE=4')
     assert project.run().result == 2127 and project.reason() == "compiler c++ changed"
     check(2127, "flag -O0 was absent, now set", FLAGS="-O0")
+
+
+def test_ccache_does_not_supply_what_we_store(project):
+    """Its direct mode does not notice a new header that hides another."""
+    prepare(project)
+    project.write("../tools/c++", f'#!/bin/sh\nexec {program("ccache")} g++ "$@"')
+    main = """
+        import kernelcache, probe, subprocess
+        @kernelcache.jit_cache
+        def build():
+            subprocess.run("c++ -c -Ifirst -Isecond c.cc".split(), check=True)
+            return open("c.o", "rb").read()
+        probe.report(b"OWN=3" in build())
+    """
+    project.write("direct.py", main)
+    project.write("c.cc", "#include <deep/own.h>\nchar s[] = {'O', 'W', 'N', '=', '0' + OWN};")
+    # Or ccache would distrust files that are as new as these.
+    project.env["CCACHE_SLOPPINESS"] = "include_file_mtime,include_file_ctime"
+    assert (project.run().result, project.run("direct.py").result) == (1111, False)
+    project.write("first/deep/own.h", "#define OWN 3")
+    assert (project.run().result, project.run("direct.py").result) == (1113, True)
 
 
 def test_a_hit_in_another_checkout_and_home_starts_no_compiler_and_no_ninja(project, tools):

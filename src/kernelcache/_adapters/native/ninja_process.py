@@ -20,7 +20,17 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from kernelcache._adapters.native import build_folder, host_code, ninja, ninja_file
-from kernelcache.adapter import Artifact, Inputs, Output, Uncacheable, cached, cause, warn_once
+from kernelcache.adapter import (
+    FORCE_LAUNCHERS,
+    Artifact,
+    Inputs,
+    Output,
+    Uncacheable,
+    cached,
+    cause,
+    snapshot,
+    warn_once,
+)
 
 NAME = "ninja"
 # Options that only say how fast and how loudly to build. Any other is left to ninja alone.
@@ -49,10 +59,13 @@ def start(original: Callable[..., None], process: Any, args: Any, *rest: Any) ->
         parsed = request and ninja_file.read(request.folder, request.file, request.targets)
     except (OSError, RecursionError, Uncacheable):  # as with CMake's file, which is no JIT build
         request = parsed = None
+    variables = None if env is None else {os.fsdecode(n): os.fsdecode(v) for n, v in env.items()}
+    if parsed or ninja.is_building():
+        given = snapshot() if variables is None else variables
+        rest = (*rest[:5], {**given, **FORCE_LAUNCHERS}, *rest[6:])
     if not (request and parsed):
         original(process, args, *rest)
         return
-    variables = None if env is None else {os.fsdecode(n): os.fsdecode(v) for n, v in env.items()}
     lookup = _Lookup(process, request, parsed, variables)
     with lookup.deciding() as is_hit:
         nothing = [shutil.which("true", path=os.defpath) or sys.executable, "-ISc", ""]

@@ -22,6 +22,9 @@ from kernelcache._model.key import digest
 C_COMPILER = pattern(r"(?:^|[/-])(g\+\+|gcc|c\+\+|cc|clang(?:\+\+)?|nvcc|hipcc)(?:-[\d.]+)?$")
 # These run the next program of the name by which they were called.
 LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
+# Their own caches are stale at times, as after a new header has hidden another. We store only what
+# we saw compiled, so these make them compile.
+FORCE_LAUNCHERS = {"CCACHE_RECACHE": "1", "SCCACHE_RECACHE": "1"}
 FOR_THIS_HOST = pattern(r"=native\b|-xHost")
 # What a compiler runs or loads by itself, as patterns below the folder above its own.
 _OF_GCC = (

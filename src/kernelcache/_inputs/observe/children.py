@@ -21,6 +21,7 @@ from typing import Any
 from kernelcache._host import environment, imports
 from kernelcache._host.memory_file import memory_file
 from kernelcache._inputs import kinds
+from kernelcache._inputs.files.executables import FORCE_LAUNCHERS
 from kernelcache._inputs.kinds import Input
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.observe import observations
@@ -91,7 +92,7 @@ def _starting(
     frame: FrameType | None, words: list[Any], cwd: Any, given: Any
 ) -> tuple[dict[str, str], list[CommandReader]]:
     """Returns the variables that the child needs besides its own."""
-    usual, added, commands = environment.snapshot(), {}, []
+    usual, added, commands = environment.snapshot(), dict[str, str](), []
     for observation in action(frame, is_program=True).observations:
         with observation.noting() as found:
             env = {
@@ -110,6 +111,7 @@ def _starting(
             for word in map(os.fsdecode, words[1:]):
                 observation.tie_to_folders_in_output(os.path.join(folder, word), found)
             observation.has_run_programs = True
+            added |= FORCE_LAUNCHERS if command.has_launcher else {}
             if command.starts_python:
                 added[REPORT] = f"{_report_file(observation, is_due=True)}:{observation.cwd}"
                 added["PYTHONPATH"] = ":".join(filter(None, [_SITE, env.get("PYTHONPATH")]))

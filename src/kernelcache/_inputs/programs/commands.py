@@ -44,7 +44,7 @@ class CommandReader:
 
     def __init__(self, manifest: Manifest, place: Callable[[str], str] = lambda path: path) -> None:
         self.manifest, self._place, self._label, self._depth = manifest, place, "", 0
-        self.starts_python = False
+        self.starts_python = self.has_launcher = False
         # The words and folders that a program may use as text, and not only to find a file.
         self.as_text: list[str] = []
         # Whether a program other than a compiler reads the standard input that it inherits.
@@ -98,6 +98,7 @@ class CommandReader:
         is_compiler = executables.C_COMPILER.search(name) or executables.C_COMPILER.search(real)
         if any(map(executables.FOR_THIS_HOST.search, given)):
             self.manifest.add(HOST, "CPU", "CPU features")
+        self.has_launcher |= real in executables.LAUNCHERS
         if real == executables.STAND_IN:
             is_launcher = bool(given) and os.path.basename(given[0]) == "nvcc"
             self.add(given if is_launcher else [executables.real_nvcc(), *given], cwd, env, source)
