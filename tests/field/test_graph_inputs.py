@@ -185,6 +185,13 @@ hardtanh.__defaults__ = (-1.0, float(os.environ["TOP"]), False)
 graph_probe.report(torch.compile(lambda x: hardtanh(x))(torch.tensor(9.0)).item())
 """
     assert [report(cold, code, TOP=top).result[0] for top in (2, 3)] == [2, 3]
+    code = """
+from torch.signal.windows import exponential
+exponential.__kwdefaults__["tau"] = float(os.environ["TAU"])
+step = lambda x: x * exponential(3)
+graph_probe.report(torch.allclose(torch.compile(step)(torch.ones(3)), step(torch.ones(3))))
+"""
+    assert [report(cold, code, TAU=tau).result[0] for tau in (2, 3)] == [True, True]
 
 
 RETAINED = """
@@ -320,6 +327,11 @@ faulthandler.dump_traceback_later(80)  # says where a rank hangs
 rank, wait = int(os.environ["AS"]), datetime.timedelta(seconds=90)
 store = dist.FileStore(os.environ["MEETING"], 2)
 dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=wait)
+
+def leave():
+    # Gloo's threads may still want the GIL, so they are stopped before the process ends.
+    dist.barrier()
+    dist.destroy_process_group()
 """
 DDP = """
 layer = torch.nn.Linear(2, 2, bias=False)
@@ -354,14 +366,17 @@ def ranks(cold):
         meeting = cold.base / f"meeting {len(cold.started)}"
         started = [
             cold.fork(
-                "import job; job.dist.barrier()",
+                "import job; job.leave()",
                 **{"AS": rank, "MEETING": meeting, "GLOO_SOCKET_IFNAME": "lo", **env},
                 KERNELCACHE_DIR=cold.base / host,
                 TORCHINDUCTOR_CACHE_DIR=cold.base / f"torch-{host}",
             )
             for rank, host in enumerate(hosts)
         ]
-        runs = [one.finish(check=False, timeout=200) for one in started]
+        try:
+            runs = [one.finish(check=False, timeout=200) for one in started]
+        except AssertionError:
+            pytest.fail("\n".join(["a rank hangs", *(one.so_far().stderr for one in started)]))
         assert not any(run.status for run in runs), "\n".join(run.stderr for run in runs)
         return [run.result for run in runs]
 

@@ -53,10 +53,10 @@ def _tables_in(name: str) -> dict[str, str]:
     if type(module := sys.modules[name]) is not types.ModuleType:
         return {}
     # Most modules only import their tables.
-    held = [n for n, one in [*vars(module).items()] if n.isupper() and type(one) in Tables.KINDS]
+    held = [n for n, one in [*vars(module).items()] if type(one) in Tables.KINDS and n[-1:] != "_"]
     is_defined = held and any(f"\n{one}" in as_written.text_of(name) for one in held)
     expected = as_computed.expected(module) if is_defined else {}
-    return {one: text for one, text in expected.items() if one in held}
+    return {one: text for one, text in expected.items() if text and one in held}
 
 
 def _text(value: Any) -> str:

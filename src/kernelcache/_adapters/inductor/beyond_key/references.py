@@ -162,3 +162,10 @@ def outline(value: Any, depth: int = 2) -> str:
     is_partial = kind is functools.partial
     parts = [one for _, one in items(value) if is_partial or not issubclass(type(one), dict | list)]
     return f"{name}({', '.join(outline(one, depth - 1) for one in parts)})"
+
+
+def defaults_of(function: Any) -> str:
+    """With those in its closure, where `boolean_dispatch`, for one, keeps the real functions."""
+    held = (function, *gc.get_referents(*function.__closure__ or ()))
+    found = [(f.__defaults__, f.__kwdefaults__) for f in held if type(f) is types.FunctionType]
+    return re.sub(r" at 0x\w+", "", f"{function.__name__} {found}")

@@ -86,7 +86,7 @@ class Sources:
             self._states = {name: process.state_of(name, one) for name, one in self._code.items()}
             parts |= self._states
         if self.is_autograd:
-            parts |= {**self.of_graph, **traced.beside_key(details)}
+            parts |= traced.beside_key(details, self.of_graph)
         elif details is not None:
             is_backward = details.fx_kwargs.get("is_backward")
             ranges = "" if is_backward else traced.ranges_of(details.example_inputs)

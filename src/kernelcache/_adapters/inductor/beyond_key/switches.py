@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import gc
 import os
 import re
 import sys
@@ -17,6 +16,7 @@ from typing import Any
 
 import torch
 
+from kernelcache._adapters.inductor.beyond_key.references import defaults_of
 from kernelcache.adapter import Inputs, digest
 
 GETTER = re.compile(r"(^|_)(get|is|are)(_|[A-Z])|(?<!set_)_enabled$")
@@ -119,15 +119,10 @@ def inductors_options() -> dict[str, Any]:
 
 
 def _defaults() -> str:
-    """A graph's node names such a function, and leaves out the arguments that it was not given."""
+    """Of the functions that a graph's nodes call in their turn."""
     owners = torch.nn.functional, torch.functional, torch.nn.init, torch.Tensor
-    named = [(name, one) for owner in owners for name, one in [*vars(owner).items()]]
-    # `boolean_dispatch`, for one, keeps the real functions in its closure.
-    functions = [(name, one) for name, one in named if type(one) is FunctionType]
-    cells = [(name, gc.get_referents(*one.__closure__ or ())) for name, one in functions]
-    functions += [(name, one) for name, held in cells for one in held if type(one) is FunctionType]
-    found = [(name, one.__defaults__, one.__kwdefaults__) for name, one in functions]
-    return digest(re.sub(r" at 0x\w+", "", repr([one for one in found if any(one[1:])])))[:32]
+    held = (one for owner in owners for one in [*vars(owner).values()])
+    return digest([defaults_of(one) for one in held if type(one) is FunctionType])[:32]
 
 
 def _answer(getter: Callable[..., Any], arguments: tuple[str, ...]) -> str:

@@ -5,7 +5,9 @@ Its entry skips that trace, so it is used only if we know each thing that the tr
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,10 +16,11 @@ from torch._inductor.decomposition import select_decomp_table
 
 from kernelcache._adapters.inductor.beyond_key import held, ops
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_custom, is_outside, op_name
-from kernelcache._adapters.inductor.beyond_key.references import outline
+from kernelcache._adapters.inductor.beyond_key.references import defaults_of, outline
 from kernelcache.adapter import Uncacheable, digest
 
 _PLAIN_INPUTS = (int, float, bool, type(None), torch.SymInt, torch.SymFloat, torch.SymBool)
+_DEFAULTS = "the defaults of "
 RANGES = "the ranges of its dynamic sizes"
 
 
@@ -44,12 +47,16 @@ def outside_code(details: Any, compilers: Mapping[str, object]) -> dict[str, lis
     return found
 
 
-def beside_key(details: Any) -> dict[str, str]:
-    """Plain data that shapes the trace, and that torch's key lacks."""
+def beside_key(details: Any, stored: Mapping[str, str]) -> dict[str, str]:
+    """Plain data that shapes the trace, and that torch's key lacks.
+
+    With no `details`, `stored` is what `of_graph` gave when the graph was traced.
+    """
     table = select_decomp_table() if details is None else details.aot_config.decompositions or {}
     own = [(op, rule) for op, rule in table.items() if not is_custom(op_name(op))]
     names = sorted(f"{op} {getattr(rule, '__qualname__', 0) or outline(rule)}" for op, rule in own)
-    found = {} if details is None else of_graph(details.gm, details.example_inputs)
+    found = dict(stored) if details is None else of_graph(details.gm, details.example_inputs)
+    found |= {name: _defaults(name[len(_DEFAULTS) :]) for name in found if _DEFAULTS in name}
     return found | {"traced decompositions": digest(names)}
 
 
@@ -57,9 +64,18 @@ def of_graph(module: Any, inputs: Sequence[Any]) -> dict[str, str]:
     """The part of that which only the graph and its inputs can tell."""
     marks = [str(node.meta.get("custom") or "") for node in ops.nodes_of(module)]
     found = {"traced annotations": digest(marks)} if any(marks) else {}
+    for function in (node.target for node in ops.nodes_of(module)):
+        if type(function) is FunctionType:  # a node leaves out the arguments that it was not given
+            found[f"{_DEFAULTS}{function.__module__}.{function.__name__}"] = ""
     if shared := shared_storage(inputs):
         found["the inputs that share memory"] = digest(shared)
     return found | ({RANGES: ranges} if (ranges := ranges_of(inputs)) else {})
+
+
+def _defaults(name: str) -> str:
+    module, _, word = name.rpartition(".")
+    function = getattr(sys.modules.get(module), "__dict__", {}).get(word)
+    return digest(defaults_of(function))[:32] if type(function) is FunctionType else "unknown"
 
 
 def ranges_of(inputs: Iterable[Any]) -> str:
