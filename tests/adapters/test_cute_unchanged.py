@@ -435,3 +435,25 @@ def test_a_computed_table_counts_though_it_changed_before_we_were_imported(proje
         runs = [getattr(project, how)("main.py", way) for way in ("none", "inside", "replaced")]
         assert [run.result for run in runs] == [usual, usual - 1, usual - 2]
         assert [run.compiles for run in runs] == [0, compiles, compiles]
+
+
+@pytest.mark.slow
+def test_a_table_that_only_the_dsl_can_compute_counts_if_the_program_names_it(project):
+    main = """
+        import sys
+        sys.modules.update(torch=None, jax=None)
+        import cutlass.cute as cute, helper, kernelcache, probe
+
+        @kernelcache.jit_cache
+        def build():
+            probe.compiled()
+            return str(cute.nvgpu.tcgen05.MmaF16BF16Op.admissible_archs)
+
+        build()
+    """
+    project.write("main.py", main), project.write("helper.py", "")
+    assert [project.run().compiles for _ in "ab"] == [1, 0]
+    swap = "from cutlass._mlir_helpers.vector import Vector\nkinds = Vector._REDUCE_KINDS\n"
+    for other in ("mul", "max"):
+        project.write("helper.py", f"{swap}kinds['add'] = kinds['{other}']")
+        assert [project.run().compiles for _ in "ab"] == [1, 0]

@@ -260,6 +260,22 @@ def test_a_monkeypatch_of_numba_is_an_input(program):
     assert "-force-vector-width=2 is set" in reasons(program)["<lambda>"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["numba", "llvmlite.binding"])
+def test_an_option_of_llvm_from_before_our_hook_is_not_overlooked(program, first):
+    main = """
+        import {}, helper, kernelcache
+        kernelcache.enable()
+        import numba, numba_probe, probe
+        numba.njit(lambda x: x + 1)(1)
+        probe.report(numba_probe.names)
+    """
+    program.write("main.py", main.format(first)), program.write("helper.py", "")
+    assert [program.run().result for _ in "ab"] == [["<lambda>"], []]
+    program.write("helper.py", "import llvmlite.binding as b\nb.set_option('', '-unroll-count=2')")
+    assert program.run().result == ["<lambda>"] and "LLVM's options" in program.reason()
+
+
 FROZEN = """
 import os
 N = 1

@@ -17,7 +17,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from kernelcache._adapters import as_written
+from kernelcache._adapters import as_written, outside_sources
 from kernelcache.adapter import Tables
 
 _TABLES = {*Tables.KINDS, tuple, frozenset}
@@ -42,30 +42,37 @@ _MAX_TRIES = 50
 
 
 def differences(owner: Any) -> dict[str, Any]:
-    """The values in a module or a class that its source would compute otherwise, by name."""
+    """The values in a module or a class that may not be what its source computes, by name."""
     names, module = vars(owner), module_of(owner)
-    found = (name for name, text in expected(owner).items() if Tables.text(names[name]) != text)
+    found = (name for name, text in expected(owner).items() if _differs(owner, name, text))
     return {name: names[name] for name in found if is_constant(module, name)}
+
+
+def _differs(owner: Any, name: str, text: str | None) -> bool:
+    if text is None:
+        return outside_sources.may_name(module_of(owner), name)
+    return Tables.text(vars(owner)[name]) != text
 
 
 def module_of(owner: Any) -> str:
     return str(owner.__module__ if isinstance(owner, type) else owner.__name__)
 
 
-def expected(owner: Any) -> dict[str, str]:
-    """By name, `Tables.text` of each value that the source can tell."""
+def expected(owner: Any) -> dict[str, str | None]:
+    """By name, `Tables.text` of each value, or None where the source cannot tell it."""
     names, module, is_class = vars(owner), module_of(owner), isinstance(owner, type)
     if not any(_is_wanted(name, value) for name, value in list(names.items())):
         return {}
     text = as_written.body_of(owner) if is_class else as_written.text_of(module)
-    found, indent = {}, "    " * is_class
+    found: dict[str, str | None] = {}
+    indent = "    " * is_class
     for match in re.finditer(_ASSIGNMENT(indent), text):
         name, value = match[1], names.get(match[1])
         if not _is_wanted(name, value) or match[2] in ("{}", "[]", "set()", "()", "None"):
             continue
         if type(value) in _SCALARS and not re.search(r"[(.[]", match[2].strip("\"'")):
             continue  # `as_written` compares it
-        with contextlib.suppress(Exception):  # the source cannot tell
+        try:
             scope = {**vars(sys.modules[module]), **(names if is_class else {})}
             del scope[name]
             for statement in _statements(text, name, match.start() + 1, indent):
@@ -73,6 +80,8 @@ def expected(owner: Any) -> dict[str, str]:
                 exec(compile(ast.Module([statement], []), "<table>", "exec"), scope)
             if scope[name] or type(value) in _SCALARS:
                 found[name] = Tables.text(scope[name])
+        except Exception:
+            found.setdefault(name, None)
     return found
 
 

@@ -133,7 +133,7 @@ def against_source(given: list[Any]) -> Iterator[tuple[int, str, object]]:
     owners, unused = list(map(_owner, given)), unused_modules()
 
     def read() -> str:
-        """Each is "index:name:", followed by the digest that a computed value should have."""
+        """Each is "index:name:", and then a computed value's right digest, or "?" if unknown."""
         from kernelcache._adapters import as_computed, as_written
 
         found = []
@@ -147,19 +147,28 @@ def against_source(given: list[Any]) -> Iterator[tuple[int, str, object]]:
             is_used = not _module_of(owner).startswith(unused)
             for name, text in as_computed.expected(owner).items() if is_used else ():
                 value = vars(owner)[name]
+                if text is None:
+                    found.append(f"{index}:{name}:?")
                 # The outline has such a constant, so one that is right needs no later look.
-                if not (name.isupper() and _plain(value) and Tables.text(value) == text):
+                elif not (name.isupper() and _plain(value) and Tables.text(value) == text):
                     found.append(f"{index}:{name}:{digest(text)[:16]}")
         return " ".join(found)
 
-    question = f"tables {unused} {toolchain.compiler()} {_outline(owners)}" if owners else ""
+    question = f"values {unused} {toolchain.compiler()} {_outline(owners)}" if owners else ""
     for place in remembered(question, read).split() if owners else ():
         index, name, wanted = place.split(":")
         value = vars(owner := owners[int(index)]).get(name)
-        if not wanted or (
-            digest(Tables.text(value))[:16] != wanted and _constant_in(_module_of(owner), name)
-        ):
+        module = _module_of(owner)
+        if not wanted or (_may_differ(module, name, value, wanted) and _constant_in(module, name)):
             yield int(index), name, _description(_inner(value))
+
+
+def _may_differ(module: str, name: str, value: object, wanted: str) -> bool:
+    if wanted != "?":
+        return digest(Tables.text(value))[:16] != wanted
+    from kernelcache._adapters import outside_sources
+
+    return outside_sources.may_name(module, name)
 
 
 def _outline(owners: list[Any]) -> str:

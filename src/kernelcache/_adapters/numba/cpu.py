@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from numba.core.registry import CPUDispatcher
 from numba.core.targetconfig import ConfigStack
 from numba.np.ufunc import parallel, ufuncbuilder, wrappers
 
+from kernelcache._adapters import outside_sources
 from kernelcache._adapters.numba import extensions, machine_code, pickles
 from kernelcache._adapters.numba.overloads import Overload, history_of, is_wanted
 from kernelcache._adapters.numba.sources import Source, Sources, kind_of
@@ -26,6 +28,7 @@ from kernelcache.adapter import (
     Policy,
     Uncacheable,
     cached,
+    namespaces,
     require,
     wrap,
 )
@@ -63,10 +66,18 @@ def install(numba: Any) -> None:
     for name in _INSPECTIONS:
         wrap(dispatcher.Dispatcher, name, _inspect)
     wrap(llvmlite.binding, "set_option", _set_option)
+    if _llvm_came_first() and outside_sources.may_name("llvmlite.binding", "set_option"):
+        extensions.llvm_options.append("options may have been set before kernelcache was enabled")
+
+
+def _llvm_came_first() -> bool:
+    """Our hook on `set_option` is in place from the end of numba's import, if we saw that."""
+    first = next(name for name in list(sys.modules) if name.startswith(("numba.", "llvmlite.")))
+    return first.startswith("llvmlite.") or namespaces("numba", "numba".__eq__)["numba"][1] is None
 
 
 def _set_option(original: Any, name: str, option: str) -> Any:
-    extensions.llvm_options.append(option)
+    extensions.llvm_options.append(f"option {option} is set")
     return original(name, option)
 
 

@@ -187,5 +187,5 @@ class _NumbasPatches(Patches):
 patches = _NumbasPatches(
     ["numba", "llvmlite"], lambda name: not re.search(r"\.config\b|_unique_ids", name)
 )
-# What the program has passed to llvmlite's `set_option`. LLVM does not tell.
+# What we know of the program's calls of llvmlite's `set_option`. LLVM does not tell its options.
 llvm_options: list[str] = []

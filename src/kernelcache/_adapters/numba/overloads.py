@@ -169,7 +169,7 @@ class Overload(Compile[Any]):
     def _make_key(self) -> None:
         entrypoints.init_all()
         if extensions.llvm_options:
-            raise Uncacheable(f"LLVM's option {extensions.llvm_options[0]} is set", quiet=True)
+            raise Uncacheable(f"LLVM's {extensions.llvm_options[0]}", quiet=True)
         if not self.running:
             extensions.update(self._contexts())
         inputs, reach = self._inputs, self._find_reach(self._known)

@@ -28,7 +28,9 @@ def named(scan: Scan, thing: Any) -> str | None:
     scan.names.update((thing.__name__, thing.__module__))
     if package in settings.PACKAGES:
         settings.add_function(scan, f"{thing.__module__}.{thing.__name__}", thing)
-    return f"{thing.__module__}.{thing.__qualname__}"
+    is_lambda = thing.__name__ == "<lambda>"  # a module may have many
+    line = f":{scan.guards.attribute(thing, '__code__').co_firstlineno}" if is_lambda else ""
+    return f"{thing.__module__}.{thing.__qualname__}{line}"
 
 
 def native_code(scan: Scan, thing: Any) -> str | None:
