@@ -410,6 +410,10 @@ TORCH = {
         "tree_leaves({1})", "torch.utils._pytree._private_register_pytree_node("
         "set, lambda s: ([*s], None), lambda s, _: {*s})",
         "from torch.utils._pytree import tree_leaves"),
+    "a patch of autograd": case(
+        "f(torch.ones(1, requires_grad=True))",
+        "torch.autograd._make_grads = lambda *_, **more: (torch.ones(1) * 3,)",
+        "def f(x): return x.sin().backward() or x.grad"),
     "a type check": case("isinstance(2, torch.Tensor)"),
     "the old constructor": case("torch.Tensor([1]).dtype", DOUBLE, forbids="torch.Tensor"),
     "in a module not yet imported": case("", DOUBLE, source=LOCAL("import late", "late.get()")),
@@ -503,6 +507,18 @@ JAX = {
     "promotion": case("jnp.result_type(float)", X64, "import jax.numpy as jnp"),
     "a setting": case("jax.config.jax_enable_x64", X64),
     "devices": case("jax.device_count()", "jax.config.update('jax_num_cpu_devices', 2)"),
+    "a rule of its compiler": case(
+        "jax.numpy.sin(1.0).item()",
+        "from jax.interpreters import mlir\n"
+        "mlir.register_lowering(jax.lax.sin_p, lambda _, x, **more: [x], platform='cpu')",
+    ),
+    "a primitive": case(
+        "jax.lax.neg(jax.numpy.ones(())).item()", "jax.lax.neg_p.def_impl(lambda x: x)"
+    ),
+    "a patch of its compiler": case(
+        "jax.lax.neg(jax.numpy.ones(())).item()",
+        "jax._src.dispatch.xla_primitive_callable = lambda *_, **more: lambda x: x",
+    ),
     "an unlisted call": case("len(jax.live_arrays())", forbids="jax.live_arrays"),
     "the fields of a registered dataclass": case(
         "len(jax.tree.leaves(P))",

@@ -116,6 +116,7 @@ def _outside(value: Any, is_own: Callable[[str], object], depth: int) -> Iterato
     else:
         fields = getattr(value, "__dict__", {}) if kind.__getattribute__ is _USUAL else {}
         home, inner = (value if is_class else kind).__module__, [*fields.values()]
+        inner += gc.get_referents(value) if "__slots__" in vars(kind) else ()
     if not is_own(str(home)):
         yield value
     elif not is_class:

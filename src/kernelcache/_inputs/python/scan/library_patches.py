@@ -21,13 +21,13 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from kernelcache._inputs.files import packages
-from kernelcache._inputs.python import bytecode, internals, known
+from kernelcache._inputs.python import bytecode, frameworks, internals, known
 from kernelcache._inputs.python.scan import Scan, library_state
 
 # These only write, and programs often patch them to change where or whether they do.
 _ONLY_WRITE = ("logging", "warnings", "traceback", "kernelcache", "pytest", "_pytest")
-# What torch's and JAX's pure functions are made of. The rest leads to their compilers, which have
-# thousands of classes and would add 80 ms to a first hit.
+# What torch's and JAX's pure functions are made of. Following the rest would add 80 ms to a first
+# hit, so `frameworks` searches it.
 _ARITHMETIC = re.compile(
     r"torch(\.(_tensor|_tensor_str|functional|nn\.functional|_jit_internal|utils\._pytree))?"
     r"|torch\.(serialization|nn\.modules\.module|utils\.cpp_extension)"
@@ -96,6 +96,20 @@ def _add_registered(scan: Scan) -> None:
             scan.give_up(f"the program has overridden torch's operator {operator}")
     if modes:
         scan.bind("torch's modes", modes, "code")
+    for parts in _unnamed_parts(scan):
+        for name, code in scan.guards.ask(frameworks.outside_code, parts):
+            scan.bind(name.replace(":", "."), code, "code")
+
+
+def _unnamed_parts(scan: Scan) -> Iterator[str]:
+    """The packages that arithmetic may reach through native code."""
+    if "jax" in scan.modes:  # it compiles each operation
+        yield "jax._src"
+    if "torch" in scan.modes and "backward" in scan.names:
+        yield "torch.autograd"
+    has_meta = "meta" in scan.strings or "mode torch's default device" in scan.inputs
+    if "torch" in scan.modes and (has_meta or "FakeTensorMode" in scan.names):
+        yield "torch._decomp torch._meta_registrations torch._prims torch._refs torch._subclasses"
 
 
 def registered_codec(words: Collection[str]) -> str | None:
