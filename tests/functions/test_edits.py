@@ -1,6 +1,7 @@
 """A memory hit follows what the project has rebound since, and a debugger sees the code run."""
 
 import json
+import platform
 import sys
 
 import pytest
@@ -30,6 +31,8 @@ def add(x=0): return x
 def read(o): return o.k
 closure = (lambda k: lambda: k)(0)
 memo = functools.cache(lambda n: 0)
+boxed = functools.cache(lambda: [0])
+def f(): pass
 
 @kernelcache.jit_cache(sources=['listed'])
 def build(n):
@@ -41,6 +44,7 @@ def build(n):
     more += A[0] + V.get() + int(os.getenv('KNOB', 0)) + int(os.getenv('other'.upper(), 0))
     more += BIG[-1] + max(S) + isinstance(1, Kind) + stated.k + typed.__annotations__['x']
     more += int(open('data').read()) + os.path.exists('flag') + (sys.getrecursionlimit() == 999)
+    more += boxed()[0] + (f.__name__ == 'g') + (1.0 + 1e-30 * n > 1)
     more += len(os.listdir('folder')) + [*ORDER.values()][0] + len(C.__subclasses__())
     return str(abs(N + T['k'][0] + helper.N + lazy.N + more + EVENT.is_set()))
 """
@@ -68,6 +72,7 @@ for edit in json.loads(sys.argv[1]):
         os._exit(0)
     os.wait()
 """
+UPWARD = 0x800 if platform.machine() == "x86_64" else 1 << 22
 EDITS = [
     "kernel.N = 3",
     "helper.N = 1",
@@ -96,6 +101,9 @@ EDITS = [
     "kernel.typed.__annotations__['x'] = 1",
     "kernel.ORDER['a'] = kernel.ORDER.pop('a')",
     "kernel.kept = type('Inner', (kernel.C,), {})",
+    "kernel.boxed()[0] = 1",
+    "kernel.f.__name__ = 'g'",
+    f"import ctypes; ctypes.CDLL('libm.so.6').fesetround({UPWARD})",
     "write('data', '1')",
     "write('flag', '')",
     "write('folder/new', '')",
@@ -162,6 +170,33 @@ def test_a_memory_hit_follows_settings_and_files(is_installed, project):
     assert project.run("main.py", *edits).result == [expected, 1, True]
 
 
+def test_a_memory_hit_follows_memos_weak_references_and_is(project):
+    main = """
+        import dataclasses, functools, kernelcache, probe, weakref
+        @dataclasses.dataclass(frozen=True)
+        class Tile: n: int
+        class Box: n = 0
+        N, DEFAULT, box = 1, Tile(1), Box()
+        memo, boxed = functools.cache(lambda: N), functools.cache(lambda: [1])
+        weak = weakref.ref(box)
+        functions = {
+            "N = 2; function(DEFAULT); memo.cache_clear()": lambda _: str(memo()),
+            "boxed().append(2)": lambda _: str(boxed()),
+            "box.n = 2": lambda _: str(weak().n),
+            "tile = Tile(1)": lambda tile: str(tile is DEFAULT),
+        }
+        for edit, plain in functions.items():
+            function, tile = kernelcache.jit_cache(plain), DEFAULT
+            before = {function(tile) for _ in range(3)}
+            exec(edit)
+            after = {function(tile) for _ in range(3)}
+            probe.report([before != after == {plain(tile)}, function.cache_info().misses <= 3])
+    """
+    project.write("main.py", main)
+    for _ in ("cold", "warm"):
+        assert project.run().results == [[True, True]] * 4
+
+
 def test_the_programs_objects_end_when_they_would_without_us(project):
     main = """
         import gc, importlib, kernelcache, probe, weakref
@@ -181,6 +216,24 @@ def test_the_programs_objects_end_when_they_would_without_us(project):
     dropping = "import weakref\nclass C: pass\no = C()\nR = weakref.ref(o)\ndel o"
     project.write("main.py", main), project.write("dropping.py", dropping)
     assert project.run("main.py").result == ["None", "None"]
+
+
+def test_a_miss_leaves_no_python_in_the_audit_hook_and_finalizers_still_work(project):
+    """Python code in the hook lets threads switch inside native code, which crashes JAX."""
+    main = """
+        import json, kernelcache, sys
+        kernelcache.jit_cache(lambda: json.dumps(1))()
+        called = []
+        sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
+        sys.audit("an event")
+        sys.setprofile(None)
+        print("@result", len(called))
+        class Last:
+            def __del__(self): print("@result", json.dumps("ended"))
+        last = Last()
+    """
+    project.write("main.py", main)
+    assert project.run().results == [0, "ended"]
 
 
 def test_a_result_that_came_from_disk_follows_edits_too(project):

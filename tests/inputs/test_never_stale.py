@@ -543,16 +543,23 @@ def test_how_a_set_was_filled_counts_under_one_hash_seed(project):
 def test_an_argument_that_may_be_compared_with_is_gets_no_shortcut(project):
     main = """
         import dataclasses, enum, kernelcache, probe, sys
+        sys.path.append("site-packages")
+        import installed
         @dataclasses.dataclass(frozen=True)
         class Tile: n: int
         Mode, DEFAULT, TABLE = enum.Enum("Mode", "FAST"), Tile(1), {"sizes": [1]}
         def named(a, b): return str(a is DEFAULT)
         def held(a, b): return str(a is TABLE["sizes"])
         def pair(a, b): return str(a is b)
+        def by_id(a, b): return str(id(a) == id(DEFAULT))
+        def either(a, b): return str((None if b else a) is (DEFAULT if a else None))
+        exec("def no_source(a, b): return str(a is DEFAULT)")
         def harmless(a, b): return str([a is None, b is Mode.FAST, type(a) is type(b), DEFAULT])
         is_same, two = len(sys.argv) > 1, Tile(2)
+        one = DEFAULT if is_same else Tile(1)
         for function, a, b in [
-            (named, DEFAULT if is_same else Tile(1), 0),
+            *((function, one, 0) for function in (named, by_id, either, no_source)),
+            (lambda a, b: str(installed.same(a, DEFAULT)), one, 0),
             (held, TABLE["sizes"] if is_same else [1], 0),
             (pair, two, two if is_same else Tile(2)),
             (named, two, 0), (harmless, DEFAULT, DEFAULT),
@@ -561,8 +568,9 @@ def test_an_argument_that_may_be_compared_with_is_gets_no_shortcut(project):
             probe.report([cached(a, b) == function(a, b), cached.cache_info().misses])
     """
     project.write("main.py", main)
+    project.write("site-packages/installed.py", "def same(a, b): return a is b")
     assert "`is` an equal one" in project.run().warnings[0]
-    assert project.run("main.py", "same").results == [[True, n] for n in (1, 1, 1, 0, 0)]
+    assert project.run("main.py", "same").results == [[True, n] for n in (*[1] * 7, 0, 0)]
 
 
 @pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs a tmpfs")

@@ -26,6 +26,7 @@ from kernelcache._inputs.kinds import (
     Input,
     Origin,
 )
+from kernelcache._inputs.process import unusual_floats
 from kernelcache._inputs.python import Recipe
 from kernelcache._model import Kept, Totals
 from kernelcache._model.encoding import Encoder
@@ -124,9 +125,11 @@ class Function:
             # Other caches take any hashable argument, so those still hit in memory.
             identity = (target.chosen, values if arguments.problem else arguments.identity())
             earlier, held = kept.get(identity), (values, arguments.roots)
+            if earlier and earlier.twins and not earlier.twins.are_as_before(arguments.instances):
+                kept.pop(identity, None)
             make_check = earlier.check_for_edits if earlier else None
             checks = make_check() if make_check else None
-            is_edited = checks is not None and not checks.whole(args)
+            is_edited = checks is not None and not checks.hold(args)
             check = is_edited or frame.parent is not None or bool(recipe.callers)
             with Slot(frame, kept, identity, call.state, check=check, held=held) as slot:
                 if (found := slot.recall()) is not None:
@@ -136,13 +139,14 @@ class Function:
                     result = slot.remember(call.result(missed))
                 if (found is None or is_edited) and (now := kept.get(identity)) is not None:
                     checks = _follow_edits(now, call, was_edited=is_edited)
+                    now.twins = now.twins or call.twins
         if earlier is not None and (is_edited or earlier.result is not result):
             self._memory.repeats.clear()
         is_heard = sinks.wants_memory_hits(frame.settings)
         is_plain = not (recipe.callers or is_heard or modes.is_compile_only())
-        if not (is_plain and (now := kept.get(identity))):
+        if not (is_plain and (now := kept.get(identity))) or now.twins:
             return modes.for_caller(result), False
-        repeat = now.check_for_edits is None or (checks is not None and checks.for_fast_path())
+        repeat = now.check_for_edits is None or (checks is not None and checks.hold)
         return modes.for_caller(result), repeat
 
     def request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -166,11 +170,16 @@ def _follow_edits(kept: Kept, call: Call, *, was_edited: bool) -> Checks | None:
     if not (found.has_project_code or read or of_sources or found.reads_settings()):
         kept.check_for_edits = None
         return None
+    if found.is_weak and found.has_project_code:  # a check would keep that object alive
+        from kernelcache._inputs.python.edits import NEVER
+
+        kept.check_for_edits = lambda: NEVER
+        return None
     variables, process = environment.snapshot(), found.process
-    settings = process.settings()
+    settings, floats = process.settings(), unusual_floats()
 
     def make() -> Checks:
-        checks = found.check_for_edits(did_run=is_settled, of_sources=of_sources)
+        checks = found.check_for_edits(floats, did_run=is_settled, of_sources=of_sources)
         checks = checks._replace(variables=checks.variables.union(process.named_among(variables)))
         checks = checks.with_inputs(variables, read, did_run=is_settled)
         checks = checks.with_answer(process.settings, settings) if settings else checks

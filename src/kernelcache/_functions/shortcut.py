@@ -32,6 +32,7 @@ from kernelcache._model.key import ARGUMENT, Key
 from kernelcache._model.reason import Cause, Reason
 
 if TYPE_CHECKING:
+    from kernelcache._inputs.python.identity import Twins
     from kernelcache._inputs.python.reachable import PythonInputs
 
 # Off for a mere look at the cache: then a call that has no shortcut raises CompileForbidden.
@@ -94,6 +95,7 @@ class Call(Compile[Any]):
         # The paths in its arguments that the key counts from a root, each with that root.
         self._paths: dict[str, str] = {}
         self._with_paths: list[str] = []
+        self.twins: Twins | None = None
 
     def subject(self) -> str:
         """Tells its scan's memo from those of other calls."""
@@ -228,6 +230,8 @@ class Call(Compile[Any]):
         if changes := manifest.changes():
             manifest.untracked.append(f"during the call, {changes}")
         self._is_blind = bool(manifest.untracked)
+        if self.arguments.instances:
+            self._look_for_twins(manifest)
         frame.include(manifest)
         if self.found.traces and frame.account.outcome is None and self.always_compiles():
             # Its DSL's back end never came into it.
@@ -247,7 +251,6 @@ class Call(Compile[Any]):
         try:
             self._tie_to_roots(out, manifest)
             self._tie_to_hash_seed(manifest)
-            self._check_identity()
             for path in results.texts_in(result, out):
                 manifest.add_left_behind(path)
         except Uncacheable:
@@ -300,13 +303,18 @@ class Call(Compile[Any]):
                     "filled (sort it)"
                 )
 
-    def _check_identity(self) -> None:
-        from kernelcache._inputs.python import identity
+    def _look_for_twins(self, manifest: Manifest) -> None:
+        from kernelcache._inputs.python.identity import Twins
 
-        if name := identity.may_matter(self.scanned.scan, self.arguments.instances):
-            raise Uncacheable(
-                f"it may ask whether a {name} in its arguments `is` an equal one (use ==)"
-            )
+        try:
+            twins = Twins(self.scanned.scan, self.arguments.instances)
+        except Exception as error:  # from a user's object
+            manifest.untracked.append(f"looking at its arguments raised {cause(error)}")
+            return
+        if twins.found:
+            name, self.twins = type(twins.found[0]).__name__, twins
+            why = f"it may ask whether a {name} in its arguments `is` an equal one (use ==)"
+            manifest.untracked.append(why)
 
     def always_compiles(self) -> bool:
         """Whether running the function is a compile, if no back end that we hook says so."""

@@ -63,7 +63,7 @@ class ProcessInputs:
             self._variables = (variables, self._read_variables(variables))
         found = dict(self._variables[1])
         found |= self.settings()
-        if how := _unusual_floats():
+        if how := unusual_floats():
             found["mode of floating point"] = how
         if self._queries:
             found["GPU model"] = target.gpu_model(self._queries)
@@ -93,7 +93,12 @@ class ProcessInputs:
         }
 
 
-def _unusual_floats(one: float = 1.0, small: float = 1e-30, smallest: float = 5e-324) -> str:
+def has_usual_floats(one: float) -> bool:
+    """`not unusual_floats()`, in a third of the time."""
+    return one + 1e-30 == one - 1e-30 and 5e-324 * one > 0
+
+
+def unusual_floats(one: float = 1.0, small: float = 1e-30, smallest: float = 5e-324) -> str:
     """How this thread's arithmetic differs from the default. Python would fold constants."""
     found = [
         "rounds up" * (one + small > one),

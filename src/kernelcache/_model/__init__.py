@@ -22,35 +22,6 @@ careful: ContextVar[bool] = ContextVar("careful", default=False)
 on_change: list[Callable[[], None]] = []
 
 
-class CodeWatch:
-    """Once there is an audit hook, reading a function's `__code__` calls it, which takes 0.2 µs.
-
-    So from then on the hook reports assignments, and the fast path leaves out those reads.
-    """
-
-    ATTRIBUTES = ("__code__", "__defaults__", "__kwdefaults__")
-
-    def __init__(self) -> None:
-        self.is_on = False
-        # The ids of the functions that a memory hit depends on.
-        self.functions: set[int] = set()
-
-    def turn_on(self) -> None:
-        self.is_on = True
-        self._tell()
-
-    def assigned(self, owner: object, *_: object) -> None:
-        if id(owner) in self.functions:
-            self._tell()
-
-    def _tell(self) -> None:
-        for forget in on_change:
-            forget()
-
-
-code_watch = CodeWatch()
-
-
 class Totals:
     """The running counts of one function in this process. A miss is a real compile."""
 
@@ -79,6 +50,8 @@ class Kept:
         self.state, self.manifest, self.recompiled = state, manifest, recompiled
         # Gives the quick test that the program has changed none of its inputs, if it could have.
         self.check_for_edits: Callable[[], Any] | None = None
+        # Set if the function may tell equal arguments apart with `is`.
+        self.twins: Any = None
 
 
 # Work that is put off until its first use

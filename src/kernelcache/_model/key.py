@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 # Raise this with each fix of a stale hit, so that bad entries die with the bug.
-RULES = "6"
+RULES = "7"
 
 ARGUMENT = "argument "
 FAMILY_LENGTH = 16

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import glob
+import operator
 import os
 import sys
 import threading
@@ -18,13 +19,16 @@ from kernelcache._inputs.kinds import EXISTS, FILE, FOLDER, PATHS
 from kernelcache._inputs.manifest import Manifest, on_report
 from kernelcache._inputs.observe import children, libraries, observations, paths, watchers
 from kernelcache._inputs.observe.observations import Observation, ScannedCode, active, memo_reads
-from kernelcache._model import code_watch
 
 _audited = paths.AUDITED | libraries.AUDITED | watchers.AUDITED | children.AUDITED
 # Events that come before any frame exists, as when a Python child opens its script.
 _of_the_interpreter: dict[str, Callable[..., None]] = {}
 _guard = threading.RLock()
 _installed = contextlib.ExitStack()
+# An audit hook cannot be removed, so between compiles ours is a C function that does nothing.
+# Python code would let threads switch inside native code, which crashes JAX. It would also keep
+# our modules alive at exit, so that finalizers would run after Python has cleared their globals.
+_hook: Any = functools.partial(operator.is_)
 
 
 @contextlib.contextmanager
@@ -68,6 +72,8 @@ def _begin(observation: Observation) -> None:
             _installed.close()  # a fork may have inherited them
             for module in (paths, libraries, watchers, children):
                 module.install(_installed)
+            _installed.callback(_hook.__setstate__, (operator.is_, (), None, None))
+            _hook.__setstate__((_audit, (), None, None))
         active.append(observation)
 
 
@@ -83,8 +89,6 @@ def _end(observation: Observation) -> None:
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     # Taking the frame is an event itself, so the name is looked at first.
-    if event == "object.__setattr__":
-        code_watch.assigned(*args)
     if not active:
         return
     if event in _of_the_interpreter:
@@ -97,9 +101,8 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 
 @functools.cache
 def _listen() -> None:
-    """An audit hook cannot be removed, so a process that only hits never gets one."""
-    sys.addaudithook(_audit)
-    code_watch.turn_on()
+    """Even an idle hook slows `id` and `sys._getframe`, so a process that only hits has none."""
+    sys.addaudithook(_hook)
     os.register_at_fork(after_in_child=lambda: globals().update(_guard=threading.RLock()))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 import operator
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from types import FunctionType
@@ -36,6 +37,8 @@ ASKED = (EQUAL, SAME)
 _MAX_TERMS = 400
 # A call of NumPy takes as long as this many terms.
 _MIN_WORDS = 50
+# After a miss there is an audit hook, and then reading one of these takes seven times as long.
+_AUDITED = ("__code__", "__defaults__", "__kwdefaults__")
 
 
 def never(_: object) -> bool:
@@ -144,6 +147,8 @@ def _compiled(reads: list[Read]) -> Check:
         elif how in ASKED:
             test = "==" if how == EQUAL else "is"
             terms.append(f"{named(name[0])}({named(owner)}) {test} {named(*values)}")
+        elif how == ATTRIBUTE and name in _AUDITED and (word := _word_of(read)) is not None:
+            terms.append(f"{named(word)}.value == {named(id(*values))}")
         elif how == ATTRIBUTE and name in ("__code__", "__dict__", "__class__", "cell_contents"):
             terms.append(f"{named(owner)}.{name} is {named(*values)}")
         elif how == ATTRIBUTE:
@@ -168,6 +173,14 @@ def _compiled(reads: list[Read]) -> Check:
         places[key]: wanted[key] for key in wanted
     }
     return FunctionType(_code(" and ".join(terms) or "True").replace(), scope)
+
+
+def _word_of(read: Read) -> object:
+    if "kernelcache._inputs.observe.observer" not in sys.modules:  # which adds the audit hook
+        return None
+    from kernelcache._inputs.python import words
+
+    return words.word_at(address) if (address := words.address_of(read)) else None
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,6 +8,7 @@ check of all that a GEMM reaches takes seven milliseconds, and a hit has 0.3 µs
 from __future__ import annotations
 
 import abc
+import contextlib
 import os
 import sys
 from collections import defaultdict
@@ -19,16 +20,27 @@ from kernelcache._host import environment
 from kernelcache._inputs.files import listed
 from kernelcache._inputs.kinds import VARIABLE, Input, state_now
 from kernelcache._inputs.manifest import Manifest
+from kernelcache._inputs.process import has_usual_floats, unusual_floats
 from kernelcache._inputs.python import bytecode, internals
 from kernelcache._inputs.python.bindings import ASKED, Check, asking, check_of, holds, never
-from kernelcache._inputs.python.guards import ATTRIBUTE, FIXED, GETTERS, ITEM, VIEWS, Guards, Read
-from kernelcache._model import MISSING, code_watch, pattern
-from kernelcache._model.encoding import encode, stated_key
+from kernelcache._inputs.python.guards import (
+    ATTRIBUTE,
+    FIXED,
+    GETTERS,
+    ITEM,
+    ONCE,
+    VIEWS,
+    Guards,
+    Read,
+)
+from kernelcache._model import MISSING, pattern
+from kernelcache._model.encoding import Encoder, encode, stated_key
+from kernelcache._model.errors import Unencodable
 
 # Questions about one object, which count if the project holds that object.
 _OF_CONTENT = (
     *(internals.value_of, internals.array_digest, internals.reduced, stated_key),
-    *(internals.registered, internals.subclasses),
+    *(internals.registered, internals.subclasses, internals.memo_items),
 )
 # These name things and say where they are. They are not rebound to change what code does.
 _NAMES_OF_THINGS = {"__name__", "__file__", "__package__", "__getattr__"}
@@ -38,8 +50,7 @@ _VARIABLE = pattern(r"[A-Z][A-Z\d_]\w*")
 
 
 class Checks(NamedTuple):
-    whole: Check
-    without_code: Check
+    hold: Check
     # The environment's variables that the project's code may read.
     variables: frozenset[str] = frozenset()
 
@@ -48,7 +59,7 @@ class Checks(NamedTuple):
         names = sorted(self.variables.union(one.subject for one in read if one.kind == VARIABLE))
         now, raw = environment.snapshot(), getattr(os.environ, "_data", {})
         if any(now.get(name) != were.get(name) for name in names):
-            return Checks(never, never)
+            return NEVER
         keys = map(os.fsencode, names)
         reads: list[Read] = [(ITEM, raw, key, (raw.get(key, MISSING),)) for key in keys]
         others = [one for one in read if one.kind != VARIABLE]
@@ -60,37 +71,80 @@ class Checks(NamedTuple):
         return self._with([asking(lambda _: question(), None, answer)])
 
     def _with(self, reads: list[Read]) -> Checks:
-        whole, without_code = (check_of([*reads, asking(one, None, True)]) for one in self[:2])
-        return Checks(whole, without_code)
-
-    def for_fast_path(self) -> Check:
-        return self.without_code if code_watch.is_on else self.whole
+        return Checks(check_of([*reads, asking(self.hold, None, True)]))
 
 
-def check_for(all_guards: Iterable[Guards], *, did_run: bool, of_sources: bool) -> Checks:
+NEVER = Checks(never)
+
+
+def check_for(
+    all_guards: Iterable[Guards], floats: str, *, did_run: bool, of_sources: bool
+) -> Checks:
     """With `did_run`, it leaves out what the call itself has changed, such as a table of timings.
 
-    Otherwise two calls could go on making each other's results stale.
+    Otherwise two calls could go on making each other's results stale. `floats` is what
+    `unusual_floats` said for the result.
     """
-    reads = []
     every = [read for guards in all_guards for read in guards.reads()]
     found = list(of_project(every))
+    memos = {owner: values for how, owner, _, values in found if how == ONCE}
+    if (reads := _of_memos(memos, did_run)) is None:
+        return NEVER
+    codes = [one for *_, held in found for one in held if type(one) is CodeType]
+    codes = [each for code in codes for each in bytecode.nested(code)]
+    if not any("__name__" in code.co_names for code in codes):
+        found = [read for read in found if read[0] != ATTRIBUTE or read[2] != "__name__"]
     for read in (*found, *(read for read in every if _is_about_process(read, of_sources))):
         how, owner, name, values = read
+        if how == ONCE:
+            continue
         if how in ASKED:
             if quicker := _quicker(read):
                 reads.append(quicker)
             elif not did_run:
-                return Checks(never, never)
+                return NEVER
         elif not did_run or holds(read):
             reads.append(read)
         elif how == ITEM and all(value is None or value is MISSING for value in values):
             reads.append((how, owner, name, (owner.get(name, MISSING),)))  # set on first use
-    of_code = [read for read in reads if read[0] == ATTRIBUTE and read[2] in code_watch.ATTRIBUTES]
-    code_watch.functions.update(id(read[1]) for read in of_code)
-    ids = set(map(id, of_code))
-    others = [read for read in reads if id(read) not in ids]
-    return Checks(check_of(reads), check_of(others), _variables_in(found))
+    if floats and found:
+        reads.append(asking(lambda _: unusual_floats(), None, floats))
+    elif found:
+        reads.append(asking(has_usual_floats, 1.0, True))
+    return Checks(check_of(reads), _variables_in(found, codes))
+
+
+def _of_memos(memos: Mapping[Any, Any], did_run: bool) -> list[Read] | None:
+    """A memo must keep its items, and may gain those that cannot change.
+
+    Each is given with its items at the scan. None if that scan does not tell enough.
+    """
+    tables, mutable = list(map(internals.memo_table, memos)), _mutable_values(memos)
+    for memo, (earlier,) in () if did_run else memos.items():
+        now = dict(internals.memo_items(memo))
+        if mutable or any(now.get(key, MISSING) is not value for key, value in earlier):
+            return None
+    size = sum(map(len, tables))
+
+    def has_same_values(_: object) -> bool:
+        nonlocal size
+        if (now := sum(map(len, tables))) != size or mutable:
+            if _mutable_values(memos) != mutable:
+                return False
+            size = now
+        return True
+
+    reads: list[Read] = [(ITEM, one, k, (v,)) for one in tables for k, v in [*one.items()]]
+    return [*reads, asking(has_same_values, None, True)] if memos else []
+
+
+def _mutable_values(memos: Iterable[Any]) -> list[object]:
+    found = []
+    for _, value in (item for memo in memos for item in internals.memo_items(memo)):
+        with contextlib.suppress(Unencodable):
+            encoded = (encoder := Encoder()).encode(value)
+            found += [] if encoder.fixed else [encoded]
+    return found
 
 
 def _is_about_process(read: Read, of_sources: bool) -> bool:
@@ -137,13 +191,12 @@ def _are_alike(a: Any, b: Any) -> bool:
     return repr(a) == repr(b) if kind in (set, frozenset) else (a == b) is True
 
 
-def _variables_in(reads: list[Read]) -> frozenset[str]:
+def _variables_in(reads: list[Read], codes: list[CodeType]) -> frozenset[str]:
     """The strings that could name one, in the functions that read variables and in their globals.
 
     A call's manifest has the variables whose names it computes.
     """
     values = [value for *_, held in reads for value in held]
-    codes = [each for code in values if type(code) is CodeType for each in bytecode.nested(code)]
     readers = [code for code in codes if not {"environ", "getenv"}.isdisjoint(code.co_names)]
     if not readers:
         return frozenset()
@@ -161,7 +214,7 @@ def of_project(reads: list[Read]) -> Iterator[Read]:
         how, owner, name, values = read
         if owner is sys.modules and how == ITEM:  # a module that may be imported later
             yield from [read] if internals.may_be_projects(name) else ()
-        elif how in ASKED and name[0] in _OF_CONTENT:
+        elif how in (*ASKED, ONCE) and name[0] in _OF_CONTENT:
             by_owner[id(owner)][how, name[0]] = read
         elif how in GETTERS or how in VIEWS:
             pending += [owner] if id(owner) not in by_owner and _is_projects(owner) else ()
@@ -180,10 +233,13 @@ def of_project(reads: list[Read]) -> Iterator[Read]:
             found.append(vars(thing))
         for read in by_owner.get(id(thing), {}).values():
             how, _, name, values = read
-            if how in ASKED:
+            if how == ONCE:
+                yield from [read] if name[0] is internals.memo_items else ()
+                found += values
+            elif how in ASKED:
                 yield read
                 found += () if name[0] is internals.array_digest else values
-            elif name not in _NAMES_OF_THINGS:
+            elif name not in _NAMES_OF_THINGS or how == ATTRIBUTE:
                 found += () if how == FIXED and name == "__dict__" else values
                 is_unset = name in ("__defaults__", "__kwdefaults__") and not any(values)
                 yield from () if how == FIXED or is_unset or name == "__builtins__" else [read]

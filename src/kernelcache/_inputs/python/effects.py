@@ -14,7 +14,7 @@ from typing import Any
 from kernelcache._inputs import syntax
 from kernelcache._inputs.python import edits, internals
 from kernelcache._inputs.python.bindings import ASKED, holds
-from kernelcache._inputs.python.guards import FIELD, ITEM, MEMBERS, NAMES, VIEWS, Read
+from kernelcache._inputs.python.guards import FIELD, ITEM, MEMBERS, NAMES, ONCE, VIEWS, Read
 from kernelcache._inputs.python.scan import Scan, is_bookkeeping
 from kernelcache._model import MISSING
 
@@ -49,7 +49,7 @@ def _changes(scan: Scan, reads: list[Read]) -> Iterator[tuple[str, str]]:
     words |= {id(v): name for each in scan.definitions for name, v in each.cells.items()}
     for read in reads:
         how, owner, name, values = read
-        if how == NAMES or holds(read):
+        if how in (NAMES, ONCE) or holds(read):
             continue
         if how == MEMBERS:
             before = zip(keys.get(id(owner), ()), values, strict=False)

@@ -6,34 +6,48 @@ promises nothing about the identity of equal strings, numbers and tuples, so tho
 
 from __future__ import annotations
 
-import ast
+import builtins
 import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from kernelcache._inputs import syntax
-from kernelcache._inputs.python import internals
+from kernelcache._inputs.python import bytecode
+from kernelcache._inputs.python.bytecode import uses
+from kernelcache._inputs.python.bytecode.uses import CONSTANT, GLOBAL, Operand
 from kernelcache._inputs.python.scan import Scan
 from kernelcache._model import MISSING
 from kernelcache._model.encoding import encode
 from kernelcache._model.errors import Unencodable
 
 
-def may_matter(scan: Scan, instances: Sequence[Any]) -> str:
-    """The name of the type of such an argument, or ""."""
-    # The key tells which mutable arguments are one object, but not which frozen ones.
-    frozen = [one for one in instances if type(one).__hash__ is not None]
-    kinds = set(map(type, instances))
-    for operands in _compared(scan) if instances else ():
-        known = [one for one in operands if one is not MISSING]
-        others = [one for one in known or scan.objects() if type(one) in kinds]
-        texts = list(map(_text, instances)) if others or not known else []
-        twins = [one for one in others if _text(one) in texts]
-        twins += [] if known else [one for one in frozen if texts.count(_text(one)) > 1]
-        if twins:
-            return type(twins[0]).__name__
-    return ""
+class Twins:
+    """The objects that equal an argument, and that the code may compare it with by `is`."""
+
+    def __init__(self, scan: Scan, instances: Sequence[Any]) -> None:
+        kinds, texts = set(map(type, instances)), list(map(_text, instances))
+        self._held = [one for one in scan.objects() if type(one) in kinds and _text(one) in texts]
+        # The key tells which mutable arguments are one object, but not which frozen ones.
+        pairs = zip(instances, texts, strict=True)
+        frozen = [one for one, text in pairs if isinstance(one, Hashable) and texts.count(text) > 1]
+        self.found, self._places = _compared(scan, self._held + frozen), self._among(instances)
+
+    def _among(self, instances: Sequence[Any]) -> list[int]:
+        ids = list(map(id, (*self._held, *instances)))
+        return [ids.index(id(one)) for one in instances]
+
+    def are_as_before(self, instances: Sequence[Any]) -> bool:
+        """Whether `is` gives the same answers for these equal arguments."""
+        return self._among(instances) == self._places
+
+
+def _compared(scan: Scan, objects: list[Any]) -> list[Any]:
+    found = []
+    for operands in _operands(scan) if objects else ():
+        if all(one is MISSING for one in operands):
+            return objects
+        found += [one for one in objects if any(one is operand for operand in operands)]
+    return found
 
 
 def _text(value: object) -> str:
@@ -42,28 +56,27 @@ def _text(value: object) -> str:
     return ""
 
 
-def _compared(scan: Scan) -> Iterator[list[Any]]:
-    """The operands of each `is` in the project's code. MISSING stands for a variable."""
-    for parsed, namespace, _ in scan.definitions:
-        try:
-            nodes = list(syntax.nodes_in(parsed.code)) if internals.is_projects(namespace) else []
-        except LookupError:  # there is no source
-            continue
-        own = {*parsed.code.co_varnames, *parsed.code.co_cellvars, *parsed.code.co_freevars}
-        names = {name: namespace[name] for name in parsed.names - own if name in namespace}
-        for node in nodes:
-            if any(isinstance(op, ast.Is | ast.IsNot) for op in getattr(node, "ops", ())):
-                yield [_value(operand, names) for operand in (node.left, *node.comparators)]
+def _operands(scan: Scan) -> Iterator[list[Any]]:
+    """Those of each `is`. MISSING stands for one that only the call can tell."""
+    codes = [(one.parsed, one.namespace) for one in scan.definitions]
+    for parsed, namespace in (*codes, *((one, {}) for one in scan.unimported_code.values())):
+        if (parsed.code.co_name, parsed.code.co_filename) == ("__eq__", "<string>"):
+            continue  # a dataclass's, whose answer is the same for equal objects
+        if ("id",) in parsed.globals or not parsed.names.isdisjoint(("is_", "is_not")):
+            yield [MISSING]
+        for inner in bytecode.nested(parsed.code):
+            for operands in uses.compared_by_identity(inner):
+                yield [_value(operand, namespace) for operand in operands]
 
 
-def _value(node: Any, names: dict[str, Any]) -> Any:
-    if isinstance(node, ast.Attribute):
-        owner = _value(node.value, names)
-        return owner if owner is MISSING else inspect.getattr_static(owner, node.attr, MISSING)
-    if isinstance(node, ast.Call) and syntax.word_of(node.func) == "type":
+def _value(operand: Operand, namespace: dict[str, Any]) -> Any:
+    scope, chain, value = operand
+    if chain[-1:] == ("__class__",):
         return type
-    return (
-        node.value
-        if isinstance(node, ast.Constant)
-        else names.get(syntax.word_of(node) or "", MISSING)
-    )
+    if scope != GLOBAL:
+        return value if scope == CONSTANT else MISSING
+    value = namespace.get(chain[0], getattr(builtins, chain[0], MISSING))
+    for word in chain[1:]:
+        value = inspect.getattr_static(value, word, MISSING)
+        value = MISSING if hasattr(type(value), "__get__") else value
+    return value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 MAX_KEPT = 256
 
 kept: dict[object, Findings] = {}
+# A scan holds the program's globals, which must be free to end and close their files.
+atexit.register(kept.clear)
 # The memos that this process has tried. If one has failed or served, it is no use again.
 _tried: set[str] = set()
 
@@ -63,7 +66,7 @@ class Scans:
             named = {f"root {index}": root for index, root in enumerate(self._roots)}
             self._fresh = found = PythonInputs(named, self._find_dsls)
             kept.pop(self._identity, None)
-            if not found.scan.is_weak:
+            if not found.is_weak:
                 self._keep(found)
         return self._fresh
 

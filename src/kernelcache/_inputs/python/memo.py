@@ -73,6 +73,8 @@ class Findings:
     """What a scan found. It may come from the memo of an earlier process's scan."""
 
     is_recalled = False
+    # Whether it reached a weak reference, whose object it keeps alive.
+    is_weak = False
     digest: str
     # Scanned arguments are parts of the key, and not of the list behind its "sources".
     arguments: dict[str, str]
@@ -87,19 +89,20 @@ class Findings:
         self.uncacheable: str | None = None
         # Whether it reaches any code that is not installed.
         self.has_project_code = False
-        self._check_for_edits: Checks | None = None
+        self._checks: dict[str, Checks] = {}
 
     def reads_settings(self) -> bool:
         return any(guards.has_asked(internals.SETTINGS) for guards in self.guards)
 
-    def check_for_edits(self, *, did_run: bool, of_sources: bool) -> Checks:
+    def check_for_edits(self, floats: str, *, did_run: bool, of_sources: bool) -> Checks:
         """Whether the project's bindings are still as found here, in far less time than `hold`."""
-        if self._check_for_edits is None or did_run:
+        if floats not in self._checks or did_run:
             from kernelcache._inputs.python import edits
 
-            guards = self._guards_for_edits()
-            self._check_for_edits = edits.check_for(guards, did_run=did_run, of_sources=of_sources)
-        return self._check_for_edits
+            self._checks[floats] = edits.check_for(
+                self._guards_for_edits(), floats, did_run=did_run, of_sources=of_sources
+            )
+        return self._checks[floats]
 
     def _guards_for_edits(self) -> Sequence[Guards]:
         return self.guards

@@ -53,7 +53,7 @@ class PythonInputs(Findings):
         self.guards, self.uncacheable = (scan.guards, scan.file_guards), scan.uncacheable
         named = [name for name in scan.inputs if name.startswith(ARGUMENT)]
         self.arguments = {name: scan.inputs.pop(name) for name in named}
-        self.inputs = scan.inputs
+        self.inputs, self.is_weak = scan.inputs, scan.is_weak
         namespaces = (thing for _, thing in scan.labelled() if type(thing) is dict)
         self.has_project_code = any(map(internals.is_projects, namespaces))
         self.digest = scan.digest()

@@ -17,24 +17,33 @@ from kernelcache._inputs.python import dict_versions
 from kernelcache._inputs.python.guards import ATTRIBUTE, FIELD, ITEM, MEMBERS, NAMES, Read
 
 _WORD = 8
-_POINTERS = ("__code__", "__defaults__", "__kwdefaults__", "__annotations__", "__dict__")
+_IS_USUAL = sys.implementation.name == "cpython" and object.__basicsize__ == 2 * _WORD
+_POINTERS = (
+    "__code__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__annotations__",
+    "__dict__",
+    "__name__",
+)
 
 
 def are_readable() -> bool:
     """Every DSL has imported NumPy, and we never do."""
-    is_usual = sys.implementation.name == "cpython" and object.__basicsize__ == 2 * _WORD
-    return is_usual and hasattr(sys.modules.get("numpy"), "frombuffer")
+    return _IS_USUAL and hasattr(sys.modules.get("numpy"), "frombuffer")
 
 
 def address_of(read: Read) -> int | None:
     """Of a word that changes when the value that was read does, if there is one."""
     how, owner, name, values = read
+    if not _IS_USUAL:
+        return None
     if how != ATTRIBUTE:
         is_of_dict = type(owner) is dict and how in (ITEM, FIELD, NAMES, MEMBERS)
         return dict_versions.address_of(owner) if is_of_dict else None
     kind = type if isinstance(owner, type) else type(owner)
     offset = _WORD if name == "__class__" else _offsets().get((kind, name))
-    if offset is None or _word_at(id(owner) + offset) != id(*values):
+    if offset is None or word_at(id(owner) + offset).value != id(*values):
         return None
     return id(owner) + offset
 
@@ -48,8 +57,8 @@ def reader(addresses: Sequence[int]) -> Callable[[], bytes]:
     return lambda: take(places).tobytes()
 
 
-def _word_at(address: int) -> int:
-    return ctypes.c_uint64.from_address(address).value
+def word_at(address: int) -> ctypes.c_uint64:
+    return ctypes.c_uint64.from_address(address)
 
 
 @functools.cache
@@ -64,6 +73,7 @@ def _offsets() -> dict[tuple[type, str], int]:
     found = {}
     for sample, name in samples:
         value, offsets = getattr(sample, name), range(0, type(sample).__basicsize__, _WORD)
-        if len(there := [at for at in offsets if _word_at(id(sample) + at) == id(value)]) == 1:
+        there = [at for at in offsets if word_at(id(sample) + at).value == id(value)]
+        if len(there) == 1:
             found[type(sample), name] = there[0]
     return found

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
+from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
@@ -134,6 +135,7 @@ class _Step(NamedTuple):
     effect: int
     operand: Operand | None
     assigns: str = ""
+    is_jump_target: bool = False
 
 
 _NO_EFFECT = ("EXTENDED_ARG", "NOP", "KW_NAMES", "NOT_TAKEN")
@@ -176,12 +178,37 @@ def imported_in(code: CodeType) -> dict[str, int]:
     return _imported_in(code, hash(tuple(code.co_lines()))) if has_imports else {}
 
 
+def compared_by_identity(code: CodeType) -> Iterator[list[Operand]]:
+    """The two operands of each `is`, without nested code. `type(x)` is given as `x.__class__`."""
+    steps = _steps(code) if opcodes.OP["IS_OP"] in code.co_code[::2] else []
+    for index in (index for index, step in enumerate(steps) if step.name == "IS_OP"):
+        right, start = _operand_before(steps, index)
+        yield [_operand_before(steps, start)[0], right]
+
+
+def _operand_before(steps: list[_Step], end: int) -> tuple[Operand, int]:
+    """What the steps before `end` leave on top of the stack, and their start, or else 0."""
+    if not end or steps[end].is_jump_target:
+        return Operand(COMPUTED), 0
+    if (last := steps[end - 1].operand) and last.scope != COMPUTED:
+        return last, end - 1
+    names = [step.name for step in steps[:end]]
+    start = end - 3 - (names[-2:-1] == ["PRECALL"])
+    if start >= 0 and names[-1] in _CALLS and steps[start].operand == Operand(GLOBAL, ("type",)):
+        is_plain = not any(step.is_jump_target for step in steps[start + 1 : end])
+        if is_plain and steps[start + 1].operand:
+            return Operand(COMPUTED, ("__class__",)), start
+    return Operand(COMPUTED), 0
+
+
 def _steps(code: CodeType) -> list[_Step]:
     lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
     steps: list[_Step] = []
     # A frame is read when a line begins, so it does not show what that line has assigned.
     assigned: set[tuple[int, str]] = set()
+    targets: set[int] = set()
     for each in dis.get_instructions(code):
+        targets.update([len(steps)] if each.is_jump_target else ())
         name, line = each.opname, lines.get(each.offset) or 0
         variables = each.argval if name.count("_FAST") == 2 else (each.argval,)
         if name in _NO_EFFECT:
@@ -211,7 +238,7 @@ def _steps(code: CodeType) -> list[_Step]:
                 assigned.update((line, variable) for variable in variables)
             assigns = variables[0] if is_variable else ""
             steps.append(_Step(line, name, each.arg or 0, effect, None, assigns))
-    return steps
+    return [s._replace(is_jump_target=True) if n in targets else s for n, s in enumerate(steps)]
 
 
 def _named(scope: str, line: int, name: str, assigned: set[tuple[int, str]]) -> Operand:
