@@ -45,6 +45,19 @@ def test_a_hit_has_every_stage_that_triton_makes_without_us(project, arch, binar
     assert {binary, "ttir", "ttgir", "llir"} <= set(warm.result[0])
 
 
+def test_a_finalizer_at_exit_still_has_its_modules_globals(project):
+    project.write("holder.py", "")
+    late = """
+        import json
+        class Last:
+            def __del__(self): print("@result", json.dumps("ended"))
+    """
+    project.write("late.py", late)
+    held = "import holder, late, sys\nsys.holder, holder.last = holder, late.Last()\n"
+    project.program(FILL, held, "del holder, late\nbuild()")
+    assert project.run().results == ["ended"] == project.run(env=project.plain).results
+
+
 def test_everything_may_move(project):
     import triton
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, compress
@@ -40,6 +41,8 @@ class Tables:
         is_table = list(map(self.KINDS.__contains__, map(type, values)))
         names = compress(chain.from_iterable(dicts), is_table)
         for name, table in list(zip(names, compress(values, is_table), strict=False)):
+            if table is sys.modules:
+                continue  # holding every module would change how Python ends them
             if table and type(name) is str and name[-1:] != "_" and id(table) not in self._watched:
                 self._watched[id(table)] = name
                 self._add(table, table, 3)
