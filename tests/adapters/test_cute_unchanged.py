@@ -300,6 +300,8 @@ if sys.argv[1] == "operator":
 kernelcache.enable()
 if sys.argv[1] == "swap":
     arith.mulf = arith.addf
+if sys.argv[1] == "operation":
+    arith.MulFOp.OPERATION_NAME = "arith.maximumf"
 if sys.argv[1] == "back end":
     lower = BaseDSL.preprocess_pipeline
     BaseDSL.preprocess_pipeline = lambda *args, **kwargs: lower(*args, **kwargs)
@@ -319,10 +321,18 @@ probe.report(int(x[0]))
 def test_swapping_one_of_the_dsls_functions_or_patching_its_back_end_recompiles(project, how):
     """With `enable()` after the import, there is no copy of the DSL as it was."""
     project.write("main.py", SWAPPED)
-    ways = ("none", "swap", "operator", "back end")
+    ways = {"none": 12, "swap": 7, "operator": 1, "operation": 4, "back end": 12}
     runs = [getattr(project, how)("main.py", way) for way in ways]
-    assert [(run.result, run.compiles) for run in runs] == [(12, 1), (7, 1), (1, 1), (12, 1)]
+    assert [(run.result, run.compiles) for run in runs] == [(one, 1) for one in ways.values()]
     assert "monkeypatch" in project.reason() or "preprocess_pipeline" in project.reason()
+
+
+def test_a_function_of_the_dsls_that_is_changed_where_it_is_counts(project):
+    edit = "if sys.argv[1] == 'code':\n    mul.__code__ = sub.__code__\n"
+    names = "mul, sub = map(inspect.unwrap, (cutlass.Float32.__mul__, cutlass.Float32.__sub__))\n"
+    project.write("main.py", SWAPPED.replace("\n@cute", f"import inspect\n{names}{edit}@cute"))
+    runs = [project.run("main.py", way) for way in ("none", "code", "none")]
+    assert [(run.result, run.compiles) for run in runs] == [(12, 1), (1, 1), (12, 0)]
 
 
 @pytest.mark.parametrize("how", ["run_cached", "run"])

@@ -237,6 +237,9 @@ if os.environ.get("BUILDER"):
     from llvmlite.ir import IRBuilder
     add = IRBuilder.add
     IRBuilder.add = lambda self, a, b, **more: add(self, add(self, a, b), b, **more)
+if os.environ.get("SWAP"):
+    from llvmlite.ir import IRBuilder
+    IRBuilder.add = IRBuilder.mul
 if os.environ.get("LOOP"):
     from numba.np.ufunc_db import get_ufunc_info
     get_ufunc_info(numpy.sin)["d->d"] = get_ufunc_info(numpy.cos)["d->d"]
@@ -254,6 +257,7 @@ def test_a_monkeypatch_of_numba_is_an_input(program):
     assert "monkeypatch of numba.core.lowering.Lower.lower_binop" in reasons(program)["<lambda>"]
     assert job(program, PATCH=1) == ([-2], [])
     assert job(program, BUILDER=1) == ([3], ["<lambda>"])
+    assert job(program, SWAP=1) == ([1], ["<lambda>"])
     assert job(program, LOOP=1) == ([2], ["<lambda>"])
     assert "loop d->d of sin" in reasons(program)["<lambda>"]
     assert job(program, OPTION=1) == ([2], ["<lambda>"])

@@ -67,6 +67,35 @@ def test_tritons_back_end_and_swapped_functions_count(project, is_late):
 
 @needs("triton")
 @pytest.mark.dsl
+def test_a_function_of_tritons_that_is_changed_where_it_is_counts(project):
+    project.program(
+        """
+        import inspect
+        from triton.language.semantic import TritonSemantic
+        no_gpu()
+        if "text" in sys.argv:
+            tl.sigmoid._unsafe_update_src(tl.sigmoid.src.replace("1 +", "1 -"))
+        if "code" in sys.argv:
+            TritonSemantic.mul.__code__ = TritonSemantic.sub.__code__
+        if "default" in sys.argv:
+            load = inspect.unwrap(tl.load)
+            load.__defaults__ = tuple(True if one is False else one for one in load.__defaults__)
+
+        @triton.jit
+        def scale(out):
+            tl.store(out, tl.sigmoid(tl.load(out)) * 3)
+
+        text = scale.warmup(Pointer(), grid=(1,)).asm["ttir"]
+        report([word in text for word in ("arith.addf", "arith.mulf", "isVolatile")])
+        """
+    )
+    runs = [project.run("main.py", way) for way in ("none", "text", "code", "default", "none")]
+    assert [run.compiles for run in runs] == [1, 1, 1, 1, 0]
+    assert [run.result for run in runs[:4]] == [[1, 1, 0], [0, 1, 0], [1, 0, 0], [1, 1, 1]]
+
+
+@needs("triton")
+@pytest.mark.dsl
 def test_a_patch_counts_from_when_it_is_made_until_it_is_undone(project):
     project.program(
         """

@@ -167,6 +167,7 @@ def test_the_allowed_kinds_of_attention_are_an_input(cold):
         ("post_grad.pass_patterns[2].patterns.clear()", "the set of Inductor's patterns"),
         ("lowering.clone = torch._refs.clone", "lowering.clone"),
         ("c = torch._inductor.codegen.cpp.CppOverrides; c.sin = vars(c)['cos']", ".sin"),
+        ("lowering.clone.__wrapped__.__kwdefaults__['memory_format'] = 1", "lowering.clone"),
         ("torch._inductor.runtime.hints.TRITON_MAX_BLOCK['X'] = 8192", "TRITON_MAX_BLOCK"),
     ],
 )

@@ -10,7 +10,7 @@ from harness import needs
 
 MODULE = """
 import abc, array, contextvars, dataclasses, functools, os, probe, sys, threading, kernelcache
-import helper
+import early, helper
 N, T, LOG, LATE, EVENT = 2, {'k': [0]}, {}, None, threading.Event()
 A, V = array.array('i', [0]), contextvars.ContextVar('v', default=0)
 ORDER = {'a': 0, 'b': 1}
@@ -37,7 +37,7 @@ def f(): pass
 @kernelcache.jit_cache(sources=['listed'])
 def build(n):
     global LATE
-    import lazy
+    import early, lazy
     probe.compiled()
     LOG[n], LATE = object(), LATE or [0]
     more = c.j + c.method() + read(config) + add() + closure() + memo(n) + LATE[0]
@@ -45,6 +45,7 @@ def build(n):
     more += BIG[-1] + max(S) + isinstance(1, Kind) + stated.k + typed.__annotations__['x']
     more += int(open('data').read()) + os.path.exists('flag') + (sys.getrecursionlimit() == 999)
     more += boxed()[0] + (f.__name__ == 'g') + (1.0 + 1e-30 * n > 1)
+    more += getattr(f, 'block', 0) + early.N
     more += len(os.listdir('folder')) + [*ORDER.values()][0] + len(C.__subclasses__())
     return str(abs(N + T['k'][0] + helper.N + lazy.N + more + EVENT.is_set()))
 """
@@ -103,6 +104,9 @@ EDITS = [
     "kernel.kept = type('Inner', (kernel.C,), {})",
     "kernel.boxed()[0] = 1",
     "kernel.f.__name__ = 'g'",
+    "kernel.f.block = 1",
+    "sys.modules.pop('lazy', None); import lazy; lazy.N = 1",
+    "import early; del sys.modules['early']; import early; early.N = 1",
     f"import ctypes; ctypes.CDLL('libm.so.6').fesetround({UPWARD})",
     "write('data', '1')",
     "write('flag', '')",
@@ -118,7 +122,8 @@ def test_rebinding_recompiles_and_the_calls_own_changes_do_not(padding, first, p
     """With `padding`, it reaches too much for one expression. With NumPy, memory is read."""
     pytest.importorskip("numpy" if first else "os")
     project.write("kernel.py", MODULE.replace("{'k': [0]}", f"{{'k': [0] * {padding + 1}}}"))
-    project.write("helper.py", "N = 0"), project.write("lazy.py", "N = 0")
+    for name in ("helper", "early", "lazy"):
+        project.write(f"{name}.py", "N = 0")
     project.write("main.py", first + MAIN)
     edits = EDITS[:: 5 if padding else 1]
     found = project.run("main.py", json.dumps(edits + HARMLESS)).results

@@ -390,6 +390,9 @@ WEIGHTS = "import safetensors.torch as s; s.save_file({{'k': torch.tensor({})}},
 OPENED = "from safetensors import safe_open\ndef f(p):\n  with safe_open(p, 'pt') as file:\n"
 TORCH = {
     "arithmetic": case("torch.nn.functional.relu(torch.arange(3).float()).sum().item()"),
+    "threads": case(
+        "torch.linspace(0, 7, 300001).exp().sum().item()", "torch.set_num_threads(1)",
+        before="torch.set_num_threads(2)"),
     "finfo": case("torch.finfo().bits", DOUBLE),
     "promotion": case("torch.result_type(1, 1.0)", DOUBLE),
     "default device": case("torch.ones(1).device", "torch.set_default_device('meta')"),

@@ -22,7 +22,8 @@ _METHODS = (staticmethod, classmethod)
 _STATEMENT = re.compile(
     r"\n(?=\w)(?:(?:def|class) (\w+)|from (\S+) import (\([^)]*|.*)|(\w+)(?:: .*?)? = (.*))"
 )
-_FIELD = re.compile(r"\n    (\w+)(?:: .*?)? = (.*)")
+# MLIR indents its generated classes by two spaces.
+_FIELD = re.compile(r"\n  (?:  )?(\w+)(?:: .*?)? = (.*)")
 _WORD = re.compile(r"[\w*]+")
 _END_OF_CLASS = re.compile(r"\n(?:class |def |@)")
 

@@ -9,24 +9,63 @@ import contextlib
 import functools
 import itertools
 import linecache
+import re
 import sys
+from collections.abc import Callable
 
 from kernelcache.adapter import is_library
 
 # They know no compiler, and reading them would take a first hit 15 ms.
 _WITH_TORCH = {"sympy", "mpmath", "networkx"}
+# A statement that changes a function where it is. Packages often copy one, or read these.
+_CHANGES_FUNCTION = (
+    rb"__(?<!self\.__)(?<!__new__\.__)(?:(?:kw)?defaults|code)__(?:"
+    rb"(?:\[.*\])? *\|?=(?!=| *\w+\.__kwdefaults__\n)|[\"'], (?!None|\(\)|[\"']__)"
+    rb"|\.(?:update|pop|setdefault|clear)\(|, \{)"
+)
 
 
 def may_name(module: str, word: str) -> bool:
     """Whether code from outside the libraries that we know may use this name of that module."""
+    return _is_at_prompt() or any(word.encode() in text for text in _texts(module, _how_many()))
+
+
+def may_match(module: str, pattern: bytes) -> bool:
+    return _is_at_prompt() or _matches(module, pattern, _how_many())
+
+
+def changed_functions(package: str, is_compiler: Callable[[str], object]) -> dict[str, str]:
+    """`in_place.changed`, if outside code may have changed any."""
+    if not may_match(package, _CHANGES_FUNCTION):
+        return {}
+    from kernelcache._adapters import in_place
+
+    return in_place.changed(package, is_compiler)
+
+
+def _is_at_prompt() -> bool:
+    """Python's prompt keeps no source."""
     script = getattr(sys.modules.get("__main__"), "__file__", "<")
-    if script[:1] == "<" and "-c" not in sys.orig_argv and "IPython" not in sys.modules:
-        return True  # Python's prompt keeps no source
-    return any(word.encode() in text for text in _texts(module))
+    return script[:1] == "<" and "-c" not in sys.orig_argv and "IPython" not in sys.modules
+
+
+def _how_many() -> tuple[int, int]:
+    """It changes with each import, and with each cell of a notebook."""
+    return len(sys.modules), len(linecache.cache) * ("IPython" in sys.modules)
+
+
+@functools.lru_cache(maxsize=32)
+def _matches(module: str, pattern: bytes, count: tuple[int, int]) -> bool:
+    return any(_is_in(pattern, text) for text in _texts(module, count))
 
 
 @functools.cache
-def _texts(module: str) -> list[bytes]:
+def _is_in(pattern: bytes, text: bytes) -> bool:
+    return re.search(pattern, text) is not None
+
+
+@functools.lru_cache(maxsize=64)
+def _texts(module: str, _count: tuple[int, int]) -> list[bytes]:
     """Those that mention its package."""
     # IPython keeps its cells there, with no time.
     cells = ["".join(one[2]) for one in [*linecache.cache.values()] if len(one) > 2 and not one[1]]

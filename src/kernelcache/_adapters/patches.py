@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from kernelcache._adapters import as_computed, as_written
+from kernelcache._adapters import as_computed, as_written, outside_sources
 from kernelcache.adapter import Inputs, Tables, digest, is_library, namespaces
 
 _ABSENT = object()
@@ -98,7 +98,13 @@ class Patches:
             if changed.keys() != self._changed.keys() or not _are_equal(values, self._values):
                 self._values, self._changed = values, changed
                 self._look()
-            return [*self._found.values(), *self._in_registries()]
+            return [*self._found.values(), *self._in_registries(), *self._in_place()]
+
+    def _in_place(self) -> Iterator[UsersCode]:
+        for package in self._packages:
+            for name, text in outside_sources.changed_functions(package, self._is_compiler).items():
+                if self._is_compiler(name):
+                    yield UsersCode(f"definition of {name}", text)
 
     def _in_registries(self) -> list[UsersCode]:
         earlier, self._registered = self._registered, {}
@@ -203,6 +209,11 @@ class _Namespace:
             return None
         left, right = re.escape(name), re.escape(value.__name__)
         return rf"\b{left}\b[^\n(]*=.*\b{right}\b|\b{right} as {left}\b|\bsetattr\("
+
+    def defines(self, name: str) -> bool:
+        """Whether the source is known to give that name another value."""
+        text = as_written.body_of(self._owner) if self._is_class else self._source()
+        return name in self.swaps or f"\n{'    ' * self._is_class}def {name}(" in text
 
     def registries(self) -> Iterator[tuple[str, Any]]:
         """The tables here that a function here names, if its own name starts with "register"."""

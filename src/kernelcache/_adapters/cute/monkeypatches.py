@@ -17,6 +17,7 @@ from itertools import accumulate, chain, compress, count, repeat
 from operator import attrgetter
 from typing import Any
 
+from kernelcache._adapters import outside_sources
 from kernelcache._adapters.cute import swaps
 from kernelcache.adapter import Tables, dict_versions, digest, is_library, target
 
@@ -29,8 +30,10 @@ _HOLDERS: dict[type, str] = {
     functools.partial: "func",
     functools._lru_cache_wrapper: "__wrapped__",
 }
-# Its 3,500 generated classes would triple the cost, so we look only at its public modules.
+# Its 3,500 generated classes would triple the cost, so we look at them only if some outside code
+# may set an attribute of one.
 _GENERATED = "cutlass._mlir."
+_CHANGES_OPERATION = rb"Op(?:\.\w+ *=[^=]|, *[\"'])"
 # Holds the functions that turn a user's type into an argument.
 _REGISTRY = ("cutlass.base_dsl.runtime.jit_arg_adapters", "JitArgAdapterRegistry")
 # Its other registries of code. A test looks for more in the DSL.
@@ -179,7 +182,8 @@ class _PatchSearch:
 
     def __init__(self, earlier: _PatchSearch | None) -> None:
         self._is_imported = "cutlass" in sys.modules
-        owners = _namespaces(_classes_at_import.copy())
+        self._has_generated = outside_sources.may_match("cutlass", _CHANGES_OPERATION)
+        owners = _namespaces(_classes_at_import.copy(), with_generated=self._has_generated)
         self._namespaces = [namespace for _, namespace in owners]
         self._versions = dict_versions.Versions(self._namespaces)
         self._versions.accept(now := self._versions.read())
@@ -220,6 +224,8 @@ class _PatchSearch:
     def holds(self) -> bool:
         if ("cutlass" in sys.modules) != self._is_imported:
             return False
+        if outside_sources.may_match("cutlass", _CHANGES_OPERATION) != self._has_generated:
+            return False
         if len(_tables.changed()) != self._table_count or _registered() != self._registered:
             return False
         if self._contents is None:
@@ -239,7 +245,9 @@ def _registered() -> list[tuple[str, object]]:
     return found
 
 
-def _namespaces(classes: dict[int, Any]) -> list[tuple[Any, dict[Any, Any]]]:
+def _namespaces(
+    classes: dict[int, Any], *, with_generated: bool = False
+) -> list[tuple[Any, dict[Any, Any]]]:
     """The dicts of the DSL's modules, classes and registry, each after its name or class.
 
     `classes` has those from the DSL's import, and gets those of modules that have changed since.
@@ -255,6 +263,9 @@ def _namespaces(classes: dict[int, Any]) -> list[tuple[Any, dict[Any, Any]]]:
     written = {name: one for name, one in modules.items() if not name.startswith(_GENERATED)}
     classes |= _classes_in(dict_versions.changed_since(_imported_at, written.values()))
     own = [cls for cls in classes.values() if cls.__module__ in written]
+    if with_generated:
+        held = _classes_in(one for name, one in modules.items() if name not in written).values()
+        own += [cls for cls in held if str(cls.__module__).startswith(f"{_GENERATED}dialects.")]
     registry = getattr(sys.modules.get(_REGISTRY[0]), _REGISTRY[1], object)
     tables = [value for value in vars(registry).values() if type(value) is dict]
     tables += [value for value in gc.get_referents(*tables) if type(value) is dict]
@@ -277,7 +288,12 @@ def found() -> tuple[tuple[str, object], ...]:
     global _search
     if _search is None or not _search.holds():
         _search = _PatchSearch(_search)
-    return _search.found
+    changed = outside_sources.changed_functions("cutlass", _is_written)
+    return (*_search.found, *changed.items())
+
+
+def _is_written(module: str) -> bool:
+    return not module.startswith(_GENERATED)
 
 
 def of_back_end() -> list[tuple[str, object]]:

@@ -177,8 +177,10 @@ class _NumbasPatches(Patches):
         owner, _, name = patch.label.rpartition(" ")[2].rpartition(".")
         if isinstance(patch.root, FunctionType | type) and not is_outside(patch.root):
             # In a module that was imported late, a loop's variable looks like a swapped function.
-            is_sure = owner in _seen_unpatched() or name in self._spaces[owner].swaps
+            is_sure = owner in _seen_unpatched() or self._spaces[owner].defines(name)
             return is_sure and not patch.root.__module__.startswith("numba.cuda")
+        if patch.label.startswith("definition of "):
+            return True
         # Its counters are in lower case, and its constants are not.
         return callable(patch.root) or isinstance(patch.root, property) or name.isupper()
 

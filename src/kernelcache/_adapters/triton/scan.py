@@ -16,6 +16,7 @@ from triton import knobs, language
 from triton.runtime import jit
 
 from kernelcache._adapters.triton import attributes, names
+from kernelcache._adapters.triton.toolchain import LANGUAGES
 from kernelcache.adapter import Inputs, digest, reference
 
 if TYPE_CHECKING:
@@ -33,7 +34,6 @@ _GENERATED = "torch._inductor.runtime.compile_tasks."
 _DEF = re.compile(r"\s*def\s")
 _MISSING = object()
 _ATOMS = {type(None), bool, int, float, str, bytes}
-_LANGUAGES = ("triton.language", "triton.experimental.gluon.language")
 
 
 def name_of(function: Any) -> str:
@@ -232,4 +232,4 @@ def _may_be_read(value: Any) -> bool:
         return True
     if isinstance(value, type) and issubclass(value, tuple):
         return True
-    return str(getattr(value, "__module__", "")).startswith(_LANGUAGES)
+    return str(getattr(value, "__module__", "")).startswith(LANGUAGES)

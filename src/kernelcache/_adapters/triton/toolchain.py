@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import os
 import re
 import shutil
@@ -15,8 +16,9 @@ from typing import Any
 import triton
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton.runtime.jit import JITFunction
 
-from kernelcache._adapters.patches import Patches
+from kernelcache._adapters.patches import Patches, UsersCode
 from kernelcache.adapter import (
     Artifact,
     Compile,
@@ -43,6 +45,7 @@ _SIDE_EFFECTS = ("DUMP", "TIMING", "DIAGNOSTICS", "REPRODUCER", "LLVM_DEBUG", "S
 _SWITCHES = ("TRITON_ALWAYS_COMPILE", "TRITON_KERNEL_OVERRIDE", "USE_IR_LOC")
 _PLUGINS = ("TRITON_PLUGIN_PATHS", "TRITON_PASS_PLUGIN_PATH", "LLVM_PASS_PLUGIN_PATH")
 _TORCH_SWITCHES = ("TORCHINDUCTOR_FORCE_DISABLE_CACHES", "TORCH_COMPILE_FORCE_DISABLE_CACHES")
+LANGUAGES = ("triton.language", "triton.experimental.gluon.language")
 _OFF = ("", "0", "false", "off", "none")
 # What launches, tunes, stores or calls the compiler. A monkeypatch of anything else counts.
 _AROUND_THE_COMPILER = (
@@ -53,7 +56,33 @@ _AROUND_THE_COMPILER = (
     r"|.*\.JITFunction\.(?:run|warmup|preload|create_binder|_do_compile|_call_hook|__\w+)$"
 )
 
-patches = Patches([NAME], lambda name: not re.match(_AROUND_THE_COMPILER, name))
+
+class _TritonsPatches(Patches):
+    """With its own JIT functions, since Triton compiles a copy of their text and signature."""
+
+    def found(self) -> list[UsersCode]:
+        edited = (one for one in _own_functions(len(sys.modules)) if not _is_as_defined(one))
+        texts = (UsersCode(f"text of {one.__name__}", (one.src, _defaults(one))) for one in edited)
+        return [*super().found(), *texts]
+
+
+@functools.lru_cache(maxsize=1)
+def _own_functions(_module_count: int) -> list[Any]:
+    modules = [vars(one) for name, one in [*sys.modules.items()] if name.startswith(LANGUAGES)]
+    found = (one for names in modules for one in [*names.values()] if isinstance(one, JITFunction))
+    return list({id(one): one for one in found}.values())
+
+
+def _defaults(function: Any) -> list[Any]:
+    return [one.default for one in function.signature.parameters.values()]
+
+
+def _is_as_defined(function: Any) -> bool:
+    has_defaults = all(map(operator.is_, _defaults(function), (p.default for p in function.params)))
+    return has_defaults and "".join(function.raw_src).endswith(function.src)
+
+
+patches = _TritonsPatches([NAME], lambda name: not re.match(_AROUND_THE_COMPILER, name))
 
 
 @functools.cache

@@ -226,7 +226,7 @@ def of_project(reads: list[Read]) -> Iterator[Read]:
         seen.add(id(thing))
         found: list[Any] = list(thing) if type(thing) is tuple else []
         if type(thing) is FunctionType:
-            found += [thing.__dict__ or None, thing.__globals__, *(thing.__closure__ or ())]
+            found += [thing.__dict__, thing.__globals__, *(thing.__closure__ or ())]
         elif isinstance(thing, type):
             found.append(internals.class_dict(thing))
         elif isinstance(thing, ModuleType):

@@ -590,6 +590,12 @@ def _torch_modes(torch: Any) -> dict[str, object]:
     return found
 
 
+def torchs_cpu() -> str:
+    """The last bits of a sum depend on how its work is split."""
+    torch = sys.modules["torch"]
+    return f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+
+
 def added_to_torch() -> tuple[tuple[tuple[str, str], ...], tuple[object, ...]]:
     """What runs in place of its operators: kernels, each with its file, and the project's modes."""
     torch, kernels = sys.modules["torch"], []
@@ -677,4 +683,4 @@ def _takes_no_device(function: Any) -> bool:
 
 
 # The questions whose answers a program sets while it runs.
-SETTINGS = (modes, raising_warnings, shown_setting, answers)
+SETTINGS = (modes, torchs_cpu, raising_warnings, shown_setting, answers)

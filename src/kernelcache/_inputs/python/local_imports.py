@@ -263,7 +263,11 @@ def _loaded(scan: Scan, name: str) -> Any:
     if internals.is_lazy(loaded(name)):
         scan.give_up(f"it imports {name}, a lazy module that has not run yet (use it beforehand)")
         return ModuleType(name)
-    return scan.guards.once(loaded, name) if scan.first_time(name, loaded) else loaded(name)
+    if not scan.first_time(name, loaded):
+        return loaded(name)
+    if name in sys.modules:  # it may be dropped and imported again
+        scan.guards.item(sys.modules, name)
+    return scan.guards.once(loaded, name)
 
 
 def _is_loaded(scan: Scan, name: str) -> bool:

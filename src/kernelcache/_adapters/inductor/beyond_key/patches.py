@@ -14,11 +14,12 @@ from typing import Any
 
 import torch
 
-from kernelcache._adapters import as_computed, as_written
+from kernelcache._adapters import as_computed, as_written, outside_sources
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside
 from kernelcache.adapter import Tables, digest
 
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
+_COMPILER = tuple(f"torch._{name}" for name in ("inductor", "functorch", "decomp", "refs", "prims"))
 
 
 def of_torchs_own(owner: Any) -> dict[str, list[Any]]:
@@ -48,6 +49,12 @@ def tables() -> dict[str, str]:
     return found
 
 
+def definitions() -> dict[str, str]:
+    """Key parts for the functions whose defaults or code differ from their source."""
+    changed = outside_sources.changed_functions("torch", _is_compiler)
+    return {f"definition of {name}": text for name, text in changed.items()}
+
+
 @functools.cache
 def _tables_in(name: str) -> dict[str, str]:
     if type(module := sys.modules[name]) is not types.ModuleType:
@@ -57,6 +64,10 @@ def _tables_in(name: str) -> dict[str, str]:
     is_defined = held and any(f"\n{one}" in as_written.text_of(name) for one in held)
     expected = as_computed.expected(module) if is_defined else {}
     return {one: text for one, text in expected.items() if text and one in held}
+
+
+def _is_compiler(name: str) -> bool:
+    return name.startswith(_COMPILER)
 
 
 def _text(value: Any) -> str:

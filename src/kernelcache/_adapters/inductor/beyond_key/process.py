@@ -100,7 +100,8 @@ def _look() -> tuple[dict[str, list[Any]], dict[str, str]]:
     # What the user has put there may be one of torch's own functions.
     states |= {f"option {name}": references.outline(value) for name, value in options.items()}
     states |= {name: references.outline(kernel) for name, kernel in kernels.items()}
-    states |= ranks.for_options(changed) | registered.patterns() | patches.tables()
+    states |= ranks.for_options(changed) | registered.patterns()
+    states |= patches.tables() | patches.definitions()
     return code, states | {name: _scanned(each) for name, each in code.items()}
 
 

@@ -105,6 +105,10 @@ def add_import(scan: Scan, name: str) -> None:
 def add_named(scan: Scan) -> None:
     if "numpy" in scan.packages:  # any array may be turned into text
         add_modes(scan, "numpy")
+    # A DSL's trace uses tensors only for their shapes, unless it reads their values.
+    uses_values = not scan.dsl_modules or not scan.names.isdisjoint(("item", "tolist", "numpy"))
+    if scan.by_file and "torch" in scan.modes and uses_values:
+        scan.note("mode torch's CPU", scan.guards.ask(internals.torchs_cpu))
     if scan.by_file and _may_catch_warnings(scan):
         filters = scan.guards.ask(internals.raising_warnings)
         scan.inputs |= {"mode warnings.filters": digest(filters)} if filters else {}
