@@ -49,7 +49,13 @@ def since(owner: Any, copy: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, ob
             elif type(old) in _CONSTANTS and _is_constant(name):
                 found[name] = "deleted" if value is _ABSENT else value
     new = sorted(name for name in added if name not in found and _is_data(name, now[name]))
-    return found | {name: now[name] for name in new if _is_foreign(owner, name, _LATER)}
+    if new:  # searching the source would add a quarter to a first hit
+        question = f"foreign {toolchain.compiler()} {owner.__module__} {owner.__qualname__} {new}"
+        foreign = (name for name in new if _is_foreign(owner, name, _LATER))
+        found |= {
+            name: now[name] for name in remembered(question, lambda: " ".join(foreign)).split()
+        }
+    return found
 
 
 def _is_data(name: object, value: object) -> bool:
