@@ -17,9 +17,10 @@ from kernelcache.adapter import is_library
 
 # They know no compiler, and reading them would take a first hit 15 ms.
 _WITH_TORCH = {"sympy", "mpmath", "networkx"}
-# A statement that changes a function where it is. Packages often copy one, or read these.
+# A statement that may change a compiler's function where it is. Packages often read these
+# attributes, copy them, or set those of a named tuple or a model.
 _CHANGES_FUNCTION = (
-    rb"__(?<!self\.__)(?<!__new__\.__)(?:(?:kw)?defaults|code)__(?:"
+    rb"__(?<!self\.__)(?<!__new__\.__)(?<!forward\.__)(?:(?:kw)?defaults|code)__(?:"
     rb"(?:\[.*\])? *\|?=(?!=| *\w+\.__kwdefaults__\n)|[\"'], (?!None|\(\)|[\"']__)"
     rb"|\.(?:update|pop|setdefault|clear)\(|, \{)"
 )
