@@ -55,6 +55,19 @@ def test_a_job_that_only_imports_leaves_a_bundles_kernels_in_it(project):
     assert len(project.cli("ls", "b", "--json").json()) == 1
 
 
+def test_precompile_leaves_its_workers_bytecode_out_of_the_bundle(project):
+    project.write(
+        "kernels.py", "import big, kernelcache\n@kernelcache.jit_cache\ndef f(): return b''"
+    )
+    job = [sys.executable, "-c", "import kernels; kernels.f()"]
+    project.cli("run", "--record", "r.jsonl", "--", *job)
+    shutil.rmtree(project.cache)
+    project.cli("precompile", "r.jsonl", "--bundle", "b")
+    assert any(b"bytecode of big" in path.read_bytes() for path in project.entries())
+    bundle = (project.root / "b").read_bytes()
+    assert b"kernels.f" in bundle and b"bytecode of" not in bundle
+
+
 def test_an_edit_or_an_option_compiles_what_it_changes(project):
     code = ALL % 10 + "; probe.report([big.m3.f(), big.m4.f()])"
     assert project.job(code, check=False).stderr.endswith("AssertionError\n")

@@ -149,6 +149,8 @@ def precompile(
         if skipped and not partial:
             uses.give_up()
             raise output.Failure(_why_incomplete(bundle, skipped))
+        # Each worker imports in an order of its own, so their packs would repeat each other.
+        uses.forget_bytecode()
         said = uses.pack(succeeded=not has_failed)
         click.echo(output.printable(said[0].upper() + said[1:]), err=True)
     sys.exit(int(has_failed))

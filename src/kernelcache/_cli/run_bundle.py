@@ -61,6 +61,12 @@ class Uses:
                 f"cannot write the bundle {self._path}: {bundle.why_not(error)}."
             ) from None
 
+    def forget_bytecode(self) -> None:
+        folder = tiers.FolderTier(Directory(self._folder))
+        for stored, header in folder.headers(folder.listed()):
+            if header and header.dsl == "bytecode":
+                os.unlink(folder.path_of(stored.address))
+
     def give_up(self) -> None:
         """Ends this task as a failed one, and leaves the bundle as it is."""
         if self._task:
