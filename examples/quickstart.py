@@ -6,6 +6,11 @@ import sys
 import tempfile
 import time
 
+import cutlass
+import numpy
+import tvm_ffi  # noqa: F401  (before the clock starts, since no cache shortens an import)
+from cutlass import cute
+
 import kernelcache
 
 SIZE = 2000
@@ -37,12 +42,6 @@ def one_process(label):
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        # Before the clock starts, since no cache shortens an import.
-        import cutlass
-        import numpy
-        import tvm_ffi  # noqa: F401
-        from cutlass import cute
-
         one_process(sys.argv[1])
     else:
         with tempfile.TemporaryDirectory() as empty:
