@@ -17,6 +17,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from kernelcache._adapters import outside_sources
 from kernelcache._adapters.cute import toolchain
 from kernelcache.adapter import Tables, digest, remembered
 
@@ -172,8 +173,6 @@ def against_source(given: list[Any]) -> Iterator[tuple[int, str, object]]:
 def _may_differ(module: str, name: str, value: object, wanted: str) -> bool:
     if wanted != "?":
         return digest(Tables.text(value))[:16] != wanted
-    from kernelcache._adapters import outside_sources
-
     return outside_sources.may_name(module, name)
 
 

@@ -168,4 +168,4 @@ def defaults_of(function: Any) -> str:
     """With those in its closure, where `boolean_dispatch`, for one, keeps the real functions."""
     held = (function, *gc.get_referents(*function.__closure__ or ()))
     found = [(f.__defaults__, f.__kwdefaults__) for f in held if type(f) is types.FunctionType]
-    return re.sub(r" at 0x\w+", "", f"{function.__name__} {found}")
+    return _ADDRESS.sub("", f"{function.__name__} {found}")
