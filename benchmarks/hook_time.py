@@ -42,10 +42,9 @@ def _time(label, owner, *names):
 
 def _time_import_hooks(imports):
     run_hooks = imports._Loader.exec_module
-    run_library = _as(None, lambda module, execute: execute())
 
     def exec_module(loader, module):
-        imports._hooks[loader._spec.name].insert(0, run_library)
+        loader._loader.exec_module = _as(None, loader._loader.exec_module)
         _as(f"hooks of {loader._spec.name}", run_hooks)(loader, module)
 
     imports._Loader.exec_module = exec_module
@@ -67,10 +66,11 @@ def _time_registrations(hooks):
 def _start():
     from kernelcache._adapters import bytecode
     from kernelcache._engine import activation, hooks
-    from kernelcache._host import imports
+    from kernelcache._host import copies, imports
 
     _time_import_hooks(imports)
     _time_registrations(hooks)
+    _time("copies", copies.Watch, "_collect")
     _time("first uses", hooks.FirstUse, "install")
     _time("bytecode", bytecode, "_code")
     activation.at_startup()

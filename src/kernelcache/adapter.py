@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from kernelcache._functions.shortcut import name_of as name_of
     from kernelcache._functions.unchanged import Tracer as Tracer
     from kernelcache._functions.unchanged import shortcut as shortcut
+    from kernelcache._host import copies as copies
     from kernelcache._host import debuggers as debuggers
     from kernelcache._host import target as target
     from kernelcache._host.adapters import Adapter as Adapter
@@ -45,7 +46,6 @@ if TYPE_CHECKING:
     from kernelcache._host.environment import is_bundling as is_bundling
     from kernelcache._host.environment import redacted as redacted
     from kernelcache._host.environment import snapshot as snapshot
-    from kernelcache._host.imports import namespaces as namespaces
     from kernelcache._host.memory_file import memory_file as memory_file
     from kernelcache._host.memory_file import path_for_loader as path_for_loader
     from kernelcache._host.messages import tolerated as tolerated
@@ -116,12 +116,11 @@ _HOMES = {
     "_functions.decorator": "LibraryCache",
     "_functions.shortcut": "name_of",
     "_functions.unchanged": "Tracer shortcut",
-    "_host": "debuggers target",
+    "_host": "copies debuggers target",
     "_host.adapters": "Adapter",
     "_host.capacity": "process_count",
     "_host.collector": "collector_paused",
     "_host.environment": "is_bundling redacted snapshot",
-    "_host.imports": "namespaces",
     "_host.memory_file": "memory_file path_for_loader",
     "_host.messages": "tolerated warn_once",
     "_host.modes": "compile_only_mode is_compile_only",

@@ -327,12 +327,26 @@ def test_swapping_one_of_the_dsls_functions_or_patching_its_back_end_recompiles(
     assert "monkeypatch" in project.reason() or "preprocess_pipeline" in project.reason()
 
 
-def test_a_function_of_the_dsls_that_is_changed_where_it_is_counts(project):
-    edit = "if sys.argv[1] == 'code':\n    mul.__code__ = sub.__code__\n"
-    names = "mul, sub = map(inspect.unwrap, (cutlass.Float32.__mul__, cutlass.Float32.__sub__))\n"
-    project.write("main.py", SWAPPED.replace("\n@cute", f"import inspect\n{names}{edit}@cute"))
-    runs = [project.run("main.py", way) for way in ("none", "code", "none")]
-    assert [(run.result, run.compiles) for run in runs] == [(12, 1), (1, 1), (12, 0)]
+@pytest.mark.parametrize("how", ["run_cached", "run"])
+def test_a_function_or_an_operation_that_a_helper_changes_where_it_is_counts(project, how):
+    project.write("util.py", "def copy(to, source, name): setattr(to, name, getattr(source, name))")
+    edits = """
+import inspect, util
+mul, sub = map(inspect.unwrap, (cutlass.Float32.__mul__, cutlass.Float32.__sub__))
+builders = arith.mulf, arith.divf
+if sys.argv[1] == "code":
+    util.copy(mul, sub, "__code__")
+if sys.argv[1] == "builder":
+    util.copy(*builders, "__code__")
+if sys.argv[1] == "class":
+    util.copy(*(getattr(arith, f"{name}FOp") for name in ("Mul", "Add")), "OPERATION_NAME")
+kernelcache.enable()
+"""
+    project.write("main.py", SWAPPED.replace("kernelcache.enable()", edits))
+    ways = ("none", "code", "builder", "class", "none")
+    runs = [getattr(project, how)("main.py", way) for way in ways]
+    assert [run.result for run in runs] == [12, 1, 1, 7, 12]
+    assert (runs[0].compiles, runs[-1].compiles) == (1, 0)
 
 
 @pytest.mark.parametrize("how", ["run_cached", "run"])

@@ -6,6 +6,19 @@ from harness import needs
 
 project = triton_harness.project
 
+# Nothing here names Triton.
+IN_PLACE_HELPERS = """
+    def flip(f):
+        f.__defaults__ = tuple(True if one is False else one for one in f.__defaults__)
+
+    def copy(source, to, field):
+        setattr(to, f"__{field}__", getattr(source, f"__{field}__"))
+
+    def bind(wrapper, **fixed):
+        inner = wrapper.__wrapped__
+        (cell,) = (one for one in wrapper.__closure__ if one.cell_contents is inner)
+        cell.cell_contents = lambda *args, **kwargs: inner(*args, **kwargs | fixed)
+"""
 TRITON = """
     from triton.backends.nvidia import compiler as nvidia
     from triton.compiler.code_generator import CodeGenerator
@@ -67,19 +80,23 @@ def test_tritons_back_end_and_swapped_functions_count(project, is_late):
 
 @needs("triton")
 @pytest.mark.dsl
-def test_a_function_of_tritons_that_is_changed_where_it_is_counts(project):
+@pytest.mark.parametrize("is_late", [False, True], ids=["below run", "late enable"])
+def test_a_function_of_tritons_that_is_changed_where_it_is_counts(project, is_late):
+    project.write("util.py", IN_PLACE_HELPERS)
     project.program(
         """
-        import inspect
+        import inspect, util
         from triton.language.semantic import TritonSemantic
         no_gpu()
         if "text" in sys.argv:
             tl.sigmoid._unsafe_update_src(tl.sigmoid.src.replace("1 +", "1 -"))
         if "code" in sys.argv:
-            TritonSemantic.mul.__code__ = TritonSemantic.sub.__code__
+            util.copy(TritonSemantic.sub, TritonSemantic.mul, "code")
         if "default" in sys.argv:
-            load = inspect.unwrap(tl.load)
-            load.__defaults__ = tuple(True if one is False else one for one in load.__defaults__)
+            util.flip(inspect.unwrap(tl.load))
+        if "closure" in sys.argv:
+            util.bind(tl.load, volatile=True)
+        kernelcache.enable()
 
         @triton.jit
         def scale(out):
@@ -89,9 +106,80 @@ def test_a_function_of_tritons_that_is_changed_where_it_is_counts(project):
         report([word in text for word in ("arith.addf", "arith.mulf", "isVolatile")])
         """
     )
-    runs = [project.run("main.py", way) for way in ("none", "text", "code", "default", "none")]
-    assert [run.compiles for run in runs] == [1, 1, 1, 1, 0]
-    assert [run.result for run in runs[:4]] == [[1, 1, 0], [0, 1, 0], [1, 0, 0], [1, 1, 1]]
+    ways = ("none", "text", "code", "default", "closure", "none")
+    runs = [project.run("main.py", way, env=project.plain if is_late else {}) for way in ways]
+    assert [run.compiles for run in runs] == [1, 1, 1, 1, 1, 0]
+    assert [run.result for run in runs[:5]] == [[1, 1, 0], [0, 1, 0], [1, 0, 0], *[[1, 1, 1]] * 2]
+
+
+@needs("triton")
+@pytest.mark.dsl
+def test_a_function_that_is_changed_between_compiles_counts_until_it_is_put_back(project):
+    project.write("util.py", IN_PLACE_HELPERS)
+    project.program(
+        """
+        import inspect, util
+        no_gpu()
+
+        @triton.jit
+        def scale(out):
+            tl.store(out, tl.load(out) * 3)
+
+        def is_volatile():
+            scale.device_caches.clear()
+            return "isVolatile" in scale.warmup(Pointer(), grid=(1,)).asm["ttir"]
+
+        load = inspect.unwrap(tl.load)
+        usual, seen = load.__defaults__, [is_volatile() for _ in range(4)]
+        util.flip(load)
+        seen.append(is_volatile())
+        load.__defaults__ = usual
+        report([*seen, is_volatile()])
+        """
+    )
+    runs = [project.run(), project.run()]
+    assert [(run.result, run.compiles) for run in runs] == [([0, 0, 0, 0, 1, 0], n) for n in (2, 0)]
+
+
+@needs("triton")
+@pytest.mark.dsl
+@pytest.mark.parametrize("place", [0, 1], ids=["before our hook", "behind it"])
+def test_what_an_import_hook_patches_during_tritons_import_counts(project, place):
+    hook = """
+        import importlib.util, sys
+
+        class Hook:
+            def find_spec(self, name, path, target=None):
+                if name != "triton.language.semantic" or self not in sys.meta_path:
+                    return None
+                sys.meta_path.remove(self)
+                spec = importlib.machinery.PathFinder.find_spec(name, path)
+                execute = spec.loader.exec_module
+
+                def patching(module):
+                    execute(module)
+                    module.TritonSemantic.mul = module.TritonSemantic.add
+
+                spec.loader.exec_module = patching
+                return spec
+
+        if sys.argv[1:]:
+            sys.meta_path.insert(int(sys.argv[1]), Hook())
+        import main
+    """
+    project.write("start.py", hook)
+    project.program(
+        """
+        no_gpu()
+
+        @triton.jit
+        def scale(out):
+            tl.store(out, tl.load(out) * 3)
+
+        report("arith.mulf" in scale.warmup(Pointer(), grid=(1,)).asm["ttir"])
+        """
+    )
+    assert [project.run("start.py", *how).result for how in ([], [str(place)])] == [True, False]
 
 
 @needs("triton")

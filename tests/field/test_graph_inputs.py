@@ -168,6 +168,10 @@ def test_the_allowed_kinds_of_attention_are_an_input(cold):
         ("lowering.clone = torch._refs.clone", "lowering.clone"),
         ("c = torch._inductor.codegen.cpp.CppOverrides; c.sin = vars(c)['cos']", ".sin"),
         ("lowering.clone.__wrapped__.__kwdefaults__['memory_format'] = 1", "lowering.clone"),
+        (
+            "table = torch._inductor.ir.REDUCTION_COMBINE_FN; table['max'] = table['min']",
+            "REDUCTION_COMBINE_FN",
+        ),
         ("torch._inductor.runtime.hints.TRITON_MAX_BLOCK['X'] = 8192", "TRITON_MAX_BLOCK"),
     ],
 )

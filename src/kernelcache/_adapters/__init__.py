@@ -9,6 +9,7 @@ CUTE = Adapter(
     "cute",
     f"{__name__}.cute",
     after="cutlass",
+    patchable=["cutlass"],
     aliases=["cutedsl", "cute_dsl", "cutlass"],
     compilers={"cutlass": "nvidia_cutlass_dsl", "tvm_ffi": "apache_tvm_ffi"},
     replays={"cute_hardware_probe": f"{__name__}.cute.hardware:replay"},
@@ -39,6 +40,7 @@ TRITON = Adapter(
     "triton",
     f"{__name__}.triton",
     after="triton",
+    patchable=["triton"],
     first_use=[
         "the target",
         "triton:compile",
@@ -62,6 +64,10 @@ INDUCTOR = Adapter(
     "inductor",
     f"{__name__}.inductor",
     after="torch",
+    patchable=[
+        f"torch._{name}"
+        for name in ("inductor", "functorch", "decomp", "refs", "prims", "prims_common")
+    ],
     slow_imports=[
         *("torch", "torch._dynamo", "torch._functorch.aot_autograd", "torch._inductor.compile_fx"),
         # Each collection in these would search all of torch's objects.
@@ -71,7 +77,13 @@ INDUCTOR = Adapter(
     aliases=["torch_compile", "torchinductor"],
 )
 DYNAMO = Adapter("dynamo", f"{__name__}.dynamo", after="torch._inductor.compile_fx")
-XLA = Adapter("xla", f"{__name__}.xla", after="jax._src.compiler", slow_imports=["jax"])
+XLA = Adapter(
+    "xla",
+    f"{__name__}.xla",
+    after="jax._src.compiler",
+    patchable=["jax._src.compiler"],
+    slow_imports=["jax"],
+)
 HELION = Adapter(
     "helion",
     f"{__name__}.helion",
@@ -87,6 +99,7 @@ TILELANG = Adapter(
     "tilelang",
     f"{__name__}.tilelang",
     after="tilelang",
+    patchable=["tilelang", "tvm"],
     first_use=[
         "the target",
         "tvm_ffi.core:_register_global_func",
@@ -154,6 +167,7 @@ NUMBA = Adapter(
     "numba",
     f"{__name__}.numba.cpu",
     after="numba",
+    patchable=["numba", "llvmlite"],
     first_use=[
         "numba.core.dispatcher:Dispatcher.compile",
         "numba.core.ccallback:CFunc.compile",

@@ -50,7 +50,7 @@ def differences(owner: Any) -> dict[str, Any]:
 
 def _differs(owner: Any, name: str, text: str | None) -> bool:
     if text is None:
-        return outside_sources.may_name(module_of(owner), name)
+        return outside_sources.may_differ(owner, module_of(owner), name)
     return Tables.text(vars(owner)[name]) != text
 
 

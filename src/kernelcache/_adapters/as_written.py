@@ -181,7 +181,12 @@ def body_of(cls: type) -> str:
 
 
 def _start_of_class(name: str, text: str) -> int:
-    return max(text.find(f"\nclass {name}("), text.find(f"\nclass {name}:"))
+    return _starts_of_classes(text).get(name, -1)
+
+
+@functools.lru_cache(maxsize=8)
+def _starts_of_classes(text: str) -> dict[str, int]:
+    return {one[1]: one.start() for one in reversed([*re.finditer(r"\nclass (\w+)[(:]", text)])}
 
 
 @functools.lru_cache(maxsize=8)

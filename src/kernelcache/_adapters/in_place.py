@@ -1,143 +1,185 @@
-"""Finds a compiler's functions whose defaults or code a program has replaced.
+"""Finds a compiler's functions whose code, defaults or closure a program has changed.
 
-Such a function stays where it was, so no namespace shows the change. Comparing all of them with
-their source is slow, so it is done only if outside code assigns these attributes at all.
+Such a function stays where it was, so no namespace shows the change. Each is compared with its
+copy from the import. One that was imported before we could see it is compared with its source.
 """
 
 from __future__ import annotations
 
-import ast
-import contextlib
+import ctypes
 import functools
 import gc
-import inspect
-import itertools
-import operator
-import re
 import sys
-from collections.abc import Callable, Iterator
-from importlib.machinery import SourceFileLoader
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress, count, repeat
+from operator import attrgetter, is_, is_not, itemgetter
 from types import CodeType, FunctionType
 from typing import Any
 
-from kernelcache._adapters import as_written
-from kernelcache.adapter import Tables, digest, namespaces
+from kernelcache.adapter import Tables, collector_paused, copies, dict_versions, digest
 
-# Where a wrapper keeps its function.
-_HOLDERS = ("__wrapped__", "__func__", "fget", "fn")
-_PLAIN = (ast.Constant, ast.Name, ast.Attribute, ast.Tuple, ast.UnaryOp, ast.unaryop, ast.Load)
+_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
+# Where CPython keeps the three pointers in a function. Copying them out takes a seventh of the
+# time of reading the attributes, and each hit waits for that on CuTe DSL's 20,000 functions.
+_Pointers = ctypes.c_void_p * len(_FIELDS)
+_OFFSET = object.__basicsize__ + 4 * ctypes.sizeof(ctypes.c_void_p)
+# Finding the pointers takes as long as this many looks at the attributes.
+_PLAIN_LOOKS = 2
+_lock = threading.RLock()
 
 
-def changed(package: str, is_compiler: Callable[[str], object]) -> dict[str, str]:
-    """By name, a text for each function that is not as its source defines it."""
-    return _search(package, is_compiler, len(sys.modules)).changed()
+@functools.cache
+def _has_pointers() -> bool:
+    def trial(one: int = 1, *, other: int = 2) -> None: ...
+
+    expected = [id(getattr(trial, field)) for field in _FIELDS]
+    is_cpython = sys.implementation.name == "cpython"
+    return is_cpython and list(_Pointers.from_address(id(trial) + _OFFSET)) == expected
+
+
+def changed(package: str, is_compiler: Callable[[str], object]) -> dict[str, tuple[Any, ...]]:
+    """By name, for each such function: a digest of its code, and then the values that it holds."""
+    with _lock:
+        return _search(package, is_compiler).changed()
 
 
 class _Search:
-    def __init__(self, package: str, is_compiler: Callable[[str], object], _modules: int) -> None:
-        self._functions = list(_functions(package, is_compiler))
-        self._last: tuple[list[Any], dict[str, str]] = [], {}
+    def __init__(self, package: str, is_compiler: Callable[[str], object]) -> None:
+        self._package, self._is_compiler = package, is_compiler
+        self._copy = copies.Functions.of(package)
+        self._sizes = 0, 0
+        # Those that differed from their source when we first saw them.
+        self._early: set[FunctionType] = set()
+        self._found: dict[str, tuple[Any, ...]] = {}
+        self._pointers: list[Any] = []
+        self._looks = 0
+        self._last: object = None
+        self._dicts: list[Any] = []
+        self._cells: list[Any] = []
+        self._versions: dict_versions.Versions | None = None
 
-    def changed(self) -> dict[str, str]:
-        """It looks closely only if some function holds other objects than last time."""
-        keywords = filter(None, map(operator.attrgetter("__kwdefaults__"), self._functions))
-        held = gc.get_referents(*self._functions, *keywords)
-        earlier, found = self._last
-        if len(held) != len(earlier) or not all(map(operator.is_, held, earlier)):
-            self._last = held, (found := _differences(self._functions))
-        return found
+    def changed(self) -> dict[str, tuple[Any, ...]]:
+        if self._sizes != (len(sys.modules), len(self._copy.functions)):
+            self._add_modules()
+        if (now := self._addresses()) is None or now != self._last:
+            earlier, self._last = self._found, now
+            found = self._look()
+            if found:
+                self._last = None  # a new object may take the address of one of these
+            self._found = {
+                name: earlier[name] if _are_same(parts, earlier.get(name)) else parts
+                for name, parts in found.items()
+            }
+        return self._found
+
+    def _add_modules(self) -> None:
+        copy = self._copy
+        if late := copies.modules_of(self._package, self._is_late):
+            from kernelcache._adapters import as_defined
+
+            with collector_paused():
+                found = as_defined.functions_behind(self._package, late.values(), copy.functions)
+                self._early.update(as_defined.differences(self._package, copy.add(late, found)))
+        if self._sizes[1] != len(copy.functions):
+            self._dicts = [one for one in copy.keywords if one is not None]
+            self._cells = [cell for _, cell, _ in copy.cells]
+            self._versions = None
+        self._sizes = len(sys.modules), len(copy.functions)
+
+    def _is_late(self, module: str) -> object:
+        if module in self._copy.modules or not self._is_compiler(module):
+            return False
+        names = getattr(sys.modules.get(module), "__dict__", {})
+        is_python = str(names.get("__file__")).endswith((".py", ".pyc"))
+        is_running = getattr(names.get("__spec__"), "_initializing", False)
+        return is_python and names.get("__name__") == module and not is_running
+
+    def _addresses(self) -> object:
+        """Something quick that differs after any change, or None."""
+        self._looks += 1
+        if self._looks <= _PLAIN_LOOKS or not _has_pointers():
+            return None
+        if self._versions is None:
+            new = map(id, self._copy.functions[len(self._pointers) :])
+            with collector_paused():
+                self._pointers += map(_Pointers.from_address, map(_OFFSET.__add__, new))
+                self._versions = dict_versions.Versions(self._dicts)
+        keywords = self._versions.read() or list(map(id, gc.get_referents(*self._dicts)))
+        return b"".join(self._pointers), keywords, list(map(id, gc.get_referents(*self._cells)))
+
+    def _look(self) -> dict[str, tuple[Any, ...]]:
+        found: dict[str, tuple[Any, ...]] = {}
+        functions = {*self._early, *self._unlike_copies(), *self._with_other_keywords()}
+        for one in sorted(functions, key=attrgetter("__code__.co_firstlineno")):
+            module = str(one.__globals__.get("__name__"))
+            is_used = self._is_compiler(module) and not is_unused(one.__qualname__.split(".")[0])
+            if is_used and "_kernelcache_hook" not in vars(one):
+                name = f"{module}.{one.__qualname__}"
+                found[name] = (*found.get(name, ()), *_parts(one))
+        return dict(sorted(found.items(), key=itemgetter(0)))
+
+    def _replaced(self, field: str, old: list[Any]) -> Iterator[tuple[FunctionType, Any]]:
+        functions = self._copy.functions
+        is_new = map(is_not, map(attrgetter(field), functions), old)
+        return ((functions[at], old[at]) for at in compress(count(), is_new))
+
+    def _unlike_copies(self) -> Iterator[FunctionType]:
+        copy = self._copy
+        codes, defaults = (
+            self._replaced("__code__", copy.codes),
+            self._replaced("__defaults__", copy.defaults),
+        )
+        yield from (one for one, old in codes if code_of(one) is not old)
+        yield from (one for one, old in defaults if not _are_same(one.__defaults__, old))
+        if not _are_same(gc.get_referents(*self._cells), [old for _, _, old in copy.cells]):
+            cells = ((one, gc.get_referents(cell), [old]) for one, cell, old in copy.cells)
+            yield from (one for one, now, old in cells if not _are_same(now, old))
+
+    def _with_other_keywords(self) -> Iterator[FunctionType]:
+        copy = self._copy
+        replaced = dict(self._replaced("__kwdefaults__", copy.keywords))
+        values = gc.get_referents(*self._dicts), gc.get_referents(*copy.keyword_copies)
+        if replaced or not _are_same(*values):
+            self._last = None  # a change inside a new dict changes no address
+            owners = compress(copy.functions, map(is_not, copy.keywords, repeat(None)))
+            first = dict(zip(owners, copy.keyword_copies, strict=False))
+            for one in replaced.keys() | first.keys():
+                now, then = one.__kwdefaults__ or {}, first.get(one, {})
+                if [*now] != [*then] or not _are_same([*now.values()], [*then.values()]):
+                    yield one
 
 
-_search = functools.lru_cache(maxsize=8)(_Search)
+_search = functools.cache(_Search)
 
 
-def _differences(functions: list[FunctionType]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for function in functions:
-        # CuTe DSL swaps in rewritten code when it first traces a function.
-        code = vars(function).get("_original_code", function.__code__)
-        defaults = _defaults(function, code)
-        if not _is_as_written(function, code, tuple(defaults.items())):
-            name = f"{function.__globals__['__name__']}.{function.__qualname__}"
-            body = [(one.co_code, one.co_names, Tables.text(one.co_consts)) for one in _all(code)]
-            found[name] = digest(f"{found.get(name)} {defaults} {body}")[:32]
-    return found
+def _are_same(one: Sequence[Any] | None, other: Sequence[Any] | None) -> bool:
+    """By identity, since a DSL's `==` may build an expression."""
+    one, other = one or (), other or ()
+    return len(one) == len(other) and all(map(is_, one, other))
 
 
-def _functions(package: str, is_compiler: Callable[[str], object]) -> Iterator[FunctionType]:
-    owners = sorted(namespaces(package, is_compiler).items())
-    pending = [value for _, (owner, _) in owners for value in [*vars(owner).values()]]
-    seen = set()
-    for value in pending:  # grows on the way
-        is_holder = callable(value) or isinstance(value, classmethod | property)
-        if not is_holder or isinstance(value, type) or id(value) in seen:
-            continue
-        seen.add(id(value))
-        home = str(value.__globals__.get("__name__")) if type(value) is FunctionType else ""
-        if f"{home}.".startswith(f"{package}.") and is_compiler(home):
-            yield from () if "_kernelcache_hook" in vars(value) else [value]
-        for name in _HOLDERS:
-            with contextlib.suppress(AttributeError, TypeError):
-                pending.append(object.__getattribute__(value, name))
+def is_unused(name: str) -> bool:
+    """Of a class. Half of MLIR's generated ones only give names to operands, for rewrite passes."""
+    return name.endswith("OpAdaptor")
 
 
-def _defaults(function: FunctionType, code: CodeType) -> dict[str, str]:
-    names, values = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
-    given = dict(zip(reversed(names), reversed(values), strict=False))
-    return {
-        name: Tables.text(one) for name, one in (given | (function.__kwdefaults__ or {})).items()
-    }
+def code_of(function: FunctionType) -> CodeType:
+    """CuTe DSL swaps in rewritten code of the same name when it first traces a function."""
+    code = function.__code__
+    first: CodeType = getattr(function, "_original_code", code)
+    return first if (first.co_name, first.co_filename) == (code.co_name, code.co_filename) else code
 
 
-@functools.cache
-def _is_as_written(function: Any, code: CodeType, defaults: tuple[tuple[str, str], ...]) -> bool:
-    names = function.__globals__
-    if code.co_filename.startswith("<") and function.__name__.startswith("__"):
-        return True  # a dataclass's
-    is_wrapper = code.co_flags & inspect.CO_NESTED
-    is_renamed = code.co_name != function.__qualname__.rpartition(".")[2] and not is_wrapper
-    if is_renamed or code not in _codes_in(names["__name__"], str(names.get("__file__"))):
-        return False
-    written = _written_defaults(names["__name__"], code) if defaults else {}
-    for name, text in defaults:
-        if name in written and all(isinstance(one, _PLAIN) for one in ast.walk(written[name])):
-            with contextlib.suppress(NameError, AttributeError):  # it is not a global
-                if Tables.text(eval(ast.unparse(written[name]), names)) != text:
-                    return False
-    return True
+def _parts(function: FunctionType) -> list[Any]:
+    keywords, defaults = function.__kwdefaults__ or {}, function.__defaults__ or ()
+    text = digest(f"{_text(code_of(function))} {len(defaults)} {[*keywords]}")[:32]
+    cells = filter(callable, gc.get_referents(*function.__closure__ or ()))
+    return [sys.intern(text), *defaults, *keywords.values(), *cells]
 
 
-def _written_defaults(module: str, code: CodeType) -> dict[str, ast.expr]:
-    """Parses only the line or lines of the `def`."""
-    lines = _lines_of(module)[code.co_firstlineno : code.co_firstlineno + 200]
-    _, is_found, text = "\n".join(lines).partition(f"def {code.co_name}(")
-    for end in itertools.islice(re.finditer(r"\)(?: *:| ->)", text), 20) if is_found else ():
-        with contextlib.suppress(SyntaxError):
-            node: Any = ast.parse(f"def f({text[: end.start()]}): pass").body[0]
-            given = node.args
-            pairs = zip(
-                reversed(given.posonlyargs + given.args), given.defaults[::-1], strict=False
-            )
-            more = zip(given.kwonlyargs, given.kw_defaults, strict=True)
-            return {one.arg: value for one, value in (*pairs, *more) if value}
-    return {}
-
-
-@functools.lru_cache(maxsize=8)
-def _lines_of(module: str) -> list[str]:
-    """By their numbers."""
-    return as_written.text_of(module).split("\n")
-
-
-@functools.cache
-def _codes_in(module: str, path: str) -> set[CodeType]:
-    with contextlib.suppress(Exception):  # a build may come without its source
-        if code := SourceFileLoader(module, path).get_code(module):
-            return set(_all(code))
-    return set()
-
-
-def _all(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for value in code.co_consts:
-        yield from _all(value) if type(value) is CodeType else ()
+def _text(code: CodeType) -> str:
+    constants = [
+        _text(one) if type(one) is CodeType else Tables.text(one) for one in code.co_consts
+    ]
+    return f"{code.co_code.hex()} {code.co_names} {code.co_varnames} {constants}"

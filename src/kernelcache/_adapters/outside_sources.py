@@ -9,39 +9,24 @@ import contextlib
 import functools
 import itertools
 import linecache
-import re
 import sys
-from collections.abc import Callable
+from typing import Any
 
-from kernelcache.adapter import is_library
+from kernelcache.adapter import copies, is_library
 
 # They know no compiler, and reading them would take a first hit 15 ms.
 _WITH_TORCH = {"sympy", "mpmath", "networkx"}
-# A statement that may change a compiler's function where it is. Packages often read these
-# attributes, copy them, or set those of a named tuple or a model.
-_CHANGES_FUNCTION = (
-    rb"__(?<!self\.__)(?<!__new__\.__)(?<!forward\.__)(?:(?:kw)?defaults|code)__(?:"
-    rb"(?:\[.*\])? *\|?=(?!=| *\w+\.__kwdefaults__\n)|[\"'], (?!None|\(\)|[\"']__)"
-    rb"|\.(?:update|pop|setdefault|clear)\(|, \{)"
-)
+
+
+def may_differ(owner: Any, module: str, name: str) -> bool:
+    """For a value in a compiler's module or class that its source cannot tell."""
+    has_changed = copies.has_changed(owner, name)
+    return may_name(module, name) if has_changed is None else has_changed
 
 
 def may_name(module: str, word: str) -> bool:
     """Whether code from outside the libraries that we know may use this name of that module."""
     return _is_at_prompt() or any(word.encode() in text for text in _texts(module, _how_many()))
-
-
-def may_match(module: str, pattern: bytes) -> bool:
-    return _is_at_prompt() or _matches(module, pattern, _how_many())
-
-
-def changed_functions(package: str, is_compiler: Callable[[str], object]) -> dict[str, str]:
-    """`in_place.changed`, if outside code may have changed any."""
-    if not may_match(package, _CHANGES_FUNCTION):
-        return {}
-    from kernelcache._adapters import in_place
-
-    return in_place.changed(package, is_compiler)
 
 
 def _is_at_prompt() -> bool:
@@ -55,19 +40,9 @@ def _how_many() -> tuple[int, int]:
     return len(sys.modules), len(linecache.cache) * ("IPython" in sys.modules)
 
 
-@functools.lru_cache(maxsize=32)
-def _matches(module: str, pattern: bytes, count: tuple[int, int]) -> bool:
-    return any(_is_in(pattern, text) for text in _texts(module, count))
-
-
-@functools.cache
-def _is_in(pattern: bytes, text: bytes) -> bool:
-    return re.search(pattern, text) is not None
-
-
 @functools.lru_cache(maxsize=64)
 def _texts(module: str, _count: tuple[int, int]) -> list[bytes]:
-    """Those that mention its package."""
+    """The program's, and those of installed packages that mention its package."""
     # IPython keeps its cells there, with no time.
     cells = ["".join(one[2]) for one in [*linecache.cache.values()] if len(one) > 2 and not one[1]]
     package = module.partition(".")[0].encode()
@@ -76,8 +51,12 @@ def _texts(module: str, _count: tuple[int, int]) -> list[bytes]:
     names = list(sys.modules)
     later = set(itertools.dropwhile(module.__ne__, names))
     files = _outside_files(len(names))
-    paths = (path for name, path in files.items() if name in later or "-packages/" not in path)
-    return [text for text in (*texts, *(_source(p, package) for p in paths)) if package in text]
+    for name, path in files.items():
+        if "-packages/" not in path:
+            texts.append(_source(path, b""))
+        elif name in later:
+            texts.append(_source(path, package))
+    return list(filter(None, texts))
 
 
 @functools.lru_cache(maxsize=1)

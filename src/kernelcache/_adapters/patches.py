@@ -20,8 +20,8 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from kernelcache._adapters import as_computed, as_written, outside_sources
-from kernelcache.adapter import Inputs, Tables, digest, is_library, namespaces
+from kernelcache._adapters import as_computed, as_written, in_place
+from kernelcache.adapter import Inputs, Tables, copies, digest, is_library
 
 _ABSENT = object()
 _Memoised = type(functools.cache(id))
@@ -88,6 +88,7 @@ class Patches:
         # The tables that its `register` functions fill, and the outside code in them.
         self._registries: dict[str, Any] = {}
         self._registered: dict[str, UsersCode] = {}
+        self._redefined: dict[str, UsersCode] = {}
 
     def found(self) -> list[UsersCode]:
         with _lock:
@@ -100,11 +101,15 @@ class Patches:
                 self._look()
             return [*self._found.values(), *self._in_registries(), *self._in_place()]
 
-    def _in_place(self) -> Iterator[UsersCode]:
+    def _in_place(self) -> list[UsersCode]:
+        earlier, self._redefined = self._redefined, {}
         for package in self._packages:
-            for name, text in outside_sources.changed_functions(package, self._is_compiler).items():
+            for name, parts in in_place.changed(package, self._is_compiler).items():
                 if self._is_compiler(name):
-                    yield UsersCode(f"definition of {name}", text)
+                    is_same = name in earlier and earlier[name].root is parts
+                    new = UsersCode(f"definition of {name}", parts)
+                    self._redefined[name] = earlier[name] if is_same else new
+        return list(self._redefined.values())
 
     def _in_registries(self) -> list[UsersCode]:
         earlier, self._registered = self._registered, {}
@@ -136,7 +141,7 @@ class Patches:
         new = {
             label: _Namespace(self._packages, *found)
             for package in self._packages
-            for label, found in namespaces(package, self._is_compiler, self._spaces).items()
+            for label, found in copies.namespaces(package, self._is_compiler, self._spaces).items()
         }
         self._spaces |= new
         self._tables[0].watch(space.first for space in new.values() if not space.is_shipped)

@@ -110,6 +110,7 @@ def _watch_imports() -> None:
             imports.when_imported("subprocess", lambda m, one=adapter: _watch_starts(one, m.Popen))  # type: ignore[misc]
         if adapter.at_start:
             _or_warn(lambda one=adapter: one.load().install(None))  # type: ignore[misc]
+        imports.copy_modules(adapter.patchable)
         for name in adapter.after:
             imports.when_imported(name, lambda module, one=adapter: _install(one, module))  # type: ignore[misc]
         for name in adapter.slow_imports:
@@ -171,7 +172,9 @@ def _watch_starts(adapter: adapters.Adapter, popen: Any) -> None:
 def _install(adapter: adapters.Adapter, module: ModuleType) -> None:
     is_fresh = getattr(module.__spec__, "_initializing", False)
     if is_fresh and adapter.first_use and module.__name__ in adapter.compilers:
-        imports.copy_namespaces(module.__name__)
+        from kernelcache._host import copies
+
+        copies.copy_namespaces(module.__name__)
     if adapter.first_use:
         from kernelcache._engine.hooks import FirstUse
 

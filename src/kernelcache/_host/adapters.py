@@ -32,6 +32,7 @@ class Adapter:
     and may have `check(library)`, which is called first and raises Unsupported.
     With `first_use`, both wait until one of those places is used: see `hooks.FirstUse`.
     `slow_imports` are modules during whose import no full garbage collection runs.
+    `patchable` are packages whose modules are copied after their import: see `copies`.
     `programs` are names of programs. When `subprocess` may be about to start one, the module's
     `start(original, process, args, *rest)` is called in place of `Popen._execute_child`.
     With `at_start`, `install(None)` is called as the cache is turned on, whatever the settings.
@@ -51,6 +52,7 @@ class Adapter:
         after: Iterable[str],
         first_use: Iterable[str] = (),
         slow_imports: Iterable[str] = (),
+        patchable: Iterable[str] = (),
         programs: Iterable[str] = (),
         at_start: bool = False,
         tested: Mapping[str, Iterable[str]] | None = None,
@@ -67,7 +69,7 @@ class Adapter:
             for package, releases in (tested or {}).items()
         }
         self.first_use, self.slow_imports = list(first_use), list(slow_imports)
-        self.programs = list(programs)
+        self.patchable, self.programs = list(patchable), list(programs)
         self.at_start = at_start
         self.aliases, self.needs = list(aliases), list(needs)
         self.compilers, self.replays = dict(compilers or {}), dict(replays or {})

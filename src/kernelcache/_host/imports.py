@@ -1,8 +1,9 @@
-"""Hooks into imports: callbacks around a module, what it held after its import, and their time."""
+"""Hooks into imports: callbacks around a module, copies after a compiler's, and their time."""
 
 from __future__ import annotations
 
 import _thread
+import builtins
 import os
 import sys
 import time
@@ -10,7 +11,7 @@ import time
 # This module loads in every process below `kernelcache run`, so it does without `typing`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Container, Sequence
+    from collections.abc import Callable, Iterable, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
@@ -20,8 +21,15 @@ if TYPE_CHECKING:
 
 _hooks: dict[str, list[Around]] = {}
 _before_search: dict[str, Callable[[], None]] = {}
-# By package and dotted name: a module or class, and its dict as it was after the package's import.
-_as_imported: dict[str, dict[str, tuple[Any, dict[str, Any]]]] = {}
+# How the names of the modules start that are copied, and by thread the imports of those.
+_copied: tuple[str, ...] = ()
+_running: dict[int, list[_Import]] = {}
+# Import hooks that only find files.
+_PLAIN_FINDERS = (
+    *("_distutils_hack", "_virtualenv", "__editable__", "six", "importlib_metadata"),
+    *("_numba_cuda_redirector", "pkg_resources.extern", "setuptools.extern", "_pytest."),
+    *("urllib3.packages.six", "botocore.vendored.six", "tvm.script", "kernelcache."),
+)
 
 
 def around_import(name: str, hook: Around) -> None:
@@ -57,47 +65,62 @@ def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
         around_import(name, hook)
 
 
-def copy_namespaces(package: str) -> None:
-    """Call this right after the package's import, so that a monkeypatch shows as a difference."""
-    from kernelcache._host.tables import Tables
-
-    found = namespaces(package, bool).items()
-    _as_imported[package] = {label: (owner, vars(owner).copy()) for label, (owner, _) in found}
-    Tables.of(package).watch(copy for _, copy in _as_imported[package].values())
-
-
-def namespaces(
-    package: str, is_wanted: Callable[[str], object], known: Container[str] = ()
-) -> dict[str, tuple[Any, dict[str, Any] | None]]:
-    """The package's imported modules that are not `known`, and the classes that they define.
-
-    By dotted name. Each comes with the copy of its dict from the package's import, or None.
-    """
-    copies, inside = _as_imported.get(package, {}), f"{package}."
-    found: dict[str, Any] = {}
-    for name in [name for name in list(sys.modules) if name.startswith(inside) or name == package]:
-        module = sys.modules.get(name)
-        if name in known or not isinstance(module, type(sys)) or not is_wanted(name):
-            continue
-        found[name] = module
-        for value in list(copies[name][1].values() if name in copies else vars(module).values()):
-            if issubclass(type(value), type) and value.__module__ == name:
-                found[f"{name}.{value.__qualname__}"] = value
-    return {
-        label: (owner, copies[label][1] if copies.get(label, [None])[0] is owner else None)
-        for label, owner in found.items()
-        if is_wanted(label)
-    }
+def copy_modules(packages: Iterable[str]) -> None:
+    """From now on, the modules in these are copied right after their import."""
+    global _copied
+    if "t" not in sys.abiflags:  # without the GIL, the collector has no list of young objects
+        _copied += tuple(f"{package}." for package in packages)
+    _go_first()
 
 
-def find_spec(name: str, path: Sequence[str] | None = None) -> ModuleSpec | None:
-    """Like importlib's, but it imports no parent package and ignores `sys.modules`."""
+class _Import:
+    """The outermost running import of a copied package's modules, on one thread."""
+
+    def __init__(self, first: str) -> None:
+        self.package, self._first = first.partition(".")[0], first
+        # The modules that it has looked for: the package's, and those that may be plug-ins.
+        self.own, self.others = list[str](), list[str]()
+        # Whether no import hook has had the chance to patch the package before the copy.
+        self.is_plain = True
+
+    def run(self, module: ModuleType, execute: Callable[[], None]) -> None:
+        from kernelcache._host import copies, messages
+
+        running = _running.setdefault(_thread.get_ident(), [])
+        running.append(self)
+        try:
+            with copies.Watch() as watch:
+                execute()
+        finally:
+            running.remove(self)
+        if self.is_plain and _nothing_comes_first():
+            with messages.tolerated(f"copy the modules of {self.package}"):
+                watch.take(self._first, self.own, self.others)
+
+
+def _is_plain(finder: object) -> bool:
+    home = str(finder.__module__)
+    return home.partition(".")[0] in sys.stdlib_module_names or home.startswith(_PLAIN_FINDERS)
+
+
+def _nothing_comes_first() -> bool:
+    """Whether our finder sees what the other import hooks do."""
+    ahead = sys.meta_path[: sys.meta_path.index(_finder)] if _finder in sys.meta_path else []
+    return isinstance(builtins.__import__, type(len)) and all(map(_is_plain, ahead))
+
+
+def _search(name: str, path: Sequence[str] | None) -> tuple[object, ModuleSpec | None]:
     for finder in sys.meta_path:
         if finder is not _finder and hasattr(finder, "find_spec"):
             spec = finder.find_spec(name, path, None)
             if spec is not None:
-                return spec
-    return None
+                return finder, spec
+    return None, None
+
+
+def find_spec(name: str, path: Sequence[str] | None = None) -> ModuleSpec | None:
+    """Like importlib's, but it imports no parent package and ignores `sys.modules`."""
+    return _search(name, path)[1]
 
 
 def find_dotted(name: str) -> ModuleSpec | None:
@@ -125,8 +148,8 @@ def find_dotted(name: str) -> ModuleSpec | None:
 class _Loader:
     """Stands in for a module's loader until the module runs."""
 
-    def __init__(self, spec: ModuleSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: ModuleSpec, copying: _Import | None) -> None:
+        self._spec, self._copying = spec, copying
         self._loader: Any = spec.loader
 
     def __getattr__(self, name: str) -> Any:
@@ -135,6 +158,8 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
         hooks = list(_hooks.get(self._spec.name, ()))
+        if self._copying:
+            hooks.insert(0, self._copying.run)
 
         def execute() -> None:
             if hooks:
@@ -155,15 +180,27 @@ class _Finder:
     ) -> ModuleSpec | None:
         if callback := _before_search.pop(name, None):
             callback()
-        if name not in _hooks or name in self._asking:
+        running = _running.get(_thread.get_ident(), ())
+        is_copied = f"{name}.".startswith(_copied) and target is None
+        for one in () if f"{name}.".startswith(_copied) else running:
+            one.others.append(name)
+        if not (is_copied or name in _hooks) or name in self._asking:
             return None
         self._asking.add(name)
         try:
-            spec = find_spec(name, path)
+            finder, spec = _search(name, path)
         finally:
             self._asking.discard(name)
-        if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec)  # type: ignore[assignment]
+        if spec is None or not hasattr(spec.loader, "exec_module"):
+            return spec
+        new = None
+        if is_copied:
+            outer = next((one for one in running if name.startswith(f"{one.package}.")), None)
+            copying = outer or (new := _Import(name))
+            copying.own.append(name)
+            copying.is_plain &= _is_plain(finder) and _nothing_comes_first()
+        if new or name in _hooks:
+            spec.loader = _Loader(spec, new)  # type: ignore[assignment]
         return spec
 
 

@@ -7,7 +7,6 @@ names, so the search keeps its loops in C.
 from __future__ import annotations
 
 import bisect
-import builtins
 import functools
 import gc
 import sys
@@ -17,9 +16,9 @@ from itertools import accumulate, chain, compress, count, repeat
 from operator import attrgetter
 from typing import Any
 
-from kernelcache._adapters import outside_sources
+from kernelcache._adapters import in_place
 from kernelcache._adapters.cute import swaps
-from kernelcache.adapter import Tables, dict_versions, digest, is_library, target
+from kernelcache.adapter import Tables, copies, dict_versions, digest, is_library, target
 
 # What holds a function, and where.
 _HOLDERS: dict[type, str] = {
@@ -30,10 +29,7 @@ _HOLDERS: dict[type, str] = {
     functools.partial: "func",
     functools._lru_cache_wrapper: "__wrapped__",
 }
-# Its 3,500 generated classes would triple the cost, so we look at them only if some outside code
-# may set an attribute of one.
 _GENERATED = "cutlass._mlir."
-_CHANGES_OPERATION = rb"Op(?:\.\w+ *=[^=]|, *[\"'])"
 # Holds the functions that turn a user's type into an argument.
 _REGISTRY = ("cutlass.base_dsl.runtime.jit_arg_adapters", "JitArgAdapterRegistry")
 # Its other registries of code. A test looks for more in the DSL.
@@ -53,13 +49,6 @@ _ITS_OWN = (
     "iket",
     "None",
     swaps.STAND_INS,
-)
-
-# Import hooks that only find files.
-_PLAIN_FINDERS = (
-    *("_distutils_hack", "_virtualenv", "__editable__", "six", "importlib_metadata"),
-    *("_numba_cuda_redirector", "pkg_resources.extern", "setuptools.extern"),
-    *("urllib3.packages.six", "botocore.vendored.six"),
 )
 
 # Patches of these act on the trace, which the IR shows, or on a kernel once it is loaded. Any other
@@ -109,12 +98,7 @@ def note_import(cutlass: types.ModuleType) -> None:
     So a dict that has not changed since then needs no search, which saves three quarters of it.
     """
     global _imported_at
-    homes = [str(finder.__module__) for finder in sys.meta_path]
-    if (
-        getattr(cutlass.__spec__, "_initializing", False)
-        and type(builtins.__import__) is types.BuiltinFunctionType
-        and all(home.startswith(_PLAIN_FINDERS) or not _is_users(home) for home in homes)
-    ):
+    if getattr(cutlass.__spec__, "_initializing", False) and copies.are_taken("cutlass"):
         owners = _namespaces(_classes_at_import)
         _copies.update({id(one): (one, one.copy()) for _, one in owners})
         _watch_tables(owners)
@@ -128,7 +112,8 @@ def _watch_tables(owners: Iterable[tuple[Any, dict[Any, Any]]]) -> None:
 
 def _classes_in(namespaces: Iterable[dict[Any, Any]]) -> dict[int, Any]:
     values = gc.get_referents(*namespaces)
-    classes = list(compress(values, map(issubclass, map(type, values), repeat(type))))
+    held = compress(values, map(issubclass, map(type, values), repeat(type)))
+    classes = [cls for cls in held if not in_place.is_unused(cls.__name__)]
     return dict(zip(map(id, classes), classes, strict=True))
 
 
@@ -171,10 +156,31 @@ def _patches_in(namespaces: list[dict[Any, Any]]) -> dict[int, dict[Any, object]
 
 
 def _swaps_in(owner: Any, namespace: dict[Any, Any]) -> dict[Any, object]:
-    if copy := _copies.get(id(namespace)):
-        tables = swaps.replaced_tables(owner, copy[1], namespace)
-        return tables | swaps.since(owner, copy[1], namespace)
-    return swaps.misnamed(owner, namespace)
+    copy = _copies[id(namespace)][1]
+    return swaps.replaced_tables(owner, copy, namespace) | swaps.since(owner, copy, namespace)
+
+
+def _untouched(owners: list[Any], ids: set[int], versions: dict[int, int]) -> set[int]:
+    """Those of these dicts that are a generated class's, and are as its module's import left them.
+
+    Searching the 1,800 classes would double the time of a first hit.
+    """
+    classes = ((owner, id(one)) for owner, one in owners if id(one) in ids)
+    return {
+        key
+        for cls, key in classes
+        if type(cls) is not str and versions[key] < _version_at_end(cls.__module__)
+    }
+
+
+@functools.cache
+def _version_at_end(module: str) -> int:
+    """A generated module ends with a function, whose keyword defaults are its last new dict."""
+    values = vars(sys.modules[module]).values() if module.endswith("_ops_gen") else ()
+    own = [one for one in values if getattr(one, "__module__", "") == module]
+    last = getattr(own[-1], "__kwdefaults__", None) if own else None
+    version = dict_versions.Versions([last] if last else []).read()
+    return int.from_bytes(version or b"", sys.byteorder)
 
 
 class _PatchSearch:
@@ -182,8 +188,7 @@ class _PatchSearch:
 
     def __init__(self, earlier: _PatchSearch | None) -> None:
         self._is_imported = "cutlass" in sys.modules
-        self._has_generated = outside_sources.may_match("cutlass", _CHANGES_OPERATION)
-        owners = _namespaces(_classes_at_import.copy(), with_generated=self._has_generated)
+        owners = _namespaces(_classes_at_import.copy())
         self._namespaces = [namespace for _, namespace in owners]
         self._versions = dict_versions.Versions(self._namespaces)
         self._versions.accept(now := self._versions.read())
@@ -192,21 +197,18 @@ class _PatchSearch:
         self._at = dict(zip(map(id, self._namespaces), counters, strict=False))
         searched = earlier._at if earlier and now else {}
         changed = {k for k, at in self._at.items() if at > _imported_at and searched.get(k) != at}
+        changed -= _untouched(owners, changed - _copies.keys(), self._at)
         known = earlier._patches if earlier else {}
         self._patches: dict[int, dict[Any, object]] = {
             key: known[key] for key in known.keys() - changed
         } | _patches_in([one for one in self._namespaces if id(one) in changed])
+        new, copied = changed - _copies.keys(), changed & _copies.keys()
         for owner, namespace in owners:
-            if id(namespace) in changed and (swapped := _swaps_in(owner, namespace)):
+            if id(namespace) in copied and (swapped := _swaps_in(owner, namespace)):
                 self._patches[id(namespace)] = swapped | self._patches.get(id(namespace), {})
-        late = [
-            (owner, id(one))
-            for owner, one in owners
-            if id(one) in changed and id(one) not in _copies
-        ]
+        late = [(owner, id(one)) for owner, one in owners if id(one) in new]
         for index, name, swap in swaps.against_source([owner for owner, _ in late]):
             self._patches.setdefault(late[index][1], {}).setdefault(name, swap)
-        new = changed - _copies.keys()
         _watch_tables(pair for pair in owners if id(pair[1]) in new)
         tables = list(_tables.changed().values())
         self._table_count = len(tables)
@@ -223,8 +225,6 @@ class _PatchSearch:
 
     def holds(self) -> bool:
         if ("cutlass" in sys.modules) != self._is_imported:
-            return False
-        if outside_sources.may_match("cutlass", _CHANGES_OPERATION) != self._has_generated:
             return False
         if len(_tables.changed()) != self._table_count or _registered() != self._registered:
             return False
@@ -245,9 +245,7 @@ def _registered() -> list[tuple[str, object]]:
     return found
 
 
-def _namespaces(
-    classes: dict[int, Any], *, with_generated: bool = False
-) -> list[tuple[Any, dict[Any, Any]]]:
+def _namespaces(classes: dict[int, Any]) -> list[tuple[Any, dict[Any, Any]]]:
     """The dicts of the DSL's modules, classes and registry, each after its name or class.
 
     `classes` has those from the DSL's import, and gets those of modules that have changed since.
@@ -256,16 +254,11 @@ def _namespaces(
     modules = {
         name: vars(module)
         for name in compress(names, map(str.startswith, names, repeat("cutlass")))
-        if name[7:8] in ("", ".")
-        and not name.endswith("_gen")
-        and (module := sys.modules.get(name))
+        if name[7:8] in ("", ".") and (module := sys.modules.get(name))
     }
-    written = {name: one for name, one in modules.items() if not name.startswith(_GENERATED)}
-    classes |= _classes_in(dict_versions.changed_since(_imported_at, written.values()))
-    own = [cls for cls in classes.values() if cls.__module__ in written]
-    if with_generated:
-        held = _classes_in(one for name, one in modules.items() if name not in written).values()
-        own += [cls for cls in held if str(cls.__module__).startswith(f"{_GENERATED}dialects.")]
+    classes |= _classes_in(dict_versions.changed_since(_imported_at, modules.values()))
+    is_own = map(modules.__contains__, map(_module_of, classes.values()))
+    own = list(compress(classes.values(), is_own))
     registry = getattr(sys.modules.get(_REGISTRY[0]), _REGISTRY[1], object)
     tables = [value for value in vars(registry).values() if type(value) is dict]
     tables += [value for value in gc.get_referents(*tables) if type(value) is dict]
@@ -288,12 +281,7 @@ def found() -> tuple[tuple[str, object], ...]:
     global _search
     if _search is None or not _search.holds():
         _search = _PatchSearch(_search)
-    changed = outside_sources.changed_functions("cutlass", _is_written)
-    return (*_search.found, *changed.items())
-
-
-def _is_written(module: str) -> bool:
-    return not module.startswith(_GENERATED)
+    return (*_search.found, *in_place.changed("cutlass", bool).items())
 
 
 def of_back_end() -> list[tuple[str, object]]:

@@ -145,6 +145,9 @@ def against_source(given: list[Any]) -> Iterator[tuple[int, str, object]]:
 
         found = []
         for index, owner in enumerate(owners):
+            if not _source_of(_module_of(owner)):
+                continue  # a native module, or a class of one
+            found += [f"{index}:{name}:" for name in _misnamed(owner)]
             for name, value in as_written.differences(owner).items():
                 if type(value) not in _CONSTANTS or _is_constant(name):
                     found.append(f"{index}:{name}:")
@@ -161,19 +164,19 @@ def against_source(given: list[Any]) -> Iterator[tuple[int, str, object]]:
                     found.append(f"{index}:{name}:{digest(text)[:16]}")
         return " ".join(found)
 
-    question = f"values {unused} {toolchain.compiler()} {_outline(owners)}" if owners else ""
+    question = f"contents {unused} {toolchain.compiler()} {_outline(owners)}" if owners else ""
     for place in remembered(question, read).split() if owners else ():
         index, name, wanted = place.split(":")
         value = vars(owner := owners[int(index)]).get(name)
         module = _module_of(owner)
-        if not wanted or (_may_differ(module, name, value, wanted) and _constant_in(module, name)):
+        if not wanted or (_may_differ(owner, name, value, wanted) and _constant_in(module, name)):
             yield int(index), name, _description(_inner(value))
 
 
-def _may_differ(module: str, name: str, value: object, wanted: str) -> bool:
+def _may_differ(owner: Any, name: str, value: object, wanted: str) -> bool:
     if wanted != "?":
         return digest(Tables.text(value))[:16] != wanted
-    return outside_sources.may_name(module, name)
+    return outside_sources.may_differ(owner, _module_of(owner), name)
 
 
 def _outline(owners: list[Any]) -> str:
@@ -190,17 +193,17 @@ def _outline(owners: list[Any]) -> str:
 
 
 def _plain(value: Any) -> str:
-    with contextlib.suppress(ValueError):
+    try:
         return marshal.dumps(value, 2).hex() if type(value) in _CONSTANTS else ""
-    return ""
+    except ValueError:
+        return ""
 
 
-def misnamed(owner: Any, now: dict[Any, Any]) -> dict[Any, object]:
-    """With no copy: a public name for another public function or class, unless the DSL gave it."""
-    module = owner if type(owner) is str else owner.__module__
-    return {
-        name: _description(value)
-        for name, value in list(now.items())
+def _misnamed(owner: Any) -> list[str]:
+    """The public names for another public function or class, unless the DSL gave them."""
+    return [
+        name
+        for name, value in list(vars(owner).items())
         if isinstance(value, _NAMED)
         and name != value.__name__
         and type(name) is str
@@ -208,8 +211,8 @@ def misnamed(owner: Any, now: dict[Any, Any]) -> dict[Any, object]:
         and all(word[0] != "_" or word[-2:] == "__" for word in (name, value.__name__))
         and str(value.__module__).startswith("cutlass")
         and "<" not in value.__qualname__
-        and not _is_alias(module, name, value)
-    }
+        and not _is_alias(_module_of(owner), name, value)
+    ]
 
 
 def _holders(name: str, value: Any) -> Iterator[str]:
@@ -223,7 +226,7 @@ def _holders(name: str, value: Any) -> Iterator[str]:
 def _is_alias(module: str, name: str, value: Any) -> bool:
     """Whether a line of the DSL has both names. Other modules may import an alias from there."""
     homes = itertools.chain([module, value.__module__], _holders(name, value))
-    names = name.encode(), value.__name__.encode()
+    names = sorted([name.encode(), value.__name__.encode()], key=len, reverse=True)
     return any(_has_line_with(_source_of(home), *names) for home in homes)
 
 

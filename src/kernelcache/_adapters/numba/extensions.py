@@ -11,7 +11,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from kernelcache._adapters.patches import Patches, UsersCode
-from kernelcache.adapter import is_library, namespaces
+from kernelcache.adapter import copies, is_library
 
 _REGISTRIES = [
     "Registry",
@@ -140,7 +140,9 @@ def update(contexts: tuple[Any, ...], *, after_compile: bool = False) -> None:
 
 @functools.cache
 def _seen_unpatched() -> set[str]:
-    return {name for name, (_, copy) in namespaces("numba", bool).items() if copy is not None}
+    return {
+        name for name, (_, copy) in copies.namespaces("numba", bool).items() if copy is not None
+    }
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import tvm_ffi
 
 from kernelcache._adapters.patches import UsersCode
-from kernelcache.adapter import Inputs, Uncacheable, is_on, namespaces, reference, resolve, wrap
+from kernelcache.adapter import Inputs, Uncacheable, copies, is_on, reference, resolve, wrap
 
 if TYPE_CHECKING:
     from kernelcache._adapters.tilelang.request import Request
@@ -196,7 +196,7 @@ def leads_to(handle: Any, own: Any) -> bool:
 
 def _replaced_earlier() -> Iterator[str]:
     """Listing the registry takes 8 ms. If we saw TileLang's import, a registration leads here."""
-    is_late = namespaces("tilelang", "tilelang".__eq__)["tilelang"][1] is None
+    is_late = copies.namespaces("tilelang", "tilelang".__eq__)["tilelang"][1] is None
     names = tvm_ffi.registry.list_global_func_names() if is_late else filter(_handle, _GENERATORS)
     for name in filter(_OF_COMPILER.match, names):
         if name.startswith("tl.gemm"):
@@ -208,7 +208,7 @@ def _replaced_earlier() -> Iterator[str]:
 
 def _is_kept_by_tilelang(handle: Any) -> bool:
     """Its decorator leaves the handle of a tile operation's rule in the module or the class."""
-    spaces = namespaces("tilelang.tileop", bool).values()
+    spaces = copies.namespaces("tilelang.tileop", bool).values()
     held = (getattr(one, "__func__", one) for owner, _ in spaces for one in vars(owner).values())
     return any(isinstance(one, tvm_ffi.Function) and handle.same_as(one) for one in held)
 

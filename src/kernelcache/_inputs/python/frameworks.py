@@ -9,7 +9,7 @@ import sys
 from types import FunctionType
 from typing import Any
 
-from kernelcache._host import imports
+from kernelcache._host import copies
 from kernelcache._host.tables import Tables
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.python import internals
@@ -34,7 +34,7 @@ def outside_code(parts: str) -> tuple[tuple[str, object], ...]:
 def _rules() -> list[tuple[str, Any]]:
     tables = [
         (f"{label}.{name}", value)
-        for label, (owner, _) in imports.namespaces(_RULES, bool).items()
+        for label, (owner, _) in copies.namespaces(_RULES, bool).items()
         for name, value in [*vars(owner).items()]
         if isinstance(value, dict) and name[-1] != "_"
     ]

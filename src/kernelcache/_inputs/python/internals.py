@@ -22,7 +22,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kernelcache._host import imports, target
+from kernelcache._host import copies, imports, target
 from kernelcache._inputs import files
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.python.guards import in_order
@@ -294,7 +294,7 @@ def members(places: list[str]) -> Iterator[tuple[str, Any, list[tuple[str, Any]]
         elif qualname:
             yield owner, module, [*held.items(), *_registered_with(thing)]
         elif module is not None:  # it was not imported when the scan was made
-            for label, (inner, _) in imports.namespaces(name, bool).items():
+            for label, (inner, _) in copies.namespaces(name, bool).items():
                 yield label, module, list(vars(inner).items())
 
 

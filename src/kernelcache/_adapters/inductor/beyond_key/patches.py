@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from kernelcache._adapters import as_computed, as_written, outside_sources
+from kernelcache._adapters import as_computed, as_written, in_place, outside_sources
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside
 from kernelcache.adapter import Tables, digest
 
@@ -42,28 +42,31 @@ def tables() -> dict[str, str]:
     """Key parts for those of Inductor's tables that differ from what its source says."""
     found = {}
     for module in [name for name in list(sys.modules) if name.startswith("torch._inductor.")]:
+        owner = sys.modules[module]
         for name, expected in _tables_in(module).items():
-            now = Tables.text(getattr(sys.modules[module], name, None))
+            if expected is None and not outside_sources.may_differ(owner, module, name):
+                continue
+            now = Tables.text(getattr(owner, name, None))
             if now != expected and as_computed.is_constant(module, name):
                 found[f"table {module}.{name}"] = digest(now)[:32]
     return found
 
 
-def definitions() -> dict[str, str]:
-    """Key parts for the functions whose defaults or code differ from their source."""
-    changed = outside_sources.changed_functions("torch", _is_compiler)
-    return {f"definition of {name}": text for name, text in changed.items()}
+def definitions() -> dict[str, Any]:
+    """By name, what each function holds whose code, defaults or closure were changed."""
+    changed = in_place.changed("torch", _is_compiler)
+    return {f"definition of {name}": parts for name, parts in changed.items()}
 
 
 @functools.cache
-def _tables_in(name: str) -> dict[str, str]:
+def _tables_in(name: str) -> dict[str, str | None]:
     if type(module := sys.modules[name]) is not types.ModuleType:
         return {}
     # Most modules only import their tables.
     held = [n for n, one in [*vars(module).items()] if type(one) in Tables.KINDS and n[-1:] != "_"]
     is_defined = held and any(f"\n{one}" in as_written.text_of(name) for one in held)
     expected = as_computed.expected(module) if is_defined else {}
-    return {one: text for one, text in expected.items() if text and one in held}
+    return {one: text for one, text in expected.items() if one in held}
 
 
 def _is_compiler(name: str) -> bool:

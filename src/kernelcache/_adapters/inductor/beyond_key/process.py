@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kernelcache._adapters.inductor.beyond_key import (
@@ -16,7 +16,7 @@ from kernelcache._adapters.inductor.beyond_key import (
     switches,
 )
 from kernelcache._adapters.inductor.beyond_key.owners import home
-from kernelcache.adapter import Uncacheable, collector_paused, digest
+from kernelcache.adapter import Tables, Uncacheable, collector_paused, digest
 
 # What a compile itself has made of a state: a pass has counted its calls, or torch has copied a
 # table. A process with hits makes no such change, so the state before it still counts.
@@ -96,13 +96,19 @@ def _look() -> tuple[dict[str, list[Any]], dict[str, str]]:
     code, _by_op = held.in_torch()
     kernels = dispatcher.kernels()
     unseen = {name: one for name, one in kernels.items() if isinstance(one, dispatcher.Unseen)}
-    code |= held.in_objects(options | kernels) | {name: [one] for name, one in unseen.items()}
+    redefined = patches.definitions()
+    code |= held.in_objects(options | kernels | redefined)
+    code |= {name: [one] for name, one in unseen.items()}
     # What the user has put there may be one of torch's own functions.
     states |= {f"option {name}": references.outline(value) for name, value in options.items()}
     states |= {name: references.outline(kernel) for name, kernel in kernels.items()}
     states |= ranks.for_options(changed) | registered.patterns()
-    states |= patches.tables() | patches.definitions()
+    states |= {name: _outline_of(parts) for name, parts in redefined.items()} | patches.tables()
     return code, states | {name: _scanned(each) for name, each in code.items()}
+
+
+def _outline_of(values: Sequence[Any]) -> str:
+    return digest([[Tables.text(one), references.outline(one)] for one in values])[:32]
 
 
 def unreadable_in(states: Mapping[str, str]) -> str:
