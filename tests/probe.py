@@ -46,8 +46,9 @@ COUNTERS = {"cutlass.base_dsl.compiler": _count_cute}
 
 
 class _Finder:
-    # An unknown import hook would take every test off the usual path.
-    __module__ = machinery.__name__
+    def __init__(self):
+        # An unknown import hook would take every test off the usual path.
+        self.__module__ = machinery.__name__
 
     def find_spec(self, name, path=None, target=None):
         if name not in COUNTERS:

@@ -31,6 +31,7 @@ _HOLDERS = (
 # Enough for a decorated method of a class in a table. It ends the search in a graph of objects.
 _DEPTH = 9
 _AS_WRITTEN, _DIFFERS, _UNKNOWN = "=", "!", "?"
+_ASSIGNED = ("=", " =", "'", '"')
 _NONE = re.compile(r"= ?None *(?:,|$)")
 _END_OF_PARAMETERS = re.compile(r"\)(?: *:| ->)")
 
@@ -82,6 +83,14 @@ def differences(package: str, functions: list[FunctionType]) -> Iterator[Functio
             yield one
 
 
+def closures(package: str, functions: list[FunctionType]) -> str:
+    """No source tells what a closure held. So all count, if outside code may have assigned one."""
+    if not any(outside_sources.may_name(package, f"cell_contents{end}") for end in _ASSIGNED):
+        return ""
+    held = (_in_closures([one]) for one in functions if one.__closure__)
+    return digest([Tables.text(one, 1) for one in held])[:32]
+
+
 def _outline(functions: list[FunctionType]) -> str:
     """All that `_verdict` reads. The loops are in C."""
 
@@ -101,13 +110,27 @@ def _outline(functions: list[FunctionType]) -> str:
 
 
 def _wraps_another(package: str, function: FunctionType) -> bool:
-    """Whether a decorator's result calls outside code in place of the compiler's function."""
+    """Whether a decorator's result holds another function in place of the one that it wraps."""
     wrapped = getattr(function, "__wrapped__", None)
     if type(wrapped) is not FunctionType or not _home(wrapped).startswith(package):
         return False
-    held = [one for one in gc.get_referents(*function.__closure__ or ()) if callable(one)]
-    is_outside = any(type(one) is FunctionType and not is_library(_home(one)) for one in held)
-    return is_outside and not any(one is wrapped for one in held)
+    held = _in_closures([function])
+    if FunctionType not in map(type, held):
+        return False
+    for _ in range(_DEPTH):  # several decorators may lie between the two
+        if any(one is wrapped for one in held):
+            return False
+        held = _in_closures([one for one in held if _home_is_library(one)])
+    return True
+
+
+def _in_closures(functions: list[FunctionType]) -> list[Any]:
+    cells = (cell for one in functions for cell in one.__closure__ or ())
+    return [*{id(one): one for one in gc.get_referents(*cells)}.values()]
+
+
+def _home_is_library(value: Any) -> bool:
+    return type(value) is FunctionType and is_library(_home(value))
 
 
 def _home(function: FunctionType) -> str:

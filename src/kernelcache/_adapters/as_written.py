@@ -13,11 +13,14 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from importlib.util import resolve_name
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
+
+from kernelcache.adapter import Tables
 
 _CONSTANTS = {bool, int, float, str, tuple}
 _METHODS = (staticmethod, classmethod)
+_STAND_INS = {functools.partial, functools.partialmethod, BuiltinFunctionType}
 # A statement that is not indented: a definition, an import, or an assignment.
 _STATEMENT = re.compile(
     r"\n(?=\w)(?:(?:def|class) (\w+)|from (\S+) import (\([^)]*|.*)|(\w+)(?:: .*?)? = (.*))"
@@ -30,7 +33,24 @@ _END_OF_CLASS = re.compile(r"\n(?:class |def |@)")
 
 def differences(owner: Any) -> dict[str, Any]:
     """The values in a module or a class that the source contradicts, by name."""
-    return _in_class(owner) if isinstance(owner, type) else _in_module(vars(owner).copy())
+    is_class, names = isinstance(owner, type), vars(owner).copy()
+    found = _in_class(owner) if is_class else _in_module(names)
+    for name, value in names.items():
+        if is_stand_in(value):
+            text = body_of(owner) if is_class else text_of(str(names.get("__name__")))
+            indent = "    " * is_class
+            plain = rf"\n(?!{indent}@(?!\w+method\n)).*\n{indent}def {re.escape(name)}\("
+            is_defined = (
+                f"def {name}(" in text and re.search(plain, text) and f"{name} = " not in text
+            )
+            found |= {name: value} if is_defined or any(map(Tables.is_mock, _layers(value))) else {}
+    return found
+
+
+def is_stand_in(value: Any) -> bool:
+    """Whether it is one of the standard library's ways to replace a function with no new code."""
+    inner = value.__func__ if type(value) in _METHODS else value
+    return type(inner) in _STAND_INS or Tables.is_mock(inner)
 
 
 def _in_module(names: dict[str, Any]) -> dict[str, Any]:

@@ -9,15 +9,16 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress, count, repeat
 from operator import attrgetter, is_, is_not, itemgetter
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
-from kernelcache.adapter import Tables, collector_paused, copies, dict_versions, digest
+from kernelcache.adapter import Tables, collector_paused, copies, dict_versions, digest, is_library
 
 _FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
 # Where CPython keeps the three pointers in a function. Copying them out takes a seventh of the
@@ -26,6 +27,8 @@ _Pointers = ctypes.c_void_p * len(_FIELDS)
 _OFFSET = object.__basicsize__ + 4 * ctypes.sizeof(ctypes.c_void_p)
 # Finding the pointers takes as long as this many looks at the attributes.
 _PLAIN_LOOKS = 2
+_STANDARD = ("operator", "math", "itertools", "struct")
+_BUILT_IN = (BuiltinFunctionType, type)
 _lock = threading.RLock()
 
 
@@ -41,7 +44,7 @@ def _has_pointers() -> bool:
 def changed(package: str, is_compiler: Callable[[str], object]) -> dict[str, tuple[Any, ...]]:
     """By name, for each such function: a digest of its code, and then the values that it holds."""
     with _lock:
-        return _search(package, is_compiler).changed()
+        return _search(package, is_compiler).changed() | _in_standard_modules()
 
 
 class _Search:
@@ -51,6 +54,7 @@ class _Search:
         self._sizes = 0, 0
         # Those that differed from their source when we first saw them.
         self._early: set[FunctionType] = set()
+        self._closures = ""
         self._found: dict[str, tuple[Any, ...]] = {}
         self._pointers: list[Any] = []
         self._looks = 0
@@ -68,7 +72,7 @@ class _Search:
             if found:
                 self._last = None  # a new object may take the address of one of these
             self._found = {
-                name: earlier[name] if _are_same(parts, earlier.get(name)) else parts
+                name: earlier[name] if are_same(parts, earlier.get(name)) else parts
                 for name, parts in found.items()
             }
         return self._found
@@ -80,7 +84,9 @@ class _Search:
 
             with collector_paused():
                 found = as_defined.functions_behind(self._package, late.values(), copy.functions)
-                self._early.update(as_defined.differences(self._package, copy.add(late, found)))
+                new = copy.add(late, found)
+                self._early.update(as_defined.differences(self._package, new))
+                self._closures += as_defined.closures(self._package, new)
         if self._sizes[1] != len(copy.functions):
             self._dicts = [one for one in copy.keywords if one is not None]
             self._cells = [cell for _, cell, _ in copy.cells]
@@ -110,6 +116,8 @@ class _Search:
 
     def _look(self) -> dict[str, tuple[Any, ...]]:
         found: dict[str, tuple[Any, ...]] = {}
+        if self._closures:
+            found[f"the closures of {self._package}"] = (self._closures,)
         functions = {*self._early, *self._unlike_copies(), *self._with_other_keywords()}
         for one in sorted(functions, key=attrgetter("__code__.co_firstlineno")):
             module = str(one.__globals__.get("__name__"))
@@ -131,32 +139,58 @@ class _Search:
             self._replaced("__defaults__", copy.defaults),
         )
         yield from (one for one, old in codes if code_of(one) is not old)
-        yield from (one for one, old in defaults if not _are_same(one.__defaults__, old))
-        if not _are_same(gc.get_referents(*self._cells), [old for _, _, old in copy.cells]):
-            cells = ((one, gc.get_referents(cell), [old]) for one, cell, old in copy.cells)
-            yield from (one for one, now, old in cells if not _are_same(now, old))
+        yield from (one for one, old in defaults if not are_same(one.__defaults__, old))
+        if not are_same(gc.get_referents(*self._cells), [old for _, _, old in copy.cells]):
+            for one, cell, old in copy.cells:
+                if not are_same(gc.get_referents(cell), [old]) and not _is_state(one, cell):
+                    yield one
 
     def _with_other_keywords(self) -> Iterator[FunctionType]:
         copy = self._copy
         replaced = dict(self._replaced("__kwdefaults__", copy.keywords))
         values = gc.get_referents(*self._dicts), gc.get_referents(*copy.keyword_copies)
-        if replaced or not _are_same(*values):
+        if replaced or not are_same(*values):
             self._last = None  # a change inside a new dict changes no address
             owners = compress(copy.functions, map(is_not, copy.keywords, repeat(None)))
             first = dict(zip(owners, copy.keyword_copies, strict=False))
             for one in replaced.keys() | first.keys():
                 now, then = one.__kwdefaults__ or {}, first.get(one, {})
-                if [*now] != [*then] or not _are_same([*now.values()], [*then.values()]):
+                if [*now] != [*then] or not are_same([*now.values()], [*then.values()]):
                     yield one
 
 
 _search = functools.cache(_Search)
 
 
-def _are_same(one: Sequence[Any] | None, other: Sequence[Any] | None) -> bool:
+def are_same(one: Sequence[Any] | None, other: Sequence[Any] | None) -> bool:
     """By identity, since a DSL's `==` may build an expression."""
     one, other = one or (), other or ()
     return len(one) == len(other) and all(map(is_, one, other))
+
+
+def _is_state(function: FunctionType, cell: object) -> bool:
+    """Whether the compiler itself assigns that variable of a closure."""
+    from kernelcache._adapters import as_written
+
+    name = function.__code__.co_freevars[[*map(id, function.__closure__ or ())].index(id(cell))]
+    text = as_written.text_of(str(function.__globals__.get("__name__")))
+    return re.search(rf"nonlocal .*\b{name}\b", text) is not None
+
+
+def _in_standard_modules() -> dict[str, tuple[Any, ...]]:
+    """What a program has put in the place of the native functions that compilers compute with."""
+    found: dict[str, tuple[Any, ...]] = {}
+    for module in filter(None, map(sys.modules.get, _STANDARD)):
+        for name, value in list(vars(module).items()):
+            is_as_built = type(value) in _BUILT_IN and value.__name__ == name
+            if not is_as_built and callable(value) and name[0] != "_":
+                found |= _parts_of_patch(f"{module.__name__}.{name}", value)
+    return found
+
+
+def _parts_of_patch(place: str, value: Any) -> dict[str, tuple[Any, ...]]:
+    is_native = type(value) is BuiltinFunctionType
+    return {place: (value,)} if is_native or Tables.outside_code([value], is_library) else {}
 
 
 def is_unused(name: str) -> bool:
@@ -174,7 +208,8 @@ def code_of(function: FunctionType) -> CodeType:
 def _parts(function: FunctionType) -> list[Any]:
     keywords, defaults = function.__kwdefaults__ or {}, function.__defaults__ or ()
     text = digest(f"{_text(code_of(function))} {len(defaults)} {[*keywords]}")[:32]
-    cells = filter(callable, gc.get_referents(*function.__closure__ or ()))
+    held = gc.get_referents(*function.__closure__ or ())
+    cells = (one for one in held if callable(one) or isinstance(one, str | int | float | tuple))
     return [sys.intern(text), *defaults, *keywords.values(), *cells]
 
 

@@ -16,13 +16,15 @@ import os
 import re
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from kernelcache._adapters import as_computed, as_written, in_place
 from kernelcache.adapter import Inputs, Tables, copies, digest, is_library
 
+_NATIVE_FUNCTIONS = ("builtin_function_or_method", "instancemethod", "nb_func", "nb_method")
 _ABSENT = object()
 _Memoised = type(functools.cache(id))
 _lock = threading.RLock()
@@ -35,7 +37,7 @@ class UsersCode:
     run, and from then on take the later value for the earlier one.
     """
 
-    def __init__(self, label: str, root: object) -> None:
+    def __init__(self, label: str, root: Any) -> None:
         self.label, self.root = label, root
         # (input, value that a run left) -> the value before any run. None stands for absent.
         self._earlier: dict[tuple[str, str | None], str | None] = {}
@@ -105,8 +107,8 @@ class Patches:
         earlier, self._redefined = self._redefined, {}
         for package in self._packages:
             for name, parts in in_place.changed(package, self._is_compiler).items():
-                if self._is_compiler(name):
-                    is_same = name in earlier and earlier[name].root is parts
+                if not name.startswith(package) or self._is_compiler(name):
+                    is_same = name in earlier and in_place.are_same(earlier[name].root, parts)
                     new = UsersCode(f"definition of {name}", parts)
                     self._redefined[name] = earlier[name] if is_same else new
         return list(self._redefined.values())
@@ -187,8 +189,10 @@ class _Namespace:
         self.is_shipped, self.swaps = shipped is not None, {}
         if shipped is None:
             self.swaps = as_computed.differences(owner) | as_written.differences(owner)
+        counts = Counter(map(id, self.first.values() if shipped is None else ()))
         for name, value in self.first.items() if shipped is None else ():
-            if (pattern := self._explanation(name, inner := _inner(value))) is not None:
+            pattern = self._explanation(name, inner := _inner(value))
+            if pattern := pattern or _native_alias(name, inner, is_repeated=counts[id(value)] > 1):
                 is_explained = re.search(pattern, self._source(), re.MULTILINE)
                 (self.vouched_for if is_explained else self.suspects)[name] = inner
 
@@ -213,7 +217,8 @@ class _Namespace:
         if is_own_name and value.__qualname__.startswith(prefix):
             return None
         left, right = re.escape(name), re.escape(value.__name__)
-        return rf"\b{left}\b[^\n(]*=.*\b{right}\b|\b{right} as {left}\b|\bsetattr\("
+        by_its_name = r"|\bsetattr\(" * is_own_name
+        return rf"\b{left}\b[^\n(]*=.*\b{right}\b|\b{right} as {left}\b{by_its_name}"
 
     def defines(self, name: str) -> bool:
         """Whether the source is known to give that name another value."""
@@ -267,6 +272,18 @@ class _Namespace:
         word = re.escape(re.sub(rf"^_{re.escape(self._owner.__name__)}(?=__)", "", name))
         own = rf"\b(?:cls|{self._owner.__name__})\.{word}\s*[-+|]?=[^=]"
         return not re.search(own if self._is_class else rf"\bglobal .*\b{word}\b", self._source())
+
+
+def _native_alias(name: str, value: Any, *, is_repeated: bool) -> str | None:
+    """`_explanation` for a native function or object, which its name or a second one gives away."""
+    kind = type(value)
+    if name.endswith("_") or kind is FunctionType or issubclass(kind, type | ModuleType):
+        return None
+    if kind.__name__ in _NATIVE_FUNCTIONS:
+        is_alias = value.__name__ not in (name, "")
+    else:
+        is_alias = is_repeated and kind.__module__ != "builtins"
+    return rf"\b{re.escape(name)}\b" if is_alias else None
 
 
 def _inner(value: Any) -> Any:

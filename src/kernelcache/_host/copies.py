@@ -47,8 +47,8 @@ class Functions:
         self.keywords: list[Any] = []
         # A copy of each dict among those, since a dict can change in place.
         self.keyword_copies: list[dict[str, Any]] = []
-        # A function, a cell of its closure, and the function that was in that cell.
-        self.cells: list[tuple[FunctionType, CellType, FunctionType]] = []
+        # A function, a cell of its closure, and what was in that cell.
+        self.cells: list[tuple[FunctionType, CellType, Any]] = []
 
     @classmethod
     def of(cls, package: str) -> Functions:
@@ -63,10 +63,11 @@ class Functions:
         codes, defaults, keywords, closures = (list(map(attrgetter(one), new)) for one in fields)
         dicts = list(map(dict.copy, compress(keywords, map(is_not, keywords, repeat(None)))))
         cells = [
-            (function, cell, held[0])
+            (function, cell, held)
             for function, closure in compress(zip(new, closures, strict=True), closures)
             for cell in closure
-            if (held := gc.get_referents(cell)) and type(held[0]) is FunctionType
+            for held in gc.get_referents(cell)
+            if not issubclass(type(held), type)  # each method that calls `super()` has its class
         ]
         # With no call between these, another thread cannot put the lists out of step.
         self.codes += codes

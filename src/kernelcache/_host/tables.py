@@ -85,6 +85,14 @@ class Tables:
             for code in _outside(value, is_own, 4)
         ]
 
+    @staticmethod
+    def is_mock(value: object) -> bool:
+        """It is the standard library's object, but only a program puts one into a compiler."""
+        kind = type(value)
+        if kind is FunctionType:  # what `autospec` makes
+            return "_checksig_" in value.__globals__  # type: ignore[attr-defined]
+        return kind.__module__ == "unittest.mock" and "Mock" in kind.__name__
+
     @classmethod
     def text(cls, value: Any, depth: int = 4) -> str:
         """The same for equal tables in every process. It runs none of their objects' code."""
@@ -120,7 +128,7 @@ def _outside(value: Any, is_own: Callable[[str], object], depth: int) -> Iterato
         fields = getattr(value, "__dict__", {}) if kind.__getattribute__ is _USUAL else {}
         home, inner = (value if is_class else kind).__module__, [*fields.values()]
         inner += gc.get_referents(value) if "__slots__" in vars(kind) else ()
-    if not is_own(str(home)):
+    if not is_own(str(home)) or Tables.is_mock(value):
         yield value
     elif not is_class:
         for one in inner:

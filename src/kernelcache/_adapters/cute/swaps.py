@@ -164,7 +164,7 @@ def against_source(given: list[Any]) -> Iterator[tuple[int, str, object]]:
                     found.append(f"{index}:{name}:{digest(text)[:16]}")
         return " ".join(found)
 
-    question = f"contents {unused} {toolchain.compiler()} {_outline(owners)}" if owners else ""
+    question = f"namespaces {unused} {toolchain.compiler()} {_outline(owners)}" if owners else ""
     for place in remembered(question, read).split() if owners else ():
         index, name, wanted = place.split(":")
         value = vars(owner := owners[int(index)]).get(name)
@@ -211,6 +211,7 @@ def _misnamed(owner: Any) -> list[str]:
         and all(word[0] != "_" or word[-2:] == "__" for word in (name, value.__name__))
         and str(value.__module__).startswith("cutlass")
         and "<" not in value.__qualname__
+        and f"cls.{name} = ".encode() not in _source_of(_module_of(owner))
         and not _is_alias(_module_of(owner), name, value)
     ]
 
@@ -224,18 +225,19 @@ def _holders(name: str, value: Any) -> Iterator[str]:
 
 
 def _is_alias(module: str, name: str, value: Any) -> bool:
-    """Whether a line of the DSL has both names. Other modules may import an alias from there."""
+    """Whether a line of the DSL gives that name. Other modules may import an alias from there."""
     homes = itertools.chain([module, value.__module__], _holders(name, value))
-    names = sorted([name.encode(), value.__name__.encode()], key=len, reverse=True)
-    return any(_has_line_with(_source_of(home), *names) for home in homes)
+    return any(_gives_name(_source_of(home), name, value.__name__) for home in homes)
 
 
-def _has_line_with(source: bytes, one: bytes, other: bytes) -> bool:
-    at = source.find(one)
+def _gives_name(source: bytes, name: str, own: str) -> bool:
+    statement = rf"\b{name}\b[^(]*=.*\b{own}\b|\b{own} as {name}\b".encode()
+    at = source.find(rarer := max(name, own, key=len).encode())
     while at >= 0:
-        if other in source[source.rfind(b"\n", 0, at) + 1 : source.find(b"\n", at)]:
+        line = source[source.rfind(b"\n", 0, at) + 1 : source.find(b"\n", at)]
+        if name.encode() in line and re.search(statement, line):
             return True
-        at = source.find(one, at + 1)
+        at = source.find(rarer, at + 1)
     return False
 
 

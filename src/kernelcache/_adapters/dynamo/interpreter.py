@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import gc
 import operator
 import sys
+from collections.abc import Iterable
 from types import FunctionType, MethodType
 from typing import Any
 
 from kernelcache._adapters.dynamo.describer import refused, short
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside
+from kernelcache.adapter import Tables
 
 # The modules that interpret a frame. Dynamo imports them all at its start.
 _MODULES = """
@@ -19,6 +22,7 @@ _MODULES = """
     variables.higher_order_ops variables.lists variables.misc variables.nn_module variables.tensor
     variables.torch variables.user_defined
 """
+_Memoised = type(functools.cache(id))
 
 
 class _SearchedNamespace:
@@ -28,21 +32,48 @@ class _SearchedNamespace:
         self._owner = owner
         self._values: list[Any] = []
         self._aliases = ""
+        # Its dicts and its memoised functions, which may hold handlers.
+        self._tables: list[tuple[str, Any]] = []
 
     def aliases(self) -> str:
         """The functions that stand under another name than their own."""
         names = vars(self._owner)
         values = list(names.values())
         if len(values) != len(self._values) or not all(map(operator.is_, values, self._values)):
-            found = []
+            found, tables = [], []
             for name, function in zip(list(names), map(_unhooked, values), strict=False):
-                if type(function) is FunctionType:
-                    if is_outside(home(function)):
-                        raise refused(f"{self._owner.__name__}.{name} in Dynamo is monkeypatched")
-                    if function.__name__ != name:
-                        found.append(f"{name}={function.__qualname__}")
+                self._check(name, function)
+                if type(function) is FunctionType and function.__name__ != name:
+                    found.append(f"{name}={function.__qualname__}")
+                if type(function) in (dict, _Memoised) and name[-1] != "_":
+                    tables.append((name, function))
             self._values, self._aliases = values, " ".join(sorted(found))
+            self._tables = tables
+        for name, table in self._tables:
+            for value in _handlers(table):
+                self._check(name, value)
         return self._aliases
+
+    def _check(self, name: str, value: Any) -> None:
+        value = value.func if type(value) is functools.partial else value
+        if (type(value) is FunctionType or Tables.is_mock(value)) and is_outside(home(value)):
+            raise refused(f"{self._owner.__name__}.{name} in Dynamo is monkeypatched")
+
+
+def _handlers(table: Any) -> Iterable[Any]:
+    """The values of a dict, or of the one dict that a memoised function has returned."""
+    if type(table) is _Memoised:
+        if table.cache_info().currsize != 1:
+            return ()
+        held = gc.get_referents(table)  # a bounded memo shows its results, and another its table
+        held += gc.get_referents(*(one for one in held if type(one) is dict and len(one) == 1))
+        dicts = [
+            one for one in held if type(one) is dict and len(one) > 1 and one is not vars(table)
+        ]
+    else:
+        dicts = [table]
+    values = [one for each in dicts for one in [*each.values()]]
+    return {id(one): one for one in filter(callable, values)}.values()
 
 
 @functools.cache

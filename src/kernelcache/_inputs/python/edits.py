@@ -8,12 +8,13 @@ check of all that a GEMM reaches takes seven milliseconds, and a hit has 0.3 µs
 from __future__ import annotations
 
 import abc
+import builtins
 import contextlib
 import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from kernelcache._host import environment
@@ -40,10 +41,11 @@ from kernelcache._model.errors import Unencodable
 # Questions about one object, which count if the project holds that object.
 _OF_CONTENT = (
     *(internals.value_of, internals.array_digest, internals.reduced, stated_key),
-    *(internals.registered, internals.subclasses, internals.memo_items),
+    *(internals.registered, internals.subclasses, internals.memo_items, internals.dtype_text),
 )
 # These name things and say where they are. They are not rebound to change what code does.
 _NAMES_OF_THINGS = {"__name__", "__file__", "__package__", "__getattr__"}
+_OF_PYTHON = ("builtins", "io", "_io")
 # A copy of an array is quicker to compare than its digest, but each check holds one.
 _MAX_COPY = 65536
 _VARIABLE = pattern(r"[A-Z][A-Z\d_]\w*")
@@ -214,6 +216,10 @@ def of_project(reads: list[Read]) -> Iterator[Read]:
         how, owner, name, values = read
         if owner is sys.modules and how == ITEM:  # a module that may be imported later
             yield from [read] if internals.may_be_projects(name) else ()
+        elif owner is vars(builtins) and how == ITEM:
+            if not _is_built_in(name, *values):  # the program has put it there
+                pending += [one for one in values if _is_projects(one) is not False]
+                yield read
         elif how in (*ASKED, ONCE) and name[0] in _OF_CONTENT:
             by_owner[id(owner)][how, name[0]] = read
         elif how in GETTERS or how in VIEWS:
@@ -244,6 +250,11 @@ def of_project(reads: list[Read]) -> Iterator[Read]:
                 is_unset = name in ("__defaults__", "__kwdefaults__") and not any(values)
                 yield from () if how == FIXED or is_unset or name == "__builtins__" else [read]
         pending += [each for each in found if _is_projects(each) is not False]
+
+
+def _is_built_in(name: str, value: Any) -> bool:
+    is_native = type(value) is BuiltinFunctionType or isinstance(value, type)
+    return value is MISSING or name[0] == "_" or (is_native and value.__module__ in _OF_PYTHON)
 
 
 def _is_projects(thing: Any) -> bool | None:

@@ -23,10 +23,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from kernelcache._host import copies, imports, target
+from kernelcache._host.tables import Tables
 from kernelcache._inputs import files
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.python.guards import in_order
-from kernelcache._model import MISSING
+from kernelcache._model import MISSING, pattern
 from kernelcache._model.encoding import module_name
 from kernelcache._model.key import digest
 
@@ -35,6 +36,11 @@ MAX_ARRAY_BYTES = 64 << 20
 _PRINTING = {"edgeitems": 3, "threshold": 1000, "floatmode": "maxprec", "precision": 8, "sign": "-"}
 _PRINTING |= {"suppress": False, "linewidth": 75, "nanstr": "nan", "infstr": "inf", "legacy": False}
 _BUFFER_SIZE = 8192
+_TYPE_ALIASES = {"float": "float64", "complex": "complex128", "int": "int64", "object": "object_"}
+_TYPE_ALIASES |= {"a": "bytes_", "bytes": "bytes_", "str": "str_", "unicode": "str_"}
+_SWITCH = pattern(
+    r"_get_(?!cu|miopen|rocm)\w*(_enabled|_deterministic|_allow_\w+|qengine|_fill_\w+)"
+)
 _BUILT_IN = set(map(id, (*vars(builtins).values(), *vars(types).values())))
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -218,14 +224,16 @@ def _is_library(module: object) -> bool:
 def _outside_home(code: Any) -> str:
     """The module of Python code that is no library's. Empty for anything else."""
     kind = type(code)
+    if Tables.is_mock(code):
+        return "__main__"
     if kind is types.FunctionType:
         home = code.__globals__.get("__name__")
     elif issubclass(kind, type):
         home = code.__module__
     elif not callable(code) or kind.__flags__ & _IMMUTABLE_TYPE:
         return ""
-    elif (home := kind.__module__) == "unittest.mock" and "Mock" in kind.__name__:
-        return "__main__"
+    else:
+        home = kind.__module__
     return "" if _is_library(home) else str(home)
 
 
@@ -569,6 +577,14 @@ def modes(package: str) -> tuple[tuple[str, str], ...]:
     return tuple((name, str(value)) for name, value in found.items())
 
 
+def numpys_type_names() -> str:
+    """Those in `sctypeDict`, where `dtype` looks, that are not the type's own."""
+    numpy = vars(sys.modules["numpy"])
+    held = ((name, cls, getattr(cls, "__name__", cls)) for name, cls in numpy["sctypeDict"].items())
+    others = ((name, own) for name, cls, own in held if numpy.get(name) is not cls and own != name)
+    return " ".join(f"{name}={own}" for name, own in others if _TYPE_ALIASES.get(name) != own)
+
+
 def _torch_modes(torch: Any) -> dict[str, object]:
     found: dict[str, object] = {}
     if (dtype := torch.get_default_dtype()) is not torch.float32:
@@ -576,8 +592,11 @@ def _torch_modes(torch: Any) -> dict[str, object]:
     # `get_default_device` would start CUDA.
     for mode in torch.overrides._get_current_function_mode_stack():
         found["torch's default device"] = getattr(getattr(mode, "device", None), "type", type(mode))
-    for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-        found[f"torch's autocast on {device}"] = torch.get_autocast_dtype(device)
+    for device, usual in (("cpu", torch.bfloat16), ("cuda", torch.float16)):
+        if (dtype := torch.get_autocast_dtype(device)) is not usual:
+            found[f"torch's dtype for autocast on {device}"] = dtype
+        if torch.is_autocast_enabled(device):
+            found[f"torch's autocast on {device}"] = dtype
     printing = sys.modules["torch._tensor_str"].PRINT_OPTS
     if printing != type(printing)():
         found["torch's printing"] = printing
@@ -591,13 +610,26 @@ def _torch_modes(torch: Any) -> dict[str, object]:
 
 
 def torchs_cpu() -> str:
-    """The last bits of a sum depend on how its work is split."""
+    """The last bits of a result depend on the library that computes it, and on its threads."""
     torch = sys.modules["torch"]
-    return f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+    switches = " ".join(str(getter()) for getter in _torchs_switches(torch))
+    threads, cpu = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
+    return f"{threads} threads, {cpu}, switches {digest(switches)[:8]}"
+
+
+@functools.cache
+def _torchs_switches(torch: Any) -> list[Any]:
+    """Every getter of a back end's switch, but for those of GPUs."""
+    found = []
+    for name in filter(_SWITCH.fullmatch, dir(torch._C)):
+        with contextlib.suppress(TypeError, RuntimeError):  # it needs an argument, or a build
+            getattr(torch._C, name)()
+            found.append(getattr(torch._C, name))
+    return found
 
 
 def added_to_torch() -> tuple[tuple[tuple[str, str], ...], tuple[object, ...]]:
-    """What runs in place of its operators: kernels, each with its file, and the project's modes."""
+    """What runs in place of its operators: kernels, each with its file, modes and hooks."""
     torch, kernels = sys.modules["torch"], []
     for name in _python_kernels(len(torch.library._impls)):
         _, operator, key = name.split("/")
@@ -608,7 +640,9 @@ def added_to_torch() -> tuple[tuple[tuple[str, str], ...], tuple[object, ...]]:
                 kernels.append((operator, path))
     modes = sys.modules["torch.utils._python_dispatch"]._get_current_dispatch_mode_stack()
     modes += torch.overrides._get_current_function_mode_stack()
-    return tuple(kernels), tuple(one for one in modes if may_be_projects(type(one).__module__))
+    modes = [one for one in modes if may_be_projects(type(one).__module__)]
+    modes += torch._C._autograd._top_saved_tensors_default_hooks(True) or ()
+    return tuple(kernels), tuple(modes)
 
 
 @functools.lru_cache(maxsize=1)
@@ -620,6 +654,12 @@ def _python_kernels(_count: int) -> list[str]:
 def raising_warnings() -> str:
     """The filters of warnings, if any of them turns a warning into an exception."""
     return str(warnings.filters) if any(one[0] == "error" for one in warnings.filters) else ""
+
+
+def unusual_digits() -> str:
+    """The limit on the digits of an integer as text, unless that is Python's own."""
+    limit = getattr(sys, "get_int_max_str_digits", lambda: None)()
+    return "" if limit == getattr(sys.int_info, "default_max_str_digits", None) else str(limit)
 
 
 def unusual_encoding() -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kernelcache.adapter import is_library
+from kernelcache.adapter import Tables, is_library
 
 FOLDER = os.path.dirname(torch.__file__) + os.sep
 # torch's dependencies, and the modules that generated classes name.
@@ -38,6 +38,8 @@ def is_outside(module: str) -> bool:
 def home(thing: Any) -> str:
     """The module whose code this is, or its class's. A wrapper's `__module__` is only a copy."""
     kind = type(thing)
+    if Tables.is_mock(thing):
+        return "__main__"
     if kind is FunctionType:
         names, file = thing.__globals__, thing.__code__.co_filename
         name = str(names.get("__name__", "builtins" if file.startswith("<") else file))

@@ -35,7 +35,8 @@ def of_torchs_own(owner: Any) -> dict[str, list[Any]]:
             if is_misnamed and _is_swap(owner, module, name, value):
                 found[name] = _text(value)
     prefix = f"{module}.{owner.__qualname__}" if is_class and found else module
-    return {f"{prefix}.{name}": [text] for name, text in found.items()}
+    stand_ins = {name: [one] for name, one in swaps if as_written.is_stand_in(one)}
+    return {f"{prefix}.{name}": [text, *stand_ins.get(name, ())] for name, text in found.items()}
 
 
 def tables() -> dict[str, str]:

@@ -17,7 +17,7 @@ from typing import Any
 from kernelcache._inputs import files
 from kernelcache._inputs.process import LOG_LEVEL_QUERIES
 from kernelcache._inputs.python import bytecode, internals, known
-from kernelcache._inputs.python.guards import ONCE, SAME
+from kernelcache._inputs.python.guards import EQUAL, ONCE, SAME
 from kernelcache._inputs.python.scan import Scan, Undescribable, settings
 
 # These are what the named attributes hold.
@@ -61,7 +61,8 @@ def describe(scan: Scan, value: Any, place: str) -> str | None:
     kind, guards = type(value), scan.guards
     name, package = kind.__name__, str(kind.__module__).partition(".")[0]
     if kind in _HOLDERS:
-        held = f"{name}({scan.join(guards.fixed(value, field) for field in _HOLDERS[kind])})"
+        read = guards.attribute if kind is property else guards.fixed  # `__init__` may run again
+        held = f"{name}({scan.join(read(value, field) for field in _HOLDERS[kind])})"
         return held + scan.extras(value) if kind in _EXTENSIBLE else held
     scan.has_pool |= package in ("concurrent", "multiprocessing", "asyncio")
     scan.has_queue |= package in ("queue", "_queue")
@@ -170,7 +171,7 @@ def _numeric(scan: Scan, value: Any, package: str) -> str | None:
     if kind.__name__ == "ufunc" and value.__name__.endswith("(vectorized)"):
         raise Undescribable(", a ufunc, which hides its function")
     if package == "numpy" and kind.__name__.endswith(("DType", "dtype")):
-        if text := scan.guards.once(internals.dtype_text, value):
+        if text := scan.guards.ask(internals.dtype_text, value, how=EQUAL if value.names else ONCE):
             return text
         raise Undescribable(", a dtype with metadata")
     if kind.__name__.endswith(_NAMED_VALUES):

@@ -86,6 +86,8 @@ def _add_registered(scan: Scan) -> None:
     """What a library keeps for the whole process, where it differs from the default."""
     if encoding := scan.guards.ask(internals.unusual_encoding):
         scan.note("mode locale.getencoding", encoding)
+    if limit := scan.guards.ask(internals.unusual_digits):
+        scan.note("mode sys.get_int_max_str_digits", limit)
     for name in sorted(filter(internals.error_handler, scan.strings)):
         scan.bind(f"error handler {name}", scan.guards.ask(internals.error_handler, name), "code")
     kernels, modes = (

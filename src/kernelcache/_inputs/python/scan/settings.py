@@ -105,6 +105,8 @@ def add_import(scan: Scan, name: str) -> None:
 def add_named(scan: Scan) -> None:
     if "numpy" in scan.packages:  # any array may be turned into text
         add_modes(scan, "numpy")
+        if "numpy" in sys.modules and (names := scan.guards.ask(internals.numpys_type_names)):
+            scan.note("mode numpy.sctypeDict", names)
     # A DSL's trace uses tensors only for their shapes, unless it reads their values.
     uses_values = not scan.dsl_modules or not scan.names.isdisjoint(("item", "tolist", "numpy"))
     if scan.by_file and "torch" in scan.modes and uses_values:
