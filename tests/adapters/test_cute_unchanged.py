@@ -349,6 +349,24 @@ kernelcache.enable()
     assert (runs[0].compiles, runs[-1].compiles) == (1, 0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["run_cached", "run"])
+def test_a_function_under_a_common_name_and_a_patched_standard_one_count(project, how):
+    edits = """
+import operator
+if sys.argv[1] == "size":
+    setattr(cute, sys.argv[1], cute.rank)
+if sys.argv[1] == "standard":
+    mul = operator.mul
+    operator.mul = lambda a, b: a - b if "Arith" in type(a).__name__ else mul(a, b)
+kernelcache.enable()
+"""
+    main = SWAPPED.replace("kernelcache.enable()", edits).replace("full(1,", "full(3,")
+    project.write("main.py", main.replace("* 3.0", "* float(cute.size(x))"))
+    runs = [getattr(project, how)("main.py", way) for way in ("none", "size", "standard")]
+    assert [run.result for run in runs] == [12, 4, 1]
+
+
 @pytest.mark.parametrize("how", ["run_cached", "run"])
 def test_data_that_a_program_sets_on_a_class_of_the_dsl_counts(project, how):
     main = """

@@ -240,6 +240,9 @@ if os.environ.get("BUILDER"):
 if os.environ.get("SWAP"):
     from llvmlite.ir import IRBuilder
     IRBuilder.add = IRBuilder.mul
+if os.environ.get("CELL"):
+    from llvmlite.ir import IRBuilder
+    next(c for c in IRBuilder.add.__closure__ if c.cell_contents == "add").cell_contents = "sub"
 if os.environ.get("LOOP"):
     from numba.np.ufunc_db import get_ufunc_info
     get_ufunc_info(numpy.sin)["d->d"] = get_ufunc_info(numpy.cos)["d->d"]
@@ -258,6 +261,7 @@ def test_a_monkeypatch_of_numba_is_an_input(program):
     assert job(program, PATCH=1) == ([-2], [])
     assert job(program, BUILDER=1) == ([3], ["<lambda>"])
     assert job(program, SWAP=1) == ([1], ["<lambda>"])
+    assert job(program, CELL=1) == ([0], ["<lambda>"])
     assert job(program, LOOP=1) == ([2], ["<lambda>"])
     assert "loop d->d of sin" in reasons(program)["<lambda>"]
     assert job(program, OPTION=1) == ([2], ["<lambda>"])

@@ -112,6 +112,49 @@ def test_a_function_of_tritons_that_is_changed_where_it_is_counts(project, is_la
     assert [run.result for run in runs[:5]] == [[1, 1, 0], [0, 1, 0], [1, 0, 0], *[[1, 1, 1]] * 2]
 
 
+# Each changes the kernel, and brings in no function of the program's.
+WITH_NO_NEW_CODE = {
+    "method": "tl.tensor.sqrt = tl.tensor.sqrt_rn",
+    "by data": "setattr(tl.tensor, sys.argv[2], tl.tensor.sqrt_rn)",
+    "native": "ir.builder.create_fadd = ir.builder.create_fsub",
+    "constant": "llvm.OPTIMIZE_O3 = llvm.OPTIMIZE_O0",
+    "closure": "tl.exp.__closure__[0].cell_contents = tl.exp2.__closure__[0].cell_contents",
+    "mock": "mock.patch.object(nvidia, 'ptx_get_version', return_value=84).start()",
+    "other mock": "mock.patch.object(nvidia, 'ptx_get_version', return_value=85).start()",
+}
+
+
+@needs("triton")
+@pytest.mark.slow
+@pytest.mark.parametrize("is_late", [False, True], ids=["below run", "late enable"])
+def test_a_patch_with_no_new_code_counts(project, is_late):
+    project.program(
+        """
+        import hashlib
+        from unittest import mock
+        from triton._C.libtriton import ir, llvm
+        from triton.backends.nvidia import compiler as nvidia
+        no_gpu()
+        exec(open(sys.argv[1]).read())
+        kernelcache.enable()
+
+        @triton.jit
+        def kernel(out):
+            x = tl.load(out + tl.arange(0, 128))
+            tl.store(out + tl.arange(0, 128), tl.exp(x) * 3 + x.sqrt() + tl.sum(x, 0))
+
+        report(hashlib.md5(kernel.warmup(Pointer(), grid=(1,)).asm["ptx"].encode()).hexdigest())
+        """
+    )
+    results = {}
+    for name, patch in ({"none": ""} | WITH_NO_NEW_CODE).items():
+        project.write(name, patch)
+        run = project.run("main.py", name, "sqrt", env=project.plain if is_late else {})
+        results[name] = run.result
+    assert results.pop("by data") == results["method"]
+    assert len(set(results.values())) == len(results), results
+
+
 @needs("triton")
 @pytest.mark.dsl
 def test_a_function_that_is_changed_between_compiles_counts_until_it_is_put_back(project):

@@ -172,6 +172,10 @@ def test_the_allowed_kinds_of_attention_are_an_input(cold):
             "table = torch._inductor.ir.REDUCTION_COMBINE_FN; table['max'] = table['min']",
             "REDUCTION_COMBINE_FN",
         ),
+        (
+            "from unittest.mock import patch; patch.object(lowering, 'expm1', autospec=True).start()",
+            "lowering.expm1",
+        ),
         ("torch._inductor.runtime.hints.TRITON_MAX_BLOCK['X'] = 8192", "TRITON_MAX_BLOCK"),
     ],
 )

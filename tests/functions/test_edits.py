@@ -33,6 +33,8 @@ closure = (lambda k: lambda: k)(0)
 memo = functools.cache(lambda n: 0)
 boxed = functools.cache(lambda: [0])
 def f(): pass
+C.shown = property(lambda self: 0)
+__builtins__['TILE'] = 0
 
 @kernelcache.jit_cache(sources=['listed'])
 def build(n):
@@ -45,7 +47,7 @@ def build(n):
     more += BIG[-1] + max(S) + isinstance(1, Kind) + stated.k + typed.__annotations__['x']
     more += int(open('data').read()) + os.path.exists('flag') + (sys.getrecursionlimit() == 999)
     more += boxed()[0] + (f.__name__ == 'g') + (1.0 + 1e-30 * n > 1)
-    more += getattr(f, 'block', 0) + early.N
+    more += getattr(f, 'block', 0) + early.N + c.shown + TILE
     more += len(os.listdir('folder')) + [*ORDER.values()][0] + len(C.__subclasses__())
     return str(abs(N + T['k'][0] + helper.N + lazy.N + more + EVENT.is_set()))
 """
@@ -105,6 +107,8 @@ EDITS = [
     "kernel.boxed()[0] = 1",
     "kernel.f.__name__ = 'g'",
     "kernel.f.block = 1",
+    "kernel.C.shown.__init__(lambda self: 1)",
+    "import builtins; builtins.TILE = 1",
     "sys.modules.pop('lazy', None); import lazy; lazy.N = 1",
     "import early; del sys.modules['early']; import early; early.N = 1",
     f"import ctypes; ctypes.CDLL('libm.so.6').fesetround({UPWARD})",

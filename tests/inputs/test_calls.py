@@ -344,6 +344,7 @@ NUMPY = {
     "a table": case("int(A.sum() + N)", setup="A, N = numpy.ones(2), numpy.int8(1)"),
     "a generator of its own": case("numpy.random.default_rng(0).integers(9)"),
     "printing": case("str(A)", "numpy.set_printoptions(precision=2)", "A = numpy.ones(1) / 3"),
+    "a type's name": case("numpy.dtype('float')", "numpy.sctypeDict['float'] = numpy.float32"),
     "a patch that only NumPy calls": case(
         "numpy.sum([1])", "numpy._core.fromnumeric._wrapreduction = lambda *a, **k: 7"),
     "an error that raises": case(
@@ -397,6 +398,17 @@ TORCH = {
     "promotion": case("torch.result_type(1, 1.0)", DOUBLE),
     "default device": case("torch.ones(1).device", "torch.set_default_device('meta')"),
     "autocast": case("(torch.eye(1) @ torch.eye(1)).dtype", "torch.autocast('cpu').__enter__()"),
+    "the dtype of a later autocast": case(
+        "f()", "torch.set_autocast_dtype('cpu', torch.half)",
+        "def f():\n  with torch.autocast('cpu'): return (torch.eye(1) @ torch.eye(1)).dtype"),
+    "another library's last bits": case(
+        "torch.nn.functional.gelu(torch.linspace(-3, 3, 999)).tolist()",
+        "torch.backends.mkldnn.enabled = False"),
+    "hooks on saved tensors": case(
+        "f(torch.tensor([1 / 3], requires_grad=True))",
+        "torch.autograd.graph.saved_tensors_hooks(lambda t: t.half(), lambda t: t.float())"
+        ".__enter__()",
+        "def f(x): return (x * x).backward() or x.grad.item()"),
     "a patched method": case("torch.ones(1).sum()", "torch.Tensor.sum = lambda self: 7"),
     "a patch that only torch calls": case(
         "torch.nn.functional.relu(torch.ones(1))", "torch.relu = lambda x: 7"),

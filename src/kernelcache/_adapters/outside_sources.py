@@ -9,6 +9,7 @@ import contextlib
 import functools
 import itertools
 import linecache
+import re
 import sys
 from typing import Any
 
@@ -16,12 +17,37 @@ from kernelcache.adapter import copies, is_library
 
 # They know no compiler, and reading them would take a first hit 15 ms.
 _WITH_TORCH = {"sympy", "mpmath", "networkx"}
+# To an attribute, or by `setattr` or `mock.patch`.
+_ASSIGNMENT = (
+    rb"(?<!self)\.(\w+) *=(?!=)|(?:setattr|patch|patch.object)\([^\"'\n]*[\"'][\w.]*?(\w+)[\"']"
+)
 
 
 def may_differ(owner: Any, module: str, name: str) -> bool:
     """For a value in a compiler's module or class that its source cannot tell."""
     has_changed = copies.has_changed(owner, name)
     return may_name(module, name) if has_changed is None else has_changed
+
+
+def doubted(owner: Any) -> dict[str, Any]:
+    """The code in a compiler's module or class that the program may have put there.
+
+    That is code under a name that the program assigns, unless it has that name itself.
+    """
+    names = vars(owner)
+    held = {name: names[name] for name in sorted(_assigned(_how_many()) & names.keys())}
+    return {
+        name: value
+        for name, value in held.items()
+        if callable(value) and getattr(value, "__name__", "") != name
+        if copies.has_changed(owner, name) is not False
+    }
+
+
+@functools.lru_cache(maxsize=1)
+def _assigned(count: tuple[int, int]) -> set[str]:
+    found = (match for text in _texts("", count) for match in re.findall(_ASSIGNMENT, text))
+    return {(one or other).decode() for one, other in found}
 
 
 def may_name(module: str, word: str) -> bool:
@@ -42,7 +68,7 @@ def _how_many() -> tuple[int, int]:
 
 @functools.lru_cache(maxsize=64)
 def _texts(module: str, _count: tuple[int, int]) -> list[bytes]:
-    """The program's, and those of installed packages that mention its package."""
+    """The program's, and those of installed packages that mention its package, if any."""
     # IPython keeps its cells there, with no time.
     cells = ["".join(one[2]) for one in [*linecache.cache.values()] if len(one) > 2 and not one[1]]
     package = module.partition(".")[0].encode()
@@ -54,7 +80,7 @@ def _texts(module: str, _count: tuple[int, int]) -> list[bytes]:
     for name, path in files.items():
         if "-packages/" not in path:
             texts.append(_source(path, b""))
-        elif name in later:
+        elif module and name in later:
             texts.append(_source(path, package))
     return list(filter(None, texts))
 

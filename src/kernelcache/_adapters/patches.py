@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from kernelcache._adapters import as_computed, as_written, in_place
+from kernelcache._adapters import as_computed, as_written, in_place, outside_sources
 from kernelcache.adapter import Inputs, Tables, copies, digest, is_library
 
 _NATIVE_FUNCTIONS = ("builtin_function_or_method", "instancemethod", "nb_func", "nb_method")
@@ -188,11 +188,12 @@ class _Namespace:
         # What in `first` the source contradicts.
         self.is_shipped, self.swaps = shipped is not None, {}
         if shipped is None:
-            self.swaps = as_computed.differences(owner) | as_written.differences(owner)
+            self.swaps = outside_sources.doubted(owner)
+            self.swaps |= as_computed.differences(owner) | as_written.differences(owner)
         counts = Counter(map(id, self.first.values() if shipped is None else ()))
         for name, value in self.first.items() if shipped is None else ():
             pattern = self._explanation(name, inner := _inner(value))
-            if pattern := pattern or _native_alias(name, inner, is_repeated=counts[id(value)] > 1):
+            if pattern := pattern or _alias(name, inner, is_repeated=counts[id(value)] > 1):
                 is_explained = re.search(pattern, self._source(), re.MULTILINE)
                 (self.vouched_for if is_explained else self.suspects)[name] = inner
 
@@ -274,9 +275,11 @@ class _Namespace:
         return not re.search(own if self._is_class else rf"\bglobal .*\b{word}\b", self._source())
 
 
-def _native_alias(name: str, value: Any, *, is_repeated: bool) -> str | None:
-    """`_explanation` for a native function or object, which its name or a second one gives away."""
+def _alias(name: str, value: Any, *, is_repeated: bool) -> str | None:
+    """`_explanation` for a closure or a native object, which its name or a second gives away."""
     kind = type(value)
+    if kind is FunctionType and is_repeated and "<" in value.__qualname__:
+        return rf"\b{re.escape(name)}\b[^\n(]*= |\bas {re.escape(name)}\b"
     if name.endswith("_") or kind is FunctionType or issubclass(kind, type | ModuleType):
         return None
     if kind.__name__ in _NATIVE_FUNCTIONS:

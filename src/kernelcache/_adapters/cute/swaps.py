@@ -164,6 +164,9 @@ def against_source(given: list[Any]) -> Iterator[tuple[int, str, object]]:
                     found.append(f"{index}:{name}:{digest(text)[:16]}")
         return " ".join(found)
 
+    for at, owner in enumerate(owners):
+        for name, value in outside_sources.doubted(owner).items():
+            yield at, name, _description(_inner(value))
     question = f"namespaces {unused} {toolchain.compiler()} {_outline(owners)}" if owners else ""
     for place in remembered(question, read).split() if owners else ():
         index, name, wanted = place.split(":")
@@ -231,7 +234,7 @@ def _is_alias(module: str, name: str, value: Any) -> bool:
 
 
 def _gives_name(source: bytes, name: str, own: str) -> bool:
-    statement = rf"\b{name}\b[^(]*=.*\b{own}\b|\b{own} as {name}\b".encode()
+    statement = rf"\b{name}\b[^(]*=.*\b{own}\b(?!\()|\b{own} as {name}\b".encode()
     at = source.find(rarer := max(name, own, key=len).encode())
     while at >= 0:
         line = source[source.rfind(b"\n", 0, at) + 1 : source.find(b"\n", at)]
