@@ -141,7 +141,8 @@ def test_a_patch_with_no_new_code_counts(project, is_late):
         @triton.jit
         def kernel(out):
             x = tl.load(out + tl.arange(0, 128))
-            tl.store(out + tl.arange(0, 128), tl.exp(x) * 3 + x.sqrt() + tl.sum(x, 0))
+            y = tl.maximum(x, 1.0) + x.sqrt()
+            tl.store(out + tl.arange(0, 128), tl.exp(x) * 3 + y + tl.sum(x, 0))
 
         report(hashlib.md5(kernel.warmup(Pointer(), grid=(1,)).asm["ptx"].encode()).hexdigest())
         """

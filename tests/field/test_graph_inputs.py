@@ -173,7 +173,7 @@ def test_the_allowed_kinds_of_attention_are_an_input(cold):
             "REDUCTION_COMBINE_FN",
         ),
         (
-            "from unittest.mock import patch; patch.object(lowering, 'expm1', autospec=True).start()",
+            "from unittest import mock; lowering.expm1 = mock.create_autospec(lowering.expm1)",
             "lowering.expm1",
         ),
         ("torch._inductor.runtime.hints.TRITON_MAX_BLOCK['X'] = 8192", "TRITON_MAX_BLOCK"),

@@ -76,7 +76,7 @@ def differences(package: str, functions: list[FunctionType]) -> Iterator[Functio
     for found in re.finditer(f"[{_DIFFERS}{_UNKNOWN}]", verdicts):
         one = functions[found.start()]
         words = "defaults__", one.__qualname__.partition(".")[0]
-        if found[0] == _DIFFERS or all(outside_sources.may_name(package, word) for word in words):
+        if found[0] == _DIFFERS or all(outside_sources.may_name("", word) for word in words):
             yield one
     for one in filter(attrgetter("__closure__"), functions):
         if _wraps_another(package, one):

@@ -56,14 +56,24 @@ def is_stand_in(value: Any) -> bool:
 def _in_module(names: dict[str, Any]) -> dict[str, Any]:
     module = str(names.get("__name__"))
     suspects: list[str] = []
+    # By the id of its value, the first name that is defined with it.
+    first: dict[int, str] = {}
+    twins: list[str] = []
     for defined, origin, listed, assigned, expression in _STATEMENT.findall(text_of(module)):
         if origin:
             suspects += _not_as_in(_names_in(origin, module), _WORD.findall(listed), names)
         elif defined and _is_from_elsewhere(names.get(defined), defined, module):
             suspects.append(defined)
+        elif defined and callable(value := names.get(defined)):
+            if (other := first.setdefault(id(value), defined)) != defined:
+                twins += [defined, other]
         elif assigned and _has_other_value(assigned, names.get(assigned), expression, names):
             suspects.append(assigned)
-    return {name: names[name] for name in suspects if not _is_explained(module, name, names[name])}
+    found = [name for name in suspects if not _is_explained(module, name, names[name])]
+    # A decorator's result may stand in the place of an imported function.
+    found = [name for name in found if name not in first.values()]
+    found += [] if any(f"\n{name} = " in text_of(module) for name in twins) else twins
+    return {name: names[name] for name in found}
 
 
 def _in_class(cls: type) -> dict[str, Any]:
@@ -127,7 +137,7 @@ def _not_as_in(
     for name in listed:
         if (value := names.get(name)) is not (theirs := origin.get(name, value)):
             is_constant = type(value) in _CONSTANTS and name.isupper()
-            is_code = callable(value) and getattr(value, "__name__", None) == name
+            is_code = callable(value) and _top(str(type(value).__module__)) != "kernelcache"
             # Outside code in the origin is a patch of that module, and not of this one.
             is_code = is_code and all(_top(home) == package for home in _homes(theirs)[:1])
             if (is_constant or is_code) and not _are_same(value, theirs):

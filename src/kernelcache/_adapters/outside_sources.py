@@ -9,7 +9,6 @@ import contextlib
 import functools
 import itertools
 import linecache
-import re
 import sys
 from typing import Any
 
@@ -17,10 +16,6 @@ from kernelcache.adapter import copies, is_library
 
 # They know no compiler, and reading them would take a first hit 15 ms.
 _WITH_TORCH = {"sympy", "mpmath", "networkx"}
-# To an attribute, or by `setattr` or `mock.patch`.
-_ASSIGNMENT = (
-    rb"(?<!self)\.(\w+) *=(?!=)|(?:setattr|patch|patch.object)\([^\"'\n]*[\"'][\w.]*?(\w+)[\"']"
-)
 
 
 def may_differ(owner: Any, module: str, name: str) -> bool:
@@ -29,29 +24,11 @@ def may_differ(owner: Any, module: str, name: str) -> bool:
     return may_name(module, name) if has_changed is None else has_changed
 
 
-def doubted(owner: Any) -> dict[str, Any]:
-    """The code in a compiler's module or class that the program may have put there.
-
-    That is code under a name that the program assigns, unless it has that name itself.
-    """
-    names = vars(owner)
-    held = {name: names[name] for name in sorted(_assigned(_how_many()) & names.keys())}
-    return {
-        name: value
-        for name, value in held.items()
-        if callable(value) and getattr(value, "__name__", "") != name
-        if copies.has_changed(owner, name) is not False
-    }
-
-
-@functools.lru_cache(maxsize=1)
-def _assigned(count: tuple[int, int]) -> set[str]:
-    found = (match for text in _texts("", count) for match in re.findall(_ASSIGNMENT, text))
-    return {(one or other).decode() for one, other in found}
-
-
 def may_name(module: str, word: str) -> bool:
-    """Whether code from outside the libraries that we know may use this name of that module."""
+    """Whether code from outside the libraries that we know may use this name of that module.
+
+    With no module, only the program's own code is searched.
+    """
     return _is_at_prompt() or any(word.encode() in text for text in _texts(module, _how_many()))
 
 
@@ -68,7 +45,7 @@ def _how_many() -> tuple[int, int]:
 
 @functools.lru_cache(maxsize=64)
 def _texts(module: str, _count: tuple[int, int]) -> list[bytes]:
-    """The program's, and those of installed packages that mention its package, if any."""
+    """The program's, and those of installed packages that mention its package."""
     # IPython keeps its cells there, with no time.
     cells = ["".join(one[2]) for one in [*linecache.cache.values()] if len(one) > 2 and not one[1]]
     package = module.partition(".")[0].encode()

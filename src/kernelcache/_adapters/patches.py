@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from kernelcache._adapters import as_computed, as_written, in_place, outside_sources
+from kernelcache._adapters import as_computed, as_written, in_place
 from kernelcache.adapter import Inputs, Tables, copies, digest, is_library
 
 _NATIVE_FUNCTIONS = ("builtin_function_or_method", "instancemethod", "nb_func", "nb_method")
@@ -188,8 +188,7 @@ class _Namespace:
         # What in `first` the source contradicts.
         self.is_shipped, self.swaps = shipped is not None, {}
         if shipped is None:
-            self.swaps = outside_sources.doubted(owner)
-            self.swaps |= as_computed.differences(owner) | as_written.differences(owner)
+            self.swaps = as_computed.differences(owner) | as_written.differences(owner)
         counts = Counter(map(id, self.first.values() if shipped is None else ()))
         for name, value in self.first.items() if shipped is None else ():
             pattern = self._explanation(name, inner := _inner(value))

@@ -164,9 +164,6 @@ def against_source(given: list[Any]) -> Iterator[tuple[int, str, object]]:
                     found.append(f"{index}:{name}:{digest(text)[:16]}")
         return " ".join(found)
 
-    for at, owner in enumerate(owners):
-        for name, value in outside_sources.doubted(owner).items():
-            yield at, name, _description(_inner(value))
     question = f"namespaces {unused} {toolchain.compiler()} {_outline(owners)}" if owners else ""
     for place in remembered(question, read).split() if owners else ():
         index, name, wanted = place.split(":")
@@ -191,6 +188,8 @@ def _outline(owners: list[Any]) -> str:
     code, parts = list(itertools.compress(values, is_code)), [*map(str, map(len, tables)), *names]
     for field in ("__module__", "__qualname__"):
         parts += map(str, map(getattr, code, itertools.repeat(field), itertools.repeat("")))
+    # Which names share one object, since an object may have no name of its own.
+    parts.append(str([*map(dict[int, int]().setdefault, map(id, code), itertools.count())]))
     parts += map(_plain, itertools.compress(values, map(str.isupper, names)))
     return f"{bytes(is_code).hex()} {' '.join(parts)}"
 
