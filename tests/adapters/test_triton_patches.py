@@ -152,7 +152,9 @@ def test_a_patch_with_no_new_code_counts(project, is_late):
         project.write(name, patch)
         run = project.run("main.py", name, "sqrt", env=project.plain if is_late else {})
         results[name] = run.result
+        assert run.compiles == (name != "by data"), name
     assert results.pop("by data") == results["method"]
+    del results["constant"]  # this kernel is the same without LLVM's optimiser
     assert len(set(results.values())) == len(results), results
 
 

@@ -137,7 +137,7 @@ def _not_as_in(
     for name in listed:
         if (value := names.get(name)) is not (theirs := origin.get(name, value)):
             is_constant = type(value) in _CONSTANTS and name.isupper()
-            is_code = callable(value) and _top(str(type(value).__module__)) != "kernelcache"
+            is_code = callable(value) and "kernelcache" not in map(_top, _homes(value)[-1:])
             # Outside code in the origin is a patch of that module, and not of this one.
             is_code = is_code and all(_top(home) == package for home in _homes(theirs)[:1])
             if (is_constant or is_code) and not _are_same(value, theirs):

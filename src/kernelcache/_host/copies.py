@@ -10,13 +10,14 @@ import gc
 import sys
 from collections.abc import Callable, Container, Iterable
 from itertools import compress, repeat
-from operator import attrgetter, is_, is_not
+from operator import attrgetter, is_, is_not, or_
 from types import CellType, FunctionType, ModuleType
 from typing import Any, ClassVar
 
 from kernelcache._host.collector import collector_paused
 from kernelcache._host.tables import Tables
 
+_globals_of = attrgetter("__globals__")
 _NAMED = (ModuleType, type, FunctionType)
 # Compilers import these, and some of them import a compiler in turn.
 _NO_PLUGINS = {
@@ -57,7 +58,7 @@ class Functions:
     def add(self, modules: Iterable[str], functions: list[FunctionType]) -> list[FunctionType]:
         """Adds and returns those that belong to these modules, or to ones that it has already."""
         self.modules.update(modules)
-        names = map(dict.get, map(attrgetter("__globals__"), functions), repeat("__name__"))
+        names = map(dict.get, map(_globals_of, functions), repeat("__name__"))
         new = list(compress(functions, map(self.modules.__contains__, names)))
         fields = ("__code__", "__defaults__", "__kwdefaults__", "__closure__")
         codes, defaults, keywords, closures = (list(map(attrgetter(one), new)) for one in fields)
@@ -109,7 +110,11 @@ class Watch:
         outside = (name for name in others if name.partition(".")[0] not in _NO_PLUGINS)
         if any(_holds_one_of(modules, one) for one in _imported(outside).values()):
             return  # a plug-in has run, and may have patched them
-        Functions.of(package).add(modules, self._made)
+        # Other young functions may be the closures of a compile that is still running.
+        made, homes = self._made, map(dict.get, map(_globals_of, self._made), repeat("__name__"))
+        is_wrapper = map(modules.__contains__, map(str, map(attrgetter("__module__"), made)))
+        is_new = map(or_, map(modules.__contains__, homes), is_wrapper)
+        Functions.of(package).add(modules, list(compress(made, is_new)))
         if first != package:
             owners, tables = _with_classes(modules, {}).values(), Tables()
             later = {id(owner): (owner, vars(owner).copy(), tables) for owner in owners}

@@ -359,6 +359,18 @@ def flex_attention_follows_its_functions(run):
         assert edited.result == "CompileForbidden" and edited.events[0][1] == "traced", edited
 
 
+@story
+def a_handler_in_a_table_of_dynamos_is_not_skipped(run):
+    handler = """
+        from torch._dynamo.variables import TorchInGraphFunctionVariable as Variable
+        Variable._get_handlers()[torch.sin] = lambda self, tx, value: value
+    """
+    call = "RESULT = torch.compile(lambda x: torch.sin(x) * 2)(x).sum().item()"
+    assert not twice(run, call).traced
+    patched = run(handler, call)
+    assert patched.result == 8, patched
+
+
 def main(names):
     failed = False
     with tempfile.TemporaryDirectory() as base:

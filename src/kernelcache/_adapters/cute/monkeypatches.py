@@ -113,8 +113,13 @@ def _watch_tables(owners: Iterable[tuple[Any, dict[Any, Any]]]) -> None:
 def _classes_in(namespaces: Iterable[dict[Any, Any]]) -> dict[int, Any]:
     values = gc.get_referents(*namespaces)
     held = compress(values, map(issubclass, map(type, values), repeat(type)))
-    classes = [cls for cls in held if not in_place.is_unused(cls.__name__)]
+    classes = [cls for cls in held if _is_searched(cls.__qualname__)]
     return dict(zip(map(id, classes), classes, strict=True))
+
+
+def _is_searched(name: str) -> bool:
+    """MLIR's `Context` shapes no code, and quack replaces it by a subclass with no threads."""
+    return not in_place.is_unused(name) and name != "_site_initialize.<locals>.Context"
 
 
 def _patches_in(namespaces: list[dict[Any, Any]]) -> dict[int, dict[Any, object]]:
