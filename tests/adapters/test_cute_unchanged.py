@@ -351,11 +351,14 @@ kernelcache.enable()
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["run_cached", "run"])
-def test_a_function_under_a_common_name_and_a_patched_standard_one_count(project, how):
+def test_a_nameless_function_a_standard_one_and_an_objects_method_count(project, how):
     edits = """
 import operator
 if sys.argv[1] == "size":
     setattr(cute, sys.argv[1], cute.rank)
+if sys.argv[1] == "object":
+    provider = cutlass.cutlass_dsl.CuTeDSL._get_dsl().compiler_provider
+    provider.compile = lambda *args, **more: sys.exit(probe.report(0))
 if sys.argv[1] == "standard":
     mul = operator.mul
     operator.mul = lambda a, b: a - b if "Arith" in type(a).__name__ else mul(a, b)
@@ -363,8 +366,8 @@ kernelcache.enable()
 """
     main = SWAPPED.replace("kernelcache.enable()", edits).replace("full(1,", "full(3,")
     project.write("main.py", main.replace("* 3.0", "* float(cute.size(x))"))
-    runs = [getattr(project, how)("main.py", way) for way in ("none", "size", "standard")]
-    assert [run.result for run in runs] == [12, 4, 1]
+    runs = [getattr(project, how)("main.py", way) for way in ("none", "size", "standard", "object")]
+    assert [run.result for run in runs] == [12, 4, 1, 0]
 
 
 @pytest.mark.parametrize("how", ["run_cached", "run"])

@@ -243,6 +243,15 @@ if os.environ.get("SWAP"):
 if os.environ.get("CELL"):
     from llvmlite.ir import IRBuilder
     next(c for c in IRBuilder.add.__closure__ if c.cell_contents == "add").cell_contents = "sub"
+if how := os.environ.get("CONTEXT"):
+    import operator
+    from numba.core.registry import cpu_target
+    (context := cpu_target.target_context).refresh()
+    if how == "table":
+        context._defns[operator.add].versions[:] = context._defns[operator.sub].versions
+    else:
+        constant = context.get_constant_generic
+        context.get_constant_generic = lambda builder, kind, n: constant(builder, kind, n * 5)
 if os.environ.get("LOOP"):
     from numba.np.ufunc_db import get_ufunc_info
     get_ufunc_info(numpy.sin)["d->d"] = get_ufunc_info(numpy.cos)["d->d"]
@@ -262,6 +271,8 @@ def test_a_monkeypatch_of_numba_is_an_input(program):
     assert job(program, BUILDER=1) == ([3], ["<lambda>"])
     assert job(program, SWAP=1) == ([1], ["<lambda>"])
     assert job(program, CELL=1) == ([0], ["<lambda>"])
+    assert job(program, CONTEXT="table")[0] == [0]
+    assert job(program, CONTEXT="method")[0] == [6]
     assert job(program, LOOP=1) == ([2], ["<lambda>"])
     assert "loop d->d of sin" in reasons(program)["<lambda>"]
     assert job(program, OPTION=1) == ([2], ["<lambda>"])

@@ -112,14 +112,20 @@ def test_a_function_of_tritons_that_is_changed_where_it_is_counts(project, is_la
     assert [run.result for run in runs[:5]] == [[1, 1, 0], [0, 1, 0], [1, 0, 0], *[[1, 1, 1]] * 2]
 
 
-# Each changes the kernel, and brings in no function of the program's.
-WITH_NO_NEW_CODE = {
+INDIRECT = {
     "method": "tl.tensor.sqrt = tl.tensor.sqrt_rn",
     "by data": "setattr(tl.tensor, sys.argv[2], tl.tensor.sqrt_rn)",
     "native": "ir.builder.create_fadd = ir.builder.create_fsub",
     "constant": "llvm.OPTIMIZE_O3 = llvm.OPTIMIZE_O0",
     "closure": "tl.exp.__closure__[0].cell_contents = tl.exp2.__closure__[0].cell_contents",
     "mock": "mock.patch.object(nvidia, 'ptx_get_version', return_value=84).start()",
+    "table": "names = CodeGenerator.builtin_namespace; names['min'] = names['max']",
+    "back end": """if True:
+        class Marking(nvidia.CUDABackend):
+            def make_ptx(self, *args): return super().make_ptx(*args) + '// mark'
+        held = triton.backends.backends
+        held['nvidia'] = type(held['nvidia'])(Marking, held['nvidia'].driver)
+    """,
     "other mock": "mock.patch.object(nvidia, 'ptx_get_version', return_value=85).start()",
 }
 
@@ -127,12 +133,13 @@ WITH_NO_NEW_CODE = {
 @needs("triton")
 @pytest.mark.slow
 @pytest.mark.parametrize("is_late", [False, True], ids=["below run", "late enable"])
-def test_a_patch_with_no_new_code_counts(project, is_late):
+def test_a_patch_that_replaces_no_function_by_the_programs_counts(project, is_late):
     project.program(
         """
         import hashlib
         from unittest import mock
         from triton._C.libtriton import ir, llvm
+        from triton.compiler.code_generator import CodeGenerator
         from triton.backends.nvidia import compiler as nvidia
         no_gpu()
         exec(open(sys.argv[1]).read())
@@ -141,14 +148,14 @@ def test_a_patch_with_no_new_code_counts(project, is_late):
         @triton.jit
         def kernel(out):
             x = tl.load(out + tl.arange(0, 128))
-            y = tl.maximum(x, 1.0) + x.sqrt()
+            y = min(x, 1.0) + x.sqrt()
             tl.store(out + tl.arange(0, 128), tl.exp(x) * 3 + y + tl.sum(x, 0))
 
         report(hashlib.md5(kernel.warmup(Pointer(), grid=(1,)).asm["ptx"].encode()).hexdigest())
         """
     )
     results = {}
-    for name, patch in ({"none": ""} | WITH_NO_NEW_CODE).items():
+    for name, patch in ({"none": ""} | INDIRECT).items():
         project.write(name, patch)
         run = project.run("main.py", name, "sqrt", env=project.plain if is_late else {})
         results[name] = run.result

@@ -176,6 +176,7 @@ def test_the_allowed_kinds_of_attention_are_an_input(cold):
             "from unittest import mock; lowering.expm1 = mock.create_autospec(lowering.expm1)",
             "lowering.expm1",
         ),
+        ("from torch._inductor.kernel.mm import aten_addmm; aten_addmm.name = 'mm'", "aten_addmm"),
         ("torch._inductor.runtime.hints.TRITON_MAX_BLOCK['X'] = 8192", "TRITON_MAX_BLOCK"),
     ],
 )

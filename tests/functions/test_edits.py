@@ -48,6 +48,7 @@ def build(n):
     more += int(open('data').read()) + os.path.exists('flag') + (sys.getrecursionlimit() == 999)
     more += boxed()[0] + (f.__name__ == 'g') + (1.0 + 1e-30 * n > 1)
     more += getattr(f, 'block', 0) + early.N + c.shown + TILE
+    more += dataclasses.fields(Config)[0].default
     more += len(os.listdir('folder')) + [*ORDER.values()][0] + len(C.__subclasses__())
     return str(abs(N + T['k'][0] + helper.N + lazy.N + more + EVENT.is_set()))
 """
@@ -107,6 +108,7 @@ EDITS = [
     "kernel.boxed()[0] = 1",
     "kernel.f.__name__ = 'g'",
     "kernel.f.block = 1",
+    "kernel.Config.__dataclass_fields__['k'].default = 1",
     "kernel.C.shown.__init__(lambda self: 1)",
     "import builtins; builtins.TILE = 1",
     "sys.modules.pop('lazy', None); import lazy; lazy.N = 1",

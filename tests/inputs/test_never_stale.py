@@ -106,6 +106,8 @@ BY_VALUE = {
     "log level": "import logging\nlog = logging.getLogger('k'); log.setLevel(70 - 20 * KNOB)\n"
     "def value(): return 2 + log.isEnabledFor(10)",
     "annotation": "def f(x: KNOB): pass\ndef value(): return f.__annotations__['x']",
+    "annotation in a signature's text": "import inspect\ndef f(x: KNOB): pass\n"
+    "def value(): return str(inspect.signature(f))[4]",
     "docstring": "class C: __doc__ = str(KNOB)\ndef value(): return C.__doc__",
     "subclasses": "class B: pass\nclass C(B): k = KNOB\n"
     "def value(): return B.__subclasses__()[0].k",

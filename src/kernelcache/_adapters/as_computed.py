@@ -177,7 +177,9 @@ def _is_state(module: str, name: str) -> bool:
         for at, end in _mentions(text, name):
             if _CHANGE.match(text, end) or (text[at - 1] == "." and text.startswith(" = ", end)):
                 start = _start_of_statement(text, at, "")
-                if other != module or text.startswith(("def ", "class ", "async "), start):
+                in_class = text[at - 5 : at] == "\n    " and text.startswith("class ", start)
+                is_later = text.startswith(("def ", "class ", "async "), start) and not in_class
+                if other != module or is_later:
                     return True
         if other == module and re.search(rf"global .*\b{re.escape(name)}\b", text):
             return True

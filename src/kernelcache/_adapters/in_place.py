@@ -27,7 +27,7 @@ _Pointers = ctypes.c_void_p * len(_FIELDS)
 _OFFSET = object.__basicsize__ + 4 * ctypes.sizeof(ctypes.c_void_p)
 # Finding the pointers takes as long as this many looks at the attributes.
 _PLAIN_LOOKS = 2
-_STANDARD = ("operator", "math", "itertools", "struct")
+_STANDARD = ("operator", "math", "itertools", "struct", "subprocess")
 _BUILT_IN = (BuiltinFunctionType, type)
 _lock = threading.RLock()
 
@@ -178,7 +178,7 @@ def _is_state(function: FunctionType, cell: object) -> bool:
 
 
 def _in_standard_modules() -> dict[str, tuple[Any, ...]]:
-    """What a program has put in the place of the native functions that compilers compute with."""
+    """What a program has put into the modules with which compilers compute and start tools."""
     found: dict[str, tuple[Any, ...]] = {}
     for module in filter(None, map(sys.modules.get, _STANDARD)):
         for name, value in list(vars(module).items()):
@@ -189,7 +189,7 @@ def _in_standard_modules() -> dict[str, tuple[Any, ...]]:
 
 
 def _parts_of_patch(place: str, value: Any) -> dict[str, tuple[Any, ...]]:
-    is_native = type(value) is BuiltinFunctionType
+    is_native = type(value) is BuiltinFunctionType and not place.startswith("subprocess")
     return {place: (value,)} if is_native or Tables.outside_code([value], is_library) else {}
 
 

@@ -12,6 +12,7 @@ import builtins
 import contextlib
 import functools
 import gc
+import itertools
 import os
 import re
 import sys
@@ -21,7 +22,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from kernelcache._adapters import as_computed, as_written, in_place
+from kernelcache._adapters import as_computed, as_written, in_place, instances
 from kernelcache.adapter import Inputs, Tables, copies, digest, is_library
 
 _NATIVE_FUNCTIONS = ("builtin_function_or_method", "instancemethod", "nb_func", "nb_method")
@@ -91,6 +92,8 @@ class Patches:
         self._registries: dict[str, Any] = {}
         self._registered: dict[str, UsersCode] = {}
         self._redefined: dict[str, UsersCode] = {}
+        # By id, the instances of its classes that its modules hold.
+        self._objects: dict[int, Any] = {}
 
     def found(self) -> list[UsersCode]:
         with _lock:
@@ -106,7 +109,9 @@ class Patches:
     def _in_place(self) -> list[UsersCode]:
         earlier, self._redefined = self._redefined, {}
         for package in self._packages:
-            for name, parts in in_place.changed(package, self._is_compiler).items():
+            methods = instances.replaced_methods(package, self._objects.values())
+            changed = in_place.changed(package, self._is_compiler)
+            for name, parts in (changed | {name: (one,) for name, one in methods}).items():
                 if not name.startswith(package) or self._is_compiler(name):
                     is_same = name in earlier and in_place.are_same(earlier[name].root, parts)
                     new = UsersCode(f"definition of {name}", parts)
@@ -150,6 +155,10 @@ class Patches:
         for label, space in new.items():
             places = ((f"{label}.{name}", table) for name, table in space.registries())
             self._registries |= {place: one for place, one in places if self._is_compiler(place)}
+        for package, space in itertools.product(self._packages, new.values()):
+            self._objects |= {
+                id(one): one for one in instances.held_by(package, space.live).values()
+            }
         self._live += [space.live for space in new.values()]
         if any(space.suspects for space in new.values()):
             # A module may have imported a name from one that has it by right.

@@ -31,7 +31,7 @@ _NO_PLUGINS = {
 }
 # By package and dotted name: a module or class, and its dict as it was after the package's import.
 _as_imported: dict[str, dict[str, tuple[Any, dict[str, Any]]]] = {}
-# By id: a module or class that was imported after its package, its dict then, and its tables.
+# By id: a module, class or object that came after its package, its dict then, and its tables.
 _later: dict[int, tuple[Any, dict[str, Any], Tables]] = {}
 
 
@@ -116,10 +116,25 @@ class Watch:
         is_new = map(or_, map(modules.__contains__, homes), is_wrapper)
         Functions.of(package).add(modules, list(compress(made, is_new)))
         if first != package:
-            owners, tables = _with_classes(modules, {}).values(), Tables()
+            owners, tables = [*_with_classes(modules, {}).values()], Tables()
             later = {id(owner): (owner, vars(owner).copy(), tables) for owner in owners}
             tables.watch(copy for _, copy, _ in later.values())
             _later.update(later)
+            for one in _objects_in(package, modules.values()):
+                _later.setdefault(id(one), (one, _fields(one).copy(), tables))
+
+
+def _objects_in(package: str, modules: Iterable[ModuleType]) -> Iterable[object]:
+    values = gc.get_referents(*map(vars, modules))
+    kinds = (kind for kind in set(map(type, values)) if not issubclass(kind, type | ModuleType))
+    own = {one for one in kinds if one.__dictoffset__ and str(one.__module__).startswith(package)}
+    return compress(values, map(own.__contains__, map(type, values)))
+
+
+def _fields(owner: Any) -> Any:
+    return (
+        vars(owner) if issubclass(type(owner), type) else object.__getattribute__(owner, "__dict__")
+    )
 
 
 def _imported(names: Iterable[str]) -> dict[str, ModuleType]:
@@ -142,11 +157,11 @@ def are_taken(module: str) -> bool:
 
 
 def has_changed(owner: Any, name: str) -> bool | None:
-    """Since the import, for a module or class that came after its package. None with no copy."""
+    """Since its import, for what came after its package. None if there is no copy."""
     if id(owner) not in _later:
         return None
     _, copy, tables = _later[id(owner)]
-    value = vars(owner).get(name)
+    value = _fields(owner).get(name)
     return value is not copy.get(name) or id(value) in tables.changed()
 
 

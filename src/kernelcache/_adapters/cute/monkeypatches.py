@@ -16,7 +16,7 @@ from itertools import accumulate, chain, compress, count, repeat
 from operator import attrgetter
 from typing import Any
 
-from kernelcache._adapters import in_place
+from kernelcache._adapters import in_place, instances
 from kernelcache._adapters.cute import swaps
 from kernelcache.adapter import Tables, copies, dict_versions, digest, is_library, target
 
@@ -286,7 +286,8 @@ def found() -> tuple[tuple[str, object], ...]:
     global _search
     if _search is None or not _search.holds():
         _search = _PatchSearch(_search)
-    return (*_search.found, *in_place.changed("cutlass", bool).items())
+    methods = instances.replaced_methods("cutlass", target.cute_instances())
+    return (*_search.found, *in_place.changed("cutlass", bool).items(), *methods)
 
 
 def of_back_end() -> list[tuple[str, object]]:

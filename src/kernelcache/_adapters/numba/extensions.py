@@ -169,11 +169,26 @@ def _definition(loop: Any) -> object:
     return (loop.__code__, _parts(loop)) if type(loop) is FunctionType else loop
 
 
+def _unregistered_lowerings() -> Iterator[UsersCode]:
+    """Those that the CPU's context has for a function, and that no registry gave it."""
+    fields = vars(sys.modules["numba.core.registry"].cpu_target)
+    if (context := fields.get("_toplevel_target_context")) is None:
+        return
+    entries = (one for registry in context._registries for one in registry.functions)
+    usual = {(function, id(code)) for code, function, _ in entries}
+    # numba adds those of the program's compiled functions, ufuncs and stencils directly.
+    for function in {function for function, _ in usual}:
+        for _, code in getattr(context._defns.get(function), "versions", ()):
+            if (function, id(code)) not in usual:
+                yield UsersCode(f"lowering of {getattr(function, '__name__', function)}", code)
+
+
 class _NumbasPatches(Patches):
     """Without what numba does to itself in a compile, which a process with hits never sees."""
 
     def found(self) -> list[UsersCode]:
-        return [one for one in super().found() if self._is_real(one)] + _changed_ufuncs()
+        more = _changed_ufuncs() + sorted(_unregistered_lowerings(), key=lambda one: one.label)
+        return [one for one in super().found() if self._is_real(one)] + more
 
     def _is_real(self, patch: UsersCode) -> bool:
         owner, _, name = patch.label.rpartition(" ")[2].rpartition(".")

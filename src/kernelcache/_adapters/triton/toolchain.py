@@ -63,7 +63,18 @@ class _TritonsPatches(Patches):
     def found(self) -> list[UsersCode]:
         edited = (one for one in _own_functions(len(sys.modules)) if not _is_as_defined(one))
         texts = (UsersCode(f"text of {one.__name__}", (one.src, _defaults(one))) for one in edited)
+        self._registries["triton.backends.backends"] = _compilers_of_backends()
         return [*super().found(), *texts]
+
+
+def _compilers_of_backends() -> dict[str, Any]:
+    """A plug-in for another vendor compiles no kernel that we cache."""
+    held = sys.modules["triton.backends"].backends.items()
+    return {name: one.compiler for name, one in held if _is_for_cached_target(one.compiler)}
+
+
+def _is_for_cached_target(compiler: type) -> bool:
+    return any(base.__name__ in ("CUDABackend", "HIPBackend") for base in compiler.__mro__)
 
 
 @functools.lru_cache(maxsize=1)

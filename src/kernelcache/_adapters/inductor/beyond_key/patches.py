@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from kernelcache._adapters import as_computed, as_written, in_place, outside_sources
+from kernelcache._adapters import as_computed, as_written, in_place, instances, outside_sources
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside
 from kernelcache.adapter import Tables, digest
 
@@ -40,7 +40,7 @@ def of_torchs_own(owner: Any) -> dict[str, list[Any]]:
 
 
 def tables() -> dict[str, str]:
-    """Key parts for those of Inductor's tables that differ from what its source says."""
+    """Key parts for those of Inductor's tables and objects that a program has changed."""
     found = {}
     for module in [name for name in list(sys.modules) if name.startswith("torch._inductor.")]:
         owner = sys.modules[module]
@@ -50,7 +50,19 @@ def tables() -> dict[str, str]:
             now = Tables.text(getattr(owner, name, None))
             if now != expected and as_computed.is_constant(module, name):
                 found[f"table {module}.{name}"] = digest(now)[:32]
+        for name, value in _objects_in(module).items():
+            fields = instances.changed_fields(name, value).items()
+            found |= {f"field {module}.{name}.{field}": repr(now) for field, now in fields}
     return found
+
+
+@functools.cache
+def _objects_in(module: str) -> dict[str, Any]:
+    """Those that it defines."""
+    is_plain = type(owner := sys.modules[module]) is types.ModuleType
+    held = instances.held_by("torch", vars(owner)) if is_plain else {}
+    own = {name: one for name, one in held.items() if _is_compiler(type(one).__module__)}
+    return {name: one for name, one in own.items() if f"\n{name} = " in as_written.text_of(module)}
 
 
 def definitions() -> dict[str, Any]:

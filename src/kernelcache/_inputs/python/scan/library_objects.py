@@ -61,7 +61,7 @@ def describe(scan: Scan, value: Any, place: str) -> str | None:
     kind, guards = type(value), scan.guards
     name, package = kind.__name__, str(kind.__module__).partition(".")[0]
     if kind in _HOLDERS:
-        read = guards.attribute if kind is property else guards.fixed  # `__init__` may run again
+        read = guards.attribute if kind in (property, dataclasses.Field) else guards.fixed
         held = f"{name}({scan.join(read(value, field) for field in _HOLDERS[kind])})"
         return held + scan.extras(value) if kind in _EXTENSIBLE else held
     scan.has_pool |= package in ("concurrent", "multiprocessing", "asyncio")

@@ -31,6 +31,13 @@ def _annotations(scan: Scan, label: str, function: FunctionType) -> None:
         definitions.add_annotations(scan, label, annotations, function.__globals__)
 
 
+def _shown_annotations(scan: Scan, label: str, function: FunctionType) -> None:
+    """A signature's text has them. Most of an installed module's follow from its file."""
+    is_fixed = "<locals>" not in function.__qualname__
+    if not is_fixed or internals.is_projects(function.__globals__):
+        _annotations(scan, label, function)
+
+
 def _signature(scan: Scan, label: str, function: FunctionType) -> None:
     # A DSL states the signatures of its own functions when it traces them.
     if "__signature__" in vars(function) and "_decorator_location" not in vars(function):
@@ -81,6 +88,7 @@ _ASPECTS: tuple[tuple[type, tuple[str, ...], Callable[[Scan, str, Any], None]], 
         ("__annotations__", "get_type_hints", "get_annotations", "annotation", "return_annotation"),
         _annotations,
     ),
+    (FunctionType, ("signature", "getfullargspec", "from_callable"), _shown_annotations),
     (FunctionType, ("signature", "__signature__"), _signature),
     (FunctionType, _DOC, _function_doc),
     (FunctionType, ("__globals__",), _globals),
