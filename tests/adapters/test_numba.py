@@ -272,7 +272,7 @@ def test_a_monkeypatch_of_numba_is_an_input(program):
     assert job(program, SWAP=1) == ([1], ["<lambda>"])
     assert job(program, CELL=1) == ([0], ["<lambda>"])
     assert job(program, CONTEXT="table")[0] == [0]
-    assert job(program, CONTEXT="method")[0] == [6]
+    assert job(program, CONTEXT="method", WARNS=1)[0] == [6]
     assert job(program, LOOP=1) == ([2], ["<lambda>"])
     assert "loop d->d of sin" in reasons(program)["<lambda>"]
     assert job(program, OPTION=1) == ([2], ["<lambda>"])
