@@ -108,6 +108,9 @@ BY_VALUE = {
     "annotation": "def f(x: KNOB): pass\ndef value(): return f.__annotations__['x']",
     "annotation in a signature's text": "import inspect\ndef f(x: KNOB): pass\n"
     "def value(): return str(inspect.signature(f))[4]",
+    "matched as a mapping": "import collections.abc\nclass C: pass\n"
+    "if KNOB == 3: collections.abc.Mapping.register(C)\n"
+    "def value():\n  match C():\n    case {}: return 3\n  return 2",
     "docstring": "class C: __doc__ = str(KNOB)\ndef value(): return C.__doc__",
     "subclasses": "class B: pass\nclass C(B): k = KNOB\n"
     "def value(): return B.__subclasses__()[0].k",
@@ -490,6 +493,23 @@ def test_which_of_two_equal_arguments_reached_a_memo_first_counts(project):
     assert results("1.0", "(2)") == [["1.0f", 1], ["2f", 1]]
     assert results("True", "1.0", "2") == [["Truef", 1], ["Truef", 2], ["2f", 2]]
     assert "an earlier argument of the memo" in " ".join(e["reason"] for e in project.events())
+
+
+@needs("numpy")
+def test_what_changes_after_several_memory_hits_counts(project):
+    main = """
+        import dataclasses, kernelcache, numpy, probe
+        @dataclasses.dataclass(frozen=True)
+        class Frozen: x: int
+        class Plain(Frozen): y = 0
+        array, given = numpy.zeros(1, [("a", "i4")]), Plain(1)
+        tell = kernelcache.jit_cache(lambda o: f"{o.y} {array.dtype.names} {array.flags.writeable}")
+        for edit in ("given.y = 2", "array.dtype.names = ('b',)", "array.flags.writeable = False"):
+            tell(given), tell(given), tell(given), exec(edit)
+            probe.report(tell(given))
+    """
+    project.write("main.py", main)
+    assert project.run().results == ["2 ('a',) True", "2 ('b',) True", "2 ('b',) False"]
 
 
 @needs("numpy")

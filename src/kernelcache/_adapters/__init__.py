@@ -76,7 +76,12 @@ INDUCTOR = Adapter(
     ],
     aliases=["torch_compile", "torchinductor"],
 )
-DYNAMO = Adapter("dynamo", f"{__name__}.dynamo", after="torch._inductor.compile_fx")
+DYNAMO = Adapter(
+    "dynamo",
+    f"{__name__}.dynamo",
+    after="torch._inductor.compile_fx",
+    patchable=["torch._dynamo.symbolic_convert"],
+)
 XLA = Adapter(
     "xla",
     f"{__name__}.xla",

@@ -45,7 +45,7 @@ def _how_many() -> tuple[int, int]:
 
 @functools.lru_cache(maxsize=64)
 def _texts(module: str, _count: tuple[int, int]) -> list[bytes]:
-    """The program's, and those of installed packages that mention its package."""
+    """Those that mention its package."""
     # IPython keeps its cells there, with no time.
     cells = ["".join(one[2]) for one in [*linecache.cache.values()] if len(one) > 2 and not one[1]]
     package = module.partition(".")[0].encode()
@@ -55,9 +55,7 @@ def _texts(module: str, _count: tuple[int, int]) -> list[bytes]:
     later = set(itertools.dropwhile(module.__ne__, names))
     files = _outside_files(len(names))
     for name, path in files.items():
-        if "-packages/" not in path:
-            texts.append(_source(path, b""))
-        elif module and name in later:
+        if "-packages/" not in path or (module and name in later):
             texts.append(_source(path, package))
     return list(filter(None, texts))
 

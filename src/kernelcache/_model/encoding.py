@@ -238,7 +238,9 @@ class Encoder:
             self.fixed = False
             return ["partial", *self._each((value.func, value.args, value.keywords), depth)]
         if hasattr(kind, "__dataclass_fields__"):
-            self.fixed &= kind.__dataclass_params__.frozen and kind.__dataclass_params__.eq
+            # A plain subclass of a frozen one can get new attributes.
+            given = vars(kind).get("__dataclass_params__")
+            self.fixed &= bool(given and given.frozen and given.eq)
             return ["dataclass", self._root(kind), *self._fields(value, depth)]
         return self._library_value(value, depth) or self._subclass(value, depth)
 

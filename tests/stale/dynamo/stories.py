@@ -369,6 +369,12 @@ def a_handler_in_a_table_of_dynamos_is_not_skipped(run):
     assert not twice(run, call).traced
     patched = run(handler, call)
     assert patched.result == 8, patched
+    swap = """
+        from torch._dynamo.symbolic_convert import compare_op_handlers as handlers
+        handlers["<"] = handlers[">"]
+    """
+    call = "RESULT = torch.compile(lambda x: (x < 2) * 1)(x).sum().item()"
+    assert (twice(run, call).result, run(swap, call).traced) == (4, 1)
 
 
 def main(names):

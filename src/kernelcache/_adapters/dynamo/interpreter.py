@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import gc
 import operator
+import re
 import sys
 from collections.abc import Iterable
 from types import FunctionType, MethodType
 from typing import Any
 
+from kernelcache._adapters import outside_sources
 from kernelcache._adapters.dynamo.describer import refused, short
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside
 from kernelcache.adapter import Tables
@@ -22,6 +24,7 @@ _MODULES = """
     variables.higher_order_ops variables.lists variables.misc variables.nn_module variables.tensor
     variables.torch variables.user_defined
 """
+_INTERPRETER = "torch._dynamo.symbolic_convert"
 _Memoised = type(functools.cache(id))
 
 
@@ -88,7 +91,23 @@ def _namespaces() -> list[_SearchedNamespace]:
 
 def state() -> str:
     """Raises Uncacheable if there is outside code in it."""
+    for owner, name in _tables_of_opcodes():
+        if outside_sources.may_differ(owner, _INTERPRETER, name):
+            raise refused(f"{name} in Dynamo is monkeypatched")
     return short([space.aliases() for space in _namespaces()])
+
+
+@functools.cache
+def _tables_of_opcodes() -> list[tuple[Any, str]]:
+    """The interpreter's tables of functions. It never changes them itself."""
+    module = sys.modules[_INTERPRETER]
+    classes = [one for one in vars(module).values() if issubclass(type(one), type)]
+    return [
+        (owner, name)
+        for owner in (module, *(one for one in classes if one.__module__ == _INTERPRETER))
+        for name, table in vars(owner).items()
+        if type(table) in (dict, list) and re.search("handlers|lookup|dispatch", name)
+    ]
 
 
 def _unhooked(value: Any) -> Any:

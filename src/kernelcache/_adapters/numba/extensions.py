@@ -187,6 +187,10 @@ class _NumbasPatches(Patches):
     """Without what numba does to itself in a compile, which a process with hits never sees."""
 
     def found(self) -> list[UsersCode]:
+        native = getattr(sys.modules["llvmlite.binding.ffi"].lib, "_fntab", {})
+        self._registries["llvmlite.binding.ffi.lib._fntab"] = {
+            name: one for name, one in [*native.items()] if type(one).__name__ != "_lib_fn_wrapper"
+        }
         more = _changed_ufuncs() + sorted(_unregistered_lowerings(), key=lambda one: one.label)
         return [one for one in super().found() if self._is_real(one)] + more
 

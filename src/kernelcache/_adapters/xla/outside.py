@@ -9,7 +9,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernelcache._adapters.patches import Patches, UsersCode
-from kernelcache.adapter import Inputs, Uncacheable, require, when_imported, wrap
+from kernelcache.adapter import (
+    Inputs,
+    Tables,
+    Uncacheable,
+    is_library,
+    require,
+    when_imported,
+    wrap,
+)
 
 _MODULE = "jax._src.xla_transform"
 # All other code of JAX's has had its effect on the program, which the key holds.
@@ -59,7 +67,11 @@ def has_passes() -> bool:
 
 
 def _found() -> list[UsersCode]:
-    return [*_patches.found(), *(code for _, code in _passes)]
+    client = sys.modules["jax._src.lib"].xla_client.Client
+    held = {name: one for name, one in vars(client).items() if "nanobind" not in str(type(one))}
+    methods = Tables.outside_code(held, is_library)
+    of_client = (UsersCode(f"monkeypatch of XLA's client: {text}", one) for text, one in methods)
+    return [*_patches.found(), *of_client, *(code for _, code in _passes)]
 
 
 def add(inputs: Inputs) -> None:

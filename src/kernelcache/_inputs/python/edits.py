@@ -177,7 +177,8 @@ def _quicker(read: Read) -> Read | None:
 
 
 def _content(array: Any) -> tuple[object, ...]:
-    return array.shape, array.dtype, array.tobytes()
+    layout = array.shape, array.strides, array.flags.num
+    return layout, array.dtype, array.dtype.names, array.tobytes()
 
 
 def _are_alike(a: Any, b: Any) -> bool:

@@ -42,6 +42,7 @@ _SWITCH = pattern(
     r"_get_(?!cu|miopen|rocm)\w*(_enabled|_deterministic|_allow_\w+|qengine|_fill_\w+)"
 )
 _BUILT_IN = set(map(id, (*vars(builtins).values(), *vars(types).values())))
+_MATCHED = 1 << 5 | 1 << 6  # Py_TPFLAGS_SEQUENCE and Py_TPFLAGS_MAPPING
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -431,6 +432,12 @@ def registered(cls: type) -> tuple[type, ...]:
     """Its virtual subclasses, which `isinstance` goes by."""
     references: Iterable[Any] = abc._get_dump(cls)[0]  # type: ignore[attr-defined]
     return tuple(in_order([reference() for reference in references])) if references else ()
+
+
+def matches_as(cls: type) -> int:
+    """Whether `match` takes it for a sequence or a mapping, where its bases do not tell."""
+    inherited = (base.__flags__ & _MATCHED for base in cls.__bases__)
+    return 0 if (own := cls.__flags__ & _MATCHED) in inherited else own
 
 
 def annotation_parts(value: Any) -> tuple[Any, tuple[Any, ...]]:

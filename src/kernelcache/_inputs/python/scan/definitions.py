@@ -111,6 +111,8 @@ def add_class(scan: Scan, cls: type, label: str) -> None:
     for name, value in members:
         if name not in _CLASS_INTERNALS:
             scan.bind(f"{label}.{name}", value, "code" if callable(value) else "constant")
+    if flags := scan.guards.ask(internals.matches_as, cls):
+        scan.note(f"constant {label}.__flags__", str(flags))
     if isinstance(cls, abc.ABCMeta) and (others := scan.guards.ask(internals.registered, cls)):
         scan.bind(f"{label}.register", others, "code")
     annotations = dict(members).get("__annotations__")
