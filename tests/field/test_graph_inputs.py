@@ -150,6 +150,13 @@ def test_the_allowed_kinds_of_attention_are_an_input(cold):
 
 
 @only("inductor")
+def test_what_one_of_inductors_objects_works_out_as_it_runs_is_no_input(cold):
+    report(cold, "graph_probe.report(product())")
+    asked = "vars(torch._inductor.runtime.benchmarking.benchmarker)['L2_cache_size'] = 1"
+    assert report(cold, f"{asked}\ngraph_probe.report(product())", "new").result == [2, {}]
+
+
+@only("inductor")
 @pytest.mark.parametrize(
     ("change", "reason"),
     [

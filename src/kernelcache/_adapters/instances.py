@@ -68,4 +68,7 @@ def _is_set_once(kind: type, field: str) -> bool:
 
     bodies = "".join(map(as_written.body_of, kind.__mro__))
     later = re.sub(r"\n    def __(post_)?init__\(.*?(?=\n    (def |@)|\Z)", "", bodies, flags=re.S)
-    return field in bodies and not re.search(rf"\.{re.escape(field)}(: .*)? [-+|]?= ", later)
+    assignment = re.compile(rf"\.{re.escape(field)}(: .*)? [-+|]?= ")
+    # Any other field, such as a cached property's, is made as the compiler runs.
+    is_initial = assignment.search(bodies) or field in getattr(kind, "__dataclass_fields__", ())
+    return bool(is_initial) and not assignment.search(later)

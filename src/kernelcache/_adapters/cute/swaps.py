@@ -67,6 +67,8 @@ def _is_data(name: object, value: object) -> bool:
 
 def _is_foreign(cls: type, name: str, ways: tuple[bytes, ...]) -> bool:
     """Whether no module that defines the class, its bases or its metaclass assigns that name."""
+    if cls.__module__.endswith("_enum_gen") and type(vars(cls)[name]) is cls:
+        return False  # the DSL gives some members of these a second name
     homes = (one.__module__ for one in (*cls.__mro__, *type.mro(type(cls))))
     return not any(name.encode() in _assigned(home, way) for home in homes for way in ways)
 
