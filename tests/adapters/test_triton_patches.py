@@ -166,6 +166,28 @@ def test_a_patch_that_replaces_no_function_by_the_programs_counts(project, is_la
 
 
 @needs("triton")
+def test_the_search_of_the_programs_source_reads_no_pipe(project):
+    project.program(
+        """
+        import types
+        no_gpu()
+        for name, path in ("by_number", f"/proc/self/fd/{os.pipe()[0]}"), ("named", "pipe.py"):
+            sys.modules[name] = types.ModuleType(name)
+            sys.modules[name].__file__ = path
+        os.mkfifo("pipe.py")
+        kernelcache.enable()
+
+        @triton.jit
+        def fill(out):
+            tl.store(out, 1)
+
+        fill.warmup(Pointer(), grid=(1,))
+        """
+    )
+    assert project.start("main.py", env=project.plain).finish(timeout=60).compiles == 1
+
+
+@needs("triton")
 @pytest.mark.dsl
 def test_a_function_that_is_changed_between_compiles_counts_until_it_is_put_back(project):
     project.write("util.py", IN_PLACE_HELPERS)

@@ -98,8 +98,9 @@ class _Search:
             return False
         names = getattr(sys.modules.get(module), "__dict__", {})
         is_python = str(names.get("__file__")).endswith((".py", ".pyc"))
-        is_running = getattr(names.get("__spec__"), "_initializing", False)
-        return is_python and names.get("__name__") == module and not is_running
+        # A module that the compiler has generated has no spec.
+        is_imported = (spec := names.get("__spec__")) and not getattr(spec, "_initializing", False)
+        return is_python and names.get("__name__") == module and is_imported
 
     def _addresses(self) -> object:
         """Something quick that differs after any change, or None."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
@@ -50,16 +51,24 @@ def _methods(kind: type) -> frozenset[str]:
 
 def changed_fields(name: str, value: Any) -> dict[str, object]:
     """Of a module's object: the plain fields that only `__init__` sets, but a program has set."""
-    from kernelcache._adapters import outside_sources
-
     found: dict[str, object] = {}
     for field, now in [*_fields(value).items()]:
         if type(now) in _SCALARS:
             if (has_changed := copies.has_changed(value, field)) is None:
-                words = f"{name}.{field}", f"setattr({name},", f"object({name},"
-                has_changed = any(outside_sources.may_name("", word) for word in words)
+                has_changed = _may_be_set(name, field, len(sys.modules))
             found |= {field: now} if has_changed and _is_set_once(_kind(value), field) else {}
     return found
+
+
+@functools.lru_cache(maxsize=4096)
+def _may_be_set(name: str, field: str, module_count: int) -> bool:
+    """By the program's text. An empty `field` stands for any, and spares most of the searches."""
+    from kernelcache._adapters import outside_sources
+
+    if field and not _may_be_set(name, "", module_count):
+        return False
+    words = f"{name}.{field}", f"setattr({name},", f"object({name},"
+    return any(outside_sources.may_name("", word) for word in words)
 
 
 @functools.cache

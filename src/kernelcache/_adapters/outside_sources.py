@@ -9,6 +9,7 @@ import contextlib
 import functools
 import itertools
 import linecache
+import os
 import sys
 from typing import Any
 
@@ -67,7 +68,14 @@ def _outside_files(_module_count: int) -> dict[str, str]:
     tops = set(itertools.filterfalse(is_library, tops))
     outside = (name for name in modules if name.partition(".")[0] in tops)
     paths = {n: vars(modules[n]).get("__file__") for n in outside if type(modules[n]) is type(sys)}
-    return {name: path for name, path in paths.items() if type(path) is str and path[-3:] != ".so"}
+    return {name: path for name, path in paths.items() if type(path) is str and _is_source(path)}
+
+
+@functools.cache
+def _is_source(path: str) -> bool:
+    """A module may have been loaded through a descriptor, whose number is now a pipe's."""
+    is_by_number = path.startswith(("/proc/", "/dev/fd/", "/dev/stdin"))
+    return not is_by_number and not path.endswith(".so") and os.path.isfile(path)
 
 
 @functools.cache

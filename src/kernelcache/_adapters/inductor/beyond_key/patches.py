@@ -58,8 +58,8 @@ def tables() -> dict[str, str]:
 
 @functools.cache
 def _objects_in(module: str) -> dict[str, Any]:
-    """Those that it defines."""
-    is_plain = type(owner := sys.modules[module]) is types.ModuleType
+    """Those that it defines, unless Inductor has generated the module."""
+    is_plain = type(owner := sys.modules[module]) is types.ModuleType and owner.__spec__
     held = instances.held_by("torch", vars(owner)) if is_plain else {}
     own = {name: one for name, one in held.items() if _is_compiler(type(one).__module__)}
     return {name: one for name, one in own.items() if f"\n{name} = " in as_written.text_of(module)}
