@@ -2,6 +2,7 @@
 
 Such a function stays where it was, so no namespace shows the change. Each is compared with its
 copy from the import. One that was imported before we could see it is compared with its source.
+A standard function that the compiler calls counts here too.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
+import os
 import re
 import sys
 import threading
@@ -47,7 +49,7 @@ def changed(package: str, is_compiler: Callable[[str], object]) -> dict[str, tup
         return _search(package, is_compiler).changed() | _in_standard_modules()
 
 
-class _Search:
+class _FunctionSearch:
     def __init__(self, package: str, is_compiler: Callable[[str], object]) -> None:
         self._package, self._is_compiler = package, is_compiler
         self._copy = copies.Functions.of(package)
@@ -135,10 +137,8 @@ class _Search:
 
     def _unlike_copies(self) -> Iterator[FunctionType]:
         copy = self._copy
-        codes, defaults = (
-            self._replaced("__code__", copy.codes),
-            self._replaced("__defaults__", copy.defaults),
-        )
+        codes = self._replaced("__code__", copy.codes)
+        defaults = self._replaced("__defaults__", copy.defaults)
         yield from (one for one, old in codes if code_of(one) is not old)
         yield from (one for one, old in defaults if not are_same(one.__defaults__, old))
         if not are_same(gc.get_referents(*self._cells), [old for _, _, old in copy.cells]):
@@ -160,7 +160,15 @@ class _Search:
                     yield one
 
 
-_search = functools.cache(_Search)
+_search = functools.cache(_FunctionSearch)
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_new_lock)
 
 
 def are_same(one: Sequence[Any] | None, other: Sequence[Any] | None) -> bool:

@@ -138,18 +138,20 @@ def _fields(owner: Any) -> Any:
 
 
 def _imported(names: Iterable[str]) -> dict[str, ModuleType]:
+    """It reads no attribute, since that would run a module that is loaded lazily."""
     held = {name: sys.modules.get(name) for name in names}
-    return {n: one for n, one in held.items() if isinstance(one, ModuleType) and one.__name__ == n}
+    modules: Any = {n: one for n, one in held.items() if issubclass(type(one), ModuleType)}
+    return {n: one for n, one in modules.items() if _fields(one).get("__name__") == n}
 
 
 def _holds_one_of(modules: Container[str], other: ModuleType) -> bool:
     """Whether it has imported one of these modules, or a class or a function of theirs."""
-    values = list(vars(other).values())
-    named = compress(values, map(issubclass, map(type, values), repeat(_NAMED)))
-    return any(
-        str(vars(one).get("__name__") if isinstance(one, ModuleType) else one.__module__) in modules
-        for one in named
-    )
+    values = list(_fields(other).values())
+    for one in compress(values, map(issubclass, map(type, values), repeat(_NAMED))):
+        is_module = issubclass(type(one), ModuleType)
+        if str(_fields(one).get("__name__") if is_module else one.__module__) in modules:
+            return True
+    return False
 
 
 def are_taken(module: str) -> bool:
