@@ -20,8 +20,7 @@ from types import CellType, CodeType, FunctionType, GenericAlias, MethodType, Mo
 from typing import Any
 
 from kernelcache._adapters import as_written, outside_sources
-from kernelcache._adapters.in_place import code_of, is_unused
-from kernelcache.adapter import Tables, digest, is_library, remembered
+from kernelcache.adapter import Tables, copies, digest, is_library, remembered
 
 # Besides classes and the compiler's own objects, these may hold one of its functions.
 _HOLDERS = (
@@ -52,7 +51,11 @@ def functions_behind(package: str, modules: Iterable[ModuleType], known: list[An
         metas = {kind for kind in set(kinds) if issubclass(kind, type)}
         holders = {kind for kind in set(kinds) - metas if _is_holder(kind, package)}
         classes = compress(values, map(metas.__contains__, kinds))
-        own = (vars(cls) for cls in classes if _is_in(package, cls) and not is_unused(cls.__name__))
+        own = (
+            vars(cls)
+            for cls in classes
+            if _is_in(package, cls) and not copies.is_unused(cls.__name__)
+        )
         values = gc.get_referents(
             *gc.get_referents(*own),  # the dicts behind the read-only views
             *gc.get_referents(*filter(None, map(attrgetter("__closure__"), functions))),
@@ -138,7 +141,7 @@ def _home(function: FunctionType) -> str:
 
 
 def _verdict(function: FunctionType) -> str:
-    code, names = code_of(function), function.__globals__
+    code, names = copies.code_of(function), function.__globals__
     positional = code.co_varnames[: code.co_argcount]
     given = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
     given |= function.__kwdefaults__ or {}

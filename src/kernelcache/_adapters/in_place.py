@@ -124,7 +124,9 @@ class _FunctionSearch:
         functions = {*self._early, *self._unlike_copies(), *self._with_other_keywords()}
         for one in sorted(functions, key=attrgetter("__code__.co_firstlineno")):
             module = str(one.__globals__.get("__name__"))
-            is_used = self._is_compiler(module) and not is_unused(one.__qualname__.split(".")[0])
+            is_used = self._is_compiler(module) and not copies.is_unused(
+                one.__qualname__.split(".")[0]
+            )
             if is_used and "_kernelcache_hook" not in vars(one):
                 name = f"{module}.{one.__qualname__}"
                 found[name] = (*found.get(name, ()), *_parts(one))
@@ -139,7 +141,7 @@ class _FunctionSearch:
         copy = self._copy
         codes = self._replaced("__code__", copy.codes)
         defaults = self._replaced("__defaults__", copy.defaults)
-        yield from (one for one, old in codes if code_of(one) is not old)
+        yield from (one for one, old in codes if copies.code_of(one) is not old)
         yield from (one for one, old in defaults if not are_same(one.__defaults__, old))
         if not are_same(gc.get_referents(*self._cells), [old for _, _, old in copy.cells]):
             for one, cell, old in copy.cells:
@@ -202,21 +204,9 @@ def _parts_of_patch(place: str, value: Any) -> dict[str, tuple[Any, ...]]:
     return {place: (value,)} if is_native or Tables.outside_code([value], is_library) else {}
 
 
-def is_unused(name: str) -> bool:
-    """Of a class. Half of MLIR's generated ones only give names to operands, for rewrite passes."""
-    return name.endswith("OpAdaptor")
-
-
-def code_of(function: FunctionType) -> CodeType:
-    """CuTe DSL swaps in rewritten code of the same name when it first traces a function."""
-    code = function.__code__
-    first: CodeType = getattr(function, "_original_code", code)
-    return first if (first.co_name, first.co_filename) == (code.co_name, code.co_filename) else code
-
-
 def _parts(function: FunctionType) -> list[Any]:
     keywords, defaults = function.__kwdefaults__ or {}, function.__defaults__ or ()
-    text = digest(f"{_text(code_of(function))} {len(defaults)} {[*keywords]}")[:32]
+    text = digest(f"{_text(copies.code_of(function))} {len(defaults)} {[*keywords]}")[:32]
     held = gc.get_referents(*function.__closure__ or ())
     cells = (one for one in held if callable(one) or isinstance(one, str | int | float | tuple))
     return [sys.intern(text), *defaults, *keywords.values(), *cells]

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Container, Iterable
 from itertools import compress, repeat
 from operator import attrgetter, is_, is_not, or_
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, ClassVar
 
 from kernelcache._host.collector import collector_paused
@@ -152,6 +152,18 @@ def _holds_one_of(modules: Container[str], other: ModuleType) -> bool:
         if str(_fields(one).get("__name__") if is_module else one.__module__) in modules:
             return True
     return False
+
+
+def is_unused(name: str) -> bool:
+    """Of a class. Half of MLIR's generated ones only give names to operands, for rewrite passes."""
+    return name.endswith("OpAdaptor")
+
+
+def code_of(function: FunctionType) -> CodeType:
+    """CuTe DSL swaps in rewritten code of the same name when it first traces a function."""
+    code = function.__code__
+    first: CodeType = getattr(function, "_original_code", code)
+    return first if (first.co_name, first.co_filename) == (code.co_name, code.co_filename) else code
 
 
 def are_taken(module: str) -> bool:

@@ -119,7 +119,7 @@ def _classes_in(namespaces: Iterable[dict[Any, Any]]) -> dict[int, Any]:
 
 def _is_searched(name: str) -> bool:
     """MLIR's `Context` shapes no code, and quack replaces it by a subclass with no threads."""
-    return not in_place.is_unused(name) and name != "_site_initialize.<locals>.Context"
+    return not copies.is_unused(name) and name != "_site_initialize.<locals>.Context"
 
 
 def _patches_in(namespaces: list[dict[Any, Any]]) -> dict[int, dict[Any, object]]:
