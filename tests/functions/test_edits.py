@@ -376,3 +376,31 @@ def test_a_breakpoint_in_a_kernels_helper_stops_on_a_warm_cache(project):
     assert project.run_cached().compiles == 1
     debugged = project.run_cached("main.py", "debug")
     assert (debugged.result, debugged.compiles) == (True, 0)
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_frozen_dataclass_that_is_changed_all_the_same(project, slots):
+    main = f"""
+        import dataclasses, kernelcache, probe
+
+        @dataclasses.dataclass(frozen=True, slots={slots})
+        class Tile:
+            size: int = dataclasses.field(compare=False)
+
+        @dataclasses.dataclass(frozen=True)
+        class Plan:
+            tiles: tuple
+
+        @kernelcache.jit_cache
+        def build(plan):
+            return plan.tiles[0].size + getattr(plan, "more", 0)
+
+        plan = Plan((Tile(1),))
+        results = [build(plan) for _ in range(3)]
+        object.__setattr__(plan.tiles[0], "size", 2)
+        results += [build(plan) for _ in range(3)]
+        object.__setattr__(plan, "more", 10)
+        probe.report([*results, build(plan), build(Plan((Tile(1),)))])
+    """
+    project.write("main.py", main)
+    assert project.run().result == [1, 1, 1, 2, 2, 2, 12, 1]

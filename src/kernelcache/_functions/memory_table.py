@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # More spellings than this of equal arguments take the slow path.
 _MAX_VARIANTS = 8
+_PLAIN = {type(None), bool, int, float, str, bytes, type}
 
 
 class Repeats:
@@ -85,11 +86,7 @@ def _is_unique(value: object) -> bool:
 
 def _terms(path: str, value: Any, wanted: list[Any]) -> Iterator[str]:
     """What must hold of an equal value at `path`. The terms name `wanted` by position."""
-
-    def name(thing: object) -> str:
-        wanted.append(thing)
-        return f"w{len(wanted) - 1}"
-
+    name = functools.partial(_name, wanted)
     if _is_unique(value):
         return
     kind = type(value)
@@ -112,8 +109,31 @@ def _terms(path: str, value: Any, wanted: list[Any]) -> Iterator[str]:
             yield from _terms(f"{path}[{place}]", item, wanted)
     else:
         yield is_typed
+        yield from _unequal_terms(path, value, wanted)
+
+
+def _unequal_terms(path: str, value: Any, wanted: list[Any]) -> Iterator[str]:
+    """`_terms` for a value whose `==` may leave parts out. Even a frozen dataclass can change."""
+    name, kind = functools.partial(_name, wanted), type(value)
+    if hasattr(kind, "__dataclass_fields__"):
+        fields_of = sys.modules["kernelcache._model.encoding"].fields_of  # `add` has imported it
+        yield f"type({path}) is {name(kind)}"
+        if hasattr(value, "__dict__"):
+            yield f"len({path}.__dict__) == {len(value.__dict__)}"
+        for field, item in fields_of(value).items():
+            yield from _unequal_terms(f"getattr({path}, {name(field)}, same)", item, wanted)
+    elif issubclass(kind, tuple) and not _PLAIN.issuperset(map(type, value)):
+        yield f"type({path}) is {name(kind)} and len({path}) == {len(value)}"
+        for place, item in enumerate(value):
+            yield from _unequal_terms(f"{path}[{place}]", item, wanted)
+    else:
         known = name(value)
         yield f"({path} is {known} or same({path}, {known}))"
+
+
+def _name(wanted: list[Any], thing: object) -> str:
+    wanted.append(thing)
+    return f"w{len(wanted) - 1}"
 
 
 @functools.lru_cache(maxsize=256)
@@ -133,7 +153,7 @@ def _test(size: int, terms: list[str], wanted: list[Any]) -> Test:
 
 
 def _same(a: Any, b: Any) -> bool:
-    """For what a class's own `==` may take to be equal, such as a dataclass. In doubt, no."""
+    """Whether no code could tell the two apart by their values. In doubt, no."""
     kind = type(a)
     if a is b or kind is not type(b):
         return a is b
@@ -141,12 +161,7 @@ def _same(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(_same, a, b))
     if kind is float:
         return bool(a == b) and math.copysign(1, a) == math.copysign(1, b)
-    if kind in (int, str, bytes):
-        return bool(a == b)
-    if hasattr(kind, "__dataclass_fields__"):
-        fields_of = sys.modules["kernelcache._model.encoding"].fields_of  # `add` has imported it
-        return _same(tuple(fields_of(a).items()), tuple(fields_of(b).items()))
-    return False
+    return kind in (int, str, bytes) and bool(a == b)
 
 
 class Memory(MutableMapping["tuple[Any, ...]", "Any"]):
