@@ -37,7 +37,7 @@ def _count_cute(module):
     # With the DSL's own globals, so that counting is no part of what a kernel depends on.
     counting = types.FunctionType(compile.__code__, vars(module), closure=compile.__closure__)
     counting.__module__ = module.__name__
-    counting._kernelcache_hook = original
+    counting._kernelcache_hook = counting.__wrapped__ = original
     module.Compiler.compile = counting
 
 

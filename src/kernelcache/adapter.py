@@ -39,6 +39,8 @@ if TYPE_CHECKING:
     from kernelcache._functions.unchanged import shortcut as shortcut
     from kernelcache._host import copies as copies
     from kernelcache._host import debuggers as debuggers
+    from kernelcache._host import functions as functions
+    from kernelcache._host import outlines as outlines
     from kernelcache._host import target as target
     from kernelcache._host.adapters import Adapter as Adapter
     from kernelcache._host.capacity import process_count as process_count
@@ -75,6 +77,8 @@ if TYPE_CHECKING:
     from kernelcache._inputs.python import scan_as as scan_as
     from kernelcache._inputs.python.internals import is_plain_object as is_plain_object
     from kernelcache._inputs.python.reachable import PythonInputs as PythonInputs
+    from kernelcache._inputs.reference import copies_of as copies_of
+    from kernelcache._inputs.reference import require_copies as require_copies
     from kernelcache._model import lazy as lazy
     from kernelcache._model.decoding import decode as decode
     from kernelcache._model.decoding import resolve as resolve
@@ -116,7 +120,7 @@ _HOMES = {
     "_functions.decorator": "LibraryCache",
     "_functions.shortcut": "name_of",
     "_functions.unchanged": "Tracer shortcut",
-    "_host": "copies debuggers target",
+    "_host": "copies debuggers functions outlines target",
     "_host.adapters": "Adapter",
     "_host.capacity": "process_count",
     "_host.collector": "collector_paused",
@@ -138,6 +142,7 @@ _HOMES = {
     "_inputs.python": "Text dict_versions scan_as",
     "_inputs.python.internals": "is_plain_object",
     "_inputs.python.reachable": "PythonInputs",
+    "_inputs.reference": "copies_of require_copies",
     "_model.decoding": "decode resolve storable",
     "_model.encoding": "encode fields_of reference show",
     "_model.errors": "CompileForbidden Miss Uncacheable Unsupported cause",

@@ -4,14 +4,16 @@ import pytest
 
 MAIN = """
 import importlib.util, sys, probe
-from kernelcache._host import copies, imports
+from kernelcache._host import copies, functions, imports
+from kernelcache._host.tables import Tables
 
 imports.copy_modules(["compiler"])
 import compiler.later
 
 compiler.later.TABLE["k"].append(1)
-names = sorted(one.__qualname__ for one in copies.Functions.of("compiler").functions)
-probe.report([names, [copies.has_changed(compiler.later, name) for name in ("TABLE", "SIZE")]])
+names = sorted(one.__qualname__ for one in functions.Functions.of("compiler").functions)
+tables = [name for name, _ in Tables.of("compiler").changed().values()]
+probe.report([names, tables, len(copies.changed(copies.of("compiler").namespaces[-1:]))])
 """
 LAZY = """
 import importlib.util, sys
@@ -37,4 +39,4 @@ def test_what_a_compilers_import_imports(project, imported, other, is_copied):
     project.write("compiler/later.py", "SIZE, TABLE = 1, {'k': [0]}")
     project.write("other.py", other)
     project.write("main.py", MAIN)
-    assert project.run().result == [["<lambda>", "lower"] * is_copied, [True, False]]
+    assert project.run().result == [["<lambda>", "lower"] * is_copied, ["TABLE"], 0]

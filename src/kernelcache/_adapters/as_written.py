@@ -1,4 +1,4 @@
-"""Compares a compiler's module or class with its source, where no copy was made at its import.
+"""Compares a module or a class with its source, for the parts of torch that have no copies.
 
 This finds the monkeypatches that neither outside code nor a wrong name gives away: a constant with
 another value, and a function or class in the place of another of the same name. A first hit waits

@@ -1,8 +1,7 @@
 """Finds a compiler's functions whose code, defaults or closure a program has changed.
 
 Such a function stays where it was, so no namespace shows the change. Each is compared with its
-copy from the import. One that was imported before we could see it is compared with its source.
-A standard function that the compiler calls counts here too.
+copy from the import. A standard function that the compiler calls counts here too.
 """
 
 from __future__ import annotations
@@ -17,10 +16,18 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress, count, repeat
 from operator import attrgetter, is_, is_not, itemgetter
-from types import BuiltinFunctionType, CodeType, FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-from kernelcache.adapter import Tables, collector_paused, copies, dict_versions, digest, is_library
+from kernelcache.adapter import (
+    Tables,
+    collector_paused,
+    copies_of,
+    dict_versions,
+    digest,
+    functions,
+    is_library,
+)
 
 _FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
 # Where CPython keeps the three pointers in a function. Copying them out takes a seventh of the
@@ -45,18 +52,16 @@ def _has_pointers() -> bool:
 
 def changed(package: str, is_compiler: Callable[[str], object]) -> dict[str, tuple[Any, ...]]:
     """By name, for each such function: a digest of its code, and then the values that it holds."""
+    copies_of(package)
     with _lock:
         return _search(package, is_compiler).changed() | _in_standard_modules()
 
 
 class _FunctionSearch:
     def __init__(self, package: str, is_compiler: Callable[[str], object]) -> None:
-        self._package, self._is_compiler = package, is_compiler
-        self._copy = copies.Functions.of(package)
-        self._sizes = 0, 0
-        # Those that differed from their source when we first saw them.
-        self._early: set[FunctionType] = set()
-        self._closures = ""
+        self._is_compiler = is_compiler
+        self._copy = functions.Functions.of(package)
+        self._size = 0
         self._found: dict[str, tuple[Any, ...]] = {}
         self._pointers: list[Any] = []
         self._looks = 0
@@ -66,8 +71,10 @@ class _FunctionSearch:
         self._versions: dict_versions.Versions | None = None
 
     def changed(self) -> dict[str, tuple[Any, ...]]:
-        if self._sizes != (len(sys.modules), len(self._copy.functions)):
-            self._add_modules()
+        if self._size != len(self._copy.functions):
+            self._size, self._versions = len(self._copy.functions), None
+            self._dicts = [one for one in self._copy.keywords if one is not None]
+            self._cells = [cell for _, cell, _ in self._copy.cells]
         if (now := self._addresses()) is None or now != self._last:
             earlier, self._last = self._found, now
             found = self._look()
@@ -78,31 +85,6 @@ class _FunctionSearch:
                 for name, parts in found.items()
             }
         return self._found
-
-    def _add_modules(self) -> None:
-        copy = self._copy
-        if late := copies.modules_of(self._package, self._is_late):
-            from kernelcache._adapters import as_defined
-
-            with collector_paused():
-                found = as_defined.functions_behind(self._package, late.values(), copy.functions)
-                new = copy.add(late, found)
-                self._early.update(as_defined.differences(self._package, new))
-                self._closures += as_defined.closures(self._package, new)
-        if self._sizes[1] != len(copy.functions):
-            self._dicts = [one for one in copy.keywords if one is not None]
-            self._cells = [cell for _, cell, _ in copy.cells]
-            self._versions = None
-        self._sizes = len(sys.modules), len(copy.functions)
-
-    def _is_late(self, module: str) -> object:
-        if module in self._copy.modules or not self._is_compiler(module):
-            return False
-        names = getattr(sys.modules.get(module), "__dict__", {})
-        is_python = str(names.get("__file__")).endswith((".py", ".pyc"))
-        # A module that the compiler has generated has no spec.
-        is_imported = (spec := names.get("__spec__")) and not getattr(spec, "_initializing", False)
-        return is_python and names.get("__name__") == module and is_imported
 
     def _addresses(self) -> object:
         """Something quick that differs after any change, or None."""
@@ -119,12 +101,12 @@ class _FunctionSearch:
 
     def _look(self) -> dict[str, tuple[Any, ...]]:
         found: dict[str, tuple[Any, ...]] = {}
-        if self._closures:
-            found[f"the closures of {self._package}"] = (self._closures,)
-        functions = {*self._early, *self._unlike_copies(), *self._with_other_keywords()}
-        for one in sorted(functions, key=attrgetter("__code__.co_firstlineno")):
+        unlike = {*self._unlike_copies(), *self._with_other_keywords()}
+        for one in sorted(
+            unlike | self._copy.changed_earlier, key=attrgetter("__code__.co_firstlineno")
+        ):
             module = str(one.__globals__.get("__name__"))
-            is_used = self._is_compiler(module) and not copies.is_unused(
+            is_used = self._is_compiler(module) and not functions.is_unused(
                 one.__qualname__.split(".")[0]
             )
             if is_used and "_kernelcache_hook" not in vars(one):
@@ -133,15 +115,15 @@ class _FunctionSearch:
         return dict(sorted(found.items(), key=itemgetter(0)))
 
     def _replaced(self, field: str, old: list[Any]) -> Iterator[tuple[FunctionType, Any]]:
-        functions = self._copy.functions
-        is_new = map(is_not, map(attrgetter(field), functions), old)
-        return ((functions[at], old[at]) for at in compress(count(), is_new))
+        own = self._copy.functions
+        is_new = map(is_not, map(attrgetter(field), own), old)
+        return ((own[at], old[at]) for at in compress(count(), is_new))
 
     def _unlike_copies(self) -> Iterator[FunctionType]:
         copy = self._copy
         codes = self._replaced("__code__", copy.codes)
         defaults = self._replaced("__defaults__", copy.defaults)
-        yield from (one for one, old in codes if copies.code_of(one) is not old)
+        yield from (one for one, old in codes if functions.code_of(one) is not old)
         yield from (one for one, old in defaults if not are_same(one.__defaults__, old))
         if not are_same(gc.get_referents(*self._cells), [old for _, _, old in copy.cells]):
             for one, cell, old in copy.cells:
@@ -206,14 +188,8 @@ def _parts_of_patch(place: str, value: Any) -> dict[str, tuple[Any, ...]]:
 
 def _parts(function: FunctionType) -> list[Any]:
     keywords, defaults = function.__kwdefaults__ or {}, function.__defaults__ or ()
-    text = digest(f"{_text(copies.code_of(function))} {len(defaults)} {[*keywords]}")[:32]
+    code = functions.code_text(functions.code_of(function))
+    text = digest(f"{code} {len(defaults)} {[*keywords]}")[:32]
     held = gc.get_referents(*function.__closure__ or ())
     cells = (one for one in held if callable(one) or isinstance(one, str | int | float | tuple))
     return [sys.intern(text), *defaults, *keywords.values(), *cells]
-
-
-def _text(code: CodeType) -> str:
-    constants = [
-        _text(one) if type(one) is CodeType else Tables.text(one) for one in code.co_consts
-    ]
-    return f"{code.co_code.hex()} {code.co_names} {code.co_varnames} {constants}"

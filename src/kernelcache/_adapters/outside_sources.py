@@ -11,25 +11,15 @@ import itertools
 import linecache
 import os
 import sys
-from typing import Any
 
-from kernelcache.adapter import copies, is_library
+from kernelcache.adapter import is_library
 
 # They know no compiler, and reading them would take a first hit 15 ms.
 _WITH_TORCH = {"sympy", "mpmath", "networkx"}
 
 
-def may_differ(owner: Any, module: str, name: str) -> bool:
-    """For a value in a compiler's module or class that its source cannot tell."""
-    has_changed = copies.has_changed(owner, name)
-    return may_name(module, name) if has_changed is None else has_changed
-
-
 def may_name(module: str, word: str) -> bool:
-    """Whether code from outside the libraries that we know may use this name of that module.
-
-    With no module, only the program's own code is searched.
-    """
+    """Whether code from outside the libraries that we know may use this name of that module."""
     return _is_at_prompt() or any(word.encode() in text for text in _texts(module, _how_many()))
 
 
@@ -56,7 +46,7 @@ def _texts(module: str, _count: tuple[int, int]) -> list[bytes]:
     later = set(itertools.dropwhile(module.__ne__, names))
     files = _outside_files(len(names))
     for name, path in files.items():
-        if "-packages/" not in path or (module and name in later):
+        if "-packages/" not in path or name in later:
             texts.append(_source(path, package))
     return list(filter(None, texts))
 

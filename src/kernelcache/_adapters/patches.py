@@ -1,9 +1,7 @@
 """Monkeypatches: what a program has changed in a compiler's modules and classes.
 
 A compiler counts by its files, which do not show these. So its namespaces are compared with the
-copies that were made right after its import. Where there is no copy, as after a late `enable()`,
-a patch is outside code, a function or a constant that the module's source does not account for.
-An unpatched compiler adds nothing to a key.
+copies of what its import left in them. An unpatched compiler adds nothing to a key.
 """
 
 from __future__ import annotations
@@ -12,22 +10,26 @@ import builtins
 import contextlib
 import functools
 import gc
-import itertools
 import os
-import re
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from kernelcache._adapters import as_computed, as_written, in_place, instances
-from kernelcache.adapter import Inputs, Tables, copies, digest, is_library
+from kernelcache._adapters import constants, in_place, instances
+from kernelcache.adapter import (
+    Inputs,
+    Tables,
+    copies,
+    copies_of,
+    digest,
+    functions,
+    is_library,
+    require_copies,
+)
 
-_NATIVE_FUNCTIONS = ("builtin_function_or_method", "instancemethod", "nb_func", "nb_method")
 _ABSENT = object()
-_Memoised = type(functools.cache(id))
 _lock = threading.RLock()
 
 
@@ -58,7 +60,7 @@ class UsersCode:
         """For `key`. Raises Uncacheable."""
         found, first = self._scan()
         inputs.values(found.parts(of_host=False))
-        inputs.value(self.label, digest([first, _name_of(_inner(self.root))])[:32])
+        inputs.value(self.label, digest([first, _name_of(functions.unhooked(self.root))])[:32])
 
     @contextlib.contextmanager
     def running(self, inputs: Inputs, *, with_compilers: bool = False) -> Iterator[None]:
@@ -80,8 +82,9 @@ class Patches:
 
     def __init__(self, packages: Sequence[str], is_compiler: Callable[[str], object]) -> None:
         self._packages, self._is_compiler = packages, is_compiler
-        self._module_count = 0
-        self._spaces: dict[str, _Namespace] = {}
+        # The modules and classes that count, and for each package how many we have looked at.
+        self._spaces: list[copies.Copy] = []
+        self._counts = dict.fromkeys(packages, 0)
         # The live dicts, and all their values at the last look. Comparing is one pass in C.
         self._live: list[dict[str, Any]] = []
         self._values: list[Any] = []
@@ -92,13 +95,11 @@ class Patches:
         self._registries: dict[str, Any] = {}
         self._registered: dict[str, UsersCode] = {}
         self._redefined: dict[str, UsersCode] = {}
-        # By id, the instances of its classes that its modules hold.
-        self._objects: dict[int, Any] = {}
 
     def found(self) -> list[UsersCode]:
         with _lock:
-            if len(sys.modules) != self._module_count:
-                self._add_namespaces()
+            for package in self._packages:
+                self._add_namespaces(package)
             values = gc.get_referents(*self._live)
             changed = {key: one for tables in self._tables for key, one in tables.changed().items()}
             if changed.keys() != self._changed.keys() or not _are_equal(values, self._values):
@@ -107,16 +108,24 @@ class Patches:
             return [*self._found.values(), *self._in_registries(), *self._in_place()]
 
     def _in_place(self) -> list[UsersCode]:
-        earlier, self._redefined = self._redefined, {}
+        found: dict[str, tuple[Any, ...]] = {}
         for package in self._packages:
-            methods = instances.replaced_methods(package, self._objects.values())
-            changed = in_place.changed(package, self._is_compiler)
-            for name, parts in (changed | {name: (one,) for name, one in methods}).items():
+            objects = [copy.owner for copy in copies_of(package).objects if self._is_used(copy)]
+            methods = {name: (one,) for name, one in instances.replaced_methods(package, objects)}
+            for name, parts in (in_place.changed(package, self._is_compiler) | methods).items():
                 if not name.startswith(package) or self._is_compiler(name):
-                    is_same = name in earlier and in_place.are_same(earlier[name].root, parts)
-                    new = UsersCode(f"definition of {name}", parts)
-                    self._redefined[name] = earlier[name] if is_same else new
+                    found[f"definition of {name}"] = parts
+            for name, text in instances.changed_fields(package).items():
+                if self._is_compiler(name):
+                    found[f"field {name}"] = (sys.intern(text),)
+        earlier, self._redefined = self._redefined, {}
+        for label, parts in found.items():
+            is_same = label in earlier and in_place.are_same(earlier[label].root, parts)
+            self._redefined[label] = earlier[label] if is_same else UsersCode(label, parts)
         return list(self._redefined.values())
+
+    def _is_used(self, copy: copies.Copy) -> object:
+        return self._is_compiler(copy.place.rpartition(".")[0])
 
     def _in_registries(self) -> list[UsersCode]:
         earlier, self._registered = self._registered, {}
@@ -132,8 +141,13 @@ class Patches:
 
     def add(self, inputs: Inputs) -> None:
         """For `key`. Raises Uncacheable if a patch cannot be described."""
+        self.require_copies()
         for patch in self.found():
             patch.add(inputs)
+
+    def require_copies(self) -> None:
+        for package in self._packages:
+            require_copies(package)
 
     @contextlib.contextmanager
     def running(self, inputs: Inputs) -> Iterator[None]:
@@ -143,174 +157,65 @@ class Patches:
                 stack.enter_context(patch.running(inputs))
             yield
 
-    def _add_namespaces(self) -> None:
-        self._module_count = len(sys.modules)
-        new = {
-            label: _Namespace(self._packages, *found)
-            for package in self._packages
-            for label, found in copies.namespaces(package, self._is_compiler, self._spaces).items()
-        }
-        self._spaces |= new
-        self._tables[0].watch(space.first for space in new.values() if not space.is_shipped)
-        for label, space in new.items():
-            places = ((f"{label}.{name}", table) for name, table in space.registries())
-            self._registries |= {place: one for place, one in places if self._is_compiler(place)}
-        for package, space in itertools.product(self._packages, new.values()):
-            self._objects |= {
-                id(one): one for one in instances.held_by(package, space.live).values()
-            }
-        self._live += [space.live for space in new.values()]
-        if any(space.suspects for space in new.values()):
-            # A module may have imported a name from one that has it by right.
-            others = [space.vouched_for for space in self._spaces.values()]
-            others += [
-                getattr(module, "__dict__", {})
-                for label, module in list(sys.modules.items())
-                if label.partition(".")[0] in self._packages and label not in self._spaces
-            ]
-            for space in new.values():
-                for name, value in list(space.suspects.items()):
-                    if any(_inner(one[name]) is value for one in others if name in one):
-                        del space.suspects[name]
+    def _add_namespaces(self, package: str) -> None:
+        new = copies_of(package).namespaces[self._counts[package] :]
+        self._counts[package] += len(new)
+        for copy in new:
+            if self._is_compiler(copy.module) and self._is_compiler(copy.label):
+                self._spaces.append(copy)
+                self._live.append(copy.live)
+                places = ((f"{copy.label}.{name}", table) for name, table in _registries(copy))
+                self._registries |= {at: one for at, one in places if self._is_compiler(at)}
 
     def _look(self) -> None:
         earlier, self._found = self._found, {}
-        for owner, space in self._spaces.items():
-            for name, value in (space.tables_among(self._changed) | space.patches()).items():
-                if self._is_compiler(f"{owner}.{name}"):
-                    known = earlier.get(label := f"monkeypatch of {owner}.{name}")
-                    is_same = known is not None and known.root is value
-                    self._found[label] = earlier[label] if is_same else UsersCode(label, value)
+        found = [(copy, rebound(copy)) for copy in copies.changed(self._spaces)]
+        found += constants.changed_tables(self._spaces, self._changed.values())
+        named = {f"{copy.label}.{n}": one for copy, each in found for n, one in each.items()}
+        for name in sorted(filter(self._is_compiler, named)):
+            known = earlier.get(label := f"monkeypatch of {name}")
+            is_same = known is not None and known.root is named[name]
+            self._found[label] = earlier[label] if is_same else UsersCode(label, named[name])
 
 
-class _Namespace:
-    """A module or a class. `shipped` is the copy of its dict from its import, if there is one."""
-
-    def __init__(self, packages: Sequence[str], owner: Any, shipped: dict[str, Any] | None) -> None:
-        self._packages, self._owner, self._is_class = packages, owner, isinstance(owner, type)
-        # A class shows only a read-only view of its dict.
-        self.live = gc.get_referents(vars(owner))[0] if self._is_class else vars(owner)
-        self.first = self.live.copy() if shipped is None else shipped
-        # What in `first` looks like a patch, and what is known to be none.
-        self.suspects: dict[str, Any] = {}
-        self.vouched_for: dict[str, Any] = shipped or {}
-        # What in `first` the source contradicts.
-        self.is_shipped, self.swaps = shipped is not None, {}
-        if shipped is None:
-            self.swaps = as_computed.differences(owner) | as_written.differences(owner)
-        counts = Counter(map(id, self.first.values() if shipped is None else ()))
-        for name, value in self.first.items() if shipped is None else ():
-            pattern = self._explanation(name, inner := _inner(value))
-            if pattern := pattern or _alias(name, inner, is_repeated=counts[id(value)] > 1):
-                is_explained = re.search(pattern, self._source(), re.MULTILINE)
-                (self.vouched_for if is_explained else self.suspects)[name] = inner
-
-    def _source(self) -> str:
-        return as_written.text_of(as_computed.module_of(self._owner))
-
-    def _explanation(self, name: str, value: Any) -> str | None:
-        """For a value that looks like a patch: the statement that would show that it is none."""
-        kind = type(value)
-        is_python = issubclass(kind, (type, MethodType, functools.partial, _Memoised))
-        if not (kind is FunctionType or is_python or type(kind.__call__) is FunctionType):
-            return None
-        top = _home_of(value).partition(".")[0]
-        if top not in self._packages:
-            is_known = is_library(top) or top == "None" or name.startswith("__")
-            return None if is_known else rf"^\s*(?:from|import) {re.escape(top)}\b"
-        prefix = f"{self._owner.__qualname__}." if self._is_class else ""
-        if kind is not FunctionType or "<" in prefix + value.__qualname__:
-            return None
-        # A private method's name starts with its class's.
-        is_own_name = name.strip("_") == value.__name__.strip("_") or "__" in name.strip("_")
-        if is_own_name and value.__qualname__.startswith(prefix):
-            return None
-        left, right = re.escape(name), re.escape(value.__name__)
-        by_its_name = r"|\bsetattr\(" * is_own_name
-        return rf"\b{left}\b[^\n(]*=.*\b{right}\b|\b{right} as {left}\b{by_its_name}"
-
-    def defines(self, name: str) -> bool:
-        """Whether the source is known to give that name another value."""
-        text = as_written.body_of(self._owner) if self._is_class else self._source()
-        return name in self.swaps or f"\n{'    ' * self._is_class}def {name}(" in text
-
-    def registries(self) -> Iterator[tuple[str, Any]]:
-        """The tables here that a function here names, if its own name starts with "register"."""
-        for word in [word for word in self.first if word.startswith("register")]:
-            function = _inner(self.first[word])
-            is_own = self._is_class or getattr(function, "__globals__", None) is self.live
-            codes = [function.__code__] if is_own and type(function) is FunctionType else []
-            for code in codes:
-                codes += [one for one in code.co_consts if type(one) is CodeType]
-                held = ((name, self.live.get(name)) for name in code.co_names)
-                yield from (one for one in held if isinstance(one[1], dict | list | set))
-
-    def tables_among(self, changed: dict[int, Any]) -> dict[str, Any]:
-        """Those that it defines, unless the compiler itself changes them."""
-        held = {name: one for name, one in changed.values() if self.live.get(name) is one}
-        module = as_computed.module_of(self._owner)
-        return {name: one for name, one in held.items() if as_computed.is_constant(module, name)}
-
-    def patches(self) -> dict[str, Any]:
-        now = self.live.copy()
-        early = self.suspects | {name: _inner(one) for name, one in self.swaps.items()}
-        found = {name: one for name, one in early.items() if _inner(now.get(name)) is one}
-        if not _are_equal(now, self.first):
-            changed = [name for name in now if now[name] is not self.first.get(name, _ABSENT)]
-            for name in [*changed, *(self.first.keys() - now.keys())]:
-                value, old = _inner(now.get(name, _ABSENT)), self._replaced(name)
-                if value is not old and self._counts(name, value, old):
-                    found[name] = "deleted" if value is _ABSENT else value
-        return found
-
-    def _replaced(self, name: str) -> Any:
-        """What the compiler would find under this name if it were unpatched."""
-        outer = self._owner.__mro__[1:] if self._is_class else [builtins]
-        found = (one[name] for one in (self.first, *map(vars, outer)) if name in one)
-        return _inner(next(found, _ABSENT))
-
-    def _counts(self, name: str, value: Any, old: Any) -> bool:
-        is_code = callable(value) or isinstance(value, property)
-        if old is _ABSENT and not (self._is_class and is_code):
-            return False  # only a method can be found by a name that the compiler did not have
-        if name.startswith("__") and not is_code:
-            return False
-        if _home_of(value).partition(".")[0] == "kernelcache":
-            return False
-        # The compiler's own state, such as a counter, or a function that it loads late.
-        word = re.escape(re.sub(rf"^_{re.escape(self._owner.__name__)}(?=__)", "", name))
-        own = rf"\b(?:cls|{self._owner.__name__})\.{word}\s*[-+|]?=[^=]"
-        return not re.search(own if self._is_class else rf"\bglobal .*\b{word}\b", self._source())
+def _registries(copy: copies.Copy) -> Iterator[tuple[str, Any]]:
+    """The tables here that a function here names, if its own name starts with "register"."""
+    for word in [word for word in [*copy.live] if str(word).startswith("register")]:
+        function = functions.unhooked(copy.live[word])
+        is_own = isinstance(copy.owner, type) or getattr(function, "__globals__", 0) is copy.live
+        codes = [function.__code__] if is_own and type(function) is FunctionType else []
+        for code in codes:
+            codes += [one for one in code.co_consts if type(one) is CodeType]
+            held = ((name, copy.live.get(name)) for name in code.co_names)
+            yield from (one for one in held if isinstance(one[1], dict | list | set))
 
 
-def _alias(name: str, value: Any, *, is_repeated: bool) -> str | None:
-    """`_explanation` for a closure or a native object, which its name or a second gives away."""
-    kind = type(value)
-    if kind is FunctionType and is_repeated and "<" in value.__qualname__:
-        return rf"\b{re.escape(name)}\b[^\n(]*= |\bas {re.escape(name)}\b"
-    if name.endswith("_") or kind is FunctionType or issubclass(kind, type | ModuleType):
-        return None
-    if kind.__name__ in _NATIVE_FUNCTIONS:
-        is_alias = value.__name__ not in (name, "")
-    else:
-        is_alias = is_repeated and kind.__module__ != "builtins"
-    return rf"\b{re.escape(name)}\b" if is_alias else None
+def rebound(copy: copies.Copy) -> dict[str, Any]:
+    """By name, what a program has put into a module or a class."""
+    now, found = copy.live.copy(), {}
+    changed = [name for name in now if now[name] is not copy.first.get(name, _ABSENT)]
+    for name in [*changed, *(copy.first.keys() - now.keys())]:
+        value, old = functions.unhooked(now.get(name, _ABSENT)), _replaced(copy, name)
+        if value is not old and _counts(copy, name, value, old):
+            found[name] = "deleted" if value is _ABSENT else value
+    return found
 
 
-def _inner(value: Any) -> Any:
-    """The function behind our own hooks, and behind `staticmethod` and the like."""
-    while True:
-        kind = type(value)
-        if kind is staticmethod or kind is classmethod:
-            value = value.__func__
-        elif kind is FunctionType and "_kernelcache_hook" in value.__dict__:
-            # `functools.wraps` copies that mark to the user's wrapper of one of our hooks.
-            if value.__dict__.get("__wrapped__") is not (hooked := value._kernelcache_hook):
-                return value
-            is_of_class = type(hooked) is MethodType and isinstance(hooked.__self__, type)
-            value = hooked.__func__ if is_of_class else hooked
-        else:
-            return value
+def _replaced(copy: copies.Copy, name: str) -> Any:
+    """What the compiler would find under this name if it were unpatched."""
+    outer = copy.owner.__mro__[1:] if isinstance(copy.owner, type) else [builtins]
+    found = (one[name] for one in (copy.first, *map(vars, outer)) if name in one)
+    return functions.unhooked(next(found, _ABSENT))
+
+
+def _counts(copy: copies.Copy, name: str, value: Any, old: Any) -> bool:
+    is_code = callable(value) or isinstance(value, property)
+    if old is _ABSENT and not (isinstance(copy.owner, type) and is_code):
+        return False  # only a method can be found by a name that the compiler did not have
+    if name.startswith("__") and not is_code:
+        return False
+    is_ours = _home_of(value).partition(".")[0] == "kernelcache"
+    return not is_ours and not constants.is_reassigned(copy, name)
 
 
 def _home_of(value: Any) -> str:
@@ -320,16 +225,18 @@ def _home_of(value: Any) -> str:
         return str(value.__globals__.get("__name__"))
     if kind is MethodType or kind is functools.partial:
         return _home_of(value.__func__ if kind is MethodType else value.func)
-    if kind is _Memoised:
+    if kind is functions.Memoised:
         return _home_of(value.__wrapped__)
     return str((value if isinstance(value, type) else kind).__module__)
 
 
 def _name_of(value: Any) -> str:
     """Tells one of the compiler's own functions from another, which a scan does not enter."""
-    if type(value) is not FunctionType or not is_library(home := _home_of(value)):
+    if type(value) is not FunctionType or not is_library(_home_of(value)):
         return ""
-    return f"{home}.{value.__qualname__}:{value.__code__.co_firstlineno}"
+    from kernelcache.adapter import outlines
+
+    return outlines.text_of(value)
 
 
 def _are_equal(live: Any, seen: Any) -> bool:

@@ -170,11 +170,6 @@ def _watch_starts(adapter: adapters.Adapter, popen: Any) -> None:
 
 
 def _install(adapter: adapters.Adapter, module: ModuleType) -> None:
-    is_fresh = getattr(module.__spec__, "_initializing", False)
-    if is_fresh and adapter.first_use and module.__name__ in adapter.compilers:
-        from kernelcache._host import copies
-
-        copies.copy_namespaces(module.__name__)
     if adapter.first_use:
         from kernelcache._engine.hooks import FirstUse
 

@@ -1,6 +1,7 @@
 """What a compiler's modules held right after their import. A monkeypatch shows as a difference.
 
-An import waits for these copies, so the loops over names are in C.
+An import waits for these copies, so the loops over names are in C. Modules whose import we did not
+see get theirs from `_inputs.reference`.
 """
 
 from __future__ import annotations
@@ -8,76 +9,147 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable, Iterator, Sequence
+from enum import Enum
 from itertools import compress, repeat
-from operator import attrgetter, is_, is_not, or_
-from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any, ClassVar
+from operator import attrgetter, is_, ne, not_, or_
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
 
+from kernelcache._host import functions
 from kernelcache._host.collector import collector_paused
 from kernelcache._host.tables import Tables
 
-_globals_of = attrgetter("__globals__")
 _NAMED = (ModuleType, type, FunctionType)
 # Compilers import these, and some of them import a compiler in turn.
 _NO_PLUGINS = {
-    "torch",
-    "functorch",
-    "jax",
-    "numpy",
-    "sympy",
-    "kernelcache",
-    "tilelang_cython_wrapper",
+    *("torch", "functorch", "jax", "numpy", "sympy", "kernelcache", "tvm_ffi"),
+    *("tilelang_cython_wrapper", *sys.stdlib_module_names),
 }
-# By package and dotted name: a module or class, and its dict as it was after the package's import.
-_as_imported: dict[str, dict[str, tuple[Any, dict[str, Any]]]] = {}
-# By id: a module, class or object that came after its package, its dict then, and its tables.
-_later: dict[int, tuple[Any, dict[str, Any], Tables]] = {}
+# It shapes no code, and quack replaces it by a subclass with no threads.
+_MLIR_CONTEXT = "_site_initialize.<locals>.Context"
+# Without the GIL, the collector has no list of young objects.
+_HAS_YOUNG = "t" not in sys.abiflags
 
 
-class Functions:
-    """A package's functions, each with the code, defaults and closure that it had when added."""
+class Copy(NamedTuple):
+    """Of the dict of a module, a class or an object, or of a table of a registry."""
 
-    _of_packages: ClassVar[dict[str, Functions]] = {}
+    # Where it was found, as a dotted name.
+    place: str
+    owner: Any
+    live: dict[Any, Any]
+    first: dict[Any, Any]
+
+    @property
+    def module(self) -> str:
+        """Whose source defines it."""
+        owner = self.owner
+        if issubclass(type(owner), ModuleType):
+            return self.place
+        return str((owner if issubclass(type(owner), type) else type(owner)).__module__)
+
+    @property
+    def label(self) -> str:
+        is_class = issubclass(type(self.owner), type)
+        return f"{self.module}.{self.owner.__qualname__}" if is_class else self.place
+
+
+class Copies:
+    """Those of one top-level package. The lists only grow."""
 
     def __init__(self) -> None:
+        # Modules and classes, the objects that modules hold, and the tables of registries.
+        self.namespaces, self.objects, self.registries = list[Copy](), list[Copy](), list[Copy]()
         self.modules: set[str] = set()
-        self.functions: list[FunctionType] = []
-        self.codes: list[Any] = []
-        self.defaults: list[Any] = []
-        self.keywords: list[Any] = []
-        # A copy of each dict among those, since a dict can change in place.
-        self.keyword_copies: list[dict[str, Any]] = []
-        # A function, a cell of its closure, and what was in that cell.
-        self.cells: list[tuple[FunctionType, CellType, Any]] = []
+        self._ids: set[int] = set()
 
-    @classmethod
-    def of(cls, package: str) -> Functions:
-        return cls._of_packages.setdefault(package, cls())
+    def owners_in(self, modules: dict[str, ModuleType]) -> dict[str, Any]:
+        """These modules and what they hold with no copy, under each place where it is."""
+        homes = self.modules | modules.keys()
+        found: dict[str, Any] = dict(modules)
+        for name, module in modules.items():
+            held = dict(_held_by(name, fields_of(module), homes))
+            found |= held
+            for place, one in held.items():
+                if issubclass(type(one), type) and one.__name__.endswith("Registry"):
+                    found |= _tables_in(place, vars(one), 2)
+        return {place: one for place, one in found.items() if id(one) not in self._ids}
 
-    def add(self, modules: Iterable[str], functions: list[FunctionType]) -> list[FunctionType]:
-        """Adds and returns those that belong to these modules, or to ones that it has already."""
-        self.modules.update(modules)
-        names = map(dict.get, map(_globals_of, functions), repeat("__name__"))
-        new = list(compress(functions, map(self.modules.__contains__, names)))
-        fields = ("__code__", "__defaults__", "__kwdefaults__", "__closure__")
-        codes, defaults, keywords, closures = (list(map(attrgetter(one), new)) for one in fields)
-        dicts = list(map(dict.copy, compress(keywords, map(is_not, keywords, repeat(None)))))
-        cells = [
-            (function, cell, held)
-            for function, closure in compress(zip(new, closures, strict=True), closures)
-            for cell in closure
-            for held in gc.get_referents(cell)
-            if not issubclass(type(held), type)  # each method that calls `super()` has its class
-        ]
-        # With no call between these, another thread cannot put the lists out of step.
-        self.codes += codes
-        self.defaults += defaults
-        self.keywords += keywords
-        self.keyword_copies += dicts
-        self.cells += cells
-        self.functions += new
-        return new
+    def add(self, copies: Iterable[Copy]) -> None:
+        for copy in copies:
+            if id(copy.owner) not in self._ids:
+                self._ids.add(id(copy.owner))
+                kind = type(copy.owner)
+                if issubclass(kind, (type, ModuleType)):
+                    self.namespaces.append(copy)
+                else:
+                    (self.registries if kind is dict else self.objects).append(copy)
+
+
+_of_packages: dict[str, Copies] = {}
+# The modules whose import we saw.
+seen: set[str] = set()
+# Other packages' modules that ran inside a compiler's import, and may have patched it.
+plugins: set[str] = set()
+
+
+def of(package: str) -> Copies:
+    return _of_packages.setdefault(package, Copies())
+
+
+def changed(copies: Sequence[Copy]) -> list[Copy]:
+    """Those in which a name was bound anew. A DSL's `==` may build an expression."""
+    lives, firsts = (list(map(attrgetter(field), copies)) for field in ("live", "first"))
+    now, then = map(list, map(dict.values, lives)), map(dict.values, firsts)
+    is_rebound = map(not_, map(all, map(map, repeat(is_), now, then)))
+    return list(compress(copies, map(or_, is_rebound, map(ne, map(len, lives), map(len, firsts)))))
+
+
+def _held_by(place: str, names: dict[str, Any], homes: Container[str]) -> Iterator[tuple[str, Any]]:
+    """The classes of these modules, and their instances."""
+    names = names.copy()
+    kinds = list(map(type, names.values()))
+    wanted = {
+        kind
+        for kind in set(kinds)
+        if issubclass(kind, type)
+        or (str(kind.__module__) in homes and kind.__dictoffset__ and not issubclass(kind, Enum))
+    }
+    for name, one in compress(names.items(), map(wanted.__contains__, kinds)):
+        if issubclass(type(one), type):
+            is_wanted = str(one.__module__) in homes and _is_used(one)
+        else:
+            is_wanted = not issubclass(type(one), ModuleType)
+        if is_wanted:
+            yield f"{place}.{name}", one
+
+
+def _is_used(cls: type) -> bool:
+    return not functions.is_unused(cls.__name__) and cls.__qualname__ != _MLIR_CONTEXT
+
+
+def _tables_in(place: str, names: Any, depth: int) -> dict[str, Any]:
+    found = {}
+    for name, table in [*names.items()] if depth else ():
+        if type(table) is dict and not str(name).endswith("_"):
+            found[inner := f"{place}.{getattr(name, '__qualname__', name)}"] = table
+            found |= _tables_in(inner, table, depth - 1)
+    return found
+
+
+def fields_of(owner: Any) -> Any:
+    """Its dict, where `vars` shows a class's only read-only. It runs no lazy module."""
+    if issubclass(type(owner), type):
+        return gc.get_referents(vars(owner))[0]
+    return owner if type(owner) is dict else object.__getattribute__(owner, "__dict__")
+
+
+def by_package(modules: dict[str, ModuleType]) -> dict[str, dict[str, ModuleType]]:
+    found: dict[str, dict[str, ModuleType]] = {}
+    for name, module in modules.items():
+        found.setdefault(name.partition(".")[0], {})[name] = module
+    return found
 
 
 class Watch:
@@ -88,6 +160,7 @@ class Watch:
 
     def __init__(self) -> None:
         self._made: list[FunctionType] = []
+        self._module_count = len(sys.modules)
 
     def __enter__(self) -> Watch:
         gc.callbacks.append(self._collect)
@@ -99,124 +172,80 @@ class Watch:
             gc.callbacks.remove(self._collect)
 
     def _collect(self, phase: str, _: object) -> None:
-        if phase == "start":
+        if phase == "start" and _HAS_YOUNG:
             young = gc.get_objects(0)
             self._made += compress(young, map(is_, map(type, young), repeat(FunctionType)))
 
     @collector_paused()
-    def take(self, first: str, own: Iterable[str], others: Iterable[str]) -> None:
-        """After the import of `first`, which has imported modules of its package and others."""
-        package, modules = first.partition(".")[0], _imported(own)
-        outside = (name for name in others if name.partition(".")[0] not in _NO_PLUGINS)
-        if any(_holds_one_of(modules, one) for one in _imported(outside).values()):
-            return  # a plug-in has run, and may have patched them
-        # Other young functions may be the closures of a compile that is still running.
-        made, homes = self._made, map(dict.get, map(_globals_of, self._made), repeat("__name__"))
-        is_wrapper = map(modules.__contains__, map(str, map(attrgetter("__module__"), made)))
-        is_new = map(or_, map(modules.__contains__, homes), is_wrapper)
-        Functions.of(package).add(modules, list(compress(made, is_new)))
-        if first != package:
-            owners, tables = [*_with_classes(modules, {}).values()], Tables()
-            later = {id(owner): (owner, vars(owner).copy(), tables) for owner in owners}
-            tables.watch(copy for _, copy, _ in later.values())
-            _later.update(later)
-            for one in _objects_in(package, modules.values()):
-                _later.setdefault(id(one), (one, _fields(one).copy(), tables))
+    def take(self, prefixes: tuple[str, ...], own: Iterable[str], others: Iterable[str]) -> None:
+        """After an import that has imported these modules of the compiler, and others."""
+        # Our finder does not see a module that the compiler makes or loads by itself.
+        new = list(sys.modules)[self._module_count :]
+        modules = imported([*own, *(name for name in new if name.startswith(prefixes))])
+        outside = imported(name for name in others if name.partition(".")[0] not in _NO_PLUGINS)
+        if found := {name for name, one in outside.items() if _holds_one_of(modules, one)}:
+            plugins.update(found)
+            return
+        for package, part in by_package(modules).items():
+            made = self._made if _HAS_YOUNG else functions.behind(package, part.values())
+            # Other young functions may be the closures of a compile that is still running.
+            is_wrapper = map(part.__contains__, map(str, map(attrgetter("__module__"), made)))
+            is_new = map(or_, map(part.__contains__, functions.homes(made)), is_wrapper)
+            functions.Functions.of(package).add(part, list(compress(made, is_new)))
+            _copy(package, part)
+        seen.update(modules)
 
 
-def _objects_in(package: str, modules: Iterable[ModuleType]) -> Iterable[object]:
-    values = gc.get_referents(*map(vars, modules))
-    kinds = (kind for kind in set(map(type, values)) if not issubclass(kind, type | ModuleType))
-    own = {one for one in kinds if one.__dictoffset__ and str(one.__module__).startswith(package)}
-    return compress(values, map(own.__contains__, map(type, values)))
+def _copy(package: str, modules: dict[str, ModuleType]) -> None:
+    copies = of(package)
+    start, owners = len(copies.namespaces), copies.owners_in(modules)
+    lives = list(map(fields_of, owners.values()))
+    copies.add(map(Copy._make, zip(owners, owners.values(), lives, map(dict.copy, lives))))  # noqa: B905
+    copies.modules.update(modules)
+    Tables.of(package).watch(copy.first for copy in copies.namespaces[start:])
 
 
-def _fields(owner: Any) -> Any:
-    return (
-        vars(owner) if issubclass(type(owner), type) else object.__getattribute__(owner, "__dict__")
-    )
-
-
-def _imported(names: Iterable[str]) -> dict[str, ModuleType]:
-    """It reads no attribute, since that would run a module that is loaded lazily."""
+def imported(names: Iterable[str]) -> dict[str, ModuleType]:
+    """Without second names, and without what a compiler has generated as it ran."""
     held = {name: sys.modules.get(name) for name in names}
     modules: Any = {n: one for n, one in held.items() if issubclass(type(one), ModuleType)}
-    return {n: one for n, one in modules.items() if _fields(one).get("__name__") == n}
+    return {n: one for n, one in modules.items() if _is_shipped(n, fields_of(one))}
+
+
+def has_file(module: ModuleType) -> bool:
+    names = fields_of(module)
+    return bool(names.get("__spec__") and names.get("__file__"))
+
+
+def _is_shipped(name: str, names: dict[str, Any]) -> bool:
+    is_generated = not names.get("__spec__") and str(names.get("__file__")).endswith(".py")
+    return names.get("__name__") == name and not is_generated
 
 
 def _holds_one_of(modules: Container[str], other: ModuleType) -> bool:
     """Whether it has imported one of these modules, or a class or a function of theirs."""
-    values = list(_fields(other).values())
+    values = list(fields_of(other).values())
     for one in compress(values, map(issubclass, map(type, values), repeat(_NAMED))):
         is_module = issubclass(type(one), ModuleType)
-        if str(_fields(one).get("__name__") if is_module else one.__module__) in modules:
+        if str(fields_of(one).get("__name__") if is_module else one.__module__) in modules:
             return True
     return False
 
 
-def is_unused(name: str) -> bool:
-    """Of a class. Half of MLIR's generated ones only give names to operands, for rewrite passes."""
-    return name.endswith("OpAdaptor")
+def modules_of(*packages: str) -> list[str]:
+    """The names of the imported modules in these, in the order in which their imports ended."""
+    names, prefixes = list(sys.modules), tuple(f"{one}." for one in packages)
+    is_inside = map(str.startswith, names, repeat(prefixes))
+    return list(compress(names, map(or_, is_inside, map(packages.__contains__, names))))
 
 
-def code_of(function: FunctionType) -> CodeType:
-    """CuTe DSL swaps in rewritten code of the same name when it first traces a function."""
-    code = function.__code__
-    first: CodeType = getattr(function, "_original_code", code)
-    return first if (first.co_name, first.co_filename) == (code.co_name, code.co_filename) else code
-
-
-def are_taken(module: str) -> bool:
-    return module in Functions.of(module.partition(".")[0]).modules
-
-
-def has_changed(owner: Any, name: str) -> bool | None:
-    """Since its import, for what came after its package. None if there is no copy."""
-    if id(owner) not in _later:
-        return None
-    _, copy, tables = _later[id(owner)]
-    value = _fields(owner).get(name)
-    return value is not copy.get(name) or id(value) in tables.changed()
-
-
-def copy_namespaces(package: str) -> None:
-    """Call this right after the package's import."""
-    if not are_taken(package):
-        return
-    found = namespaces(package, bool).items()
-    _as_imported[package] = {label: (owner, vars(owner).copy()) for label, (owner, _) in found}
-    Tables.of(package).watch(copy for _, copy in _as_imported[package].values())
-
-
-def modules_of(package: str, is_wanted: Callable[[str], object]) -> dict[str, ModuleType]:
-    names = list(sys.modules)
-    inside = compress(names, map(str.startswith, names, repeat(f"{package}.")))
-    held = {name: sys.modules.get(name) for name in (package, *inside) if is_wanted(name)}
-    return {name: one for name, one in held.items() if isinstance(one, ModuleType)}
-
-
-def namespaces(
-    package: str, is_wanted: Callable[[str], object], known: Container[str] = ()
-) -> dict[str, tuple[Any, dict[str, Any] | None]]:
-    """The package's imported modules that are not `known`, and the classes that they define.
-
-    By dotted name. Each comes with the copy of its dict from the package's import, or None.
-    """
-    copies = _as_imported.get(package, {})
-    modules = modules_of(package, lambda name: name not in known and is_wanted(name))
-    return {
-        label: (owner, copies[label][1] if copies.get(label, [None])[0] is owner else None)
-        for label, owner in _with_classes(modules, copies).items()
-        if is_wanted(label)
-    }
-
-
-def _with_classes(modules: dict[str, ModuleType], copies: dict[str, Any]) -> dict[str, Any]:
+def namespaces(package: str) -> dict[str, Any]:
+    """By dotted name, the package's imported modules and the classes that they define."""
     found: dict[str, Any] = {}
-    for name, module in modules.items():
-        found[name] = module
-        values = list((copies[name][1] if name in copies else vars(module)).values())
-        for cls in compress(values, map(issubclass, map(type, values), repeat(type))):
-            if cls.__module__ == name:
-                found[f"{name}.{cls.__qualname__}"] = cls
+    for name in sorted(modules_of(package), key=package.__ne__):
+        if isinstance(module := sys.modules.get(name), ModuleType):
+            found[name], values = module, list(vars(module).values())
+            for cls in compress(values, map(issubclass, map(type, values), repeat(type))):
+                if cls.__module__ == name:
+                    found[f"{name}.{cls.__qualname__}"] = cls
     return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -96,3 +97,10 @@ def process_age() -> float:
 def since_boot() -> float:
     """Seconds, on the clock by which Linux gives each process's start."""
     return time.clock_gettime(7)  # CLOCK_BOOTTIME, whose name conda's Pythons lack
+
+
+def python() -> str:
+    """In an embedded or frozen interpreter, `sys.executable` is the application."""
+    if os.path.basename(sys.executable or "").startswith("python"):
+        return sys.executable
+    return "{}/bin/python{}.{}".format(sys.base_exec_prefix, *sys.version_info)

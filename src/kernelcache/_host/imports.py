@@ -11,7 +11,7 @@ import time
 # This module loads in every process below `kernelcache run`, so it does without `typing`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Sequence
+    from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
@@ -21,8 +21,10 @@ if TYPE_CHECKING:
 
 _hooks: dict[str, list[Around]] = {}
 _before_search: dict[str, Callable[[], None]] = {}
-# How the names of the modules start that are copied, and by thread the imports of those.
+# How the names of the modules start that are copied, the compiler of each, and by thread the
+# imports of those.
 _copied: tuple[str, ...] = ()
+_compilers: dict[str, str] = {}
 _running: dict[int, list[_Import]] = {}
 # Import hooks that only find files.
 _PLAIN_FINDERS = (
@@ -65,19 +67,29 @@ def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
         around_import(name, hook)
 
 
-def copy_modules(packages: Iterable[str]) -> None:
-    """From now on, the modules in these are copied right after their import."""
+def copy_modules(packages: Sequence[str]) -> None:
+    """From now on, the modules in these are copied right after their import.
+
+    They are parts of one compiler, so what one of them does to another as it loads is no patch.
+    """
     global _copied
-    if "t" not in sys.abiflags:  # without the GIL, the collector has no list of young objects
-        _copied += tuple(f"{package}." for package in packages)
+    _compilers.update({f"{one}.": packages[0].partition(".")[0] for one in packages})
+    _copied = tuple(_compilers)
     _go_first()
 
 
-class _Import:
-    """The outermost running import of a copied package's modules, on one thread."""
+def is_unfinished(name: str) -> bool:
+    """Whether the module still runs, or is part of an import that does."""
+    spec = object.__getattribute__(sys.modules[name], "__dict__").get("__spec__")
+    running = (one for each in list(_running.values()) for one in each)
+    return getattr(spec, "_initializing", False) or any(name in one.own for one in running)
 
-    def __init__(self, first: str) -> None:
-        self.package, self._first = first.partition(".")[0], first
+
+class _Import:
+    """The outermost running import of a compiler's modules, on one thread."""
+
+    def __init__(self, compiler: str) -> None:
+        self.compiler = compiler
         # The modules that it has looked for: the package's, and those that may be plug-ins.
         self.own, self.others = list[str](), list[str]()
         # Whether no import hook has had the chance to patch the package before the copy.
@@ -94,8 +106,9 @@ class _Import:
         finally:
             running.remove(self)
         if self.is_plain and _nothing_comes_first():
-            with messages.tolerated(f"copy the modules of {self.package}"):
-                watch.take(self._first, self.own, self.others)
+            with messages.tolerated(f"copy the modules of {self.compiler}"):
+                prefixes = tuple(one for one in _copied if _compilers[one] == self.compiler)
+                watch.take(prefixes, self.own, self.others)
 
 
 def _is_plain(finder: object) -> bool:
@@ -195,8 +208,9 @@ class _Finder:
             return spec
         new = None
         if is_copied:
-            outer = next((one for one in running if name.startswith(f"{one.package}.")), None)
-            copying = outer or (new := _Import(name))
+            compiler = next(_compilers[one] for one in _copied if f"{name}.".startswith(one))
+            outer = next((one for one in running if one.compiler == compiler), None)
+            copying = outer or (new := _Import(compiler))
             copying.own.append(name)
             copying.is_plain &= _is_plain(finder) and _nothing_comes_first()
         if new or name in _hooks:

@@ -46,13 +46,18 @@ class Tables:
             if table and type(name) is str and name[-1:] != "_" and id(table) not in self._watched:
                 self._watched[id(table)] = name
                 self._add(table, table, 3)
-        self._flatten()
+
+    def mark(self, name: str, table: Any) -> None:
+        """For one that had changed before it was watched."""
+        self._changed[id(table)] = name, table
 
     def _add(self, table: Any, owner: Any, depth: int) -> None:
         for view in (table.keys(), table.values()) if type(table) is dict else (table,):
             self._views.append(view)
             self._owners.append(owner)
             self._items.append(items := list(view))
+            self._flat[0].append(len(items))
+            self._flat[1].extend(items)
         for inner in compress(items, map(self.KINDS.__contains__, map(type, items))):
             if depth:
                 self._add(inner, owner, depth - 1)

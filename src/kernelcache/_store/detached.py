@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 
 from kernelcache._host import environment
@@ -35,7 +34,7 @@ def start(module: str, name: str, stdin: int, stderr: int | None = None) -> None
     # If it is slow to fork, it will not answer in time either.
     with contextlib.suppress(subprocess.TimeoutExpired):
         subprocess.run(
-            [_python(), "-S", "-c", _PROGRAM.format(module), name, *path, home],
+            [environment.python(), "-S", "-c", _PROGRAM.format(module), name, *path, home],
             stdin=stdin,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL if stderr is None else stderr,
@@ -43,10 +42,3 @@ def start(module: str, name: str, stdin: int, stderr: int | None = None) -> None
             start_new_session=True,  # a signal for the job must not cut a transfer short
             timeout=START_TIMEOUT,
         )
-
-
-def _python() -> str:
-    """In an embedded or frozen interpreter, `sys.executable` is the application."""
-    if os.path.basename(sys.executable or "").startswith("python"):
-        return sys.executable
-    return "{}/bin/python{}.{}".format(sys.base_exec_prefix, *sys.version_info)

@@ -12,7 +12,7 @@ from typing import Any
 
 from kernelcache._adapters.cute import kernel
 from kernelcache._adapters.cute.monkeypatches import found as patches
-from kernelcache._adapters.cute.monkeypatches import note_import, obstacle
+from kernelcache._adapters.cute.monkeypatches import obstacle
 from kernelcache._adapters.cute.toolchain import NAME, holds_lock, lock
 from kernelcache._adapters.cute.toolchain import shortcut_parts as key_parts
 from kernelcache.adapter import Artifact, FirstUse, Output, require, when_imported
@@ -61,7 +61,6 @@ def check(cutlass: ModuleType) -> None:
 
 @functools.cache
 def install(cutlass: ModuleType) -> None:
-    note_import(cutlass)
     _first_use(cutlass)
 
 

@@ -11,10 +11,9 @@ from collections.abc import Iterable
 from types import FunctionType, MethodType
 from typing import Any
 
-from kernelcache._adapters import outside_sources
 from kernelcache._adapters.dynamo.describer import refused, short
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside
-from kernelcache.adapter import Tables
+from kernelcache.adapter import Tables, copies, copies_of, functions, require_copies
 
 # The modules that interpret a frame. Dynamo imports them all at its start.
 _MODULES = """
@@ -25,7 +24,6 @@ _MODULES = """
     variables.torch variables.user_defined
 """
 _INTERPRETER = "torch._dynamo.symbolic_convert"
-_Memoised = type(functools.cache(id))
 
 
 class _SearchedNamespace:
@@ -48,7 +46,7 @@ class _SearchedNamespace:
                 self._check(name, function)
                 if type(function) is FunctionType and function.__name__ != name:
                     found.append(f"{name}={function.__qualname__}")
-                if type(function) in (dict, _Memoised) and name[-1] != "_":
+                if type(function) in (dict, functions.Memoised) and name[-1] != "_":
                     tables.append((name, function))
             self._values, self._aliases = values, " ".join(sorted(found))
             self._tables = tables
@@ -65,7 +63,7 @@ class _SearchedNamespace:
 
 def _handlers(table: Any) -> Iterable[Any]:
     """The values of a dict, or of the one dict that a memoised function has returned."""
-    if type(table) is _Memoised:
+    if type(table) is functions.Memoised:
         if table.cache_info().currsize != 1:
             return ()
         held = gc.get_referents(table)  # a bounded memo shows its results, and another its table
@@ -91,23 +89,26 @@ def _namespaces() -> list[_SearchedNamespace]:
 
 def state() -> str:
     """Raises Uncacheable if there is outside code in it."""
-    for owner, name in _tables_of_opcodes():
-        if outside_sources.may_differ(owner, _INTERPRETER, name):
-            raise refused(f"{name} in Dynamo is monkeypatched")
+    require_copies("torch")
+    if name := _changed_table():
+        raise refused(f"{name} in Dynamo is monkeypatched")
     return short([space.aliases() for space in _namespaces()])
 
 
+def _changed_table() -> str:
+    """The name of one of the interpreter's tables of functions. It never changes them itself."""
+    changed = Tables.of("torch").changed()
+    for copy in _interpreter():
+        for name, table in copy.first.items():
+            is_table = type(table) in (dict, list) and re.search("handlers|lookup|dispatch", name)
+            if is_table and (id(table) in changed or copy.live.get(name) is not table):
+                return str(name)
+    return ""
+
+
 @functools.cache
-def _tables_of_opcodes() -> list[tuple[Any, str]]:
-    """The interpreter's tables of functions. It never changes them itself."""
-    module = sys.modules[_INTERPRETER]
-    classes = [one for one in vars(module).values() if issubclass(type(one), type)]
-    return [
-        (owner, name)
-        for owner in (module, *(one for one in classes if one.__module__ == _INTERPRETER))
-        for name, table in vars(owner).items()
-        if type(table) in (dict, list) and re.search("handlers|lookup|dispatch", name)
-    ]
+def _interpreter() -> list[copies.Copy]:
+    return [copy for copy in copies_of("torch").namespaces if copy.module == _INTERPRETER]
 
 
 def _unhooked(value: Any) -> Any:

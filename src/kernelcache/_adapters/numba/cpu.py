@@ -73,10 +73,7 @@ def install(numba: Any) -> None:
 def _llvm_came_first() -> bool:
     """Our hook on `set_option` is in place from the end of numba's import, if we saw that."""
     first = next(name for name in list(sys.modules) if name.startswith(("numba.", "llvmlite.")))
-    return (
-        first.startswith("llvmlite.")
-        or copies.namespaces("numba", "numba".__eq__)["numba"][1] is None
-    )
+    return first.startswith("llvmlite.") or "numba" not in copies.seen
 
 
 def _set_option(original: Any, name: str, option: str) -> Any:

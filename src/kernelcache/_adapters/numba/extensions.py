@@ -11,7 +11,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from kernelcache._adapters.patches import Patches, UsersCode
-from kernelcache.adapter import copies, is_library
+from kernelcache.adapter import is_library
 
 _REGISTRIES = [
     "Registry",
@@ -139,13 +139,6 @@ def update(contexts: tuple[Any, ...], *, after_compile: bool = False) -> None:
 
 
 @functools.cache
-def _seen_unpatched() -> set[str]:
-    return {
-        name for name, (_, copy) in copies.namespaces("numba", bool).items() if copy is not None
-    }
-
-
-@functools.cache
 def _usual_ufuncs() -> dict[Any, dict[str, Any]]:
     usual: dict[Any, dict[str, Any]] = {}
     sys.modules["numba.np.ufunc_db"]._fill_ufunc_db(usual)
@@ -195,12 +188,10 @@ class _NumbasPatches(Patches):
         return [one for one in super().found() if self._is_real(one)] + more
 
     def _is_real(self, patch: UsersCode) -> bool:
-        owner, _, name = patch.label.rpartition(" ")[2].rpartition(".")
+        name = patch.label.rpartition(".")[2]
         if isinstance(patch.root, FunctionType | type) and not is_outside(patch.root):
-            # In a module that was imported late, a loop's variable looks like a swapped function.
-            is_sure = owner in _seen_unpatched() or self._spaces[owner].defines(name)
-            return is_sure and not patch.root.__module__.startswith("numba.cuda")
-        if patch.label.startswith("definition of "):
+            return not patch.root.__module__.startswith("numba.cuda")
+        if patch.label.startswith(("definition of ", "field ")):
             return True
         # Its counters are in lower case, and its constants are not.
         return callable(patch.root) or isinstance(patch.root, property) or name.isupper()

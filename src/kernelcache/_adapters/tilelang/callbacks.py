@@ -196,7 +196,7 @@ def leads_to(handle: Any, own: Any) -> bool:
 
 def _replaced_earlier() -> Iterator[str]:
     """Listing the registry takes 8 ms. If we saw TileLang's import, a registration leads here."""
-    is_late = copies.namespaces("tilelang", "tilelang".__eq__)["tilelang"][1] is None
+    is_late = "tilelang" not in copies.seen
     names = tvm_ffi.registry.list_global_func_names() if is_late else filter(_handle, _GENERATORS)
     for name in filter(_OF_COMPILER.match, names):
         if name.startswith("tl.gemm"):
@@ -208,8 +208,8 @@ def _replaced_earlier() -> Iterator[str]:
 
 def _is_kept_by_tilelang(handle: Any) -> bool:
     """Its decorator leaves the handle of a tile operation's rule in the module or the class."""
-    spaces = copies.namespaces("tilelang.tileop", bool).values()
-    held = (getattr(one, "__func__", one) for owner, _ in spaces for one in vars(owner).values())
+    spaces = copies.namespaces("tilelang.tileop").values()
+    held = (getattr(one, "__func__", one) for owner in spaces for one in vars(owner).values())
     return any(isinstance(one, tvm_ffi.Function) and handle.same_as(one) for one in held)
 
 

@@ -77,6 +77,7 @@ def _found() -> list[UsersCode]:
 def add(inputs: Inputs) -> None:
     if _may_have_unseen_passes:
         raise Uncacheable("a pass may have been given to XLA before kernelcache.enable()")
+    _patches.require_copies()
     for code in _found():
         code.add(inputs)
 

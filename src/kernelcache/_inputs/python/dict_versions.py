@@ -38,16 +38,6 @@ def address_of(namespace: dict[Any, Any]) -> int | None:
     return id(namespace) + _OFFSET if _WORKS else None
 
 
-def now() -> int:
-    """No dict has a higher version than this until it changes. 0 where there are no versions."""
-    new = {"name": 0}
-    return _counter(new).value if _WORKS else 0
-
-
-def changed_since(version: int, namespaces: Iterable[dict[Any, Any]]) -> list[dict[Any, Any]]:
-    return [one for one in namespaces if not version or _counter(one).value > version]
-
-
 class Versions:
     """For the dicts of modules, classes and functions. `unchanged` may always say no."""
 

@@ -34,7 +34,7 @@ def outside_code(parts: str) -> tuple[tuple[str, object], ...]:
 def _rules() -> list[tuple[str, Any]]:
     tables = [
         (f"{label}.{name}", value)
-        for label, (owner, _) in copies.namespaces(_RULES, bool).items()
+        for label, owner in copies.namespaces(_RULES).items()
         for name, value in [*vars(owner).items()]
         if isinstance(value, dict) and name[-1] != "_"
     ]

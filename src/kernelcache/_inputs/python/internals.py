@@ -303,7 +303,7 @@ def members(places: list[str]) -> Iterator[tuple[str, Any, list[tuple[str, Any]]
         elif qualname:
             yield owner, module, [*held.items(), *_registered_with(thing)]
         elif module is not None:  # it was not imported when the scan was made
-            for label, (inner, _) in copies.namespaces(name, bool).items():
+            for label, inner in copies.namespaces(name).items():
                 yield label, module, list(vars(inner).items())
 
 

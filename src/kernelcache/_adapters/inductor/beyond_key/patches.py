@@ -1,6 +1,7 @@
-"""Finds monkeypatches with no outside code in them, by comparing a module with its source.
+"""Finds monkeypatches with no outside code in them, where no search for such code looks.
 
-One of torch's functions may stand in another's place, or a constant may have another value.
+One of torch's functions may stand in another's place, or a constant may have another value. The
+compiler's modules are compared with their copies, and all of torch's with their source.
 """
 
 from __future__ import annotations
@@ -14,9 +15,9 @@ from typing import Any
 
 import torch
 
-from kernelcache._adapters import as_computed, as_written, in_place, instances, outside_sources
+from kernelcache._adapters import as_written, constants, in_place, instances, patches
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside
-from kernelcache.adapter import Tables, digest
+from kernelcache.adapter import Tables, copies, copies_of, digest, functions, require_copies
 
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
 _COMPILER = tuple(f"torch._{name}" for name in ("inductor", "functorch", "decomp", "refs", "prims"))
@@ -39,47 +40,45 @@ def of_torchs_own(owner: Any) -> dict[str, list[Any]]:
     return {f"{prefix}.{name}": [text, *stand_ins.get(name, ())] for name, text in found.items()}
 
 
-def tables() -> dict[str, str]:
-    """Key parts for those of Inductor's tables and objects that a program has changed."""
-    found = {}
-    for module in [name for name in list(sys.modules) if name.startswith("torch._inductor.")]:
-        owner = sys.modules[module]
-        for name, expected in _tables_in(module).items():
-            if expected is None and not outside_sources.may_differ(owner, module, name):
-                continue
-            now = Tables.text(getattr(owner, name, None))
-            if now != expected and as_computed.is_constant(module, name):
-                found[f"table {module}.{name}"] = digest(now)[:32]
-        for name, value in _objects_in(module).items():
-            fields = instances.changed_fields(name, value).items()
-            found |= {f"field {module}.{name}.{field}": repr(now) for field, now in fields}
-    return found
+def rearranged() -> dict[str, str]:
+    """Key parts for what a program has changed in the compiler. Raises Uncacheable."""
+    require_copies("torch")
+    spaces = [copy for copy in copies_of("torch").namespaces if _is_compiler(copy.place)]
+    tables = constants.changed_tables(spaces, Tables.of("torch").changed().values())
+    found = {
+        f"table {copy.label}.{name}": _digest(value)
+        for copy, each in tables
+        for name, value in each.items()
+        if not copy.place.startswith("torch._decomp")  # decorators fill these, and `held` sees them
+    }
+    for copy in copies.changed(spaces):
+        for name, value in patches.rebound(copy).items():
+            if _is_rearranged(copy, name, value):
+                found[f"value of {copy.label}.{name}"] = _digest(value)
+    fields = instances.changed_fields("torch").items()
+    return found | {f"field {name}": text for name, text in fields if _is_compiler(name)}
 
 
-@functools.cache
-def _objects_in(module: str) -> dict[str, Any]:
-    """Those that it defines, unless Inductor has generated the module."""
-    is_plain = type(owner := sys.modules[module]) is types.ModuleType and owner.__spec__
-    held = instances.held_by("torch", vars(owner)) if is_plain else {}
-    own = {name: one for name, one in held.items() if _is_compiler(type(one).__module__)}
-    return {name: one for name, one in own.items() if f"\n{name} = " in as_written.text_of(module)}
+def _digest(value: Any) -> str:
+    from kernelcache.adapter import outlines
+
+    return digest([Tables.text(value), outlines.text_of(value)])[:32]
+
+
+def _is_rearranged(copy: copies.Copy, name: str, value: Any) -> bool:
+    """Outside code counts by what it reaches, and Inductor's options by their values."""
+    if name not in copy.first or type(copy.owner).__name__.startswith("ConfigModule"):
+        return False
+    if callable(functions.unhooked(copy.first[name])):
+        return not is_outside(home(value))
+    is_data = type(value) in Tables.KINDS or name.isupper()
+    return is_data and constants.is_constant(copy.module, name)
 
 
 def definitions() -> dict[str, Any]:
     """By name, what each function holds whose code, defaults or closure were changed."""
     changed = in_place.changed("torch", _is_compiler)
     return {f"definition of {name}": parts for name, parts in changed.items()}
-
-
-@functools.cache
-def _tables_in(name: str) -> dict[str, str | None]:
-    if type(module := sys.modules[name]) is not types.ModuleType:
-        return {}
-    # Most modules only import their tables.
-    held = [n for n, one in [*vars(module).items()] if type(one) in Tables.KINDS and n[-1:] != "_"]
-    is_defined = held and any(f"\n{one}" in as_written.text_of(name) for one in held)
-    expected = as_computed.expected(module) if is_defined else {}
-    return {one: text for one, text in expected.items() if one in held}
 
 
 def _is_compiler(name: str) -> bool:

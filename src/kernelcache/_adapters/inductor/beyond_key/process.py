@@ -103,7 +103,8 @@ def _look() -> tuple[dict[str, list[Any]], dict[str, str]]:
     states |= {f"option {name}": references.outline(value) for name, value in options.items()}
     states |= {name: references.outline(kernel) for name, kernel in kernels.items()}
     states |= ranks.for_options(changed) | registered.patterns()
-    states |= {name: _outline_of(parts) for name, parts in redefined.items()} | patches.tables()
+    states |= {name: _outline_of(parts) for name, parts in redefined.items()}
+    states |= patches.rearranged()
     return code, states | {name: _scanned(each) for name, each in code.items()}
 
 

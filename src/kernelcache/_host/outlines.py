@@ -1,0 +1,292 @@
+"""Describes a compiler's values by texts that are equal in any process that has not patched it.
+
+`main` is the process that imports the compiler with nothing else in it, and writes them down.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import marshal
+import os
+import re
+import sys
+import zlib
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from kernelcache._host import copies, functions
+from kernelcache._host.tables import Tables
+
+# A text's first letter gives the kind of its value.
+CODE, CONSTANT, TABLE, OBJECT = "cktv"
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_WRAPPERS = {
+    MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args"),
+    functools.cached_property: ("func",),
+    functions.Memoised: ("__wrapped__",),
+}
+# What tells one object of a class from another, and does not change as the compiler runs.
+_NAMES = ("_name_", "name", "__name__", "_name", "_overloadname", "_qualified_op_name")
+_TOLD_BY_TEXT = (
+    ModuleType,
+    tuple,
+    frozenset,
+    staticmethod,
+    classmethod,
+    property,
+    Enum,
+    *_WRAPPERS,
+)
+_DEPTH = 3
+
+
+class Outliner:
+    """`state` has, by module, the variables of closures that the compiler itself assigns."""
+
+    def __init__(self, state: dict[str, list[str]]) -> None:
+        self.state = state
+        # By id, with the value, so that the id stays its own.
+        self._texts: dict[int, tuple[str, Any]] = {}
+
+    def of_names(self, names: Mapping[Any, Any], *, with_tables: bool) -> dict[str, str]:
+        """Without data that Python itself keeps, such as `__doc__` and `_member_map_`."""
+        found = {}
+        for name, value in names.items():
+            if with_tables and type(value) in Tables.KINDS:
+                text = "" if str(name)[-1:] == "_" else self._of_table(value)
+            else:
+                text = self.text(value)
+            if type(name) is not str:
+                found[self.text(name)] = text
+            elif text and (text[0] == CODE or not name[:1] == name[-1:] == "_"):
+                found[name] = text
+        return found
+
+    def _of_table(self, table: Any) -> str:
+        is_cache = not table or table is sys.modules
+        return TABLE if is_cache else f"{TABLE}{_sum(self._of_items(table, _DEPTH))}"
+
+    def _of_items(self, table: Any, depth: int) -> str:
+        kind = type(table)
+        if kind not in Tables.KINDS or not depth:
+            return self.text(table)
+        items = ["id" if _is_id(one) else self._of_items(one, depth - 1) for one in [*table]]
+        if kind is dict:
+            values = (self._of_items(one, depth - 1) for one in [*table.values()])
+            items = list(map(":".join, zip(items, values, strict=False)))
+        return f"[{','.join(items if kind is list else sorted(items))}]"
+
+    def text(self, value: Any) -> str:
+        """It runs none of the compiler's code."""
+        if type(value) in _SCALARS:
+            return f"{CONSTANT}{value!r}"
+        if (known := self._texts.get(id(value))) is None:
+            known = self._texts[id(value)] = self._text(value, _DEPTH), value
+        return known[0]
+
+    def _text(self, value: Any, depth: int) -> str:
+        if (kind := type(value)) is property:  # most of MLIR's generated names
+            return f"{CODE}{self.text(value.fget)} {self.text(value.fset)}" if depth else CODE
+        kind = type(value := functions.unhooked(value))
+        if kind is FunctionType:
+            line = functions.code_of(value).co_firstlineno
+            cells = self._of_cells(value, depth) if value.__closure__ else ""
+            return f"{CODE}{value.__globals__.get('__name__')} {value.__qualname__} {line}{cells}"
+        if kind in _SCALARS:
+            return f"{CONSTANT}{value!r}"
+        if kind in Tables.KINDS:
+            return TABLE
+        if issubclass(kind, type):
+            return f"{CODE}{value.__module__}.{value.__qualname__}"
+        if issubclass(kind, ModuleType):
+            return f"{OBJECT}{copies.fields_of(value).get('__name__')}"
+        if kind in _WRAPPERS:
+            held = (getattr(value, field) for field in _WRAPPERS[kind])
+            return f"{CODE}{kind.__name__}{self._each(held, depth)}"
+        if issubclass(kind, (tuple, frozenset)):
+            items = self._each(value, depth)
+            return f"{CONSTANT}{_sum(str(items if issubclass(kind, tuple) else sorted(items)))}"
+        tag = CODE if callable(value) else OBJECT
+        return f"{tag}{kind.__module__}.{kind.__qualname__}{self._each(_names_of(value), depth)}"
+
+    def _each(self, values: Iterable[Any], depth: int) -> list[str]:
+        return [self._text(one, depth - 1) for one in values] if depth else []
+
+    def _of_cells(self, function: FunctionType, depth: int) -> str:
+        state = self._state_in(function.__globals__)
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=False)
+        held = gc.get_referents(*(cell for name, cell in cells if name not in state))
+        return f" {_sum(str(self._each(held, depth)))}"
+
+    def _state_in(self, names: dict[str, Any]) -> list[str]:
+        if (module := str(names.get("__name__"))) not in self.state:
+            self.state[module] = []
+            with contextlib.suppress(OSError), open(str(names.get("__file__")), "rb") as file:
+                listed = b" ".join(re.findall(rb"nonlocal ([\w, ]+)", file.read()))
+                self.state[module] = listed.replace(b",", b" ").decode().split()
+        return self.state[module]
+
+    def of_function(self, function: FunctionType) -> tuple[str, int]:
+        """Its name, and the sum of its code, defaults and closure."""
+        code = functions.code_of(function)
+        # Before 3.11, the order in which a set of constants is written differs between processes.
+        is_sorted = sys.version_info >= (3, 11)
+        total = zlib.crc32(
+            marshal.dumps(code, 2) if is_sorted else functions.code_text(code).encode()
+        )
+        if defaults := function.__defaults__:
+            total = _sum(str([*map(self.text, defaults)]), total)
+        if keywords := function.__kwdefaults__:
+            total = _sum(str([*keywords, *map(self.text, keywords.values())]), total)
+        if function.__closure__:
+            total = _sum(self.text(function), total)
+        return f"{function.__globals__.get('__name__')} {function.__qualname__}", total
+
+
+def text_of(value: Any) -> str:
+    """Tells one of a compiler's own values from another, which a scan does not enter."""
+    return Outliner({}).text(value)
+
+
+def _is_id(key: object) -> bool:
+    """Some tables file an object under its address."""
+    return type(key) is int and 1 << 40 < key < 1 << 56 and key.bit_count() > 1 and not key % 8
+
+
+def _names_of(value: Any) -> list[Any]:
+    kind = type(value)
+    if kind.__name__.lower().endswith("dtype") or issubclass(kind, (str, int, float, re.Pattern)):
+        with contextlib.suppress(Exception):
+            return [str(value)]
+    if not kind.__dictoffset__ or kind.__module__ == "builtins":  # such as a native function
+        is_named = callable(value) and not hasattr(kind, "__getattr__")
+        return [getattr(value, "__name__", None)] if is_named else []
+    own = copies.fields_of(value)
+    is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+    return [
+        own[name] for name in (kind.__dataclass_fields__ if is_frozen else _NAMES) if name in own
+    ]
+
+
+def _sum(text: str, start: int = 0) -> int:
+    return zlib.crc32(text.encode(errors="replace"), start)
+
+
+def has_identity(value: Any) -> bool:
+    """Whether another value may have the same text."""
+    kind = type(value)
+    if kind is FunctionType:
+        return value.__closure__ is not None or value.__name__ == "<lambda>"
+    if issubclass(kind, type):
+        return "<" in value.__qualname__
+    return kind not in _SCALARS and not issubclass(kind, _TOLD_BY_TEXT)
+
+
+class _AsInParent:
+    """Finds each package where the job found it, as for one that is installed as editable."""
+
+    def __init__(self, files: dict[str, str]) -> None:
+        self._files = files
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        from importlib.util import spec_from_file_location
+
+        return spec_from_file_location(name, self._files[name]) if name in self._files else None
+
+
+def _hide_plugins(packages: tuple[str, ...]) -> None:
+    from importlib import metadata
+
+    listed: Any = vars(metadata.Distribution)["entry_points"].fget
+
+    def own(project: object) -> Any:
+        return metadata.EntryPoints(
+            one for one in listed(project) if one.value.startswith(packages)
+        )
+
+    metadata.Distribution.entry_points = property(own)  # type: ignore[assignment, method-assign]
+
+
+def _note_variables(packages: tuple[str, ...], read: set[str]) -> None:
+    kind = type(os.environ)
+    usual = kind.__getitem__
+
+    def noting(variables: Any, name: str) -> Any:
+        frame: Any = sys._getframe(1)
+        while frame.f_globals.get("__name__") in ("os", "collections.abc"):
+            frame = frame.f_back
+        is_direct = frame.f_globals.get("__name__", "").startswith(packages)
+        if is_direct and sys._getframe(1).f_code.co_name != "__iter__":
+            read.add(os.fsdecode(name))
+        return usual(variables, name)
+
+    kind.__getitem__ = noting  # type: ignore[method-assign]
+
+
+def main(job: dict[str, Any]) -> None:
+    """Writes the outlines to the standard output, as JSON. `job` is from `reference`."""
+    import json
+
+    from kernelcache._host import imports
+
+    output = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    sys.prefix, sys.exec_prefix = job["prefixes"]
+    packages, read = tuple(job["packages"]), set[str]()
+    _hide_plugins(tuple(f"{one}." for one in packages))
+    _note_variables(tuple(job["patchable"]), read)
+    sys.meta_path.insert(0, _AsInParent(job["files"]))
+    imports.copy_modules(job["patchable"])
+    outliner, numbers = Outliner({}), dict[int, int]()
+    # The outlines, and their indices by the owner's id and by each of its places.
+    found, done, owners = list[Any](), dict[int, int](), dict[str, int]()
+    problems: dict[str, str] = {}
+    for name in job["modules"]:
+        if name in sys.modules:
+            continue
+        try:
+            __import__(name)
+        except Exception as error:
+            problems[name] = f"{type(error).__name__}: {error}"
+        for each in map(copies.of, packages):
+            for copy in (*each.namespaces, *each.objects, *each.registries):
+                if id(copy.owner) not in done:
+                    done[id(copy.owner)] = len(found)
+                    found.append(_outline(copy, outliner, numbers))
+    sums: dict[str, list[int]] = {}
+    for package, modules in copies.by_package(copies.imported(copies.seen)).items():
+        for place, owner in copies.Copies().owners_in(modules).items():
+            if id(owner) in done:
+                owners[place] = done[id(owner)]
+        del functions.Functions.of(package).functions[:]
+        for name, total in map(outliner.of_function, functions.behind(package, modules.values())):
+            sums.setdefault(name, []).append(total)
+    result = {
+        "owners": owners,
+        "outlines": found,
+        "functions": sums,
+        "state": outliner.state,
+        "variables": sorted(read),
+        "plugins": sorted(copies.plugins),
+        "problems": problems,
+    }
+    json.dump(result, output, separators=(",", ":"))
+    output.close()
+    os._exit(0)  # the compiler's exit handlers have nothing to do
+
+
+def _outline(copy: copies.Copy, outliner: Outliner, numbers: dict[int, int]) -> list[Any]:
+    """Its own text, the text of each name, and a number for each value that has an identity."""
+    texts = outliner.of_names(copy.first, with_tables=is_namespace(copy.owner))
+    held = ((name, copy.first[name]) for name in texts if name in copy.first)
+    identities = {n: numbers.setdefault(id(v), len(numbers)) for n, v in held if has_identity(v)}
+    return [outliner.text(copy.owner), texts, identities]
+
+
+def is_namespace(owner: object) -> bool:
+    return issubclass(type(owner), (type, ModuleType))
