@@ -15,6 +15,8 @@ import sys
 import zlib
 from collections.abc import Iterable, Mapping
 from enum import Enum
+from itertools import chain, compress, count, repeat
+from operator import attrgetter
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -43,6 +45,8 @@ _TOLD_BY_TEXT = (
     *_WRAPPERS,
 )
 _DEPTH = 3
+_SEPARATOR = "\t"
+_held_by = attrgetter("__defaults__", "__kwdefaults__", "__closure__")
 
 
 class Outliner:
@@ -50,17 +54,18 @@ class Outliner:
 
     def __init__(self, state: dict[str, list[str]]) -> None:
         self.state = state
-        # By id, with the value, so that the id stays its own.
-        self._texts: dict[int, tuple[str, Any]] = {}
+        # By id. The values are kept, so that each id stays theirs.
+        self._texts: dict[int, str] = {}
+        self._values: list[Any] = []
 
     def of_names(self, names: Mapping[Any, Any], *, with_tables: bool) -> dict[str, str]:
         """Without data that Python itself keeps, such as `__doc__` and `_member_map_`."""
-        found = {}
+        found, known = {}, self._texts
         for name, value in names.items():
             if with_tables and type(value) in Tables.KINDS:
                 text = "" if str(name)[-1:] == "_" else self._of_table(value)
             else:
-                text = self.text(value)
+                text = known.get(id(value)) or self.text(value)
             if type(name) is not str:
                 found[self.text(name)] = text
             elif text and (text[0] == CODE or not name[:1] == name[-1:] == "_"):
@@ -83,22 +88,23 @@ class Outliner:
 
     def text(self, value: Any) -> str:
         """It runs none of the compiler's code."""
-        if type(value) in _SCALARS:
-            return f"{CONSTANT}{value!r}"
         if (known := self._texts.get(id(value))) is None:
-            known = self._texts[id(value)] = self._text(value, _DEPTH), value
-        return known[0]
+            known = self._texts[id(value)] = self._text(value, _DEPTH)
+            self._values.append(value)
+        return known
 
     def _text(self, value: Any, depth: int) -> str:
-        if (kind := type(value)) is property:  # most of MLIR's generated names
+        if (kind := type(value)) in _SCALARS:
+            return (
+                f"{CONSTANT}'{_sum(repr(value))}" if kind in (str, bytes) else f"{CONSTANT}{value}"
+            )
+        if kind is property:
             return f"{CODE}{self.text(value.fget)} {self.text(value.fset)}" if depth else CODE
         kind = type(value := functions.unhooked(value))
         if kind is FunctionType:
             line = functions.code_of(value).co_firstlineno
             cells = self._of_cells(value, depth) if value.__closure__ else ""
             return f"{CODE}{value.__globals__.get('__name__')} {value.__qualname__} {line}{cells}"
-        if kind in _SCALARS:
-            return f"{CONSTANT}{value!r}"
         if kind in Tables.KINDS:
             return TABLE
         if issubclass(kind, type):
@@ -131,21 +137,25 @@ class Outliner:
                 self.state[module] = listed.replace(b",", b" ").decode().split()
         return self.state[module]
 
-    def of_function(self, function: FunctionType) -> tuple[str, int]:
-        """Its name, and the sum of its code, defaults and closure."""
-        code = functions.code_of(function)
+    def of_functions(self, given: list[FunctionType]) -> list[tuple[str, int]]:
+        """The name of each, and the sum of its code, defaults and closure.
+
+        A first hit waits for CuTe DSL's 18,000, so the loops are in C where they can be.
+        """
+        codes = list(map(attrgetter("__code__"), given))
+        for at in compress(count(), map(hasattr, given, repeat("_original_code"))):
+            codes[at] = functions.code_of(given[at])
         # Before 3.11, the order in which a set of constants is written differs between processes.
-        is_sorted = sys.version_info >= (3, 11)
-        total = zlib.crc32(
-            marshal.dumps(code, 2) if is_sorted else functions.code_text(code).encode()
-        )
-        if defaults := function.__defaults__:
-            total = _sum(str([*map(self.text, defaults)]), total)
-        if keywords := function.__kwdefaults__:
-            total = _sum(str([*keywords, *map(self.text, keywords.values())]), total)
-        if function.__closure__:
-            total = _sum(self.text(function), total)
-        return f"{function.__globals__.get('__name__')} {function.__qualname__}", total
+        if sys.version_info >= (3, 11):
+            sums = list(map(zlib.crc32, map(marshal.dumps, codes, repeat(2))))
+        else:
+            sums = list(map(_sum, map(functions.code_text, codes)))
+        for at in compress(count(), map(any, map(_held_by, given))):
+            defaults, keywords, closure = _held_by(function := given[at])
+            values = (*(defaults or ()), *(keywords or {}).values(), closure and function)
+            sums[at] = _sum(" ".join([*(keywords or ()), *map(self.text, values)]), sums[at])
+        names = map("{} {}".format, functions.homes(given), map(attrgetter("__qualname__"), given))
+        return list(zip(names, sums, strict=True))
 
 
 def text_of(value: Any) -> str:
@@ -264,7 +274,7 @@ def main(job: dict[str, Any]) -> None:
             if id(owner) in done:
                 owners[place] = done[id(owner)]
         del functions.Functions.of(package).functions[:]
-        for name, total in map(outliner.of_function, functions.behind(package, modules.values())):
+        for name, total in outliner.of_functions(functions.behind(package, modules.values())):
             sums.setdefault(name, []).append(total)
     result = {
         "owners": owners,
@@ -285,7 +295,17 @@ def _outline(copy: copies.Copy, outliner: Outliner, numbers: dict[int, int]) -> 
     texts = outliner.of_names(copy.first, with_tables=is_namespace(copy.owner))
     held = ((name, copy.first[name]) for name in texts if name in copy.first)
     identities = {n: numbers.setdefault(id(v), len(numbers)) for n, v in held if has_identity(v)}
-    return [outliner.text(copy.owner), texts, identities]
+    return [outliner.text(copy.owner), joined(texts), identities]
+
+
+def joined(texts: dict[str, str]) -> str:
+    """One string is quicker to load and to compare than a dict."""
+    return _SEPARATOR.join(chain.from_iterable(texts.items()))
+
+
+def split(texts: str) -> dict[str, str]:
+    parts = texts.split(_SEPARATOR)
+    return dict(zip(parts[::2], parts[1::2], strict=False))
 
 
 def is_namespace(owner: object) -> bool:

@@ -17,6 +17,7 @@ from typing import Any
 
 from kernelcache._host import adapters, copies, environment, functions, imports
 from kernelcache._host.collector import collector_paused
+from kernelcache._host.memory_file import memory_file
 from kernelcache._host.tables import Tables
 from kernelcache._inputs import files
 from kernelcache._inputs.files.digests import remembered
@@ -110,42 +111,47 @@ def _values(names: Iterable[str], variables: Any) -> dict[str, str]:
 
 
 def _import_elsewhere(patchable: list[str], late: dict[str, ModuleType]) -> dict[str, Any]:
-    import json
-    import subprocess
-
     packages = [*dict.fromkeys(map(_top, patchable))]
-    held = {n: copies.fields_of(one) for n, one in copies.imported(list(sys.modules)).items()}
-    own = [
-        n
-        for n, one in copies.imported(copies.modules_of(*packages)).items()
-        if copies.has_file(one)
-    ]
-    inits = {name: str(one.get("__file__")) for name, one in held.items()}
+    held = copies.imported(list(sys.modules))
+    own = [name for name in held if _top(name) in packages and copies.has_file(held[name])]
+    while own[-1] not in late:  # what came after those can have had no effect on them
+        own.pop()
+    paths = {name: str(copies.fields_of(one).get("__file__")) for name, one in held.items()}
     job = {
         "path": [*(one for one in sys.path if type(one) is str), __file__.rsplit("/", 3)[0]],
         "prefixes": (sys.prefix, sys.exec_prefix),
-        "files": {name: path for name, path in inits.items() if path.endswith("/__init__.py")},
+        "files": {name: path for name, path in paths.items() if path.endswith("/__init__.py")},
         "patchable": patchable,
         "packages": packages,
-        # The first of them may have to prepare for the others.
-        "modules": [*packages[: packages[0] in sys.modules], *own],
+        # The first package may have to prepare for the others.
+        "modules": [*(one for one in packages[:1] if one in held), *own],
     }
-    variables = {n: v for n, v in environment.snapshot().items() if "KERNELCACHE_" not in n}
-    variables.pop("PYTHONINSPECT", None)
-    # Without `site`, no .pth file can patch the compiler.
-    command = [environment.python(), "-S", *["-O"] * sys.flags.optimize, "-c", _PROGRAM]
-    done = subprocess.run(
-        command, input=marshal.dumps(job), capture_output=True, env=variables, timeout=_TIMEOUT
-    )
-    if not done.stdout:
-        last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise ImportError(last or f"it ended with status {done.returncode}")
-    found: dict[str, Any] = json.loads(done.stdout)
+    found = _run(job)
     if found["plugins"]:
         raise ImportError(f"{found['plugins'][0]} runs inside it")
     if missing := [name for name in own if name in late and name not in found["owners"]]:
         raise ImportError(f"{missing[0]}: {found['problems'].get(missing[0], 'not found')}")
     return found
+
+
+def _run(job: dict[str, Any]) -> dict[str, Any]:
+    import json
+    import subprocess
+
+    variables = {n: v for n, v in environment.snapshot().items() if "KERNELCACHE_" not in n}
+    variables.pop("PYTHONINSPECT", None)
+    # Without `site`, no .pth file can patch the compiler.
+    command = [environment.python(), "-S", *["-O"] * sys.flags.optimize, "-c", _PROGRAM]
+    # With pipes, we would also wait for any process that the compiler starts.
+    with open(memory_file(), "rb") as output, open(memory_file(), "rb") as errors:
+        streams: Any = {"input": marshal.dumps(job), "stdout": output, "stderr": errors}
+        done = subprocess.run(command, **streams, env=variables, timeout=_TIMEOUT, check=False)
+        output.seek(0)
+        errors.seek(0)
+        if text := output.read():
+            return json.loads(text)  # type: ignore[no-any-return]
+        last = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+    raise ImportError(last or f"it ended with status {done.returncode}")
 
 
 class _Comparison:
@@ -185,12 +191,13 @@ class _Comparison:
         self._add_functions(modules)
 
     def _as_imported(
-        self, owner: Any, first: dict[Any, Any], texts: dict[str, str], numbers: dict[str, int]
+        self, owner: Any, first: dict[Any, Any], joined: str, numbers: dict[str, int]
     ) -> dict[Any, Any]:
         from kernelcache._host import outlines
 
         is_namespace = outlines.is_namespace(owner)
         now = self._outliner.of_names(first, with_tables=is_namespace)
+        texts = now if outlines.joined(now) == joined else outlines.split(joined)
         if now != texts:
             keys = {key if type(key) is str else self._outliner.text(key): key for key in first}
             for name in now.keys() - texts.keys():
@@ -230,7 +237,7 @@ class _Comparison:
     def _add_functions(self, modules: dict[str, ModuleType]) -> None:
         own = functions.Functions.of(self._package)
         new = own.add(modules, functions.behind(self._package, modules.values()))
-        sums = list(map(self._outliner.of_function, new))
+        sums = self._outliner.of_functions(new)
         held, usual = set(sums), self._reference["functions"]
         for function, (name, total) in zip(new, sums, strict=True):
             # One more closure of the same name is none of the reference's, unless one is gone.
