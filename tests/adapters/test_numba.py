@@ -237,6 +237,12 @@ if os.environ.get("BUILDER"):
     from llvmlite.ir import IRBuilder
     add = IRBuilder.add
     IRBuilder.add = lambda self, a, b, **more: add(self, add(self, a, b), b, **more)
+if os.environ.get("FLAG"):
+    from numba.core.callconv import PythonErrorModel
+    PythonErrorModel.raise_on_fp_zero_division = False
+if os.environ.get("MODEL"):
+    from numba.core.callconv import error_models
+    error_models["python"] = error_models["numpy"]
 if os.environ.get("SWAP"):
     from llvmlite.ir import IRBuilder
     IRBuilder.add = IRBuilder.mul
@@ -270,6 +276,7 @@ def test_a_monkeypatch_of_numba_is_an_input(program):
     assert job(program, PATCH=1) == ([-2], [])
     assert job(program, BUILDER=1) == ([3], ["<lambda>"])
     assert job(program, SWAP=1) == ([1], ["<lambda>"])
+    assert [job(program, FLAG=1), job(program, MODEL=1)] == [([2], ["<lambda>"])] * 2
     assert job(program, CELL=1) == ([0], ["<lambda>"])
     assert job(program, CONTEXT="table")[0] == [0]
     assert job(program, CONTEXT="method", WARNS=1)[0] == [6]

@@ -459,6 +459,9 @@ REGISTRIES = """
     def set_host_flags():
         sys.modules["tilelang.jit.adapter.tvm_ffi"].COMPILE_ARGS["options"] = ["-O0"]
 
+    def patch_context():
+        tvm.transform.PassContext.__exit__ = lambda *args: None
+
     def add_tool():
         from tilelang.instrumentation import session
 
@@ -495,6 +498,7 @@ def test_a_change_to_tvms_registries_counts(project):
         "set_host_flags": "COMPILE_ARGS",
         "set_flag_directly": "attributes of TVM's operators",
         "add_gemm": "_GEMM_IMPLS",
+        "patch_context": "PassContext.__exit__",
     }
     if os.path.isdir(f"{installed()}/instrumentation"):
         reasons["add_tool"] = "instrumentation tool"

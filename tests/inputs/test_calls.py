@@ -144,6 +144,9 @@ STANDARD = {
     "a handler of errors": case(
         "chr(233).encode('ascii', 'k')", "codecs.register_error('k', lambda e: ('b', e.end))",
         before="codecs.register_error('k', lambda e: ('a', e.end))"),
+    "the depth of the caller": case(
+        "f()", setup="def f():\n  try: return 2\n  except RecursionError: pass",
+        forbids="RecursionError"),
     "a codec": case("'a'.encode('kk')", before=CODEC, forbids="the codec kk"),
     "a library's list": case(
         "urllib.parse.urljoin('k://a/b', 'c')", "P.uses_relative += ['k']; P.uses_netloc += ['k']",
@@ -344,6 +347,8 @@ NUMPY = {
     "a table": case("int(A.sum() + N)", setup="A, N = numpy.ones(2), numpy.int8(1)"),
     "a generator of its own": case("numpy.random.default_rng(0).integers(9)"),
     "printing": case("str(A)", "numpy.set_printoptions(precision=2)", "A = numpy.ones(1) / 3"),
+    "a ufunc under another's name": case("numpy.round(2.7)", "numpy.round = numpy.floor"),
+    "a function under another's name": case("numpy.mean([1, 2, 9])", "numpy.mean = numpy.median"),
     "a type's name": case("numpy.dtype('float')", "numpy.sctypeDict['float'] = numpy.float32"),
     "a patch that only NumPy calls": case(
         "numpy.sum([1])", "numpy._core.fromnumeric._wrapreduction = lambda *a, **k: 7"),
@@ -394,6 +399,13 @@ TORCH = {
     "threads": case(
         "torch.linspace(0, 7, 300001).exp().sum().item()", "torch.set_num_threads(1)",
         before="torch.set_num_threads(2)"),
+    "a dtype under another's name": case("str(torch.bfloat16)", "torch.bfloat16 = torch.float16"),
+    "no gradients": case(
+        "(torch.ones(1, requires_grad=True) * 2).requires_grad", "torch.set_grad_enabled(False)"),
+    "inference mode": case(
+        "torch.ones(1).is_inference()", "(sys.__dict__.setdefault('m', torch.inference_mode()))"
+        ".__enter__()"),
+    "fake tensors": case("str(torch.ones(1))", "torch._subclasses.FakeTensorMode().__enter__()"),
     "finfo": case("torch.finfo().bits", DOUBLE),
     "promotion": case("torch.result_type(1, 1.0)", DOUBLE),
     "default device": case("torch.ones(1).device", "torch.set_default_device('meta')"),

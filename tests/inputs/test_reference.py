@@ -3,11 +3,12 @@
 import pytest
 
 PASSES = """
-    import dataclasses, functools, os
+    import collections, os
     from compiler.tables import SIZES
 
     LIMIT, WIDTH = 4, int(os.environ.get("COMPILER_WIDTH", 32))
     ORDER = [name for name in sorted(dir(os)) if name.startswith("getc")] + ["last"]
+    COSTS = collections.OrderedDict(add=1)
     CACHE, count = {}, 0
 
     def scaling(factor):
@@ -74,6 +75,7 @@ PATCHES = {
     "del p.Fused.fuse": ["monkeypatch of Fused.fuse"],
     "p.LIMIT += 1": ["monkeypatch of LIMIT"],
     "p.ORDER.reverse()": ["monkeypatch of ORDER"],
+    "p.COSTS['add'] = 2": ["monkeypatch of COSTS"],
     "p.SIZES['a'].append(2)": ["monkeypatch of compiler.tables.SIZES"],
     "p.SIZES = {'a': [2]}": ["monkeypatch of SIZES"],
     "p.lower.__defaults__ = (True,)": ["definition of lower"],

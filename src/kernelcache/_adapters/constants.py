@@ -34,7 +34,7 @@ def is_reassigned(copy: copies.Copy, name: str) -> bool:
     if isinstance(copy.owner, type):
         owner = copy.owner.__name__
         word = re.escape(re.sub(rf"^_{re.escape(owner)}(?=__)", "", name))
-        statement = rf"\b(?:cls|{owner})\.{word}\s*[-+|]?=[^=]"
+        statement = rf"(?:\b(?:cls|{owner}|__class__)|type\(self\))\.{word}\s*[-+|]?=[^=]"
     else:
         statement = rf"\bglobal .*\b{re.escape(name)}\b"
     return re.search(statement, _text_of(copy.module)) is not None

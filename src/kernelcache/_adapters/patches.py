@@ -214,6 +214,8 @@ def _counts(copy: copies.Copy, name: str, value: Any, old: Any) -> bool:
         return False  # only a method can be found by a name that the compiler did not have
     if name.startswith("__") and not is_code:
         return False
+    if value is sys.modules.get(f"{copy.place}.{name}"):
+        return False  # importing a submodule binds its name
     is_ours = _home_of(value).partition(".")[0] == "kernelcache"
     return not is_ours and not constants.is_reassigned(copy, name)
 

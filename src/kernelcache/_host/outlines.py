@@ -62,7 +62,7 @@ class Outliner:
         """Without data that Python itself keeps, such as `__doc__` and `_member_map_`."""
         found, known = {}, self._texts
         for name, value in names.items():
-            if with_tables and type(value) in Tables.KINDS:
+            if with_tables and Tables.is_kind(type(value)):
                 text = "" if str(name)[-1:] == "_" else self._of_table(value)
             else:
                 text = known.get(id(value)) or self.text(value)
@@ -78,10 +78,10 @@ class Outliner:
 
     def _of_items(self, table: Any, depth: int) -> str:
         kind = type(table)
-        if kind not in Tables.KINDS or not depth:
+        if not Tables.is_kind(kind) or not depth:
             return self.text(table)
-        items = ["id" if _is_id(one) else self._of_items(one, depth - 1) for one in [*table]]
-        if kind is dict:
+        items = [self._of_items(one, depth - 1) for one in [*table]]
+        if issubclass(kind, dict):
             values = (self._of_items(one, depth - 1) for one in [*table.values()])
             items = list(map(":".join, zip(items, values, strict=False)))
         return f"[{','.join(items if kind is list else sorted(items))}]"
@@ -94,7 +94,9 @@ class Outliner:
         return known
 
     def _text(self, value: Any, depth: int) -> str:
-        if (kind := type(value)) in _SCALARS:
+        if (kind := type(value)) is int and _is_address(value):
+            return f"{CONSTANT}address"
+        if kind in _SCALARS:
             return (
                 f"{CONSTANT}'{_sum(repr(value))}" if kind in (str, bytes) else f"{CONSTANT}{value}"
             )
@@ -105,7 +107,7 @@ class Outliner:
             line = functions.code_of(value).co_firstlineno
             cells = self._of_cells(value, depth) if value.__closure__ else ""
             return f"{CODE}{value.__globals__.get('__name__')} {value.__qualname__} {line}{cells}"
-        if kind in Tables.KINDS:
+        if Tables.is_kind(kind):
             return TABLE
         if issubclass(kind, type):
             return f"{CODE}{value.__module__}.{value.__qualname__}"
@@ -163,9 +165,9 @@ def text_of(value: Any) -> str:
     return Outliner({}).text(value)
 
 
-def _is_id(key: object) -> bool:
-    """Some tables file an object under its address."""
-    return type(key) is int and 1 << 40 < key < 1 << 56 and key.bit_count() > 1 and not key % 8
+def _is_address(number: int) -> bool:
+    """Native modules list their functions' addresses, and tables file objects under their ids."""
+    return 1 << 40 < number < 1 << 56 and number.bit_count() > 2 and not number % 4
 
 
 def _names_of(value: Any) -> list[Any]:
@@ -184,6 +186,8 @@ def _names_of(value: Any) -> list[Any]:
 
 
 def _sum(text: str, start: int = 0) -> int:
+    if " at 0x" in text:  # numba names some of its types after an object
+        text = re.sub(" at 0x[0-9a-f]+", "", text)
     return zlib.crc32(text.encode(errors="replace"), start)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import chain, compress
 from operator import is_
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -15,10 +15,16 @@ _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _USUAL: object = object.__getattribute__
 
 
+def _is_table(kind: Any) -> bool:
+    """Those that run none of a compiler's code when they are read. `OrderedSet` is torch's."""
+    is_standard = kind.__module__ in ("builtins", "collections")
+    return (is_standard and issubclass(kind, (dict, list, set))) or kind.__name__ == "OrderedSet"
+
+
 class Tables:
     """An empty one is taken for a cache. The loops are in C, since a first hit waits for them."""
 
-    KINDS = frozenset({dict, list, set})
+    is_kind: ClassVar[Any] = staticmethod(cache(_is_table))
     _of_packages: ClassVar[dict[str, Tables]] = {}
 
     def __init__(self) -> None:
@@ -38,7 +44,7 @@ class Tables:
     def watch(self, namespaces: Iterable[dict[Any, Any]]) -> None:
         dicts = list(namespaces)
         values = list(chain.from_iterable(map(dict.values, dicts)))
-        is_table = list(map(self.KINDS.__contains__, map(type, values)))
+        is_table = list(map(self.is_kind, map(type, values)))
         names = compress(chain.from_iterable(dicts), is_table)
         for name, table in list(zip(names, compress(values, is_table), strict=False)):
             if table is sys.modules:
@@ -52,13 +58,13 @@ class Tables:
         self._changed[id(table)] = name, table
 
     def _add(self, table: Any, owner: Any, depth: int) -> None:
-        for view in (table.keys(), table.values()) if type(table) is dict else (table,):
+        for view in (table.keys(), table.values()) if isinstance(table, dict) else (table,):
             self._views.append(view)
             self._owners.append(owner)
             self._items.append(items := list(view))
             self._flat[0].append(len(items))
             self._flat[1].extend(items)
-        for inner in compress(items, map(self.KINDS.__contains__, map(type, items))):
+        for inner in compress(items, map(self.is_kind, map(type, items))):
             if depth:
                 self._add(inner, owner, depth - 1)
 
@@ -104,8 +110,10 @@ class Tables:
         kind = type(value)
         if kind in _SCALARS:
             return repr(value)
-        if kind is dict and depth:
+        if cls.is_kind(kind) and isinstance(value, dict) and depth:
             return f"{cls.text([*value], depth)}:{cls.text([*value.values()], depth)}"
+        if kind.__name__ == "OrderedSet":
+            return cls.text([*value], depth)
         if issubclass(kind, (tuple, list, set, frozenset)) and depth:
             is_plain = _SCALARS.issuperset(map(type, value))
             items = map(repr, value) if is_plain else (cls.text(v, depth - 1) for v in value)

@@ -56,7 +56,7 @@ def _counts(copy: copies.Copy, name: Any, value: object, old: object) -> bool:
     if type(old) in _CONSTANTS and name.isupper() and name[0] != "_":
         return True
     # Only the source can tell the rest from the DSL's state.
-    is_data = type(old) in (*_CONSTANTS, *Tables.KINDS)
+    is_data = type(old) in _CONSTANTS or Tables.is_kind(type(old))
     may_be_constant = is_data and (name.isupper() or type(old) not in _SCALARS)
     return may_be_constant and constants.is_constant(copy.module, name)
 

@@ -188,13 +188,8 @@ class _NumbasPatches(Patches):
         return [one for one in super().found() if self._is_real(one)] + more
 
     def _is_real(self, patch: UsersCode) -> bool:
-        name = patch.label.rpartition(".")[2]
-        if isinstance(patch.root, FunctionType | type) and not is_outside(patch.root):
-            return not patch.root.__module__.startswith("numba.cuda")
-        if patch.label.startswith(("definition of ", "field ")):
-            return True
-        # Its counters are in lower case, and its constants are not.
-        return callable(patch.root) or isinstance(patch.root, property) or name.isupper()
+        is_own = isinstance(patch.root, FunctionType | type) and not is_outside(patch.root)
+        return not (is_own and patch.root.__module__.startswith("numba.cuda"))
 
 
 # The settings, whose module has several names, count by value, and the counter is ours.

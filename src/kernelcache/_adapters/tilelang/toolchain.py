@@ -40,7 +40,6 @@ _HARMLESS = re.compile(
 _AROUND_THE_COMPILER = (
     r"tilelang\.(?:ascend|metal|rocm|webgpu|pto\w*)\b"
     r"|tilelang\.(?:autotuner|cache|carver|profiler|testing|tools|env)\b"
-    r"|tvm(?!\.(?:(?:tirx|s_tir)\.transform|contrib\.cc)\b)"
     r"|tilelang\.jit(?:\.(?!adapter|kernel)|$)|.*\.JITKernel\.(?!_compile_and_create_adapter)"
     r"|tilelang\.(?:compile|par_compile|jit|autotune|JITKernel|Profiler|logger)$"
 )

@@ -624,6 +624,19 @@ def torchs_cpu() -> str:
     return f"{threads} threads, {cpu}, switches {digest(switches)[:8]}"
 
 
+def torchs_thread() -> str:
+    """What this thread puts around each operator, such as autograd or fake tensors."""
+    native = sys.modules["torch"]._C
+    added, skipped = (
+        native._dispatch_tls_local_include_set(),
+        native._dispatch_tls_local_exclude_set(),
+    )
+    stack = map(native._get_dispatch_stack_at, range(native._len_torch_dispatch_stack()))
+    keys = f"{added.raw_repr():x}/{skipped.raw_repr():x}/{native._is_fwd_grad_enabled():d}"
+    parts = [f"gradients {'on' if native.is_grad_enabled() else 'off'}", f"keys {keys}"]
+    return ", ".join([*parts, *(type(one).__name__ for one in stack)])
+
+
 @functools.cache
 def _torchs_switches(torch: Any) -> list[Any]:
     """Every getter of a back end's switch, but for those of GPUs."""
@@ -730,4 +743,4 @@ def _takes_no_device(function: Any) -> bool:
 
 
 # The questions whose answers a program sets while it runs.
-SETTINGS = (modes, torchs_cpu, raising_warnings, shown_setting, answers)
+SETTINGS = (modes, torchs_cpu, torchs_thread, raising_warnings, shown_setting, answers)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from kernelcache._inputs.files import packages
@@ -131,11 +131,19 @@ def _from_opaque(scan: Scan, module: ModuleType, name: str, chain: Chain) -> Non
             scan.note(f"code {name}", label)
     elif may_be_monkeypatch(value):
         from_value(scan, vars(module), name, value, chain[1:])
-    elif isinstance(value, (type, FunctionType, BuiltinFunctionType)) and (
-        scan.guards.fixed(value, "__name__") != chain[0] and scan.first_time(name)
-    ):
-        home, own = (scan.guards.fixed(value, part) for part in ("__module__", "__qualname__"))
-        scan.note(f"code {name}", f"{home}.{own}")
+    elif (own := _own_name(scan, value)) != chain[0] and own and scan.first_time(name):
+        home, whole = (
+            scan.guards.fixed(value, part, own) for part in ("__module__", "__qualname__")
+        )
+        scan.note(f"code {name}", f"{home}.{whole}")
+
+
+def _own_name(scan: Scan, value: Any) -> str:
+    """Of a library's function, class, dtype or the like. A program may give it another's name."""
+    if type(value).__name__.endswith(("dtype", "layout", "memory_format")):
+        return str(value).rpartition(".")[2]
+    has_name = callable(value) and not internals.is_lazy(value)
+    return str(scan.guards.fixed(value, "__name__", "")) if has_name else ""
 
 
 def _from_opaque_class(scan: Scan, name: str, cls: type, chain: Chain) -> None:

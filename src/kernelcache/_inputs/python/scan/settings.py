@@ -30,6 +30,7 @@ _HARMLESS = pattern(
 )
 _DEVICES = ("torch.cuda.", "torch.accelerator.", "torch.xpu.", "jax.")
 _PLAIN = (bool, int, float, str, type(None))
+_OF_AUTOGRAD = {"requires_grad", "grad_fn", "is_leaf", "is_inference"}
 _MAX_DEPTH = 6
 
 
@@ -111,6 +112,10 @@ def add_named(scan: Scan) -> None:
     uses_values = not scan.dsl_modules or not scan.names.isdisjoint(("item", "tolist", "numpy"))
     if scan.by_file and "torch" in scan.modes and uses_values:
         scan.note("mode torch's CPU", scan.guards.ask(internals.torchs_cpu))
+    if scan.by_file and "torch" in scan.modes and (uses_values or scan.names & _OF_AUTOGRAD):
+        scan.note("mode torch's thread", scan.guards.ask(internals.torchs_thread))
+    if scan.by_file and _is_named_by_project(scan, {"RecursionError"}):
+        scan.give_up("it may catch a RecursionError, which depends on its caller's depth")
     if scan.by_file and _may_catch_warnings(scan):
         filters = scan.guards.ask(internals.raising_warnings)
         scan.inputs |= {"mode warnings.filters": digest(filters)} if filters else {}
@@ -130,6 +135,10 @@ def add_named(scan: Scan) -> None:
 
 def _may_catch_warnings(scan: Scan) -> bool:
     words = {word for word in scan.names if word.endswith("Warning") or word == "warn"}
+    return _is_named_by_project(scan, words)
+
+
+def _is_named_by_project(scan: Scan, words: set[str]) -> bool:
     naming = (each for each in scan.definitions if not words.isdisjoint(each.parsed.names))
     return any(internals.is_projects(each.namespace) for each in naming)
 
