@@ -302,6 +302,8 @@ if sys.argv[1] == "swap":
     arith.mulf = arith.addf
 if sys.argv[1] == "operation":
     arith.MulFOp.OPERATION_NAME = "arith.maximumf"
+if sys.argv[1] == "default":
+    cutlass.base_dsl.compiler.OptLevel._default = 1
 if sys.argv[1] == "back end":
     lower = BaseDSL.preprocess_pipeline
     BaseDSL.preprocess_pipeline = lambda *args, **kwargs: lower(*args, **kwargs)
@@ -319,9 +321,8 @@ probe.report(int(x[0]))
 
 @pytest.mark.parametrize("how", ["run_cached", "run"])
 def test_swapping_one_of_the_dsls_functions_or_patching_its_back_end_recompiles(project, how):
-    """With `enable()` after the import, there is no copy of the DSL as it was."""
     project.write("main.py", SWAPPED)
-    ways = {"none": 12, "swap": 7, "operator": 1, "operation": 4, "back end": 12}
+    ways = {"none": 12, "swap": 7, "operator": 1, "operation": 4, "default": 12, "back end": 12}
     runs = [getattr(project, how)("main.py", way) for way in ways]
     assert [(run.result, run.compiles) for run in runs] == [(one, 1) for one in ways.values()]
     assert "monkeypatch" in project.reason() or "preprocess_pipeline" in project.reason()

@@ -173,6 +173,7 @@ def test_what_one_of_inductors_objects_works_out_as_it_runs_is_no_input(cold):
         ("torch._inductor.utils.GPU_ALIGN_BYTES = 32", "GPU_ALIGN_BYTES"),
         ("post_grad.pass_patterns[2].patterns.clear()", "the set of Inductor's patterns"),
         ("torch._inductor.codegen.cpp.VECTORIZABLE_RTYPES.discard('any')", "VECTORIZABLE_RTYPES"),
+        ("torch._inductor.codegen.cpp.CppKernel.newvar_prefix = 'auto  '", "newvar_prefix"),
         ("lowering.clone = torch._refs.clone", "lowering.clone"),
         ("c = torch._inductor.codegen.cpp.CppOverrides; c.sin = vars(c)['cos']", ".sin"),
         ("lowering.clone.__wrapped__.__kwdefaults__['memory_format'] = 1", "lowering.clone"),

@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress, repeat
 from operator import is_
 from typing import Any
@@ -27,6 +27,14 @@ def changed_tables(
         for copy in compress(spaces, holds):
             if is_constant(copy.module, name):
                 yield copy, {name: table}
+
+
+def is_state(copy: copies.Copy, name: str) -> bool:
+    """`is_reassigned` or `is_set_elsewhere`, from a memo."""
+    is_own = functools.partial(is_reassigned, copy, name)
+    return _remembered(f"reassigned {copy.label}.{name}", copy.module, is_own) or is_set_elsewhere(
+        copy.module, name
+    )
 
 
 def is_reassigned(copy: copies.Copy, name: str) -> bool:
@@ -59,20 +67,36 @@ def _start_of_statement(text: str, at: int) -> int:
 def is_constant(module: str, name: str) -> bool:
     """Whether the module assigns it, and no function or other module of the compiler changes it."""
 
-    def search() -> str:
+    def search() -> bool:
         assignment = rf"\n *{re.escape(name)}(:.*)? = (?!\{{\}}|\[\]|set\(\))"
-        return (
-            "yes" if re.search(assignment, _text_of(module)) and not _is_state(module, name) else ""
-        )
+        return bool(re.search(assignment, _text_of(module))) and not _is_state(module, name)
 
+    return _remembered(f"constant {name}", module, search)
+
+
+@functools.cache
+def is_set_elsewhere(module: str, name: str) -> bool:
+    """Whether the compiler may bind that name anew from outside, also by `setattr` or a mock."""
+
+    def search() -> bool:
+        word = re.escape(name)
+        assignment = rf"(?<!self)\.{word}\s*(?:[-+|]?=[^=]|, *[\w.]+ = )"
+        statement = re.compile(rf"{assignment}|(?:setattr|object)\([^()]*[\"']{word}\b")
+        sources = _sources(module.partition(".")[0], len(sys.modules)).values()
+        return any(name in text and statement.search(text) for text in sources)
+
+    return _remembered(f"set elsewhere {name}", module, search)
+
+
+def _remembered(question: str, module: str, search: Callable[[], bool]) -> bool:
+    """Searching all of the compiler's source would double the time of a first hit."""
     try:
         file = os.stat(sys.modules[module].__file__ or "")
     except (KeyError, AttributeError, OSError):  # a native module, or a table of a registry
         return False
-    # Searching all of the compiler's source would double the time of a first hit.
-    modules = copies.modules_of(module.partition(".")[0])
-    question = f"constant {module} {name} {file.st_ino} {file.st_mtime_ns} {len(modules)}"
-    return bool(remembered(question, search))
+    count = len(copies.modules_of(module.partition(".")[0]))
+    question = f"{question} in {module} {file.st_ino} {file.st_mtime_ns} {count}"
+    return bool(remembered(question, lambda: "yes" * search()))
 
 
 def _text_of(module: str) -> str:

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 import types
 from typing import Any
 
 from kernelcache._adapters import constants
 from kernelcache._adapters.cute import toolchain
-from kernelcache.adapter import Tables, copies, functions, remembered
+from kernelcache.adapter import copies, functions, remembered
 
 # quack's compile workers add a stand-in for the GPU that they cannot see.
 STAND_INS = "quack.cache.async_compile"
@@ -20,8 +21,7 @@ _OF_PYTHON = ("_abc_impl", "_fields", "_field_defaults")
 # How a class gets an attribute after its definition.
 _ASSIGNMENTS = (r"(?<!self)\.(\w+) [-+|]?= ", r"setattr\(.*?[\"'](\w+)")
 _ABSENT = object()
-_SCALARS = (bool, int, float, str)
-_CONSTANTS = (*_SCALARS, tuple, frozenset)
+_CONSTANTS = (bool, int, float, str, tuple, frozenset)
 
 
 def since(copy: copies.Copy) -> dict[Any, object]:
@@ -55,10 +55,8 @@ def _counts(copy: copies.Copy, name: Any, value: object, old: object) -> bool:
         return False
     if type(old) in _CONSTANTS and name.isupper() and name[0] != "_":
         return True
-    # Only the source can tell the rest from the DSL's state.
-    is_data = type(old) in _CONSTANTS or Tables.is_kind(type(old))
-    may_be_constant = is_data and (name.isupper() or type(old) not in _SCALARS)
-    return may_be_constant and constants.is_constant(copy.module, name)
+    is_submodule = value is sys.modules.get(f"{copy.place}.{name}")
+    return not (is_submodule or type(copy.owner) is dict or constants.is_state(copy, name))
 
 
 def _is_data(name: object, value: object) -> bool:

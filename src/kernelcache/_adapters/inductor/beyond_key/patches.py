@@ -71,8 +71,7 @@ def _is_rearranged(copy: copies.Copy, name: str, value: Any) -> bool:
         return False
     if callable(functions.unhooked(copy.first[name])):
         return not is_outside(home(value))
-    is_data = Tables.is_kind(type(value)) or name.isupper()
-    return is_data and constants.is_constant(copy.module, name)
+    return not constants.is_set_elsewhere(copy.module, name)
 
 
 def definitions() -> dict[str, Any]:
