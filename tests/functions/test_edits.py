@@ -404,3 +404,41 @@ def test_a_frozen_dataclass_that_is_changed_all_the_same(project, slots):
     """
     project.write("main.py", main)
     assert project.run().result == [1, 1, 1, 2, 2, 2, 12, 1]
+
+
+@pytest.mark.parametrize("names", ["{}", "vars(types.ModuleType('generated'))"])
+def test_a_memory_hit_follows_code_that_has_no_file(project, names):
+    main = f"""
+        import kernelcache, probe, types
+        names = {names}
+        exec("TILE = 1\\ndef more(): return 0\\ndef build(): return str(TILE + more())", names)
+        build = kernelcache.jit_cache(names["build"])
+        results = [build(), build()]
+        for edit in ("TILE = 2", "def more(): return 10"):
+            exec(edit, names)
+            results += [build(), build()]
+        probe.report(results)
+    """
+    project.write("main.py", main)
+    assert project.run().result == ["1", "1", "2", "2", "12", "12"]
+
+
+def test_a_memory_hit_follows_a_module_that_appears(project):
+    main = """
+        import importlib, kernelcache, pathlib, probe
+
+        @kernelcache.jit_cache
+        def build():
+            try:
+                from tuned import TILE
+            except ImportError:
+                TILE = 1
+            return str(TILE)
+
+        results = [build(), build(), build()]
+        pathlib.Path("tuned.py").write_text("TILE = 2")
+        importlib.invalidate_caches()
+        probe.report([*results, build()])
+    """
+    project.write("main.py", main)
+    assert project.run().result == ["1", "1", "1", "2"]

@@ -123,6 +123,10 @@ class Attempt(Generic[_T]):
                 self._candidate.raise_if_known(key)
         return None
 
+    def never_wait(self) -> None:
+        """For a build that turns out to need other processes, before `find`."""
+        self._policy = self._policy._replace(wait=False)
+
     def find(self, *, lock: bool = True) -> Hit[_T] | None:
         """After a miss, the frame has the reason, and others wait until this attempt has built."""
         found = self.peek()

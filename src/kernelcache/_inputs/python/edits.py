@@ -10,6 +10,7 @@ from __future__ import annotations
 import abc
 import builtins
 import contextlib
+import opcode
 import os
 import sys
 from collections import defaultdict
@@ -26,6 +27,7 @@ from kernelcache._inputs.python import bytecode, internals
 from kernelcache._inputs.python.bindings import ASKED, Check, asking, check_of, holds, never
 from kernelcache._inputs.python.guards import (
     ATTRIBUTE,
+    EQUAL,
     FIXED,
     GETTERS,
     ITEM,
@@ -48,6 +50,7 @@ _NAMES_OF_THINGS = {"__name__", "__file__", "__package__", "__getattr__"}
 _OF_PYTHON = ("builtins", "io", "_io")
 # A copy of an array is quicker to compare than its digest, but each check holds one.
 _MAX_COPY = 65536
+_IMPORT = opcode.opmap["IMPORT_NAME"]
 _VARIABLE = pattern(r"[A-Z][A-Z\d_]\w*")
 
 
@@ -96,7 +99,10 @@ def check_for(
     codes = [each for code in codes for each in bytecode.nested(code)]
     if not any("__name__" in code.co_names for code in codes):
         found = [read for read in found if read[0] != ATTRIBUTE or read[2] != "__name__"]
-    for read in (*found, *(read for read in every if _is_about_process(read, of_sources))):
+    # An import that has failed may succeed once the project has written that module.
+    absent = [read for read in every if read[0] == EQUAL and read[2][0] is internals.exists]
+    others = (read for read in every if _is_about_process(read, of_sources))
+    for read in (*found, *others, *(absent if _has_imports(codes) else ())):
         how, owner, name, values = read
         if how == ONCE:
             continue
@@ -114,6 +120,10 @@ def check_for(
     elif found:
         reads.append(asking(has_usual_floats, 1.0, True))
     return Checks(check_of(reads), _variables_in(found, codes))
+
+
+def _has_imports(codes: list[CodeType]) -> bool:
+    return any(_IMPORT in code.co_code[::2] for code in codes)
 
 
 def _of_memos(memos: Mapping[Any, Any], did_run: bool) -> list[Read] | None:
@@ -268,10 +278,10 @@ def _is_projects(thing: Any) -> bool | None:
     if issubclass(kind, type):
         return _is_at_home(thing)
     namespace = vars(thing) if issubclass(kind, ModuleType) else thing
-    is_imported = type(namespace) is dict and namespace.get("__spec__") is not None
-    if is_imported or (type(namespace) is dict and namespace.get("__name__") == "__main__"):
-        return internals.is_projects(namespace)
-    return None
+    if type(namespace) is not dict:
+        return None
+    has_run = "__builtins__" in namespace or namespace.get("__name__") == "__main__"
+    return internals.is_projects(namespace) if has_run or namespace.get("__spec__") else None
 
 
 def _is_at_home(thing: Any) -> bool:

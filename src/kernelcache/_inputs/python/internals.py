@@ -133,6 +133,8 @@ def is_projects(namespace: dict[str, Any]) -> bool:
     name, path = str(namespace.get("__name__")), namespace.get("__file__")
     if name == "__main__":
         return True
+    if path is None and "__builtins__" in namespace:  # its code came from `exec`
+        return may_be_projects(name) and not name.startswith("namedtuple_")
     return isinstance(path, str) and "-packages/" not in path and not packages.opaque(name)
 
 
@@ -622,6 +624,21 @@ def torchs_cpu() -> str:
     switches = " ".join(str(getter()) for getter in _torchs_switches(torch))
     threads, cpu = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
     return f"{threads} threads, {cpu}, switches {digest(switches)[:8]}"
+
+
+def torchs_generators() -> list[bytes]:
+    """The states of the default ones. Those of GPUs exist once CUDA has started."""
+    import ctypes
+
+    found: list[bytes] = []
+    # It may be absent or half imported, or capturing a CUDA graph.
+    with contextlib.suppress(KeyError, AttributeError, RuntimeError):
+        torch = sys.modules["torch"]
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            for generator in (torch.default_generator, *torch.cuda.default_generators):
+                state = generator.get_state()
+                found.append(ctypes.string_at(state.data_ptr(), state.numel()))
+    return found
 
 
 def torchs_thread() -> str:

@@ -7,6 +7,8 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from operator import ne
+from types import FunctionType
 from typing import Any, TypeVar
 
 from kernelcache._host import target
@@ -24,6 +26,10 @@ from kernelcache._model.errors import cause
 from kernelcache._model.key import ARGUMENT, digest, to_json
 
 _T = TypeVar("_T")
+_TALKING = (
+    *("torch.distributed.", "torch._C._distributed_c10d.", "jax.experimental.multihost_utils."),
+    *("mpi4py.", "horovod.", "cupyx.distributed.", "nvshmem.", "socket.", "zmq."),
+)
 
 
 class PythonInputs(Findings):
@@ -87,6 +93,12 @@ class PythonInputs(Findings):
     def _guards_for_edits(self) -> Sequence[Guards]:
         return (*self.guards, local_imports.guards_of_imported(self.scan))
 
+    def may_talk(self) -> bool:
+        """Whether the code can reach a library through which ranks wait for each other."""
+        held = (one for one in self.scan.objects() if issubclass(type(one), (FunctionType, type)))
+        names = {*self.scan.names, *(str(one.__module__) for one in held)}
+        return any(f"{name}.".startswith(_TALKING) for name in names)
+
     def changed(self) -> str | None:
         """Something that is no longer as this scan found it. Memos may have grown."""
         now = self._again()
@@ -120,6 +132,7 @@ class PythonInputs(Findings):
                 recipe.callers.append(self)
                 stack.callback(recipe.callers.remove, self)
                 recipe.forget()
+            generators = internals.torchs_generators()
             with calls.watching(scan, seen), use:
                 result = observations.call(function)
         if self.uncacheable:
@@ -139,6 +152,9 @@ class PythonInputs(Findings):
             self._add_memo_arguments(use.inputs, manifest)
         except Exception as error:  # from a user's object
             untracked.append(f"looking at what it has changed raised {cause(error)}")
+        # A tensor's method may be called by a computed name, which no line shows.
+        if "torch" in scan.packages and any(map(ne, generators, internals.torchs_generators())):
+            untracked.append("it may draw from torch's random generator")
         if generation != target.generation:
             untracked.append("the target changed during the call")
         if not untracked:
