@@ -243,6 +243,10 @@ if os.environ.get("FLAG"):
 if os.environ.get("MODEL"):
     from numba.core.callconv import error_models
     error_models["python"] = error_models["numpy"]
+if os.environ.get("CAST"):
+    from numba import types
+    from numba.core.typeconv.rules import default_type_manager
+    default_type_manager.set_promote(types.int32, types.float32)
 if os.environ.get("SWAP"):
     from llvmlite.ir import IRBuilder
     IRBuilder.add = IRBuilder.mul
@@ -277,6 +281,8 @@ def test_a_monkeypatch_of_numba_is_an_input(program):
     assert job(program, BUILDER=1) == ([3], ["<lambda>"])
     assert job(program, SWAP=1) == ([1], ["<lambda>"])
     assert [job(program, FLAG=1), job(program, MODEL=1)] == [([2], ["<lambda>"])] * 2
+    assert job(program, CAST=1) == ([2], ["<lambda>"])
+    assert "conversion of int32 to float32" in reasons(program)["<lambda>"]
     assert job(program, CELL=1) == ([0], ["<lambda>"])
     assert job(program, CONTEXT="table")[0] == [0]
     assert job(program, CONTEXT="method", WARNS=1)[0] == [6]

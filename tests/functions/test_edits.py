@@ -442,3 +442,18 @@ def test_a_memory_hit_follows_a_module_that_appears(project):
     """
     project.write("main.py", main)
     assert project.run().result == ["1", "1", "1", "2"]
+
+
+def test_a_named_tuples_defaults_and_a_class_with_no_module(project):
+    main = """
+        import collections, kernelcache, probe
+        Tile = collections.namedtuple("Tile", "stages", defaults=[2])
+        exec("Config = type('Config', (), {'size': 10})", names := {})
+        Config = names["Config"]
+        build = kernelcache.jit_cache(lambda: str(Tile().stages))
+        results = [build(), build(), kernelcache.jit_cache(lambda: str(Config.size))()]
+        Tile.__new__.__defaults__ = (4,)
+        probe.report([*results, build()])
+    """
+    project.write("main.py", main)
+    assert project.run(env={"RANK": "0", "WORLD_SIZE": "2"}).result == ["2", "2", "10", "4"]

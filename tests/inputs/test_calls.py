@@ -408,6 +408,7 @@ TORCH = {
     "fake tensors": case("str(torch.ones(1))", "torch._subclasses.FakeTensorMode().__enter__()"),
     "a random method by a computed name": case(
         "getattr(torch.empty(1), 'UNIFORM_'.lower())().item()", *SEEDS, forbids="random generator"),
+    "SciPy's native reducers": case("torch.ones(2).sum().item()", setup="import scipy.fft"),
     "finfo": case("torch.finfo().bits", DOUBLE),
     "promotion": case("torch.result_type(1, 1.0)", DOUBLE),
     "default device": case("torch.ones(1).device", "torch.set_default_device('meta')"),

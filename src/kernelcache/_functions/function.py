@@ -179,7 +179,12 @@ def _follow_edits(kept: Kept, call: Call, *, was_edited: bool) -> Checks | None:
     settings, floats = process.settings(), unusual_floats()
 
     def make() -> Checks:
-        checks = found.check_for_edits(floats, did_run=is_settled, of_sources=of_sources)
+        try:
+            checks = found.check_for_edits(floats, did_run=is_settled, of_sources=of_sources)
+        except Exception:  # from a user's object, so each call scans again
+            from kernelcache._inputs.python import edits
+
+            checks = edits.NEVER
         checks = checks._replace(variables=checks.variables.union(process.named_among(variables)))
         checks = checks.with_inputs(variables, read, did_run=is_settled)
         checks = checks.with_answer(process.settings, settings) if settings else checks

@@ -16,7 +16,6 @@ from kernelcache._engine.memory import Slot
 from kernelcache._functions import results
 from kernelcache._host import debuggers, environment, modes
 from kernelcache._host.messages import warn_once
-from kernelcache._host.ranks import has_several_ranks
 from kernelcache._host.settings.config import careful, setting
 from kernelcache._inputs.arguments import Arguments
 from kernelcache._inputs.files import roots
@@ -182,7 +181,7 @@ class Call(Compile[Any]):
             if not may_trace.get():
                 raise CompileForbidden(frame.op, "it has no shortcut")
             self._prepare()
-            if self.scanned.may_talk() and has_several_ranks():
+            if self.scanned.may_talk():
                 attempt.never_wait()  # the rank with the lock may be waiting for this one
             if (found := attempt.find()) is not None:
                 return found.value

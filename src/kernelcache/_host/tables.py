@@ -17,7 +17,7 @@ _USUAL: object = object.__getattribute__
 
 def _is_table(kind: Any) -> bool:
     """Those that run none of a compiler's code when they are read. `OrderedSet` is torch's."""
-    is_standard = kind.__module__ in ("builtins", "collections")
+    is_standard = getattr(kind, "__module__", "") in ("builtins", "collections")
     return (is_standard and issubclass(kind, (dict, list, set))) or kind.__name__ == "OrderedSet"
 
 

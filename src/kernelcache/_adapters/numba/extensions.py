@@ -176,6 +176,25 @@ def _unregistered_lowerings() -> Iterator[UsersCode]:
                 yield UsersCode(f"lowering of {getattr(function, '__name__', function)}", code)
 
 
+def _conversions(manager: Any, types: list[Any]) -> dict[str, object]:
+    return {f"{a} to {b}": manager.check_compatible(a, b) for a in types for b in types}
+
+
+@functools.cache
+def _usual_conversions() -> tuple[list[Any], dict[str, object]]:
+    rules = sys.modules["numba.core.typeconv.rules"]
+    rules._init_casting_rules(manager := rules.TypeManager())
+    return (types := list(manager._types)), _conversions(manager, types)
+
+
+def _changed_conversions() -> list[UsersCode]:
+    """Native code keeps the rules by which one type of number becomes another."""
+    types, usual = _usual_conversions()
+    now = _conversions(sys.modules["numba.core.typeconv.rules"].default_type_manager, types)
+    changed = sorted(name for name in now if now[name] != usual[name])
+    return [UsersCode(f"conversion of {name}", str(now[name])) for name in changed]
+
+
 class _NumbasPatches(Patches):
     """Without what numba does to itself in a compile, which a process with hits never sees."""
 
@@ -185,7 +204,9 @@ class _NumbasPatches(Patches):
             name: one for name, one in [*native.items()] if type(one).__name__ != "_lib_fn_wrapper"
         }
         more = _changed_ufuncs() + sorted(_unregistered_lowerings(), key=lambda one: one.label)
-        return [one for one in super().found() if self._is_real(one)] + more
+        return (
+            [one for one in super().found() if self._is_real(one)] + more + _changed_conversions()
+        )
 
     def _is_real(self, patch: UsersCode) -> bool:
         is_own = isinstance(patch.root, FunctionType | type) and not is_outside(patch.root)

@@ -280,10 +280,11 @@ def _is_projects(thing: Any) -> bool | None:
     namespace = vars(thing) if issubclass(kind, ModuleType) else thing
     if type(namespace) is not dict:
         return None
-    has_run = "__builtins__" in namespace or namespace.get("__name__") == "__main__"
-    return internals.is_projects(namespace) if has_run or namespace.get("__spec__") else None
+    if namespace.get("__spec__") or namespace.get("__name__") == "__main__":
+        return internals.is_projects(namespace)
+    return ("__builtins__" in namespace and internals.is_projects(namespace)) or None
 
 
 def _is_at_home(thing: Any) -> bool:
-    module = sys.modules.get(str(thing.__module__))
+    module = sys.modules.get(str(getattr(thing, "__module__", "__main__")))
     return internals.is_projects(getattr(module, "__dict__", {}))

@@ -371,7 +371,10 @@ def _text(value: Any, held: list[Any], depth: int) -> str:
     while (inner := function_in(code)) is not code:
         code = inner
     name = f"{getattr(code, '__module__', '')}.{getattr(code, '__qualname__', kind.__name__)}"
-    if (home := _outside_home(code)) and may_be_projects(home):
+    home = _outside_home(code)
+    # A native class may name a module that does not exist, as those that scipy.fft registers do.
+    is_nameless = isinstance(code, type) and is_native(code) and home not in sys.modules
+    if home and may_be_projects(home) and not is_nameless:
         held.append(value)
         return str(getattr(code, "__qualname__", ""))
     if kind is types.MethodType:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from kernelcache._host import target
 from kernelcache._host.collector import collector_paused
 from kernelcache._host.messages import tolerated
+from kernelcache._host.ranks import has_several_ranks
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.process import ProcessInputs
 from kernelcache._inputs.python import effects, internals, local_imports, outline
@@ -94,9 +95,11 @@ class PythonInputs(Findings):
         return (*self.guards, local_imports.guards_of_imported(self.scan))
 
     def may_talk(self) -> bool:
-        """Whether the code can reach a library through which ranks wait for each other."""
+        """Whether there are other ranks, and the code can reach a library that waits for them."""
+        if not has_several_ranks():
+            return False
         held = (one for one in self.scan.objects() if issubclass(type(one), (FunctionType, type)))
-        names = {*self.scan.names, *(str(one.__module__) for one in held)}
+        names = {*self.scan.names, *(str(getattr(one, "__module__", "")) for one in held)}
         return any(f"{name}.".startswith(_TALKING) for name in names)
 
     def changed(self) -> str | None:
