@@ -87,11 +87,14 @@ def test_quacks_compile_pool_fills_our_cache(project):
                     break
                 except CompilePending:
                     time.sleep(0.05)
+            # The entry is there a moment before its worker has finished.
+            while pool.stats()["done"] + pool.stats()["failed"] < 1:
+                time.sleep(0.05)
             probe.report([pool.stats(), os.getpid()])
     """
     stats, pid = project.run_cached("main.py", polling, env={"QUACK_COMPILE_WORKERS": 1}).result
     assert stats == {"submitted": 1, "done": 1, "failed": 0, "errors": []}
-    worker, caller = project.events()
+    worker, caller = sorted(project.events(), key=lambda event: event["pid"] == pid)
     assert (worker["outcome"], worker["pid"] != pid) == ("compiled", True)
     assert (caller["outcome"], caller["reason"]) == ("disk_hit", "")
 
