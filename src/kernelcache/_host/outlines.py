@@ -15,6 +15,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Mapping
 from enum import Enum
+from importlib.util import spec_from_file_location
 from itertools import chain, compress, count, repeat
 from operator import attrgetter
 from types import FunctionType, MethodType, ModuleType
@@ -208,8 +209,6 @@ class _AsInParent:
         self._files = files
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        from importlib.util import spec_from_file_location
-
         return spec_from_file_location(name, self._files[name]) if name in self._files else None
 
 
