@@ -7,9 +7,12 @@ import ctypes
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterable, Sequence
 
 _POLL = 0.05
+# A shell loses a signal that comes just before its `exec`.
+_AGAIN = 2.0
 
 
 def raise_in(threads: Iterable[int]) -> None:
@@ -25,11 +28,12 @@ def end_compilers(threads: Sequence[threading.Thread], since: float) -> None:
     The terminal's signal misses a compiler that starts just after it. So this repeats it for the
     processes that the job has started in its own group after `since`, a CLOCK_BOOTTIME.
     """
-    told: set[int] = set()
+    told: dict[int, float] = {}
     for thread in threads:
         while thread.is_alive():
-            for pid in _descendants(int(since * os.sysconf("SC_CLK_TCK"))) - told:
-                told.add(pid)
+            recent = {pid for pid, at in told.items() if time.monotonic() - at < _AGAIN}
+            for pid in _descendants(int(since * os.sysconf("SC_CLK_TCK"))) - recent:
+                told[pid] = time.monotonic()
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal.SIGINT)
             thread.join(_POLL)

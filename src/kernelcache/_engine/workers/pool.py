@@ -112,7 +112,7 @@ class _Workers:
         try:
             self._start(min(self._limit, len(self._tasks)))
             while ended < len(self._threads):
-                if (one := self._ended.get()) is None:
+                if (one := self._next()) is None:
                     ended += 1
                 elif isinstance(one[2], Busy):
                     busy.append(one[0])
@@ -133,6 +133,12 @@ class _Workers:
                 if self._forks:
                     self._forks.close()
         return rest + busy
+
+    def _next(self) -> tuple[int, Any, Any] | None:
+        """A Ctrl-C that comes just before a wait does not end it, so each wait is short."""
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._ended.get(timeout=1)
 
     def _start(self, count: int) -> None:
         is_worth_forks = self._in_forks and count > _MAX_USEFUL_THREADS
