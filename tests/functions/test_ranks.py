@@ -22,6 +22,8 @@ MAIN = """
         return str(total.item())
 
     probe.report([by_module(1), by_name(2)])
+    dist.barrier()
+    dist.destroy_process_group()
 """
 
 
