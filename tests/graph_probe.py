@@ -18,19 +18,43 @@ def _note(kind, is_compile):
         probe.compiled()
 
 
+def _replace(owner, name, wrapper):
+    """As the library's own code, so that the wrapper is no input."""
+    original = getattr(owner, name)
+    home = inspect.unwrap(original).__globals__
+    code = wrapper.__code__.replace(co_filename=home["__file__"])
+    own = types.FunctionType(code, home, closure=wrapper.__closure__)
+    functools.update_wrapper(own, original)._kernelcache_hook = original
+    setattr(owner, name, staticmethod(own) if inspect.ismethod(original) else own)
+
+
 def _count(owner, name, kind, is_compile=False):
-    """By way of an audit hook, and as the library's own code, so that counting is no input."""
+    """By way of an audit hook, so that the counts are no input."""
     original, audit = getattr(owner, name), sys.audit
 
     def counted(*args, **kwargs):
         audit("graph_probe.counted", kind, is_compile)
         return original(*args, **kwargs)
 
-    home = inspect.unwrap(original).__globals__
-    code = counted.__code__.replace(co_filename=home["__file__"])
-    counting = types.FunctionType(code, home, closure=counted.__closure__)
-    functools.update_wrapper(counting, original)._kernelcache_hook = original
-    setattr(owner, name, staticmethod(counting) if inspect.ismethod(original) else counting)
+    _replace(owner, name, counted)
+
+
+def avoid_gloos_deadlock():
+    """Ranks that agree on a partition can hang in torch itself, with no cache at all.
+
+    Under its Python dispatcher, torch holds the GIL while it takes gloo's lock. A gloo thread
+    holds that lock while it takes the GIL to free the previous collective's tensors.
+    """
+    from torch._dispatch.python import no_python_dispatcher
+    from torch._functorch import partitioners
+
+    original = partitioners._sync_decision_cross_ranks
+
+    def agree(*args, **kwargs):
+        with no_python_dispatcher():
+            return original(*args, **kwargs)
+
+    _replace(partitioners, "_sync_decision_cross_ranks", agree)
 
 
 sys.addaudithook(lambda event, args: event == "graph_probe.counted" and _note(*args))

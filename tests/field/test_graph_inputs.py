@@ -361,6 +361,7 @@ graph_probe.report(layer.weight.grad[0, 0].item())
 """
 # With this option the ranks agree, while tracing, on what the backward pass keeps.
 TALKING = """
+graph_probe.avoid_gloos_deadlock()
 torch._functorch.config._sync_decision_cross_ranks = True
 torch._functorch.config.activation_memory_budget = 0.5
 other = torch.ones(2, 2)
