@@ -457,3 +457,116 @@ def test_a_named_tuples_defaults_and_a_class_with_no_module(project):
     """
     project.write("main.py", main)
     assert project.run(env={"RANK": "0", "WORLD_SIZE": "2"}).result == ["2", "2", "10", "4"]
+
+
+def _follows(project, cases, first=""):
+    """Each case is a module's setup, its function's body, an edit, and a harmless change."""
+    main = """
+        import json, pathlib, sys, importlib, probe
+        for number, (setup, body, edit, harmless) in enumerate(json.loads(sys.argv[1])):
+            head = f"import importlib, sys, kernelcache\\nfrom unittest import mock\\n{sys.argv[2]}"
+            function = f"@kernelcache.jit_cache\\ndef build(n):\\n    {body}"
+            text = f"{head}\\n{setup}\\n{function}".replace("CFG", f"cfg{number}")
+            pathlib.Path(f"case{number}.py").write_text(text)
+            pathlib.Path(f"cfg{number}.py").write_text("TILE, STEP, SEEN = 64, 0, {}")
+            importlib.invalidate_caches()
+            names = vars(importlib.import_module(f"case{number}"))
+            build, found = names["build"], []
+            for change in ("", harmless, edit):
+                exec(change.replace("CFG", f"cfg{number}"), names)
+                results = {build(n) for n in (1, 2) * 3}
+                found.append([*results, build.cache_info().misses])
+            names["mock"].patch.stopall()
+            probe.report([body, found])
+    """
+    project.write("main.py", main)
+    found = project.run("main.py", json.dumps(cases), first).results
+    assert len(found) == len(cases)
+    assert [one for one in found if one[1] != [["64", 2], ["64", 2], ["128", 4]]] == []
+
+
+def test_a_memory_hit_follows_what_cost_the_call_its_shortcut(project):
+    edit, step = "__import__('CFG').TILE = 128", "__import__('CFG').STEP += 1"
+    by_name = [
+        "return str(importlib.import_module('CFG').TILE)",
+        "return str(__import__('CFG'.lower()).TILE)",
+        "cfg = importlib.import_module('CFG'); cfg.SEEN[n] = [n]; return str(cfg.TILE)",
+    ]
+    cases = [("", body, edit, step) for body in by_name]
+    cases += [
+        ("", "return str(eval('__import__(\"CFG\").TILE'))", edit, ""),
+        ("__import__('CFG')", "return str(sys.modules['CFG'].TILE)", edit, step),
+        ("import CFG", "return str(getattr(sys.modules['CFG'], 'tile'.upper()))", edit, ""),
+        ("", "return str(getattr(sys.modules.get('CFG'), 'TILE', 64))", edit, ""),
+        ("TILE = 64", "return str(sys._getframe().f_globals['TILE'])", "TILE = 128", "STEP = 1"),
+        (
+            "held = [iter(()), (x for x in ()), {'t': 64}]",
+            "return str(held[2]['t'])",
+            "held[2]['t'] = 128",
+            "",
+        ),
+        ("tile = mock.Mock(return_value=64)", "return str(tile())", "tile.return_value = 128", ""),
+    ]
+    _follows(project, cases)
+
+
+def test_a_memory_hit_follows_what_lies_beside_the_calls_own_changes(project):
+    counting = """
+class Config:
+    def __init__(self): self.calls, self.tile = 0, 64
+    def get(self):
+        self.calls += 1
+        return self.tile
+config = Config()"""
+    lazy = """
+_config = None
+def config():
+    global _config
+    _config = _config or {'tile': 64}
+    return _config"""
+    table = "T['calls'] += 1; T[n] = object(); return str(T.get('tile', 64))"
+    cases = [
+        (counting, "return str(config.get())", "config.tile = 128", ""),
+        ("T = {'calls': 0, 'tile': 64}", table, "T['tile'] = 128", ""),
+        ("T = {'calls': 0}", table, "T['tile'] = 128", ""),
+        ("L = [64, 0]", "L[1] += 1; return str(L[0])", "L[0] = 128", ""),
+        ("S = {64}", "S.add(n); return str(max(S))", "S.add(128)", ""),
+        (lazy, "return str(config()['tile'])", "config()['tile'] = 128", ""),
+        (lazy, "config()[n] = n; return str(config()['tile'])", "config()['tile'] = 128", ""),
+    ]
+    _follows(project, cases)
+
+
+@needs("torch")
+def test_a_memory_hit_follows_tensors_and_the_names_of_packages(project):
+    whole, made = "return str(int(W.sum()))", "W = torch.full((2,), 32.0)"
+    patch = "mock.patch('torch.cuda.is_bf16_supported', lambda: 128).start()"
+    cases = [
+        (made, whole, "W.mul_(2)", "W + 1"),
+        (made, whole, "W.data.mul_(2)", ""),
+        (f"with torch.inference_mode(): {made}", whole, "W.numpy()[:] = 64", ""),
+        ("W = torch.full((1 << 25,), 64.0)", "return str(int(W[-1]))", "W[-1] = 128", ""),
+        ("W = numpy.full(1 << 24, 64)", "return str(W[-1])", "W[-1] = 128", ""),
+        ("W = numpy.array([64, None])", "return str(W[0])", "W[0] = 128", ""),
+        ("W = torch.ones(64)", "return str(W.shape[0])", "W.resize_(128)", "W.add_(1)"),
+        (
+            "M = torch.nn.Linear(2, 64)",
+            "return str([M][0].out_features)",
+            "M.out_features = 128",
+            "",
+        ),
+        (
+            "torch.cuda.is_bf16_supported = lambda: 64",
+            "return str(torch.cuda.is_bf16_supported())",
+            patch,
+            "",
+        ),
+        ("", "return str(numpy.abs(64))", "mock.patch('numpy.abs', lambda x: 128).start()", ""),
+        (
+            "import math",
+            "return str(math.floor(64.5))",
+            "mock.patch('math.floor', return_value=128).start()",
+            "",
+        ),
+    ]
+    _follows(project, cases, "import numpy, torch")

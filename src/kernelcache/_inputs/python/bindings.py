@@ -49,6 +49,14 @@ def asking(function: Callable[[Any], object], owner: object, answer: object) -> 
     return EQUAL, owner, (function, ()), (answer,)
 
 
+def values_now(read: Read) -> list[Any]:
+    """What a read of a binding or a container would give now."""
+    how, owner, name, _ = read
+    if how in GETTERS:
+        return [GETTERS[how](owner, name, MISSING)]
+    return in_order(owner) if how == SET else list(VIEWS[how](owner))
+
+
 def holds(read: Read) -> bool:
     how, owner, name, values = read
     try:
@@ -56,10 +64,7 @@ def holds(read: Read) -> bool:
             (function, more), (earlier,) = name, values
             answer = function() if owner is MISSING else function(owner, *more)
             return answer is earlier if function is value_of else bool(answer == earlier)
-        if how in GETTERS:
-            now = [GETTERS[how](owner, name, MISSING)]
-        else:
-            now = in_order(owner) if how == SET else list(VIEWS[how](owner))
+        now = values_now(read)
     except Exception:  # from a user's object, which is no longer as it was
         return False
     return len(now) == len(values) and all(map(operator.is_, now, values))

@@ -1,8 +1,9 @@
 """Tells a memory hit whether the program has changed anything that the cached function depends on.
 
 It checks those of a scan's reads that start in the project's own modules, the project's files, and
-the settings, variables and answers that the call reads. Installed packages are left out, since a
-check of all that a GEMM reaches takes seven milliseconds, and a hit has 0.3 µs.
+the settings, variables and answers that the call reads. Of installed packages it checks only the
+names that the project's code uses, since a check of all that a GEMM reaches takes seven
+milliseconds, and a hit has 0.3 µs.
 """
 
 from __future__ import annotations
@@ -36,14 +37,18 @@ from kernelcache._inputs.python.guards import (
     Guards,
     Read,
 )
+from kernelcache._inputs.python.own_changes import OwnChanges, can_follow
+from kernelcache._inputs.python.scan import is_bookkeeping
 from kernelcache._model import MISSING, pattern
 from kernelcache._model.encoding import Encoder, encode, stated_key
 from kernelcache._model.errors import Unencodable
 
+_OF_ARRAYS = (internals.array_digest, internals.layout_of, internals.edits_of)
 # Questions about one object, which count if the project holds that object.
 _OF_CONTENT = (
-    *(internals.value_of, internals.array_digest, internals.reduced, stated_key),
+    *(internals.value_of, internals.reduced, stated_key),
     *(internals.registered, internals.subclasses, internals.memo_items, internals.dtype_text),
+    *_OF_ARRAYS,
 )
 # These name things and say where they are. They are not rebound to change what code does.
 _NAMES_OF_THINGS = {"__name__", "__file__", "__package__", "__getattr__"}
@@ -52,6 +57,10 @@ _OF_PYTHON = ("builtins", "io", "_io")
 _MAX_COPY = 65536
 _IMPORT = opcode.opmap["IMPORT_NAME"]
 _VARIABLE = pattern(r"[A-Z][A-Z\d_]\w*")
+_ATOMS = {type(None), type(MISSING), bool, int, float, str, bytes}
+
+# Gives the guards of a new scan, if the call has made objects or has found modules by name.
+Again = Callable[[bool], Iterable[Guards]]
 
 
 class Checks(NamedTuple):
@@ -83,43 +92,72 @@ NEVER = Checks(never)
 
 
 def check_for(
-    all_guards: Iterable[Guards], floats: str, *, did_run: bool, of_sources: bool
+    all_guards: Iterable[Guards], floats: str, *, again: Again | None, of_sources: bool
 ) -> Checks:
-    """With `did_run`, it leaves out what the call itself has changed, such as a table of timings.
+    """`again` is given if the guards are from before a call that ran.
 
-    Otherwise two calls could go on making each other's results stale. `floats` is what
-    `unusual_floats` said for the result.
+    `floats` is what `unusual_floats` said for the result.
     """
-    every = [read for guards in all_guards for read in guards.reads()]
+    every, did_run = [read for guards in all_guards for read in guards.reads()], again is not None
     found = list(of_project(every))
     memos = {owner: values for how, owner, _, values in found if how == ONCE}
     if (reads := _of_memos(memos, did_run)) is None:
         return NEVER
     codes = [one for *_, held in found for one in held if type(one) is CodeType]
     codes = [each for code in codes for each in bytecode.nested(code)]
-    if not any("__name__" in code.co_names for code in codes):
+    words = {word for code in codes for word in code.co_names}
+    known = set(map(_subject, found))
+    if "__name__" not in words:
         found = [read for read in found if read[0] != ATTRIBUTE or read[2] != "__name__"]
+    named = {_subject(read): read for read in every if read[0] == ITEM and read[2] in words}
+    of_libraries = [read for key, read in named.items() if key not in known and _is_librarys(read)]
     # An import that has failed may succeed once the project has written that module.
     absent = [read for read in every if read[0] == EQUAL and read[2][0] is internals.exists]
     others = (read for read in every if _is_about_process(read, of_sources))
     for read in (*found, *others, *(absent if _has_imports(codes) else ())):
-        how, owner, name, values = read
-        if how == ONCE:
-            continue
-        if how in ASKED:
-            if quicker := _quicker(read):
-                reads.append(quicker)
-            elif not did_run:
-                return NEVER
-        elif not did_run or holds(read):
-            reads.append(read)
-        elif how == ITEM and all(value is None or value is MISSING for value in values):
-            reads.append((how, owner, name, (owner.get(name, MISSING),)))  # set on first use
+        if read[0] in ASKED and (quicker := _quicker(read)):
+            reads.append(quicker)
+        elif read[0] in ASKED and not did_run:
+            return NEVER
+    bindings = [*filter(can_follow, found), *of_libraries]
+    reads += _after_call(bindings, known, again) if again else bindings
     if floats and found:
         reads.append(asking(lambda _: unusual_floats(), None, floats))
     elif found:
         reads.append(asking(has_usual_floats, 1.0, True))
     return Checks(check_of(reads), _variables_in(found, codes))
+
+
+def _subject(read: Read) -> tuple[object, ...]:
+    """The same for the keys and the values of a mapping."""
+    how, owner, name, _ = read
+    return id(owner), name[0] if how in (*ASKED, ONCE) else name
+
+
+def _is_librarys(read: Read) -> bool:
+    return read[1] is not sys.modules and read[1] is not vars(builtins)
+
+
+def _after_call(bindings: list[Read], known: set[tuple[object, ...]], again: Again) -> list[Read]:
+    """The reads as the call has left them, and those of the objects that it has made."""
+    changed = {_subject(read) for read in bindings if not holds(read)}
+    own = OwnChanges([read for read in bindings if _subject(read) in changed])
+    reads = [read for read in bindings if _subject(read) not in changed]
+    owners = {owner for owner, _ in known} - {id(sys.modules)}
+    has_made = any(
+        owner in owners and type(value) not in _ATOMS and not _is_dsls(key)
+        for owner, key, value in own.made
+    )
+    later = [read for guards in again(has_made) for read in guards.reads()]
+    new = [read for read in of_project(later) if _subject(read) not in known]
+    own.add([*filter(can_follow, new)])
+    reads += filter(None, (_quicker(read) for read in new if read[0] in ASKED))
+    return [*reads, *own.as_reads()]
+
+
+def _is_dsls(key: object) -> bool:
+    """A DSL's first trace of a function rewrites it."""
+    return type(key) is str and (is_bookkeeping(key) or key.startswith("__"))
 
 
 def _has_imports(codes: list[CodeType]) -> bool:
@@ -229,12 +267,14 @@ def of_project(reads: list[Read]) -> Iterator[Read]:
             yield from [read] if internals.may_be_projects(name) else ()
         elif owner is vars(builtins) and how == ITEM:
             if not _is_built_in(name, *values):  # the program has put it there
-                pending += [one for one in values if _is_projects(one) is not False]
+                pending += [one for one in values if internals.belongs_to_project(one) is not False]
                 yield read
         elif how in (*ASKED, ONCE) and name[0] in _OF_CONTENT:
             by_owner[id(owner)][how, name[0]] = read
         elif how in GETTERS or how in VIEWS:
-            pending += [owner] if id(owner) not in by_owner and _is_projects(owner) else ()
+            pending += (
+                [owner] if id(owner) not in by_owner and internals.belongs_to_project(owner) else ()
+            )
             by_owner[id(owner)][how, name] = read
     seen = set()
     while pending:
@@ -255,36 +295,14 @@ def of_project(reads: list[Read]) -> Iterator[Read]:
                 found += values
             elif how in ASKED:
                 yield read
-                found += () if name[0] is internals.array_digest else values
+                found += () if name[0] in _OF_ARRAYS else values
             elif name not in _NAMES_OF_THINGS or how == ATTRIBUTE:
                 found += () if how == FIXED and name == "__dict__" else values
                 is_unset = name in ("__defaults__", "__kwdefaults__") and not any(values)
                 yield from () if how == FIXED or is_unset or name == "__builtins__" else [read]
-        pending += [each for each in found if _is_projects(each) is not False]
+        pending += [each for each in found if internals.belongs_to_project(each) is not False]
 
 
 def _is_built_in(name: str, value: Any) -> bool:
     is_native = type(value) is BuiltinFunctionType or isinstance(value, type)
     return value is MISSING or name[0] == "_" or (is_native and value.__module__ in _OF_PYTHON)
-
-
-def _is_projects(thing: Any) -> bool | None:
-    """None for data, which belongs to whoever holds it."""
-    kind = type(thing)
-    if internals.is_lazy(thing):
-        return False
-    if kind is FunctionType:  # a library's wrapper takes the module of what it wraps
-        return _is_at_home(thing) or _is_projects(thing.__globals__)
-    if issubclass(kind, type):
-        return _is_at_home(thing)
-    namespace = vars(thing) if issubclass(kind, ModuleType) else thing
-    if type(namespace) is not dict:
-        return None
-    if namespace.get("__spec__") or namespace.get("__name__") == "__main__":
-        return internals.is_projects(namespace)
-    return ("__builtins__" in namespace and internals.is_projects(namespace)) or None
-
-
-def _is_at_home(thing: Any) -> bool:
-    module = sys.modules.get(str(getattr(thing, "__module__", "__main__")))
-    return internals.is_projects(getattr(module, "__dict__", {}))

@@ -19,6 +19,7 @@ import sys
 import types
 import typing
 import warnings
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -136,6 +137,28 @@ def is_projects(namespace: dict[str, Any]) -> bool:
     if path is None and "__builtins__" in namespace:  # its code came from `exec`
         return may_be_projects(name) and not name.startswith("namedtuple_")
     return isinstance(path, str) and "-packages/" not in path and not packages.opaque(name)
+
+
+def belongs_to_project(thing: Any) -> bool | None:
+    """None for data, which belongs to whoever holds it."""
+    kind = type(thing)
+    if is_lazy(thing):
+        return False
+    if kind is types.FunctionType:  # a library's wrapper takes the module of what it wraps
+        return _is_at_home(thing) or belongs_to_project(thing.__globals__)
+    if issubclass(kind, type):
+        return _is_at_home(thing)
+    namespace = vars(thing) if issubclass(kind, types.ModuleType) else thing
+    if type(namespace) is not dict:
+        return None
+    if namespace.get("__spec__") or namespace.get("__name__") == "__main__":
+        return is_projects(namespace)
+    return ("__builtins__" in namespace and is_projects(namespace)) or None
+
+
+def _is_at_home(thing: Any) -> bool:
+    module = sys.modules.get(str(getattr(thing, "__module__", "__main__")))
+    return is_projects(getattr(module, "__dict__", {}))
 
 
 def may_be_projects(module: str) -> bool:
@@ -487,12 +510,45 @@ def reduced(value: Any) -> Any:
     return (*state[:3], *(tuple(items or ()) for items in state[3:5]))
 
 
+def is_small(array: Any) -> bool:
+    """Whether a key can hold it: it is not too large, and holds no objects or metadata."""
+    is_plain = not array.dtype.hasobject and dtype_text(array.dtype)
+    return bool(is_plain and array.nbytes <= MAX_ARRAY_BYTES)
+
+
 def array_digest(value: Any) -> str:
-    """Empty if the array is too large, or holds objects or metadata."""
-    if value.dtype.hasobject or value.nbytes > MAX_ARRAY_BYTES or not dtype_text(value.dtype):
+    """Empty unless it `is_small`."""
+    if not is_small(value):
         return ""
     layout = dtype_text(value.dtype), value.shape, value.strides, value.flags.num
     return digest(str(layout).encode() + value.tobytes())
+
+
+def layout_of(value: Any) -> tuple[object, ...]:
+    """Of an array or a tensor."""
+    return value.shape, value.dtype, getattr(value, "strides", None) or value.stride()
+
+
+def edits_of(value: Any) -> tuple[object, ...]:
+    """Changes when the program edits an array or a tensor in place."""
+    if not hasattr(value, "is_inference"):
+        total, options = 0, ["external_loop", "buffered", "refs_ok", "zerosize_ok"]
+        # A mapped file may be far larger than memory.
+        is_read = value.flags.writeable and not hasattr(value, "filename")
+        for part in sys.modules["numpy"].nditer(value, options) if is_read else ():
+            total = zlib.crc32(part.tobytes(), total)
+        return layout_of(value), total
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunction():
+        # torch counts edits, which is all that can be asked of a GPU's tensor without a wait.
+        count = None if value.is_inference() else value._version
+        if not torch._C._has_storage(value) or value.is_nested:
+            return (count,)
+        storage, data = value.untyped_storage(), b""
+        # It does not count those through `.data` or NumPy.
+        if storage.device.type == "cpu" and storage.nbytes() <= MAX_ARRAY_BYTES:
+            data = sys.modules["ctypes"].string_at(storage.data_ptr(), storage.nbytes())
+        return count, layout_of(value), value.storage_offset(), storage._cdata, zlib.crc32(data)
 
 
 def dtype_text(dtype: Any) -> str:

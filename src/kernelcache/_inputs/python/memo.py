@@ -99,13 +99,17 @@ class Findings:
         if floats not in self._checks or did_run:
             from kernelcache._inputs.python import edits
 
+            again = self._guards_after_call if did_run else None
             self._checks[floats] = edits.check_for(
-                self._guards_for_edits(), floats, did_run=did_run, of_sources=of_sources
+                self._guards_for_edits(), floats, again=again, of_sources=of_sources
             )
         return self._checks[floats]
 
     def _guards_for_edits(self) -> Sequence[Guards]:
         return self.guards
+
+    def _guards_after_call(self, has_made_objects: bool) -> Sequence[Guards]:
+        return ()
 
     def hold(self) -> bool:
         return all(map(Guards.hold, self.guards))

@@ -22,7 +22,7 @@ from kernelcache._inputs.python.bytecode import uses
 from kernelcache._inputs.python.guards import Guards
 from kernelcache._inputs.python.local_imports import Follower
 from kernelcache._inputs.python.memo import Dsl, Findings
-from kernelcache._inputs.python.scan import Scan, library_patches, memos, walk
+from kernelcache._inputs.python.scan import Scan, library_patches, memos, walk, without_key
 from kernelcache._model.errors import cause
 from kernelcache._model.key import ARGUMENT, digest, to_json
 
@@ -45,6 +45,8 @@ class PythonInputs(Findings):
         self._again = functools.partial(PythonInputs, roots, find_dsls, **options)
         super().__init__()
         self._held: dict[Any, set[int]] = {}
+        # Whether the call may have found modules by names that only a run can tell.
+        self._goes_by_name = False
         self.scan = scan = walk.begin(Follower(), **options)
         with collector_paused():
             try:
@@ -90,9 +92,26 @@ class PythonInputs(Findings):
             library_patches.add(scan)
             walk.finish(scan)
             self._held |= memos.count(scan, _state_of)
+        if scan.by_file and scan.uncacheable:
+            self._goes_by_name = without_key.goes_by_name(scan)
+            self._read_more(by_name=self._goes_by_name)
+
+    def _read_more(self, *, by_name: bool) -> None:
+        if by_name:
+            without_key.add_modules(self.scan)
+        without_key.add_arrays(self.scan)
 
     def _guards_for_edits(self) -> Sequence[Guards]:
         return (*self.guards, local_imports.guards_of_imported(self.scan))
+
+    def _guards_after_call(self, has_made_objects: bool) -> Sequence[Guards]:
+        if not (has_made_objects or self._goes_by_name):
+            return ()
+        now = self._again()
+        if self._goes_by_name and not now._goes_by_name:
+            with collector_paused():
+                now._read_more(by_name=True)
+        return now._guards_for_edits()
 
     def may_talk(self) -> bool:
         """Whether there are other ranks, and the code can reach a library that waits for them."""
@@ -138,12 +157,12 @@ class PythonInputs(Findings):
             generators = internals.torchs_generators()
             with calls.watching(scan, seen), use:
                 result = observations.call(function)
+        hidden, unexpected = local_imports.hidden(scan, seen), local_imports.unexpected(scan)
+        self._goes_by_name |= bool(hidden or unexpected)
         if self.uncacheable:
             untracked.append(self.uncacheable)
             return result
-        if hidden := local_imports.hidden(scan, seen):
-            untracked.append(f"it {hidden}")
-        untracked += filter(None, [local_imports.unexpected(scan)])
+        untracked += filter(None, [hidden and f"it {hidden}", unexpected])
         if not (scan.file_guards.hold() and scan.loaded_file_guards.hold()):
             untracked.append("a file that it depends on changed during the call")
         for name in sorted(scan.guards.rebound()):

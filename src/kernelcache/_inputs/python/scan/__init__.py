@@ -292,7 +292,10 @@ class Scan:
             self.note(f"{kind} {name}", self.at(name, value))
             self._name_paths(name, paths)
         except Undescribable as error:
+            is_first = not self.uncacheable
             self.give_up(f"it reaches {name}{error}")
+            if is_first and self.by_file:  # now for the rest of it
+                self.bind(name, value, kind, is_named=is_named)
         except RecursionError:
             self.give_up(f"it reaches {name}, which is nested too deeply")
 
@@ -342,7 +345,14 @@ class Scan:
         place = f"{self.binding}#{self._count}"
         self._seen[id(value)] = (place, value)
         paths = self._paths
-        text = _short(self.describe_object(self, value, place))
+        try:
+            text = _short(self.describe_object(self, value, place))
+        except Undescribable:
+            # There is no key by now, but a result in memory must follow edits of what lies beside.
+            if self.uncacheable and self.by_file:
+                return place
+            del self._seen[id(value)]
+            raise
         if self._paths > paths:
             self._with_paths.add(id(value))
         # One list under two names is not the same as two equal lists.

@@ -7,11 +7,12 @@ from types import FunctionType
 from typing import Any
 
 from kernelcache._host import releases
-from kernelcache._inputs.python import bytecode
+from kernelcache._inputs.python import bytecode, internals
 from kernelcache._inputs.python.scan import Scan, chains, definitions, reflection, settings, values
 
 _POOLS = ("ThreadPoolExecutor", "ThreadPool", "Pool", "submit", "run_in_executor", "to_thread")
-# After a problem, the walk goes on for this many steps, only to learn which DSLs the code uses.
+# After a problem, the walk goes on for this many steps, to learn which DSLs the code uses. Then it
+# reads only the project's code, whose edits a result in memory must follow.
 _PATIENCE = 1000
 
 
@@ -29,10 +30,12 @@ def finish(scan: Scan) -> Scan:
     """It may be called again once more roots are bound."""
     while scan.queue or reflection.add_new(scan):
         scan.steps_in_vain += scan.uncacheable is not None
-        if scan.steps_in_vain > _PATIENCE:
+        if (is_in_vain := scan.steps_in_vain > _PATIENCE) and not scan.by_file:
             return scan
         if scan.queue:
             thing, label, with_submodules = scan.queue.popleft()
+            if is_in_vain and not internals.belongs_to_project(thing):
+                continue
             if type(thing) is FunctionType:
                 definitions.add_function(scan, thing, label)
             elif isinstance(thing, type):

@@ -1,0 +1,95 @@
+"""More reads for a call that gets no key, since its result in memory must still follow edits.
+
+They cover what code finds by a module's name, as with `import_module` or a pickle, and the tensors
+and arrays that a key cannot hold.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from types import ModuleType
+from typing import Any
+
+from kernelcache._inputs.python import bytecode, internals
+from kernelcache._inputs.python.bytecode import uses
+from kernelcache._inputs.python.guards import ITEM
+from kernelcache._inputs.python.scan import Scan, chains, walk
+from kernelcache._inputs.python.scan.definitions import UNFOLLOWABLE
+from kernelcache._model.encoding import module_name
+
+_COMPUTE_NAMES = {
+    "getattr",
+    "hasattr",
+    "vars",
+    "__dict__",
+    "attrgetter",
+    "getmembers",
+    "eval",
+    "exec",
+}
+_OF_FRAMES = {"f_globals", "f_locals", "getmodule"}
+_OF_LAYOUT = {"shape", "size", "stride", "strides", "dtype", "device", "ndim", "dim", "numel"}
+
+
+def goes_by_name(scan: Scan) -> bool:
+    return not scan.names.isdisjoint((*UNFOLLOWABLE, "modules"))
+
+
+def add_modules(scan: Scan) -> None:
+    """In each of the project's modules, the names that the code or its data spell out."""
+    size = -1
+    while size != (size := len(scan.names) + len(scan.strings)):
+        own = [one.parsed for one in scan.definitions if internals.is_projects(one.namespace)]
+        names = {name for parsed in own for name in parsed.names}
+        strings = {text for parsed in own for text in parsed.strings}
+        for text in filter(str.isidentifier, strings):  # it may be imported later
+            scan.guards.item(sys.modules, text)
+        for name, module in sys.modules.copy().items():
+            if not (issubclass(type(module), ModuleType) and internals.belongs_to_project(module)):
+                continue
+            namespace = vars(module)
+            # A script's variables change all the time, and have common names.
+            is_script = namespace.get("__name__") == "__main__"
+            if is_script and not (names & _OF_FRAMES or {name, module_name(name)} & scan.strings):
+                continue
+            scan.guards.item(sys.modules, name)
+            if names & _COMPUTE_NAMES and not is_script:
+                chains.from_all(scan, namespace)
+            words = strings if is_script else scan.names | scan.strings
+            for word in (words & namespace.keys()) | names:
+                chains.from_globals(scan, namespace, (word,))
+        walk.finish(scan)
+
+
+def add_arrays(scan: Scan) -> None:
+    for value in filter(_is_too_much, scan.objects()):
+        question = internals.layout_of if _is_only_measured(scan, value) else internals.edits_of
+        with contextlib.suppress(Exception):  # a subclass may refuse any question
+            scan.guards.ask(question, value)
+
+
+def _is_too_much(value: Any) -> bool:
+    bases = {f"{base.__module__}.{base.__name__}" for base in type(value).__mro__}
+    return "torch.Tensor" in bases or ("numpy.ndarray" in bases and not internals.is_small(value))
+
+
+def _is_only_measured(scan: Scan, value: Any) -> bool:
+    """Whether code only asks for its layout. Then training it in place costs no trace."""
+    if id(value) in scan.held:
+        return False
+    items = ((name, *held) for how, _, name, held in scan.guards.reads() if how == ITEM)
+    words = {name for name, held in items if held is value}
+    words.update(name for one in scan.definitions for name in one.cells if one.cells[name] is value)
+    for parsed, *_ in scan.definitions:
+        if any(words.intersection(statement.names) for statement in parsed.imports):
+            return False
+        codes = (
+            one for one in bytecode.nested(parsed.code) if words & {*one.co_names, *one.co_freevars}
+        )
+        for use in (use for code in codes for use in uses.in_code(code)):
+            chain = use.operand.chain
+            for word, then in zip(chain, (*chain[1:], use.given_to), strict=False):
+                if word in words and then not in (*_OF_LAYOUT, "from_dlpack"):
+                    return False
+    return bool(words)
