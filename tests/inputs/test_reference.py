@@ -8,7 +8,8 @@ PASSES = """
 
     LIMIT, WIDTH = 4, int(os.environ.get("COMPILER_WIDTH", 32))
     ORDER = [name for name in sorted(dir(os)) if name.startswith("getc")] + ["last"]
-    COSTS = collections.OrderedDict(add=1)
+    COSTS, RULES = collections.OrderedDict(add=1), {"fuse": 1, "split": 2}
+    MASK = (1 << 46) - 4
     CACHE, count = {}, 0
 
     def scaling(factor):
@@ -32,6 +33,7 @@ PASSES = """
     def emit(x, fast=False, *, level=2): return x - 1
 
     class Rule:
+        WIDTHS = {0: 1}
         def __init__(self, cost):
             self.cost = cost
         def apply(self): pass
@@ -41,7 +43,8 @@ PASSES = """
         def other(self): return 2
 
     class Fused(Rule):
-        def fuse(self): pass
+        def fuse(self):
+            self.WIDTHS = {0: 4}
 
     cheap, dear, first, second = Rule(1), Rule(2), object(), object()
 """
@@ -76,6 +79,9 @@ PATCHES = {
     "p.LIMIT += 1": ["monkeypatch of LIMIT"],
     "p.ORDER.reverse()": ["monkeypatch of ORDER"],
     "p.COSTS['add'] = 2": ["monkeypatch of COSTS"],
+    "p.RULES['fuse'] = p.RULES.pop('fuse')": ["monkeypatch of RULES"],
+    "p.MASK -= 8": ["monkeypatch of MASK"],
+    "p.Rule.WIDTHS[0] = 2": ["monkeypatch of Rule.WIDTHS"],
     "p.SIZES['a'].append(2)": ["monkeypatch of compiler.tables.SIZES"],
     "p.SIZES = {'a': [2]}": ["monkeypatch of SIZES"],
     "p.lower.__defaults__ = (True,)": ["definition of lower"],

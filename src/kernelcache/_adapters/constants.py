@@ -25,7 +25,8 @@ def changed_tables(
     for name, table in list(changed):
         holds = map(is_, map(dict.get, lives, repeat(name)), repeat(table))
         for copy in compress(spaces, holds):
-            if is_constant(copy.module, name):
+            names = [each for each, value in [*copy.live.items()] if value is table]
+            if all(is_constant(copy.module, each) for each in names):
                 yield copy, {name: table}
 
 
@@ -68,7 +69,7 @@ def is_constant(module: str, name: str) -> bool:
     """Whether the module assigns it, and no function or other module of the compiler changes it."""
 
     def search() -> bool:
-        assignment = rf"\n *{re.escape(name)}(:.*)? = (?!\{{\}}|\[\]|set\(\))"
+        assignment = rf"\n *(?:\w+(?:, | = ))*{re.escape(name)}(?:, [\w, ]+|:.*)? = "
         return bool(re.search(assignment, _text_of(module))) and not _is_state(module, name)
 
     return _remembered(f"constant {name}", module, search)
@@ -108,7 +109,9 @@ def _text_of(module: str) -> str:
 def _is_state(module: str, name: str) -> bool:
     for other, text in _sources(module.partition(".")[0], len(sys.modules)).items():
         for at, end in _mentions(text, name):
-            if _CHANGE.match(text, end) or (text[at - 1] == "." and text.startswith(" = ", end)):
+            # An instance's own table leaves that of its class alone.
+            is_bound = text[at - 1] == "." and not text.endswith("self.", 0, at)
+            if _CHANGE.match(text, end) or (is_bound and text.startswith(" = ", end)):
                 start = _start_of_statement(text, at)
                 in_class = text[at - 5 : at] == "\n    " and text.startswith("class ", start)
                 is_later = text.startswith(("def ", "class ", "async "), start) and not in_class

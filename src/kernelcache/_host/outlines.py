@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import hashlib
 import marshal
 import os
 import re
@@ -46,6 +47,7 @@ _TOLD_BY_TEXT = (
     *_WRAPPERS,
 )
 _DEPTH = 3
+_ADDRESSES = range(1 << 40, 1 << 56)
 _SEPARATOR = "\t"
 _held_by = attrgetter("__defaults__", "__kwdefaults__", "__closure__")
 
@@ -58,6 +60,7 @@ class Outliner:
         # By id. The values are kept, so that each id stays theirs.
         self._texts: dict[int, str] = {}
         self._values: list[Any] = []
+        self._regions: list[range] = []
 
     def of_names(self, names: Mapping[Any, Any], *, with_tables: bool) -> dict[str, str]:
         """Without data that Python itself keeps, such as `__doc__` and `_member_map_`."""
@@ -75,7 +78,7 @@ class Outliner:
 
     def _of_table(self, table: Any) -> str:
         is_cache = not table or table is sys.modules
-        return TABLE if is_cache else f"{TABLE}{_sum(self._of_items(table, _DEPTH))}"
+        return TABLE if is_cache else f"{TABLE}{_short(self._of_items(table, _DEPTH))}"
 
     def _of_items(self, table: Any, depth: int) -> str:
         kind = type(table)
@@ -85,7 +88,7 @@ class Outliner:
         if issubclass(kind, dict):
             values = (self._of_items(one, depth - 1) for one in [*table.values()])
             items = list(map(":".join, zip(items, values, strict=False)))
-        return f"[{','.join(items if kind is list else sorted(items))}]"
+        return f"[{','.join(sorted(items) if issubclass(kind, set) else items)}]"
 
     def text(self, value: Any) -> str:
         """It runs none of the compiler's code."""
@@ -95,11 +98,13 @@ class Outliner:
         return known
 
     def _text(self, value: Any, depth: int) -> str:
-        if (kind := type(value)) is int and _is_address(value):
+        if (kind := type(value)) is int and value in _ADDRESSES and self._is_address(value):
             return f"{CONSTANT}address"
         if kind in _SCALARS:
             return (
-                f"{CONSTANT}'{_sum(repr(value))}" if kind in (str, bytes) else f"{CONSTANT}{value}"
+                f"{CONSTANT}'{_short(repr(value))}"
+                if kind in (str, bytes)
+                else f"{CONSTANT}{value}"
             )
         if kind is property:
             return f"{CODE}{self.text(value.fget)} {self.text(value.fset)}" if depth else CODE
@@ -119,9 +124,17 @@ class Outliner:
             return f"{CODE}{kind.__name__}{self._each(held, depth)}"
         if issubclass(kind, (tuple, frozenset)):
             items = self._each(value, depth)
-            return f"{CONSTANT}{_sum(str(items if issubclass(kind, tuple) else sorted(items)))}"
+            return f"{CONSTANT}{_short(str(items if issubclass(kind, tuple) else sorted(items)))}"
         tag = CODE if callable(value) else OBJECT
         return f"{tag}{kind.__module__}.{kind.__qualname__}{self._each(_names_of(value), depth)}"
+
+    def _is_address(self, number: int) -> bool:
+        """Native modules list their functions' addresses, and tables file objects by their ids."""
+        if not any(number in region for region in self._regions):
+            with open("/proc/self/maps", "rb") as file:
+                found = re.findall(rb"^(\w+)-(\w+) r", file.read(), re.MULTILINE)
+            self._regions = [range(int(start, 16), int(end, 16)) for start, end in found]
+        return any(number in region for region in self._regions)
 
     def _each(self, values: Iterable[Any], depth: int) -> list[str]:
         return [self._text(one, depth - 1) for one in values] if depth else []
@@ -130,7 +143,7 @@ class Outliner:
         state = self._state_in(function.__globals__)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=False)
         held = gc.get_referents(*(cell for name, cell in cells if name not in state))
-        return f" {_sum(str(self._each(held, depth)))}"
+        return f" {_short(str(self._each(held, depth)))}"
 
     def _state_in(self, names: dict[str, Any]) -> list[str]:
         if (module := str(names.get("__name__"))) not in self.state:
@@ -152,11 +165,12 @@ class Outliner:
         if sys.version_info >= (3, 11):
             sums = list(map(zlib.crc32, map(marshal.dumps, codes, repeat(2))))
         else:
-            sums = list(map(_sum, map(functions.code_text, codes)))
+            sums = [zlib.crc32(_bytes(functions.code_text(code))) for code in codes]
         for at in compress(count(), map(any, map(_held_by, given))):
             defaults, keywords, closure = _held_by(function := given[at])
             values = (*(defaults or ()), *(keywords or {}).values(), closure and function)
-            sums[at] = _sum(" ".join([*(keywords or ()), *map(self.text, values)]), sums[at])
+            text = " ".join([*(keywords or ()), *map(self.text, values)])
+            sums[at] = zlib.crc32(_bytes(text), sums[at])
         names = map("{} {}".format, functions.homes(given), map(attrgetter("__qualname__"), given))
         return list(zip(names, sums, strict=True))
 
@@ -164,11 +178,6 @@ class Outliner:
 def text_of(value: Any) -> str:
     """Tells one of a compiler's own values from another, which a scan does not enter."""
     return Outliner({}).text(value)
-
-
-def _is_address(number: int) -> bool:
-    """Native modules list their functions' addresses, and tables file objects under their ids."""
-    return 1 << 40 < number < 1 << 56 and number.bit_count() > 2 and not number % 4
 
 
 def _names_of(value: Any) -> list[Any]:
@@ -186,10 +195,15 @@ def _names_of(value: Any) -> list[Any]:
     ]
 
 
-def _sum(text: str, start: int = 0) -> int:
+def _bytes(text: str) -> bytes:
     if " at 0x" in text:  # numba names some of its types after an object
         text = re.sub(" at 0x[0-9a-f]+", "", text)
-    return zlib.crc32(text.encode(errors="replace"), start)
+    return text.encode(errors="surrogatepass")
+
+
+def _short(text: str) -> str:
+    """A key may hold it, so it is a digest."""
+    return hashlib.blake2b(_bytes(text), digest_size=16).hexdigest()
 
 
 def has_identity(value: Any) -> bool:

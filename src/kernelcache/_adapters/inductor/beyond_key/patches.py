@@ -21,6 +21,8 @@ from kernelcache.adapter import Tables, copies, copies_of, digest, functions, re
 
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
 _COMPILER = tuple(f"torch._{name}" for name in ("inductor", "functorch", "decomp", "refs", "prims"))
+# Decorators and sets fill these tables, in no fixed order. `held` sees those that a compile uses.
+_DECOMPOSITIONS = ("torch._decomp", "torch._functorch.compilers.default_decompositions")
 
 
 def of_torchs_own(owner: Any) -> dict[str, list[Any]]:
@@ -49,7 +51,7 @@ def rearranged() -> dict[str, str]:
         f"table {copy.label}.{name}": _digest(value)
         for copy, each in tables
         for name, value in each.items()
-        if not copy.place.startswith("torch._decomp")  # decorators fill these, and `held` sees them
+        if not f"{copy.place}.{name}".startswith(_DECOMPOSITIONS)
     }
     for copy in copies.changed(spaces):
         for name, value in patches.rebound(copy).items():
