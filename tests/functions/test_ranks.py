@@ -33,3 +33,41 @@ def test_a_collective_inside_a_cached_function(project):
     env = {"GLOO_SOCKET_IFNAME": "lo"}
     ranks = [project.start("main.py", str(rank), env=env) for rank in range(2)]
     assert [rank.finish().result for rank in ranks] == [["2", "4"]] * 2
+
+
+def test_ranks_that_talk_through_any_library(project):
+    main = """
+        import os, sqlite3, time, kernelcache, probe
+
+        @kernelcache.jit_cache
+        def agreed():
+            with sqlite3.connect("meeting", timeout=60, isolation_level=None) as meeting:
+                meeting.execute("create table if not exists here (x)")
+                meeting.execute("insert into here values (1)")
+                for _ in range(2000):
+                    if len(meeting.execute("select * from here").fetchall()) == 2:
+                        return "both"
+                    time.sleep(0.01)
+
+        probe.report(agreed())
+    """
+    project.write("main.py", main)
+    ranks = [project.start("main.py", env={"RANK": rank, "WORLD_SIZE": 2}) for rank in range(2)]
+    assert [rank.finish().result for rank in ranks] == ["both"] * 2
+
+
+def test_ranks_that_cannot_talk_compile_once(project):
+    main = """
+        import subprocess, tempfile, time, kernelcache, probe
+
+        @kernelcache.jit_cache
+        def build():
+            probe.compiled(), time.sleep(1)
+            with tempfile.TemporaryDirectory() as folder:
+                return subprocess.check_output(["echo", "done"], cwd=folder, text=True)
+
+        probe.report(build())
+    """
+    project.write("main.py", main)
+    ranks = [project.start("main.py", env={"RANK": rank, "WORLD_SIZE": 3}) for rank in range(3)]
+    assert sum(rank.finish().compiles for rank in ranks) == 1

@@ -8,7 +8,6 @@ import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from operator import ne
-from types import FunctionType
 from typing import Any, TypeVar
 
 from kernelcache._host import target
@@ -27,10 +26,6 @@ from kernelcache._model.errors import cause
 from kernelcache._model.key import ARGUMENT, digest, to_json
 
 _T = TypeVar("_T")
-_TALKING = (
-    *("torch.distributed.", "torch._C._distributed_c10d.", "jax.experimental.multihost_utils."),
-    *("mpi4py.", "horovod.", "cupyx.distributed.", "nvshmem.", "socket.", "zmq."),
-)
 
 
 class PythonInputs(Findings):
@@ -114,12 +109,15 @@ class PythonInputs(Findings):
         return now._guards_for_edits()
 
     def may_talk(self) -> bool:
-        """Whether there are other ranks, and the code can reach a library that waits for them."""
-        if not has_several_ranks():
+        """Whether there are other ranks, and the code can reach a call that may wait for them."""
+        from kernelcache._inputs.python.calls.reach import Reach
+
+        if self.uncacheable or not has_several_ranks():
             return False
-        held = (one for one in self.scan.objects() if issubclass(type(one), (FunctionType, type)))
-        names = {*self.scan.names, *(str(getattr(one, "__module__", "")) for one in held)}
-        return any(f"{name}.".startswith(_TALKING) for name in names)
+        try:
+            return not Reach(self.scan, (), self.scan.definitions).only_asks()
+        except Exception:  # from a user's object
+            return True
 
     def changed(self) -> str | None:
         """Something that is no longer as this scan found it. Memos may have grown."""

@@ -161,6 +161,12 @@ class Reach:
     def needs_watching(self) -> bool:
         return bool(self.named or self.methods or self.modules or self.is_open)
 
+    def only_asks(self) -> bool:
+        """Whether all that is not pure is a known question, which returns at once."""
+        by_word = (*self.methods.values(), *self.in_modules.values())
+        sorts = {one.sort for one in (*self.named, *self.held, *self.by_getattr, *by_word)}
+        return not self.is_open and sorts <= {Sort.QUESTION, Sort.SETTING}
+
     def matters(self, verdict: Verdict | None) -> bool:
         if verdict is None or verdict.sort is Sort.PURE:
             return False
