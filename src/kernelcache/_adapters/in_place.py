@@ -30,12 +30,9 @@ from kernelcache.adapter import (
 )
 
 _FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
-# Where CPython keeps the three pointers in a function. Copying them out takes a seventh of the
-# time of reading the attributes, and each hit waits for that on CuTe DSL's 20,000 functions.
-_Pointers = ctypes.c_void_p * len(_FIELDS)
+# Where CPython keeps the three pointers in a function. Copying them out is far quicker than
+# reading the attributes, and each hit waits for that on CuTe DSL's 20,000 functions.
 _OFFSET = object.__basicsize__ + 4 * ctypes.sizeof(ctypes.c_void_p)
-# Finding the pointers takes as long as this many looks at the attributes.
-_PLAIN_LOOKS = 2
 _STANDARD = ("operator", "math", "itertools", "struct", "subprocess")
 _BUILT_IN = (BuiltinFunctionType, type)
 _lock = threading.RLock()
@@ -47,7 +44,12 @@ def _has_pointers() -> bool:
 
     expected = [id(getattr(trial, field)) for field in _FIELDS]
     is_cpython = sys.implementation.name == "cpython"
-    return is_cpython and list(_Pointers.from_address(id(trial) + _OFFSET)) == expected
+    return is_cpython and memoryview(_pointers_of([trial])()).cast("Q").tolist() == expected
+
+
+def _pointers_of(given: list[Any]) -> Callable[[], bytes]:
+    places = list(map(_OFFSET.__add__, map(id, given)))
+    return dict_versions.reader(places, len(_FIELDS))
 
 
 def changed(package: str, is_compiler: Callable[[str], object]) -> dict[str, tuple[Any, ...]]:
@@ -63,8 +65,7 @@ class _FunctionSearch:
         self._copy = functions.Functions.of(package)
         self._size = 0
         self._found: dict[str, tuple[Any, ...]] = {}
-        self._pointers: list[Any] = []
-        self._looks = 0
+        self._pointers: Callable[[], bytes] = bytes
         self._last: object = None
         self._dicts: list[Any] = []
         self._cells: list[Any] = []
@@ -88,16 +89,14 @@ class _FunctionSearch:
 
     def _addresses(self) -> object:
         """Something quick that differs after any change, or None."""
-        self._looks += 1
-        if self._looks <= _PLAIN_LOOKS or not _has_pointers():
+        if not _has_pointers():
             return None
         if self._versions is None:
-            new = map(id, self._copy.functions[len(self._pointers) :])
             with collector_paused():
-                self._pointers += map(_Pointers.from_address, map(_OFFSET.__add__, new))
+                self._pointers = _pointers_of(self._copy.functions)
                 self._versions = dict_versions.Versions(self._dicts)
         keywords = self._versions.read() or list(map(id, gc.get_referents(*self._dicts)))
-        return b"".join(self._pointers), keywords, list(map(id, gc.get_referents(*self._cells)))
+        return self._pointers(), keywords, list(map(id, gc.get_referents(*self._cells)))
 
     def _look(self) -> dict[str, tuple[Any, ...]]:
         found: dict[str, tuple[Any, ...]] = {}

@@ -73,13 +73,13 @@ def holds(read: Read) -> bool:
 def check_of(reads: list[Read]) -> Check:
     """A question among them takes its owner, and no other argument."""
     if _terms_in(reads) > _MIN_WORDS:
-        from kernelcache._inputs.python import words
+        from kernelcache._inputs.python import dict_versions, words
 
         by_address: dict[int | None, list[Read]] = defaultdict(list)
         for read in reads if words.are_readable() else ():
             by_address[words.address_of(read)].append(read)
         if watched := {address: held for address, held in by_address.items() if address}:
-            return _ByWords(watched, by_address[None], words.reader).check
+            return _ByWords(watched, by_address[None], dict_versions.reader).check
     return _by_lookups(reads)
 
 

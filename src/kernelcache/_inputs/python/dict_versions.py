@@ -7,10 +7,12 @@ makes a disk hit of quack's softmax take 2.5 ms instead of 1.4.
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+_WORD = 8
 # Up to 3.12, CPython counts changes in a field that follows a dict's length (PEP 509).
 _OFFSET = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
 
@@ -38,18 +40,36 @@ def address_of(namespace: dict[Any, Any]) -> int | None:
     return id(namespace) + _OFFSET if _WORKS else None
 
 
+def reader(addresses: Sequence[int], width: int = 1) -> Callable[[], bytes]:
+    """Reads `width` words of memory at each address. The caller keeps their objects alive.
+
+    NumPy fetches them in one call, ten times faster. Every DSL has imported it, and we never do.
+    """
+    numpy: Any = sys.modules.get("numpy")
+    if not addresses or not hasattr(numpy, "frombuffer"):
+        return functools.partial(
+            b"".join, [*map((ctypes.c_uint64 * width).from_address, addresses)]
+        )
+    places, first = numpy.array(addresses), min(addresses)
+    places = ((places[:, None] - first) // _WORD + numpy.arange(width)).ravel()
+    # Nothing between them is touched.
+    span = (ctypes.c_uint64 * (int(places.max()) + 1)).from_address(first)
+    take = numpy.frombuffer(span, numpy.uint64).take
+    return lambda: take(places).tobytes()
+
+
 class Versions:
     """For the dicts of modules, classes and functions. `unchanged` may always say no."""
 
     def __init__(self, namespaces: Iterable[dict[Any, Any]]) -> None:
         self._namespaces = list(namespaces)
         places = map(_OFFSET.__add__, map(id, self._namespaces if _WORKS else ()))
-        self._counters = list(map(ctypes.c_uint64.from_address, places))
+        self._read = reader(list(places))
         self._seen: bytes | None = None
 
     def read(self) -> bytes | None:
         """Eight bytes a dict. Call this before a full check, and `accept` them if it passes."""
-        return b"".join(self._counters) if _WORKS else None
+        return self._read() if _WORKS else None
 
     def accept(self, versions: bytes | None) -> None:
         self._seen = versions

@@ -300,14 +300,18 @@ def patches_in(places: str) -> tuple[tuple[tuple[str, object], ...], tuple[str, 
     return tuple(found), tuple(others)
 
 
-def _registered_with(cls: Any) -> Iterator[tuple[str, Any]]:
-    """The project's classes that an abstract class of a library counts as its subclasses."""
-    if isinstance(cls, abc.ABCMeta):
-        for other in registered(cls):
-            if other is not None and may_be_projects(str(other.__module__)):
-                yield f"register({other.__qualname__})", other
-        for inner in subclasses(cls):
-            yield from _registered_with(inner) if inner.__module__ == cls.__module__ else ()
+@functools.lru_cache(maxsize=256)
+def _registered_with(cls: Any, token: object) -> list[tuple[str, Any]]:
+    """The project's classes that an abstract class of a library counts as its subclasses.
+
+    Each registration changes the `token`.
+    """
+    own = [
+        one for one in registered(cls) if one is not None and may_be_projects(str(one.__module__))
+    ]
+    inner = (one for one in subclasses(cls) if one.__module__ == cls.__module__)
+    found = [(f"register({one.__qualname__})", one) for one in own]
+    return found + [each for one in inner for each in _registered_with(one, token)]
 
 
 def members(places: list[str]) -> Iterator[tuple[str, Any, list[tuple[str, Any]]]]:
@@ -326,7 +330,9 @@ def members(places: list[str]) -> Iterator[tuple[str, Any, list[tuple[str, Any]]
         if words:
             yield owner, module, [(word, held.get(word)) for word in words.split(",")]
         elif qualname:
-            yield owner, module, [*held.items(), *_registered_with(thing)]
+            is_abstract = isinstance(thing, abc.ABCMeta)
+            more = _registered_with(thing, abc.get_cache_token()) if is_abstract else ()
+            yield owner, module, [*held.items(), *more]
         elif module is not None:  # it was not imported when the scan was made
             for label, inner in copies.namespaces(name).items():
                 yield label, module, list(vars(inner).items())

@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Sequence
 from types import CellType
 from typing import Any
 
@@ -29,7 +28,7 @@ _POINTERS = (
 
 
 def are_readable() -> bool:
-    """Every DSL has imported NumPy, and we never do."""
+    """Without NumPy, lookups are as quick."""
     return _IS_USUAL and hasattr(sys.modules.get("numpy"), "frombuffer")
 
 
@@ -46,15 +45,6 @@ def address_of(read: Read) -> int | None:
     if offset is None or word_at(id(owner) + offset).value != id(*values):
         return None
     return id(owner) + offset
-
-
-def reader(addresses: Sequence[int]) -> Callable[[], bytes]:
-    """The caller keeps alive the objects in which they lie. Nothing between them is touched."""
-    numpy, first = sys.modules["numpy"], min(addresses)
-    span = (ctypes.c_uint64 * ((max(addresses) - first) // _WORD + 1)).from_address(first)
-    take = numpy.frombuffer(span, numpy.uint64).take
-    places = numpy.array([(address - first) // _WORD for address in addresses])
-    return lambda: take(places).tobytes()
 
 
 def word_at(address: int) -> ctypes.c_uint64:
