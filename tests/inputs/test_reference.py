@@ -30,7 +30,7 @@ PASSES = """
     BY_ID = {id(scaling): "scaling"}
 
     def lower(x, fast=False, *, level=2): return x + 1
-    def emit(x, fast=False, *, level=2): return x - 1
+    def emit(x, fast=False, *, level=2): return x[:2] in {"a", "b"}
 
     class Rule:
         WIDTHS = {0: 1}

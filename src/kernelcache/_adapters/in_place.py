@@ -36,6 +36,7 @@ _OFFSET = object.__basicsize__ + 4 * ctypes.sizeof(ctypes.c_void_p)
 _STANDARD = ("operator", "math", "itertools", "struct", "subprocess")
 _BUILT_IN = (BuiltinFunctionType, type)
 _lock = threading.RLock()
+os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
 
 
 @functools.cache
@@ -144,14 +145,6 @@ class _FunctionSearch:
 
 
 _search = functools.cache(_FunctionSearch)
-
-
-def _new_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_new_lock)
 
 
 def are_same(one: Sequence[Any] | None, other: Sequence[Any] | None) -> bool:

@@ -31,6 +31,7 @@ from kernelcache.adapter import (
 
 _ABSENT = object()
 _lock = threading.RLock()
+os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
 
 
 class UsersCode:
@@ -227,7 +228,7 @@ def _home_of(value: Any) -> str:
         return str(value.__globals__.get("__name__"))
     if kind is MethodType or kind is functools.partial:
         return _home_of(value.__func__ if kind is MethodType else value.func)
-    if kind is functions.Memoised:
+    if kind is functools._lru_cache_wrapper:
         return _home_of(value.__wrapped__)
     return str((value if isinstance(value, type) else kind).__module__)
 
@@ -246,11 +247,3 @@ def _are_equal(live: Any, seen: Any) -> bool:
         return bool(live == seen)
     except Exception:  # from the `__eq__` of a value that has been replaced
         return False
-
-
-def _new_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_new_lock)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 import gc
+import marshal
 import sys
 from collections.abc import Iterable
 from itertools import compress, repeat
@@ -14,11 +15,10 @@ from typing import Any, ClassVar
 
 from kernelcache._host.tables import Tables
 
-Memoised = type(functools.cache(id))
 # Besides classes and the compiler's own objects, these may hold one of its functions.
 _HOLDERS = (
     *(staticmethod, classmethod, property, MethodType, CellType, dict, list, tuple),
-    *(functools.partial, functools.cached_property, Memoised),
+    *(functools.partial, functools.cached_property, functools._lru_cache_wrapper),
 )
 # Enough for a decorated method of a class in a table. It ends the search in a graph of objects.
 _DEPTH = 9
@@ -127,6 +127,21 @@ def code_text(code: CodeType) -> str:
         code_text(one) if type(one) is CodeType else Tables.text(one) for one in code.co_consts
     ]
     return f"{code.co_code.hex()} {code.co_names} {code.co_varnames} {constants}"
+
+
+def ordered_code(code: CodeType) -> bytes:
+    """Python 3.10 marshals a set in another order in each process, and 3.14 refuses a slice."""
+
+    def ordered(value: Any) -> Any:
+        if type(value) is CodeType:
+            return value.replace(co_consts=tuple(map(ordered, value.co_consts)))
+        if type(value) is tuple:
+            return tuple(map(ordered, value))
+        if type(value) is slice:
+            return ("slice", value.start, value.stop, value.step)
+        return ("set", *sorted(map(repr, value))) if type(value) is frozenset else value
+
+    return marshal.dumps(ordered(code), 2)
 
 
 def unhooked(value: Any) -> Any:

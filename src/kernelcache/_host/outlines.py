@@ -1,7 +1,4 @@
-"""Describes a compiler's values by texts that are equal in any process that has not patched it.
-
-`main` is the process that imports the compiler with nothing else in it, and writes them down.
-"""
+"""Describes a compiler's values by texts that are equal in any process that has not patched it."""
 
 from __future__ import annotations
 
@@ -10,13 +7,11 @@ import functools
 import gc
 import hashlib
 import marshal
-import os
 import re
 import sys
 import zlib
 from collections.abc import Iterable, Mapping
 from enum import Enum
-from importlib.util import spec_from_file_location
 from itertools import chain, compress, count, repeat
 from operator import attrgetter
 from types import FunctionType, MethodType, ModuleType
@@ -32,7 +27,7 @@ _WRAPPERS = {
     MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args"),
     functools.cached_property: ("func",),
-    functions.Memoised: ("__wrapped__",),
+    functools._lru_cache_wrapper: ("__wrapped__",),
 }
 # What tells one object of a class from another, and does not change as the compiler runs.
 _NAMES = ("_name_", "name", "__name__", "_name", "_overloadname", "_qualified_op_name")
@@ -161,11 +156,10 @@ class Outliner:
         codes = list(map(attrgetter("__code__"), given))
         for at in compress(count(), map(hasattr, given, repeat("_original_code"))):
             codes[at] = functions.code_of(given[at])
-        # Before 3.11, the order in which a set of constants is written differs between processes.
-        if sys.version_info >= (3, 11):
+        if (3, 11) <= sys.version_info < (3, 14):
             sums = list(map(zlib.crc32, map(marshal.dumps, codes, repeat(2))))
         else:
-            sums = [zlib.crc32(_bytes(functions.code_text(code))) for code in codes]
+            sums = list(map(zlib.crc32, map(functions.ordered_code, codes)))
         for at in compress(count(), map(any, map(_held_by, given))):
             defaults, keywords, closure = _held_by(function := given[at])
             values = (*(defaults or ()), *(keywords or {}).values(), closure and function)
@@ -214,105 +208,6 @@ def has_identity(value: Any) -> bool:
     if issubclass(kind, type):
         return "<" in value.__qualname__
     return kind not in _SCALARS and not issubclass(kind, _TOLD_BY_TEXT)
-
-
-class _AsInParent:
-    """Finds each package where the job found it, as for one that is installed as editable."""
-
-    def __init__(self, files: dict[str, str]) -> None:
-        self._files = files
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        return spec_from_file_location(name, self._files[name]) if name in self._files else None
-
-
-def _hide_plugins(packages: tuple[str, ...]) -> None:
-    from importlib import metadata
-
-    listed: Any = vars(metadata.Distribution)["entry_points"].fget
-
-    def own(project: object) -> Any:
-        return metadata.EntryPoints(
-            one for one in listed(project) if one.value.startswith(packages)
-        )
-
-    metadata.Distribution.entry_points = property(own)  # type: ignore[assignment, method-assign]
-
-
-def _note_variables(packages: tuple[str, ...], read: set[str]) -> None:
-    kind = type(os.environ)
-    usual = kind.__getitem__
-
-    def noting(variables: Any, name: str) -> Any:
-        frame: Any = sys._getframe(1)
-        while frame.f_globals.get("__name__") in ("os", "collections.abc"):
-            frame = frame.f_back
-        is_direct = frame.f_globals.get("__name__", "").startswith(packages)
-        if is_direct and sys._getframe(1).f_code.co_name != "__iter__":
-            read.add(os.fsdecode(name))
-        return usual(variables, name)
-
-    kind.__getitem__ = noting  # type: ignore[method-assign]
-
-
-def main(job: dict[str, Any]) -> None:
-    """Writes the outlines to the standard output, as JSON. `job` is from `reference`."""
-    import json
-
-    from kernelcache._host import imports
-
-    output = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    sys.prefix, sys.exec_prefix = job["prefixes"]
-    packages, read = tuple(job["packages"]), set[str]()
-    _hide_plugins(tuple(f"{one}." for one in packages))
-    _note_variables(tuple(job["patchable"]), read)
-    sys.meta_path.insert(0, _AsInParent(job["files"]))
-    imports.copy_modules(job["patchable"])
-    outliner, numbers = Outliner({}), dict[int, int]()
-    # The outlines, and their indices by the owner's id and by each of its places.
-    found, done, owners = list[Any](), dict[int, int](), dict[str, int]()
-    problems: dict[str, str] = {}
-    for name in job["modules"]:
-        if name in sys.modules:
-            continue
-        try:
-            __import__(name)
-        except Exception as error:
-            problems[name] = f"{type(error).__name__}: {error}"
-        for each in map(copies.of, packages):
-            for copy in (*each.namespaces, *each.objects, *each.registries):
-                if id(copy.owner) not in done:
-                    done[id(copy.owner)] = len(found)
-                    found.append(_outline(copy, outliner, numbers))
-    sums: dict[str, list[int]] = {}
-    for package, modules in copies.by_package(copies.imported(copies.seen)).items():
-        for place, owner in copies.Copies().owners_in(modules).items():
-            if id(owner) in done:
-                owners[place] = done[id(owner)]
-        del functions.Functions.of(package).functions[:]
-        for name, total in outliner.of_functions(functions.behind(package, modules.values())):
-            sums.setdefault(name, []).append(total)
-    result = {
-        "owners": owners,
-        "outlines": found,
-        "functions": sums,
-        "state": outliner.state,
-        "variables": sorted(read),
-        "plugins": sorted(copies.plugins),
-        "problems": problems,
-    }
-    json.dump(result, output, separators=(",", ":"))
-    output.close()
-    os._exit(0)  # the compiler's exit handlers have nothing to do
-
-
-def _outline(copy: copies.Copy, outliner: Outliner, numbers: dict[int, int]) -> list[Any]:
-    """Its own text, the text of each name, and a number for each value that has an identity."""
-    texts = outliner.of_names(copy.first, with_tables=is_namespace(copy.owner))
-    held = ((name, copy.first[name]) for name in texts if name in copy.first)
-    identities = {n: numbers.setdefault(id(v), len(numbers)) for n, v in held if has_identity(v)}
-    return [outliner.text(copy.owner), joined(texts), identities]
 
 
 def joined(texts: dict[str, str]) -> str:

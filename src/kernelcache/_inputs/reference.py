@@ -28,12 +28,13 @@ _PROGRAM = """\
 import marshal, sys
 job = marshal.loads(sys.stdin.buffer.read())
 sys.path[:] = job["path"]
-from kernelcache._host.outlines import main
+from kernelcache._host.second_import import main
 main(job)"""
 _TIMEOUT = 300
 # Our modules that shape an outline.
-_WRITERS = ("copies", "functions", "outlines")
+_WRITERS = ("copies", "functions", "outlines", "second_import")
 _lock = threading.RLock()
+os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
 # By package: how many modules there were when it last had all its copies, and why it lacks some.
 _module_counts: dict[str, int] = {}
 _doubts: dict[str, str] = {}
@@ -253,11 +254,3 @@ def _stand_in(text: str) -> object:
     if text == f"{CONSTANT}None":
         return None
     return {CODE: lambda: None, CONSTANT: float("nan"), TABLE: {}}.get(text[0], object())
-
-
-def _new_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_new_lock)

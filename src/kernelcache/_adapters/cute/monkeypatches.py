@@ -1,19 +1,14 @@
 """Finds monkeypatches: the functions and classes that others have put inside CuTe DSL.
 
-The scan does not enter the DSL, but the DSL calls these. quack adds eight among 40,000
-names, so the search keeps its loops in C.
+The scan does not enter the DSL, but the DSL calls these.
 """
 
 from __future__ import annotations
 
-import bisect
 import functools
 import gc
 import sys
 import types
-from collections.abc import Collection, Iterable
-from itertools import accumulate, chain, compress, count, repeat
-from operator import attrgetter
 from typing import Any
 
 from kernelcache._adapters import constants, in_place, instances
@@ -77,7 +72,6 @@ _NOT_BACK_END = (
 _HOOKED = "_kernelcache_hook"
 
 _tables = Tables.of("cutlass")
-_module_of = attrgetter("__module__")
 
 
 @functools.cache
@@ -101,42 +95,15 @@ def _patch_behind(value: Any) -> object | None:
     return None
 
 
-def _patches_in(namespaces: list[dict[Any, Any]]) -> dict[int, dict[Any, object]]:
-    """By the id of their dict, then by name."""
-    held = list(chain.from_iterable(map(dict.values, namespaces)))
-    ids = list(map(id, held))
-    values = list(dict(zip(ids, held, strict=True)).values())
-    kinds = list(map(type, values))
-
-    def of_type(wanted: Collection[type]) -> list[Any]:
-        return list(compress(values, map(wanted.__contains__, kinds)))
-
-    def of_users(things: list[Any], modules: Iterable[object]) -> Iterable[Any]:
-        modules = list(modules)
-        users = set(filter(_is_users, set(modules)))
-        return compress(things, map(users.__contains__, modules)) if users else ()
-
-    functions = of_type({types.FunctionType})
-    classes = of_type({kind for kind in set(kinds) if issubclass(kind, type)})
-    homes = map(dict.get, map(attrgetter("__globals__"), functions), repeat("__name__"))
-    suspects = chain(
-        of_users(functions, homes),
-        of_users(functions, map(_module_of, functions)),
-        of_type(_HOLDERS),
-        # Our own hooks may wrap a user's function.
-        compress(functions, map(hasattr, functions, repeat(_HOOKED))),
-    )
-    patches = {id(value): found for value in suspects if (found := _patch_behind(value))}
-    patches |= {id(cls): cls for cls in of_users(classes, map(_module_of, classes))}
-    places = compress(count(), map(patches.__contains__, ids)) if patches else ()
-    ends = list(accumulate(map(len, namespaces)))
-    patched = {bisect.bisect(ends, place) for place in places}
-    return {
-        id(namespace): {
-            name: patches[id(v)] for name, v in [*namespace.items()] if id(v) in patches
-        }
-        for namespace in map(namespaces.__getitem__, patched)
-    }
+def _patches_in(namespace: dict[Any, Any]) -> dict[Any, object]:
+    found: dict[Any, object] = {}
+    for name, value in [*namespace.items()]:
+        if (kind := type(value)) is types.FunctionType or kind in _HOLDERS:
+            if (patch := _patch_behind(value)) is not None:
+                found[name] = patch
+        elif issubclass(kind, type) and _is_users(value.__module__):
+            found[name] = value
+    return found
 
 
 class _PatchSearch:
@@ -150,9 +117,7 @@ class _PatchSearch:
         self._versions = dict_versions.Versions(self._namespaces)
         self._versions.accept(now := self._versions.read())
         self._contents = None if now is not None else gc.get_referents(*self._namespaces)
-        changed = copies.changed(spaces)
-        outside = _patches_in([copy.live for copy in changed])
-        each = [(one, swaps.since(one) | outside.get(id(one.live), {})) for one in changed]
+        each = [(one, swaps.since(one) | _patches_in(one.live)) for one in copies.changed(spaces)]
         tables = list(_tables.changed().values())
         self._table_count = len(tables)
         found = {

@@ -13,7 +13,7 @@ from typing import Any
 
 from kernelcache._adapters.dynamo.describer import refused, short
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside
-from kernelcache.adapter import Tables, copies, copies_of, functions, require_copies
+from kernelcache.adapter import Tables, copies, copies_of, require_copies
 
 # The modules that interpret a frame. Dynamo imports them all at its start.
 _MODULES = """
@@ -46,7 +46,7 @@ class _SearchedNamespace:
                 self._check(name, function)
                 if type(function) is FunctionType and function.__name__ != name:
                     found.append(f"{name}={function.__qualname__}")
-                if type(function) in (dict, functions.Memoised) and name[-1] != "_":
+                if type(function) in (dict, functools._lru_cache_wrapper) and name[-1] != "_":
                     tables.append((name, function))
             self._values, self._aliases = values, " ".join(sorted(found))
             self._tables = tables
@@ -63,7 +63,7 @@ class _SearchedNamespace:
 
 def _handlers(table: Any) -> Iterable[Any]:
     """The values of a dict, or of the one dict that a memoised function has returned."""
-    if type(table) is functions.Memoised:
+    if type(table) is functools._lru_cache_wrapper:
         if table.cache_info().currsize != 1:
             return ()
         held = gc.get_referents(table)  # a bounded memo shows its results, and another its table

@@ -16,8 +16,7 @@ from numba.core.registry import CPUDispatcher
 from numba.core.targetconfig import ConfigStack
 from numba.np.ufunc import parallel, ufuncbuilder, wrappers
 
-from kernelcache._adapters import outside_sources
-from kernelcache._adapters.numba import extensions, machine_code, pickles
+from kernelcache._adapters.numba import extensions, machine_code, outside_sources, pickles
 from kernelcache._adapters.numba.overloads import Overload, history_of, is_wanted
 from kernelcache._adapters.numba.sources import Source, Sources, kind_of
 from kernelcache.adapter import (

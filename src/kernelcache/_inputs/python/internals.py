@@ -14,7 +14,6 @@ import contextvars
 import copyreg
 import functools
 import gc
-import marshal
 import sys
 import types
 import typing
@@ -485,21 +484,6 @@ def annotation_parts(value: Any) -> tuple[Any, tuple[Any, ...]]:
 
 def subclasses(cls: type) -> tuple[type, ...]:
     return tuple(type.__subclasses__(cls))
-
-
-def ordered_code(code: types.CodeType) -> bytes:
-    """Python 3.10 marshals a set in another order in each process, and 3.14 refuses a slice."""
-
-    def ordered(value: Any) -> Any:
-        if type(value) is types.CodeType:
-            return value.replace(co_consts=tuple(map(ordered, value.co_consts)))
-        if type(value) is tuple:
-            return tuple(map(ordered, value))
-        if type(value) is slice:
-            return ("slice", value.start, value.stop, value.step)
-        return ("set", *sorted(map(repr, value))) if type(value) is frozenset else value
-
-    return marshal.dumps(ordered(code), 2)
 
 
 def reduced(value: Any) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from kernelcache._host import environment, releases
+from kernelcache._host import environment, functions, releases
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.process import ProcessInputs
 from kernelcache._inputs.python import bytecode, internals
@@ -27,7 +27,7 @@ from kernelcache._inputs.python.memo import KNOWN, PLAIN, TYPE, USUAL, Strings, 
 from kernelcache._inputs.python.reachable import PythonInputs
 from kernelcache._model import MISSING, pattern
 
-# The type of constant that `internals.ordered_code` must replace before marshal can have it.
+# The type of constant that `functions.ordered_code` must replace before marshal can have it.
 _UNMARSHALLED = (
     frozenset if sys.version_info < (3, 11) else slice if sys.version_info >= (3, 14) else None
 )
@@ -212,7 +212,7 @@ class _Planner:
         elif issubclass(kind, tuple):
             yield TUPLE, thing, None, VIEWS[TUPLE](thing)
         elif kind is CodeType and not _is_plain(thing):
-            guards.once(internals.ordered_code, thing)
+            guards.once(functions.ordered_code, thing)
         elif id(thing) in self._answers and kind in (dict, list):
             guards.mapping(thing) if kind is dict else guards.contents(thing)
         yield from guards.reads()

@@ -152,7 +152,8 @@ class PythonInputs(Findings):
                 recipe.callers.append(self)
                 stack.callback(recipe.callers.remove, self)
                 recipe.forget()
-            generators = internals.torchs_generators()
+            has_torch = "torch" in scan.packages
+            generators = internals.torchs_generators() if has_torch else []
             with calls.watching(scan, seen), use:
                 result = observations.call(function)
         hidden, unexpected = local_imports.hidden(scan, seen), local_imports.unexpected(scan)
@@ -173,7 +174,7 @@ class PythonInputs(Findings):
         except Exception as error:  # from a user's object
             untracked.append(f"looking at what it has changed raised {cause(error)}")
         # A tensor's method may be called by a computed name, which no line shows.
-        if "torch" in scan.packages and any(map(ne, generators, internals.torchs_generators())):
+        if has_torch and any(map(ne, generators, internals.torchs_generators())):
             untracked.append("it may draw from torch's random generator")
         if generation != target.generation:
             untracked.append("the target changed during the call")
