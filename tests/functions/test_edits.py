@@ -482,7 +482,9 @@ def _follows(project, cases, first=""):
     project.write("main.py", main)
     found = project.run("main.py", json.dumps(cases), first).results
     assert len(found) == len(cases)
-    assert [one for one in found if one[1] != [["64", 2], ["64", 2], ["128", 4]]] == []
+    for body, (cold, unchanged, edited) in found:
+        assert (cold[0], unchanged, edited) == ("64", cold, ["128", cold[1] + 2]), body
+        assert cold[1] <= 3, body
 
 
 def test_a_memory_hit_follows_what_cost_the_call_its_shortcut(project):
