@@ -265,6 +265,12 @@ if how := os.environ.get("CONTEXT"):
 if os.environ.get("LOOP"):
     from numba.np.ufunc_db import get_ufunc_info
     get_ufunc_info(numpy.sin)["d->d"] = get_ufunc_info(numpy.cos)["d->d"]
+if os.environ.get("NATIVE"):
+    from llvmlite.binding import ffi
+    parse = ffi.lib.LLVMPY_ParseAssembly
+    def subtracting(context, text, errors):
+        return parse(context, text.value.replace(b" add nsw ", b" sub nsw "), errors)
+    ffi.lib._fntab["LLVMPY_ParseAssembly"] = subtracting
 if os.environ.get("OPTION"):
     import llvmlite.binding
     llvmlite.binding.set_option("", "-force-vector-width=2")
@@ -288,6 +294,7 @@ def test_a_monkeypatch_of_numba_is_an_input(program):
     assert job(program, CONTEXT="method", WARNS=1)[0] == [6]
     assert job(program, LOOP=1) == ([2], ["<lambda>"])
     assert "loop d->d of sin" in reasons(program)["<lambda>"]
+    assert job(program, NATIVE=1, WARNS=1) == ([0], ["<lambda>"])
     assert job(program, OPTION=1) == ([2], ["<lambda>"])
     assert "-force-vector-width=2 is set" in reasons(program)["<lambda>"]
 

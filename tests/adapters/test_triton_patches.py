@@ -433,3 +433,27 @@ def test_verify_finds_a_stale_kernel(project):
         return done.result, len(done.warnings)
 
     assert [run("1"), run("1", 1), run("2"), run("2", 1)] == [(0, 0), (0, 0), (0, 0), (1, 1)]
+
+
+@needs("triton")
+def test_a_wrapper_around_the_start_of_ptxas_counts(project):
+    project.program(
+        """
+        import subprocess
+        no_gpu()
+        run = subprocess.run
+        def unoptimised(command, **options):
+            return run([*command, "--opt-level=0"] if "-o" in command else command, **options)
+        if sys.argv[1:]:
+            subprocess.run = unoptimised
+
+        @triton.jit
+        def scale(out):
+            tl.store(out, tl.load(out) * 3)
+
+        report(len(scale.warmup(Pointer(), grid=(1,)).asm["cubin"]))
+        """
+    )
+    plain, patched, again = (project.run("main.py", *args) for args in ([], ["patch"], []))
+    assert (plain.compiles, patched.compiles, again.compiles) == (1, 1, 0)
+    assert patched.result != plain.result == again.result

@@ -203,6 +203,14 @@ def patched(backend, module, *more):
     return original(backend, type(module).parse(text, module.context), *more)
 compiler.backend_compile_and_load = patched
 """
+CLIENT = """
+from jax._src.lib import xla_client
+original = xla_client.Client.compile_and_load
+def patched(client, module, *more, **options):
+    text = module.operation.get_asm().replace("stablehlo.sine", "stablehlo." + FUNCTION)
+    return original(client, type(module).parse(text, module.context), *more, **options)
+xla_client.Client.compile_and_load = patched
+"""
 PASS = """
 import jax.extend.xla
 from jax._src.lib import hlo
@@ -220,7 +228,7 @@ probe.report([round(float(jax.jit(jax.numpy.sin)(numpy.float32(0))))])
 
 @for_all
 @only("xla")
-@pytest.mark.parametrize("code", [PATCH, PASS], ids=["monkeypatch", "pass"])
+@pytest.mark.parametrize("code", [PATCH, CLIENT, PASS], ids=["monkeypatch", "client", "pass"])
 def test_outside_code_after_jaxs_key_is_an_input(cold, code):
     jax = importlib.util.find_spec("jax").submodule_search_locations[0]
     if code is PASS and not os.path.exists(f"{jax}/extend/xla.py"):
