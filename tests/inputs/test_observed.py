@@ -803,6 +803,27 @@ def test_a_header_that_is_only_tested_for_through_a_macro_counts(project, run):
     assert run(1).compiles == 0
 
 
+def test_each_spelling_of_an_include_counts(project, run):
+    spellings = [
+        *('#include /* tile */ "H"', '# /* a\nb */ include "H"', '#include/**/"H"'),
+        *('#include \\\n  "H"', '#\\\ninclude "H"', '#inc\\ \r\nlude "H"', '#include "\\\nH"'),
+        *('%:include "H"', '??=include "H"', '#\finclude\v"H"', 'int a;\r#include "H"\r'),
+        *('#define M /* c */ "H"\n/* c */ #include /**/ M// c', '#define M "\\\nH"\n#include M'),
+    ]
+    # Installed, or a macro would make every header of the project count.
+    folder = "site-packages/lib"
+    for number, text in enumerate(spellings):
+        project.write(f"{folder}/{number}.h", text.replace("H", f"n{number}.h") + "\n#undef M\n")
+        project.write(f"{folder}/n{number}.h", "")
+    source = "".join(f"#include <{number}.h>\n" for number in range(len(spellings)))
+    call = f"str(str(out('gcc -E -P -w -std=c11 -I{folder} k.c'.split())).count('7'))"
+    write(project, reads({"k.c": source}, call))
+    assert [run(1).compiles for _ in "ab"] == [1, 0]
+    for number, text in enumerate(spellings):
+        project.write(f"{folder}/n{number}.h", "7")
+        assert run(1).result == [str(number + 1)], text
+
+
 def test_a_folder_that_is_moved_and_then_read_is_never_stale(project, run):
     there = "os.rename('d', 'e'), open('e/n').read(), os.rename('e', 'd')"
     write(project, reads({"d/n": "2"}, f"({there})[1]"))

@@ -32,6 +32,15 @@ from kernelcache._inputs.manifest import Manifest, in_one_look
 from kernelcache._inputs.programs import assembly, macros
 from kernelcache._model import pattern
 
+_SPELLINGS = (
+    *(("\r\n", "\n"), ("\r", "\n"), ("\f", " "), ("\v", " "), ("\ufeff", "")),
+    *(("??/", "\\"), ("??=", "#"), ("%:", "#")),
+)
+_CONTINUED = pattern(r"\\[ \t]*\n")
+_COMMENT = pattern(r"/\*.*?\*/", re.DOTALL)
+_COMMENTED = pattern(
+    r"#[ \t]*(?:(?:inc|imp|emb|def|if|elif)[^\n]*?)?/\*.*?\*/(?:/\*.*?\*/|[^\n])*", re.DOTALL
+)
 # A pattern that starts with fixed text is ten times as fast, so each start has its own.
 _INCLUDES = [
     pattern(start + r"""\s*\\?(["<])([^"<>\\\n]+)""")
@@ -42,7 +51,7 @@ _INCLUDES = [
     )
 ]
 _BY_MACRO = pattern(
-    r"#[ \t]*(?:include(?:_next)?|embed)[ \t]+([A-Za-z_].*?)[ \t]*(?:[ \t]/[/*].*)?\r?$",
+    r"#[ \t]*(?:include(?:_next)?|embed)[ \t]+([A-Za-z_].*?)[ \t]*(?:(?:[ \t]/\*|//).*)?$",
     re.MULTILINE,
 )
 # A test for a header that a macro names, also through a wrapper such as `_CCCL_HAS_INCLUDE`.
@@ -81,12 +90,26 @@ class Directives(NamedTuple):
     assembled: Sequence[str] = ()  # the files that its assembly reads: see `assembly.files_in`
 
 
+def _as_preprocessed(text: str) -> str:
+    """With continued lines joined, and then once more each directive that holds a comment, without.
+
+    Removing every comment would take a lexer, since a string may look like the start of one.
+    """
+    for other, usual in _SPELLINGS:
+        text = text.replace(other, usual)
+    text = _CONTINUED.sub("", text)
+    commented = (found for found in _COMMENTED.finditer(text) if _starts_line(text, found.start()))
+    return "\n".join([text, *(_COMMENT.sub(" ", found[0]) for found in commented)])
+
+
+def _starts_line(text: str, at: int) -> bool:
+    before = text[text.rfind("\n", 0, at) + 1 : at].strip()
+    return not before or before.endswith("*/")
+
+
 def _parsed(text: str) -> Directives:
-    by_macro = [
-        found[1]
-        for found in _BY_MACRO.finditer(text)
-        if not text[text.rfind("\n", 0, found.start()) + 1 : found.start()].strip()
-    ]
+    text = _as_preprocessed(text)
+    by_macro = [found[1] for found in _BY_MACRO.finditer(text) if _starts_line(text, found.start())]
     names = [(mark == '"', name) for one in _INCLUDES for mark, name in one.findall(text)]
     names += [(True, name) for name in _LIKE_A_HEADER.findall(text)] if by_macro else []
     for found in (found for one in _TESTED for found in one.finditer(text)):
