@@ -422,6 +422,27 @@ def test_a_callee_keeps_the_options_of_its_first_caller(program):
             assert (results, bool(compiled)) == ([expected], compiles)
 
 
+HELPERS = """
+import os, llvmlite.ir as ir
+from unittest import mock
+fast, strict = njit(fastmath=True)(lambda z: np.sign(z)), njit(lambda z: np.sign(z) * 1)
+once, twice = njit(lambda a: np.sum(a)), njit(lambda a: np.sum(a) * 2)
+if os.environ.get("FIRST") == "fast":
+    fast(1j)
+if os.environ.get("FIRST") == "patched":
+    with mock.patch.object(ir.IRBuilder, "fadd", ir.IRBuilder.fsub):
+        once(np.ones(3))
+probe.report([str(strict(complex("nan+1j"))), twice(np.ones(3))])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["fast", "patched"])
+def test_numbas_own_helpers_carry_nothing_from_an_earlier_function_to_other_jobs(program, first):
+    job(program, HELPERS, FIRST=first, WARNS=first == "patched" or "")
+    assert job(program) == ([["(nan+nanj)", 6.0]], ["<lambda>"] * 2 * (first == "patched"))
+
+
 CLOSURES = """
 import os
 

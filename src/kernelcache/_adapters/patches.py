@@ -41,8 +41,8 @@ class UsersCode:
     run, and from then on take the later value for the earlier one.
     """
 
-    def __init__(self, label: str, root: Any) -> None:
-        self.label, self.root = label, root
+    def __init__(self, label: str, root: Any, *, is_registered: bool = False) -> None:
+        self.label, self.root, self.is_registered = label, root, is_registered
         # (input, value that a run left) -> the value before any run. None stands for absent.
         self._earlier: dict[tuple[str, str | None], str | None] = {}
 
@@ -134,7 +134,8 @@ class Patches:
             for text, code in Tables.outside_code(table, self._is_own):
                 label = f"entry {len(self._registered) + 1} ({digest(text)[:8]}) in {place}"
                 is_same = label in earlier and earlier[label].root is code
-                self._registered[label] = earlier[label] if is_same else UsersCode(label, code)
+                new = UsersCode(label, code, is_registered=True)
+                self._registered[label] = earlier[label] if is_same else new
         return list(self._registered.values())
 
     def _is_own(self, module: str) -> bool:

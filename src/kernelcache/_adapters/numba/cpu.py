@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import llvmlite.binding
-from numba.core import bytecode, ccallback, compiler, dispatcher, environment, sigutils
+from numba.core import base, bytecode, ccallback, compiler, dispatcher, environment, sigutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numba.core.targetconfig import ConfigStack
@@ -28,6 +28,7 @@ from kernelcache.adapter import (
     Uncacheable,
     cached,
     copies,
+    is_on,
     require,
     wrap,
 )
@@ -40,6 +41,8 @@ _INSPECTIONS = (
     *("inspect_llvm", "inspect_asm", "inspect_types", "inspect_cfg", "inspect_disasm_cfg"),
     *("get_annotation_info", "get_metadata", "parallel_diagnostics"),
 )
+_OF_A_HELPER = ("fastmath", "enable_boundscheck", "enable_debuginfo", "enable_nrt")
+_TABLES = "_kernelcache_tables"
 _STORED, _LOADED = "_kernelcache_stored", "_kernelcache_loaded"
 
 
@@ -47,6 +50,7 @@ def check(numba: Any) -> None:
     require(dispatcher, "Dispatcher.compile", ["sig"])
     require(ufuncbuilder, "UFuncDispatcher._compile_core", ["sig", "flags", "locals"])
     require(ccallback, "CFunc.compile")
+    require(base, "BaseContext.compile_subroutine")
     require(compiler, "CompileResult._rebuild", ["libdata", "reload_init", "referenced_envs"])
     require(bytecode, "FunctionIdentity._unique_ids")
     require(ufuncbuilder, "build_ufunc_wrapper", ["library", "context", "signature", "cres"])
@@ -64,6 +68,7 @@ def install(numba: Any) -> None:
     wrap(parallel, "build_gufunc_kernel", _parallel_loop)
     for name in _INSPECTIONS:
         wrap(dispatcher.Dispatcher, name, _inspect)
+    wrap(base.BaseContext, "compile_subroutine", _subroutine)
     wrap(llvmlite.binding, "set_option", _set_option)
     if _llvm_came_first() and outside_sources.may_name("llvmlite.binding", "set_option"):
         extensions.llvm_options.append("options may have been set before kernelcache was enabled")
@@ -80,6 +85,23 @@ def _set_option(original: Any, name: str, option: str) -> Any:
     return original(name, option)
 
 
+def _subroutine(original: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
+    """numba gives every caller the helper that it compiled for the first, with that one's options.
+
+    An entry would carry that to other jobs, so each set of options gets a table of its own.
+    """
+    if not is_on(NAME):
+        return original(context, *args, **kwargs)
+    options = _options(context, _OF_A_HELPER)
+    usual = context.cached_internal_func
+    tables = usual.setdefault(_TABLES, {})
+    context.cached_internal_func = tables.setdefault(options, {_TABLES: tables})
+    try:
+        return original(context, *args, **kwargs)
+    finally:
+        context.cached_internal_func = usual
+
+
 def _flags(builder: Any) -> Any:
     """What one of numba's `_FunctionCompiler`s would compile with now."""
     flags = compiler.Flags()
@@ -88,7 +110,11 @@ def _flags(builder: Any) -> Any:
 
 
 def _inherited(flags: Any) -> str:
-    values = (getattr(flags, name) for name in _INHERITED)
+    return _options(flags, _INHERITED)
+
+
+def _options(owner: Any, names: tuple[str, ...]) -> str:
+    values = (getattr(owner, name) for name in names)
     return str([sorted(one.flags) if hasattr(one, "flags") else one for one in values])
 
 

@@ -45,6 +45,8 @@ _NOT_INPUTS = (
 _frozen_extensions: dict[int, Source] = {}
 # The code of the overloads that numba has compiled for their callers.
 _compiled_inside: set[Any] = set()
+# The monkeypatches that were in place at each compile.
+_earlier_patches: set[str] = set()
 
 
 class Compiled(NamedTuple):
@@ -214,6 +216,8 @@ class Overload(Compile[Any]):
         sources, handover = self.reach.sources, Handover()
         runs = [code for source in sources for code in source.runs]
         observing = inputs.observe(runs, memo="numba") if runs else contextlib.nullcontext()
+        if _has_other_patches():
+            self._frame.refuse("numba may reuse helpers that it compiled with other monkeypatches")
         with self.compiling(), extensions.patches.running(inputs), observing:
             self.call(handover)
         self.note_compiled()
@@ -301,6 +305,7 @@ class Overload(Compile[Any]):
             lookup.frame.refuse(why, quiet=getattr(error, "quiet", False))
             if own in ("NullCache", "NoneType"):
                 lookup.compiling()
+            _has_other_patches()
             with self.compiling():
                 self.returned = self.run()
             if self.is_from_numbas_cache():
@@ -316,6 +321,19 @@ class Overload(Compile[Any]):
                 source = self._known.get(id(self.owner)) or Source(self.owner)
                 compiled = Compiled(source, str(self.return_type or ""), self.inherited())
                 history_of(self.owner)[tuple(self.args)] = compiled
+
+
+def _has_other_patches() -> bool:
+    """Call it before each compile. numba compiles its own helpers once, for all later ones."""
+    inputs = Inputs()
+    try:
+        # An extension that has been registered since leaves those helpers as they would be.
+        for patch in (one for one in extensions.patches.found() if not one.is_registered):
+            patch.add(inputs)
+        _earlier_patches.add(inputs.as_key("").address.digest)
+    except Exception:  # the key says what is wrong with it
+        _earlier_patches.add("unknown")
+    return len(_earlier_patches) > 1
 
 
 def _require_no_values(helper: Source, *, is_called: bool) -> None:
