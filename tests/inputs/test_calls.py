@@ -394,6 +394,7 @@ DOUBLE = "torch.set_default_dtype(torch.double)"
 SEEDS = ("torch.manual_seed(2)", "", "torch.manual_seed(1)")
 WEIGHTS = "import safetensors.torch as s; s.save_file({{'k': torch.tensor({})}}, 'w.st')".format
 OPENED = "from safetensors import safe_open\ndef f(p):\n  with safe_open(p, 'pt') as file:\n"
+DEFINE = "sys.kept = torch._C._dispatch_library('DEF', 'lib', ''); sys.kept.define('op() -> ()')"
 TORCH = {
     "arithmetic": case("torch.nn.functional.relu(torch.arange(3).float()).sum().item()"),
     "threads": case(
@@ -409,6 +410,10 @@ TORCH = {
     "a random method by a computed name": case(
         "getattr(torch.empty(1), 'UNIFORM_'.lower())().item()", *SEEDS, forbids="random generator"),
     "SciPy's native reducers": case("torch.ones(2).sum().item()", setup="import scipy.fft"),
+    "a test for an operator": case("hasattr(torch.ops.lib, 'op')", DEFINE, forbids="torch.ops.lib"),
+    "an absent operator": case(
+        "f()", DEFINE, "def f():\n  try: return str(torch.ops.lib.op)\n  except: return 0",
+        forbids="torch.ops.lib.op"),
     "finfo": case("torch.finfo().bits", DOUBLE),
     "promotion": case("torch.result_type(1, 1.0)", DOUBLE),
     "default device": case("torch.ones(1).device", "torch.set_default_device('meta')"),

@@ -151,6 +151,8 @@ class _Judge:
         value, path, rest = follow(root, chain)
         if value is MISSING and chain:
             self._later[id(root), chain] = root
+        elif (verdict := self.reach.of_registry(value)) is not None:
+            self._note(verdict)
         elif is_open(value):
             if use.given_to not in ASK_BY_NAME:
                 self._handed(value)
@@ -216,7 +218,9 @@ class _Judge:
         verdicts = set(reach.held)
         for (_, chain), root in self._later.items():
             value, path, _ = follow(root, chain)
-            verdicts.add(known.of(value, path) or _absent(value, path))
+            verdicts.add(
+                reach.of_registry(value, path) or known.of(value, path) or _absent(value, path)
+            )
         if self._importing or not saw_all:
             # Its modules have been imported by now.
             definitions = [*scan.definitions] if not saw_all else [*self._importing.values()]

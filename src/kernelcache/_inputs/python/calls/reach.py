@@ -20,6 +20,8 @@ from kernelcache._model import MISSING
 ASK_BY_NAME = ("getattr", "hasattr")
 # With these, any string may name an attribute.
 _READ_BY_STRING = ("vars", "__dict__", "attrgetter", "methodcaller", "getmembers", "getattr_static")
+# Which names these modules have depends on the extensions that are loaded.
+_REGISTRIES = ("torch.ops", "torch.classes")
 _STREAMS = ("current_stream", "default_stream", "Stream")
 # The default process group answers what these functions do.
 _GROUPS = ("torch.distributed.group", "torch.distributed.GroupMember")
@@ -167,6 +169,14 @@ class Reach:
         sorts = {one.sort for one in (*self.named, *self.held, *self.by_getattr, *by_word)}
         return not self.is_open and sorts <= {Sort.QUESTION, Sort.SETTING}
 
+    def of_registry(self, value: Any, path: str = "") -> Verdict | None:
+        """For a module such as `torch.ops.aten`, or a name that is absent from one."""
+        is_module = issubclass(type(value), ModuleType)
+        name = str(vars(value).get("__name__")) if is_module else path
+        if self._scan.by_file and (is_module or value is MISSING) and name.startswith(_REGISTRIES):
+            return Verdict(Sort.UNKNOWN, name)
+        return None
+
     def matters(self, verdict: Verdict | None) -> bool:
         if verdict is None or verdict.sort is Sort.PURE:
             return False
@@ -203,6 +213,9 @@ class Reach:
     def _add_chain(self, parsed: bytecode.Parsed | None, start: object, chain: Chain) -> bool:
         """Returns whether the same chain would add nothing in other code."""
         value, path, _ = follow(start, chain[1:])
+        if (verdict := self.of_registry(value, path)) is not None:
+            self.named.add(verdict)
+            return True
         if value is MISSING:  # its module may make it on first use
             is_free = known.is_all_pure(path.rpartition(".")[0]) or self._is_traced(path)
             self.is_open |= bool(path) and not is_free
@@ -230,7 +243,9 @@ class Reach:
         return True
 
     def _add_held(self, thing: object, *, has_instance: bool) -> None:
-        if is_open(thing):
+        if (verdict := self.of_registry(thing)) is not None:
+            self.held.add(verdict)
+        elif is_open(thing):
             self._add_module(thing)
         elif (verdict := known.of(thing)) and self.matters(verdict):
             self.add_methods(thing, verdict)
