@@ -507,9 +507,44 @@ def test_a_memory_hit_follows_what_cost_the_call_its_shortcut(project):
             "held[2]['t'] = 128",
             "",
         ),
-        ("tile = mock.Mock(return_value=64)", "return str(tile())", "tile.return_value = 128", ""),
+        (
+            "tile = mock.MagicMock(return_value=64)",
+            "return str(tile())",
+            "tile.return_value = 128",
+            "",
+        ),
+    ]
+    loop = "return ''.join(v for k, v in os.environ.items() if k == 'CFG'.upper())"
+    pipe = "return subprocess.getoutput('head -1 CFG.py | cut -c20- | cut -d, -f1 | xargs')"
+    cases += [
+        ("D = {0: 64}; V = D.values()", "return str(*V)", "D[0] = 128", ""),
+        (
+            "import os; os.environ['CFG'.upper()] = '64'",
+            loop,
+            "os.environ['CFG'.upper()] = '128'",
+            "",
+        ),
+        (
+            "import subprocess",
+            pipe,
+            "print(' ' * 20, 128, file=open('CFG.py', 'w'), flush=True)",
+            "",
+        ),
     ]
     _follows(project, cases)
+
+
+def test_a_memory_hit_follows_a_mock_of_a_name_that_the_project_uses(project):
+    made = "import io, os, pathlib; pathlib.Path('CFG.txt').write_text('64')"
+    bodies = {
+        "return open('CFG.txt').read()": "'builtins.open', lambda _: io.StringIO('128')",
+        "return pathlib.Path('CFG.txt').read_text()": "'pathlib.Path.read_text', lambda _: '128'",
+        "import textwrap; return textwrap.dedent('64')": "'textwrap.dedent', lambda _: '128'",
+        "return os.getenv('TILE', '64')": "'os.environ', {**os.environ, 'TILE': '128'}",
+    }
+    _follows(
+        project, [(made, body, f"mock.patch({it}).start()", "") for body, it in bodies.items()]
+    )
 
 
 def test_a_memory_hit_follows_what_lies_beside_the_calls_own_changes(project):
@@ -563,6 +598,9 @@ def test_a_memory_hit_follows_tensors_and_the_names_of_packages(project):
             patch,
             "",
         ),
+        ("W = torch.ones(1); W.n = 64", "return str((lambda w: w.n)(W))", "W.n = 128", ""),
+        ("W = torch.ones(1)", "return str(64 << W.requires_grad)", "W.requires_grad_()", ""),
+        ("W = numpy.array([{0: 64}])", "return str(W[0][0])", "W[0][0] = 128", ""),
         ("", "return str(numpy.abs(64))", "mock.patch('numpy.abs', lambda x: 128).start()", ""),
         (
             "import math",

@@ -62,7 +62,7 @@ places = used.places()
 counted = sorted(set(library_state.places_in(places)))
 changed = [
     f"{owner}.{name}".replace(":", ".")
-    for owner, module, [(name, value)] in internals.members(counted)
+    for owner, module, _, [(name, value)] in internals.members(counted)
     # A class's constant is a default, which a subclass or an instance replaces.
     if (":" not in owner or isinstance(value, dict | list | set))
     and not callable(value)

@@ -148,8 +148,8 @@ def _variable(name: str) -> str:
 
 
 def _variables(words: str) -> str:
-    """A word with a dash in front names a variable that does not count."""
-    parts = tuple(words.split())
+    """A word with a dash in front names a variable that does not count. No words mean all."""
+    parts = tuple(words.split()) or ("",)
     found = [(n, v) for n, v in environment.snapshot().items() if f"-{n}" not in parts]
     return digest(to_json({n: v for n, v in found if n.startswith(parts) or n.endswith(parts)}))
 

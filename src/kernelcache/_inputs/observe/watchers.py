@@ -94,6 +94,7 @@ def add_environment_loops(observation: Observation, manifest: Manifest) -> None:
     loops = set(observation.environment_loops)
     if len(loops) > observation.environment_copies:
         manifest.untracked.append("it reads the whole environment")
+        manifest.add(kinds.VARIABLES, "", "a variable")  # for a result in memory
     elif loops and (words := [w for w in observation.words if re.fullmatch(r"[A-Z_][A-Z\d_]+", w)]):
         # A module that the call imported may have set one. The key has its value from before.
         before, now = observation.variables_before, environment.snapshot()

@@ -33,6 +33,7 @@ _ASK_THE_GPU = ("nvidia-smi", "__nvcc_device_query", "rocminfo", "amdgpu-arch", 
 _COMMON = {*_SHELLS, *_RUNNERS, *executables.LAUNCHERS, *tools.READ_NOTHING, *tools.OF_UNIX}
 _COMMON |= tools.OF_TOOLCHAINS - {"ptxas"}
 _SOURCE = pattern(r"[^-].*\.(c|cc|cpp|cxx|cu|hip)")
+_WORD, _OUTPUT = pattern(r"[\w@%+,./-]+"), pattern(r"(?:>|\s-o\s|\btee\s)\s*\S+")
 _MAX_DEPTH = 16
 
 
@@ -168,7 +169,13 @@ class CommandReader:
         if not rest or rest[0].startswith("-"):
             raise ValueError("its commands come from elsewhere")
         if any("c" in option for option in options):
-            self._add_lines(name, rest[0], rest[1:] or [name], cwd, env, source)
+            try:
+                self._add_lines(name, rest[0], rest[1:] or [name], cwd, env, source)
+            except ValueError:  # the files that it names still count, as an unknown program's do
+                for word in _WORD.findall(_OUTPUT.sub(" ", rest[0])):
+                    if os.path.isfile(path := os.path.join(cwd, word)):
+                        self.manifest.add(FILE, path)
+                raise
         elif self.manifest.add(FILE, path := os.path.join(cwd, rest[0])) or os.path.isfile(path):
             self._add_lines(name, _text_of(path), rest, cwd, env, source)
 

@@ -76,6 +76,7 @@ class Checks(NamedTuple):
             return NEVER
         keys = map(os.fsencode, names)
         reads: list[Read] = [(ITEM, raw, key, (raw.get(key, MISSING),)) for key in keys]
+        reads += [(ITEM, vars(os), "environ", (os.environ,))] if names else ()
         others = [one for one in read if one.kind != VARIABLE]
         if others := [one for one in others if not did_run or state_now(one) == one.state]:
             reads.append(asking(Manifest.changes, Manifest(others), None))
@@ -109,8 +110,8 @@ def check_for(
     known = set(map(_subject, found))
     if "__name__" not in words:
         found = [read for read in found if read[0] != ATTRIBUTE or read[2] != "__name__"]
-    named = {_subject(read): read for read in every if read[0] == ITEM and read[2] in words}
-    of_libraries = [read for key, read in named.items() if key not in known and _is_librarys(read)]
+    named = {_subject(read): read for read in _of_libraries(every, words)}
+    of_libraries = [read for key, read in named.items() if key not in known]
     # An import that has failed may succeed once the project has written that module.
     absent = [read for read in every if read[0] == EQUAL and read[2][0] is internals.exists]
     others = (read for read in every if _is_about_process(read, of_sources))
@@ -134,8 +135,16 @@ def _subject(read: Read) -> tuple[object, ...]:
     return id(owner), name[0] if how in (*ASKED, ONCE) else name
 
 
-def _is_librarys(read: Read) -> bool:
-    return read[1] is not sys.modules and read[1] is not vars(builtins)
+def _of_libraries(every: list[Read], words: set[str]) -> Iterator[Read]:
+    """The bindings of these names in the modules and classes that the call can reach."""
+    for read in every:
+        how, owner, name, _ = read
+        if how == ITEM and name in words and name != "_" and owner is not sys.modules:
+            yield read
+        elif how == EQUAL and name[0] is internals.patches_in:
+            for _, _, held, items in internals.members(owner.split()):
+                names = words.intersection(word for word, _ in items)
+                yield from ((ITEM, held, word, (held.get(word, MISSING),)) for word in names)
 
 
 def _after_call(bindings: list[Read], known: set[tuple[object, ...]], again: Again) -> list[Read]:

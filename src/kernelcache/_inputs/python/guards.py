@@ -146,6 +146,11 @@ class Guards:
         """`ask`, where the answer stays as it is in this process."""
         return self.ask(function, *args, how=ONCE)
 
+    def note_parts(self, owner: object, parts: tuple[object, ...]) -> None:
+        """Says that whoever holds `owner` can reach these, though no read leads from it to them."""
+        self._row(FIXED, owner, "parts", parts)
+        self.is_complete = False
+
     def probe(self, read: Callable[[], _T]) -> _T:
         """Any other look. Another process cannot repeat it."""
         value, self.is_complete = read(), False

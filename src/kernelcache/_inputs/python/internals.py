@@ -271,7 +271,7 @@ def patches_in(places: str) -> tuple[tuple[tuple[str, object], ...], tuple[str, 
     """
     found: list[tuple[str, object]] = []
     others = []
-    for owner, module, items in members(places.split()):
+    for owner, module, _, items in members(places.split()):
         for name, value in items:
             kind, code = type(value), value
             if kind in _CONSTANTS and (name[0] != "_" or name.isupper()):  # others are state
@@ -313,7 +313,8 @@ def _registered_with(cls: Any, token: object) -> list[tuple[str, Any]]:
     return found + [each for one in inner for each in _registered_with(one, token)]
 
 
-def members(places: list[str]) -> Iterator[tuple[str, Any, list[tuple[str, Any]]]]:
+def members(places: list[str]) -> Iterator[tuple[str, Any, Any, list[tuple[str, Any]]]]:
+    """For each place: its owner's name, its module, its dict, and the items there."""
     for place in places:
         owner, _, words = place.removesuffix(".*").partition("=")
         name, _, qualname = owner.partition(":")
@@ -325,16 +326,16 @@ def members(places: list[str]) -> Iterator[tuple[str, Any, list[tuple[str, Any]]
         thing = module = sys.modules.get(name)
         for part in qualname.split(".") if qualname else ():
             thing = getattr(thing, "__dict__", {}).get(part)
-        held = getattr(thing, "__dict__", {})
+        held = class_dict(thing) if isinstance(thing, type) else getattr(thing, "__dict__", {})
         if words:
-            yield owner, module, [(word, held.get(word)) for word in words.split(",")]
+            yield owner, module, held, [(word, held.get(word)) for word in words.split(",")]
         elif qualname:
             is_abstract = isinstance(thing, abc.ABCMeta)
             more = _registered_with(thing, abc.get_cache_token()) if is_abstract else ()
-            yield owner, module, [*held.items(), *more]
+            yield owner, module, held, [*held.items(), *more]
         elif module is not None:  # it was not imported when the scan was made
             for label, inner in copies.namespaces(name).items():
-                yield label, module, list(vars(inner).items())
+                yield label, module, copies.fields_of(inner), list(vars(inner).items())
 
 
 def state_at(
@@ -346,7 +347,7 @@ def state_at(
     A module with a dash in front is left out.
     """
     texts, found, wanted = [], [], set(homes.split())
-    for owner, _, [(name, value)] in members(places.split()):
+    for owner, _, _, [(name, value)] in members(places.split()):
         held: list[Any] = []
         if homes and isinstance(value, dict | set | list | tuple):
             entries = []
@@ -538,7 +539,9 @@ def edits_of(value: Any) -> tuple[object, ...]:
         # It does not count those through `.data` or NumPy.
         if storage.device.type == "cpu" and storage.nbytes() <= MAX_ARRAY_BYTES:
             data = sys.modules["ctypes"].string_at(storage.data_ptr(), storage.nbytes())
-        return count, layout_of(value), value.storage_offset(), storage._cdata, zlib.crc32(data)
+        place = value.storage_offset(), storage._cdata
+        for_autograd = value.requires_grad, value.is_leaf and id(value.grad)
+        return count, layout_of(value), place, for_autograd, zlib.crc32(data)
 
 
 def dtype_text(dtype: Any) -> str:

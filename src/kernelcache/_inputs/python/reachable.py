@@ -94,7 +94,7 @@ class PythonInputs(Findings):
     def _read_more(self, *, by_name: bool) -> None:
         if by_name:
             without_key.add_modules(self.scan)
-        without_key.add_arrays(self.scan)
+        without_key.add_undescribed(self.scan)
 
     def _guards_for_edits(self) -> Sequence[Guards]:
         return (*self.guards, local_imports.guards_of_imported(self.scan))

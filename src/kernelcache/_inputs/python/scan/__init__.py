@@ -96,6 +96,7 @@ class Scan:
         self.definitions: list[Definition] = []
         # The objects that lie inside others, by id. Code can use them without naming them.
         self.held: dict[int, object] = {}
+        self.undescribed: list[Any] = []
         self.memos: list[tuple[str, Any]] = []
         self.guards = Guards()
         # Apart from the rest, since these alone must also hold after the call.
@@ -350,6 +351,7 @@ class Scan:
         except Undescribable:
             # There is no key by now, but a result in memory must follow edits of what lies beside.
             if self.uncacheable and self.by_file:
+                self.undescribed.append(value)
                 return place
             del self._seen[id(value)]
             raise

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from kernelcache._host.tables import Tables
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.python import WRAPPERS, Given, Packages, Recipe, Text, internals
 from kernelcache._inputs.python.guards import SAME
@@ -33,6 +34,8 @@ def describe(scan: Scan, value: Any, place: str) -> str:
     if scan.replace is not None and (other := scan.replace(value)) is not value:
         return scan.describe(other)
     kind = type(value)
+    if kind is not types.FunctionType and Tables.is_mock(value):  # each look makes it grow
+        raise Undescribable(", a mock")
     if value is vars(builtins):  # `exec` puts it into a namespace. Code reads it by its names.
         return "builtins"
     if kind in _CONTAINERS:

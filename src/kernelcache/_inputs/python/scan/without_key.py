@@ -1,13 +1,15 @@
 """More reads for a call that gets no key, since its result in memory must still follow edits.
 
 They cover what code finds by a module's name, as with `import_module` or a pickle, and the tensors
-and arrays that a key cannot hold.
+and other objects that a key cannot hold.
 """
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
+import weakref
 from types import ModuleType
 from typing import Any
 
@@ -62,16 +64,31 @@ def add_modules(scan: Scan) -> None:
         walk.finish(scan)
 
 
-def add_arrays(scan: Scan) -> None:
-    for value in filter(_is_too_much, scan.objects()):
-        question = internals.layout_of if _is_only_measured(scan, value) else internals.edits_of
-        with contextlib.suppress(Exception):  # a subclass may refuse any question
-            scan.guards.ask(question, value)
+def add_undescribed(scan: Scan) -> None:
+    """As much of each such object as Python shows."""
+    for value in scan.undescribed:  # grows on the way
+        with contextlib.suppress(Exception):  # a user's subclass may refuse any question
+            if scan.first_time(id(value), "undescribed"):
+                scan.guards.note_parts(value, parts := _parts(scan, value))
+                scan.bind("a part of an object", parts)
+                walk.finish(scan)
 
 
-def _is_too_much(value: Any) -> bool:
-    bases = {f"{base.__module__}.{base.__name__}" for base in type(value).__mro__}
-    return "torch.Tensor" in bases or ("numpy.ndarray" in bases and not internals.is_small(value))
+def _parts(scan: Scan, value: Any) -> tuple[object, ...]:
+    kind = type(value)
+    if kind in weakref.ProxyTypes:
+        scan.is_weak = True
+        return ()
+    parts: list[object] = [one for one in gc.get_referents(value) if type(one) in (dict, list, set)]
+    bases = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
+    if not bases.isdisjoint(("torch.Tensor", "numpy.ndarray")):
+        if _is_only_measured(scan, value):
+            scan.guards.ask(internals.layout_of, value)
+            return ()
+        scan.guards.ask(internals.edits_of, value)
+        parts += [value.tolist()] if getattr(value.dtype, "hasobject", False) else ()
+    parts += [scan.guards.attribute(value, "__dict__")] if kind.__dictoffset__ else ()
+    return tuple(parts)
 
 
 def _is_only_measured(scan: Scan, value: Any) -> bool:
