@@ -347,6 +347,10 @@ NUMPY = {
     "a table": case("int(A.sum() + N)", setup="A, N = numpy.ones(2), numpy.int8(1)"),
     "a generator of its own": case("numpy.random.default_rng(0).integers(9)"),
     "printing": case("str(A)", "numpy.set_printoptions(precision=2)", "A = numpy.ones(1) / 3"),
+    "a formatter": case(
+        "str(A)", "sys.k = 'h'", "A = numpy.ones(1)\nclass F:\n  __repr__ = lambda _: 'F'\n"
+        "  def __call__(self, x): return getattr(sys, 'k', 'f')\n"
+        "numpy.set_printoptions(formatter={'float': F()})"),
     "a ufunc under another's name": case("numpy.round(2.7)", "numpy.round = numpy.floor"),
     "a function under another's name": case("numpy.mean([1, 2, 9])", "numpy.mean = numpy.median"),
     "a type's name": case("numpy.dtype('float')", "numpy.sctypeDict['float'] = numpy.float32"),
@@ -541,6 +545,10 @@ X64 = "jax.config.update('jax_enable_x64', True)"
 JAX = {
     "promotion": case("jnp.result_type(float)", X64, "import jax.numpy as jnp"),
     "a setting": case("jax.config.jax_enable_x64", X64),
+    "the default generator": case(
+        "jax.random.normal(jax.random.key(0)).item()",
+        "jax.config.update('jax_default_prng_impl', 'rbg')",
+    ),
     "devices": case("jax.device_count()", "jax.config.update('jax_num_cpu_devices', 2)"),
     "a rule of its compiler": case(
         "jax.numpy.sin(1.0).item()",

@@ -280,6 +280,8 @@ def of_project(reads: list[Read]) -> Iterator[Read]:
                 yield read
         elif how in (*ASKED, ONCE) and name[0] in _OF_CONTENT:
             by_owner[id(owner)][how, name[0]] = read
+        elif how in ASKED and name[0] is internals.numpys_callbacks:
+            pending += values
         elif how in GETTERS or how in VIEWS:
             pending += (
                 [owner] if id(owner) not in by_owner and internals.belongs_to_project(owner) else ()

@@ -35,7 +35,13 @@ MAX_ARRAY_BYTES = 64 << 20
 # NumPy's defaults for turning an array into text. The others are None.
 _PRINTING = {"edgeitems": 3, "threshold": 1000, "floatmode": "maxprec", "precision": 8, "sign": "-"}
 _PRINTING |= {"suppress": False, "linewidth": 75, "nanstr": "nan", "infstr": "inf", "legacy": False}
+_FORMATTERS = ("formatter", "override_repr")
 _BUFFER_SIZE = 8192
+# Options for caches, logs and the cluster change no value. Pallas defines its own when imported.
+_NOT_JAXS_INPUTS = pattern(
+    "cache|_log|traceback|dump|pprint|source|cross_host|timeout|visible_devices|share_binary|proxy"
+    "|recoverability|preemption|distributed|pallas|mosaic"
+)
 _TYPE_ALIASES = {"float": "float64", "complex": "complex128", "int": "int64", "object": "object_"}
 _TYPE_ALIASES |= {"a": "bytes_", "bytes": "bytes_", "str": "str_", "unicode": "str_"}
 _SWITCH = pattern(
@@ -537,8 +543,10 @@ def edits_of(value: Any) -> tuple[object, ...]:
             return (count,)
         storage, data = value.untyped_storage(), b""
         # It does not count those through `.data` or NumPy.
-        if storage.device.type == "cpu" and storage.nbytes() <= MAX_ARRAY_BYTES:
-            data = sys.modules["ctypes"].string_at(storage.data_ptr(), storage.nbytes())
+        if storage.device.type == "cpu" and storage.data_ptr():
+            data = (sys.modules["ctypes"].c_char * storage.nbytes()).from_address(
+                storage.data_ptr()
+            )
         place = value.storage_offset(), storage._cdata
         for_autograd = value.requires_grad, value.is_leaf and id(value.grad)
         return count, layout_of(value), place, for_autograd, zlib.crc32(data)
@@ -621,14 +629,14 @@ def modes(package: str) -> tuple[tuple[str, str], ...]:
     module: Any = sys.modules.get(package)
     if module is None:
         return ()
-    if package == "jax":  # its own list of what changes a trace
-        context = map(repr, sys.modules["jax._src.config"].trace_context())
-        return (("JAX's settings", digest(str([x for x in context if " at 0x" not in x]))[:32]),)
+    if package == "jax":
+        context = map(repr, sys.modules["jax._src.config"].trace_context())  # such as the mesh
+        options = sorted(one for one in module.config.values.items() if _is_jaxs_input(one[0]))
+        text = str([options, *(one for one in context if " at 0x" not in one)])
+        return (("JAX's settings", digest(text)[:32]),)
     if package == "numpy":
-        options = module.get_printoptions().items()
-        found = {
-            f"NumPy's {name}": value for name, value in options if value != _PRINTING.get(name)
-        }
+        printing = (one for one in module.get_printoptions().items() if one[0] not in _FORMATTERS)
+        found = {f"NumPy's {name}": one for name, one in printing if one != _PRINTING.get(name)}
         if (size := module.getbufsize()) != _BUFFER_SIZE:  # a sum rounds after each buffer
             found["NumPy's buffer size"] = size
         errors = module.geterr().items()
@@ -636,6 +644,19 @@ def modes(package: str) -> tuple[tuple[str, str], ...]:
     else:
         found = _torch_modes(module)
     return tuple((name, str(value)) for name, value in found.items())
+
+
+@functools.cache
+def _is_jaxs_input(option: str) -> bool:
+    return not _NOT_JAXS_INPUTS.search(option)
+
+
+def numpys_callbacks() -> tuple[object, ...]:
+    """The code that a program has given it, to format numbers and to handle errors."""
+    numpy = sys.modules["numpy"]
+    by_type, whole = map(numpy.get_printoptions().get, _FORMATTERS)
+    given = (*(by_type or {}).items(), ("repr", whole), ("error", numpy.geterrcall()))
+    return tuple(one for one in given if one[1] is not None)
 
 
 def numpys_type_names() -> str:
@@ -812,4 +833,12 @@ def _takes_no_device(function: Any) -> bool:
 
 
 # The questions whose answers a program sets while it runs.
-SETTINGS = (modes, torchs_cpu, torchs_thread, raising_warnings, shown_setting, answers)
+SETTINGS = (
+    modes,
+    numpys_callbacks,
+    torchs_cpu,
+    torchs_thread,
+    raising_warnings,
+    shown_setting,
+    answers,
+)

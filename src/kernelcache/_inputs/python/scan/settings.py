@@ -103,6 +103,18 @@ def add_import(scan: Scan, name: str) -> None:
                 add_holder(scan, each, module)
 
 
+def add_callbacks(scan: Scan) -> bool:
+    """Returns whether there is new code to read."""
+    if not (scan.by_file and "numpy" in scan.packages and "numpy" in sys.modules):
+        return False
+    if scan.first_time("NumPy's callbacks") and (
+        given := scan.guards.ask(internals.numpys_callbacks)
+    ):
+        scan.bind("NumPy's formatter or error handler", given, "code")
+        return True
+    return False
+
+
 def add_named(scan: Scan) -> None:
     if "numpy" in scan.packages:  # any array may be turned into text
         add_modes(scan, "numpy")

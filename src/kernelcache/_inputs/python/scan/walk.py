@@ -28,7 +28,7 @@ def begin(
 
 def finish(scan: Scan) -> Scan:
     """It may be called again once more roots are bound."""
-    while scan.queue or reflection.add_new(scan):
+    while scan.queue or reflection.add_new(scan) or settings.add_callbacks(scan):
         scan.steps_in_vain += scan.uncacheable is not None
         if (is_in_vain := scan.steps_in_vain > _PATIENCE) and not scan.by_file:
             return scan

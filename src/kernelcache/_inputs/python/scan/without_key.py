@@ -87,6 +87,8 @@ def _parts(scan: Scan, value: Any) -> tuple[object, ...]:
             return ()
         scan.guards.ask(internals.edits_of, value)
         parts += [value.tolist()] if getattr(value.dtype, "hasobject", False) else ()
+    if "torch.Tensor" in bases and "grad" in scan.names and value.is_leaf:
+        parts.append(value.grad)
     parts += [scan.guards.attribute(value, "__dict__")] if kind.__dictoffset__ else ()
     return tuple(parts)
 
