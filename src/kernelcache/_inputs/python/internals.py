@@ -117,6 +117,12 @@ def is_native(cls: type, *, inherited: bool = True) -> bool:
     )
 
 
+def is_foreign_native(cls: type) -> bool:
+    """Whether it is, or inherits from, an extension's class."""
+    natives = (base for base in cls.__mro__ if is_native(base, inherited=False))
+    return any(packages.opaque(home_of(base)) != packages.STANDARD for base in natives)
+
+
 def name_of(cls: type) -> tuple[str | None, ...]:
     """All that a scan takes from a class that it does not enter."""
     return opaque_package_of(cls), module_name(str(cls.__module__)), cls.__qualname__, cls.__name__

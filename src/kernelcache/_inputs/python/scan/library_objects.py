@@ -195,8 +195,11 @@ def _is_hashable(value: object) -> bool:
 
 def reduced(scan: Scan, value: Any) -> str:
     kind = type(value)
-    is_frozen = any("__hash__" in vars(base) for base in kind.__mro__[:-1]) and _is_hashable(value)
     try:
+        # First, since the hash of an MLIR value from an earlier trace crashes the process.
+        internals.reduced(value)
+        has_hash = any("__hash__" in vars(base) for base in kind.__mro__[:-1])
+        is_frozen = has_hash and _is_hashable(value)
         # No guard can look inside one that is mutable, and no later answer is the same object.
         state = scan.guards.ask(internals.reduced, value, how=ONCE if is_frozen else SAME)
     except Exception:  # the object refuses to be copied

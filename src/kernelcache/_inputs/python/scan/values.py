@@ -90,6 +90,8 @@ def _container(scan: Scan, value: Any, base: type) -> str:
 
 def _instance(scan: Scan, value: Any, place: str) -> str:
     kind = type(value)
+    if scan.uncacheable and internals.is_foreign_native(kind):
+        raise Undescribable(", a native object")  # there is no key to gain by running its code
     if "_kernelcache" in getattr(value, "__dict__", ()) and not isinstance(
         value, types.SimpleNamespace
     ):

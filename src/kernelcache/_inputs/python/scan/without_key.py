@@ -79,9 +79,12 @@ def _parts(scan: Scan, value: Any) -> tuple[object, ...]:
     if kind in weakref.ProxyTypes:
         scan.is_weak = True
         return ()
-    parts: list[object] = [one for one in gc.get_referents(value) if type(one) in (dict, list, set)]
     bases = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
-    if not bases.isdisjoint(("torch.Tensor", "numpy.ndarray")):
+    is_array = not bases.isdisjoint(("torch.Tensor", "numpy.ndarray"))
+    if not is_array and internals.is_foreign_native(kind):
+        return ()
+    parts: list[object] = [one for one in gc.get_referents(value) if type(one) in (dict, list, set)]
+    if is_array:
         if _is_only_measured(scan, value):
             scan.guards.ask(internals.layout_of, value)
             return ()
