@@ -10,8 +10,8 @@ from kernelcache._model import pattern
 
 # Only a body of these characters can spell a header's name.
 _DEFINE = pattern(
-    r"""#[ \t]*define[ \t]+(\w+)(\([\w ,.]*\))?[ \t]+"""
-    r"""([\w<>"./#+(), -]{1,160}?)[ \t]*(?:(?:[ \t]/\*|//).*)?$""",
+    r"""#[ \t]*define[ \t]+(\w+)(\([\w ,.]*\))?[ \t]+(?![ \t])"""
+    r"""([\w<>"./#+(), -]{1,160}?)(?<! )[ \t]*(?:(?:[ \t]/\*|//).*)?$""",
     re.MULTILINE,
 )
 _USE = pattern(r'"[^"]*"|\w+')
