@@ -310,6 +310,7 @@ def test_a_stale_library_in_torchs_folder_is_not_adopted(cold, change):
 def test_max_autotunes_timings_outlast_an_edit(job):
     program = """
         torch._inductor.config.freezing = torch._inductor.config.cpp.vec_isa_ok = True
+        torch.set_num_threads(1)  # OpenMP hangs in a fork of a process that has used it
         layer = torch.nn.Linear(32, 32)
         with torch.no_grad():
             step = torch.compile(lambda x: (layer(x),) * ROWS, mode="max-autotune")
