@@ -611,3 +611,12 @@ def test_a_memory_hit_follows_tensors_and_the_names_of_packages(project):
         ),
     ]
     _follows(project, cases, "import numpy, torch")
+
+
+def test_a_memory_hit_follows_a_class_into_a_librarys_registry(project):
+    made = "import copy, copyreg, numbers\nclass S:\n  k = 64\nclass T:\n  k = 128"
+    cases = [
+        (made, "return str(64 << isinstance(S(), numbers.Real))", "numbers.Real.register(S)", ""),
+        (made, "return str(copy.copy(S()).k)", "copyreg.pickle(S, lambda _: (T, ()))", ""),
+    ]
+    _follows(project, cases)

@@ -80,6 +80,18 @@ STANDARD = {
     "paths": case("os.path.normpath(os.path.join('a', '..', 'b')), os.path.exists('none')"),
     "a generator of its own": case("random.Random(1).random()"),
     "a line that does not run": case("f(0)", setup="def f(n):\n  if n:\n    random.random()"),
+    "the order of a module's names": case(
+        "[n for n in vars(M) if n[0] != '_']", "sys.k = 'ba'", before="sys.k = 'ab'",
+        setup="M = types.ModuleType('m'); vars(M).update(dict.fromkeys(sys.k))"),
+    "the order of a function's attributes": case(
+        "[*vars(f)]", "sys.k = 'ba'", "f = lambda: 0; vars(f).update(dict.fromkeys(sys.k))",
+        before="sys.k = 'ab'"),
+    "a module's annotations": case(
+        "typing.get_type_hints(M)", "sys.k = int", before="sys.k = float",
+        setup="M = types.ModuleType('m'); M.__annotations__ = {'x': sys.k}"),
+    "another value for an enum's member": case(
+        "E(3).name", "sys.k = 'b'", "E = enum.Enum('E', 'a b'); E._value2member_map_[3] = E[sys.k]",
+        before="sys.k = 'a'"),
     "a function that does not run": case("f and 2", setup="def f(): socket.socket()"),
     "a question that is not asked": case(
         "f and 2", before="sys.setrecursionlimit(1000 + os.getpid() % 999)",

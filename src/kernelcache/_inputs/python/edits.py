@@ -122,6 +122,7 @@ def check_for(
             return NEVER
     bindings = [*filter(can_follow, found), *of_libraries]
     reads += _after_call(bindings, known, again) if again else bindings
+    reads += _of_registries(every, words) if found else ()
     if floats and found:
         reads.append(asking(lambda _: unusual_floats(), None, floats))
     elif found:
@@ -145,6 +146,17 @@ def _of_libraries(every: list[Read], words: set[str]) -> Iterator[Read]:
             for _, _, held, items in internals.members(owner.split()):
                 names = words.intersection(word for word, _ in items)
                 yield from ((ITEM, held, word, (held.get(word, MISSING),)) for word in names)
+
+
+def _of_registries(every: list[Read], words: set[str]) -> Iterator[Read]:
+    """Those of libraries to which the project may add its classes, as with `copyreg.pickle`."""
+    if not words.isdisjoint(("isinstance", "issubclass")):
+        yield asking(lambda _: abc.get_cache_token(), None, abc.get_cache_token())
+    for how, places, name, _ in every:
+        if how == EQUAL and name[0] is internals.state_at and name[1]:
+            held = (value for *_, [(_, value)] in internals.members(places.split()))
+            tables = [one for one in held if isinstance(one, dict | set | list)]
+            yield from (asking(len, one, len(one)) for one in tables)
 
 
 def _after_call(bindings: list[Read], known: set[tuple[object, ...]], again: Again) -> list[Read]:

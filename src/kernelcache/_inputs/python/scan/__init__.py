@@ -137,6 +137,8 @@ class Scan:
         self.modes: set[str] = set()
         # Their modules and objects, of which code may read any setting that it names.
         self.setting_holders: list[tuple[str, Any]] = []
+        # The dicts of the modules of which code may read any name.
+        self.whole_modules: list[dict[str, Any]] = []
         # The standard modules that are handed around as values.
         self.standard_modules: list[ModuleType] = []
         # States that count if code uses one of some names: those names, a label and a reader.

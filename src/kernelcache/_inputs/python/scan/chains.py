@@ -11,6 +11,7 @@ from kernelcache._inputs.python import internals
 from kernelcache._inputs.python.bytecode import INCREMENT, Chain
 from kernelcache._inputs.python.scan import Scan, settings
 from kernelcache._model import MISSING
+from kernelcache._model.key import digest
 
 _DATA = {
     *(type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis)),
@@ -26,7 +27,8 @@ def from_all(scan: Scan, namespace: dict[str, Any], *, submodules: bool = True) 
     """Every name of a module, for code that may read any."""
     if not scan.first_time(id(namespace)):
         return
-    prefix = f"{namespace.get('__name__')}."
+    prefix, order = f"{namespace.get('__name__')}.", []
+    scan.whole_modules.append(namespace)
     for name, value in scan.guards.mapping(namespace):
         is_submodule = (
             issubclass(type(value), ModuleType)
@@ -36,6 +38,10 @@ def from_all(scan: Scan, namespace: dict[str, Any], *, submodules: bool = True) 
             from_globals(scan, namespace, (name,))
             if name not in _MODULE_INTERNALS:
                 scan.held[id(value)] = value
+        # Imports and Python's own names come in any order.
+        if not (issubclass(type(value), ModuleType) or name.startswith(("__", "@"))):
+            order.append(name)
+    scan.note(f"constant the order of {scan.namespace(namespace)}", digest(" ".join(order)))
 
 
 def from_globals(scan: Scan, namespace: dict[str, Any], chain: Chain) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import enum
 import sys
 from types import FunctionType
 from typing import Any
@@ -52,9 +53,11 @@ def add_function(scan: Scan, function: FunctionType, label: str) -> None:
     for name in ("__defaults__", "__kwdefaults__"):
         if guards.attribute(function, name):
             scan.bind(f"{label}.{name}", getattr(function, name))
-    for name, value in attributes.items():
-        if not is_bookkeeping(name):
-            scan.bind(f"{label}.{name}", value)
+    added = [name for name in attributes if not is_bookkeeping(name)]
+    for name in added:
+        scan.bind(f"{label}.{name}", attributes[name])
+    if added != sorted(added):
+        scan.note(f"constant the order of {label}", digest(" ".join(added)))
     if "_decorator_location" in attributes:  # a DSL reads its annotations
         scan.dsl_modules.add(str(namespace.get("__name__")))
         add_annotations(scan, label, annotations_of(scan, function), namespace)
@@ -111,6 +114,10 @@ def add_class(scan: Scan, cls: type, label: str) -> None:
     for name, value in members:
         if name not in _CLASS_INTERNALS:
             scan.bind(f"{label}.{name}", value, "code" if callable(value) else "constant")
+    if isinstance(cls, enum.EnumMeta) and not issubclass(cls, enum.Flag):  # a flag's is a cache
+        by_value = scan.guards.mapping(vars(cls).get("_value2member_map_", {}))
+        if aliases := tuple(one for one in by_value if one[0] is not one[1]._value_):
+            scan.bind(f"{label}._value2member_map_", aliases)
     if flags := scan.guards.ask(internals.matches_as, cls):
         scan.note(f"constant {label}.__flags__", str(flags))
     if isinstance(cls, abc.ABCMeta) and (others := scan.guards.ask(internals.registered, cls)):

@@ -80,14 +80,11 @@ def _reducer(scan: Scan, label: str, cls: Any) -> None:
         scan.bind(f"{label}.__reduce__", reducer, "code")
 
 
+_ANNOTATIONS = ("__annotations__", "get_type_hints", "get_annotations")
 _DOC = ("__doc__", "getdoc")
 # What it applies to, the names by which code reads it, and how to count it.
 _ASPECTS: tuple[tuple[type, tuple[str, ...], Callable[[Scan, str, Any], None]], ...] = (
-    (
-        FunctionType,
-        ("__annotations__", "get_type_hints", "get_annotations", "annotation", "return_annotation"),
-        _annotations,
-    ),
+    (FunctionType, (*_ANNOTATIONS, "annotation", "return_annotation"), _annotations),
     (FunctionType, ("signature", "getfullargspec", "from_callable"), _shown_annotations),
     (FunctionType, ("signature", "__signature__"), _signature),
     (FunctionType, _DOC, _function_doc),
@@ -123,6 +120,11 @@ def add_new(scan: Scan) -> bool:
                 if issubclass(type(thing), kind):
                     count(scan, label, thing)
                     added = True
+    for readers, name in ((_ANNOTATIONS, "__annotations__"), (_DOC, "__doc__")):
+        for namespace in [] if scan.names.isdisjoint(readers) else [*scan.whole_modules]:
+            if scan.first_time(id(namespace), name, "of a module"):
+                chains.from_globals(scan, namespace, (name,))
+                added = True
     for readers, name, read in list(scan.if_named):
         if not scan.names.isdisjoint(readers) and scan.first_time(name, readers):
             scan.bind(name, scan.guards.probe(read))

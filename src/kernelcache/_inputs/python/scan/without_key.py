@@ -81,7 +81,7 @@ def _parts(scan: Scan, value: Any) -> tuple[object, ...]:
         return ()
     bases = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
     is_array = not bases.isdisjoint(("torch.Tensor", "numpy.ndarray"))
-    if not is_array and internals.is_foreign_native(kind):
+    if internals.is_lazy(value) or (not is_array and internals.is_foreign_native(kind)):
         return ()
     parts: list[object] = [one for one in gc.get_referents(value) if type(one) in (dict, list, set)]
     if is_array:
