@@ -620,3 +620,17 @@ def test_a_memory_hit_follows_a_class_into_a_librarys_registry(project):
         (made, "return str(copy.copy(S()).k)", "copyreg.pickle(S, lambda _: (T, ()))", ""),
     ]
     _follows(project, cases)
+
+
+def test_a_mock_just_after_a_disk_hit_is_followed(project):
+    main = """
+        import pathlib, kernelcache, probe
+        from unittest import mock
+        @kernelcache.jit_cache
+        def build(): return pathlib.Path("data").read_text()
+        first = build()
+        with mock.patch("pathlib.Path.read_text", lambda _: "mocked"):
+            probe.report([first, build()])
+    """
+    project.write("main.py", main), project.write("data", "real")
+    assert [project.run("main.py").result for _ in range(3)] == [["real", "mocked"]] * 3

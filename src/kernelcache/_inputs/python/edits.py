@@ -50,6 +50,7 @@ _OF_CONTENT = (
     *(internals.registered, internals.subclasses, internals.memo_items, internals.dtype_text),
     *_OF_ARRAYS,
 )
+_OF_LIBRARIES = (internals.patches_in, internals.state_at)
 # These name things and say where they are. They are not rebound to change what code does.
 _NAMES_OF_THINGS = {"__name__", "__file__", "__package__", "__getattr__"}
 _OF_PYTHON = ("builtins", "io", "_io")
@@ -110,6 +111,10 @@ def check_for(
     known = set(map(_subject, found))
     if "__name__" not in words:
         found = [read for read in found if read[0] != ATTRIBUTE or read[2] != "__name__"]
+    # The libraries' bindings are taken as they are now, which may be long after the scan.
+    asked = (read for read in every if read[0] == EQUAL and read[2][0] in _OF_LIBRARIES)
+    if found and not did_run and not all(map(holds, asked)):
+        return NEVER
     named = {_subject(read): read for read in _of_libraries(every, words)}
     of_libraries = [read for key, read in named.items() if key not in known]
     # An import that has failed may succeed once the project has written that module.

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kernelcache._inputs.python.bindings import asking, check_of, values_now
+from kernelcache._inputs.python.bindings import Check, asking, check_of, never, values_now
 from kernelcache._inputs.python.guards import (
     CONTENTS,
     GETTERS,
@@ -66,6 +66,7 @@ class OwnChanges:
     def __init__(self, reads: list[Read]) -> None:
         self._reads: list[Read] = []
         self._left: dict[int, _Left] = {}
+        self._check: Check = never
         self.add(_again(reads))
         # The names or keys that the call has set, each with its new value.
         self.made: list[tuple[int, Any, Any]] = []
