@@ -440,3 +440,19 @@ def test_with_a_debugger_outside_code_still_runs(job):
     route, attach = "pass after autograd", "sys.settrace(lambda *_: None)"
     job(route, "literal", 3)
     assert job(route, "literal", 3, before=attach) == (3, {"traces": 1, "graphs": 1})
+
+
+@only("inductor")
+def test_an_op_that_is_said_to_have_side_effects_is_no_longer_dropped(cold):
+    code = """
+seen = []
+@torch.library.custom_op("mylib::log", mutates_args=())
+def log(x: torch.Tensor) -> None: seen.append(1)
+log.register_fake(lambda x: None)
+if os.environ["KEEP"] == "1":
+    torch.fx.node.has_side_effect(torch.ops.mylib.log.default)
+forward(lambda x: (torch.ops.mylib.log.default(x), x @ x)[1])
+graph_probe.report(seen)
+"""
+    found = [report(cold, code, f"host{n}", KEEP=keep).result for n, keep in enumerate("011")]
+    assert [seen for seen, _ in found] == [[], [1], [1]] and found[2][1] == {}

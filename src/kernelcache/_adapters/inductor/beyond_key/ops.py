@@ -11,7 +11,13 @@ import torch
 from torch._inductor import lowering
 from torch._library import custom_ops, simple_registry
 
-from kernelcache._adapters.inductor.beyond_key import dispatcher, held, process, references
+from kernelcache._adapters.inductor.beyond_key import (
+    dispatcher,
+    held,
+    process,
+    references,
+    registered,
+)
 from kernelcache._adapters.inductor.beyond_key.owners import is_custom, op_name
 from kernelcache.adapter import Kind, digest
 
@@ -53,6 +59,7 @@ def _overloads(name: str) -> list[Any]:
 def _rules(name: str) -> list[Any]:
     """What Inductor knows of a custom op: its schema, and the lowerings and patterns for it."""
     schemas = [f"{op._schema} {sorted(map(str, op.tags))}" for op in _overloads(name)]
+    schemas += [f"{op} has side effects" for op in registered.with_side_effects(name)]
     return [*schemas, *process.filed_under(name)]
 
 
@@ -61,14 +68,14 @@ def _definition(name: str) -> list[Any]:
     parts = _rules(name)
     for op in _overloads(name):
         defined = custom_ops.OPDEFS.get(op.name())
-        registered = simple_registry.singleton._data.get(op.name())
+        entry = simple_registry.singleton._data.get(op.name())
         found = held.in_objects({"op": defined, "modes": vars(op)})
         parts += [one for each in found.values() for one in each]
         # torch's wrapper of a fake holds its file's path, and whether it has run yet.
-        fakes = held.in_objects({"fake": registered}).values()
+        fakes = held.in_objects({"fake": entry}).values()
         parts += [one for each in fakes for one in each if type(one) is not str]
         parts += [str(v) for k, v in getattr(defined, "__dict__", {}).items() if "autocast" in k]
-        has_fake = registered is not None and registered.fake_impl.kernel is not None
+        has_fake = entry is not None and entry.fake_impl.kernel is not None
         for key, file in dispatcher.of_op(op.name()):
             is_seen = (defined and file == custom_ops.__file__) or (
                 has_fake and key in _BEHIND_A_FAKE

@@ -104,6 +104,8 @@ def _look() -> tuple[dict[str, list[Any]], dict[str, str]]:
     states |= {name: references.outline(kernel) for name, kernel in kernels.items()}
     states |= ranks.for_options(changed) | registered.patterns()
     states |= {name: _outline_of(parts) for name, parts in redefined.items()}
+    # torch marks those of its other namespaces as it imports their modules.
+    states["the set of ops with side effects"] = digest(registered.with_side_effects("aten"))[:32]
     states |= patches.rearranged()
     return code, states | {name: _scanned(each) for name, each in code.items()}
 

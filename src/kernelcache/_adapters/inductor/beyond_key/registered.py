@@ -70,6 +70,14 @@ def _is_public(function: Any) -> bool:
     return inspect.isbuiltin(function) or bool(op_name(function))
 
 
+def with_side_effects(name: str) -> list[str]:
+    """The overloads of an op, or of a namespace, that no pass may drop as unused."""
+    from torch.fx import node
+
+    named = ((op_name(one), one) for one in list(node._side_effectful_functions))
+    return sorted(str(one) for op, one in named if name in (op, op.partition("::")[0]))
+
+
 def patterns() -> dict[str, str]:
     """A key part that shows if one was taken out. torch adds others in a compile, which we skip."""
     from torch._inductor.fx_passes import joint_graph, post_grad
