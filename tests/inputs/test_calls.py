@@ -371,6 +371,9 @@ NUMPY = {
     "an error that raises": case(
         "f()", "numpy.seterr(over='raise')", "def f():\n  try: return numpy.float16(6e4) * 2\n"
         "  except FloatingPointError: return 0"),
+    "a warning that raises": case(
+        "f()", "warnings.simplefilter('error')",
+        "def f():\n  try: return numpy.float16(1e6)\n  except Exception: return 0"),
     "the size of buffers": case(
         "(numpy.linspace(0, 1, 5000) ** 3).sum(dtype='f4')", "numpy.setbufsize(16)"),
     "an array's flags": case("A.flags.writeable", "sys.k = False",

@@ -6,13 +6,14 @@ setting by its answer. Arithmetic counts with the modes that it obeys, such as t
 
 from __future__ import annotations
 
+import opcode
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from kernelcache._inputs.process import DEVICE_QUERIES
-from kernelcache._inputs.python import internals, known
+from kernelcache._inputs.python import bytecode, internals, known
 from kernelcache._inputs.python.known import Sort
 from kernelcache._inputs.python.scan import Scan
 from kernelcache._model import MISSING, pattern
@@ -32,6 +33,7 @@ _DEVICES = ("torch.cuda.", "torch.accelerator.", "torch.xpu.", "jax.")
 _PLAIN = (bool, int, float, str, type(None))
 _OF_AUTOGRAD = {"requires_grad", "grad_fn", "is_leaf", "is_inference"}
 _MAX_DEPTH = 6
+_HANDLED = opcode.opmap["POP_EXCEPT"]
 
 
 def add_holder(scan: Scan, name: str, holder: Any) -> None:
@@ -146,8 +148,11 @@ def add_named(scan: Scan) -> None:
 
 
 def _may_catch_warnings(scan: Scan) -> bool:
+    """Whether the project's code names a warning, or handles any exception."""
     words = {word for word in scan.names if word.endswith("Warning") or word == "warn"}
-    return _is_named_by_project(scan, words)
+    own = (one.parsed.code for one in scan.definitions if internals.is_projects(one.namespace))
+    codes = (inner for code in own for inner in bytecode.nested(code))
+    return _is_named_by_project(scan, words) or any(_HANDLED in one.co_code[::2] for one in codes)
 
 
 def _is_named_by_project(scan: Scan, words: set[str]) -> bool:
