@@ -54,7 +54,9 @@ if TYPE_CHECKING:
     from kernelcache._host.messages import warn_once as warn_once
     from kernelcache._host.modes import compile_only_mode as compile_only_mode
     from kernelcache._host.modes import is_compile_only as is_compile_only
+    from kernelcache._host.ranks import collectives_begun as collectives_begun
     from kernelcache._host.ranks import has_several_ranks as has_several_ranks
+    from kernelcache._host.ranks import torchs_groups as torchs_groups
     from kernelcache._host.releases import may_run as may_run
     from kernelcache._host.settings.config import on_change as on_change
     from kernelcache._host.settings.config import override as override
@@ -128,7 +130,7 @@ _HOMES = {
     "_host.memory_file": "memory_file path_for_loader",
     "_host.messages": "tolerated warn_once",
     "_host.modes": "compile_only_mode is_compile_only",
-    "_host.ranks": "has_several_ranks",
+    "_host.ranks": "collectives_begun has_several_ranks torchs_groups",
     "_host.releases": "may_run",
     "_host.settings.config": "on_change override setting settings",
     "_host.tables": "Tables",

@@ -615,8 +615,11 @@ def test_a_memory_hit_follows_tensors_and_the_names_of_packages(project):
 
 def test_a_memory_hit_follows_a_class_into_a_librarys_registry(project):
     made = "import copy, copyreg, numbers\nclass S:\n  k = 64\nclass T:\n  k = 128"
+    rules = "import functools\ntile = functools.singledispatch(lambda _: '64')\n"
+    rules += "tile.register(numbers.Real, lambda _: '128')"
     cases = [
         (made, "return str(64 << isinstance(S(), numbers.Real))", "numbers.Real.register(S)", ""),
+        (f"{made}\n{rules}", "return tile(S())", "numbers.Real.register(S)", ""),
         (made, "return str(copy.copy(S()).k)", "copyreg.pickle(S, lambda _: (T, ()))", ""),
     ]
     _follows(project, cases)

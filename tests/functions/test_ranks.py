@@ -21,7 +21,15 @@ MAIN = """
         all_reduce(total := torch.tensor([n]))
         return str(total.item())
 
-    probe.report([by_module(1), by_name(2)])
+    @kernelcache.jit_cache
+    def agreed():
+        dist.broadcast_object_list(held := [open("tile").read() if rank == 0 else None], 0)
+        return held[0]
+
+    tiles = [agreed()]
+    if rank == 0:
+        with open("tile", "w") as file: file.write("128")
+    probe.report([by_module(1), by_name(2), *tiles, agreed()])
     dist.barrier()
     dist.destroy_process_group()
 """
@@ -29,10 +37,10 @@ MAIN = """
 
 @needs("torch")
 def test_a_collective_inside_a_cached_function(project):
-    project.write("main.py", MAIN)
+    project.write("main.py", MAIN), project.write("tile", "64")
     env = {"GLOO_SOCKET_IFNAME": "lo"}
     ranks = [project.start("main.py", str(rank), env=env) for rank in range(2)]
-    assert [rank.finish().result for rank in ranks] == [["2", "4"]] * 2
+    assert [rank.finish().result for rank in ranks] == [["2", "4", "64", "128"]] * 2
 
 
 def test_ranks_that_talk_through_any_library(project):

@@ -15,6 +15,7 @@ from kernelcache._engine.memory import Slot
 from kernelcache._functions.memory_table import Memory
 from kernelcache._functions.shortcut import Call, family_of, op_of
 from kernelcache._host import environment, modes, target
+from kernelcache._host.messages import warn_once
 from kernelcache._inputs.arguments import Arguments
 from kernelcache._inputs.kinds import (
     ANSWER,
@@ -164,6 +165,12 @@ class Function:
 def _follow_edits(kept: Kept, call: Call, *, was_edited: bool) -> Checks | None:
     """Gives a result its checks for edits. A first hit leaves making them to the next call."""
     found, is_settled = call.found, call.did_run or was_edited
+    if call.has_talked and not call.is_foreign:  # an edit on one rank would leave it to talk alone
+        op = call.frame.op
+        advice = "Make the collective outside, and pass its result in."
+        warn_once(("talks", op), f"{op} runs on every call, since ranks talk in it. {advice}")
+        _never_repeat(kept)
+        return None
     read = [one for one in kept.manifest.inputs.values() if _may_change(one)]
     # A library's own cache lists folders of Python, whose edits do not reach a running process.
     of_sources = bool(call.recipe.sources) and not call.is_foreign
@@ -171,9 +178,7 @@ def _follow_edits(kept: Kept, call: Call, *, was_edited: bool) -> Checks | None:
         kept.check_for_edits = None
         return None
     if found.is_weak and found.has_project_code:  # a check would keep that object alive
-        from kernelcache._inputs.python.edits import NEVER
-
-        kept.check_for_edits = lambda: NEVER
+        _never_repeat(kept)
         return None
     variables, process = environment.snapshot(), found.process
     settings, floats = process.settings(), unusual_floats()
@@ -193,6 +198,12 @@ def _follow_edits(kept: Kept, call: Call, *, was_edited: bool) -> Checks | None:
 
     kept.check_for_edits = make
     return None if found.is_recalled and not is_settled else make()
+
+
+def _never_repeat(kept: Kept) -> None:
+    from kernelcache._inputs.python.edits import NEVER
+
+    kept.check_for_edits = lambda: NEVER
 
 
 def _may_change(one: Input) -> bool:

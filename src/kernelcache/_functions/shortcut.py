@@ -15,7 +15,7 @@ from kernelcache._engine.frame import Frame
 from kernelcache._engine.memory import Slot
 from kernelcache._functions import results
 from kernelcache._host import debuggers, environment, modes
-from kernelcache._host.messages import warn_once
+from kernelcache._host.messages import tolerated, warn_once
 from kernelcache._host.settings.config import careful, setting
 from kernelcache._inputs.arguments import Arguments
 from kernelcache._inputs.files import roots
@@ -56,6 +56,14 @@ def name_of(function: Any) -> str:
     return op_of(family_of(function))
 
 
+def _collectives() -> object:
+    from kernelcache._host import ranks
+
+    with tolerated("count the collectives of a cached function"):
+        return ranks.collectives_begun() if ranks.has_several_ranks() else None
+    return None
+
+
 class Call(Compile[Any]):
     """`identity` stands for the recipe's function, so that a scan from it can be kept.
 
@@ -90,7 +98,7 @@ class Call(Compile[Any]):
         # Why there is no key, and why there is to be no shortcut even with one.
         self._no_key = Uncacheable("")
         self.no_shortcut = arguments.problem or ("" if recipe.shortcut else "shortcut=False")
-        self._is_blind = self.did_run = False
+        self._is_blind = self.did_run = self.has_talked = False
         self._module = str(getattr(recipe.function, "__module__", "__main__"))
         # The paths in its arguments that the key counts from a root, each with that root.
         self._paths: dict[str, str] = {}
@@ -224,6 +232,7 @@ class Call(Compile[Any]):
 
     def build(self, out: Output, inputs: Inputs) -> Any:
         frame, manifest, self.did_run = self.frame, inputs.manifest, True
+        collectives = _collectives()
         # A cached function that this one calls must not answer from a stale memory.
         with setting(careful, True):
             words = self.arguments.strings()
@@ -231,6 +240,8 @@ class Call(Compile[Any]):
         result = modes.real(result)
         if changes := manifest.changes():
             manifest.untracked.append(f"during the call, {changes}")
+        # Another thread's collective proves nothing about a call that is known to make none.
+        self.has_talked = bool(manifest.untracked) and collectives != _collectives()
         self._is_blind = bool(manifest.untracked)
         if self.arguments.instances:
             self._look_for_twins(manifest)

@@ -1,7 +1,8 @@
-"""Whether this process is one of several ranks."""
+"""Whether this process is one of several ranks, and whether they have talked."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import Any
 
@@ -30,3 +31,22 @@ def has_several_ranks() -> bool:
         return bool(distributed.get_world_size() > 1)
     jax = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     return (getattr(jax, "num_processes", None) or 1) > 1
+
+
+def torchs_groups() -> dict[str, Any]:
+    """The process groups, by name."""
+    distributed: Any = sys.modules.get("torch.distributed")
+    if not (hasattr(distributed, "is_initialized") and distributed.is_initialized()):
+        return {}
+    return {name: group for group, name in distributed.distributed_c10d._world.pg_names.items()}
+
+
+def collectives_begun() -> dict[str, list[int]]:
+    """How many in each of torch's groups, by whichever interface."""
+    found: dict[str, list[int]] = {}
+    for name, group in torchs_groups().items():
+        found[name] = []
+        for device in group._device_types:
+            with contextlib.suppress(RuntimeError):  # this backend does not count
+                found[name].append(group._get_backend(device)._get_sequence_number_for_group())
+    return found

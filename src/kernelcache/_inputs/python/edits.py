@@ -32,6 +32,7 @@ from kernelcache._inputs.python.guards import (
     FIXED,
     GETTERS,
     ITEM,
+    NAMES,
     ONCE,
     VIEWS,
     Guards,
@@ -155,7 +156,8 @@ def _of_libraries(every: list[Read], words: set[str]) -> Iterator[Read]:
 
 def _of_registries(every: list[Read], words: set[str]) -> Iterator[Read]:
     """Those of libraries to which the project may add its classes, as with `copyreg.pickle`."""
-    if not words.isdisjoint(("isinstance", "issubclass")):
+    has_dispatcher = any(how == NAMES and "_clear_cache" in owner for how, owner, *_ in every)
+    if has_dispatcher or not words.isdisjoint(("isinstance", "issubclass")):
         yield asking(lambda _: abc.get_cache_token(), None, abc.get_cache_token())
     for how, places, name, _ in every:
         if how == EQUAL and name[0] is internals.state_at and name[1]:

@@ -6,28 +6,21 @@ stored nowhere, and they all make it again.
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
 
-from kernelcache.adapter import Kind
+from kernelcache.adapter import Kind, collectives_begun, torchs_groups
 
 # With one of these options, a graph with no collective may still compile differently in a group.
 _OPTIONS = re.compile(r"distributed|rank|collective|comm(s|_|$)|spmd", re.IGNORECASE)
 
 
-def _groups() -> dict[str, Any]:
-    if not (dist.is_available() and dist.is_initialized()):
-        return {}
-    return {name: group for group, name in dist.distributed_c10d._world.pg_names.items()}
-
-
 def _place(name: str) -> str:
     """Of this process in a group, which by default is that of all."""
-    groups = _groups()
+    groups = torchs_groups()
     group = groups.get(name) if name or not groups else dist.group.WORLD
     if group is None:
         return ""
@@ -41,25 +34,14 @@ RANK = Kind("torch rank", _place)
 def groups_named_by(node: Any) -> set[str]:
     """For a collective. Inductor's passes put the rank into such a graph, as an offset."""
     names = {one for one in (*node.args, *node.kwargs.values()) if type(one) is str}
-    return {"", *(names & _groups().keys())}
+    return {"", *(names & torchs_groups().keys())}
 
 
 def for_options(names: Iterable[str]) -> dict[str, str]:
     """Key parts, given the names of the options and variables that are set."""
-    if _groups() and any(map(_OPTIONS.search, names)):
+    if torchs_groups() and any(map(_OPTIONS.search, names)):
         return {"the number of ranks": f"{dist.get_world_size()} on {dist.get_backend()}"}
     return {}
-
-
-def _collectives() -> dict[str, list[int]]:
-    """How many each group has begun, by whichever interface."""
-    found: dict[str, list[int]] = {}
-    for name, group in _groups().items():
-        found[name] = []
-        for device in group._device_types:
-            with contextlib.suppress(RuntimeError):  # this backend does not count
-                found[name].append(group._get_backend(device)._get_sequence_number_for_group())
-    return found
 
 
 class Talk:
@@ -69,13 +51,13 @@ class Talk:
     _count = 0
 
     def __init__(self) -> None:
-        self._earlier, self._before = Talk._count, _collectives()
+        self._earlier, self._before = Talk._count, collectives_begun()
         self._is_listening = True
 
     def has_happened(self, *, may_have: bool = False) -> bool:
         """With `may_have`, a backend that does not count its collectives is taken to have."""
         if self._is_listening:
-            now = _collectives()
+            now = collectives_begun()
             is_blind = may_have and not all(now.values()) and dist.get_backend() != "fake"
             Talk._count += now != self._before or is_blind
         return Talk._count != self._earlier
