@@ -1,5 +1,6 @@
 """A cached function that talks to other ranks does not wait for their lock."""
 
+import pytest
 from harness import needs
 
 MAIN = """
@@ -66,11 +67,13 @@ def test_ranks_that_talk_through_any_library(project):
 
 def test_ranks_that_cannot_talk_compile_once(project):
     main = """
-        import subprocess, tempfile, time, kernelcache, probe
+        import os, subprocess, tempfile, time, kernelcache, probe
 
         @kernelcache.jit_cache
         def build():
-            probe.compiled(), time.sleep(1)
+            with open(os.devnull):
+                probe.compiled()
+            time.sleep(1)
             with tempfile.TemporaryDirectory() as folder:
                 return subprocess.check_output(["echo", "done"], cwd=folder, text=True)
 
@@ -79,3 +82,35 @@ def test_ranks_that_cannot_talk_compile_once(project):
     project.write("main.py", main)
     ranks = [project.start("main.py", env={"RANK": rank, "WORLD_SIZE": 3}) for rank in range(3)]
     assert sum(rank.finish().compiles for rank in ranks) == 1
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        'while not os.path.exists("built"): time.sleep(0.01)',
+        'while True:\n        try: return open("built").read()\n'
+        "        except OSError: time.sleep(0.01)",
+    ],
+)
+def test_a_rank_that_polls_gets_its_file_on_a_warm_run_too(wait, project):
+    main = f"""
+import os, time, kernelcache, probe
+
+@kernelcache.jit_cache
+def build():
+    if os.environ["RANK"] == "0":
+        with open("new", "w") as file: file.write("kernel")
+        os.rename("new", "built")
+    {wait}
+    return open("built").read()
+
+probe.report(build())
+"""
+    project.write("main.py", main)
+    alone = [project.run("main.py", env={"RANK": 0, "WORLD_SIZE": 1}) for _ in range(2)]
+    assert [run.warnings for run in alone] == [[], []]
+    for _ in range(2):
+        (project.root / "built").unlink()
+        first = project.run("main.py", env={"RANK": 0, "WORLD_SIZE": 2})
+        assert "sleeps in a loop" in first.warnings[0]
+        assert (project.root / "built").read_text() == "kernel"

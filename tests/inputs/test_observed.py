@@ -365,6 +365,36 @@ def test_the_time_of_a_source_counts_if_it_asks_for_it(project, run):
         assert run(1).result == [str(year)]
 
 
+COPIES = {
+    "copy": "shutil.copy('d/tool', to + '/tool')",
+    "copytree": "shutil.copytree('d', to, dirs_exist_ok=True)",
+    "link": "os.link('d/tool', to + '/tool')",
+    "cp": "out(['cp', '-r', 'd/.', to])",
+    "child": "out([sys.executable, '-c', f'import shutil; shutil.copy(\"d/tool\", {to!r})'])",
+}
+USES = {
+    "access": "os.access(to + '/tool', os.X_OK)",
+    "stat": "os.stat(to + '/tool').st_mode & 1",
+    "run": "out([to + '/tool'])",
+}
+
+
+@pytest.mark.parametrize(
+    ("copy", "use"), [*((copy, "access") for copy in COPIES), ("copy", "stat"), ("copy", "run")]
+)
+def test_the_mode_of_a_copy_counts_as_that_of_its_original(copy, use, project, run):
+    staged = f"""
+def staged():
+  with tempfile.TemporaryDirectory() as to:
+    {COPIES[copy]}
+    try: return {USES[use]}
+    except OSError: return 0"""
+    write(project, reads({"d/tool": "#!/bin/sh\necho 1"}, "staged()", staged))
+    assert [(one.result, one.compiles) for one in (run(1), run(1))] == [(["1"], 1), (["1"], 0)]
+    (project.root / "d/tool").chmod(0o644)
+    assert run(1).result == ["0"]
+
+
 def test_the_umask_counts_for_the_mode_of_an_output(project, run):
     mask = "os.umask(int(os.environ.pop('MASK')))"
     mode = "def mode(d): return Path(d.name, 'n').touch() or os.stat(d.name + '/n').st_mode & 7"

@@ -15,6 +15,7 @@ The key's own address has an entry of the kind "manifest", with a copy of the la
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import operator
 import os
@@ -30,6 +31,7 @@ from kernelcache._host.settings.config import setting, settings
 from kernelcache._inputs import files
 from kernelcache._inputs.files import digests, roots
 from kernelcache._inputs.kinds import (
+    ACCESS,
     DEFAULT,
     EXISTS,
     FILE,
@@ -37,6 +39,7 @@ from kernelcache._inputs.kinds import (
     LINK,
     PATHS,
     PROGRAM,
+    STATUS,
     Input,
     Origin,
     state_now,
@@ -78,6 +81,7 @@ class Manifest:
                 subject = os.path.realpath(subject)  # a link in its own folder may lead out of it
             if (kind, subject) not in self.inputs:
                 if self.outputs.holds(subject, follow=kind != LINK):
+                    self.outputs.asked.add(kind)
                     return ""
                 if self.outputs.is_expected(subject):
                     self.outputs.noted_early.add((kind, subject))
@@ -107,10 +111,11 @@ class Manifest:
                 # A default was made by the compile and still counts: see `settle`.
                 may_be_output = found.kind in PATHS and found.kind != DEFAULT
                 if may_be_output and self.outputs.holds(found.subject, follow=found.kind != LINK):
+                    self.outputs.asked.add(found.kind)
                     del new[name]
         new.update(self.inputs)  # what was read first counts
         self.inputs.update(new)
-        self.outputs.update(other.outputs.before)
+        self.outputs.update(other.outputs.before, other.outputs.copied)
         self.modules |= other.modules
         self.untracked += [why for why in other.untracked if why not in self.untracked]
 
@@ -126,12 +131,22 @@ class Manifest:
                 del self.inputs[name]
                 if state := FILE.read(one.subject):
                     self.inputs[DEFAULT, one.subject] = one._replace(kind=str(DEFAULT), state=state)
+        self._add_status_of_originals()
         if self.unknown_programs and not self.is_declared:
             self.untracked.append(
                 f"it runs {self.unknown_programs[0]}, whose own reads cannot be seen "
                 "(name them with kernelcache.depends_on)"
             )
         self.unknown_programs = []
+
+    def _add_status_of_originals(self) -> None:
+        """A copy takes its mode and times along. Which output is whose copy is not known."""
+        asked = {ACCESS[os.X_OK] if kind == PROGRAM else kind for kind in self.outputs.asked}
+        wanted = asked & {*STATUS.values(), *ACCESS.values()}
+        for top in sorted(self.outputs.copied) if wanted else ():
+            inner = [f"{top}/{name}" for name, _ in files.below(top)] if os.path.isdir(top) else []
+            for kind, path in itertools.product(wanted, [top, *inner]):
+                self.add(kind, path, f"the mode or time of {os.path.basename(path)}")
 
     def changes(self) -> Reason | None:
         """Which inputs are no longer as they were, if any."""
@@ -307,6 +322,9 @@ class Outputs:
         self.before: dict[str, str] = {}
         # The kind and the subject of each input that was noted while its write was still to come.
         self.noted_early: set[tuple[str, str]] = set()
+        # The paths whose status an output may have taken, and the kinds of input asked of outputs.
+        self.copied: set[str] = set()
+        self.asked: set[str] = set()
 
     def expect(self, path: str) -> None:
         """A folder that is there already keeps its files, so it never becomes an output."""
@@ -318,8 +336,9 @@ class Outputs:
         """For what has been made already."""
         self.before[os.path.realpath(path)] = ""
 
-    def update(self, before: dict[str, str]) -> None:
+    def update(self, before: dict[str, str], copied: Iterable[str]) -> None:
         self.before |= before | self.before
+        self.copied.update(copied)
 
     def is_expected(self, path: str) -> bool:
         return bool(self.before) and _real(path) in self.before

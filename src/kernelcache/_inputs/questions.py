@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from kernelcache._host import ranks
 from kernelcache._model.key import digest
 
 # Each is called with no arguments, or read if it is no function.
@@ -65,6 +66,7 @@ _OTHERS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "decimal.getcontext": ("decimal", _decimal),
     "sysconfig.get_config_vars": ("sysconfig", lambda s: (s.get_paths(), s.get_config_vars())),
     "torch.cuda.current_device": ("torch", _device),
+    "several ranks": ("os", lambda _: ranks.has_several_ranks()),
 }
 PLAIN = {f"{module}.{name}" for module, names in _PLAIN.items() for name in names.split()}
 

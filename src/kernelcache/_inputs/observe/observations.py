@@ -135,8 +135,8 @@ class Observation:
             found.untracked.append(f"observing it raised {cause(error)}")
         # Code that waits for a file looks again and again, and goes on with what it saw last.
         again = {name: one for name, one in found.inputs.items() if name[0] in _POLLED}
-        self.manifest.inputs.update(again)
-        self.manifest.include(found)
+        self.manifest.include(found)  # which leaves out the outputs that a child has looked at
+        self.manifest.inputs.update({n: again[n] for n in again if n in self.manifest.inputs})
         if self.send is not None:
             self.send(found)
         has_news = found.inputs or found.untracked or len(found.unknown_programs) > known_before

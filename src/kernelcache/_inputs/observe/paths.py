@@ -145,7 +145,14 @@ def _linked(frame: FrameType, source: Any, path: Any, source_folder: int, folder
                 found.untracked.append(f"it moves the folder {name}, which it did not make")
             elif is_input(name):
                 found.add(FILE, name)
+                found.outputs.copied.add(name)
     _made(frame, path, 0, folder)
+
+
+def _copied_status(frame: FrameType, source: Any, _path: Any) -> None:
+    for observation in _acting(frame).observations:
+        with _noting(observation, source, None) as (found, name):
+            found.outputs.copied.add(name)
 
 
 def _listed(frame: FrameType, path: Any) -> None:
@@ -231,6 +238,8 @@ AUDITED: dict[str, Callable[..., None]] = {
     "os.mkdir": _made,
     "os.rename": _linked,
     "os.link": _linked,
+    "shutil.copymode": _copied_status,
+    "shutil.copystat": _copied_status,
 }
 _REPLACED: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("stat", "access"), functools.partial(_looked, EXISTS)),

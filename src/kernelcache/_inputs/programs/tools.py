@@ -71,7 +71,9 @@ def add_run(manifest: Manifest, name: str, given: Sequence[str], cwd: str) -> No
         parts = [] if index in outputs else dict.fromkeys([word, *re.split("[=,@]", word)])
         for part in parts:
             if part and not part.startswith("-"):
-                add_path(manifest, os.path.join(cwd, part), lists=name == "ls")
+                add_path(manifest, path := os.path.join(cwd, part), lists=name == "ls")
+                if os.path.exists(path):  # `cp`, `gzip` and `strip` pass a mode on
+                    manifest.outputs.copied.add(path)
     for index in outputs:
         manifest.outputs.expect(os.path.join(cwd, given[index]))
     if name == "ls" and all(word.startswith("-") for word in given):

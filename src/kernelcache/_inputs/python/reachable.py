@@ -14,10 +14,11 @@ from kernelcache._host import target
 from kernelcache._host.collector import collector_paused
 from kernelcache._host.messages import tolerated
 from kernelcache._host.ranks import has_several_ranks
+from kernelcache._inputs.kinds import ANSWER
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.process import ProcessInputs
-from kernelcache._inputs.python import effects, internals, local_imports, outline
-from kernelcache._inputs.python.bytecode import uses
+from kernelcache._inputs.python import bytecode, effects, internals, local_imports, outline
+from kernelcache._inputs.python.bytecode import polling, uses
 from kernelcache._inputs.python.guards import Guards
 from kernelcache._inputs.python.local_imports import Follower
 from kernelcache._inputs.python.memo import Dsl, Findings
@@ -115,9 +116,14 @@ class PythonInputs(Findings):
         if self.uncacheable or not has_several_ranks():
             return False
         try:
-            return not Reach(self.scan, (), self.scan.definitions).only_asks()
+            return self._polls() or not Reach(self.scan, (), self.scan.definitions).only_asks()
         except Exception:  # from a user's object
             return True
+
+    def _polls(self) -> bool:
+        """`filelock` waits for a lock that a hit never takes."""
+        codes = (code for code in self.scan.codes if "/filelock/" not in code.co_filename)
+        return any(polling.polls(each) for code in codes for each in bytecode.nested(code))
 
     def changed(self) -> str | None:
         """Something that is no longer as this scan found it. Memos may have grown."""
@@ -162,6 +168,10 @@ class PythonInputs(Findings):
             untracked.append(self.uncacheable)
             return result
         untracked += filter(None, [hidden and f"it {hidden}", unexpected])
+        if "sleep" in scan.names and self._polls():
+            manifest.add(ANSWER, "several ranks", "whether there are several ranks")
+            if has_several_ranks():
+                untracked.append("it sleeps in a loop, perhaps until another rank has run it")
         if not (scan.file_guards.hold() and scan.loaded_file_guards.hold()):
             untracked.append("a file that it depends on changed during the call")
         for name in sorted(scan.guards.rebound()):

@@ -49,7 +49,7 @@ PURE = {
     "inspect": "* -stack -trace -currentframe -getouterframes -getinnerframes",
     "os.path": "*",
     "posix": "_path_normpath _path_splitroot_ex",
-    "shutil": "* -get_terminal_size -disk_usage",
+    "shutil": "* -get_terminal_size -disk_usage -make_archive -chown",
     "tempfile": "*",
     "os": """
         environ environb getenv getenvb fspath fsencode fsdecode PathLike DirEntry stat_result
