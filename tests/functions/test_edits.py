@@ -14,7 +14,7 @@ import early, helper
 N, T, LOG, LATE, EVENT = 2, {'k': [0]}, {}, None, threading.Event()
 A, V = array.array('i', [0]), contextvars.ContextVar('v', default=0)
 ORDER = {'a': 0, 'b': 1}
-BIG, S = array.array('i', [0] * 50000), {0}
+BIG, S, EMPTY = array.array('i', [0] * 50000), {0}, set()
 class Kind(abc.ABC): pass
 class Stated:
     def __kernelcache_key__(self): return (self.k, [0.5])
@@ -48,7 +48,7 @@ def build(n):
     more += int(open('data').read()) + os.path.exists('flag') + (sys.getrecursionlimit() == 999)
     more += boxed()[0] + (f.__name__ == 'g') + (1.0 + 1e-30 * n > 1)
     more += getattr(f, 'block', 0) + early.N + c.shown + TILE
-    more += dataclasses.fields(Config)[0].default
+    more += dataclasses.fields(Config)[0].default + (C.__name__ == 'D') + len(EMPTY)
     more += len(os.listdir('folder')) + [*ORDER.values()][0] + len(C.__subclasses__())
     return str(abs(N + T['k'][0] + helper.N + lazy.N + more + EVENT.is_set()))
 """
@@ -108,6 +108,8 @@ EDITS = [
     "kernel.boxed()[0] = 1",
     "kernel.f.__name__ = 'g'",
     "kernel.f.block = 1",
+    "kernel.C.__name__ = 'D'",
+    "kernel.EMPTY.add(0)",
     "kernel.Config.__dataclass_fields__['k'].default = 1",
     "kernel.C.shown.__init__(lambda self: 1)",
     "import builtins; builtins.TILE = 1",

@@ -207,7 +207,9 @@ def _never_repeat(kept: Kept) -> None:
 
 
 def _may_change(one: Input) -> bool:
-    """What is installed, and the hardware, stay as they are while a process runs."""
+    """What is installed, the hardware and the hash seed stay as they are in a process."""
+    if one[:2] == (ANSWER, "hash"):
+        return False
     if one.kind in PATHS:
         return one.origin == Origin.PROJECT
     return one.kind in (VARIABLE, VARIABLES, SEARCH_PATH, ANSWER, PLACE)

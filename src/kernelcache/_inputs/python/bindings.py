@@ -8,7 +8,7 @@ import operator
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MappingProxyType
 from typing import Any
 
 from kernelcache._inputs.python.guards import (
@@ -169,6 +169,8 @@ def _compiled(reads: list[Read]) -> Check:
         elif type(owner) is list:
             terms.append(f"len({named(owner)}) == {len(values)}")
             terms += [f"{named(owner)}[{at}] is {named(value)}" for at, value in enumerate(values)]
+        elif not values and type(owner) in (set, MappingProxyType):
+            terms.append(f"not {named(owner)}")
         elif how == SET and holds(read):
             terms.append(f"[*map(id, {named(owner)})] == {named([*map(id, owner)])}")
         else:

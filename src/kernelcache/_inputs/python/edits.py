@@ -14,6 +14,7 @@ import contextlib
 import opcode
 import os
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
@@ -242,6 +243,9 @@ def _quicker(read: Read) -> Read | None:
     if function is internals.registered:
         token = abc.get_cache_token()
         return asking(lambda _: abc.get_cache_token() == token or holds(read), None, True)
+    if function is internals.raising_warnings:
+        filters = [*warnings.filters]
+        return asking(lambda _: warnings.filters == filters or holds(read), None, True)
     if function is internals.array_digest and owner.nbytes <= _MAX_COPY:
         return asking(_content, owner, _content(owner))
     # The scan's own questions silence warnings, which makes Python show earlier ones again.

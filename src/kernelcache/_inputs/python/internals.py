@@ -57,7 +57,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 def class_dict(cls: type) -> dict[str, Any]:
     """The dict behind the read-only view."""
-    return gc.get_referents(vars(cls))[0]  # type: ignore[no-any-return]
+    return copies.fields_of(cls)  # type: ignore[no-any-return]
 
 
 def home_of(cls: type) -> str:
@@ -513,15 +513,9 @@ def reduced(value: Any) -> Any:
     return (*state[:3], *(tuple(items or ()) for items in state[3:5]))
 
 
-def is_small(array: Any) -> bool:
-    """Whether a key can hold it: it is not too large, and holds no objects or metadata."""
-    is_plain = not array.dtype.hasobject and dtype_text(array.dtype)
-    return bool(is_plain and array.nbytes <= MAX_ARRAY_BYTES)
-
-
 def array_digest(value: Any) -> str:
-    """Empty unless it `is_small`."""
-    if not is_small(value):
+    """Empty if a key cannot hold it: it is too large, or holds objects or metadata."""
+    if value.dtype.hasobject or not dtype_text(value.dtype) or value.nbytes > MAX_ARRAY_BYTES:
         return ""
     layout = dtype_text(value.dtype), value.shape, value.strides, value.flags.num
     return digest(str(layout).encode() + value.tobytes())

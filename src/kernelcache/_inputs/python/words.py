@@ -7,6 +7,7 @@ in one call, which is a hundred times faster than looking up each binding.
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import functools
 import sys
 from types import CellType
@@ -42,9 +43,11 @@ def address_of(read: Read) -> int | None:
         return dict_versions.address_of(owner) if is_of_dict else None
     kind = type if isinstance(owner, type) else type(owner)
     offset = _WORD if name == "__class__" else _offsets().get((kind, name))
-    if offset is None or word_at(id(owner) + offset).value != id(*values):
+    # A built-in class ends before the word that holds a Python class's name.
+    if offset is None or (kind is type and offset >= type.__sizeof__(owner)):
         return None
-    return id(owner) + offset
+    is_there = (word_at(id(owner) + offset).value or id(None)) == id(*values)  # null reads as None
+    return id(owner) + offset if is_there else None
 
 
 def word_at(address: int) -> ctypes.c_uint64:
@@ -58,7 +61,15 @@ def _offsets() -> dict[tuple[type, str], int]:
     def function(a: Any = 0, /, *, b: int = 0) -> None: ...
 
     samples: list[tuple[Any, str]] = [(function, name) for name in _POINTERS]
-    samples += [(CellType(function), "cell_contents"), (type("Sample", (), {}), "__bases__")]
+
+    class Sample: ...
+
+    field = object.__new__(dataclasses.Field)
+    for name in dataclasses.Field.__slots__:
+        setattr(field, name, object())
+        samples.append((field, name))
+    samples += [(CellType(function), "cell_contents"), (Sample, "__bases__"), (Sample, "__name__")]
+    samples += [(property(repr, setattr, ascii), name) for name in ("fget", "fset", "fdel")]
     samples += [(kind(function), "__dict__") for kind in (staticmethod, classmethod)]
     found = {}
     for sample, name in samples:
