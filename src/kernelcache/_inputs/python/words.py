@@ -69,7 +69,8 @@ def _offsets() -> dict[tuple[type, str], int]:
         setattr(field, name, object())
         samples.append((field, name))
     samples += [(CellType(function), "cell_contents"), (Sample, "__bases__"), (Sample, "__name__")]
-    samples += [(property(repr, setattr, ascii), name) for name in ("fget", "fset", "fdel")]
+    attribute = property(repr, lambda *_: None, function)
+    samples += [(attribute, name) for name in ("fget", "fset", "fdel")]
     samples += [(kind(function), "__dict__") for kind in (staticmethod, classmethod)]
     found = {}
     for sample, name in samples:
