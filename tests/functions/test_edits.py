@@ -344,6 +344,23 @@ def test_coverage_sees_a_cached_function_run_unless_compiles_are_forbidden(proje
     assert project.run().compiles == 0
 
 
+def test_a_debugger_and_the_program_do_not_share_results_in_memory(project):
+    main = r"""
+        import io, pdb, kernelcache, probe
+        @kernelcache.jit_cache
+        def build(n):
+            tile = n * 2
+            return str(tile)
+        def debugged(n):
+            line = build.__wrapped__.__code__.co_firstlineno + 3
+            typed = io.StringIO(f"tbreak main.py:{line}\ncontinue\n!tile = 100\ncontinue\n")
+            return pdb.Pdb(stdin=typed, stdout=io.StringIO(), readrc=False).runcall(build, n)
+        probe.report([build(4), build(4), debugged(4), build(4), debugged(1), build(1), build(1)])
+    """
+    project.write("main.py", main)
+    assert [project.run().result for _ in range(2)] == [["8", "8", "100", "8", "100", "2", "2"]] * 2
+
+
 DEBUGGED = """
 import bdb, sys
 sys.modules.update(torch=None, jax=None)

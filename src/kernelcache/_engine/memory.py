@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from kernelcache._engine import dsls
 from kernelcache._engine.frame import Frame
-from kernelcache._host import target
+from kernelcache._host import debuggers, target
 from kernelcache._model import Kept
 from kernelcache._model.key import Key
 from kernelcache._model.reason import Outcome
@@ -48,6 +48,7 @@ class Slot:
         self._state, self._check, self._held = state, check, held
         self._recompiling = frame.settings if frame.settings.recompile else None
         self._lock, self._generation = contextlib.ExitStack(), target.generation
+        self._is_debugged = debuggers.attached()
 
     @classmethod
     def of(cls, frame: Frame, table: MutableMapping[Any, Any], key: Key) -> Slot:
@@ -80,12 +81,16 @@ class Slot:
         frame = self._frame
         if self._generation == target.generation:
             known = (frame.dsl, frame.account.entry, self._state(), frame.inputs, self._recompiling)
-            self._table[self._identity] = Kept(value, self._held, *known)
+            kept = Kept(value, self._held, *known)
+            kept.is_debugged, self._table[self._identity] = self._is_debugged, kept
         return value
 
     def _look(self) -> Hit[Any] | None:
         kept: Kept | None = self._table.get(self._identity)
         if kept is None or (self._recompiling and kept.recompiled != self._recompiling):
+            return None
+        # A debugger must see the code run, and may have changed its variables.
+        if kept.is_debugged != self._is_debugged and self._frame.settings.on_compile != "error":
             return None
         if self._check:
             if kept.state is None or kept.state != self._state() or kept.manifest.changes():

@@ -14,7 +14,7 @@ from kernelcache._engine.frame import Frame
 from kernelcache._engine.memory import Slot
 from kernelcache._functions.memory_table import Memory
 from kernelcache._functions.shortcut import Call, family_of, op_of
-from kernelcache._host import environment, modes, target
+from kernelcache._host import debuggers, environment, modes, target
 from kernelcache._host.messages import warn_once
 from kernelcache._inputs.arguments import Arguments
 from kernelcache._inputs.kinds import (
@@ -145,7 +145,8 @@ class Function:
             self._memory.repeats.clear()
         is_heard = sinks.wants_memory_hits(frame.settings)
         is_plain = not (recipe.callers or is_heard or modes.is_compile_only())
-        if not (is_plain and (now := kept.get(identity))) or now.twins:
+        now = kept.get(identity) if is_plain else None
+        if now is None or now.twins or now.is_debugged != debuggers.attached():
             return modes.for_caller(result), False
         repeat = now.check_for_edits is None or (checks is not None and checks.hold)
         return modes.for_caller(result), repeat

@@ -5,11 +5,15 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+_monitoring: Any = getattr(sys, "monitoring", None)
 
-def attached() -> bool:
+
+def attached(_: object = None) -> bool:
+    """A memory hit asks this among its checks, each of which takes an argument."""
     tracer = sys.gettrace()
     if tracer is not None and not str(getattr(tracer, "__module__", "")).startswith("kernelcache."):
         return True
-    monitoring: Any = getattr(sys, "monitoring", None)
-    tools = (monitoring.DEBUGGER_ID, monitoring.COVERAGE_ID) if monitoring else ()
-    return any(monitoring.get_tool(tool) for tool in tools)
+    if _monitoring is None:
+        return False
+    tool = _monitoring.get_tool
+    return bool(tool(_monitoring.DEBUGGER_ID) or tool(_monitoring.COVERAGE_ID))

@@ -52,6 +52,7 @@ class Kept:
         self.check_for_edits: Callable[[], Any] | None = None
         # Set if the function may tell equal arguments apart with `is`.
         self.twins: Any = None
+        self.is_debugged = False
 
 
 # Work that is put off until its first use

@@ -251,7 +251,7 @@ def load(backend: Any, key: str, guards: str | None, surroundings: str, of_graph
         try:
             function = entry.wrap_post_compile([], entry.sanitized_aot_config, options)
         except (autograd_cache.FXGraphCacheMiss, CompileForbidden):
-            raise Miss(Reason(Cause.REJECTED, "one of its graphs is gone")) from None
+            raise Miss(Reason(Cause.REJECTED, "one of its graphs missed")) from None
 
     def forward(*inputs: Any) -> Any:
         return function(list(inputs))

@@ -94,7 +94,8 @@ def _looking_up(graph: Graph) -> Iterator[None]:
             yield
             graph.end()
         except BaseException as error:
-            if _STEERING.intersection(kind.__name__ for kind in type(error).__mro__):
+            is_steering = _STEERING.intersection(kind.__name__ for kind in type(error).__mro__)
+            if is_steering or isinstance(error, Miss):  # the graph is looked up again
                 graph.lookup.frame.put_off()
             if (forbidden := dynamo.forbidden_in(error)) in (None, error):
                 raise
@@ -271,7 +272,7 @@ def _load_autograd(original: Any, *args: Any, **kwargs: Any) -> Any:
     function = found[0] if isinstance(found, tuple) else found
     if function is None and (graph := _open(AOTAutogradCache)):
         graph.refused()
-        graph.lookup.tracing("one of its graphs is gone" if graph.is_found else "")
+        graph.lookup.tracing("one of its graphs missed" if graph.is_found else "")
         if graph.torch_key:
             _unsaved[id(graph.torch_key)] = graph
             with _noting(graph):

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from kernelcache._host import environment
+from kernelcache._host import debuggers, environment
 from kernelcache._inputs.files import listed
 from kernelcache._inputs.kinds import VARIABLE, Input, state_now
 from kernelcache._inputs.manifest import Manifest
@@ -130,6 +130,7 @@ def check_for(
     bindings = [*filter(can_follow, found), *of_libraries]
     reads += _after_call(bindings, known, again) if again else bindings
     reads += _of_registries(every, words) if found else ()
+    reads += [asking(debuggers.attached, None, debuggers.attached())] if found else ()
     if floats and found:
         reads.append(asking(lambda _: unusual_floats(), None, floats))
     elif found:
