@@ -444,8 +444,15 @@ def test_a_wrapper_around_the_start_of_ptxas_counts(project):
         run = subprocess.run
         def unoptimised(command, **options):
             return run([*command, "--opt-level=0"] if "-o" in command else command, **options)
-        if sys.argv[1:]:
+        start = subprocess.Popen.__init__
+        def started(self, command, **options):
+            start(self, [*command, "--opt-level=0"] if "-o" in command else command, **options)
+        if sys.argv[1:] == ["function"]:
             subprocess.run = unoptimised
+        elif sys.argv[1:] == ["class"]:
+            subprocess.Popen = type("Popen", (subprocess.Popen,), {"__init__": started})
+        elif sys.argv[1:] == ["method"]:
+            subprocess.Popen.__init__ = started
 
         @triton.jit
         def scale(out):
@@ -454,6 +461,8 @@ def test_a_wrapper_around_the_start_of_ptxas_counts(project):
         report(len(scale.warmup(Pointer(), grid=(1,)).asm["cubin"]))
         """
     )
-    plain, patched, again = (project.run("main.py", *args) for args in ([], ["patch"], []))
-    assert (plain.compiles, patched.compiles, again.compiles) == (1, 1, 0)
-    assert patched.result != plain.result == again.result
+    plain, *patched, again = (
+        project.run("main.py", *how) for how in ([], ["function"], ["class"], ["method"], [])
+    )
+    assert [run.compiles for run in (plain, *patched, again)] == [1, 1, 1, 1, 0]
+    assert all(run.result != plain.result == again.result for run in patched)

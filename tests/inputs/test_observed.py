@@ -160,6 +160,11 @@ CASES = {
         "async def start():\n  child = await asyncio.create_subprocess_exec('tools/bin/mycc', "
         "stdout=-1)\n  return (await child.communicate())[0]",
     ),
+    "program, by a Popen that was rebound since": reads(
+        CC,
+        "Popen('tools/bin/mycc', stdout=-1).communicate()[0]",
+        "from subprocess import Popen\nsubprocess.Popen = lambda *a, **k: Popen(*a, **k)",
+    ),
     "program on a pool": reads(CC, "ThreadPoolExecutor().submit(out, 'tools/bin/mycc').result()"),
     "wrapper": reads(
         CC | {"cc": '#!/bin/bash\nset -e\nexec "$(dirname "$0")/tools/bin/mycc" "$@" # why'},

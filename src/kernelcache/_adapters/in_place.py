@@ -167,10 +167,32 @@ def _in_standard_modules() -> dict[str, tuple[Any, ...]]:
     found: dict[str, tuple[Any, ...]] = {}
     for module in filter(None, map(sys.modules.get, _STANDARD)):
         for name, value in list(vars(module).items()):
-            is_as_built = type(value) in _BUILT_IN and value.__name__ == name
+            is_named = type(value) in _BUILT_IN and value.__name__ == name
+            is_as_built = is_named and str(value.__module__).lstrip("_") == module.__name__
             if not is_as_built and callable(value) and name[0] != "_":
                 found |= _parts_of_patch(f"{module.__name__}.{name}", value)
+    return found | _in_popen()
+
+
+def _in_popen() -> dict[str, tuple[Any, ...]]:
+    """An installed package's method counts by its bytecode: a tracer's reaches all its client."""
+    found: dict[str, tuple[Any, ...]] = {}
+    module = getattr(sys.modules.get("subprocess"), "__dict__", {})
+    for name, value in list(getattr(module.get("Popen"), "__dict__", {}).items()):
+        is_other = callable(value) and getattr(value, "__globals__", None) is not module
+        if is_other and (outside := Tables.outside_code([value], _only_watches)):
+            found[f"subprocess.Popen.{name}"] = tuple(_short(code) for _, code in outside)
     return found
+
+
+def _only_watches(module: str) -> bool:
+    """Sentry wraps `Popen` in every process that starts it, and passes commands on unchanged."""
+    return module.startswith("sentry_sdk.") or is_library(module)
+
+
+def _short(code: Any) -> Any:
+    is_installed = type(code) is FunctionType and "-packages/" in code.__code__.co_filename
+    return _parts(code)[0] if is_installed else code
 
 
 def _parts_of_patch(place: str, value: Any) -> dict[str, tuple[Any, ...]]:

@@ -246,8 +246,15 @@ def _watch_multiprocessing() -> None:
     imports.when_imported("multiprocessing.process", _watch_processes)
 
 
+@functools.cache
+def _popen_classes() -> list[type]:
+    """Python's own, since a program may have bound the name to a wrapper or a subclass."""
+    named = (one for one in object.__subclasses__() if one.__name__ == "Popen")
+    return [one for one in named if one.__module__ == subprocess.__name__]
+
+
 def install(undo: contextlib.ExitStack) -> None:
     _watch_multiprocessing()
     for name, wrap in (("_execute_child", _wrap_popen), ("communicate", _wrap_communicate)):
-        original = getattr(subprocess.Popen, name)
-        undo.enter_context(observations.replaced(subprocess.Popen, name, wrap(original)))
+        for popen in _popen_classes():
+            undo.enter_context(observations.replaced(popen, name, wrap(getattr(popen, name))))
