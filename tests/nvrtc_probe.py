@@ -8,7 +8,12 @@ import probe
 
 
 def counting(function):
-    return lambda *args: probe.compiled() or function(*args)
+    def counted(*args):
+        return probe.compiled() or function(*args)
+
+    # As one of our hooks, so that counting is no monkeypatch.
+    counted._kernelcache_hook = counted.__wrapped__ = function
+    return counted
 
 
 @functools.cache

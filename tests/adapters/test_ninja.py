@@ -126,6 +126,22 @@ def test_ccache_does_not_supply_what_we_store(project):
     assert (project.run().result, project.run("direct.py").result) == (1113, True)
 
 
+WITH_A_HEADER = """
+import subprocess
+run = subprocess.run
+def with_header(args, **options):
+    return run(args, **options | {"env": {**os.environ, "CPATH": f"{here}/shadow"}})
+subprocess.run = with_header
+"""
+
+
+def test_a_wrapper_around_the_start_of_ninja_counts(project, tools):
+    project.write("shadow/vendor.h", "#define VENDOR 20")
+    project.write("patched.py", MAIN.replace("def build", f"{WITH_A_HEADER}\ndef build"))
+    found = [project.run(name).result for name in ("main.py", "patched.py", "main.py")]
+    assert found == [1111, 1121, 1111]
+
+
 def test_a_hit_in_another_checkout_and_home_starts_no_compiler_and_no_ninja(project, tools):
     project.run()
     assert tools.compiles() == 2

@@ -60,6 +60,24 @@ def test_a_hit_elsewhere_tells_what_nvrtc_would_and_an_edited_header_misses(proj
     assert project.run().result[0] != first.result[0] and project.reason() == "n.h changed"
 
 
+WITH_A_FLAG = """
+nvrtc = nvrtc_probe.cupy_without_gpu().nvrtc
+theirs = nvrtc.compileProgram
+if os.environ.get("PATCHED"):
+    nvrtc.compileProgram = lambda program, options: theirs(program, [*options, "-DM=222"])
+SOURCE = "#ifndef M\\n#define M 111\\n#endif\\n__global__ void fill(int* x) { *x = M; }"
+code = nvrtc_probe.cupy_without_gpu()._compile_module_with_cache(SOURCE).code
+probe.report(b" 222;" in code)
+"""
+
+
+@needs("cupy")
+def test_a_monkeypatch_between_cupy_and_nvrtc_counts(project):
+    with_native_libraries(project).write("main.py", START + WITH_A_FLAG)
+    runs = [project.run(env={"PATCHED": value}) for value in ("", "1", "")]
+    assert [(run.result, run.compiles) for run in runs] == [(0, 1), (1, 1), (0, 0)]
+
+
 IN_ONE_PROCESS = """
 def number(source=SOURCE + "template __global__ void fill(int*);"):
     told = nvrtc_probe.through_bindings(source, ["-Iinclude"])

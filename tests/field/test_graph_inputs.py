@@ -196,6 +196,41 @@ def test_a_change_with_no_outside_code_compiles_again(cold, change, reason):
     assert report(cold, "graph_probe.report(product())", "new").result == [2, {}]
 
 
+BY_ORIGIN = """
+class Pass(CustomGraphPass):
+    def __call__(self, fx_graph):
+        for node in [one for one in fx_graph.nodes if one.target is aten.mm.default]:
+            scale_products(fx_graph, 3 if "Three" in str(node.meta[{field!r}]) else 5)
+    def uuid(self): return "constant"
+config.post_grad_custom_post_pass = Pass()
+
+class {kind}(torch.nn.Module):
+    def forward(self, x):
+        return torch.mm(x, x)
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.{name} = {kind}()
+    def forward(self, x):
+        return self.{name}(x)
+graph_probe.report(torch.compile(Model())(torch.ones(2, 2))[0, 0].item())
+"""
+
+
+@only("inductor")
+@pytest.mark.parametrize(
+    ("field", "part"),
+    [("nn_module_stack", "kind"), ("nn_module_stack", "name"), ("stack_trace", "name")],
+)
+def test_a_pass_that_goes_by_the_origin_of_a_node_follows_it(cold, field, part):
+    def run(word, host):
+        names = {"kind": "Layer", "name": "layer", part: word}
+        return report(cold, BY_ORIGIN.format(field=field, **names), host).result
+
+    assert [run("Three", "same")[0], run("Five", "same")[0]] == [3, 5]
+    assert run("Three", "new") == [3, {}]
+
+
 @only("inductor")
 def test_a_default_of_one_of_torchs_functions_counts(cold):
     code = """

@@ -275,6 +275,34 @@ def test_a_cpp_kernel_follows_its_compiler_and_cpu(job, cold):
     assert "CPU features was" in cold.reasons()
 
 
+ADDS_A_HEADER = """
+import subprocess
+from torch._inductor import cpp_builder
+run, start = subprocess.run, cpp_builder.run_compile_cmd
+header = os.environ.get("HEADER")
+def with_header(command, **options):
+    return run([*command, "-include", header] if "-o" in command else command, **options)
+"""
+PATCHES = {
+    "subprocess": "subprocess.run = with_header",
+    "helper": "cpp_builder.run_compile_cmd = lambda c, cwd: start(f'{c} -include {header}', cwd)",
+}
+
+
+@only("inductor")
+@pytest.mark.parametrize("patch", PATCHES)
+def test_a_monkeypatch_that_changes_the_command_of_a_cpp_kernel_counts(cold, patch):
+    def is_patched(code, host):
+        cold.write("job.py", f"{HEAD}import os{ADDS_A_HEADER}{code}\n{textwrap.dedent(KERNEL)}")
+        run = cold.job("import job", TORCHINDUCTOR_CACHE_DIR=cold.base / host, HEADER=header)
+        return "shadowed" in run.stdout
+
+    cold.write("g++", WRAPPER).chmod(0o755)
+    header = cold.write("say.h", SHADOW.replace("#include_next <omp.h>", ""))
+    runs = [("", "one"), (PATCHES[patch], "one"), ("", "one"), ("", "two")]
+    assert [is_patched(*one) for one in runs] == [False, True, False, False]
+
+
 # It takes the place of a header of torch's kernels.
 SHADOW = """
 #include_next <omp.h>

@@ -226,3 +226,9 @@ def text_of(module: str) -> str:
         with contextlib.suppress(OSError, UnicodeError), open(path, "rb", buffering=0) as file:
             return f"\n{file.readall().decode()}\n"
     return ""
+
+
+@functools.cache
+def imports(module: str, package: str) -> bool:
+    statement = rf"^ *(import|from) {re.escape(package)}\b"
+    return package != "__main__" and re.search(statement, text_of(module), re.MULTILINE) is not None

@@ -73,7 +73,9 @@ def _compile(original: Any, self: Any, options: Any = (), log_stream: Any = None
 
     # CuPy names a program after a temporary file, if at all.
     expressions = list(self.name_expressions or ())
-    program = nvrtc.Program(self.src, list(options), "", self._kernelcache_headers, expressions)
+    program = nvrtc.Program(
+        self.src, list(options), "", self._kernelcache_headers, expressions, caller=original
+    )
     result = nvrtc.compile(NAME, program, run, {"format": self.method})
     if log_stream is not None:
         log_stream.write(result.log)

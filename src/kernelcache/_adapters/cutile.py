@@ -11,6 +11,7 @@ from typing import Any
 
 from cuda.tile import _compile as tile
 
+from kernelcache._adapters.below import PatchesBelow
 from kernelcache._adapters.native import answers, nvrtc
 from kernelcache.adapter import Artifact, Compile, Inputs, Output, cached, require, wrap
 
@@ -80,7 +81,7 @@ class _TileCubin(Compile[Path]):
 
     def __init__(self, original: Any, given: dict[str, Any], name: str, bytecode: bytes) -> None:
         self._original, self._given, self.op, self._bytecode = original, given, name, bytecode
-        self._path = Path(given["fname_bytecode"])
+        self._path, self._patches = Path(given["fname_bytecode"]), PatchesBelow("cuda", original)
 
     def key(self, inputs: Inputs) -> None:
         given = self._given
@@ -90,11 +91,14 @@ class _TileCubin(Compile[Path]):
         level = given["compiler_options"].opt_level_for_target(given["sm_arch"])
         inputs.value("options", [level, given["debug_info"], *given["preview_features"]])
         inputs.program(*_programs())
+        self._patches.add(inputs)
         for path in given["linker_inputs"]:
             inputs.file(path)
 
     def build(self, out: Output, inputs: Inputs) -> Path:
-        out.add("cubin", (path := Path(self._original(**self._given))).read_bytes())
+        with self._patches.running(inputs):
+            path = Path(self._original(**self._given))
+        out.add("cubin", path.read_bytes())
         return path
 
     def load(self, artifact: Artifact) -> Path:

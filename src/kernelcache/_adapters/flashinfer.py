@@ -10,6 +10,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from kernelcache._adapters.below import PatchesBelow
 from kernelcache._adapters.native import answers, ninja
 from kernelcache._adapters.native.build_folder import NINJA_FILE
 from kernelcache.adapter import is_on, rebind, require, wrap
@@ -60,7 +61,9 @@ def _build(
     ninja.check_on_miss(original, spec)
     with core.FileLock(spec.lock_path, thread_local=False) if need_lock else nullcontext():
         spec.write_ninja()
-        ninja.build(NAME, spec.build_dir, lambda _: original(spec))
+        ninja.build(
+            NAME, spec.build_dir, lambda _: original(spec), PatchesBelow(NAME, core.run_ninja)
+        )
 
 
 def _try_load(core: Any, original: Any, spec: Any) -> Any:
@@ -91,7 +94,7 @@ def _run(
         def run(folder: str) -> None:
             original(Path(folder), Path(folder, NINJA_FILE), verbose, jobs)
 
-        ninja.build(NAME, file.parent, run)
+        ninja.build(NAME, file.parent, run, PatchesBelow(NAME, original))
 
     if not is_on(NAME):
         original(workdir, ninja_file, verbose, max_jobs)

@@ -57,7 +57,7 @@ def changed(package: str, is_compiler: Callable[[str], object]) -> dict[str, tup
     """By name, for each such function: a digest of its code, and then the values that it holds."""
     copies_of(package)
     with _lock:
-        return _search(package, is_compiler).changed() | _in_standard_modules()
+        return _search(package, is_compiler).changed() | in_standard_modules(_STANDARD)
 
 
 class _FunctionSearch:
@@ -162,10 +162,10 @@ def _is_state(function: FunctionType, cell: object) -> bool:
     return re.search(rf"nonlocal .*\b{name}\b", text) is not None
 
 
-def _in_standard_modules() -> dict[str, tuple[Any, ...]]:
+def in_standard_modules(names: Sequence[str]) -> dict[str, tuple[Any, ...]]:
     """What a program has put into the modules with which compilers compute and start tools."""
     found: dict[str, tuple[Any, ...]] = {}
-    for module in filter(None, map(sys.modules.get, _STANDARD)):
+    for module in filter(None, map(sys.modules.get, names)):
         for name, value in list(vars(module).items()):
             is_named = type(value) in _BUILT_IN and value.__name__ == name
             is_as_built = is_named and str(value.__module__).lstrip("_") == module.__name__

@@ -57,11 +57,12 @@ class UsersCode:
             first = {name: self._earlier.get((name, value), value) for name, value in now.items()}
         return found, {name: value for name, value in first.items() if value is not None}
 
-    def add(self, inputs: Inputs) -> None:
-        """For `key`. Raises Uncacheable."""
+    def add(self, inputs: Inputs) -> str:
+        """For `key`. Returns a digest of what it added. Raises Uncacheable."""
         found, first = self._scan()
-        inputs.values(found.parts(of_host=False))
-        inputs.value(self.label, digest([first, _name_of(functions.unhooked(self.root))])[:32])
+        state = digest([first, _name_of(functions.unhooked(self.root))])[:32]
+        inputs.values(parts := found.parts(of_host=False) | {self.label: state})
+        return digest(parts)
 
     @contextlib.contextmanager
     def running(self, inputs: Inputs, *, with_compilers: bool = False) -> Iterator[None]:
@@ -218,25 +219,25 @@ def _counts(copy: copies.Copy, name: str, value: Any, old: Any) -> bool:
         return False
     if value is sys.modules.get(f"{copy.place}.{name}"):
         return False  # importing a submodule binds its name
-    is_ours = _home_of(value).partition(".")[0] == "kernelcache"
+    is_ours = home_of(value).partition(".")[0] == "kernelcache"
     return not is_ours and not constants.is_reassigned(copy, name)
 
 
-def _home_of(value: Any) -> str:
+def home_of(value: Any) -> str:
     """The module whose code runs when it is called. A wrapper's `__module__` is not its own."""
     kind = type(value)
     if kind is FunctionType:
         return str(value.__globals__.get("__name__"))
     if kind is MethodType or kind is functools.partial:
-        return _home_of(value.__func__ if kind is MethodType else value.func)
+        return home_of(value.__func__ if kind is MethodType else value.func)
     if kind is functools._lru_cache_wrapper:
-        return _home_of(value.__wrapped__)
+        return home_of(value.__wrapped__)
     return str((value if isinstance(value, type) else kind).__module__)
 
 
 def _name_of(value: Any) -> str:
     """Tells one of the compiler's own functions from another, which a scan does not enter."""
-    if type(value) is not FunctionType or not is_library(_home_of(value)):
+    if type(value) is not FunctionType or not is_library(home_of(value)):
         return ""
     from kernelcache.adapter import outlines
 

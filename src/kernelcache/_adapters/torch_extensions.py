@@ -10,6 +10,7 @@ import sysconfig
 import time
 from typing import Any
 
+from kernelcache._adapters.below import PatchesBelow
 from kernelcache._adapters.native import ninja
 from kernelcache.adapter import is_on, require, settings, wrap
 
@@ -47,7 +48,7 @@ def _run(original: Any, build_directory: str, *args: Any, **kwargs: Any) -> None
         "compiler torch": str(sys.modules["torch"].__version__),
         "python": sysconfig.get_config_var("SOABI"),
     }
-    return ninja.build(NAME, build_directory, run, abi)
+    return ninja.build(NAME, build_directory, run, PatchesBelow("torch", original), abi)
 
 
 class _Baton:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from kernelcache._adapters.below import PatchesBelow
 from kernelcache._adapters.native import ninja
 from kernelcache.adapter import is_on, require, wrap
 
@@ -23,4 +24,7 @@ def install(library: Any) -> None:
 
 
 def _run(original: Any, build_dir: str) -> None:
-    ninja.build(NAME, build_dir, original) if is_on(NAME) else original(build_dir)
+    if is_on(NAME):
+        ninja.build(NAME, build_dir, original, PatchesBelow(NAME, original))
+    else:
+        original(build_dir)

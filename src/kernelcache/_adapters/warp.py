@@ -76,6 +76,8 @@ def _build(original: Any, *args: Any, **kwargs: Any) -> None:
     source = Path(given["cu_path"]).read_bytes()
     settings |= {"target": target, "format": output.suffix}
     module = re.sub(r"(_[0-9a-f]{7})?\.cu$", "", os.path.basename(given["cu_path"]))
-    program = nvrtc.Program(_PLACE.sub("", os.fsdecode(source)), options, op=module)
+    program = nvrtc.Program(
+        _PLACE.sub("", os.fsdecode(source)), options, op=module, caller=original
+    )
     result = nvrtc.compile(NAME, program, run, settings, functools.partial(_compiler, home))
     write_file(output, result.outputs["code"])

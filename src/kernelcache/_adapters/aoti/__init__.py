@@ -18,6 +18,7 @@ from kernelcache._adapters.aoti import exported
 from kernelcache._adapters.aoti.exported import refused
 from kernelcache._adapters.aoti.weights import Weights
 from kernelcache._adapters.inductor import described, graphs
+from kernelcache._adapters.inductor.beyond_key import metadata
 from kernelcache._adapters.inductor.beyond_key.sources import Sources
 from kernelcache.adapter import (
     Artifact,
@@ -82,9 +83,9 @@ class _Model(Compile[Any]):
         if "inner_compile" in self._given or self._options.get("extern_node_serializer"):
             raise refused("it was given a compiler or a serializer of the caller's")
         # torch adds to the metadata in place, at its first compile.
-        metadata = self._options.get("aot_inductor.metadata", config.aot_inductor.metadata)
-        metadata = {name: one for name, one in metadata.items() if not name.startswith("AOTI_")}
-        with config.patch(self._options | {_PATH: self._name, "aot_inductor.metadata": metadata}):
+        given = self._options.get("aot_inductor.metadata", config.aot_inductor.metadata)
+        given = {name: one for name, one in given.items() if not name.startswith("AOTI_")}
+        with config.patch(self._options | {_PATH: self._name, "aot_inductor.metadata": given}):
             self._add_options(inputs)
             nodes = list(exported.nodes(self._module))  # a refusal need not hash the weights
             self._weights = Weights(self._module)
@@ -108,6 +109,7 @@ class _Model(Compile[Any]):
         details.gm, details.example_inputs = None, []
         torch_key = codecache.FxGraphCachePickler(self._module).get_hash(details)
         inputs.value("traced settings", torch_key.encode())
+        self._sources.of_graph = metadata.of_graph(self._module)
         self._sources.add_to_key(inputs, torch_key, None)
 
     def describe(self) -> Mapping[str, str]:

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch._inductor import async_compile, codecache, config, cpp_builder, cpu_vec_isa
 
+from kernelcache._adapters.below import PatchesBelow
 from kernelcache.adapter import (
     Artifact,
     Compile,
@@ -117,6 +118,10 @@ def _add_toolchain(inputs: Inputs, compiler: str) -> list[str]:
     return [program, inputs.package("torch"), inputs.cpu()]
 
 
+def _patches(caller: Any) -> PatchesBelow:
+    return PatchesBelow("torch", caller, cpp_builder.CppBuilder.build)
+
+
 def _library(original: Any, lock_path: str, builders: Sequence[Any]) -> None:
     target = builders[-1].get_target_file_path()
     if (
@@ -126,7 +131,7 @@ def _library(original: Any, lock_path: str, builders: Sequence[Any]) -> None:
     ):
         original(lock_path, builders)
         return
-    library = _Library(builders, lambda: original(lock_path, builders))
+    library = _Library(builders, lambda: original(lock_path, builders), _patches(original))
     with SplitLookup(library.op, library.dsl) as lookup:
         try:
             lookup.get(library, lock=True)
@@ -147,8 +152,10 @@ class _Library(Compile[None]):
 
     op, dsl = "C++ kernel", "inductor"
 
-    def __init__(self, builders: Sequence[Any], run: Callable[[], None]) -> None:
-        self._builders, self._run = builders, run
+    def __init__(
+        self, builders: Sequence[Any], run: Callable[[], None], patches: PatchesBelow
+    ) -> None:
+        self._builders, self._run, self._patches = builders, run, patches
         self._made = [builder.get_target_file_path() for builder in builders]
         self._target, self._mark = Path(self._made[-1]), Path(f"{self._made[-1]}.kernelcache")
         self._sources: dict[str, str] = {}
@@ -165,14 +172,15 @@ class _Library(Compile[None]):
             commands = commands.replace(path, name)
         inputs.value("compiler flags", commands.encode())
         toolchain = _add_toolchain(inputs, self._builders[0]._compiler)
-        self._identity = digest([self.family, commands, *toolchain])
+        is_patched = self._patches.add(inputs)
+        self._identity = "" if is_patched else digest([self.family, commands, *toolchain])
 
     def load(self, artifact: Artifact) -> None:
         write_file(self._target, artifact[_LIBRARY], 0o777)
         self._mark.write_text(self._mark_now())
 
     def _mark_now(self) -> str:
-        """A library that may have read the user's own headers is only ever taken from our entry."""
+        """One that a patch or the user's own headers may have shaped only comes from our entry."""
         return "" if any(map(os.environ.get, _HEADER_PATHS)) else self._identity
 
     def is_in_torchs_folder(self) -> bool:
@@ -194,7 +202,7 @@ class _Library(Compile[None]):
         for path in self._made:
             Path(path).unlink(missing_ok=True)
         inputs.made(*map(os.path.dirname, filter(None, map(_precompile, self._builders))))
-        with inputs.observe(only_programs=True):
+        with inputs.observe(only_programs=True), self._patches.running(inputs):
             self._run()
         self._mark.write_text(self._mark_now())
         out.add(_LIBRARY, self._target.read_bytes())
@@ -203,7 +211,7 @@ class _Library(Compile[None]):
 def _probe(original: Any, isa: Any, code: str) -> Any:
     if not _is_wanted():
         return original(isa, code)
-    probe = _Probe(isa, code, lambda: bool(original(isa, code)))
+    probe = _Probe(isa, code, lambda: bool(original(isa, code)), _patches(original))
     with SplitLookup(probe.op, probe.dsl) as lookup:
         try:
             return lookup.get(probe, lock=True)
@@ -218,12 +226,13 @@ class _Probe(Compile[bool]):
 
     op, dsl = "tuning of the vector instructions", "inductor"
 
-    def __init__(self, isa: Any, code: str, run: Callable[[], bool]) -> None:
-        self._run = run
+    def __init__(self, isa: Any, code: str, run: Callable[[], bool], patches: PatchesBelow) -> None:
+        self._run, self._patches = run, patches
         self.family = f"C++ probe {isa.build_arch_flags()} {isa.build_macro()} {code}"
 
     def key(self, inputs: Inputs) -> None:
         _add_toolchain(inputs, cpp_builder.get_cpp_compiler())
+        self._patches.add(inputs)
 
     def load(self, artifact: Artifact) -> bool:
         return artifact["works"] == b"1"
@@ -232,7 +241,8 @@ class _Probe(Compile[bool]):
         errors: list[str] = []
         token = _probe_errors.set(errors)
         try:
-            works = self._run()
+            with self._patches.running(inputs):
+                works = self._run()
         finally:
             _probe_errors.reset(token)
         # A refusal lasts. A full disk or a killed compiler is a "fatal error", and may not.

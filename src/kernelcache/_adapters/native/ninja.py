@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from kernelcache._adapters.below import PatchesBelow
 from kernelcache._adapters.native import build_folder, host_code, ninja_file
 from kernelcache.adapter import (
     Artifact,
@@ -79,11 +80,12 @@ def build(
     dsl: str,
     folder: str | os.PathLike[str],
     run: Callable[[str], object],
+    patches: PatchesBelow,
     abi: Mapping[str, object] | None = None,
 ) -> None:
     """In place of `run(folder)`, which runs ninja on build.ninja there and raises if that fails."""
     with setting(_is_building, True):
-        cached(Build(dsl, os.path.realpath(folder), run, abi or {}))
+        cached(Build(dsl, os.path.realpath(folder), run, patches, abi or {}))
 
 
 class Build(Compile[None]):
@@ -94,11 +96,12 @@ class Build(Compile[None]):
         dsl: str,
         folder: str,
         run: Callable[[str], object],
+        patches: PatchesBelow,
         abi: Mapping[str, object],
         parsed: ninja_file.NinjaFile | None = None,
     ) -> None:
         self.dsl, self._folder, self._run, self._abi = dsl, folder, run, abi
-        self._checks, self._ninja = list(_checks.get() or ()), ["ninja"]
+        self._checks, self._ninja, self._patches = list(_checks.get() or ()), ["ninja"], patches
         self._env: Mapping[str, str] | None = None
         self._unreadable, self.op = "", os.path.basename(folder)
         try:
@@ -136,7 +139,7 @@ class Build(Compile[None]):
             self._sources[step.output] = [os.path.join(self._folder, path) for path in sources]
         host_code.add_host(inputs)
         inputs.values({**self._abi, "products": [*map(self._outputs.index, self._file.products)]})
-        self._key = inputs
+        self._key, self._patched = inputs, self._patches.add(inputs)
 
     def build(self, out: Output, inputs: Inputs) -> None:
         for check in self._checks:
@@ -157,7 +160,8 @@ class Build(Compile[None]):
 
     def _prepare(self, stack: contextlib.ExitStack) -> str:
         self._digests = {
-            output: " ".join(map(Inputs().file, paths)) for output, paths in self._sources.items()
+            output: " ".join(map(Inputs().file, paths)) + self._patched
+            for output, paths in self._sources.items()
         }
         if (folder := self._folder_to_build_in(stack)) == self._folder:
             build_folder.drop_stale(folder, self._digests)
@@ -172,7 +176,8 @@ class Build(Compile[None]):
         try:
             with inputs.running(self._key) as reported:
                 try:
-                    self._run(folder)
+                    with self._patches.running(inputs):
+                        self._run(folder)
                 finally:  # after a failure too, so that the objects that did compile are kept
                     self._ended = time.time_ns()
                     self._list_headers(folder, reported, inputs)

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from kernelcache._adapters.below import PatchesBelow
 from kernelcache._adapters.native import build_folder, host_code, ninja, ninja_file
 from kernelcache.adapter import (
     FORCE_LAUNCHERS,
@@ -174,7 +175,7 @@ class _ProcessBuild(ninja.Build):
         env: Mapping[str, str] | None,
         run: Callable[[str], object],
     ) -> None:
-        super().__init__(NAME, request.folder, run, {}, parsed)
+        super().__init__(NAME, request.folder, run, PatchesBelow(NAME), {}, parsed)
         self._env, self._ninja = env, [request.program, "-f", request.file]
 
     def key(self, inputs: Inputs) -> None:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kernelcache._adapters.below import PatchesBelow
 from kernelcache._adapters.native import answers
 from kernelcache.adapter import (
     Artifact,
@@ -41,6 +42,8 @@ class Program(NamedTuple):
     expressions: Sequence[str] = ()
     # Its name in events, if not that of its first kernel.
     op: str = ""
+    # The function that starts NVRTC, if that is in Python and so can be patched.
+    caller: object = None
 
 
 class Result(NamedTuple):
@@ -98,6 +101,7 @@ class _Program(Compile[Result]):
     ) -> None:
         self.dsl, self._program, self._run = dsl, program, run
         self._settings, self._compiler = settings, compiler
+        self._patches = PatchesBelow(dsl, program.caller)
         kernel = _KERNEL.search(program.source)
         self.op = program.op or (
             kernel[1] if kernel else os.path.basename(program.name) or "program"
@@ -114,6 +118,7 @@ class _Program(Compile[Result]):
         # NVRTC unpacks its own headers into the folder that this option names.
         options = [re.sub("(?<=--use-bundled-headers)=.*", "", word) for word in program.options]
         inputs.flags(options)
+        self._patches.add(inputs)
         self._found = _headers_of(self.dsl, program)
         inputs.values({**self._found.parts, **self._settings, "compiler nvrtc": self._compiler()})
         for why in self._found.read.unknowns():
@@ -121,7 +126,8 @@ class _Program(Compile[Result]):
         self._found.read.report()
 
     def build(self, out: Output, inputs: Inputs) -> Result:
-        result = self._run()
+        with self._patches.running(inputs):
+            result = self._run()
         if out.is_wanted:
             for name, data in result.outputs.items():
                 out.add(name, data)

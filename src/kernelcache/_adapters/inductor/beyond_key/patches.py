@@ -94,16 +94,7 @@ def _text(value: Any) -> str:
 def is_imported(value: Any, owner: Any) -> bool:
     """Whether torch itself has put this there, from a package that it uses if that is installed."""
     module = str(owner.__module__ if isinstance(owner, type) else owner.__name__)
-    return _imports(module, home(value).partition(".")[0])
-
-
-@functools.cache
-def _imports(module: str, package: str) -> bool:
-    statement = rf"^ *(import|from) {re.escape(package)}\b"
-    return (
-        package != "__main__"
-        and re.search(statement, as_written.text_of(module), re.MULTILINE) is not None
-    )
+    return as_written.imports(module, home(value).partition(".")[0])
 
 
 def _is_swap(owner: Any, module: str, name: str, function: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from kernelcache._adapters.inductor.beyond_key import (
@@ -22,6 +22,12 @@ from kernelcache.adapter import Tables, Uncacheable, collector_paused, digest
 # table. A process with hits makes no such change, so the state before it still counts.
 _own_changes: dict[tuple[str, str], str] = {}
 _by_op: dict[str, list[Any]] = {}
+
+
+class State(str):
+    """The digest of some outside code, with the strings in that code."""
+
+    words: Collection[str] = ()
 
 
 class Unreadable(str):
@@ -54,7 +60,9 @@ def _scanned(code: list[Any]) -> str:
         for one in code:
             if isinstance(one, dispatcher.Unseen):
                 raise Uncacheable(f"we cannot see the code of {one}")
-        return digest([found.digest, found.parts(of_host=False)])[:32]
+        readable = State(digest([found.digest, found.parts(of_host=False)])[:32])
+        readable.words = found.scan.strings
+        return readable
     except Uncacheable as error:
         # What we did see keeps torch's own folder from serving a graph from before an edit.
         state = Unreadable(digest([found.digest, *map(_identity, code)])[:32])
@@ -112,6 +120,10 @@ def _look() -> tuple[dict[str, list[Any]], dict[str, str]]:
 
 def _outline_of(values: Sequence[Any]) -> str:
     return digest([[Tables.text(one), references.outline(one)] for one in values])[:32]
+
+
+def words_in(states: Iterable[str]) -> set[str]:
+    return {word for state in states if isinstance(state, State) for word in state.words}
 
 
 def unreadable_in(states: Mapping[str, str]) -> str:

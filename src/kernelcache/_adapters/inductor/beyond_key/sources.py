@@ -13,6 +13,7 @@ from kernelcache._adapters.inductor.beyond_key import (
     calls,
     frameworks,
     host,
+    metadata,
     ops,
     process,
     ranks,
@@ -24,19 +25,14 @@ from kernelcache._adapters.inductor.beyond_key.process import Process
 from kernelcache.adapter import Inputs, Kind, Uncacheable, cause, digest, warn_once
 
 _SHAPES = "the shape of a custom op's result"
-_BESIDE_KEY = (_SHAPES, traced.RANGES, "the saved tensors that it may overwrite")
-# Those three, by torch's key for a graph. An AOTAutograd entry names its graphs by that key alone.
+_BESIDE_KEY = (
+    *(_SHAPES, traced.RANGES, "the saved tensors that it may overwrite"),
+    "the nodes' metadata",
+)
+# Those four, by torch's key for a graph. An AOTAutograd entry names its graphs by that key alone.
 _beside_key: dict[str, str] = {}
 # Inductor's options for each graph. AOTAutograd's key has only those of the forward one.
 _options: dict[str, str] = {}
-
-
-def add_ambient(inputs: Inputs) -> None:
-    """torch's switches and the outside code that it holds, for a key. Raises Uncacheable."""
-    states = Process().states
-    if doubt := process.unreadable_in(states):
-        raise Uncacheable(doubt, quiet=True)
-    inputs.values(states)
 
 
 def _halves(entry: Any) -> list[Any]:
@@ -62,6 +58,8 @@ class Sources:
         self.is_plain = self.has_outside_code = False
         # torch's keys for the graphs that a trace has led to.
         self.graph_keys: list[str] = []
+        # Their part of `_beside_key`, where another graph with the same key may replace it.
+        self._beside_keys: dict[str, str] = {}
         # For a lookup with no graph at hand: what `traced.of_graph` gave for it.
         self.of_graph: Mapping[str, str] = {}
         self._process: Process | None = None
@@ -86,14 +84,20 @@ class Sources:
             self._states = {name: process.state_of(name, one) for name, one in self._code.items()}
             parts |= self._states
         if self.is_autograd:
-            parts |= traced.beside_key(details, self.of_graph)
+            of_trace = traced.beside_key(details, self.of_graph)
+            parts |= {name: one for name, one in of_trace.items() if not metadata.is_field(name)}
+            if self._code or (self._process and self._process.code):
+                parts |= metadata.read_by(process.words_in(parts.values()), of_trace)
         elif details is not None:
             is_backward = details.fx_kwargs.get("is_backward")
             ranges = "" if is_backward else traced.ranges_of(details.example_inputs)
             donated = (get_donated_idxs() or []) if is_backward else ""
             shapes = ops.shapes_of_custom_results(details.gm)
-            _beside_key[torch_key] = f"{shapes};{ranges};{donated}"
+            read = self._metadata_read(details.gm, parts)
+            _beside_key[torch_key] = f"{shapes};{ranges};{donated};{read}"
             _options[torch_key] = digest(str(details.inductor_config))
+            if self._outer is not None:
+                self._outer._beside_keys[torch_key] = _beside_key[torch_key]
         beside = zip(_BESIDE_KEY, _beside_key.get(torch_key, "").split(";"), strict=False)
         parts |= {name: one for name, one in beside if one}
         self.digest = digest(sorted(parts.items()))
@@ -110,6 +114,15 @@ class Sources:
         if self.doubt:
             raise Uncacheable(self.doubt, quiet=True)
         inputs.values(parts)
+
+    def _metadata_read(self, module: Any, states: Mapping[str, str]) -> str:
+        """A digest of what Inductor's passes and lowerings from outside may read, or ""."""
+        called = {op_name(op) for node in ops.nodes_of(module) for op in ops.called_by(node)}
+        rules = [code for name in filter(is_custom, called) if (code := process.filed_under(name))]
+        if not rules and not (self._process and self._process.code):
+            return ""
+        words = process.words_in([*states.values(), *(process.state_of("", one) for one in rules)])
+        return digest(metadata.read_by(words, metadata.of_graph(module)))[:32]
 
     def _of_process(self) -> dict[str, str]:
         # Only outside code around our compile can have changed it since the trace began.
@@ -229,4 +242,5 @@ class Sources:
         named = [getattr(half, "fx_graph_cache_info", None) for half in halves]
         if len({_options.get(one[0]) for one in named if one}) > 1:
             raise Uncacheable("Inductor's options changed between its forward and backward passes")
-        return {one[0]: _beside_key.get(one[0], "") for one in named if one}, self._read.saved()
+        beside = _beside_key | self._beside_keys
+        return {one[0]: beside.get(one[0], "") for one in named if one}, self._read.saved()

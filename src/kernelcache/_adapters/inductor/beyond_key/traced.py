@@ -14,7 +14,7 @@ import torch
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache, check_node_safe
 from torch._inductor.decomposition import select_decomp_table
 
-from kernelcache._adapters.inductor.beyond_key import held, ops
+from kernelcache._adapters.inductor.beyond_key import held, metadata, ops
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_custom, is_outside, op_name
 from kernelcache._adapters.inductor.beyond_key.references import defaults_of, outline
 from kernelcache.adapter import Uncacheable, digest
@@ -67,6 +67,7 @@ def of_graph(module: Any, inputs: Sequence[Any]) -> dict[str, str]:
     for function in (node.target for node in ops.nodes_of(module)):
         if type(function) is FunctionType:  # a node leaves out the arguments that it was not given
             found[f"{_DEFAULTS}{function.__module__}.{function.__name__}"] = ""
+    found |= metadata.of_graph(module)
     if shared := shared_storage(inputs):
         found["the inputs that share memory"] = digest(shared)
     return found | ({RANGES: ranges} if (ranges := ranges_of(inputs)) else {})
