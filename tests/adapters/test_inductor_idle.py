@@ -1,5 +1,7 @@
 """A warm start does no work for a compiler that it never runs, and the job behaves the same."""
 
+import sys
+
 import pytest
 from harness import needs
 
@@ -93,3 +95,21 @@ def test_workers_start_and_torch_is_hashed_only_where_something_compiles(project
     assert project.run_cached(env=env).result == [1, True, True]
     warm = project.run_cached(env=env)
     assert (warm.result, warm.warnings) == ([0, False, True], [])
+
+
+@pytest.mark.slow
+@needs("quack")
+def test_a_cold_job_prints_no_error_at_its_exit(project):
+    """On torch 2.11, a class of the compiler keeps fake tensors, whose end needs torch."""
+    main = """
+        import atexit, gc, cutlass, quack, torch
+        atexit.register(setattr, gc, "freeze", int)  # or the tests' own handler would hide it
+        from quack.softmax import Softmax
+        Softmax.compile(cutlass.BFloat16, cutlass.BFloat16, 512)
+        torch.compile(lambda x: x @ x)(torch.ones(2, 2))
+        Softmax.compile(cutlass.BFloat16, cutlass.BFloat16, 256)
+    """
+    project.write("main.py", main)
+    command = ("-m", "kernelcache", "run", "--", sys.executable, "main.py")
+    run = project.run(*command, env={"TORCHINDUCTOR_CACHE_DIR": project.base / "torch"})
+    assert "Exception ignored" not in run.stderr

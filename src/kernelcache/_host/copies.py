@@ -94,6 +94,20 @@ seen: set[str] = set()
 plugins: set[str] = set()
 
 
+class _Shutdown(ModuleType):
+    """Python frees it after the last `atexit` handler, and before it empties any module.
+
+    Our hooks outlive the modules, so what only a copy holds would end too late for its `__del__`.
+    """
+
+    def __del__(self) -> None:
+        if sys.is_finalizing():
+            _of_packages.clear()
+
+
+sys.modules["_kernelcache_shutdown"] = _Shutdown("_kernelcache_shutdown")
+
+
 def of(package: str) -> Copies:
     return _of_packages.setdefault(package, Copies())
 
