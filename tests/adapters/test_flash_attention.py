@@ -15,6 +15,8 @@ def test_flash_attention_sees_the_globals_of_a_users_mods(project):
     project.env |= {
         "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1",
         "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": str(project.base / "theirs"),
+        "RANK": "0",
+        "WORLD_SIZE": "2",  # where the most is refused
     }
     if not HAS_GPU:
         project.env |= {"FLASH_ATTENTION_ARCH": "sm_90", "FLASH_ATTENTION_NUM_SMS": "132"}

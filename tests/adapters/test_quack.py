@@ -12,6 +12,7 @@ PROGRAMS = TESTS / "programs"
 @pytest.mark.slow
 def test_quacks_kernels_under_our_decorator(project):
     program = PROGRAMS / "quack_kernels.py"
+    project.env |= {"RANK": "0", "WORLD_SIZE": "2"}  # where the most is refused
     cold, warm = project.run(program), project.run(program)
     probes = int(HAS_GPU)  # quack asks about the GPU by a compile, outside any cached function
     assert (cold.compiles - probes, warm.compiles - probes) == (4, 0)

@@ -537,6 +537,15 @@ def test_a_memory_hit_follows_what_cost_the_call_its_shortcut(project):
     pipe = "return subprocess.getoutput('head -1 CFG.py | cut -c20- | cut -d, -f1 | xargs')"
     cases += [
         ("D = {0: 64}; V = D.values()", "return str(*V)", "D[0] = 128", ""),
+        *(
+            (
+                f"import collections as c; D = c.{made}; V = D.values()",
+                "return str(*V)",
+                "D[0] = 128",
+                "",
+            )
+            for made in ("OrderedDict({0: 64})", "defaultdict(int, {0: 64})", "Counter({0: 64})")
+        ),
         (
             "import os; os.environ['CFG'.upper()] = '64'",
             loop,
@@ -656,3 +665,9 @@ def test_a_mock_just_after_a_disk_hit_is_followed(project):
     """
     project.write("main.py", main), project.write("data", "real")
     assert [project.run("main.py").result for _ in range(3)] == [["real", "mocked"]] * 3
+
+
+def test_a_memory_hit_follows_files_when_nothing_is_stored(project):
+    project.env["KERNELCACHE_DISABLE"] = "1"
+    made = "import pathlib; (P := pathlib.Path('CFG.txt')).write_text('64')"
+    _follows(project, [(made, "return P.read_text()", "P.write_text('128')", "")])

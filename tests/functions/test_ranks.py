@@ -37,9 +37,10 @@ MAIN = """
 
 
 @needs("torch")
-def test_a_collective_inside_a_cached_function(project):
+@pytest.mark.parametrize("memory_only", ["0", "1"])
+def test_a_collective_inside_a_cached_function(project, memory_only):
     project.write("main.py", MAIN), project.write("tile", "64")
-    env = {"GLOO_SOCKET_IFNAME": "lo"}
+    env = {"GLOO_SOCKET_IFNAME": "lo", "KERNELCACHE_DISABLE": memory_only}
     ranks = [project.start("main.py", str(rank), env=env) for rank in range(2)]
     assert [rank.finish().result for rank in ranks] == [["2", "4", "64", "128"]] * 2
 
@@ -90,11 +91,22 @@ def test_ranks_that_cannot_talk_compile_once(project):
         'while not os.path.exists("built"): time.sleep(0.01)',
         'while True:\n        try: return open("built").read()\n'
         "        except OSError: time.sleep(0.01)",
+        'while not os.path.exists("built"): pass',
+        'while not any(map(os.path.isfile, ["built"])): threading.Event().wait(0.01)',
+        "for _ in range(999):\n        if is_built(): break\n        threading.Event().wait(0.01)",
+        "for _ in [0] * 999:\n        if is_built(): break\n        nap()",
+        'ready = lambda: os.path.exists("built")\n    while not ready(): pass',
+        'any(os.listdir(".").count("built") for _ in itertools.count())',
+        "wait_again()",
     ],
 )
 def test_a_rank_that_polls_gets_its_file_on_a_warm_run_too(wait, project):
     main = f"""
-import os, time, kernelcache, probe
+import itertools, os, threading, time, kernelcache, probe
+
+def is_built(): return os.path.exists("built")
+def nap(): time.sleep(0.01)
+def wait_again(): return os.path.exists("built") or time.sleep(0.01) or wait_again()
 
 @kernelcache.jit_cache
 def build():
@@ -112,5 +124,33 @@ probe.report(build())
     for _ in range(2):
         (project.root / "built").unlink()
         first = project.run("main.py", env={"RANK": 0, "WORLD_SIZE": 2})
-        assert "sleeps in a loop" in first.warnings[0]
+        assert "a loop that may wait" in first.warnings[0]
         assert (project.root / "built").read_text() == "kernel"
+
+
+def test_loops_that_do_not_wait_keep_the_shortcut_among_ranks(project):
+    main = """
+        import os, kernelcache, probe
+
+        @kernelcache.jit_cache
+        def build(n):
+            probe.compiled()
+            for name in ("absent", "tile"):
+                if os.path.exists(name):
+                    break
+            while n % 2:
+                n += 1
+            return text(name, n)
+
+        def text(name, n):
+            parts = []
+            for _ in range(n):
+                with open(name) as file:
+                    parts.append(file.read())
+            return "".join(parts)
+
+        probe.report(build(1))
+    """
+    project.write("main.py", main), project.write("tile", "64")
+    runs = [project.run("main.py", env={"RANK": rank, "WORLD_SIZE": 2}) for rank in range(2)]
+    assert [(run.result, run.compiles) for run in runs] == [("6464", 1), ("6464", 0)]

@@ -235,8 +235,7 @@ class Call(Compile[Any]):
         collectives = _collectives()
         # A cached function that this one calls must not answer from a stale memory.
         with setting(careful, True):
-            words = self.arguments.strings()
-            result = self.scanned.run(self.run, manifest, words) if frame.store else self.run()
+            result = self.scanned.run(self.run, manifest, self.arguments.strings())
         result = modes.real(result)
         if changes := manifest.changes():
             manifest.untracked.append(f"during the call, {changes}")

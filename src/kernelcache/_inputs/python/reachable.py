@@ -123,7 +123,7 @@ class PythonInputs(Findings):
     def _polls(self) -> bool:
         """`filelock` waits for a lock that a hit never takes."""
         codes = (code for code in self.scan.codes if "/filelock/" not in code.co_filename)
-        return any(polling.polls(each) for code in codes for each in bytecode.nested(code))
+        return polling.polls([each for code in codes for each in bytecode.nested(code)])
 
     def changed(self) -> str | None:
         """Something that is no longer as this scan found it. Memos may have grown."""
@@ -168,10 +168,10 @@ class PythonInputs(Findings):
             untracked.append(self.uncacheable)
             return result
         untracked += filter(None, [hidden and f"it {hidden}", unexpected])
-        if "sleep" in scan.names and self._polls():
+        if scan.by_file and self._polls():
             manifest.add(ANSWER, "several ranks", "whether there are several ranks")
             if has_several_ranks():
-                untracked.append("it sleeps in a loop, perhaps until another rank has run it")
+                untracked.append("it has a loop that may wait until another rank has run it")
         if not (scan.file_guards.hold() and scan.loaded_file_guards.hold()):
             untracked.append("a file that it depends on changed during the call")
         for name in sorted(scan.guards.rebound()):

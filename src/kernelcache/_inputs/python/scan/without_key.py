@@ -83,8 +83,9 @@ def _parts(scan: Scan, value: Any) -> tuple[object, ...]:
     is_array = not bases.isdisjoint(("torch.Tensor", "numpy.ndarray"))
     if internals.is_lazy(value) or (not is_array and internals.is_foreign_native(kind)):
         return ()
-    parts: list[object] = [one for one in gc.get_referents(value) if type(one) in (dict, list, set)]
+    parts: list[object] = gc.get_referents(value)
     if is_array:
+        parts = [one for one in parts if isinstance(one, dict | list | set)]
         if _is_only_measured(scan, value):
             scan.guards.ask(internals.layout_of, value)
             return ()
