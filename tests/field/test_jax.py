@@ -236,3 +236,4 @@ def test_outside_code_after_jaxs_key_is_an_input(cold, code):
     cold.check(cold.job(SINE), [0], 1)
     for function, result, compiles in [("cosine", 1, 1), ("negate", 0, 1), ("cosine", 1, 0)]:
         cold.check(cold.job(f"FUNCTION = {function!r}{code}{SINE}"), [result], compiles)
+        assert "package jax" not in cold.reason()  # it is the same, whatever the patch reaches

@@ -12,6 +12,8 @@ _RANKS = {"argument": 0, "target": 1, "compiler": 1, "variable": 2, "file": 4, "
 _OPTIONS = 3
 # These follow from the others, and are named only when nothing else differs.
 _DERIVED = {"code", "sources", "traced"}
+# An edit makes other things reachable, so one of these that comes or goes is only its effect.
+_REACHED = {"file", "constant", "line", "package"}
 _MOST = 4
 # With a number, it names one statement of a graph.
 NODE = "traced node "
@@ -26,11 +28,8 @@ def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
         names = [name for name in names if _word(name) != "traced"]
         names.append(min(nodes, key=lambda name: (len(name), name)))
     causes = [name for name in names if _word(name) not in _DERIVED]
-    # An edit makes other things reachable, but those are its effects.
     direct = [
-        name
-        for name in causes
-        if (name in old and name in new) or _word(name) not in ("file", "constant", "line")
+        name for name in causes if (name in old and name in new) or _word(name) not in _REACHED
     ]
     return sorted(direct or causes or names, key=lambda name: _RANKS.get(_word(name), _OPTIONS))
 
