@@ -140,7 +140,8 @@ def test_quacks_own_operations_give_the_right_numbers(project):
 def test_a_hit_loads_few_of_our_modules(project):
     """Each one costs every process about a third of a millisecond."""
     project.write("main.py", "import sys; sys.modules['jax'] = None" + QUACK)
-    code = "build(256); probe.report([m for m in sys.modules if m.startswith('kernelcache')])"
+    imported = "[n for n, m in sys.modules.items() if n.startswith('kernelcache') and m.__spec__]"
+    code = f"build(256); probe.report({imported})"
     cold, warm = (project.run_cached("main.py", code) for _ in range(2))
     assert (cold.compiles, warm.compiles) == (1, 0)
     assert len(warm.result) <= 85, sorted(warm.result)

@@ -105,7 +105,7 @@ class _Shutdown(ModuleType):
             _of_packages.clear()
 
 
-sys.modules["_kernelcache_shutdown"] = _Shutdown("_kernelcache_shutdown")
+sys.modules["kernelcache._shutdown"] = _Shutdown("kernelcache._shutdown")
 
 
 def of(package: str) -> Copies:
