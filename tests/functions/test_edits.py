@@ -671,3 +671,16 @@ def test_a_memory_hit_follows_files_when_nothing_is_stored(project):
     project.env["KERNELCACHE_DISABLE"] = "1"
     made = "import pathlib; (P := pathlib.Path('CFG.txt')).write_text('64')"
     _follows(project, [(made, "return P.read_text()", "P.write_text('128')", "")])
+
+
+def test_many_objects_that_no_key_can_hold_are_read_in_one_pass(project):
+    main = """
+        import cProfile, pstats, kernelcache, probe
+        VIEWS = [{0: str(n)}.values() for n in range(500)]
+        with cProfile.Profile() as profile:
+            kernelcache.jit_cache(lambda: str(*VIEWS[7]))()
+        called = pstats.Stats(profile).stats.items()
+        probe.report(sum(row[1] for (_, _, name), row in called if name == "add_named"))
+    """
+    project.write("main.py", main)
+    assert 0 < project.run().result < 50

@@ -66,11 +66,13 @@ def add_modules(scan: Scan) -> None:
 
 def add_undescribed(scan: Scan) -> None:
     """As much of each such object as Python shows."""
-    for value in scan.undescribed:  # grows on the way
+    for count, value in enumerate(scan.undescribed, 1):  # grows on the way
         with contextlib.suppress(Exception):  # a user's subclass may refuse any question
             if scan.first_time(id(value), "undescribed"):
                 scan.guards.note_parts(value, parts := _parts(scan, value))
                 scan.bind("a part of an object", parts)
+        if count == len(scan.undescribed):  # it is too slow to finish after each of thousands
+            with contextlib.suppress(Exception):
                 walk.finish(scan)
 
 
