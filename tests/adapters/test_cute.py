@@ -90,6 +90,21 @@ def test_racing_processes_and_threads_compile_and_trace_once(project):
     assert sum(event["trace_ms"] > 0 for event in project.events()) == 2
 
 
+def test_a_compile_in_another_thread_is_no_monkeypatch(project):
+    cute_project(project, SCALING)
+    during_the_link = """if True:
+        import threading
+        other = threading.Thread(target=result, args=[10])
+        def hook(event, arguments):
+            if event == "subprocess.Popen" and "-shared" in arguments[1] and not other.ident:
+                other.start(), other.join(2)
+        sys.addaudithook(hook)
+        result(1), other.join()
+    """
+    assert project.run("main.py", during_the_link).compiles == 2
+    assert [event["reason"] for event in project.events() if "shortcut" in event["reason"]] == []
+
+
 def test_settings_and_targets_separate_entries(project):
     cute_project(project, SCALING)
     project.run(env={"KERNELCACHE_TARGET": "sm_90a"})

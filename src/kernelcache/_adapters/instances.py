@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
-from kernelcache.adapter import Tables, copies, copies_of, is_library
+from kernelcache.adapter import Tables, copies, copies_of, functions, is_library
 
 _SCALARS = (bool, int, float, str)
 _kind: Callable[[object], Any] = type  # mypy does not take a class for hashable
@@ -31,7 +31,8 @@ def replaced_methods(package: str, roots: Iterable[Any]) -> Iterator[tuple[str, 
         for one in (root, *_held_by(package, copies.fields_of(root)).values()):
             fields, kind = copies.fields_of(one), _kind(one)
             for name in sorted(_methods(kind).intersection(fields)):
-                place, value = f"{kind.__module__}.{kind.__qualname__}.{name}", fields[name]
+                place = f"{kind.__module__}.{kind.__qualname__}.{name}"
+                value = functions.unhooked(fields.get(name))  # another thread may have removed it
                 if Tables.outside_code([getattr(value, "__func__", value)], is_library):
                     yield place, value.__func__ if type(value) is MethodType else value
                 elif type(value) is MethodType and value.__name__ != name:

@@ -159,6 +159,8 @@ def _create_function(original: Any, function: Any) -> Any:
 def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
     own = vars(owner)
     earlier = {name: own[name]} if name in own else {}
+    # The mark of a hook, since another thread may look for monkeypatches meanwhile.
+    vars(value).update(dict.fromkeys(("__wrapped__", "_kernelcache_hook"), getattr(owner, name)))
     own[name] = value
     try:
         yield
