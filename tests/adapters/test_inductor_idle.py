@@ -98,7 +98,7 @@ def test_workers_start_and_torch_is_hashed_only_where_something_compiles(project
 
 
 @pytest.mark.slow
-@needs("quack")
+@needs("cutlass", "quack")
 def test_a_cold_job_prints_no_error_at_its_exit(project):
     """On torch 2.11, a class of the compiler keeps fake tensors, whose end needs torch."""
     main = """
