@@ -168,8 +168,9 @@ def in_standard_modules(names: Sequence[str]) -> dict[str, tuple[Any, ...]]:
     for module in filter(None, map(sys.modules.get, names)):
         for name, value in list(vars(module).items()):
             is_named = type(value) in _BUILT_IN and value.__name__ == name
-            is_as_built = is_named and str(value.__module__).lstrip("_") == module.__name__
-            if not is_as_built and callable(value) and name[0] != "_":
+            # It may be from `_operator` or `math.integer`.
+            home = str(value.__module__).lstrip("_").partition(".")[0] if is_named else ""
+            if home != module.__name__ and callable(value) and name[0] != "_":
                 found |= _parts_of_patch(f"{module.__name__}.{name}", value)
     return found | _in_popen()
 
