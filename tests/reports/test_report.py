@@ -20,9 +20,12 @@ PROGRAM = f"""
     @kernelcache.jit_cache(op={HOSTILE!r})
     def build(text):
         probe.compiled()
+        return b""
+
+    @probe.during_compile  # ranks do not take turns in a function that waits in a loop
+    def hold():
         while not os.path.exists("go"):
             time.sleep(0.01)
-        return b""
 
     build({HOSTILE!r})
     build("other")
