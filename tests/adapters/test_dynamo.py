@@ -13,6 +13,7 @@ def search(project, *arguments):
     return json.loads(project.run(SEARCH, *arguments).stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_what_users_do_with_a_stored_trace(project):
     project.run(SEARCH / "stories.py")
 
