@@ -24,7 +24,7 @@ def test_cutlass_call_is_persistent_and_byte_for_byte_the_same(project):
     assert (again.result["modules"]["plain"], again.compiles) == (fresh["plain"], 0)
     changed = project.run_cached(edited, "plain", env={"OFFSET": 1})
     assert changed.compiles == 1
-    reasons = [event["reason"] for event in project.events() if event["compiled"]]
+    reasons = [e["reason"] for e in project.events() if e["compiled"] and e["dsl"] != "xla"]
     assert reasons[-1] == "constant jax_calls.OFFSET was 0, now 1"
     if HAS_GPU:
         assert [value for _, value in fresh.values()] == [2, 3, 2, 2, 2, 2, 2]
