@@ -684,3 +684,27 @@ def test_many_objects_that_no_key_can_hold_are_read_in_one_pass(project):
     """
     project.write("main.py", main)
     assert 0 < project.run().result < 50
+
+
+def test_an_object_that_raises_hides_no_edit_of_those_after_it(project):
+    main = """
+        import kernelcache, probe
+
+        class Refusing(type):
+            def __getattribute__(cls, name): raise RuntimeError(name)
+        class Odd(metaclass=Refusing): pass
+
+        def first(held=Odd): pass
+        def second(): return TILE
+        VIEWS = [{0: first}.values(), {0: second}.values()]
+
+        @kernelcache.jit_cache
+        def build(): return [*VIEWS[1]][0]()
+
+        TILE = 64
+        results = [build()]
+        TILE = 128
+        probe.report([*results, build()])
+    """
+    project.write("main.py", main)
+    assert project.run().result == [64, 128]

@@ -249,7 +249,8 @@ def _watch_multiprocessing() -> None:
 @functools.cache
 def _popen_classes() -> list[type]:
     """Python's own, since a program may have bound the name to a wrapper or a subclass."""
-    named = (one for one in object.__subclasses__() if one.__name__ == "Popen")
+    plain = (one for one in object.__subclasses__() if type(one) is type)  # a metaclass may raise
+    named = (one for one in plain if one.__name__ == "Popen")
     return [one for one in named if one.__module__ == subprocess.__name__]
 
 

@@ -72,8 +72,16 @@ def add_undescribed(scan: Scan) -> None:
                 scan.guards.note_parts(value, parts := _parts(scan, value))
                 scan.bind("a part of an object", parts)
         if count == len(scan.undescribed):  # it is too slow to finish after each of thousands
-            with contextlib.suppress(Exception):
-                walk.finish(scan)
+            _read_queue(scan)
+
+
+def _read_queue(scan: Scan) -> None:
+    """One object that raises must not hide those after it."""
+    while True:
+        with contextlib.suppress(Exception):
+            walk.finish(scan)
+        if not scan.queue:
+            return
 
 
 def _parts(scan: Scan, value: Any) -> tuple[object, ...]:
