@@ -98,11 +98,13 @@ def test_ranks_that_cannot_talk_compile_once(project):
         'ready = lambda: os.path.exists("built")\n    while not ready(): pass',
         'any(os.listdir(".").count("built") for _ in itertools.count())',
         "wait_again()",
+        'while True:\n        try: io.FileIO("built").close(); break\n        except OSError: pass',
+        'while subprocess.run(["cat", "built"], capture_output=True).returncode: pass',
     ],
 )
 def test_a_rank_that_polls_gets_its_file_on_a_warm_run_too(wait, project):
     main = f"""
-import itertools, os, threading, time, kernelcache, probe
+import io, itertools, os, subprocess, threading, time, kernelcache, probe
 
 def is_built(): return os.path.exists("built")
 def nap(): time.sleep(0.01)

@@ -340,6 +340,9 @@ class Outputs:
         self.before |= before | self.before
         self.copied.update(copied)
 
+    def any_remain(self) -> bool:
+        return any(os.path.isfile(path) or os.path.isdir(path) for path in self.before)
+
     def is_expected(self, path: str) -> bool:
         return bool(self.before) and _real(path) in self.before
 

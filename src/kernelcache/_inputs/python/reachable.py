@@ -116,14 +116,16 @@ class PythonInputs(Findings):
         if self.uncacheable or not has_several_ranks():
             return False
         try:
-            return self._polls() or not Reach(self.scan, (), self.scan.definitions).only_asks()
+            polls = self._polls(in_doubt=True)
+            return polls or not Reach(self.scan, (), self.scan.definitions).only_asks()
         except Exception:  # from a user's object
             return True
 
-    def _polls(self) -> bool:
+    def _polls(self, *, in_doubt: bool) -> bool:
         """`filelock` waits for a lock that a hit never takes."""
         codes = (code for code in self.scan.codes if "/filelock/" not in code.co_filename)
-        return polling.polls([each for code in codes for each in bytecode.nested(code)])
+        nested = [each for code in codes for each in bytecode.nested(code)]
+        return polling.polls(nested, in_doubt=in_doubt)
 
     def changed(self) -> str | None:
         """Something that is no longer as this scan found it. Memos may have grown."""
@@ -168,7 +170,8 @@ class PythonInputs(Findings):
             untracked.append(self.uncacheable)
             return result
         untracked += filter(None, [hidden and f"it {hidden}", unexpected])
-        if scan.by_file and self._polls():
+        # No rank waits in vain for a call that leaves no file behind.
+        if scan.by_file and self._polls(in_doubt=manifest.outputs.any_remain()):
             manifest.add(ANSWER, "several ranks", "whether there are several ranks")
             if has_several_ranks():
                 untracked.append("it has a loop that may wait until another rank has run it")

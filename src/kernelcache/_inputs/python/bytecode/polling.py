@@ -1,11 +1,13 @@
 """Finds loops in which one rank may wait for a file from another.
 
 Such a loop sleeps, or it looks at files until a condition holds. A search through a list is none.
+The ways to look are too many to list, so in doubt any loop that calls something may be one.
 """
 
 from __future__ import annotations
 
 import dis
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -25,13 +27,17 @@ _LOOKS = {
 # Beside one of these, a `for` loop may count attempts.
 _COUNTS = {"range", "count", "repeat", "cycle", "iter"}
 _PAUSES = {"sleep", "wait", "acquire", "select", "poll"}
+# Among a loop's names, it stands for any call.
+_CALL = "()"
 
 _Graph = dict[int, set[int]]
 
 
-def polls(codes: Collection[CodeType]) -> bool:
+def polls(codes: Collection[CodeType], *, in_doubt: bool = False) -> bool:
     own = [code for code in codes if "-packages/" not in code.co_filename]
     looks, retries = _with_helpers(_LOOKS, own), _with_helpers(_PAUSES, own) | _COUNTS
+    if in_doubt and any(_may_retry(code) for code in own):
+        return True
     sleeps = _with_helpers({"sleep"}, own)
     own_looking = {*own} if any(_names(code) & _LOOKS for code in own) else ()
     for code in codes:
@@ -47,6 +53,14 @@ def polls(codes: Collection[CodeType]) -> bool:
             if "sleep" in words or (ends_early and (looks_again or words & sleeps)):
                 return True
     return False
+
+
+@functools.lru_cache(maxsize=4096)
+def _may_retry(code: CodeType) -> bool:
+    """Whether it repeats a call until a condition holds."""
+    counts = _names(code) & (_COUNTS | _PAUSES)
+    loops = _loops(code)
+    return any(ends and _CALL in words and (counts or not is_for) for words, is_for, ends in loops)
 
 
 def _names(code: CodeType) -> set[str]:
@@ -88,6 +102,7 @@ def _loops(code: CodeType) -> Iterator[tuple[set[str], bool, bool]]:
             if step.opcode in _NAMING:  # newer Pythons load two variables at once
                 words.update(step.argval if type(step.argval) is tuple else [step.argval])
             words.update(_names(step.argval) if type(step.argval) is CodeType else ())
+            words.update([_CALL] if step.opname.startswith("CALL") else ())
             is_exit = step.opname != "FOR_ITER" and (after[step.offset] - inside) & returning
             ends_early |= bool(is_exit) or step.opname == "YIELD_VALUE"
         first = next(at for at in sorted(inside) if steps[at].opname != "EXTENDED_ARG")
