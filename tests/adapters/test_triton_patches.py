@@ -466,3 +466,24 @@ def test_a_wrapper_around_the_start_of_ptxas_counts(project):
     )
     assert [run.compiles for run in (plain, *patched, again)] == [1, 1, 1, 1, 0]
     assert all(run.result != plain.result == again.result for run in patched)
+
+
+@needs("triton")
+def test_a_patch_of_the_parser_that_triton_uses_counts(project):
+    project.program(
+        """
+        import ast
+        no_gpu()
+        parse = ast.parse
+        if sys.argv[1:]:
+            ast.parse = lambda text, *a, **k: parse(text.replace("* 3", "* 77"), *a, **k)
+
+        @triton.jit
+        def scale(out):
+            tl.store(out, tl.load(out) * 3)
+
+        report("constant 7.7" in scale.warmup(Pointer(), grid=(1,)).asm["ttir"])
+        """
+    )
+    runs = [project.run("main.py", *how) for how in ([], ["patched"], ["patched"], [])]
+    assert [(run.result, run.compiles) for run in runs] == [(0, 1), (1, 1), (1, 0), (0, 0)]

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from kernelcache._adapters import as_written, in_place
+from kernelcache._adapters import as_written, in_place, standard
 from kernelcache._adapters.patches import UsersCode, home_of
 from kernelcache.adapter import Inputs, copies, digest, functions, is_library
 
@@ -52,7 +52,7 @@ class PatchesBelow:
             seen.add(id(value))
             home = home_of(value)
             if value is sys.modules.get("subprocess"):
-                found |= in_place.in_standard_modules(["subprocess"])
+                found |= standard.patches("subprocess.")
             elif callable(value) and not self._is_own(home, module):
                 found[name] = (*found.get(name, ()), value)
             elif type(value) is FunctionType and (not module or home in modules):

@@ -1,7 +1,7 @@
 """Finds a compiler's functions whose code, defaults or closure a program has changed.
 
 Such a function stays where it was, so no namespace shows the change. Each is compared with its
-copy from the import. A standard function that the compiler calls counts here too.
+copy from the import.
 """
 
 from __future__ import annotations
@@ -16,25 +16,22 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress, count, repeat
 from operator import attrgetter, is_, is_not, itemgetter
-from types import BuiltinFunctionType, FunctionType
+from types import FunctionType
 from typing import Any
 
+from kernelcache._adapters import standard
 from kernelcache.adapter import (
-    Tables,
     collector_paused,
     copies_of,
     dict_versions,
     digest,
     functions,
-    is_library,
 )
 
 _FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
 # Where CPython keeps the three pointers in a function. Copying them out is far quicker than
 # reading the attributes, and each hit waits for that on CuTe DSL's 20,000 functions.
 _OFFSET = object.__basicsize__ + 4 * ctypes.sizeof(ctypes.c_void_p)
-_STANDARD = ("operator", "math", "itertools", "struct", "subprocess")
-_BUILT_IN = (BuiltinFunctionType, type)
 _lock = threading.RLock()
 os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
 
@@ -54,10 +51,13 @@ def _pointers_of(given: list[Any]) -> Callable[[], bytes]:
 
 
 def changed(package: str, is_compiler: Callable[[str], object]) -> dict[str, tuple[Any, ...]]:
-    """By name, for each such function: a digest of its code, and then the values that it holds."""
+    """By name, for each such function: a digest of its code, and then the values that it holds.
+
+    The patches of the standard library come with them.
+    """
     copies_of(package)
     with _lock:
-        return _search(package, is_compiler).changed() | in_standard_modules(_STANDARD)
+        return _search(package, is_compiler).changed() | standard.patches()
 
 
 class _FunctionSearch:
@@ -160,45 +160,6 @@ def _is_state(function: FunctionType, cell: object) -> bool:
     name = function.__code__.co_freevars[[*map(id, function.__closure__ or ())].index(id(cell))]
     text = as_written.text_of(str(function.__globals__.get("__name__")))
     return re.search(rf"nonlocal .*\b{name}\b", text) is not None
-
-
-def in_standard_modules(names: Sequence[str]) -> dict[str, tuple[Any, ...]]:
-    """What a program has put into the modules with which compilers compute and start tools."""
-    found: dict[str, tuple[Any, ...]] = {}
-    for module in filter(None, map(sys.modules.get, names)):
-        for name, value in list(vars(module).items()):
-            is_named = type(value) in _BUILT_IN and value.__name__ == name
-            # It may be from `_operator` or `math.integer`.
-            home = str(value.__module__).lstrip("_").partition(".")[0] if is_named else ""
-            if home != module.__name__ and callable(value) and name[0] != "_":
-                found |= _parts_of_patch(f"{module.__name__}.{name}", value)
-    return found | _in_popen()
-
-
-def _in_popen() -> dict[str, tuple[Any, ...]]:
-    """An installed package's method counts by its bytecode: a tracer's reaches all its client."""
-    found: dict[str, tuple[Any, ...]] = {}
-    module = getattr(sys.modules.get("subprocess"), "__dict__", {})
-    for name, value in list(getattr(module.get("Popen"), "__dict__", {}).items()):
-        is_other = callable(value) and getattr(value, "__globals__", None) is not module
-        if is_other and (outside := Tables.outside_code([value], _only_watches)):
-            found[f"subprocess.Popen.{name}"] = tuple(_short(code) for _, code in outside)
-    return found
-
-
-def _only_watches(module: str) -> bool:
-    """Sentry wraps `Popen` in every process that starts it, and passes commands on unchanged."""
-    return module.startswith("sentry_sdk.") or is_library(module)
-
-
-def _short(code: Any) -> Any:
-    is_installed = type(code) is FunctionType and "-packages/" in code.__code__.co_filename
-    return _parts(code)[0] if is_installed else code
-
-
-def _parts_of_patch(place: str, value: Any) -> dict[str, tuple[Any, ...]]:
-    is_native = type(value) is BuiltinFunctionType and not place.startswith("subprocess")
-    return {place: (value,)} if is_native or Tables.outside_code([value], is_library) else {}
 
 
 def _parts(function: FunctionType) -> list[Any]:

@@ -104,7 +104,7 @@ class Patches:
                 self._add_namespaces(package)
             values = gc.get_referents(*self._live)
             changed = {key: one for tables in self._tables for key, one in tables.changed().items()}
-            if changed.keys() != self._changed.keys() or not _are_equal(values, self._values):
+            if changed.keys() != self._changed.keys() or not copies.are_equal(values, self._values):
                 self._values, self._changed = values, changed
                 self._look()
             return [*self._found.values(), *self._in_registries(), *self._in_place()]
@@ -242,10 +242,3 @@ def _name_of(value: Any) -> str:
     from kernelcache.adapter import outlines
 
     return outlines.text_of(value)
-
-
-def _are_equal(live: Any, seen: Any) -> bool:
-    try:
-        return bool(live == seen)
-    except Exception:  # from the `__eq__` of a value that has been replaced
-        return False

@@ -120,6 +120,14 @@ def changed(copies: Sequence[Copy]) -> list[Copy]:
     return list(compress(copies, map(or_, is_rebound, map(ne, map(len, lives), map(len, firsts)))))
 
 
+def are_equal(live: list[Any], seen: list[Any]) -> bool:
+    """One pass in C, which asks only a value that has been replaced."""
+    try:
+        return bool(live == seen)
+    except Exception:  # from that value's `__eq__`
+        return False
+
+
 def _held_by(place: str, names: dict[str, Any], homes: Container[str]) -> Iterator[tuple[str, Any]]:
     """The classes of these modules, and their instances."""
     names = names.copy()
