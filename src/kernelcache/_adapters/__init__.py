@@ -80,7 +80,7 @@ DYNAMO = Adapter(
     "dynamo",
     f"{__name__}.dynamo",
     after="torch._inductor.compile_fx",
-    patchable=["torch._dynamo.symbolic_convert"],
+    patchable=["torch._dynamo"],
 )
 XLA = Adapter(
     "xla",

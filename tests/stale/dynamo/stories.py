@@ -375,6 +375,11 @@ def a_handler_in_a_table_of_dynamos_is_not_skipped(run):
     """
     call = "RESULT = torch.compile(lambda x: (x < 2) * 1)(x).sum().item()"
     assert (twice(run, call).result, run(swap, call).traced) == (4, 1)
+    other = """
+        from torch._dynamo.variables.tensor import supported_tensor_comparison_op_values as known
+        known.clear()
+    """
+    assert run(other, call).traced
 
 
 def main(names):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import gc
 import operator
-import re
 import sys
 from collections.abc import Iterable
 from types import FunctionType, MethodType
 from typing import Any
 
 from kernelcache._adapters.dynamo.describer import refused, short
+from kernelcache._adapters.inductor.beyond_key import patches
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_outside
 from kernelcache.adapter import Tables, copies, copies_of, require_copies
 
@@ -92,15 +92,16 @@ def state() -> str:
     require_copies("torch")
     if name := _changed_table():
         raise refused(f"{name} in Dynamo is monkeypatched")
-    return short([space.aliases() for space in _namespaces()])
+    others = sorted(patches.rearranged_in(("torch._dynamo",)).items())
+    return short([*(space.aliases() for space in _namespaces()), *others])
 
 
 def _changed_table() -> str:
-    """The name of one of the interpreter's tables of functions. It never changes them itself."""
+    """The name of one of the interpreter's tables. It never changes them itself."""
     changed = Tables.of("torch").changed()
     for copy in _interpreter():
         for name, table in copy.first.items():
-            is_table = type(table) in (dict, list) and re.search("handlers|lookup|dispatch", name)
+            is_table = type(table) in (dict, list, set) and name[-1] != "_"
             if is_table and (id(table) in changed or copy.live.get(name) is not table):
                 return str(name)
     return ""

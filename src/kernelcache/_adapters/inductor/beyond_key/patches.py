@@ -44,8 +44,14 @@ def of_torchs_own(owner: Any) -> dict[str, list[Any]]:
 
 def rearranged() -> dict[str, str]:
     """Key parts for what a program has changed in the compiler. Raises Uncacheable."""
+    found, fields = rearranged_in(_COMPILER), instances.changed_fields("torch").items()
+    return found | {f"field {name}": text for name, text in fields if _is_compiler(name)}
+
+
+def rearranged_in(modules: tuple[str, ...]) -> dict[str, str]:
+    """Those for the tables and values of the modules and classes below these packages."""
     require_copies("torch")
-    spaces = [copy for copy in copies_of("torch").namespaces if _is_compiler(copy.place)]
+    spaces = [copy for copy in copies_of("torch").namespaces if copy.place.startswith(modules)]
     tables = constants.changed_tables(spaces, Tables.of("torch").changed().values())
     found = {
         f"table {copy.label}.{name}": _digest(value)
@@ -57,8 +63,7 @@ def rearranged() -> dict[str, str]:
         for name, value in patches.rebound(copy).items():
             if _is_rearranged(copy, name, value):
                 found[f"value of {copy.label}.{name}"] = _digest(value)
-    fields = instances.changed_fields("torch").items()
-    return found | {f"field {name}": text for name, text in fields if _is_compiler(name)}
+    return found
 
 
 def _digest(value: Any) -> str:
