@@ -41,8 +41,10 @@ if TYPE_CHECKING:
     from kernelcache._host import debuggers as debuggers
     from kernelcache._host import functions as functions
     from kernelcache._host import outlines as outlines
+    from kernelcache._host import switches as switches
     from kernelcache._host import target as target
     from kernelcache._host.adapters import Adapter as Adapter
+    from kernelcache._host.adapters import mark_as_hook as mark_as_hook
     from kernelcache._host.capacity import process_count as process_count
     from kernelcache._host.collector import collector_paused as collector_paused
     from kernelcache._host.environment import is_bundling as is_bundling
@@ -122,8 +124,8 @@ _HOMES = {
     "_functions.decorator": "LibraryCache",
     "_functions.shortcut": "name_of",
     "_functions.unchanged": "Tracer shortcut",
-    "_host": "copies debuggers functions outlines target",
-    "_host.adapters": "Adapter",
+    "_host": "copies debuggers functions outlines switches target",
+    "_host.adapters": "Adapter mark_as_hook",
     "_host.capacity": "process_count",
     "_host.collector": "collector_paused",
     "_host.environment": "is_bundling redacted snapshot",

@@ -14,7 +14,7 @@ for part in ("_inductor", "_functorch", "_decomp", "_subclasses", "_higher_order
             read = r'(?:environ\.get\(|environ\[|getenv\()\s*"(\w+)'
             variables.update(re.findall(read, path.read_text()))
 unknown = [name for name in variables if not name.startswith(switches.VARIABLES)]
-probe.report([sorted(switches.getters()), states, unknown])
+probe.report([sorted(switches.switches.getters()), states, unknown])
 """
 # Also the modules that only a GPU's graphs or a job of several ranks load.
 UNPATCHED = """

@@ -165,7 +165,7 @@ def _watch_starts(adapter: adapters.Adapter, popen: Any) -> None:
                 return adapter.load().start(original, process, args, *rest)  # type: ignore[no-any-return]
         return original(process, args, *rest)  # type: ignore[no-any-return]
 
-    vars(_execute_child).update(__wrapped__=original, _kernelcache_hook=original)
+    adapters.mark_as_hook(_execute_child, original)
     popen._execute_child = _execute_child
 
 

@@ -52,7 +52,7 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
             wait()
         return wrapper(original, *args, **kwargs)
 
-    vars(hooked)["_kernelcache_hook"] = original
+    adapters.mark_as_hook(hooked, original)
     is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
     setattr(owner, name, staticmethod(hooked) if is_static and isinstance(owner, type) else hooked)
     installed.append(hooked)
@@ -148,7 +148,7 @@ class FirstUse:
                 self.install()
             return self._targets[owner, name](*args, **kwargs)
 
-        vars(stub)["_kernelcache_hook"] = original
+        adapters.mark_as_hook(stub, original)
         self._stubs[owner, name], self._targets[owner, name] = stub, original
         setattr(owner, name, stub)
 
@@ -202,7 +202,7 @@ class FirstUse:
                 return (now if was_in_place else self._targets[owner, name])(*args, **kwargs)
             return original(*args, **kwargs)
 
-        vars(stub)["_kernelcache_hook"] = original
+        adapters.mark_as_hook(stub, original)
         return stub
 
 

@@ -146,3 +146,8 @@ def named(word: str) -> str | None:
             if word in (adapter.name.lower().replace("-", "_"), *adapter.aliases):
                 return adapter.name
     return None
+
+
+def mark_as_hook(hook: object, original: object) -> None:
+    """So that `functions.unhooked` looks behind it, and it is not taken for a monkeypatch."""
+    vars(hook).update(__wrapped__=original, _kernelcache_hook=original)

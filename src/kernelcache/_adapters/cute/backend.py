@@ -34,6 +34,7 @@ from kernelcache.adapter import (
     cached,
     cause,
     enclosing,
+    mark_as_hook,
     name_of,
     require,
     setting,
@@ -159,8 +160,7 @@ def _create_function(original: Any, function: Any) -> Any:
 def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
     own = vars(owner)
     earlier = {name: own[name]} if name in own else {}
-    # The mark of a hook, since another thread may look for monkeypatches meanwhile.
-    vars(value).update(dict.fromkeys(("__wrapped__", "_kernelcache_hook"), getattr(owner, name)))
+    mark_as_hook(value, getattr(owner, name))  # another thread may look for monkeypatches meanwhile
     own[name] = value
     try:
         yield

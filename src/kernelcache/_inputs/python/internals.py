@@ -44,9 +44,6 @@ _NOT_JAXS_INPUTS = pattern(
 )
 _TYPE_ALIASES = {"float": "float64", "complex": "complex128", "int": "int64", "object": "object_"}
 _TYPE_ALIASES |= {"a": "bytes_", "bytes": "bytes_", "str": "str_", "unicode": "str_"}
-_SWITCH = pattern(
-    r"_get_(?!cu|miopen|rocm)\w*(_enabled|_deterministic|_allow_\w+|qengine|_fill_\w+)"
-)
 _BUILT_IN = set(map(id, (*vars(builtins).values(), *vars(types).values())))
 _MATCHED = 1 << 5 | 1 << 6  # Py_TPFLAGS_SEQUENCE and Py_TPFLAGS_MAPPING
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -693,10 +690,11 @@ def _torch_modes(torch: Any) -> dict[str, object]:
 
 def torchs_cpu() -> str:
     """The last bits of a result depend on the library that computes it, and on its threads."""
-    torch = sys.modules["torch"]
-    switches = " ".join(str(getter()) for getter in _torchs_switches(torch))
+    from kernelcache._host import switches
+
+    torch, states = sys.modules["torch"], switches.answers(switches.NOT_FOR_THE_CPU)
     threads, cpu = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
-    return f"{threads} threads, {cpu}, switches {digest(switches)[:8]}"
+    return f"{threads} threads, {cpu}, switches {digest(' '.join(states.values()))[:8]}"
 
 
 def torchs_generators() -> list[bytes]:
@@ -725,17 +723,6 @@ def torchs_thread() -> str:
     keys = f"{added.raw_repr():x}/{skipped.raw_repr():x}/{native._is_fwd_grad_enabled():d}"
     parts = [f"gradients {'on' if native.is_grad_enabled() else 'off'}", f"keys {keys}"]
     return ", ".join([*parts, *(type(one).__name__ for one in stack)])
-
-
-@functools.cache
-def _torchs_switches(torch: Any) -> list[Any]:
-    """Every getter of a back end's switch, but for those of GPUs."""
-    found = []
-    for name in filter(_SWITCH.fullmatch, dir(torch._C)):
-        with contextlib.suppress(TypeError, RuntimeError):  # it needs an argument, or a build
-            getattr(torch._C, name)()
-            found.append(getattr(torch._C, name))
-    return found
 
 
 def added_to_torch() -> tuple[tuple[tuple[str, str], ...], tuple[object, ...]]:

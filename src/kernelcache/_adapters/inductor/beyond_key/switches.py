@@ -1,4 +1,4 @@
-"""torch's process-wide switches. Each is an input, unless a list here says why not.
+"""torch's switches, options and variables. Each is an input, unless a list says why not.
 
 tests/field/test_torch_reviewed.py fails on a getter or a variable that nobody has reviewed.
 """
@@ -10,44 +10,14 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 import torch
 
 from kernelcache._adapters.inductor.beyond_key.references import defaults_of
-from kernelcache.adapter import Inputs, digest
+from kernelcache.adapter import Inputs, digest, switches
 
-GETTER = re.compile(r"(^|_)(get|is|are)(_|[A-Z])|(?<!set_)_enabled$")
-# Why each group of the getters in `torch._C` is no input.
-NO_INPUTS = {
-    "it sets something": r"_?set_.*|_tracer_set_.*",
-    "it is about a device's state at run time": r"_(cuda|mps|mtia|xpu|accelerator|rocm)_.*"
-    r"|_get_(accelerator|graph_exec_group)|_is_default_mobile_cpu_allocator_set",
-    "it is about TorchScript or a saved model": r"_(jit|debug|llvm)_.*|_is_tracing|_get_(caught_jit"
-    r"|model_|mobile_|module_info|upgrader|\w*operator_version|version_calc|file_format|graph_exec"
-    r"|tracing_state|value_trace|custom_class).*",
-    "it asks about its argument": r"_dispatch_.*|_any_output_.*|_is_(alias_of|\w+_tensor|key_in_tls"
-    r"|opaque_type_registered|pybind11_type|autocast_available)|_get_(schema|operation_overload|tensor_metadata"
-    r"|nested_int|fake_constant|constant_bool_symnode|obj_in_tls|cudnn_batch_norm_reserve_space_size)",
-    "the modes count as outside code": r"_get_(dispatch_mode|dispatch_stack_at|function_stack_at)",
-    "it only warns, logs or counts": r"_get_(backcompat_.*|warnAlways|cpp_backtrace|thread_name"
-    r"|DTensor_sharding_propagator_cache_stats|symbolize_mode)|vitals_enabled",
-    "it follows from torch's build": r"_is_\w+_available|_is_xnnpack_enabled"
-    r"|_get_(all_dtypes|blas_default_backend)",
-    "it counts for graphs with C++ kernels": r"get_num_(interop_)?threads|_get_cpu_capability",
-    "a newer getter has the answer": r"(get|is)_autocast_(cpu|gpu|ipu|xla)_.*"
-    r"|_get_(cublas_allow_tf32|cudnn_allow_tf32|float32_matmul_precision)",
-}
-_DEVICES: list[tuple[str, ...]] = [("cpu",), ("cuda",), ("xpu",)]
-_ARGUMENTS: dict[str, list[tuple[str, ...]]] = {
-    "get_autocast_dtype": _DEVICES,
-    "is_autocast_enabled": _DEVICES,
-    "_get_fp32_precision_getter": [
-        (backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")
-    ],
-}
 # These act while AOTAutograd traces. A backward graph compiles later, when they may be different.
 _OF_TRACE = re.compile(
     r"sdp|attention|autocast|grad_|inference_mode|anomaly|view_replay|dtensor|torch_function|multithreading"
@@ -72,25 +42,14 @@ VARIABLES = (
 NO_VARIABLES = re.compile(r"CACHE|REDIS|_DIR$|THREADS|WORKER|POOL|LOG|PREFETCH|PATTERN_MATCH_DEBUG")
 
 
-@functools.cache
-def getters() -> dict[str, Callable[..., Any]]:
-    """Those that are asked."""
-    reviewed = re.compile("|".join(NO_INPUTS.values()))
-    names = [name for name in dir(torch._C) if GETTER.search(name) and not reviewed.fullmatch(name)]
-    return {name: one for name in names if callable(one := getattr(torch._C, name))}
-
-
 def is_of_trace(name: str) -> bool:
     return _OF_TRACE.search(name.partition(" ")[2]) is not None
 
 
 def states() -> tuple[dict[str, str], dict[str, Any], list[str]]:
     """Each switch's state, the options that hold code, and the names of all that the user set."""
-    found, code, changed = {}, {}, []
-    for name, getter in getters().items():
-        for arguments in _ARGUMENTS.get(name, [()]):
-            short = re.sub(r"^_?get_|^_|_getter$", "", name)
-            found[" ".join(["switch", short, *arguments])] = _answer(getter, arguments)
+    found = {f"switch {name}": answer for name, answer in switches.answers().items()}
+    code, changed = {}, []
     # `set_flush_denormal` has no getter. Constants are folded with the processor's modes.
     found["switch flush_denormal"] = str(sys.float_info.min / 2 == 0)
     tiny = sys.float_info.epsilon / 8
@@ -123,13 +82,6 @@ def _defaults() -> str:
     owners = torch.nn.functional, torch.functional, torch.nn.init, torch.Tensor
     held = (one for owner in owners for one in [*vars(owner).values()])
     return digest([defaults_of(one) for one in held if type(one) is FunctionType])[:32]
-
-
-def _answer(getter: Callable[..., Any], arguments: tuple[str, ...]) -> str:
-    try:
-        return str(getter(*arguments))
-    except (TypeError, RuntimeError) as error:  # as for a backend that this build lacks
-        return type(error).__name__
 
 
 def _configurations() -> list[tuple[str, Any]]:
