@@ -8,12 +8,12 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
-import gc
 import os
 import re
 import sys
 import threading
 from collections.abc import Iterator
+from itertools import chain
 from operator import itemgetter
 from types import (
     BuiltinFunctionType,
@@ -79,19 +79,24 @@ class _Search:
         self._spaces: dict[str, dict[str, Any]] = {}
         self._modules: set[int] = set()
         self._versions = dict_versions.Versions([sys.modules])
-        self._values: list[Any] = []
+        # By the same names: the values at the last look, and the patches among them.
+        self._values: dict[str, list[Any]] = {}
+        self._patches: dict[str, list[tuple[str, tuple[Any, ...]]]] = {}
         self._found: dict[str, tuple[Any, ...]] = {}
 
     def found(self) -> dict[str, tuple[Any, ...]]:
-        """It looks again only once a name has been bound anew."""
-        if not self._versions.unchanged(self._versions.read()):
+        """It looks again only where a name has been bound anew."""
+        if self._versions.unchanged(self._versions.read()):
+            return self._found
+        with collector_paused():
             self._add_modules()
-            versions, values = self._versions.read(), gc.get_referents(*self._spaces.values())
-            if not copies.are_equal(values, self._values):
-                with collector_paused():
-                    self._found = dict(sorted(self._look(), key=itemgetter(0)))
-                self._values = values
-            self._versions.accept(versions)
+            versions = self._versions.read()
+            for place, names in [*self._spaces.items()]:
+                if not copies.are_equal(values := [*names.values()], self._values.get(place, [])):
+                    self._patches[place] = [*self._look(place, names)]
+                    self._values[place] = values
+        self._found = dict(sorted(chain.from_iterable(self._patches.values()), key=itemgetter(0)))
+        self._versions.accept(versions)
         return self._found
 
     def _add_modules(self) -> None:
@@ -111,27 +116,25 @@ class _Search:
         if count != len(self._spaces):
             self._versions = dict_versions.Versions([sys.modules, *self._spaces.values()])
 
-    def _look(self) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    def _look(self, place: str, names: dict[str, Any]) -> Iterator[tuple[str, tuple[Any, ...]]]:
         modules = self._modules
-        for place, names in [*self._spaces.items()]:
-            is_module = id(names) in modules
-            items = [*names.items()] if place != "builtins" else _built_in()
-            for name, value in items:
-                kind = type(value)
-                if kind is FunctionType:  # the common case first, since a first hit waits for this
-                    is_usual = id(value.__globals__) in modules and not value.__closure__
-                    if is_usual and (value.__name__ == name or not is_module):
-                        continue
-                elif not (callable(value) or kind is property or kind is classmethod):
+        is_module = id(names) in modules
+        for name, value in [*names.items()] if place != "builtins" else _built_in():
+            kind = type(value)
+            if kind is FunctionType:  # the common case first, since a first hit waits for this
+                is_usual = id(value.__globals__) in modules and not value.__closure__
+                if is_usual and (value.__name__ == name or not is_module):
                     continue
-                is_own_class = issubclass(kind, type) and value.__module__ == place
-                if is_module and (name[0] == "_" or (is_own_class and value.__name__ == name)):
-                    continue
-                value = functions.unhooked(value.fget if kind is property else value)
-                parts = (value,) if is_module and _is_swap(place, name, value) else ()
-                parts = parts or _outside_code(place, value)
-                if parts and not _FOLLOWED.fullmatch(f"{place}.{name}"):
-                    yield f"{place}.{name}", parts
+            elif not (callable(value) or kind is property or kind is classmethod):
+                continue
+            is_own_class = issubclass(kind, type) and value.__module__ == place
+            if is_module and (name[0] == "_" or (is_own_class and value.__name__ == name)):
+                continue
+            value = functions.unhooked(value.fget if kind is property else value)
+            parts = (value,) if is_module and _is_swap(place, name, value) else ()
+            parts = parts or _outside_code(place, value)
+            if parts and not _FOLLOWED.fullmatch(f"{place}.{name}"):
+                yield f"{place}.{name}", parts
 
 
 _search = _Search()
