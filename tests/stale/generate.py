@@ -179,4 +179,6 @@ class Program:
         files["unused.py"] = "N = 1\n"
         # Nothing tells what a Python child makes of the project's path.
         folder = step.folder if any("gen.py" in path for path in step.files) else "moved"
-        return step._replace(files=step.files | files, is_harmless=True, folder=folder)
+        # A string that is evaluated can reach `sys.path` and `__file__`, so a move may miss.
+        is_harmless = not any("eval(" in text for text in step.files.values())
+        return step._replace(files=step.files | files, is_harmless=is_harmless, folder=folder)
