@@ -40,6 +40,7 @@ exec(sys.argv[1])
 
 
 @needs("quack")
+@pytest.mark.slow
 def test_quacks_switches_and_attributes_keep_their_meaning(project):
     project.write("main.py", QUACK)
     project.write("extra/epilogue.py", "A = 1")
@@ -77,6 +78,7 @@ def test_quacks_switches_and_attributes_keep_their_meaning(project):
 
 
 @needs("quack")
+@pytest.mark.slow
 def test_quacks_compile_pool_fills_our_cache(project):
     project.write("main.py", QUACK)
     polling = """if True:

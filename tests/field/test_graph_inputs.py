@@ -310,6 +310,7 @@ graph_probe.report(found)
 
 @for_all
 @only("inductor")
+@pytest.mark.slow
 def test_a_change_between_a_stored_forward_pass_and_its_backward_pass_counts(cold):
     """Each change swaps the factors of the backward pass's products."""
     usual = [[[14, 20], [37, 53]], [[22, 38], [26, 45]]]

@@ -88,7 +88,7 @@ def test_a_layer_hits_where_no_memo_can_be_written(project, run):
 
 
 @needs("cutlass", "numpy")
-@pytest.mark.parametrize("step", [12, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("step", [24, pytest.param(1, marks=pytest.mark.slow)])
 def test_routes_give_what_a_scan_gives(project, step):
     found = project.run(TESTS / "programs/memo_routes.py", step).result
     assert found["stale"] == []

@@ -41,7 +41,10 @@ def gets(relay):
     )
 
 
-@each_store
+@pytest.mark.parametrize(
+    "kind",
+    ["minio", *(pytest.param(k, marks=pytest.mark.slow) for k in ("valkey", "mount", "nginx"))],
+)
 def test_sixteen_hosts_compile_twenty_kernels_once(fleet, server):
     # Half of them in step, and half each in an order of its own.
     orders = [[(n + host * (host % 2)) % 20 for n in range(20)] for host in range(16)]
