@@ -40,8 +40,8 @@ _NO_PART = {
         code codeop doctest unittest profile cProfile pstats trace tracemalloc pydoc""",
     "they talk to a user": """argparse optparse getpass readline curses termios tty sitebuiltins
         tkinter turtle""",
-    "they talk to a network": """socket socketserver ssl select selectors asyncio http urllib email
-        xmlrpc ftplib smtplib wsgiref webbrowser""",
+    "they talk to a network or a database": """socket socketserver ssl select selectors asyncio http
+        urllib email xmlrpc ftplib smtplib wsgiref webbrowser sqlite3""",
     "they say when code runs": """threading thread multiprocessing concurrent queue sched signal
         time datetime timeit atexit gc sys""",
     "modules count by their files": """importlib frozen_importlib frozen_importlib_external imp
@@ -176,11 +176,11 @@ def _is_only_defined(module: str, name: str) -> bool:
 def _outside_code(place: str, value: Any) -> tuple[Any, ...]:
     if type(value) in (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType):
         return ()
-    found = [code for _, code in Tables.outside_code([value], _is_harmless)]
+    found: list[Any] = [code for _, code in Tables.outside_code([value], _is_harmless)]
     if found and (place in _NATIVE or not all(map(_is_installed, found))):
         return (value,)
     # A tracer's wrapper reaches all of its client, so it counts by its own bytecode.
-    return tuple(sys.intern(digest(functions.code_text(one.__code__))[:32]) for one in found)  # type: ignore[attr-defined]
+    return tuple(sys.intern(digest(functions.code_text(one.__code__))[:32]) for one in found)
 
 
 def _is_harmless(module: str) -> bool:
