@@ -156,3 +156,46 @@ def test_loops_that_do_not_wait_keep_the_shortcut_among_ranks(project):
     project.write("main.py", main), project.write("tile", "64")
     runs = [project.run("main.py", env={"RANK": rank, "WORLD_SIZE": 2}) for rank in range(2)]
     assert [(run.result, run.compiles) for run in runs] == [("6464", 1), ("6464", 0)]
+
+
+LOCKED = """
+    import contextlib, fcntl, os, sys, threading, time, kernelcache, probe
+    THREADS = threading.RLock()
+
+    @contextlib.contextmanager
+    def locked():
+        with THREADS, open("build.lock", "a") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            yield
+
+    @kernelcache.jit_cache
+    def build():
+        open("entered", "w").close()
+        with locked():
+            return "kernel"
+
+    def after(name):
+        while not os.path.exists(name):
+            time.sleep(0.01)
+
+    def holder():
+        with locked():
+            open("held", "w").close()
+            after("entered")
+            return build()
+
+    def other():
+        return after("held") or build()
+
+    (thread := threading.Thread(target=other if sys.argv[1] == "both" else None)).start()
+    probe.report(other() if sys.argv[1] == "other" else holder())
+    thread.join()
+"""
+
+
+@pytest.mark.parametrize("roles", [["holder", "other"], ["both"]], ids=["processes", "threads"])
+def test_a_caller_does_not_wait_for_a_compile_that_needs_its_lock(project, roles):
+    project.write("main.py", LOCKED)
+    env = {"KERNELCACHE_LOCK_TIMEOUT": "20s"}
+    runs = [one.finish() for one in [project.start("main.py", role, env=env) for role in roles]]
+    assert [(run.result, run.warnings) for run in runs] == [("kernel", [])] * len(roles)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _T = TypeVar("_T")
+# Seconds. Only a longer wait is worth a scan for the program's own locks.
+_BRIEF_WAIT = 1.0
 
 
 class Hit(Generic[_T]):
@@ -62,12 +64,18 @@ class Slot:
     def __exit__(self, *_: object) -> None:
         self._lock.close()
 
-    def recall(self) -> Hit[Any] | None:
+    def recall(self, is_awaited: Callable[[], bool] = bool) -> Hit[Any] | None:
+        """`is_awaited` tells whether the thread that builds may need a lock that this one holds."""
         if (found := self._look()) is not None:
             return found
         frame = self._frame
         timeout = frame.settings.lock_timeout if dsls.may_wait() else None
-        got = self._lock.enter_context(thread_lock((id(self._table), self._identity), timeout))
+        name, brief = (id(self._table), self._identity), timeout and min(timeout, _BRIEF_WAIT)
+        got = self._lock.enter_context(thread_lock(name, brief))
+        if got is Got.TIMED_OUT and timeout and timeout > _BRIEF_WAIT:
+            rest = None if is_awaited() else timeout - _BRIEF_WAIT
+            got = self._lock.enter_context(thread_lock(name, rest))
+            got = Got.AFTER_WAITING if got is Got.AT_ONCE else got
         if got is Got.TIMED_OUT:
             frame.timed_out()
         found, self._generation = self._look(), target.generation

@@ -133,7 +133,7 @@ class Function:
             is_edited = checks is not None and not checks.hold(args)
             check = is_edited or frame.parent is not None or bool(recipe.callers)
             with Slot(frame, kept, identity, call.state, check=check, held=held) as slot:
-                if (found := slot.recall()) is not None:
+                if (found := slot.recall(call.needs_callers_lock)) is not None:
                     result = found.value
                 else:
                     missed = None if tell is None else lambda name: tell(name, args, kwargs)

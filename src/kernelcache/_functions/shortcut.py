@@ -121,6 +121,10 @@ class Call(Compile[Any]):
             self._take(fresh)
         return fresh
 
+    def needs_callers_lock(self) -> bool:
+        """By a scan that is not kept, since another thread is running the function."""
+        return self._scans.new().needs_callers_lock()
+
     def shortcut_key(self) -> Key | None:
         """None if what the call depends on cannot be told."""
         return self._key if self.found else None
@@ -164,7 +168,7 @@ class Call(Compile[Any]):
         if state is None:
             return self.result()
         with Slot(self.frame, table, state, self.state) as slot:
-            found = slot.recall()
+            found = slot.recall(self.needs_callers_lock)
             return slot.remember(self.result()) if found is None else found.value
 
     def result(self, missed: Callable[[str], None] | None = None) -> Any:
@@ -189,8 +193,8 @@ class Call(Compile[Any]):
             if not may_trace.get():
                 raise CompileForbidden(frame.op, "it has no shortcut")
             self._prepare()
-            if self.scanned.may_talk():
-                attempt.never_wait()  # the rank with the lock may be waiting for this one
+            if self.scanned.may_talk() or self.scanned.needs_callers_lock():
+                attempt.never_wait()  # whoever has our lock may be waiting for this caller
             if (found := attempt.find()) is not None:
                 return found.value
             frame.account.lost_shortcut = True

@@ -60,15 +60,18 @@ class Scans:
 
     def fresh(self) -> PythonInputs:
         """A scan made for this very call, since a wrong entry would outlive this process."""
-        from kernelcache._inputs.python.reachable import PythonInputs
-
         if self._fresh is None:
-            named = {f"root {index}": root for index, root in enumerate(self._roots)}
-            self._fresh = found = PythonInputs(named, self._find_dsls)
+            self._fresh = found = self.new()
             kept.pop(self._identity, None)
             if not found.is_weak:
                 self._keep(found)
         return self._fresh
+
+    def new(self) -> PythonInputs:
+        from kernelcache._inputs.python.reachable import PythonInputs
+
+        named = {f"root {index}": root for index, root in enumerate(self._roots)}
+        return PythonInputs(named, self._find_dsls)
 
     def _keep(self, found: Findings) -> Findings:
         if len(kept) >= MAX_KEPT:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from operator import ne
 from typing import Any, TypeVar
 
-from kernelcache._host import target
+from kernelcache._host import own_locks, target
 from kernelcache._host.collector import collector_paused
 from kernelcache._host.messages import tolerated
 from kernelcache._host.ranks import has_several_ranks
@@ -120,6 +120,13 @@ class PythonInputs(Findings):
             return polls or not Reach(self.scan, (), self.scan.definitions).only_asks()
         except Exception:  # from a user's object
             return True
+
+    def needs_callers_lock(self) -> bool:
+        """Whether the code may take a lock that this thread or process holds already."""
+        locks = (one for one in self.scan.held.values() if type(one) in own_locks.REENTRANT)
+        if any(one._is_owned() for one in locks):  # type: ignore[attr-defined]
+            return True
+        return not self.scan.names.isdisjoint(("flock", "lockf")) and own_locks.has_file_lock()
 
     def _polls(self, *, in_doubt: bool) -> bool:
         """`filelock` waits for a lock that a hit never takes."""
