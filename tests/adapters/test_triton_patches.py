@@ -453,6 +453,11 @@ def test_a_wrapper_around_the_start_of_ptxas_counts(project):
             subprocess.Popen = type("Popen", (subprocess.Popen,), {"__init__": started})
         elif sys.argv[1:] == ["method"]:
             subprocess.Popen.__init__ = started
+        elif sys.argv[1:] == ["private"]:
+            execute = subprocess.Popen._execute_child
+            subprocess.Popen._execute_child = lambda self, words, *rest: execute(
+                self, [*words, "--opt-level=0"] if "-o" in words else words, *rest
+            )
 
         @triton.jit
         def scale(out):
@@ -462,9 +467,10 @@ def test_a_wrapper_around_the_start_of_ptxas_counts(project):
         """
     )
     plain, *patched, again = (
-        project.run("main.py", *how) for how in ([], ["function"], ["class"], ["method"], [])
+        project.run("main.py", *how.split())
+        for how in ("", "function", "class", "method", "private", "")
     )
-    assert [run.compiles for run in (plain, *patched, again)] == [1, 1, 1, 1, 0]
+    assert [run.compiles for run in (plain, *patched, again)] == [1, 1, 1, 1, 1, 0]
     assert all(run.result != plain.result == again.result for run in patched)
 
 

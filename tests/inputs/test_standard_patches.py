@@ -23,7 +23,7 @@ builtins.print = builtins.display = logging.Logger.info = time.sleep = lambda *_
 """
 PATCHES = {
     "ast.parse": "import ast; ast.parse = lambda *a: None",
-    "builtins.max": "import builtins; builtins.max = min",
+    "builtins.oct": "import builtins; builtins.oct = hex",
     "cmath.sin": "import cmath, math; cmath.sin = math.sin",
     "fractions.Fraction.__add__": "from fractions import Fraction as F; F.__add__ = lambda *a: 0",
     "heapq.nlargest": "import heapq; heapq.nlargest = heapq.nsmallest",

@@ -18,7 +18,7 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
-from kernelcache._host import environment, imports
+from kernelcache._host import environment, functions, imports
 from kernelcache._host.memory_file import memory_file
 from kernelcache._inputs import kinds
 from kernelcache._inputs.files.executables import FORCE_LAUNCHERS
@@ -135,6 +135,9 @@ def _check_input(command: CommandReader, observation: Observation) -> None:
 
 
 def _wrap_popen(original: Any) -> Callable[..., Any]:
+    names = getattr(functions.unhooked(original), "__globals__", None)
+    if names is not vars(subprocess):
+        return _wrap_patched_popen(original)
     signature = inspect.signature(original)
 
     def _execute_child(*args: Any, **kwargs: Any) -> Any:
@@ -161,6 +164,18 @@ def _wrap_popen(original: Any) -> Callable[..., Any]:
                 with open(source, "rb") as file:
                     command.add_input(file.read())
         return original(*bound.args, **bound.kwargs)
+
+    return _execute_child
+
+
+def _wrap_patched_popen(original: Any) -> Callable[..., Any]:
+    """The patch may start another command than the one that we would see."""
+
+    def _execute_child(*args: Any, **kwargs: Any) -> Any:
+        for observation in action(sys._getframe(1)).observations:
+            with observation.noting() as found:
+                found.unknown_programs.append("a program through a patched Popen._execute_child")
+        return original(*args, **kwargs)
 
     return _execute_child
 
