@@ -45,6 +45,33 @@ def test_a_collective_inside_a_cached_function(project, memory_only):
     assert [rank.finish().result for rank in ranks] == [["2", "4", "64", "128"]] * 2
 
 
+@needs("torch")
+def test_a_collective_in_a_handler_of_logs(project):
+    main = (
+        MAIN.partition("    @kernelcache")[0]
+        + """
+    import logging
+
+    class Together(logging.Handler):
+        def emit(self, record): dist.barrier()
+    (log := logging.getLogger("build")).addHandler(Together())
+
+    @kernelcache.jit_cache
+    def build():
+        log.warning("compiling")
+        return "kernel"
+
+    probe.report(build())
+    dist.destroy_process_group()
+    """
+    )
+    project.write("main.py", main)
+    env = {"GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [project.start("main.py", str(rank), env=env) for rank in range(2)]
+    for run in [rank.finish() for rank in ranks]:
+        assert run.result == "kernel" and "ranks talk in it" in str(run.warnings)
+
+
 def test_ranks_that_talk_through_any_library(project):
     main = """
         import os, sqlite3, time, kernelcache, probe
@@ -98,6 +125,7 @@ def test_ranks_that_cannot_talk_compile_once(project):
         'ready = lambda: os.path.exists("built")\n    while not ready(): pass',
         'any(os.listdir(".").count("built") for _ in itertools.count())',
         "wait_again()",
+        'os.environ["RANK"] == "0" or BUILT.wait()',
         'while True:\n        try: io.FileIO("built").close(); break\n        except OSError: pass',
         'while subprocess.run(["cat", "built"], capture_output=True).returncode: pass',
     ],
@@ -106,6 +134,7 @@ def test_a_rank_that_polls_gets_its_file_on_a_warm_run_too(wait, project):
     main = f"""
 import io, itertools, os, subprocess, threading, time, kernelcache, probe
 
+BUILT = threading.Event()  # as a thread that watches for the file would set it
 def is_built(): return os.path.exists("built")
 def nap(): time.sleep(0.01)
 def wait_again(): return os.path.exists("built") or time.sleep(0.01) or wait_again()
@@ -164,9 +193,11 @@ LOCKED = """
 
     @contextlib.contextmanager
     def locked():
-        with THREADS, open("build.lock", "a") as file:
+        THREADS.acquire()
+        with open("build.lock", "a") as file:
             fcntl.lockf(file, fcntl.LOCK_EX)
             yield
+        THREADS.release()
 
     @kernelcache.jit_cache
     def build():

@@ -123,7 +123,9 @@ class Call(Compile[Any]):
 
     def needs_callers_lock(self) -> bool:
         """By a scan that is not kept, since another thread is running the function."""
-        return self._scans.new().needs_callers_lock()
+        from kernelcache._inputs.python import waits
+
+        return waits.for_callers_lock(self._scans.new().scan)
 
     def shortcut_key(self) -> Key | None:
         """None if what the call depends on cannot be told."""
@@ -193,12 +195,17 @@ class Call(Compile[Any]):
             if not may_trace.get():
                 raise CompileForbidden(frame.op, "it has no shortcut")
             self._prepare()
-            if self.scanned.may_talk() or self.scanned.needs_callers_lock():
+            if self._may_wait_for_others():
                 attempt.never_wait()  # whoever has our lock may be waiting for this caller
             if (found := attempt.find()) is not None:
                 return found.value
             frame.account.lost_shortcut = True
             return attempt.build()
+
+    def _may_wait_for_others(self) -> bool:
+        from kernelcache._inputs.python import waits
+
+        return waits.for_ranks(self.scanned.scan) or waits.for_callers_lock(self.scanned.scan)
 
     def _wanted_key(self) -> Key | None:
         return None if self.no_shortcut else self.shortcut_key()
@@ -243,8 +250,13 @@ class Call(Compile[Any]):
         result = modes.real(result)
         if changes := manifest.changes():
             manifest.untracked.append(f"during the call, {changes}")
-        # Another thread's collective proves nothing about a call that is known to make none.
-        self.has_talked = bool(manifest.untracked) and collectives != _collectives()
+        if collectives != _collectives():
+            from kernelcache._inputs.python import waits
+
+            # Another thread's collective proves nothing about a call that is known to make none.
+            if not manifest.untracked and waits.in_output():
+                manifest.untracked.append("ranks have talked during the call")
+            self.has_talked = bool(manifest.untracked)
         self._is_blind = bool(manifest.untracked)
         if self.arguments.instances:
             self._look_for_twins(manifest)

@@ -10,15 +10,15 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from operator import ne
 from typing import Any, TypeVar
 
-from kernelcache._host import own_locks, target
+from kernelcache._host import target
 from kernelcache._host.collector import collector_paused
 from kernelcache._host.messages import tolerated
 from kernelcache._host.ranks import has_several_ranks
 from kernelcache._inputs.kinds import ANSWER
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.process import ProcessInputs
-from kernelcache._inputs.python import bytecode, effects, internals, local_imports, outline
-from kernelcache._inputs.python.bytecode import polling, uses
+from kernelcache._inputs.python import effects, internals, local_imports, outline
+from kernelcache._inputs.python.bytecode import uses
 from kernelcache._inputs.python.guards import Guards
 from kernelcache._inputs.python.local_imports import Follower
 from kernelcache._inputs.python.memo import Dsl, Findings
@@ -109,31 +109,6 @@ class PythonInputs(Findings):
                 now._read_more(by_name=True)
         return now._guards_for_edits()
 
-    def may_talk(self) -> bool:
-        """Whether there are other ranks, and the code can reach a call that may wait for them."""
-        from kernelcache._inputs.python.calls.reach import Reach
-
-        if self.uncacheable or not has_several_ranks():
-            return False
-        try:
-            polls = self._polls(in_doubt=True)
-            return polls or not Reach(self.scan, (), self.scan.definitions).only_asks()
-        except Exception:  # from a user's object
-            return True
-
-    def needs_callers_lock(self) -> bool:
-        """Whether the code may take a lock that this thread or process holds already."""
-        locks = (one for one in self.scan.held.values() if type(one) in own_locks.REENTRANT)
-        if any(one._is_owned() for one in locks):  # type: ignore[attr-defined]
-            return True
-        return not self.scan.names.isdisjoint(("flock", "lockf")) and own_locks.has_file_lock()
-
-    def _polls(self, *, in_doubt: bool) -> bool:
-        """`filelock` waits for a lock that a hit never takes."""
-        codes = (code for code in self.scan.codes if "/filelock/" not in code.co_filename)
-        nested = [each for code in codes for each in bytecode.nested(code)]
-        return polling.polls(nested, in_doubt=in_doubt)
-
     def changed(self) -> str | None:
         """Something that is no longer as this scan found it. Memos may have grown."""
         now = self._again()
@@ -148,7 +123,7 @@ class PythonInputs(Findings):
     ) -> _T:
         """Calls the scanned code. The manifest gets what it reads, and why that may not be all."""
         from kernelcache._inputs.observe import observations, observer
-        from kernelcache._inputs.python import calls, equal_arguments
+        from kernelcache._inputs.python import calls, equal_arguments, waits
 
         scan, generation, untracked = self.scan, target.generation, manifest.untracked
         # Each memo takes scans of its own, which are in vain if nothing can be stored.
@@ -178,7 +153,7 @@ class PythonInputs(Findings):
             return result
         untracked += filter(None, [hidden and f"it {hidden}", unexpected])
         # No rank waits in vain for a call that leaves no file behind.
-        if scan.by_file and self._polls(in_doubt=manifest.outputs.any_remain()):
+        if scan.by_file and waits.for_files(scan, in_doubt=manifest.outputs.any_remain()):
             manifest.add(ANSWER, "several ranks", "whether there are several ranks")
             if has_several_ranks():
                 untracked.append("it has a loop that may wait until another rank has run it")
