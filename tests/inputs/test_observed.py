@@ -865,3 +865,22 @@ def test_a_folder_that_is_moved_and_then_read_is_never_stale(project, run):
     assert run(1).result == ["2"] and "moves the folder d" in project.reason()
     project.write("d/n", "3")
     assert run(1).result == ["3"]
+
+
+def test_a_compiler_that_prints_its_output_hits_and_follows_its_headers(project):
+    main = """
+        import subprocess, kernelcache, probe
+
+        @kernelcache.jit_cache
+        def build():
+            probe.compiled()
+            return subprocess.check_output(["gcc", "-S", "k.c", "-o", "-"], text=True)
+
+        probe.report("4242" in build())
+    """
+    project.write("main.py", main), project.write("k.c", '#include "k.h"\nint n = N;')
+    project.write("k.h", "#define N 1")
+    runs = [project.run("main.py") for _ in range(2)]
+    project.write("k.h", "#define N 4242")
+    runs.append(project.run("main.py"))
+    assert [(run.result, run.compiles) for run in runs] == [(False, 1), (False, 0), (True, 1)]

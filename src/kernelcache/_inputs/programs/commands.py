@@ -221,9 +221,11 @@ class CommandReader:
         placed = list(map(self._place, found or [path]))
         is_linker = os.path.basename(path) in _LINKERS
         search = compilers.add_run(manifest, placed, given, cwd, env, is_linker=is_linker)
-        if "-" in given and source:
+        pairs = zip(["", *given], given, strict=False)
+        reads_input = any(word == "-" and before != "-o" for before, word in pairs)
+        if reads_input and source:
             search.add_file(source)
-        elif "-" in given:
+        elif reads_input:
             self.reading_input.append((search, cwd))
         stems = [os.path.splitext(os.path.basename(word))[0] for word in sources]
         for made in ("a.out", *(stem + end for stem in stems for end in (".o", ".cubin", ".ptx"))):
