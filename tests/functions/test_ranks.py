@@ -1,5 +1,7 @@
 """A cached function that talks to other ranks does not wait for their lock."""
 
+import os
+
 import pytest
 from harness import needs
 
@@ -230,3 +232,21 @@ def test_a_caller_does_not_wait_for_a_compile_that_needs_its_lock(project, roles
     env = {"KERNELCACHE_LOCK_TIMEOUT": "20s"}
     runs = [one.finish() for one in [project.start("main.py", role, env=env) for role in roles]]
     assert [(run.result, run.warnings) for run in runs] == [("kernel", [])] * len(roles)
+
+
+@pytest.mark.parametrize("mode", ["w", "a"])
+def test_a_call_that_feeds_a_named_pipe_runs_each_time(project, mode):
+    main = f"""
+        import os, kernelcache, probe
+
+        @kernelcache.jit_cache
+        def build():
+            with open("pipe", "{mode}") as pipe:
+                pipe.write("kernel")
+            return "sent"
+
+        reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+        probe.report([build(), os.read(reader, 99).decode()])
+    """
+    project.write("main.py", main), os.mkfifo(project.root / "pipe")
+    assert [project.run("main.py").result for _ in range(2)] == [["sent", "kernel"]] * 2

@@ -14,6 +14,7 @@ The key's own address has an entry of the kind "manifest", with a copy of the la
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import json
@@ -325,6 +326,8 @@ class Outputs:
         # The paths whose status an output may have taken, and the kinds of input asked of outputs.
         self.copied: set[str] = set()
         self.asked: set[str] = set()
+        # The real paths that it may have written to without replacing them.
+        self.extended: set[str] = set()
 
     def expect(self, path: str) -> None:
         """A folder that is there already keeps its files, so it never becomes an output."""
@@ -340,8 +343,13 @@ class Outputs:
         self.before |= before | self.before
         self.copied.update(copied)
 
-    def any_remain(self) -> bool:
-        return any(os.path.isfile(path) or os.path.isdir(path) for path in self.before)
+    def remaining(self) -> dict[str, int]:
+        """What it has written to that is still there, each with its type, such as `S_IFREG`."""
+        found = {}
+        for path in (*self.before, *self.extended):
+            with contextlib.suppress(OSError):
+                found[path] = stat.S_IFMT(posix.stat(path).st_mode)
+        return {path: kind for path, kind in found.items() if kind != stat.S_IFCHR}
 
     def is_expected(self, path: str) -> bool:
         return bool(self.before) and _real(path) in self.before

@@ -125,7 +125,12 @@ def _opened(frame: FrameType, path: Any, _mode: object, flags: int) -> None:
 def _open(frame: FrameType, path: Any, flags: int = 0, *_: object, dir_fd: Any = None) -> None:
     if flags & (os.O_EXCL | os.O_TRUNC):
         _made(frame, path, 0, dir_fd)
-    elif not flags & os.O_WRONLY:
+        return
+    if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT) and not isinstance(path, int):
+        for observation in _acting(frame).observations:
+            with _noting(observation, path, dir_fd) as (found, name):
+                found.outputs.extended.add(os.path.realpath(name))
+    if not flags & os.O_WRONLY:
         _read(frame, path, dir_fd)
 
 

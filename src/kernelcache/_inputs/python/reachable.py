@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import stat
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from operator import ne
@@ -152,8 +153,11 @@ class PythonInputs(Findings):
             untracked.append(self.uncacheable)
             return result
         untracked += filter(None, [hidden and f"it {hidden}", unexpected])
+        written = manifest.outputs.remaining()
+        pipes = (path for path, kind in written.items() if kind == stat.S_IFIFO)
+        untracked += (f"it writes to the pipe {path}, whose reader would wait" for path in pipes)
         # No rank waits in vain for a call that leaves no file behind.
-        if scan.by_file and waits.for_files(scan, in_doubt=manifest.outputs.any_remain()):
+        if scan.by_file and waits.for_files(scan, in_doubt=bool(written)):
             manifest.add(ANSWER, "several ranks", "whether there are several ranks")
             if has_several_ranks():
                 untracked.append("it has a loop that may wait until another rank has run it")
