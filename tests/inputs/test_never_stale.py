@@ -102,6 +102,17 @@ BY_VALUE = {
     "def value(): return f()().count('0')",
     "tuple among those defaults": "import textwrap\ntextwrap.indent.__defaults__ = ((KNOB,),)\n"
     "def value(): return textwrap.indent.__defaults__[0][0]",
+    "default behind NumPy's dispatcher": "import numpy\nf = numpy.linspace.__wrapped__\n"
+    "f.__defaults__ = (KNOB, *f.__defaults__[1:])\ndef value(): return len(numpy.linspace(0, 1))",
+    "default of a function in a library's table": "import jinja2\n"
+    "jinja2.filters.do_center.__defaults__ = (KNOB,)\n"
+    "def value(): return len(jinja2.Template('{{ 1|center }}').render())",
+    "code of a function in a library's table": "import jinja2\n"
+    "jinja2.filters.do_upper.__code__ = eval(f'lambda s: {KNOB}').__code__\n"
+    "def value(): return int(jinja2.Template('{{ 1|upper }}').render())",
+    "code of a standard function": "import textwrap\n"
+    "textwrap.shorten.__code__ = eval(f'lambda s: {KNOB}').__code__\n"
+    "def value(): return textwrap.shorten('')",
     "command line": "import sys\nsys.argv.append(KNOB)\ndef value(): return sys.argv[-1]",
     "log level": "import logging\nlog = logging.getLogger('k'); log.setLevel(70 - 20 * KNOB)\n"
     "def value(): return 2 + log.isEnabledFor(10)",
@@ -787,3 +798,15 @@ def test_an_edit_behind_a_lazy_import_is_seen(start, project):
     assert project.run().result == ["2", "2"]
     project.edit("helper.py", "2", "3")
     assert project.run().result == ["3", "3"]
+
+
+@needs("numpy")
+def test_a_view_that_is_stretched_over_its_base_is_not_stale(project):
+    main = """
+        import sys, numpy, kernelcache, probe
+        FIRST = numpy.array([1, int(sys.argv[1])])[:1]
+        stretched = lambda: str(numpy.lib.stride_tricks.as_strided(FIRST, (2,), (8,))[1])
+        probe.report(kernelcache.jit_cache(stretched)())
+    """
+    project.write("main.py", main)
+    assert [project.run("main.py", number).result for number in "23"] == ["2", "3"]

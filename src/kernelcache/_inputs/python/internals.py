@@ -22,7 +22,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kernelcache._host import copies, imports, target
+from kernelcache._host import copies, functions, imports, target
 from kernelcache._host.tables import Tables
 from kernelcache._inputs import files
 from kernelcache._inputs.files import packages
@@ -369,21 +369,29 @@ def state_at(
             entries.sort(key=lambda entry: entry[0])
             text, held = " ".join(t for t, _ in entries), [c for _, own in entries for c in own]
         else:
-            text = defaults_of(value) or _text(value, held, 0)
+            is_bound = type(value) is types.MethodType
+            text = (not is_bound and definition_of(value)) or _text(value, held, 0)
         texts += [(f"{owner}={name}", text)] if text else []
         found += [(f"{owner}={name}", code) for code in held]
     return tuple(texts), tuple(found)
 
 
-def defaults_of(value: Any) -> str:
-    """Of a library's function. Others than constants are markers, caches or streams."""
-    if type(value) is not types.FunctionType:
-        return ""
-    value = vars(value).get("_kernelcache_hook", value)
-    if _outside_home(value) or type(value) is not types.FunctionType:
+def definition_of(value: Any, depth: int = _MAX_DEPTH) -> str:
+    """What a program can change in a library's function while that stays in its place.
+
+    Other defaults than constants are markers, caches or streams.
+    """
+    while (inner := function_in(value)) is not value:
+        value = inner
+    if type(value) is not types.FunctionType or _outside_home(value):
         return ""
     given = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-    return repr(_constants_in(given)) if given else ""
+    text, code = repr(_constants_in(given)) if given else "", value.__code__
+    if code.co_filename != value.__globals__.get("__file__") and code.co_filename[:7] != "<frozen":
+        text += digest(functions.code_text(code))[:32]
+    elif code.co_name != value.__name__:
+        text += code.co_name
+    return text + (definition_of(vars(value).get("__wrapped__"), depth - 1) if depth else "")
 
 
 def _constants_in(value: Any) -> object:
@@ -415,6 +423,7 @@ def _text(value: Any, held: list[Any], depth: int) -> str:
     if home and may_be_projects(home) and not is_nameless:
         held.append(value)
         return str(getattr(code, "__qualname__", ""))
+    name += definition_of(value)
     if kind is types.MethodType:
         return name + _text(value.__self__, held, depth + 1)
     if kind is functools.partial:

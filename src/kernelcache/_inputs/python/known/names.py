@@ -112,7 +112,6 @@ PURE = {
     """,
     **dict.fromkeys(("numpy.dtypes", "numpy._typing"), "*"),
     "numpy.fft": "fftfreq rfftfreq",
-    "numpy.lib.stride_tricks": "as_strided",
     # A generator that the call makes for itself follows from its seed.
     "numpy.random": "default_rng Generator RandomState SeedSequence PCG64 MT19937 Philox SFC64",
     "torch": """

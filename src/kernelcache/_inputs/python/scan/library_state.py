@@ -58,7 +58,7 @@ def places_in(places: Iterable[str]) -> Iterator[str]:
     """Each "module=name" or "module:Class=name" there that is an input."""
     for owner, module, _, items in internals.members([one for one in places if one[-2:] != ".*"]):
         for name, value in items if module else ():
-            is_input = _is_data(name, value) or internals.defaults_of(value)
+            is_input = _is_data(name, value) or internals.definition_of(value)
             if is_input and not is_no_input(_dotted(place := f"{owner}={name}")):
                 yield place
 
