@@ -118,7 +118,10 @@ def _flow(code: CodeType) -> tuple[dict[int, dis.Instruction], _Graph]:
             after[step.offset].add(following.offset)
         if step.opcode in _JUMPS:
             after[step.offset].add(step.argval)
-    for handler in getattr(listing, "exception_entries", ()):  # jumps in Python 3.10
+        if step.opname == "SETUP_FINALLY":  # Python 3.10's `try`, which has no table of handlers
+            for one in (one for one in steps if step.offset < one.offset < step.argval):
+                after[one.offset].update([step.argval] if one.opname.startswith("CALL") else ())
+    for handler in getattr(listing, "exception_entries", ()):
         for step in (one for one in steps if handler.start <= one.offset < handler.end):
             after[step.offset].add(handler.target)
     return {step.offset: step for step in steps}, after
