@@ -387,9 +387,12 @@ def definition_of(value: Any, depth: int = _MAX_DEPTH) -> str:
         return ""
     given = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
     text, code = repr(_constants_in(given)) if given else "", value.__code__
-    if code.co_filename != value.__globals__.get("__file__") and code.co_filename[:7] != "<frozen":
+    path, is_renamed = code.co_filename, code.co_name != value.__name__
+    # Python makes the methods of a dataclass or a named tuple from a string.
+    is_pythons = path.startswith("<frozen") or (path.startswith("<") and not is_renamed)
+    if path != value.__globals__.get("__file__") and not is_pythons:
         text += digest(functions.code_text(code))[:32]
-    elif code.co_name != value.__name__:
+    elif is_renamed:
         text += code.co_name
     return text + (definition_of(vars(value).get("__wrapped__"), depth - 1) if depth else "")
 

@@ -11,7 +11,7 @@ import fnmatch
 import functools
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -86,8 +86,15 @@ def note_all(modules: Collection[str]) -> None:
     places = []
     for module in modules:
         names = getattr(sys.modules.get(module), "__dict__", {}).copy()
-        classes = (one for one in names.values() if issubclass(type(one), type))
-        places += [f"{module}:{cls.__qualname__}" for cls in classes if cls.__module__ == module]
+        classes = _classes_in(names, module)
+        classes += [inner for cls in classes for inner in _classes_in(vars(cls), module)]
+        places += [f"{module}:{cls.__qualname__}" for cls in classes]
         places.append(f"{module}={','.join(names)}")
     new = (place for place in places_in(places) if place not in _as_imported)
     _as_imported.update(internals.state_at(" ".join(new))[0])
+
+
+def _classes_in(names: Mapping[str, Any], module: str) -> list[type]:
+    return [
+        one for one in names.values() if issubclass(type(one), type) and one.__module__ == module
+    ]
