@@ -3,7 +3,7 @@
 import pytest
 
 PASSES = """
-    import collections, os
+    import collections, os, typing
     from compiler.tables import SIZES
 
     LIMIT, WIDTH = 4, int(os.environ.get("COMPILER_WIDTH", 32))
@@ -11,6 +11,7 @@ PASSES = """
     COSTS, RULES = collections.OrderedDict(add=1), {"fuse": 1, "split": 2}
     MASK = (1 << 46) - 4
     CACHE, count = {}, 0
+    T, P = typing.TypeVar("T"), typing.ParamSpec("P")
 
     def scaling(factor):
         def scale(x):

@@ -160,6 +160,11 @@ def _tables_in(place: str, names: Any, depth: int) -> dict[str, Any]:
     return found
 
 
+def has_dict(kind: type) -> bool:
+    """Whether its objects show one. From Python 3.12 on, a `TypeVar` has one that it hides."""
+    return bool(kind.__dictoffset__) and any("__dict__" in vars(base) for base in kind.__mro__)
+
+
 def fields_of(owner: Any) -> Any:
     """Its dict, where `vars` shows a class's only read-only. It runs no lazy module."""
     if issubclass(type(owner), type):

@@ -179,7 +179,7 @@ def _names_of(value: Any) -> list[Any]:
     if kind.__name__.lower().endswith("dtype") or issubclass(kind, (str, int, float, re.Pattern)):
         with contextlib.suppress(Exception):
             return [str(value)]
-    if not kind.__dictoffset__ or kind.__module__ == "builtins":  # such as a native function
+    if not copies.has_dict(kind) or kind.__module__ == "builtins":  # such as a native function
         is_named = callable(value) and not hasattr(kind, "__getattr__")
         return [getattr(value, "__name__", None)] if is_named else []
     own = copies.fields_of(value)

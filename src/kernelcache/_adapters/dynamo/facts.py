@@ -30,6 +30,7 @@ from kernelcache._adapters.dynamo.describer import (
     shown,
 )
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_custom, is_outside, op_name
+from kernelcache.adapter import copies
 
 # Dynamo puts this on a module's parameters and buffers, and CUDA graphs then do not copy them.
 STATIC_MARK = "_dynamo_static_input_type"
@@ -150,7 +151,7 @@ class LiveFrame:
         found += [name for name, slot in _slots(kind) if _is_set(slot, thing)]
         if issubclass(kind, threading.local):
             found.append(sorted(threading.local.__getattribute__(thing, "__dict__")))
-        elif kind.__dictoffset__ and not issubclass(kind, (torch.Tensor, *_NAMESPACES)):
+        elif copies.has_dict(kind) and not issubclass(kind, (torch.Tensor, *_NAMESPACES)):
             fields = object.__getattribute__(thing, "__dict__")
             found.append(sorted(map(str, fields)))
             if issubclass(kind, torch.nn.Module):

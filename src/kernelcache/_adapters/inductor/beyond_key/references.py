@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_custom, is_outside, op_name
+from kernelcache.adapter import copies
 
 # Modules below `torch`, and names in them, that cannot shape a graph after torch has made its key.
 _HARMLESS = (
@@ -129,7 +130,7 @@ def items(value: Any) -> Iterable[tuple[Any, Any]]:
         return list(enumerate(value))
     if issubclass(kind, type | threading.local | types.ModuleType):
         return list(vars(value).items())
-    if not kind.__dictoffset__:
+    if not copies.has_dict(kind):
         return list(enumerate(one for one in gc.get_referents(value) if one is not kind))
     fields = object.__getattribute__(value, "__dict__")
     return [item for item in list(fields.items()) if item[0] not in _SKIPPED_FIELDS]
@@ -142,7 +143,7 @@ def mutable_part(value: Any) -> Any:
         return value
     if issubclass(kind, type):
         return gc.get_referents(vars(value))[0]  # the dict behind the read-only view
-    has_fields = kind.__dictoffset__ and kind is not types.FunctionType and kind not in _WRAPPERS
+    has_fields = copies.has_dict(kind) and kind is not types.FunctionType and kind not in _WRAPPERS
     return object.__getattribute__(value, "__dict__") if has_fields else None
 
 
