@@ -9,6 +9,7 @@ import argparse
 import collections
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -85,7 +86,13 @@ class Trial:
                 said = f"{cached.results} instead of {plain.results}"
                 yield "differences", step, said + cached.stderr[-1500:] * bool(cached.status)
             elif step.is_harmless and cached.compiles and was_stored:
-                yield "needless compiles", step, self.project.reason()
+                # A string that is evaluated can reach `sys.path` and `__file__`, which have moved.
+                has_eval = any(re.search(r"\beval\(", text) for text in step.files.values())
+                reason = self.project.reason()
+                if has_eval and re.search("sys.path|the place of the project", reason):
+                    self.counts["moves that eval could see"] += 1
+                else:
+                    yield "needless compiles", step, reason
 
 
 def main():

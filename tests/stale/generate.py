@@ -179,6 +179,4 @@ class Program:
         files["unused.py"] = "N = 1\n"
         # Nothing tells what a Python child makes of the project's path.
         folder = step.folder if any("gen.py" in path for path in step.files) else "moved"
-        # A string that is evaluated can reach `sys.path` and `__file__`, so a move may miss.
-        is_harmless = not any(re.search(r"\beval\(", text) for text in step.files.values())
-        return step._replace(files=step.files | files, is_harmless=is_harmless, folder=folder)
+        return step._replace(files=step.files | files, is_harmless=True, folder=folder)
