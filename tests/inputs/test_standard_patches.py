@@ -29,7 +29,7 @@ PATCHES = {
     "heapq.nlargest": "import heapq; heapq.nlargest = heapq.nsmallest",
     "inspect.getsource": "import inspect, functools\n"
     "inspect.getsource = functools.partial(lambda text, _: text, '')",
-    "pathlib.Path.name": "import pathlib; pathlib.Path.name = property(lambda _: '')",
+    "string.Template.flags": "import string; string.Template.flags = property(lambda _: 0)",
     "textwrap.dedent": "import textwrap, unittest.mock as m; textwrap.dedent = m.Mock()",
 }
 

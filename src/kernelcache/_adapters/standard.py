@@ -43,7 +43,7 @@ _NO_PART = {
     "they talk to a network or a database": """socket socketserver ssl select selectors asyncio http
         urllib email xmlrpc ftplib smtplib wsgiref webbrowser sqlite3""",
     "they say when code runs": """threading thread multiprocessing concurrent queue sched signal
-        time datetime timeit atexit gc sys""",
+        time datetime timeit atexit gc sys interpreters interpqueues interpchannels""",
     "modules count by their files": """importlib frozen_importlib frozen_importlib_external imp
         pkgutil zipimport runpy site""",
     "a build counts by its commands": "distutils",
