@@ -113,6 +113,9 @@ BY_VALUE = {
     "code of a standard function": "import textwrap\n"
     "textwrap.shorten.__code__ = eval(f'lambda s: {KNOB}').__code__\n"
     "def value(): return textwrap.shorten('')",
+    "code of the same name": "import textwrap\nexec(f'def shorten(s): return {KNOB}', N := {})\n"
+    "textwrap.shorten.__code__ = N.pop('shorten').__code__\n"
+    "def value(): return textwrap.shorten('')",
     "command line": "import sys\nsys.argv.append(KNOB)\ndef value(): return sys.argv[-1]",
     "log level": "import logging\nlog = logging.getLogger('k'); log.setLevel(70 - 20 * KNOB)\n"
     "def value(): return 2 + log.isEnabledFor(10)",
