@@ -29,6 +29,8 @@ PATCHES = {
     "heapq.nlargest": "import heapq; heapq.nlargest = heapq.nsmallest",
     "inspect.getsource": "import inspect, functools\n"
     "inspect.getsource = functools.partial(lambda text, _: text, '')",
+    "re._compile": "import re; re._compile = (lambda f: lambda *a: f(*a))(re._compile)",
+    "shlex.join": "import shlex; shlex.join.__code__ = (lambda words: '').__code__",
     "string.Template.flags": "import string; string.Template.flags = property(lambda _: 0)",
     "textwrap.dedent": "import textwrap, unittest.mock as m; textwrap.dedent = m.Mock()",
 }

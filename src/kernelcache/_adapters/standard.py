@@ -122,16 +122,20 @@ class _Search:
         for name, value in [*names.items()] if place != "builtins" else _built_in():
             kind = type(value)
             if kind is FunctionType:  # the common case first, since a first hit waits for this
-                is_usual = id(value.__globals__) in modules and not value.__closure__
+                is_usual = id(value.__globals__) in modules
+                if is_usual and _has_other_code(value, names):
+                    yield f"{place}.{name}", (_text_of(value),)
+                is_usual = is_usual and not value.__closure__
                 if is_usual and (value.__name__ == name or not is_module):
                     continue
             elif not (callable(value) or kind is property or kind is classmethod):
                 continue
             is_own_class = issubclass(kind, type) and value.__module__ == place
-            if is_module and (name[0] == "_" or (is_own_class and value.__name__ == name)):
+            if is_module and (name[:2] == "__" or (is_own_class and value.__name__ == name)):
                 continue
             value = functions.unhooked(value.fget if kind is property else value)
-            parts = (value,) if is_module and _is_swap(place, name, value) else ()
+            is_public = is_module and name[0] != "_"
+            parts = (value,) if is_public and _is_swap(place, name, value) else ()
             parts = parts or _outside_code(place, value)
             if parts and not _FOLLOWED.fullmatch(f"{place}.{name}"):
                 yield f"{place}.{name}", parts
@@ -180,7 +184,19 @@ def _outside_code(place: str, value: Any) -> tuple[Any, ...]:
     if found and (place in _NATIVE or not all(map(_is_installed, found))):
         return (value,)
     # A tracer's wrapper reaches all of its client, so it counts by its own bytecode.
-    return tuple(sys.intern(digest(functions.code_text(one.__code__))[:32]) for one in found)
+    return tuple(map(_text_of, found))
+
+
+def _has_other_code(function: FunctionType, owner: dict[str, Any]) -> bool:
+    """Python's own is from the module's file, or frozen, or generated for a dataclass."""
+    path = function.__code__.co_filename
+    if path == function.__globals__.get("__file__") or path.startswith("<frozen"):
+        return False
+    return "__dataclass_fields__" not in owner
+
+
+def _text_of(function: FunctionType) -> str:
+    return sys.intern(digest(functions.code_text(function.__code__))[:32])
 
 
 def _is_harmless(module: str) -> bool:

@@ -388,10 +388,7 @@ def definition_of(value: Any, depth: int = _MAX_DEPTH) -> str:
     given = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
     text, code = repr(_constants_in(given)) if given else "", value.__code__
     path, is_renamed = code.co_filename, code.co_name != value.__name__
-    # Python makes the methods of a dataclass or a named tuple from a string.
-    is_generated = path.startswith("<") and code.co_name.startswith("__") and not is_renamed
-    is_pythons = path.startswith("<frozen") or is_generated
-    if path != value.__globals__.get("__file__") and not is_pythons:
+    if path != value.__globals__.get("__file__") and not path.startswith("<frozen"):
         text += digest(functions.code_text(code))[:32]
     elif is_renamed:
         text += code.co_name
