@@ -1,7 +1,9 @@
 """Imported by the programs: puts the process into a situation. Mounts are its own."""
 
+import contextlib
 import ctypes
 import errno
+import inspect
 import os
 import subprocess
 import sys
@@ -68,3 +70,29 @@ def fail(module, name, error):
         return original(file, *args, **kwargs)
 
     setattr(module, name, call)
+
+
+def enable_below_wrappers():
+    """Before the cache starts, a profiler wraps all that we hook, with no `functools.wraps`."""
+    import kernelcache
+    from kernelcache._host import signatures
+
+    def wrapped(original):
+        def wrapper(*args, **kwargs):
+            return original(*args, **kwargs)
+
+        return wrapper
+
+    names = os.environ["KERNELCACHE_ADAPTERS"].replace("none", "cute").split(",")
+    wanted = map(signatures.recorded().get, names)
+    for place in sorted({place for table in wanted for place in table or ()}):
+        module, _, path = place.partition(":")
+        if path == "jit_cache":  # quack's modules have imported it by name
+            continue
+        with contextlib.suppress(ImportError):
+            __import__(module)
+        owner, _, name = path.rpartition(".")
+        owner = signatures.find(f"{module}:{owner}") if owner else sys.modules.get(module)
+        if inspect.isfunction(original := getattr(owner, "__dict__", {}).get(name)):
+            setattr(owner, name, wrapped(original))
+    kernelcache.enable()

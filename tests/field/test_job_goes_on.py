@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import servers
-from field_harness import as_root, cold, pytest_generate_tests, warm  # noqa: F401
+from field_harness import all_but, as_root, cold, pytest_generate_tests, warm  # noqa: F401
 from harness import lock_waiters, needs, wait_until
 
 HOLD = "probe.during_compile(lambda: wait_while('hold'))"
@@ -230,3 +230,13 @@ def test_a_strangers_world_writable_folder_is_not_used(warm):
     warm.check(run, [222], 1, warnings=1)
     assert "another user" in run.warnings[0]
     assert sorted(warm.cache.rglob("*")) == before
+
+
+@all_but("bytes", "vllm")
+def test_a_wrapper_that_hides_the_parameters_of_what_we_hook_does_not_fail_the_job(cold):
+    before = "enable_below_wrappers()"
+    if cold.adapter == "numba_cuda":  # it needs a fix before its import
+        before = f"import numba_probe; numba_probe.counted_cuda(); {before}"
+    runs = [cold.run("main.py", "ask(1)", before) for _ in range(2)]
+    assert [run.result for run in runs] == [[222], [222]]
+    assert runs[1].warnings or not runs[1].compiles, "the cache is off in silence"

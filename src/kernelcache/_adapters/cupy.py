@@ -28,9 +28,9 @@ def check(compiler: Any) -> None:
 
 def install(compiler: Any) -> None:
     if not compiler.runtime.is_hip:
-        wrap(compiler, _OUTER, functools.partial(_skip_own_folder, compiler))
+        wrap(compiler, _OUTER, functools.partial(_skip_own_folder, compiler), binds=True)
         wrap(compiler, "_preprocess", _preprocess)
-        wrap(compiler._NVRTCProgram, "__init__", _create)
+        wrap(compiler._NVRTCProgram, "__init__", _create, binds=True)
         wrap(compiler._NVRTCProgram, "compile", _compile)
 
 

@@ -27,7 +27,7 @@ def check(_: Any) -> None:
 
 def install(_: Any) -> None:
     wrap(tile, "_get_bytecode", _bytecode)
-    wrap(tile, "compile_cubin", _compile)
+    wrap(tile, "compile_cubin", _compile, binds=True)
     for name in ("cache_lookup", "cache_store", "evict_lru"):
         wrap(tile, name, lambda own, *args: None if _is_on() else own(*args))
     for name in ("_get_max_supported_bytecode_version", "_get_compiler_version_string"):

@@ -27,8 +27,8 @@ def check(warp: Any) -> None:
 
 
 def install(warp: Any) -> None:
-    wrap(warp._src.build, "build_cuda", _build)
-    wrap(warp._src.context.Module, "_compile", _compile_module)
+    wrap(warp._src.build, "build_cuda", _build, binds=True)
+    wrap(warp._src.context.Module, "_compile", _compile_module, binds=True)
 
 
 def _is_wanted() -> bool:

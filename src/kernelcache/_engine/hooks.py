@@ -41,10 +41,17 @@ def require(owner: Any, path: str, parameters: Iterable[str] = ()) -> Any:
     return found
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replaces a function by `wrapper(original, *args, **kwargs)`."""
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *, binds: bool = False) -> None:
+    """Replaces a function by `wrapper(original, *args, **kwargs)`.
+
+    `binds` says that the wrapper finds arguments by the signature of `original`. If the program has
+    put a function of its own there, that runs uncached, with a warning.
+    """
     original = getattr(owner, name)
     original, wait = _standing_in.get(id(original), (original, None))
+    module = str(owner.__module__ if isinstance(owner, type) else owner.__name__) if binds else ""
+    if binds and not _is_from(module.partition(".")[0], original):
+        wrapper = functools.partial(_uncached, f"{owner.__name__}.{name}")
 
     @functools.wraps(original)
     def hooked(*args: Any, **kwargs: Any) -> Any:
@@ -56,6 +63,22 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
     setattr(owner, name, staticmethod(hooked) if is_static and isinstance(owner, type) else hooked)
     installed.append(hooked)
+
+
+def _is_from(package: str, function: Any) -> bool:
+    names = getattr(inspect.unwrap(function), "__globals__", {})
+    return str(names.get("__name__")).partition(".")[0] == package
+
+
+def _uncached(name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    from kernelcache._engine.frame import enclosing
+
+    why = f"the program has replaced {name} by a function of its own"
+    advice = "Give that function `functools.wraps`."
+    warn_once(("replaced", name), f"{why}, so what it compiles is not cached. {advice}")
+    if (frame := enclosing()) is not None:
+        frame.refuse(why, quiet=True)
+    return original(*args, **kwargs)
 
 
 def is_on(adapter: str) -> bool:

@@ -56,7 +56,7 @@ def check(_: Any) -> None:
 
 
 def install(_: Any) -> None:
-    wrap(compile_fx, "compile_fx_aot", _compile)
+    wrap(compile_fx, "compile_fx_aot", _compile, binds=True)
     wrap(codecache.AotCodeCompiler, "compile", _link)
     codecache.AotCodeCompiler.compile = staticmethod(codecache.AotCodeCompiler.compile)
     wrap(cpp_builder.CppBuilder, "build", _build)

@@ -70,7 +70,7 @@ def _hook() -> None:
     cutlass = sys.modules["cutlass"]
     base = cutlass.cutlass_dsl.cutlass.CutlassBaseDSL
     signature = inspect.signature(base.compile_and_cache)
-    wrap(base, "compile_and_cache", functools.partial(_compile_and_cache, signature))
+    wrap(base, "compile_and_cache", functools.partial(_compile_and_cache, signature), binds=True)
     wrap(cutlass.base_dsl.dsl.BaseDSL, "compile_and_jit", _compile_and_jit)
     wrap(cutlass.base_dsl.runtime.cuda, "get_compute_capability_major_minor", _asks_gpu)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import json
 import sys
@@ -46,16 +45,16 @@ _MISSING = object()
 def install(cutlass: ModuleType) -> None:
     wrap(cutlass.base_dsl.compiler.CompileCallable, "_compile", _compile)
     base = cutlass.base_dsl.dsl.BaseDSL
-    wrap(base, "generate_mlir", functools.partial(_trace, inspect.signature(base.generate_mlir)))
+    wrap(base, "generate_mlir", _trace, binds=True)
 
 
-def _trace(signature: inspect.Signature, original: Any, *args: Any, **kwargs: Any) -> Any:
+def _trace(original: Any, *args: Any, **kwargs: Any) -> Any:
     """In compile-only mode, a direct call ends after its compile."""
     from kernelcache._adapters.cute import backend
 
     backend.install()
     if is_compile_only() and is_on("cute"):
-        bound = signature.bind(*args, **kwargs)
+        bound = inspect.signature(original).bind(*args, **kwargs)
         if not bound.arguments["compile_only"]:
             bound.arguments["compile_only"] = True
             original(*bound.args, **bound.kwargs)

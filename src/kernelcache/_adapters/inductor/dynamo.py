@@ -26,7 +26,7 @@ def check() -> None:
 
 
 def install() -> None:
-    wrap(sys.modules[_MODULE], "_compile", _trace)
+    wrap(sys.modules[_MODULE], "_compile", _trace, binds=True)
 
 
 def function_name() -> str:

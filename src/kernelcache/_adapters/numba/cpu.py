@@ -63,7 +63,7 @@ def install(numba: Any) -> None:
     wrap(dispatcher.Dispatcher, "compile", _function)
     wrap(ufuncbuilder.UFuncDispatcher, "_compile_core", _ufunc)
     wrap(ccallback.CFunc, "compile", _callback)
-    wrap(ufuncbuilder, "build_ufunc_wrapper", _ufunc_loop)
+    wrap(ufuncbuilder, "build_ufunc_wrapper", _ufunc_loop, binds=True)
     wrap(ufuncbuilder, "build_gufunc_wrapper", _gufunc_loop)
     wrap(parallel, "build_gufunc_kernel", _parallel_loop)
     for name in _INSPECTIONS:

@@ -38,7 +38,7 @@ def install(cuda: Any) -> None:
         return
     wrap(dispatcher.CUDADispatcher, "compile", _kernel)
     wrap(dispatcher.CUDADispatcher, "compile_device", _device_function)
-    wrap(compiler, "compile", _code)
+    wrap(compiler, "compile", _code, binds=True)
     cuda.compile = compiler.compile
 
 

@@ -53,7 +53,7 @@ def install() -> None:
 
 
 def _hook_compiler(name: str, module: Any) -> None:
-    wrap(module, "compile_cuda", functools.partial(_compile, name))
+    wrap(module, "compile_cuda", functools.partial(_compile, name), binds=True)
 
 
 def _load(original: Any, *args: Any, **kwargs: Any) -> Any:

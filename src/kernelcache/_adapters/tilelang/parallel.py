@@ -48,7 +48,7 @@ def install() -> None:
     for name in ("tilelang.jit", "tilelang.autotuner.tuner"):
         vars(sys.modules[name])["concurrent"] = _Concurrent()
     if hasattr(sys.modules["tilelang.jit"], "_par_compile_process"):  # from 0.1.16 on
-        wrap(sys.modules["tilelang.jit"], "_par_compile_process", _in_processes)
+        wrap(sys.modules["tilelang.jit"], "_par_compile_process", _in_processes, binds=True)
 
 
 def _in_processes(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -52,7 +52,7 @@ _PROGRAMS = ("ref_prog", "supply_prog", "manual_check_prog")
 
 def install() -> None:
     trials.install()
-    wrap(_tuner.AutoTuner, "run", _run)
+    wrap(_tuner.AutoTuner, "run", _run, binds=True)
     wrap(_tuner.AutoTuner, "generate_cache_key", _no_key)
     for name in ("_load_result_from_disk", "_save_result_to_disk"):
         wrap(_tuner.AutoTuner, name, _unless_ours)

@@ -48,7 +48,7 @@ _signature = functools.cache(inspect.signature)
 def install() -> None:
     for name in filter(vars(builder).__contains__, _BUILDERS):
         original = require(builder, name)
-        wrap(builder, name, _compile_module)
+        wrap(builder, name, _compile_module, binds=True)
         rebind({original: getattr(builder, name)}, "triton.")
 
 
