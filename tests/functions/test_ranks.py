@@ -250,3 +250,20 @@ def test_a_call_that_feeds_a_named_pipe_runs_each_time(project, mode):
     """
     project.write("main.py", main), os.mkfifo(project.root / "pipe")
     assert [project.run("main.py").result for _ in range(2)] == [["sent", "kernel"]] * 2
+
+
+def test_a_call_whose_python_child_feeds_a_named_pipe_runs_each_time(project):
+    main = """
+        import os, subprocess, sys, kernelcache, probe
+
+        @kernelcache.jit_cache
+        def build():
+            subprocess.run([sys.executable, "feed.py"], check=True)
+            return "sent"
+
+        reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+        probe.report([build(), os.read(reader, 99).decode()])
+    """
+    project.write("feed.py", "import os\nos.write(os.open('pipe', os.O_WRONLY), b'kernel')")
+    project.write("main.py", main), os.mkfifo(project.root / "pipe")
+    assert [project.run("main.py").result for _ in range(2)] == [["sent", "kernel"]] * 2

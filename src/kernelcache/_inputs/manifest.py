@@ -116,7 +116,7 @@ class Manifest:
                     del new[name]
         new.update(self.inputs)  # what was read first counts
         self.inputs.update(new)
-        self.outputs.update(other.outputs.before, other.outputs.copied)
+        self.outputs.update(other.outputs.before, other.outputs.copied, other.outputs.extended)
         self.modules |= other.modules
         self.untracked += [why for why in other.untracked if why not in self.untracked]
 
@@ -339,9 +339,12 @@ class Outputs:
         """For what has been made already."""
         self.before[os.path.realpath(path)] = ""
 
-    def update(self, before: dict[str, str], copied: Iterable[str]) -> None:
+    def update(
+        self, before: dict[str, str], copied: Iterable[str], extended: Iterable[str]
+    ) -> None:
         self.before |= before | self.before
         self.copied.update(copied)
+        self.extended.update(extended)
 
     def remaining(self) -> dict[str, int]:
         """What it has written to that is still there, each with its type, such as `S_IFREG`."""

@@ -35,9 +35,10 @@ _SITE = os.path.join(os.path.dirname(__file__), "site")
 
 
 def send(path: str, found: Manifest) -> None:
+    outputs = found.outputs
     lists = [
         [*found.inputs.values()],
-        [found.outputs.before, [*found.outputs.copied], [*found.outputs.asked]],
+        [outputs.before, [*outputs.copied], [*outputs.extended], [*outputs.asked]],
         found.untracked,
         found.unknown_programs,
     ]
@@ -72,7 +73,7 @@ def _report_file(observation: Observation, *, is_due: bool) -> str:
             reports = list(map(json.loads, file))
         if is_due and not reports:
             manifest.unknown_programs.append("a Python that ignores PYTHONPATH")
-        for inputs, (made, copied, asked), untracked, unknown_programs, is_declared in reports:
+        for inputs, (*written, asked), untracked, unknown_programs, is_declared in reports:
             with observation.noting() as found:
                 for one in map(Input._make, inputs):
                     if one.kind in kinds.PATHS:
@@ -80,7 +81,7 @@ def _report_file(observation: Observation, *, is_due: bool) -> str:
                     else:  # a later process can only check its own variables and packages
                         found.add(one.kind, one.subject, one.label)
                 found.untracked += untracked
-            manifest.outputs.update(made, copied)
+            manifest.outputs.update(*written)
             manifest.outputs.asked.update(asked)
             manifest.unknown_programs += unknown_programs
             manifest.is_declared |= is_declared

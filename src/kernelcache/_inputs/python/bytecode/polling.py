@@ -35,9 +35,9 @@ _Graph = dict[int, set[int]]
 
 def polls(codes: Collection[CodeType], *, in_doubt: bool = False) -> bool:
     own = [code for code in codes if "-packages/" not in code.co_filename]
-    looks, retries = _with_helpers(_LOOKS, own), _with_helpers(_PAUSES, own) | _COUNTS
     if in_doubt and any(_may_retry(code) for code in own):
         return True
+    looks, retries = _with_helpers(_LOOKS, own), _with_helpers(_PAUSES, own) | _COUNTS
     sleeps = _with_helpers({"sleep"}, own)
     own_looking = {*own} if any(_names(code) & _LOOKS for code in own) else ()
     for code in codes:
