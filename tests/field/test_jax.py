@@ -100,8 +100,7 @@ def test_ranks_never_wait_for_each_other_and_each_stores_its_own(cold):
     assert [(run.result, run.compiles) for run in runs] == [([2], 0)] * 2
 
 
-# The CPU's compiler does not tune, so a barrier in the compile stands for XLA's sharded tuning.
-SPANNING = """
+TWO_PROCESSES = """
 import jax, numpy
 from jax._src import compiler, distributed, xla_bridge
 from jax._src.lib import xla_client
@@ -114,6 +113,9 @@ xla_bridge.register_backend_factory("cpu", lambda: xla_bridge.make_cpu_client(gl
 mesh = jax.sharding.Mesh(numpy.array(jax.devices()), ["x"])
 rows, whole = (jax.NamedSharding(mesh, jax.P(*axes)) for axes in (["x"], []))
 x = jax.make_array_from_process_local_data(rows, numpy.int32([10 + {1}]))
+"""
+# The CPU's compiler does not tune, so a barrier in the compile stands for XLA's sharded tuning.
+SPANNING = f"""{TWO_PROCESSES}
 original = compiler.backend_compile_and_load
 
 def together(backend, module, devices, options, *more):
@@ -153,6 +155,29 @@ def test_a_program_that_spans_processes_is_loaded_by_all_or_by_none(cold):
     assert compiles("a", "b") == [1, 1], "their entries are of two compiles"
     assert compiles("a", "b") == [0, 0]
     assert compiles("a", "b", second="kernelcache.disable()", warnings=1) == [1, 1]
+
+
+ONE_COMPILES_MORE = f"""{TWO_PROCESSES}
+if {{1}} in {{2}}:
+    jax.jit(lambda x: x.max(), out_shardings=whole).lower(x).compile()
+probe.report([int(jax.jit(lambda x: x.sum(), out_shardings=whole)(x).addressable_data(0))])
+"""
+
+
+@for_all
+@only("xla")
+def test_a_process_does_not_wait_for_a_program_that_the_others_have_left_out(cold):
+    def compiles(*with_more):
+        port = servers.free_port()
+        ranks = [cold.fork(ONE_COMPILES_MORE.format(port, rank, with_more)) for rank in (0, 1)]
+        runs = [rank.finish(timeout=100) for rank in ranks]
+        # A wait in vain would end in a warning.
+        assert [(run.result, run.warnings) for run in runs] == [([21], [])] * 2
+        return [run.compiles for run in runs]
+
+    assert compiles(0, 1) == [2, 2]
+    assert compiles(0)[0] >= 1
+    assert compiles(1)[1] >= 1
 
 
 SCOPED = """

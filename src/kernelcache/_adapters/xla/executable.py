@@ -101,12 +101,13 @@ class Executable(Compile[Any]):
         callbacks = [self._callbacks] if self._callbacks else []
         executable = self._backend.deserialize_executable(*given, *callbacks)
         # Only now, since a process that has voted for the entry must be able to use it.
-        if self._vote and not self._vote.all_have(artifact.meta.get("compile", "")):
+        seconds = artifact.meta["seconds"]
+        if self._vote and not self._vote.all_have(artifact.meta.get("compile", ""), seconds):
             raise Miss("another of its processes has to compile it")
         self._serialised = given[0]
         if self._backend.platform == "cpu":
             serialised.remember(executable, given[0])
-        return executable, artifact.meta["seconds"]
+        return executable, seconds
 
     def build(self, out: Output, inputs: Inputs) -> None:
         try:
@@ -133,7 +134,7 @@ class Executable(Compile[Any]):
         if settings().recompile or is_bundling() or outside.has_passes():
             return None
         found = ask_jax()
-        if found[0] is None or (self._vote and not self._vote.all_have("JAX's own")):
+        if found[0] is None or (self._vote and not self._vote.all_have("JAX's own", found[1])):
             return None
         self.lookup.found_elsewhere("from JAX's own cache")
         return found

@@ -13,6 +13,7 @@ import collections
 import contextlib
 import os
 import sys
+import time
 from typing import Any
 
 from kernelcache.adapter import digest, settings, warn_once
@@ -22,6 +23,8 @@ _FIRST_WAIT_S, _LATER_WAIT_S = 120.0, 2.0
 _has_waited_in_vain = False
 # One program may be compiled several times, in the same order in each process.
 _times: collections.Counter[tuple[int, str]] = collections.Counter()
+# The names of the votes that this process has begun.
+_begun: set[str] = set()
 
 
 class Vote:
@@ -32,17 +35,22 @@ class Vote:
         self._client: Any = state.client
         self._rank, self._size = state.process_id, len(processes)
         program = digest(module.operation.get_asm(large_elements_limit=8))
-        name = f"kernelcache/{program}/{'-'.join(map(str, sorted(processes)))}"
+        group = f"kernelcache/{digest(sorted(processes))}"
+        name, self._list = f"{group}/{program}", f"{group}/begun"
         _times[id(self._client), name] += 1
         self._name = f"{name}/{_times[id(self._client), name]}"
+        self._is_first = self._rank == min(processes)
         # The id of the compile whose result they will all have: a stored one, or a new one.
         self.decision = ""
+        _begun.add(self._name)
+        with contextlib.suppress(RuntimeError, AttributeError):  # the vote will report it
+            self._client.key_value_set(f"{self._list}/{digest(self._name)}", self._name, True)
 
-    def all_have(self, compile_id: str) -> bool:
-        """Votes for a stored result, and waits for the others. Only the first vote counts."""
+    def all_have(self, compile_id: str, seconds: float) -> bool:
+        """Votes for a result that took that long, and waits. Only the first vote counts."""
         if not self.decision and compile_id and self._client is not None:
             try:
-                self._vote(compile_id)
+                self._vote(compile_id, seconds)
             except Exception as error:
                 _warn_of(error)
         self.refuse()
@@ -59,14 +67,29 @@ class Vote:
                 except Exception as error:
                     _warn_of(error)
 
-    def _vote(self, compile_id: str) -> None:
+    def _vote(self, compile_id: str, seconds: float) -> None:
         self._client.key_value_set(f"{self._name}/votes/{self._rank}", compile_id, True)
         votes = [vote for _, vote in self._client.key_value_dir_get(f"{self._name}/votes")]
         if set(votes) == {compile_id}:
             if len(votes) == self._size:
                 self._propose(compile_id)
-            wait = _LATER_WAIT_S if _has_waited_in_vain else _FIRST_WAIT_S
-            self._read(min(wait, max(settings().lock_timeout, _LATER_WAIT_S)))
+            # The first process gives way first, since programs often compile more there.
+            self._wait(0 if self._is_first else max(seconds, 2 * _LATER_WAIT_S))
+
+    def _wait(self, patience: float) -> None:
+        """After `patience` seconds, it gives up if another process has begun another program."""
+        limit = min(0 if _has_waited_in_vain else _FIRST_WAIT_S, settings().lock_timeout)
+        started = time.monotonic()
+        while not self.decision:
+            try:
+                self._read(_LATER_WAIT_S)
+            except RuntimeError as error:
+                waited = time.monotonic() - started
+                if waited >= limit or "DEADLINE_EXCEEDED" not in str(error):
+                    raise
+                listed = self._client.key_value_dir_get(self._list) if waited >= patience else ()
+                if any(name not in _begun for _, name in listed):
+                    return
 
     def _propose(self, decision: str) -> None:
         with contextlib.suppress(RuntimeError):  # another process was first
@@ -83,5 +106,6 @@ def _warn_of(error: Exception) -> None:
     warn_once(
         "JAX's ranks",
         f"JAX's other processes did not say in time whether they have a program "
-        f"({str(error).partition(':')[0]}), so all compile it. Turn the cache on in each of them.",
+        f"({str(error).partition(':')[0]}), so all compile it. Turn the cache on in each of them, "
+        "and compile such a program in all or in none.",
     )
