@@ -56,10 +56,11 @@ def test_code_that_reaches_the_tokenizer_has_a_memo(project, run):
     assert run(env={"PYTHONHASHSEED": 2}).result == [2, False, 2]
 
 
-def test_a_hit_through_a_memo_loads_five_modules_of_the_scan(run):
+def test_a_hit_through_a_memo_loads_few_modules_of_the_scan(run):
     show = "print(*sorted(m for m in sys.modules if m.startswith('kernelcache._inputs.python')))"
     loaded = run(after=show).stdout.splitlines()[0].replace("kernelcache._inputs.", "").split()
-    assert loaded == ["python", "python.guards", "python.internals", "python.kept", "python.memo"]
+    few = ("guards", "in_effect", "in_libraries", "internals", "kept", "memo")
+    assert loaded == ["python", *(f"python.{name}" for name in few)]
 
 
 def test_a_memo_does_not_use_up_what_has_taken_the_place_of_a_list(run):

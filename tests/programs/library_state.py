@@ -9,7 +9,7 @@ import types
 
 import probe
 
-from kernelcache._inputs.python import internals
+from kernelcache._inputs.python import in_libraries
 from kernelcache._inputs.python.known import names
 from kernelcache._inputs.python.scan import library_patches, library_state
 
@@ -62,13 +62,13 @@ places = used.places()
 counted = sorted(set(library_state.places_in(places)))
 changed = [
     f"{owner}.{name}".replace(":", ".")
-    for owner, module, _, [(name, value)] in internals.members(counted)
+    for owner, module, _, [(name, value)] in in_libraries.members(counted)
     # A class's constant is a default, which a subclass or an instance replaces.
     if (":" not in owner or isinstance(value, dict | list | set))
     and not callable(value)
-    and is_changed(name, internals.source_of(module))
+    and is_changed(name, in_libraries.source_of(module))
 ]
 registries = list(filter(library_state.is_registry, counted))
-texts = dict(internals.state_at(" ".join(one for one in counted if one not in registries))[0])
-texts |= internals.state_at(" ".join(registries), "builtins")[0]
+texts = dict(in_libraries.state_at(" ".join(one for one in counted if one not in registries))[0])
+texts |= in_libraries.state_at(" ".join(registries), "builtins")[0]
 probe.report({"texts": texts, "changed": changed, "setters": sorted(setters)})

@@ -1,7 +1,8 @@
 """The scan: finds the code and the values that a Python function can reach, without running it.
 
 This module has what callers give to a scan. Defining a cached function imports it, so it is light.
-A hit adds `kept`, `memo`, `guards` and `internals`. Only a miss needs the other modules.
+A hit adds `kept`, `memo`, `guards` and their questions: `internals`, `in_effect` and
+`in_libraries`. Only a miss needs the other modules.
 """
 
 from __future__ import annotations

@@ -25,7 +25,7 @@ from kernelcache._inputs.files import listed
 from kernelcache._inputs.kinds import VARIABLE, Input, state_now
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.process import has_usual_floats, unusual_floats
-from kernelcache._inputs.python import bytecode, internals
+from kernelcache._inputs.python import bytecode, in_effect, in_libraries, internals
 from kernelcache._inputs.python.bindings import ASKED, Check, asking, check_of, holds, never
 from kernelcache._inputs.python.guards import (
     ATTRIBUTE,
@@ -52,7 +52,7 @@ _OF_CONTENT = (
     *(internals.registered, internals.subclasses, internals.memo_items, internals.dtype_text),
     *_OF_ARRAYS,
 )
-_OF_LIBRARIES = (internals.patches_in, internals.state_at)
+_OF_LIBRARIES = (in_libraries.patches_in, in_libraries.state_at)
 # These name things and say where they are. They are not rebound to change what code does.
 _NAMES_OF_THINGS = {"__name__", "__file__", "__package__", "__getattr__"}
 _OF_PYTHON = ("builtins", "io", "_io")
@@ -150,8 +150,8 @@ def _of_libraries(every: list[Read], words: set[str]) -> Iterator[Read]:
         how, owner, name, _ = read
         if how == ITEM and name in words and name != "_" and owner is not sys.modules:
             yield read
-        elif how == EQUAL and name[0] is internals.patches_in:
-            for _, _, held, items in internals.members(owner.split()):
+        elif how == EQUAL and name[0] is in_libraries.patches_in:
+            for _, _, held, items in in_libraries.members(owner.split()):
                 names = words.intersection(word for word, _ in items)
                 yield from ((ITEM, held, word, (held.get(word, MISSING),)) for word in names)
 
@@ -162,8 +162,8 @@ def _of_registries(every: list[Read], words: set[str]) -> Iterator[Read]:
     if has_dispatcher or not words.isdisjoint(("isinstance", "issubclass")):
         yield asking(lambda _: abc.get_cache_token(), None, abc.get_cache_token())
     for how, places, name, _ in every:
-        if how == EQUAL and name[0] is internals.state_at and name[1]:
-            held = (value for *_, [(_, value)] in internals.members(places.split()))
+        if how == EQUAL and name[0] is in_libraries.state_at and name[1]:
+            held = (value for *_, [(_, value)] in in_libraries.members(places.split()))
             tables = [one for one in held if isinstance(one, dict | set | list)]
             yield from (asking(len, one, len(one)) for one in tables)
 
@@ -231,7 +231,7 @@ def _is_about_process(read: Read, of_sources: bool) -> bool:
     how, owner, name, _ = read
     if how in ASKED and name[0] is listed.contents:
         return of_sources and "-packages/" not in owner
-    return how in ASKED and name[0] in internals.SETTINGS
+    return how in ASKED and name[0] in in_effect.SETTINGS
 
 
 def _quicker(read: Read) -> Read | None:
@@ -244,16 +244,16 @@ def _quicker(read: Read) -> Read | None:
     if function is internals.registered:
         token = abc.get_cache_token()
         return asking(lambda _: abc.get_cache_token() == token or holds(read), None, True)
-    if function is internals.raising_warnings:
+    if function is in_effect.raising_warnings:
         filters = [*warnings.filters]
         return asking(lambda _: warnings.filters == filters or holds(read), None, True)
     if function is internals.array_digest and owner.nbytes <= _MAX_COPY:
         return asking(_content, owner, _content(owner))
     # The scan's own questions silence warnings, which makes Python show earlier ones again.
-    if function is internals.shown_setting:
+    if function is in_effect.shown_setting:
         return asking(lambda one: repr(getattr(one, *more)), owner, answer)
-    if function is internals.answers:
-        return asking(internals.answers_aloud, owner, answer)
+    if function is in_effect.answers:
+        return asking(in_effect.answers_aloud, owner, answer)
     return asking(lambda _: function(), None, answer) if owner is MISSING else read
 
 
@@ -304,7 +304,7 @@ def of_project(reads: list[Read]) -> Iterator[Read]:
                 yield read
         elif how in (*ASKED, ONCE) and name[0] in _OF_CONTENT:
             by_owner[id(owner)][how, name[0]] = read
-        elif how in ASKED and name[0] is internals.numpys_callbacks:
+        elif how in ASKED and name[0] is in_effect.numpys_callbacks:
             pending += values
         elif how in GETTERS or how in VIEWS:
             pending += (

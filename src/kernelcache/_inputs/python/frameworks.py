@@ -12,7 +12,7 @@ from typing import Any
 from kernelcache._host import copies
 from kernelcache._host.tables import Tables
 from kernelcache._inputs.files import packages
-from kernelcache._inputs.python import internals
+from kernelcache._inputs.python import in_libraries, internals
 from kernelcache._model.key import digest
 
 # These have the tables of what each of JAX's primitives does.
@@ -21,7 +21,7 @@ _RULES = "jax._src.interpreters"
 
 def outside_code(parts: str) -> tuple[tuple[str, object], ...]:
     """In these packages, by its place. An installed function is given by its bytecode."""
-    found = [*internals.patches_in(" ".join(f"{part}.*" for part in parts.split()))[0]]
+    found = [*in_libraries.patches_in(" ".join(f"{part}.*" for part in parts.split()))[0]]
     for place, table in _rules() if parts.startswith("jax") else ():
         for entry, code in Tables.outside_code(table, packages.opaque):
             is_projects = internals.may_be_projects(home := str(getattr(code, "__module__", "")))

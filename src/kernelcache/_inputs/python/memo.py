@@ -27,7 +27,7 @@ from kernelcache._host.collector import collector_paused
 from kernelcache._inputs import files
 from kernelcache._inputs.files import digests, packages
 from kernelcache._inputs.process import ProcessInputs
-from kernelcache._inputs.python import WRAPPERS, internals
+from kernelcache._inputs.python import WRAPPERS, in_effect
 from kernelcache._inputs.python.guards import EQUAL, ONCE, SAME, Guards
 from kernelcache._model import MISSING
 from kernelcache._model.errors import Uncacheable, cause
@@ -92,7 +92,7 @@ class Findings:
         self._checks: dict[str, Checks] = {}
 
     def reads_settings(self) -> bool:
-        return any(guards.has_asked(internals.SETTINGS) for guards in self.guards)
+        return any(guards.has_asked(in_effect.SETTINGS) for guards in self.guards)
 
     def check_for_edits(self, floats: str, *, did_run: bool, of_sources: bool) -> Checks:
         """Whether the project's bindings are still as found here, in far less time than `hold`."""

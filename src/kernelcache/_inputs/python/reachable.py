@@ -18,7 +18,7 @@ from kernelcache._host.ranks import has_several_ranks
 from kernelcache._inputs.kinds import ANSWER
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.process import ProcessInputs
-from kernelcache._inputs.python import effects, internals, local_imports, outline
+from kernelcache._inputs.python import effects, in_effect, internals, local_imports, outline
 from kernelcache._inputs.python.bytecode import uses
 from kernelcache._inputs.python.guards import Guards
 from kernelcache._inputs.python.local_imports import Follower
@@ -144,7 +144,7 @@ class PythonInputs(Findings):
                 stack.callback(recipe.callers.remove, self)
                 recipe.forget()
             has_torch = "torch" in scan.packages
-            generators = internals.torchs_generators() if has_torch else []
+            generators = in_effect.torchs_generators() if has_torch else []
             with calls.watching(scan, seen), use:
                 result = observations.call(function)
         hidden, unexpected = local_imports.hidden(scan, seen), local_imports.unexpected(scan)
@@ -173,7 +173,7 @@ class PythonInputs(Findings):
         except Exception as error:  # from a user's object
             untracked.append(f"looking at what it has changed raised {cause(error)}")
         # A tensor's method may be called by a computed name, which no line shows.
-        if has_torch and any(map(ne, generators, internals.torchs_generators())):
+        if has_torch and any(map(ne, generators, in_effect.torchs_generators())):
             untracked.append("it may draw from torch's random generator")
         if generation != target.generation:
             untracked.append("the target changed during the call")

@@ -10,7 +10,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from kernelcache._inputs.files import packages
-from kernelcache._inputs.python import bytecode, internals, known
+from kernelcache._inputs.python import bytecode, in_effect, internals, known
 from kernelcache._inputs.python.bytecode import Chain, uses
 from kernelcache._inputs.python.known import Sort, Verdict, names
 from kernelcache._inputs.python.scan import Definition, Scan
@@ -41,7 +41,7 @@ def follow(value: Any, rest: Chain) -> tuple[Any, str, Chain]:
         # NumPy and torch import some submodules on first use.
         found = vars(value).get(rest[0], sys.modules.get(path, MISSING))
         if found is MISSING and known.holds_settings(value):
-            found = internals.setting(value, rest[0])
+            found = in_effect.setting(value, rest[0])
         value, rest = found, rest[1:]
     if path in _GROUPS and rest[:1] == ("WORLD",) and rest[1:] in _OF_WORLD:
         return follow(sys.modules["torch.distributed"], (_OF_WORLD[rest[1:]],))

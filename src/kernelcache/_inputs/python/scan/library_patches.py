@@ -21,7 +21,14 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from kernelcache._inputs.files import packages
-from kernelcache._inputs.python import bytecode, frameworks, internals, known
+from kernelcache._inputs.python import (
+    bytecode,
+    frameworks,
+    in_effect,
+    in_libraries,
+    internals,
+    known,
+)
 from kernelcache._inputs.python.scan import Scan, library_state
 
 # These only write, and programs often patch them to change where or whether they do.
@@ -66,7 +73,7 @@ def add(scan: Scan) -> None:
     library_state.add(scan, used.places(), early)
     used.follow_changing()
     places = used.places()
-    patches, others = scan.guards.ask(internals.patches_in, " ".join(sorted(places)))
+    patches, others = scan.guards.ask(in_libraries.patches_in, " ".join(sorted(places)))
     for name, patch in patches:
         scan.bind(name.replace(":", "."), patch, "code")
     for owner, name, value in (text.split(" ", 2) for text in filter(_is_patch, others)):
@@ -84,14 +91,14 @@ def note_imported(modules: Iterable[str]) -> None:
 
 def _add_registered(scan: Scan) -> None:
     """What a library keeps for the whole process, where it differs from the default."""
-    if encoding := scan.guards.ask(internals.unusual_encoding):
+    if encoding := scan.guards.ask(in_effect.unusual_encoding):
         scan.note("mode locale.getencoding", encoding)
-    if limit := scan.guards.ask(internals.unusual_digits):
+    if limit := scan.guards.ask(in_effect.unusual_digits):
         scan.note("mode sys.get_int_max_str_digits", limit)
-    for name in sorted(filter(internals.error_handler, scan.strings)):
-        scan.bind(f"error handler {name}", scan.guards.ask(internals.error_handler, name), "code")
+    for name in sorted(filter(in_effect.error_handler, scan.strings)):
+        scan.bind(f"error handler {name}", scan.guards.ask(in_effect.error_handler, name), "code")
     kernels, modes = (
-        scan.guards.ask(internals.added_to_torch) if "torch" in scan.modes else ((), ())
+        scan.guards.ask(in_effect.added_to_torch) if "torch" in scan.modes else ((), ())
     )
     for operator, path in kernels:
         if "-packages/" not in path or "/torch/" in path or not scan.file(path, None):
@@ -131,7 +138,7 @@ def _is_patch(text: str) -> bool:
     """Whether the module's source rules out this value. An unpatched library adds no input."""
     owner, name, value = text.split(" ", 2)
     module, _, cls = owner.partition(":")
-    source = internals.source_of(sys.modules.get(module))
+    source = in_libraries.source_of(sys.modules.get(module))
     if cls:
         start = source.find(f"\nclass {cls}(") + 1 or source.find(f"\nclass {cls}:") + 1
         end = _NEXT_DEFINITION.search(source, start)
@@ -273,7 +280,7 @@ class _Used:
             self.pending += thing.__mro__[1:]
             if _is_followed(thing.__module__) and not internals.is_native(thing, inherited=False):
                 self._add_class(thing)
-        elif (inner := internals.function_in(thing)) is not thing:
+        elif (inner := in_libraries.function_in(thing)) is not thing:
             self.pending += [inner, type(getattr(thing, "__self__", None))]
         elif kind is FunctionType:
             self.pending.append(vars(thing).get("__wrapped__"))

@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import MethodType, ModuleType
 from typing import Any
 
-from kernelcache._inputs.python import internals
+from kernelcache._inputs.python import in_libraries
 from kernelcache._inputs.python.known import state
 from kernelcache._inputs.python.scan import Scan
 from kernelcache._model.key import digest
@@ -56,9 +56,11 @@ def _is_data(name: str, value: Any) -> bool:
 
 def places_in(places: Iterable[str]) -> Iterator[str]:
     """Each "module=name" or "module:Class=name" there that is an input."""
-    for owner, module, _, items in internals.members([one for one in places if one[-2:] != ".*"]):
+    for owner, module, _, items in in_libraries.members(
+        [one for one in places if one[-2:] != ".*"]
+    ):
         for name, value in items if module else ():
-            is_input = _is_data(name, value) or internals.definition_of(value)
+            is_input = _is_data(name, value) or in_libraries.definition_of(value)
             if is_input and not is_no_input(_dotted(place := f"{owner}={name}")):
                 yield place
 
@@ -72,7 +74,7 @@ def add(scan: Scan, places: Collection[str], early: Iterable[str]) -> None:
     # A module that counts by its file adds its entries only once a miss has imported it.
     homes = " ".join(sorted({"builtins", *scan.modules, *(f"-{name}" for name in scan.unimported)}))
     for asked in filter(all, [(others,), (" ".join(registries), homes)]):
-        texts, outside = scan.guards.ask(internals.state_at, *asked)
+        texts, outside = scan.guards.ask(in_libraries.state_at, *asked)
         for place, text in texts:
             if place in always or (place not in registries and text != _as_imported.get(place)):
                 shown = text if len(text) < 60 and text.isascii() else digest(text)
@@ -91,7 +93,7 @@ def note_all(modules: Collection[str]) -> None:
         places += [f"{module}:{cls.__qualname__}" for cls in classes]
         places.append(f"{module}={','.join(names)}")
     new = (place for place in places_in(places) if place not in _as_imported)
-    _as_imported.update(internals.state_at(" ".join(new))[0])
+    _as_imported.update(in_libraries.state_at(" ".join(new))[0])
 
 
 def _classes_in(names: Mapping[str, Any], module: str) -> list[type]:

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache._inputs.process import DEVICE_QUERIES
-from kernelcache._inputs.python import bytecode, internals, known
+from kernelcache._inputs.python import bytecode, in_effect, internals, known
 from kernelcache._inputs.python.known import Sort
 from kernelcache._inputs.python.scan import Scan
 from kernelcache._model import MISSING, pattern
@@ -48,7 +48,7 @@ def add_chain(scan: Scan, name: str, owner: Any, chain: tuple[str, ...]) -> None
         return
     if _is_plain(value) or (type(value) is dict and not isinstance(owner, ModuleType)):
         if not chain[0].startswith("__") and name.count(".") > 1 and _is_setting(owner, chain[0]):
-            scan.note(f"mode {name}", scan.guards.ask(internals.shown_setting, owner, chain[0]))
+            scan.note(f"mode {name}", scan.guards.ask(in_effect.shown_setting, owner, chain[0]))
     elif callable(value):
         add_function(scan, name, value)
     elif str(getattr(value, "__name__", type(value).__module__)).startswith(PACKAGES):
@@ -64,7 +64,7 @@ def add_function(scan: Scan, name: str, function: Callable[..., Any]) -> None:
     if verdict.sort is Sort.PURE and verdict.asks:
         add_modes(scan, verdict.asks)
     elif verdict.sort is Sort.SETTING:
-        if answers := scan.guards.ask(internals.answers, function):
+        if answers := scan.guards.ask(in_effect.answers, function):
             scan.settings.add(verdict.name)
             scan.note(f"mode {verdict.name}", answers)
     elif name.startswith("torch.distributed.") and name.endswith((".group", ".GroupMember")):
@@ -82,7 +82,7 @@ def _add_unlisted(scan: Scan, name: str, function: Callable[..., Any]) -> None:
         return
     if name.startswith(_DEVICES):  # asking would start CUDA
         scan.names.add("get_device_properties" if "torch.cuda." in name else "device_kind")
-    elif (answers := scan.guards.ask(internals.answers, function)) is None:
+    elif (answers := scan.guards.ask(in_effect.answers, function)) is None:
         scan.give_up(f"it calls {name}, whose answer depends on state that we cannot see")
     else:
         scan.note(f"mode {name}", answers)
@@ -92,7 +92,7 @@ def add_modes(scan: Scan, package: str) -> None:
     """Those that differ from their defaults. A library that traces changes the others itself."""
     if package not in scan.modes:
         scan.modes.add(package)
-        for name, value in scan.guards.ask(internals.modes, package):
+        for name, value in scan.guards.ask(in_effect.modes, package):
             if scan.by_file or name == "torch's default dtype":
                 scan.note(f"mode {name}", value)
 
@@ -110,7 +110,7 @@ def add_callbacks(scan: Scan) -> bool:
     if not (scan.by_file and "numpy" in scan.packages and "numpy" in sys.modules):
         return False
     if scan.first_time("NumPy's callbacks") and (
-        given := scan.guards.ask(internals.numpys_callbacks)
+        given := scan.guards.ask(in_effect.numpys_callbacks)
     ):
         scan.bind("NumPy's formatter or error handler", given, "code")
         return True
@@ -120,18 +120,18 @@ def add_callbacks(scan: Scan) -> bool:
 def add_named(scan: Scan) -> None:
     if "numpy" in scan.packages:  # any array may be turned into text
         add_modes(scan, "numpy")
-        if "numpy" in sys.modules and (names := scan.guards.ask(internals.numpys_type_names)):
+        if "numpy" in sys.modules and (names := scan.guards.ask(in_effect.numpys_type_names)):
             scan.note("mode numpy.sctypeDict", names)
     # A DSL's trace uses tensors only for their shapes, unless it reads their values.
     uses_values = not scan.dsl_modules or not scan.names.isdisjoint(("item", "tolist", "numpy"))
     if scan.by_file and "torch" in scan.modes and uses_values:
-        scan.note("mode torch's CPU", scan.guards.ask(internals.torchs_cpu))
+        scan.note("mode torch's CPU", scan.guards.ask(in_effect.torchs_cpu))
     if scan.by_file and "torch" in scan.modes and (uses_values or scan.names & _OF_AUTOGRAD):
-        scan.note("mode torch's thread", scan.guards.ask(internals.torchs_thread))
+        scan.note("mode torch's thread", scan.guards.ask(in_effect.torchs_thread))
     if scan.by_file and _is_named_by_project(scan, {"RecursionError"}):
         scan.give_up("it may catch a RecursionError, which depends on its caller's depth")
     if scan.by_file and _may_catch_warnings(scan):
-        filters = scan.guards.ask(internals.raising_warnings)
+        filters = scan.guards.ask(in_effect.raising_warnings)
         scan.inputs |= {"mode warnings.filters": digest(filters)} if filters else {}
     for name, holder in scan.setting_holders:  # grows on the way
         is_module = type(holder) is ModuleType
@@ -172,4 +172,4 @@ def _is_setting(owner: object, name: str) -> bool:
 def _logged(scan: Scan, owner: object, name: str) -> Any:
     if type(owner) is ModuleType:
         return scan.guards.item(vars(owner), name)
-    return scan.guards.once(internals.setting, owner, name)
+    return scan.guards.once(in_effect.setting, owner, name)
