@@ -232,6 +232,16 @@ def test_a_pass_that_goes_by_the_origin_of_a_node_follows_it(cold, field, part):
 
 
 @only("inductor")
+def test_the_replaced_code_of_one_of_torchs_functions_counts(cold):
+    code = """
+from torch.nn.functional import softsign
+softsign.__code__ = eval(f"lambda input: input * {os.environ['TIMES']}").__code__
+graph_probe.report(torch.compile(lambda x: softsign(x))(torch.tensor(1.0)).item())
+"""
+    assert [report(cold, code, f"host{n}", TIMES=n).result[0] for n in (2, 3)] == [2, 3]
+
+
+@only("inductor")
 def test_a_default_of_one_of_torchs_functions_counts(cold):
     code = """
 from torch.nn.functional import hardtanh

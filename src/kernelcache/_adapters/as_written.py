@@ -232,3 +232,18 @@ def text_of(module: str) -> str:
 def imports(module: str, package: str) -> bool:
     statement = rf"^ *(import|from) {re.escape(package)}\b"
     return package != "__main__" and re.search(statement, text_of(module), re.MULTILINE) is not None
+
+
+@functools.cache
+def is_only_defined(module: str, name: str) -> bool:
+    """Whether the source gives that name by `def` or `import`, and never to another function."""
+    text = text_of(module)
+    if f"{name} =" in text or f"as {name}" in text or f"{name}:" in text:
+        return False
+    if f"def {name}(" in text:
+        return True
+    # Where it is imported from, it may be an alias already.
+    listed = re.findall(r"\nfrom (\S+) import (\([^)]*|.*)", text)
+    origin = next((one for one, names in listed if name in re.split(r"\W+", names)), None)
+    source = origin and resolve_name(origin, sys.modules[module].__package__)
+    return bool(source) and source != module and is_only_defined(source, name)

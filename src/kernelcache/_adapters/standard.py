@@ -6,8 +6,6 @@ Each imported module counts, with its classes, unless a list here says why not.
 from __future__ import annotations
 
 import builtins
-import contextlib
-import functools
 import os
 import re
 import sys
@@ -118,12 +116,12 @@ class _Search:
 
     def _look(self, place: str, names: dict[str, Any]) -> Iterator[tuple[str, tuple[Any, ...]]]:
         modules = self._modules
-        is_module = id(names) in modules
+        is_module, is_generated = id(names) in modules, "__dataclass_fields__" in names
         for name, value in [*names.items()] if place != "builtins" else _built_in():
             kind = type(value)
             if kind is FunctionType:  # the common case first, since a first hit waits for this
                 is_usual = id(value.__globals__) in modules
-                if is_usual and _has_other_code(value, names):
+                if is_usual and functions.has_other_code(value) and not is_generated:
                     yield f"{place}.{name}", (_text_of(value),)
                 is_usual = is_usual and not value.__closure__
                 if is_usual and (value.__name__ == name or not is_module):
@@ -164,17 +162,11 @@ def _is_swap(module: str, name: str, value: Any) -> bool:
     if kind not in (FunctionType, BuiltinFunctionType) or value.__name__ == name:
         return False
     home = str(value.__globals__.get("__name__") if kind is FunctionType else value.__module__)
-    is_standard = home.partition(".")[0] in sys.stdlib_module_names
-    return is_standard and "<" not in value.__qualname__ and _is_only_defined(module, name)
+    if home.partition(".")[0] not in sys.stdlib_module_names or "<" in value.__qualname__:
+        return False
+    from kernelcache._adapters import as_written
 
-
-@functools.cache
-def _is_only_defined(module: str, name: str) -> bool:
-    with contextlib.suppress(OSError, AttributeError, TypeError):
-        with open(sys.modules[module].__file__ or "", errors="replace") as file:
-            text = file.read()
-        return f"\ndef {name}(" in text and f"{name} =" not in text and f"as {name}" not in text
-    return False
+    return as_written.is_only_defined(module, name)
 
 
 def _outside_code(place: str, value: Any) -> tuple[Any, ...]:
@@ -185,14 +177,6 @@ def _outside_code(place: str, value: Any) -> tuple[Any, ...]:
         return (value,)
     # A tracer's wrapper reaches all of its client, so it counts by its own bytecode.
     return tuple(map(_text_of, found))
-
-
-def _has_other_code(function: FunctionType, owner: dict[str, Any]) -> bool:
-    """Python's own is from the module's file, or frozen, or generated for a dataclass."""
-    path = function.__code__.co_filename
-    if path == function.__globals__.get("__file__") or path.startswith("<frozen"):
-        return False
-    return "__dataclass_fields__" not in owner
 
 
 def _text_of(function: FunctionType) -> str:

@@ -121,6 +121,12 @@ def code_of(function: FunctionType) -> CodeType:
     return first if (first.co_name, first.co_filename) == (code.co_name, code.co_filename) else code
 
 
+def has_other_code(function: FunctionType) -> bool:
+    """Whether its code is from elsewhere than its module's file, as after `__code__` is set."""
+    path = function.__code__.co_filename
+    return path != function.__globals__.get("__file__") and not path.startswith("<frozen")
+
+
 def code_text(code: CodeType) -> str:
     """The same for equal code in every process, wherever its file lies."""
     constants = [

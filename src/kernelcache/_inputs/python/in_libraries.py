@@ -193,10 +193,9 @@ def definition_of(value: Any, depth: int = _MAX_DEPTH) -> str:
         return ""
     given = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
     text, code = repr(_constants_in(given)) if given else "", value.__code__
-    path, is_renamed = code.co_filename, code.co_name != value.__name__
-    if path != value.__globals__.get("__file__") and not path.startswith("<frozen"):
+    if functions.has_other_code(value):
         text += digest(functions.code_text(code))[:32]
-    elif is_renamed:
+    elif code.co_name != value.__name__:
         text += code.co_name
     return text + (definition_of(vars(value).get("__wrapped__"), depth - 1) if depth else "")
 

@@ -6,11 +6,7 @@ compiler's modules are compared with their copies, and all of torch's with their
 
 from __future__ import annotations
 
-import functools
-import re
-import sys
 import types
-from importlib.util import resolve_name
 from typing import Any
 
 import torch
@@ -110,19 +106,4 @@ def _is_swap(owner: Any, module: str, name: str, function: Any) -> bool:
         return f"{name} =" not in as_written.text_of("torch._tensor")
     if owner is torch and name in vars(torch._C._VariableFunctionsClass):
         return True
-    return _is_only_defined(module, name)
-
-
-@functools.cache
-def _is_only_defined(module: str, name: str) -> bool:
-    """Whether the source gives that name by `def` or `import`, and never to another function."""
-    text = as_written.text_of(module)
-    if f"{name} =" in text or f"as {name}" in text or f"{name}:" in text:
-        return False
-    if f"def {name}(" in text:
-        return True
-    # Where it is imported from, it may be an alias already.
-    listed = re.findall(r"\nfrom (\S+) import (\([^)]*|.*)", text)
-    origin = next((one for one, names in listed if name in re.split(r"\W+", names)), None)
-    source = origin and resolve_name(origin, sys.modules[module].__package__)
-    return bool(source) and source != module and _is_only_defined(source, name)
+    return as_written.is_only_defined(module, name)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from kernelcache._adapters.inductor.beyond_key.owners import home, is_custom, is_outside, op_name
-from kernelcache.adapter import copies
+from kernelcache.adapter import copies, functions
 
 # Modules below `torch`, and names in them, that cannot shape a graph after torch has made its key.
 _HARMLESS = (
@@ -166,7 +166,9 @@ def outline(value: Any, depth: int = 2) -> str:
 
 
 def defaults_of(function: Any) -> str:
-    """With those in its closure, where `boolean_dispatch`, for one, keeps the real functions."""
+    """With replaced code, and the same of its closure, where `boolean_dispatch` keeps functions."""
     held = (function, *gc.get_referents(*function.__closure__ or ()))
-    found = [(f.__defaults__, f.__kwdefaults__) for f in held if type(f) is types.FunctionType]
+    inner = [one for one in held if type(one) is types.FunctionType]
+    found: list[object] = [(one.__defaults__, one.__kwdefaults__) for one in inner]
+    found += (functions.code_text(one.__code__) for one in inner if functions.has_other_code(one))
     return _ADDRESS.sub("", f"{function.__name__} {found}")
