@@ -14,12 +14,15 @@ import contextlib
 import os
 import sys
 import time
+import traceback
 from typing import Any
 
 from kernelcache.adapter import digest, settings, warn_once
 
 # A slower process is probably not under kernelcache at all. After that we hardly wait again.
 _FIRST_WAIT_S, _LATER_WAIT_S = 120.0, 2.0
+# One process alone may call `lower().compile()`, as to log a program's memory.
+_AHEAD_OF_TIME_WAIT_S = 10.0
 _has_waited_in_vain = False
 # One program may be compiled several times, in the same order in each process.
 _times: collections.Counter[tuple[int, str]] = collections.Counter()
@@ -73,11 +76,10 @@ class Vote:
         if set(votes) == {compile_id}:
             if len(votes) == self._size:
                 self._propose(compile_id)
-            # The first process gives way first, since programs often compile more there.
-            self._wait(0 if self._is_first else max(seconds, 2 * _LATER_WAIT_S))
+            self._wait(seconds)
 
-    def _wait(self, patience: float) -> None:
-        """After `patience` seconds, it gives up if another process has begun another program."""
+    def _wait(self, seconds: float) -> None:
+        """Where the others may never come, it waits no longer than the compile took."""
         limit = min(0 if _has_waited_in_vain else _FIRST_WAIT_S, settings().lock_timeout)
         started = time.monotonic()
         while not self.decision:
@@ -87,9 +89,15 @@ class Vote:
                 waited = time.monotonic() - started
                 if waited >= limit or "DEADLINE_EXCEEDED" not in str(error):
                     raise
-                listed = self._client.key_value_dir_get(self._list) if waited >= patience else ()
-                if any(name not in _begun for _, name in listed):
+                if waited >= max(seconds, _AHEAD_OF_TIME_WAIT_S) and _is_ahead_of_time():
                     return
+                # The first process gives way first, since programs often compile more there.
+                may_give_way = self._is_first or waited >= max(seconds, 2 * _LATER_WAIT_S)
+                if may_give_way and self._have_others_gone_on():
+                    return
+
+    def _have_others_gone_on(self) -> bool:
+        return any(name not in _begun for _, name in self._client.key_value_dir_get(self._list))
 
     def _propose(self, decision: str) -> None:
         with contextlib.suppress(RuntimeError):  # another process was first
@@ -98,6 +106,13 @@ class Vote:
     def _read(self, seconds: float) -> None:
         key = f"{self._name}/decision"
         self.decision = self._client.blocking_key_value_get(key, int(seconds * 1e3))
+
+
+def _is_ahead_of_time() -> bool:
+    """Where compiles are forbidden, giving up would fail the job."""
+    code = sys.modules["jax._src.stages"].Lowered.compile.__code__
+    is_in_it = any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
+    return is_in_it and settings().on_compile != "error"
 
 
 def _warn_of(error: Exception) -> None:
