@@ -78,6 +78,10 @@ def test_anything_more_is_refused(text):
         ('asm(DIRECTIVE(incbin, "a.bin"));', [""]),
         (r'asm(".inc" "bin \"a.bin\"");', [""]),
         (r'.incbin "\parameter"', [""]),
+        ('EMBED(include, "a.s");', [""]),
+        ("#define DIRECTIVE include\n", [""]),
+        (r'asm("." "include \"a.s\"");', [""]),
+        ('void f(bool include) { text.find("include"); }', []),
     ],
 )
 def test_a_file_that_assembly_reads_is_known_only_if_it_is_spelled_out(text, names):

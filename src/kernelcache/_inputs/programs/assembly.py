@@ -13,7 +13,12 @@ _DIRECTIVES = [
 _OBJECT = pattern(r"(?<!\\)[\w)\]]\Z")
 _IN_STRING = pattern(r'[ \t]*\\"([^"\\\n%]+)\\"')
 _BARE = pattern(r'[ \t]*"([^"\\\n%]+)"')
-_IN_PIECES = pattern(r"\.(?!incbin)" + r'(?:"\s*")?'.join(["", *"incbin"]))
+_IN_PIECES = [
+    pattern(rf"\.(?!{word})" + r'(?:"\s*")?'.join(["", *word])) for word in ("incbin", "include")
+]
+# The word as a macro's argument or body, or as a string of its own.
+_WORD = pattern(r'include(?:"?\s*[,)]|[ \t]*"?\n)')
+_BEFORE_WORD = pattern(r'(?:\b[A-Z_][A-Z\d_]*\((?:[^()]*,)?|#\s*define\s+\w+)\s*"?\.?\Z')
 _RAW_STRING = pattern(r'R"\w*\(')
 
 
@@ -30,6 +35,12 @@ def files_in(text: str) -> list[str]:
         names.append(name[1] if name else "")
     # A macro may put the directive together, from the bare word or from pieces of strings.
     rest = _DIRECTIVES[0].sub("", text) if "incbin" in text else ""
-    if "incbin" in rest or ("asm" in text and _IN_PIECES.search(text)):
+    is_in_pieces = "asm" in text and any(one.search(text) for one in _IN_PIECES)
+    if "incbin" in rest or is_in_pieces or _has_bare_include(text):
         names.append("")
     return [*dict.fromkeys(names)]
+
+
+def _has_bare_include(text: str) -> bool:
+    starts = (found.start() for found in _WORD.finditer(text))
+    return any(_BEFORE_WORD.search(text[text.rfind("\n", 0, at) + 1 : at]) for at in starts)
