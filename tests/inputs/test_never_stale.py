@@ -120,6 +120,12 @@ BY_VALUE = {
     "log level": "import logging\nlog = logging.getLogger('k'); log.setLevel(70 - 20 * KNOB)\n"
     "def value(): return 2 + log.isEnabledFor(10)",
     "annotation": "def f(x: KNOB): pass\ndef value(): return f.__annotations__['x']",
+    "string inside an annotation": "import typing\nT = type(f'T{KNOB}', (), {})\n"
+    "def f(x: typing.Optional['T']): pass\n"
+    "def value(): return typing.get_type_hints(f)['x'].__args__[0].__name__[1]",
+    "string inside an alias in a string": "import typing\nT = type(f'T{KNOB}', (), {})\n"
+    "Row = typing.List['T']\nclass C: x: 'Row'\n"
+    "def value(): return str(typing.get_type_hints(C)['x'])[-2]",
     "annotation in a signature's text": "import inspect\ndef f(x: KNOB): pass\n"
     "def value(): return str(inspect.signature(f))[4]",
     "matched as a mapping": "import collections.abc\nclass C: pass\n"

@@ -6,8 +6,8 @@ import abc
 import contextlib
 import enum
 import sys
-from types import FunctionType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Annotated, Any, ForwardRef, Literal, get_args, get_origin
 
 from kernelcache._inputs.python import bytecode, internals
 from kernelcache._inputs.python.scan import Definition, Scan, chains, file_label, is_bookkeeping
@@ -68,7 +68,8 @@ def add_function(scan: Scan, function: FunctionType, label: str) -> None:
     )
     if is_reflective:
         chains.from_all(scan, namespace)
-    if function.__closure__:
+    # IPython's `%autoreload` writes a new closure into the function, past Python's rules.
+    if function.__closure__ and guards.attribute(function, "__closure__"):
         for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
             used = [chain for chain in parsed.free if chain[0] == name and not is_reflective]
             value = cells[name] = scan.cell(cell)
@@ -144,7 +145,33 @@ def add_annotations(
         scan.is_in_annotation = True
         scan.bind(f"{label}.__annotations__", annotations, "code")
         scan.is_in_annotation = False
-    for annotation in annotations.values():
-        text = getattr(annotation, "__forward_arg__", annotation)
-        for chain in bytecode.chains_in(text) if isinstance(text, str) else ():
-            chains.from_globals(scan, namespace, chain)
+    _add_forward_references(scan, [*annotations.values()], namespace)
+
+
+def _add_forward_references(scan: Scan, pending: list[Any], namespace: dict[str, Any]) -> None:
+    """The names in strings at any depth, as in `list["Dtype"]`, and in the aliases so named."""
+    seen: set[int] = set()
+    for value in pending:
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if type(value) is str:
+            for chain in bytecode.chains_in(value):
+                chains.from_globals(scan, namespace, chain)
+                found = namespace.get(chain[0])
+                for name in chain[1:]:
+                    is_holder = type(found) is ModuleType or issubclass(type(found), type)
+                    found = vars(found).get(name) if is_holder else None
+                pending.append(found)
+        elif type(value) is list:  # the parameters of a `Callable`
+            pending += value
+        elif type(value) is ForwardRef:
+            module = value.__forward_module__  # a `TypedDict` notes it
+            home = scan.guards.once(internals.loaded, module) if module else None
+            if (names := getattr(home, "__dict__", namespace)) is namespace:
+                pending.append(value.__forward_arg__)
+            else:
+                _add_forward_references(scan, [value.__forward_arg__], names)
+        elif type(value).__module__ in ("typing", "types", "collections.abc"):
+            origin = get_origin(value)
+            pending += get_args(value)[: {Literal: 0, Annotated: 1}.get(origin)]
