@@ -320,6 +320,62 @@ def test_cells_and_autoreload_in_ipython(mode, project):
     assert run.compiles <= 4
 
 
+DECORATED = """
+import functools
+def decorator(function):
+    return functools.wraps(function)(lambda: function())
+@decorator
+def helper(): return {}
+"""
+
+
+@needs("IPython")
+def test_autoreload_of_a_decorated_helper(project):
+    main = f"""
+        import os, pathlib, probe
+        from IPython.core.interactiveshell import InteractiveShell
+
+        run = InteractiveShell.instance().run_cell
+        os.utime("lib.py", (1e9, 1e9))
+        run("%load_ext autoreload\\n%autoreload 2")
+        run("import kernelcache\\nfrom lib import helper")
+        run("@kernelcache.jit_cache\\ndef build(): return str(helper())")
+        before = run("[build() for _ in range(3)]").result
+        pathlib.Path("lib.py").write_text({DECORATED.format(2)!r})
+        probe.report([before, run("build()").result])
+    """
+    project.write("lib.py", DECORATED.format(1)), project.write("main.py", main)
+    run = project.run("-B", "main.py", env={"IPYTHONDIR": project.base / "ipython"})
+    assert run.result == [["1"] * 3, "2"]
+
+
+def test_a_result_that_a_debugger_changed_in_the_middle_of_the_call_is_not_used_again(project):
+    main = """
+        import io, pdb, sys, traceback, kernelcache, probe
+
+        def break_in():  # as a signal's handler does
+            typed = io.StringIO("!n = 99\\ncontinue\\n")
+            stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            frame = next(one for one in stack if one.f_code.co_name == "build")
+            pdb.Pdb(stdin=typed, stdout=io.StringIO(), nosigint=True).set_trace(frame)
+
+        @kernelcache.jit_cache
+        def build():
+            n = 1
+            probe.compiled()
+            return str(n)
+
+        pending = [break_in] * len(sys.argv[1:])
+        probe.during_compile(lambda: pending and pending.pop()())
+        first = build()
+        probe.report([first, build() if sys.argv[1:] == ["again"] else "1"])
+    """
+    project.write("main.py", main)
+    assert project.run("main.py", "once").result == ["99", "1"]
+    assert project.run("main.py", "again").result == ["99", "1"]
+    assert project.run("main.py").result == ["1", "1"]
+
+
 COVERED = """
 import kernelcache, probe
 def helper(): return 2

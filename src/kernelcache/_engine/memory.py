@@ -50,7 +50,7 @@ class Slot:
         self._state, self._check, self._held = state, check, held
         self._recompiling = frame.settings if frame.settings.recompile else None
         self._lock, self._generation = contextlib.ExitStack(), target.generation
-        self._is_debugged = debuggers.attached()
+        self._is_debugged, self._interruptions = debuggers.attached(), debuggers.interruptions
 
     @classmethod
     def of(cls, frame: Frame, table: MutableMapping[Any, Any], key: Key) -> Slot:
@@ -90,7 +90,8 @@ class Slot:
         if self._generation == target.generation:
             known = (frame.dsl, frame.account.entry, self._state(), frame.inputs, self._recompiling)
             kept = Kept(value, self._held, *known)
-            kept.is_debugged, self._table[self._identity] = self._is_debugged, kept
+            kept.is_debugged = self._is_debugged or self._interruptions != debuggers.interruptions
+            self._table[self._identity] = kept
         return value
 
     def _look(self) -> Hit[Any] | None:

@@ -6,6 +6,8 @@ import sys
 from typing import Any
 
 _monitoring: Any = getattr(sys, "monitoring", None)
+# How often one was attached in the middle of a compile. It may be gone again by the end.
+interruptions = 0
 
 
 def attached(_: object = None) -> bool:

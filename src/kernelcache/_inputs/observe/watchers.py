@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from kernelcache._host import environment
+from kernelcache._host import debuggers, environment
 from kernelcache._host.settings.config import PREFIX
 from kernelcache._inputs import kinds
 from kernelcache._inputs.files import packages
@@ -23,6 +23,7 @@ from kernelcache._inputs.observe.observations import (
     IMPORTERS,
     Observation,
     action,
+    active,
     call,
     replaced,
 )
@@ -55,7 +56,16 @@ def add_assigned(observation: Observation, manifest: Manifest) -> None:
             manifest.untracked.append(f"it sets the variable {name}, and a hit would skip that")
 
 
+def _debugged(frame: FrameType, *_: object) -> None:
+    """A debugger can change a variable. It may attach from any thread, or in a signal's handler."""
+    if not str(frame.f_globals.get("__name__")).startswith("kernelcache."):
+        debuggers.interruptions += 1
+        for observation in [one for one in active if one.scan]:
+            observation.manifest.untracked.append("a debugger was attached during the call")
+
+
 AUDITED: dict[str, Callable[..., None]] = {
+    **dict.fromkeys(("sys.settrace", "sys.monitoring.register_callback", "pdb.Pdb"), _debugged),
     "exec": _evaluated,
     "pickle.find_class": _unpickled,
     **dict.fromkeys(("os.putenv", "os.unsetenv"), _assigned),
