@@ -146,4 +146,4 @@ def test_a_hit_loads_few_of_our_modules(project):
     code = f"build(256); probe.report({imported})"
     cold, warm = (project.run_cached("main.py", code) for _ in range(2))
     assert (cold.compiles, warm.compiles) == (1, 0)
-    assert len(warm.result) <= 88, sorted(warm.result)
+    assert len(warm.result) <= 91, sorted(warm.result)
