@@ -184,16 +184,20 @@ OTHER_ONE_RUNS_ON = f"""{TWO_PROCESSES}
 total = jax.jit(lambda x: x.sum(), out_shardings=whole)
 total(x).block_until_ready()
 if {{1}} in {{2}}:
-    jax.jit(lambda x: x.max(), out_shardings=whole).lower(x).compile()
+    {{3}}
 probe.report([int(total(x).addressable_data(0))])
 """
 
 
 @only("xla")
-def test_a_compile_ahead_of_time_does_not_wait_long_for_processes_that_run_on(cold):
+@pytest.mark.parametrize(
+    "more", ["jax.jit(jax.numpy.max, out_shardings=whole).lower(x).compile()", "jax.clear_caches()"]
+)
+def test_a_process_that_compiles_alone_does_not_wait_long_for_others_that_run_on(cold, more):
     for with_more in ((0, 1), (0,)):
         port = servers.free_port()
-        ranks = [cold.fork(OTHER_ONE_RUNS_ON.format(port, rank, with_more)) for rank in (0, 1)]
+        codes = (OTHER_ONE_RUNS_ON.format(port, rank, with_more, more) for rank in (0, 1))
+        ranks = list(map(cold.fork, codes))
         runs = [rank.finish(timeout=100) for rank in ranks]
         assert [(run.result, run.warnings) for run in runs] == [([21], [])] * 2
 

@@ -21,8 +21,8 @@ from kernelcache.adapter import digest, settings, warn_once
 
 # A slower process is probably not under kernelcache at all. After that we hardly wait again.
 _FIRST_WAIT_S, _LATER_WAIT_S = 120.0, 2.0
-# One process alone may call `lower().compile()`, as to log a program's memory.
-_AHEAD_OF_TIME_WAIT_S = 10.0
+# Where the others may never come, this is for the usual gap between processes.
+_ALONE_WAIT_S = 10.0
 _has_waited_in_vain = False
 # One program may be compiled several times, in the same order in each process.
 _times: collections.Counter[tuple[int, str]] = collections.Counter()
@@ -42,6 +42,7 @@ class Vote:
         name, self._list = f"{group}/{program}", f"{group}/begun"
         _times[id(self._client), name] += 1
         self._name = f"{name}/{_times[id(self._client), name]}"
+        self._is_again = _times[id(self._client), name] > 1
         self._is_first = self._rank == min(processes)
         # The id of the compile whose result they will all have: a stored one, or a new one.
         self.decision = ""
@@ -89,12 +90,19 @@ class Vote:
                 waited = time.monotonic() - started
                 if waited >= limit or "DEADLINE_EXCEEDED" not in str(error):
                     raise
-                if waited >= max(seconds, _AHEAD_OF_TIME_WAIT_S) and _is_ahead_of_time():
+                if waited >= max(seconds, _ALONE_WAIT_S) and self._may_be_alone():
                     return
                 # The first process gives way first, since programs often compile more there.
                 may_give_way = self._is_first or waited >= max(seconds, 2 * _LATER_WAIT_S)
                 if may_give_way and self._have_others_gone_on():
                     return
+
+    def _may_be_alone(self) -> bool:
+        """One process alone may clear JAX's memory, or call `lower().compile()` to log a cost."""
+        code = sys.modules["jax._src.stages"].Lowered.compile.__code__
+        is_ahead = any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
+        # Where compiles are forbidden, giving up would fail the job.
+        return (is_ahead or self._is_again) and settings().on_compile != "error"
 
     def _have_others_gone_on(self) -> bool:
         return any(name not in _begun for _, name in self._client.key_value_dir_get(self._list))
@@ -106,13 +114,6 @@ class Vote:
     def _read(self, seconds: float) -> None:
         key = f"{self._name}/decision"
         self.decision = self._client.blocking_key_value_get(key, int(seconds * 1e3))
-
-
-def _is_ahead_of_time() -> bool:
-    """Where compiles are forbidden, giving up would fail the job."""
-    code = sys.modules["jax._src.stages"].Lowered.compile.__code__
-    is_in_it = any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
-    return is_in_it and settings().on_compile != "error"
 
 
 def _warn_of(error: Exception) -> None:
