@@ -400,6 +400,26 @@ def staged():
     assert run(1).result == ["0"]
 
 
+STATUS = {
+    "fstat": "os.fstat(os.open('a', 0)).st_nlink",
+    "sameopenfile": "os.path.sameopenfile(os.open('a', 0), os.open('b', 0))",
+    "samestat": "os.path.samestat(os.stat('a'), os.stat('b')) and os.stat('a').st_size",
+    "inode": "len({one.inode() for one in os.scandir() if one.name in ('a', 'b')})",
+    "index": "os.stat('a')[3]",
+    "named index": "os.stat('a')[stat.ST_NLINK] + os.stat('a').st_size",
+    "getattr": "getattr(os.stat('a'), 'st_nlink') + os.stat('a').st_size",
+}
+
+
+@pytest.mark.parametrize("way", STATUS)
+def test_a_files_status_counts_however_it_is_read(way, project, run):
+    write(project, reads({"a": "x", "b": "x"}, STATUS[way], "import stat"))
+    run(1)
+    before = run(1)
+    (project.root / "b").unlink(), os.link(project.root / "a", project.root / "b")
+    assert before.compiles == 0 and run(1).result != before.result
+
+
 def test_the_umask_counts_for_the_mode_of_an_output(project, run):
     mask = "os.umask(int(os.environ.pop('MASK')))"
     mode = "def mode(d): return Path(d.name, 'n').touch() or os.stat(d.name + '/n').st_mode & 7"

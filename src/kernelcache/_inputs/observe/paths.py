@@ -35,6 +35,12 @@ _NO_FIELDS = {
     *(f"genericpath.get{field}" for field in ("size", "mtime", "ctime", "atime")),
     *("linecache", "importlib", "numpy", "torch"),
 }
+# The names by which code reads each field of a status.
+_FIELDS = {
+    field: {field, f"{field}_ns", f"get{field[3:]}", field.upper()}
+    | ({"samestat", "inode"} if field in ("st_ino", "st_dev") else set())
+    for field in (*kinds.STATUS, "st_size")
+}
 _RESOLVE = ("posixpath.realpath", "pathlib.resolve")
 # Audit events that read nothing, or whose reads come as events of their own.
 _HARMLESS = {
@@ -170,7 +176,8 @@ def _listed(frame: FrameType, path: Any) -> None:
             if len(files.names_in(name)) > 1 and listing_order.may_matter(act.frame):
                 found.add(kinds.ORDER, name, f"the order of the files in {os.path.basename(name)}")
             # The items of `os.scandir` give a file's status by a method that we cannot replace.
-            if not act.through and observation.scan and "stat" in observation.scan.names:
+            names = observation.scan.names if observation.scan else ()
+            if not act.through and ("stat" in names or "inode" in names):
                 for inner in files.names_in(name):
                     found.add(FILE, os.path.join(name, inner))
                     _add_status(observation, found, os.path.join(name, inner))
@@ -205,6 +212,13 @@ def _looked(
                         found.add(allowed, name, f"the permission of {os.path.basename(name)}")
 
 
+def _looked_at_descriptor(frame: FrameType, descriptor: Any) -> None:
+    _read_descriptor(frame, descriptor)
+    path = _path_of(descriptor)
+    if is_input(path) and posix.access(path, os.F_OK):  # not a pipe or a file with no name
+        _looked(EXISTS, frame, path)
+
+
 def _may_use_any_field(act: Action) -> bool:
     functions = {frame.f_code.co_name for frame in act.through.values()}
     return act.through.keys().isdisjoint(_NO_FIELDS) and not functions <= {"stat", "lstat"}
@@ -217,10 +231,12 @@ def _add_status(
 
     `is_any` is for a library's function that may use any, such as `samefile` or an archive's.
     """
-    names = observation.scan.names if observation.scan else ()
+    names, strings = (scan.names, scan.strings) if (scan := observation.scan) else ((), set[str]())
+    named = {f for f, words in _FIELDS.items() if f in strings or any(w in names for w in words)}
+    # Code that names no field may index the status, print it or compare it whole.
+    is_any |= not named and any(word in names for word in ("stat", "lstat", "fstat"))
     for field, kind in kinds.STATUS.items():
-        is_named = any(word in names for word in (field, f"{field}_ns", f"get{field[3:]}"))
-        if is_named or (is_any and field != "st_atime"):
+        if field in named or (is_any and field != "st_atime"):
             found.add(kind, path, f"the {field[3:]} of {os.path.basename(path)}")
             if field == "st_mode" and found.outputs.holds(path):
                 found.add(kinds.ANSWER, "os.umask", "the umask")
@@ -249,7 +265,8 @@ AUDITED: dict[str, Callable[..., None]] = {
 _REPLACED: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("stat", "access"), functools.partial(_looked, EXISTS)),
     **dict.fromkeys(("lstat", "readlink"), functools.partial(_looked, LINK)),
-    **dict.fromkeys(("read", "readv", "pread", "preadv", "fstat"), _read_descriptor),
+    **dict.fromkeys(("read", "readv", "pread", "preadv"), _read_descriptor),
+    "fstat": _looked_at_descriptor,
     "open": _open,  # its audit event leaves out `dir_fd`
 }
 # These keep references of their own to such functions, in some releases of Python.
