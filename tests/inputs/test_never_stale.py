@@ -120,6 +120,10 @@ BY_VALUE = {
     "log level": "import logging\nlog = logging.getLogger('k'); log.setLevel(70 - 20 * KNOB)\n"
     "def value(): return 2 + log.isEnabledFor(10)",
     "annotation": "def f(x: KNOB): pass\ndef value(): return f.__annotations__['x']",
+    "data added to a standard class": "import ast\nast.NodeVisitor.k = KNOB\n"
+    "class V(ast.NodeVisitor): pass\ndef value(): return V().k",
+    "data added to a class whose own data is no input": "import threading\n"
+    "threading.Thread.k = KNOB\nclass T(threading.Thread): pass\ndef value(): return T().k",
     "string inside an annotation": "import typing\nT = type(f'T{KNOB}', (), {})\n"
     "def f(x: typing.Optional['T']): pass\n"
     "def value(): return typing.get_type_hints(f)['x'].__args__[0].__name__[1]",

@@ -56,13 +56,20 @@ def _is_data(name: str, value: Any) -> bool:
 
 def places_in(places: Iterable[str]) -> Iterator[str]:
     """Each "module=name" or "module:Class=name" there that is an input."""
-    for owner, module, _, items in in_libraries.members(
-        [one for one in places if one[-2:] != ".*"]
-    ):
+    named = [one for one in places if one[-2:] != ".*"]
+    for owner, module, _, items in in_libraries.members(named):
         for name, value in items if module else ():
             is_input = _is_data(name, value) or in_libraries.definition_of(value)
-            if is_input and not is_no_input(_dotted(place := f"{owner}={name}")):
+            place = f"{owner}={name}"
+            if is_input and (not is_no_input(_dotted(place)) or _is_added(owner, module, name)):
                 yield place
+
+
+@functools.cache
+def _is_added(owner: str, module: ModuleType, name: str) -> bool:
+    """Whether a class has this name from the program. No list could have reviewed that."""
+    source = in_libraries.source_of(module) if ":" in owner else ""
+    return bool(source) and not re.search(rf"\b{re.escape(name)}\b *[:=(]", source)
 
 
 def add(scan: Scan, places: Collection[str], early: Iterable[str]) -> None:
