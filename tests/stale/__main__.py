@@ -80,7 +80,8 @@ class Trial:
             )
             before = before if step.between_calls not in ("", "pass") else numbers
             if plain.status or not plain.compiles:
-                yield "broken programs", step, plain.stderr[-1500:]
+                said = f"uncached: status {plain.status}, {plain.compiles} compiles\n"
+                yield "broken programs", step, said + plain.stderr[-1500:]
                 return
             if (cached.status, cached.results) != (0, plain.results):
                 said = f"{cached.results} instead of {plain.results}"
