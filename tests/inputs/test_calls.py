@@ -477,6 +477,10 @@ TORCH = {
     "a random method by getattr": case(
         "getattr(torch.empty(1), 'uniform_')()", *SEEDS, forbids="uniform_"),
     "printing": case("str(torch.ones(1) / 3)", "torch.set_printoptions(precision=2)"),
+    "how it saves": case(
+        "torch.save(torch.ones(1), b := io.BytesIO()) or b.tell()",
+        "import torch.utils.serialization.config as c; c.save.storage_alignment = 4096",
+        "import io"),
     "dropout": case("torch.nn.functional.dropout(torch.ones(40))", *SEEDS, forbids="dropout"),
     "rank": ranked("dist.get_rank()"),
     "the world's rank": ranked("dist.group.WORLD.rank()"),

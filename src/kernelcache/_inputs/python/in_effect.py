@@ -95,6 +95,12 @@ def _torch_modes(torch: Any) -> dict[str, object]:
         precision = getattr(getattr(torch.backends, name), "matmul", None)
         if (precision := getattr(precision, "fp32_precision", "none")) not in ("none", "ieee"):
             found[f"torch's precision for {name}"] = precision
+    options = sys.modules.get("torch.utils.serialization.config")
+    for name, entry in getattr(options, "_config", {}).items():
+        if (value := getattr(options, name)) != entry.default:
+            found[f"torch's {name}"] = value
+    if sys.modules["torch.serialization"]._serialization_tls.skip_data:
+        found["torch's skip_data"] = True
     return found
 
 

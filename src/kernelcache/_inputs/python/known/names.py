@@ -116,7 +116,7 @@ PURE = {
     "numpy.random": "default_rng Generator RandomState SeedSequence PCG64 MT19937 Philox SFC64",
     "torch": """
         Size device dtype layout memory_format iinfo is_tensor is_storage numel no_grad enable_grad
-        inference_mode set_grad_enabled autocast load save SymInt SymFloat SymBool
+        inference_mode set_grad_enabled autocast SymInt SymFloat SymBool
     """,
     "torch.autograd": "Function",
     "torch.autograd.function": "FunctionMeta",
@@ -153,7 +153,7 @@ PURE = {
 # Pure but for their package's modes, such as the default dtype, which the key then holds. So are
 # torch's operators, unless torch marks them as random.
 WITH_MODES = {
-    "torch": "tensor as_tensor asarray from_numpy frombuffer from_dlpack finfo",
+    "torch": "tensor as_tensor asarray from_numpy frombuffer from_dlpack finfo load save",
     "torch.nn.functional": "cross_entropy interpolate logsigmoid normalize softmin softsign",
     "jax": "eval_shape typeof vmap",
     **dict.fromkeys(_JAX_ARITHMETIC.split(), "*"),
