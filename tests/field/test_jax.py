@@ -180,6 +180,24 @@ def test_a_process_does_not_wait_for_a_program_that_the_others_have_left_out(col
     assert compiles(1)[1] >= 1
 
 
+GATHERS = f"""{TWO_PROCESSES}
+from jax.experimental.multihost_utils import process_allgather
+
+@kernelcache.jit_cache
+def widest(n):
+    return str(process_allgather(numpy.int32(n)).max())
+
+probe.report([widest(n) for n in [(4, 4), (8, 16)][{{1}}]])
+"""
+
+
+@only("xla")
+def test_a_memory_hit_does_not_skip_a_collective(cold):
+    port = servers.free_port()
+    ranks = [cold.fork(GATHERS.format(port, rank)) for rank in (0, 1)]
+    assert [rank.finish(timeout=60).result for rank in ranks] == [["8", "16"]] * 2
+
+
 OTHER_ONE_RUNS_ON = f"""{TWO_PROCESSES}
 total = jax.jit(lambda x: x.sum(), out_shardings=whole)
 total(x).block_until_ready()

@@ -71,7 +71,7 @@ def test_a_collective_in_a_handler_of_logs(project):
     env = {"GLOO_SOCKET_IFNAME": "lo"}
     ranks = [project.start("main.py", str(rank), env=env) for rank in range(2)]
     for run in [rank.finish() for rank in ranks]:
-        assert run.result == "kernel" and "ranks talk in it" in str(run.warnings)
+        assert run.result == "kernel" and "ranks may talk in it" in str(run.warnings)
 
 
 def test_ranks_that_talk_through_any_library(project):

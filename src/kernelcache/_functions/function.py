@@ -169,7 +169,7 @@ def _follow_edits(kept: Kept, call: Call, *, was_edited: bool) -> Checks | None:
     if call.has_talked and not call.is_foreign:  # an edit on one rank would leave it to talk alone
         op = call.frame.op
         advice = "Make the collective outside, and pass its result in."
-        warn_once(("talks", op), f"{op} runs on every call, since ranks talk in it. {advice}")
+        warn_once(("talks", op), f"{op} runs on every call, since ranks may talk in it. {advice}")
         _never_repeat(kept)
         return None
     read = [one for one in kept.manifest.inputs.values() if _may_change(one)]

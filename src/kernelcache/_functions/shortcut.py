@@ -257,6 +257,8 @@ class Call(Compile[Any]):
             if not manifest.untracked and waits.in_output():
                 manifest.untracked.append("ranks have talked during the call")
             self.has_talked = bool(manifest.untracked)
+        elif manifest.untracked:
+            self.has_talked = self._may_have_talked_through_jax(manifest)
         self._is_blind = bool(manifest.untracked)
         if self.arguments.instances:
             self._look_for_twins(manifest)
@@ -273,6 +275,13 @@ class Call(Compile[Any]):
                 out.discard()
                 self._unstorable(str(error), error.quiet)
         return result
+
+    def _may_have_talked_through_jax(self, manifest: Manifest) -> bool:
+        """JAX does not count its collectives, and any program on a global array may be one."""
+        from kernelcache._host import ranks
+
+        uses_jax = "jax" in self.found.packages or any("jax" in why for why in manifest.untracked)
+        return uses_jax and ranks.has_several_of_jax()
 
     def _add_ties(self, result: Any, out: Output, manifest: Manifest) -> None:
         """What else the result holds of this host. An error of ours must not fail the job."""

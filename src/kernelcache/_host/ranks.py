@@ -29,6 +29,10 @@ def has_several_ranks() -> bool:
     distributed: Any = sys.modules.get("torch.distributed")
     if hasattr(distributed, "is_initialized") and distributed.is_initialized():
         return bool(distributed.get_world_size() > 1)
+    return has_several_of_jax()
+
+
+def has_several_of_jax() -> bool:
     jax = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     return (getattr(jax, "num_processes", None) or 1) > 1
 
