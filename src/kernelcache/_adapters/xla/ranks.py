@@ -90,6 +90,8 @@ class Vote:
                 waited = time.monotonic() - started
                 if waited >= limit or "DEADLINE_EXCEEDED" not in str(error):
                     raise
+                if settings().on_compile == "error":  # giving up would fail the job
+                    continue
                 if waited >= max(seconds, _ALONE_WAIT_S) and self._may_be_alone():
                     return
                 # The first process gives way first, since programs often compile more there.
@@ -101,8 +103,7 @@ class Vote:
         """One process alone may clear JAX's memory, or call `lower().compile()` to log a cost."""
         code = sys.modules["jax._src.stages"].Lowered.compile.__code__
         is_ahead = any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
-        # Where compiles are forbidden, giving up would fail the job.
-        return (is_ahead or self._is_again) and settings().on_compile != "error"
+        return is_ahead or self._is_again
 
     def _have_others_gone_on(self) -> bool:
         return any(name not in _begun for _, name in self._client.key_value_dir_get(self._list))
