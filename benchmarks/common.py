@@ -32,7 +32,7 @@ def measure(*args, **options):
     done = subprocess.run(
         [sys.executable, *map(str, args)], env=env, capture_output=True, text=True, check=False
     )
-    if done.returncode:
+    if done.returncode or "adapter does not fit" in done.stderr:  # or a compile would be timed
         sys.exit(f"{args} failed:\n{done.stderr[-4000:]}")
     return json.loads(done.stdout.rpartition("@result ")[2].partition("\n")[0])
 

@@ -53,12 +53,13 @@ def _time_import_hooks(imports):
 def _time_registrations(hooks):
     wrap = hooks.wrap
 
-    def timed_wrap(owner, name, wrapper):
+    def timed_wrap(owner, name, wrapper, **options):
         def timed(original, *args, **kwargs):
             return wrapper(_as(None, original), *args, **kwargs)
 
         is_registration = getattr(owner, "__name__", "") == "Library"
-        wrap(owner, name, _as("torch's registrations", timed) if is_registration else wrapper)
+        chosen = _as("torch's registrations", timed) if is_registration else wrapper
+        wrap(owner, name, chosen, **options)
 
     hooks.wrap = timed_wrap
 

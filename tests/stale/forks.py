@@ -86,7 +86,8 @@ def _serve(pipe, other_end, cached, has_dsl):
     if cached:
         _load_cache(has_dsl)
     elif has_dsl:  # the DSL's own file cache would answer for direct calls
-        sys.modules["cutlass"].cutlass_dsl.CuTeDSL._get_dsl().envar.no_cache = True
+        options = sys.modules["cutlass"].cutlass_dsl.CuTeDSL._get_dsl().envar
+        options.no_cache = options.disable_file_caching = True
     gc.freeze()
     while True:
         try:

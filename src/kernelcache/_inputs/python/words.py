@@ -20,6 +20,7 @@ _WORD = 8
 _IS_USUAL = sys.implementation.name == "cpython" and object.__basicsize__ == 2 * _WORD
 _POINTERS = (
     "__code__",
+    "__closure__",
     "__defaults__",
     "__kwdefaults__",
     "__annotations__",
@@ -58,7 +59,8 @@ def word_at(address: int) -> ctypes.c_uint64:
 def _offsets() -> dict[tuple[type, str], int]:
     """They differ between releases of Python, so they are found in samples."""
 
-    def function(a: Any = 0, /, *, b: int = 0) -> None: ...
+    def function(a: Any = 0, /, *, b: int = 0) -> object:
+        return samples  # so that it has a closure
 
     samples: list[tuple[Any, str]] = [(function, name) for name in _POINTERS]
 
