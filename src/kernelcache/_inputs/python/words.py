@@ -59,7 +59,7 @@ def word_at(address: int) -> ctypes.c_uint64:
 def _offsets() -> dict[tuple[type, str], int]:
     """They differ between releases of Python, so they are found in samples."""
 
-    def function(a: Any = 0, /, *, b: int = 0) -> object:
+    def function(a: Any = 0, /, *, b: int = 0) -> Any:
         return samples  # so that it has a closure
 
     samples: list[tuple[Any, str]] = [(function, name) for name in _POINTERS]
