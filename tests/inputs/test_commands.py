@@ -79,6 +79,7 @@ def test_anything_more_is_refused(text):
         (r'asm(".inc" "bin \"a.bin\"");', [""]),
         (r'.incbin "\parameter"', [""]),
         ('EMBED(include, "a.s");', [""]),
+        ('#define embed(a, b) x\nembed(include, "a.s");', [""]),
         ("#define DIRECTIVE include\n", [""]),
         (r'asm("." "include \"a.s\"");', [""]),
         ('void f(bool include) { text.find("include"); }', []),

@@ -406,6 +406,7 @@ STATUS = {
     "samestat": "os.path.samestat(os.stat('a'), os.stat('b')) and os.stat('a').st_size",
     "inode": "len({one.inode() for one in os.scandir() if one.name in ('a', 'b')})",
     "index": "os.stat('a')[3]",
+    "index beside a name": "os.stat('a')[3] + os.stat('a').st_size",
     "named index": "os.stat('a')[stat.ST_NLINK] + os.stat('a').st_size",
     "getattr": "getattr(os.stat('a'), 'st_nlink') + os.stat('a').st_size",
 }

@@ -21,7 +21,7 @@ from kernelcache._inputs import files, kinds
 from kernelcache._inputs.files import packages
 from kernelcache._inputs.kinds import EXISTS, FILE, FOLDER, HOST, LINK
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.observe import listing_order, observations
+from kernelcache._inputs.observe import listing_order, observations, status_use
 from kernelcache._inputs.observe.observations import ELSEWHERE, Action, Observation, action
 
 # These use no more of a file's status than whether it is there, and of which type.
@@ -204,7 +204,9 @@ def _looked(
                 )
                 found.add(FILE if is_read else EXISTS, name)
                 if through.isdisjoint((*_ONLY_LOOK, "jinja2", "shutil")) and is_input(name):
-                    _add_status(observation, found, name, is_any=_may_use_any_field(act))
+                    is_whole = _asks_status(observation) and status_use.may_be_whole(act.frame)
+                    is_any = is_whole or _may_use_any_field(act)
+                    _add_status(observation, found, name, is_any=is_any)
                 if kind == LINK and "glob" not in through:
                     found.add(LINK, name)
                 for bit, allowed in kinds.ACCESS.items():
@@ -217,6 +219,11 @@ def _looked_at_descriptor(frame: FrameType, descriptor: Any) -> None:
     path = _path_of(descriptor)
     if is_input(path) and posix.access(path, os.F_OK):  # not a pipe or a file with no name
         _looked(EXISTS, frame, path)
+
+
+def _asks_status(observation: Observation) -> bool:
+    names = observation.scan.names if observation.scan else ()
+    return any(word in names for word in status_use.ASKS)
 
 
 def _may_use_any_field(act: Action) -> bool:
@@ -234,7 +241,7 @@ def _add_status(
     names, strings = (scan.names, scan.strings) if (scan := observation.scan) else ((), set[str]())
     named = {f for f, words in _FIELDS.items() if f in strings or any(w in names for w in words)}
     # Code that names no field may index the status, print it or compare it whole.
-    is_any |= not named and any(word in names for word in ("stat", "lstat", "fstat"))
+    is_any |= not named and _asks_status(observation)
     for field, kind in kinds.STATUS.items():
         if field in named or (is_any and field != "st_atime"):
             found.add(kind, path, f"the {field[3:]} of {os.path.basename(path)}")

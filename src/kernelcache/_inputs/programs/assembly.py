@@ -18,7 +18,7 @@ _IN_PIECES = [
 ]
 # The word as a macro's argument or body, or as a string of its own.
 _WORD = pattern(r'include(?:"?\s*[,)]|[ \t]*"?\n)')
-_BEFORE_WORD = pattern(r'(?:\b[A-Z_][A-Z\d_]*\((?:[^()]*,)?|#\s*define\s+\w+)\s*"?\.?\Z')
+_BEFORE_WORD = pattern(r'(?:\b(\w+)\((?:[^()]*,)?|#\s*define\s+\w+)\s*"?\.?\Z')
 _RAW_STRING = pattern(r'R"\w*\(')
 
 
@@ -43,4 +43,7 @@ def files_in(text: str) -> list[str]:
 
 def _has_bare_include(text: str) -> bool:
     starts = (found.start() for found in _WORD.finditer(text))
-    return any(_BEFORE_WORD.search(text[text.rfind("\n", 0, at) + 1 : at]) for at in starts)
+    before = (_BEFORE_WORD.search(text[text.rfind("\n", 0, at) + 1 : at]) for at in starts)
+    callers = (found[1] for found in before if found)
+    # A function may have a parameter of that name. A macro is in capitals, or is defined here.
+    return any(not name or name.isupper() or f"define {name}(" in text for name in callers)
