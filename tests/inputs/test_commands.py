@@ -1,10 +1,13 @@
 """Which flags and shell lines are understood."""
 
+import os
 import subprocess
 
 import pytest
 
+from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.programs import assembly, headers, known_flags, scripts
+from kernelcache._inputs.programs.commands import CommandReader
 
 # As libraries pass them.
 KNOWN = {
@@ -67,7 +70,7 @@ def test_anything_more_is_refused(text):
     ("text", "names"),
     [
         (r'asm("T: .incbin \"a.bin\"\n.include \"b.s\"");', ["a.bin", "b.s"]),
-        ('T: .INCBIN "a.bin", 4', ["a.bin"]),
+        ('T: .INCBIN "a.bin", 4\n.IncLude "b.s"', ["a.bin", "b.s"]),
         ('asm(R"(.incbin "a.bin")");', ["a.bin"]),
         ("options.include (a); b = {.include = 1}; c.included", []),
         (r'asm(".incbin \"folder/" NAME "\"");', [""]),
@@ -75,15 +78,65 @@ def test_anything_more_is_refused(text):
         (r'asm(".incbin \"%c0\"" :: "i"(1));', [""]),
         ('#define DIRECTIVE ".incbin"', [""]),
         (".include NAME", [""]),
-        ('asm(DIRECTIVE(incbin, "a.bin"));', [""]),
-        (r'asm(".inc" "bin \"a.bin\"");', [""]),
         (r'.incbin "\parameter"', [""]),
-        ('EMBED(include, "a.s");', [""]),
-        ('#define embed(a, b) x\nembed(include, "a.s");', [""]),
-        ("#define DIRECTIVE include\n", [""]),
-        (r'asm("." "include \"a.s\"");', [""]),
-        ('void f(bool include) { text.find("include"); }', []),
     ],
 )
 def test_a_file_that_assembly_reads_is_known_only_if_it_is_spelled_out(text, names):
     assert assembly.files_in(text) == assembly.files_in(headers.outline(text)) == names
+
+
+STRING = "#define S2(x) #x\n#define S(x) S2(x)\n"
+EMBED = STRING + '#define embed(d, f) __asm__("." S(d) " " S(f))\n'
+PASTE = "#define CAT(a, b) a##b\n"
+
+
+def read_by_gcc(folder, files, *flags):
+    """The manifest of the compile, and whether the assembler says that it has read the file t."""
+    for name, text in {"t": ".byte 1", **files}.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text + "\n")
+    words = ["gcc", "-c", "-Iinc", "-Isite-packages", *flags, next(iter(files))]
+    subprocess.run([*words, "-Wa,--MD,read"], cwd=folder, check=True)
+    CommandReader(manifest := Manifest()).add(words, str(folder), os.environ)
+    return manifest, "t" in map(os.path.basename, (folder / "read").read_text().split())
+
+
+@pytest.mark.parametrize(
+    ("files", "flags"),
+    [
+        ({"k.c": '#include "e.h"\nembed(include, "t");', "inc/e.h": EMBED}, ""),
+        ({"k.c": '#include <e.h>\nembed(incbin, "t");', "site-packages/e.h": EMBED}, ""),
+        ({"k.c": f'{PASTE}#include "e.h"\nembed(CAT(inc, lude), "t");', "inc/e.h": EMBED}, ""),
+        ({"k.c": f'#include "e.h"\n{STRING}#define E(d) A(S(.d "t"))\nE(W);',
+          "e.h": "#define A asm"}, "-DW=incbin"),
+        ({"k.c": r'asm(DOT "include \"t\"");'}, '-DDOT="."'),
+        ({"k.c": r'asm(".inc" "bin \"t\"");'}, ""),
+        ({"k.c": 'asm(".in"\n#if 0\n"t 1"\n#endif\n"clude \\"t\\"");'}, ""),
+        ({"k.c": r'asm("\056include \"t\"");'}, ""),
+        ({"k.c": r'asm(".irp d, include\n.\\d \"t\"\n.endr");'}, ""),
+        ({"k.cc": 'asm(R"(.)" R"(include "t")");'}, ""),
+        ({"k.c": r'asm(".include \"m.s\"");', "m.s": '.macro e d\n.\\d "t"\n.endm\ne incbin'}, ""),
+        ({"k.s": '.irp d, clude\n.in\\d "t"\n.endr'}, ""),
+        ({"k.S": f'{PASTE}.CAT(inc, bin) "t"'}, ""),
+        ({"k.S": '.word_ "t"'}, "-Dword_=incbin"),
+        ({"k.txt": f'{PASTE}.CAT(inc, bin) "t"'}, "-xassembler-with-cpp"),
+    ],
+)  # fmt: skip
+def test_a_directive_that_is_put_together_forbids_storing(tmp_path, files, flags):
+    manifest, has_read = read_by_gcc(tmp_path, files, *flags.split())
+    assert has_read and "macros in its assembly may read a file" in manifest.untracked
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"k.c": 'const char *v = "1" "." "2", *d = "include"; void f() { asm volatile("nop"); }'},
+        {"k.c": f'#include <stdio.h>\n{STRING}void f(int include) {{ asm(".align " S(4)); }}'},
+        {"k.c": 'asm(".text\\n"\n#if 1\n"nop"\n#endif\n); // asm(DOT "." WORD)'},
+        {"k.c": "#include <e.h>\nembed(byte, 1);", "site-packages/e.h": EMBED},
+        {"k.S": ".section .rodata\n.byte 1"},
+    ],
+)
+def test_assembly_that_cannot_put_a_directive_together_is_stored(tmp_path, files):
+    manifest, has_read = read_by_gcc(tmp_path, files)
+    assert (has_read, manifest.untracked, manifest.unknown_programs) == (False, [], [])

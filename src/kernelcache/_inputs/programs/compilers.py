@@ -12,7 +12,7 @@ from kernelcache._inputs import files, kinds
 from kernelcache._inputs.files import executables, roots
 from kernelcache._inputs.kinds import FILE, HOST, LINKED, PROGRAM, VARIABLE, Origin
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.programs import archives, flags, headers, known_flags
+from kernelcache._inputs.programs import archives, assembly, flags, headers, known_flags
 from kernelcache._model import pattern
 
 _HEADER_FOLDERS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
@@ -89,7 +89,9 @@ def add_run(
     homes += ["/usr"] if compilers else []
     _add_libraries(manifest, named, listed("LIBRARY_PATH"), homes)
     folders = named.folders + listed(*_HEADER_FOLDERS)
-    search = headers.HeaderSearch(manifest, folders, headers.system_folders(homes), cwd)
+    system = headers.system_folders(homes)
+    in_assembly = assembly.Search(words if compilers else ["--ptx"])  # as NVRTC makes
+    search = headers.HeaderSearch(manifest, folders, system, cwd, in_assembly)
     search.add_text(headers.as_source(named.headers, words), cwd)
     given = [os.path.join(cwd, word) for word in words if not word.startswith("-")]
     for path in dict.fromkeys([*named.files, *filter(os.path.isfile, given)]):

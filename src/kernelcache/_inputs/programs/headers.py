@@ -173,9 +173,14 @@ class HeaderSearch:
     """Adds headers to a manifest. `folders` are those that flags and variables name."""
 
     def __init__(
-        self, manifest: Manifest, folders: Sequence[str], system: Sequence[str], cwd: str
+        self,
+        manifest: Manifest,
+        folders: Sequence[str],
+        system: Sequence[str],
+        cwd: str,
+        in_assembly: assembly.Search,
     ) -> None:
-        self._cwd = cwd
+        self._cwd, self._assembly = cwd, in_assembly
         by_real_path = {os.path.realpath(f): f for f in reversed((*folders, *system))}
         self._manifest, self._folders = manifest, list(by_real_path.values())[::-1]
         real_system = set(map(os.path.realpath, system))
@@ -199,14 +204,18 @@ class HeaderSearch:
     def add_file(self, path: str) -> None:
         if found := files.computed(path, _read):
             self._add_own_path(path, found)
+            self._assembly.add_file(path, is_projects=not _is_installed(path))
             self._add(found, os.path.dirname(path))
 
     def add_text(self, text: str, folder: str) -> None:
+        self._assembly.add_text(text)
         self._add(_parsed(text), folder)
 
     def _add(self, first: Directives, start: str) -> None:
         with in_one_look(), collector_paused():
             self._follow(first, start)
+        if self._assembly.may_hide_a_file():
+            self._manifest.untracked.append("macros in its assembly may read a file")
 
     def _follow(self, first: Directives, start: str) -> None:
         pending = [(first, start, True)]
@@ -257,6 +266,7 @@ class HeaderSearch:
             return None
         if is_users and not _is_installed(path):
             self._add_own_path(path, found)
+        self._assembly.add_file(path, is_projects=origin == Origin.PROJECT)
         return found
 
     def _add_precompiled(self, names: Iterable[tuple[bool, str]], beside: str) -> None:
