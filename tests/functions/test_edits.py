@@ -320,6 +320,27 @@ def test_cells_and_autoreload_in_ipython(mode, project):
     assert run.compiles <= 4
 
 
+@needs("IPython")
+def test_a_result_whose_inputs_cannot_be_checked_lasts_for_one_cell(project):
+    main = """
+        import pathlib, probe
+        from IPython.core.interactiveshell import InteractiveShell
+
+        run = InteractiveShell.instance().run_cell
+        run("import kernelcache, probe, subprocess")
+        run(
+            "@kernelcache.jit_cache\\ndef build():\\n  probe.compiled()\\n"
+            "  return subprocess.check_output(['sed', '1r table', 'start'], text=True).split()[1]"
+        )
+        for text in "12":
+            pathlib.Path("table").write_text(text)
+            probe.report(run("[build() for _ in range(3)]").result)
+    """
+    project.write("start", "x\n"), project.write("main.py", main)
+    run = project.run(env={"IPYTHONDIR": project.base / "ipython"})
+    assert (run.results, run.compiles) == ([["1"] * 3, ["2"] * 3], 2)
+
+
 DECORATED = """
 import functools
 def decorator(function):

@@ -409,16 +409,50 @@ STATUS = {
     "index beside a name": "os.stat('a')[3] + os.stat('a').st_size",
     "named index": "os.stat('a')[stat.ST_NLINK] + os.stat('a').st_size",
     "getattr": "getattr(os.stat('a'), 'st_nlink') + os.stat('a').st_size",
+    "method": "os.stat('a').__getitem__(3) + os.stat('a').st_size",
+    "map": "[*map(os.stat, 'a')][0][3] + os.stat('a').st_size",
+    "other name": "ask(os.stat) + os.stat('a').st_size",
+    "eval": "eval('os.stat(\"a\")[3]') + os.stat('a').st_size",
+    "item": "sum(one.stat()[3] + one.stat().st_size for one in os.scandir('d'))",
+    "item passed on": "sum(links(one) + one.stat().st_size for one in os.scandir('d'))",
+    "item by getattr": "sum(getattr(one, 'stat')()[3] for one in os.scandir('d'))",
+    "child": "out([sys.executable, 'child.py', 'stat'])",
+    "child's item": "out([sys.executable, 'child.py', 'item'])",
+    "child's time": "out([sys.executable, 'child.py', 'time'])",
 }
 
 
 @pytest.mark.parametrize("way", STATUS)
 def test_a_files_status_counts_however_it_is_read(way, project, run):
-    write(project, reads({"a": "x", "b": "x"}, STATUS[way], "import stat"))
+    helpers = "import stat\ndef ask(f): return f('a')[3]\ndef links(one): return one.stat()[3]"
+    child = """
+        import os, sys
+        def stat(): return os.stat("a").st_nlink
+        def item(): return next(os.scandir("d")).stat().st_nlink
+        def time(): return int(os.path.getctime("a") * 1000)
+        print(globals()[sys.argv[1]]())
+    """
+    write(project, reads({"a": "x", "b": "x", "child.py": child}, STATUS[way], helpers))
+    (project.root / "d").mkdir(), os.link(project.root / "a", project.root / "d/a")
     run(1)
     before = run(1)
     (project.root / "b").unlink(), os.link(project.root / "a", project.root / "b")
     assert before.compiles == 0 and run(1).result != before.result
+
+
+@pytest.mark.parametrize(
+    "size",
+    [
+        "os.stat('d/a').st_size * stat.S_ISREG(os.lstat('d/a').st_mode)",
+        "Path('d/a').stat().st_size * os.access('d/a', os.R_OK)",
+        "os.path.getsize('d/a')",
+        "sum(one.stat().st_size for one in os.scandir('d'))",
+    ],
+)
+def test_a_files_time_does_not_count_where_other_fields_are_named(size, project, run):
+    write(project, reads({"d/a": "xx"}, size, "import stat"))
+    run(1), os.utime(project.root / "d/a", (1e9, 1e9))
+    assert ((now := run(1)).result, now.compiles) == (["2"], 0)
 
 
 def test_the_umask_counts_for_the_mode_of_an_output(project, run):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -175,7 +176,9 @@ def _follow_edits(kept: Kept, call: Call, *, was_edited: bool) -> Checks | None:
     read = [one for one in kept.manifest.inputs.values() if _may_change(one)]
     # A library's own cache lists folders of Python, whose edits do not reach a running process.
     of_sources = bool(call.recipe.sources) and not call.is_foreign
-    if not (found.has_project_code or read or of_sources or found.reads_settings()):
+    # With inputs that we cannot check, any cell of a notebook may be an edit.
+    shell = _notebook() if kept.state is None else None
+    if not (found.has_project_code or read or of_sources or shell or found.reads_settings()):
         kept.check_for_edits = None
         return None
     if found.is_weak and found.has_project_code:  # a check would keep that object alive
@@ -183,6 +186,7 @@ def _follow_edits(kept: Kept, call: Call, *, was_edited: bool) -> Checks | None:
         return None
     variables, process = environment.snapshot(), found.process
     settings, floats = process.settings(), unusual_floats()
+    last_cell = shell and shell.last_execution_result
 
     def make() -> Checks:
         try:
@@ -194,11 +198,19 @@ def _follow_edits(kept: Kept, call: Call, *, was_edited: bool) -> Checks | None:
         checks = checks._replace(variables=checks.variables.union(process.named_among(variables)))
         checks = checks.with_inputs(variables, read, did_run=is_settled)
         checks = checks.with_answer(process.settings, settings) if settings else checks
+        if shell:
+            checks = checks.with_answer(lambda: shell.last_execution_result, last_cell)
         kept.check_for_edits = lambda: checks  # which lets the scan go
         return checks
 
     kept.check_for_edits = make
     return None if found.is_recalled and not is_settled else make()
+
+
+def _notebook() -> Any:
+    """IPython's shell, if one is running."""
+    shells = sys.modules.get("IPython.core.interactiveshell")
+    return getattr(getattr(shells, "InteractiveShell", None), "_instance", None)
 
 
 def _never_repeat(kept: Kept) -> None:

@@ -37,6 +37,14 @@ def calls_on(path: str, line: int) -> list[ast.Call]:
     return [call for call in calls if call.lineno <= line <= (call.end_lineno or 0)]
 
 
+def nodes_around(code: CodeType) -> list[Any]:
+    """Those of the functions that hold the code, or else all of its file."""
+    trees, line = _of_path(code.co_filename), code.co_firstlineno
+    earlier = (tree for first in sorted(trees) if 0 < first <= line for tree in trees[first])
+    around = [tree for tree in earlier if line <= tree.end_lineno and code.co_name != "<module>"]
+    return [node for tree in around or trees.get(0, []) for node in ast.walk(tree)]
+
+
 def word_of(node: Any) -> str | None:
     """The last word of a name or an attribute."""
     return getattr(node, "id", None) or getattr(node, "attr", None)

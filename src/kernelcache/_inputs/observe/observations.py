@@ -53,6 +53,9 @@ class ScannedCode(Protocol):
     def names(self) -> Collection[str]: ...
 
     @property
+    def codes(self) -> Collection[CodeType]: ...
+
+    @property
     def modules(self) -> set[str]: ...
 
     @property

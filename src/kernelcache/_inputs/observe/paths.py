@@ -30,16 +30,10 @@ _ONLY_LOOK = {
     *(f"pathlib.{name}" for name in ("exists", "is_file", "is_dir", "is_symlink")),
     *("posixpath.islink", "posixpath.lexists", "glob", "os.walk", "os._walk"),
 }
-# These hand the status to their caller, or only check that what they have read is still fresh.
-_NO_FIELDS = {
-    *(f"genericpath.get{field}" for field in ("size", "mtime", "ctime", "atime")),
-    *("linecache", "importlib", "numpy", "torch"),
-}
-# The names by which code reads each field of a status.
-_FIELDS = {
-    field: {field, f"{field}_ns", f"get{field[3:]}", field.upper()}
-    | ({"samestat", "inode"} if field in ("st_ino", "st_dev") else set())
-    for field in (*kinds.STATUS, "st_size")
+# These use one field of it, or only check that what they have read is still fresh.
+_FIELD_OF = {
+    **{f"genericpath.get{field}": f"st_{field}" for field in ("size", "mtime", "ctime", "atime")},
+    **dict.fromkeys(("linecache", "importlib", "numpy", "torch"), "st_size"),
 }
 _RESOLVE = ("posixpath.realpath", "pathlib.resolve")
 # Audit events that read nothing, or whose reads come as events of their own.
@@ -166,7 +160,7 @@ def _copied_status(frame: FrameType, source: Any, _path: Any) -> None:
             found.outputs.copied.add(name)
 
 
-def _listed(frame: FrameType, path: Any) -> None:
+def _listed(frame: FrameType, path: Any, *, are_items: bool = False) -> None:
     act = _acting(frame)
     for observation in act.observations:
         with _noting(observation, path, None) as (found, name):
@@ -175,20 +169,17 @@ def _listed(frame: FrameType, path: Any) -> None:
             found.add(FOLDER, name)
             if len(files.names_in(name)) > 1 and listing_order.may_matter(act.frame):
                 found.add(kinds.ORDER, name, f"the order of the files in {os.path.basename(name)}")
-            # The items of `os.scandir` give a file's status by a method that we cannot replace.
-            names = observation.scan.names if observation.scan else ()
-            if not act.through and ("stat" in names or "inode" in names):
+            if are_items and not act.through and (fields := status_use.of_items(observation.scan)):
                 for inner in files.names_in(name):
                     found.add(FILE, os.path.join(name, inner))
-                    _add_status(observation, found, os.path.join(name, inner))
+                    _add_status(found, os.path.join(name, inner), fields)
 
 
 def _looked(
-    kind: str, frame: FrameType, path: Any, mode: Any = 0, *, dir_fd: Any = None, **options: Any
+    function: str, frame: FrameType, path: Any, mode: Any = 0, *, dir_fd: Any = None, **options: Any
 ) -> None:
-    """`kind` is EXISTS for `stat` and `access`, and LINK for `lstat` and `readlink`."""
-    act = _acting(frame)
-    through, kind = act.through.keys(), kind if options.get("follow_symlinks", True) else LINK
+    act, follows = _acting(frame), options.get("follow_symlinks", function in ("stat", "access"))
+    through, kind = act.through.keys(), EXISTS if follows else LINK
     for observation in act.observations:
         with _noting(observation, path, dir_fd) as (found, name):
             if (which := act.through.get("shutil.which")) and which.f_locals["path"]:
@@ -204,9 +195,7 @@ def _looked(
                 )
                 found.add(FILE if is_read else EXISTS, name)
                 if through.isdisjoint((*_ONLY_LOOK, "jinja2", "shutil")) and is_input(name):
-                    is_whole = _asks_status(observation) and status_use.may_be_whole(act.frame)
-                    is_any = is_whole or _may_use_any_field(act)
-                    _add_status(observation, found, name, is_any=is_any)
+                    _add_status(found, name, _fields_used(act, gives_status="stat" in function))
                 if kind == LINK and "glob" not in through:
                     found.add(LINK, name)
                 for bit, allowed in kinds.ACCESS.items():
@@ -218,32 +207,23 @@ def _looked_at_descriptor(frame: FrameType, descriptor: Any) -> None:
     _read_descriptor(frame, descriptor)
     path = _path_of(descriptor)
     if is_input(path) and posix.access(path, os.F_OK):  # not a pipe or a file with no name
-        _looked(EXISTS, frame, path)
+        _looked("stat", frame, path)
 
 
-def _asks_status(observation: Observation) -> bool:
-    names = observation.scan.names if observation.scan else ()
-    return any(word in names for word in status_use.ASKS)
+def _fields_used(act: Action, *, gives_status: bool) -> set[str]:
+    """A library's function may use any, as `samefile` or an archive's does."""
+    if known := {_FIELD_OF[name] for name in act.through if name in _FIELD_OF}:
+        return known
+    if not {frame.f_code.co_name for frame in act.through.values()} <= {"stat", "lstat"}:
+        return {status_use.ANY}
+    if not gives_status:
+        return set()
+    return status_use.of_asker(act.frame.f_code) if act.frame else {status_use.ANY}
 
 
-def _may_use_any_field(act: Action) -> bool:
-    functions = {frame.f_code.co_name for frame in act.through.values()}
-    return act.through.keys().isdisjoint(_NO_FIELDS) and not functions <= {"stat", "lstat"}
-
-
-def _add_status(
-    observation: Observation, found: Manifest, path: str, *, is_any: bool = False
-) -> None:
-    """Only the fields that the code names, since a file's times differ between checkouts.
-
-    `is_any` is for a library's function that may use any, such as `samefile` or an archive's.
-    """
-    names, strings = (scan.names, scan.strings) if (scan := observation.scan) else ((), set[str]())
-    named = {f for f, words in _FIELDS.items() if f in strings or any(w in names for w in words)}
-    # Code that names no field may index the status, print it or compare it whole.
-    is_any |= not named and _asks_status(observation)
+def _add_status(found: Manifest, path: str, fields: set[str]) -> None:
     for field, kind in kinds.STATUS.items():
-        if field in named or (is_any and field != "st_atime"):
+        if field in fields or (status_use.ANY in fields and field != "st_atime"):
             found.add(kind, path, f"the {field[3:]} of {os.path.basename(path)}")
             if field == "st_mode" and found.outputs.holds(path):
                 found.add(kinds.ANSWER, "os.umask", "the umask")
@@ -260,7 +240,7 @@ def unknown_event(frame: FrameType, event: str) -> None:
 AUDITED: dict[str, Callable[..., None]] = {
     "open": _opened,
     "os.listdir": _listed,
-    "os.scandir": _listed,
+    "os.scandir": functools.partial(_listed, are_items=True),
     "sqlite3.connect": _read,
     "mmap.__new__": _read_descriptor,
     "os.mkdir": _made,
@@ -270,8 +250,7 @@ AUDITED: dict[str, Callable[..., None]] = {
     "shutil.copystat": _copied_status,
 }
 _REPLACED: dict[str, Callable[..., None]] = {
-    **dict.fromkeys(("stat", "access"), functools.partial(_looked, EXISTS)),
-    **dict.fromkeys(("lstat", "readlink"), functools.partial(_looked, LINK)),
+    **{name: functools.partial(_looked, name) for name in ("stat", "access", "lstat", "readlink")},
     **dict.fromkeys(("read", "readv", "pread", "preadv"), _read_descriptor),
     "fstat": _looked_at_descriptor,
     "open": _open,  # its audit event leaves out `dir_fd`

@@ -1,33 +1,59 @@
-"""Whether code uses a file's status in any other way than by the names of its fields."""
+"""Which fields of a file's status code uses. Only those count, since times differ between hosts."""
 
 from __future__ import annotations
 
 import ast
-from types import FrameType
+from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 from kernelcache._inputs import syntax
+from kernelcache._inputs.observe.observations import ScannedCode
 
-ASKS = ("stat", "lstat", "fstat")
-
-
-def may_be_whole(frame: FrameType | None) -> bool:
-    """`frame` is asking about a file now."""
-    calls = syntax.calls_on(frame.f_code.co_filename, frame.f_lineno) if frame else []
-    return not all(_is_by_name(call) for call in calls if syntax.word_of(call.func) in ASKS)
+ANY = "any field"
+_ASKS = ("stat", "lstat", "fstat")
 
 
-def _is_by_name(call: Any) -> bool:
-    outer = call.parent
-    if not isinstance(outer, ast.Assign):
-        return isinstance(outer, ast.Attribute | ast.Expr)
+def of_items(scan: ScannedCode | None) -> set[str]:
+    """For the items of `os.scandir`, whose methods we cannot replace."""
+    if scan is None or not scan.strings.isdisjoint(("stat", "inode")):
+        return {ANY}
+    used = map(of_asker, filter(_names_stat, scan.codes))
+    return set(["st_ino"] if "inode" in scan.names else ()).union(*used)
+
+
+def _names_stat(code: CodeType) -> bool:
+    inner = (one for one in code.co_consts if isinstance(one, CodeType))
+    return "stat" in code.co_names or any(map(_names_stat, inner))
+
+
+def of_asker(code: CodeType) -> set[str]:
+    """ANY, unless its syntax shows each status being read by the names of its fields."""
+    nodes = syntax.nodes_around(code)
+    asks = [node for node in nodes if syntax.word_of(node) in _ASKS]
+    # As in `stat.S_ISDIR`, the word may be the module of that name.
+    asks = [node for node in asks if not isinstance(node.parent, ast.Attribute)]
+    return {field for node in asks for field in _read(node)} if asks else {ANY}
+
+
+def _read(function: Any) -> Iterator[str]:
+    uses = _uses(function.parent) if syntax.is_called(function) else [function]
+    for outer in (use.parent for use in uses):
+        if isinstance(outer, ast.Attribute) and outer.attr.startswith("st_"):
+            yield outer.attr.removesuffix("_ns")
+        elif not isinstance(outer, ast.Expr):
+            yield ANY
+
+
+def _uses(call: Any) -> list[Any]:
+    """The call itself, or the reads of the one local variable that holds its result."""
     scope = next((one for one in syntax.above(call) if isinstance(one, syntax.Function)), None)
-    target = outer.targets[0]
-    if scope is None or outer.targets[1:] or not isinstance(target, ast.Name):
-        return False
+    targets = call.parent.targets if isinstance(call.parent, ast.Assign) else ()
+    if scope is None or len(targets) != 1 or not isinstance(targets[0], ast.Name):
+        return [call]
     nodes = [*ast.walk(scope)]
-    if any(isinstance(node, ast.Global | ast.Nonlocal) for node in nodes):
-        return False
-    names = (node for node in nodes if isinstance(node, ast.Name) and node.id == target.id)
-    reads: list[Any] = [name for name in names if isinstance(name.ctx, ast.Load)]
-    return all(isinstance(name.parent, ast.Attribute) for name in reads)
+    is_shared = any(isinstance(node, ast.Global | ast.Nonlocal) for node in nodes)
+    if is_shared or any(syntax.word_of(node) in ("locals", "vars", "eval") for node in nodes):
+        return [call]
+    names = (node for node in nodes if isinstance(node, ast.Name) and node.id == targets[0].id)
+    return [name for name in names if isinstance(name.ctx, ast.Load)]
