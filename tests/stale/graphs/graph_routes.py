@@ -110,7 +110,7 @@ ROUTES = {
     ),
     "table that was empty at the first compile": Route(
         "forward(lambda x: of_ones(x, 1))\n"
-        "lowering.user_lowerings[aten.mm.default] = "
+        "getattr(lowering, 'user_lowerings', lowering.lowerings)[aten.mm.default] = "  # from 2.12
         "lambda x, y: addmm(x, x, y, beta=0, alpha=$ / 2)"
     ),
     "graph pattern": Route("""
