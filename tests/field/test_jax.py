@@ -198,6 +198,29 @@ def test_a_memory_hit_does_not_skip_a_collective(cold):
     assert [rank.finish(timeout=60).result for rank in ranks] == [["8", "16"]] * 2
 
 
+FIRST_OPERATION = f"""{TWO_PROCESSES.partition("mesh = ")[0]}
+@kernelcache.jit_cache
+def device(n):
+    return str(jax.numpy.zeros(n).device.process_index)
+
+first = device(1)
+client.wait_at_barrier("started", 60_000)
+if {{1}}:
+    client.wait_at_barrier("stored", 60_000)
+probe.report([first, device(2)])
+if not {{1}}:
+    client.wait_at_barrier("stored", 60_000)
+"""
+
+
+@only("xla")
+def test_a_cached_function_may_start_jax_and_never_gets_the_device_of_another_process(cold):
+    for _ in ("cold", "warm"):
+        port = servers.free_port()
+        ranks = [cold.fork(FIRST_OPERATION.format(port, rank)) for rank in (0, 1)]
+        assert [rank.finish(timeout=60).result for rank in ranks] == [["0", "0"], ["1", "1"]]
+
+
 OTHER_ONE_RUNS_ON = f"""{TWO_PROCESSES}
 total = jax.jit(lambda x: x.sum(), out_shardings=whole)
 total(x).block_until_ready()

@@ -274,6 +274,25 @@ def test_a_result_that_came_from_disk_follows_edits_too(project):
     assert (same.result, same.compiles) == (["2"] * 5, 0)
 
 
+def test_a_memory_hit_follows_a_program_on_the_path(project):
+    main = """
+        import os, shutil, kernelcache, probe
+
+        os.environ["PATH"] = f"{os.getcwd()}/tools:{os.environ['PATH']}"
+
+        @kernelcache.jit_cache
+        def build():
+            return str("tools" in shutil.which("gcc"))
+
+        os.chmod("tools/gcc", 0o644)
+        before = [build() for _ in range(3)]
+        os.chmod("tools/gcc", 0o755)
+        probe.report([*before, build()])
+    """
+    project.write("tools/gcc", "#!/bin/sh"), project.write("main.py", main)
+    assert project.run().result == ["False"] * 3 + ["True"]
+
+
 NOTEBOOK = """
 import os, probe, sys, time
 from IPython.core.interactiveshell import InteractiveShell

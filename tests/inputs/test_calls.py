@@ -156,6 +156,9 @@ STANDARD = {
     "a handler of errors": case(
         "chr(233).encode('ascii', 'k')", "codecs.register_error('k', lambda e: ('b', e.end))",
         before="codecs.register_error('k', lambda e: ('a', e.end))"),
+    "one of Python's handlers under another name": case(
+        "chr(233).encode('ascii', 'k')", "codecs.register_error('k', codecs.ignore_errors)",
+        before="codecs.register_error('k', codecs.replace_errors)", forbids="replace_errors"),
     "the depth of the caller": case(
         "f()", setup="def f():\n  try: return 2\n  except RecursionError: pass",
         forbids="RecursionError"),

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.programs import assembly, headers, known_flags, scripts
+from kernelcache._inputs.programs import assembly, flags, headers, known_flags, scripts
 from kernelcache._inputs.programs.commands import CommandReader
 
 # As libraries pass them.
@@ -90,19 +90,19 @@ EMBED = STRING + '#define embed(d, f) __asm__("." S(d) " " S(f))\n'
 PASTE = "#define CAT(a, b) a##b\n"
 
 
-def read_by_gcc(folder, files, *flags):
+def read_by_gcc(folder, files, *given):
     """The manifest of the compile, and whether the assembler says that it has read the file t."""
     for name, text in {"t": ".byte 1", **files}.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text + "\n")
-    words = ["gcc", "-c", "-Iinc", "-Isite-packages", *flags, next(iter(files))]
+    words = ["gcc", "-c", "-Iinc", "-Isite-packages", *given, next(iter(files))]
     subprocess.run([*words, "-Wa,--MD,read"], cwd=folder, check=True)
     CommandReader(manifest := Manifest()).add(words, str(folder), os.environ)
     return manifest, "t" in map(os.path.basename, (folder / "read").read_text().split())
 
 
 @pytest.mark.parametrize(
-    ("files", "flags"),
+    ("files", "given"),
     [
         ({"k.c": '#include "e.h"\nembed(include, "t");', "inc/e.h": EMBED}, ""),
         ({"k.c": '#include <e.h>\nembed(incbin, "t");', "site-packages/e.h": EMBED}, ""),
@@ -122,8 +122,8 @@ def read_by_gcc(folder, files, *flags):
         ({"k.txt": f'{PASTE}.CAT(inc, bin) "t"'}, "-xassembler-with-cpp"),
     ],
 )  # fmt: skip
-def test_a_directive_that_is_put_together_forbids_storing(tmp_path, files, flags):
-    manifest, has_read = read_by_gcc(tmp_path, files, *flags.split())
+def test_a_directive_that_is_put_together_forbids_storing(tmp_path, files, given):
+    manifest, has_read = read_by_gcc(tmp_path, files, *given.split())
     assert has_read and "macros in its assembly may read a file" in manifest.untracked
 
 
@@ -140,3 +140,18 @@ def test_a_directive_that_is_put_together_forbids_storing(tmp_path, files, flags
 def test_assembly_that_cannot_put_a_directive_together_is_stored(tmp_path, files):
     manifest, has_read = read_by_gcc(tmp_path, files)
     assert (has_read, manifest.untracked, manifest.unknown_programs) == (False, [], [])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "-Wl,-L,lib -Wl,-l,w -Wp,-I,inc",
+        "-Xlinker -L -Xlinker lib -Xlinker -l -Xlinker w -Xpreprocessor -I -Xpreprocessor inc",
+        "-Wl,-L -Wl,lib -Xlinker=-lw -Xcompiler=-Wall,-isystem,inc",
+        '--linker-options=-L,lib -Xlinker "-lw" --compiler-options -I --compiler-options inc',
+    ],
+)
+def test_a_path_is_found_however_its_option_is_passed_on(given):
+    found = flags.Flags(given, "")
+    assert (found.library_folders, found.folders) == (["lib"], ["inc"])
+    assert found.libraries == ["libw.so", "libw.a"]

@@ -19,7 +19,7 @@ from operator import attrgetter, is_, is_not, itemgetter
 from types import FunctionType
 from typing import Any
 
-from kernelcache._adapters import standard
+from kernelcache._adapters import other_classes, standard
 from kernelcache.adapter import (
     collector_paused,
     copies_of,
@@ -53,11 +53,12 @@ def _pointers_of(given: list[Any]) -> Callable[[], bytes]:
 def changed(package: str, is_compiler: Callable[[str], object]) -> dict[str, tuple[Any, ...]]:
     """By name, for each such function: a digest of its code, and then the values that it holds.
 
-    The patches of the standard library come with them.
+    Changed bases and the patches of the standard library come with them.
     """
     copies_of(package)
     with _lock:
-        return _search(package, is_compiler).changed() | standard.patches()
+        classes = {name: now for name, now in other_classes.changed(package) if is_compiler(name)}
+        return _search(package, is_compiler).changed() | classes | standard.patches()
 
 
 class _FunctionSearch:

@@ -22,6 +22,7 @@ from kernelcache._inputs.kinds import (
     ANSWER,
     PATHS,
     PLACE,
+    PROGRAM,
     SEARCH_PATH,
     VARIABLE,
     VARIABLES,
@@ -36,6 +37,7 @@ from kernelcache._model.errors import Unencodable
 
 if TYPE_CHECKING:
     from kernelcache._inputs.python.edits import Checks
+    from kernelcache._inputs.python.memo import Findings
 
 _Parameter = inspect.Parameter
 # Whether the fast path may repeat a result, or the test that must hold for that.
@@ -173,7 +175,7 @@ def _follow_edits(kept: Kept, call: Call, *, was_edited: bool) -> Checks | None:
         warn_once(("talks", op), f"{op} runs on every call, since ranks may talk in it. {advice}")
         _never_repeat(kept)
         return None
-    read = [one for one in kept.manifest.inputs.values() if _may_change(one)]
+    read = [one for one in kept.manifest.inputs.values() if _may_change(one, found)]
     # A library's own cache lists folders of Python, whose edits do not reach a running process.
     of_sources = bool(call.recipe.sources) and not call.is_foreign
     # With inputs that we cannot check, any cell of a notebook may be an edit.
@@ -219,10 +221,12 @@ def _never_repeat(kept: Kept) -> None:
     kept.check_for_edits = lambda: NEVER
 
 
-def _may_change(one: Input) -> bool:
+def _may_change(one: Input, found: Findings) -> bool:
     """What is installed, the hardware and the hash seed stay as they are in a process."""
     if one[:2] == (ANSWER, "hash"):
         return False
+    if one.kind == PROGRAM:  # the project may put its own on the PATH
+        return found.has_project_code
     if one.kind in PATHS:
         return one.origin == Origin.PROJECT
     return one.kind in (VARIABLE, VARIABLES, SEARCH_PATH, ANSWER, PLACE)

@@ -64,6 +64,12 @@ def _collectives() -> object:
     return None
 
 
+def _must_start_jax() -> bool:
+    from kernelcache._host import ranks
+
+    return ranks.must_start_jax_together()
+
+
 class Call(Compile[Any]):
     """`identity` stands for the recipe's function, so that a scan from it can be kept.
 
@@ -181,6 +187,8 @@ class Call(Compile[Any]):
         # Where compiles are forbidden, a function that does more than trace must not run.
         if debuggers.attached() and (self.found.traces or frame.settings.on_compile != "error"):
             self.no_shortcut = self.no_shortcut or "a debugger or a coverage tool is attached"
+        if "jax" in self.found.packages and _must_start_jax():
+            self.no_shortcut = self.no_shortcut or "it may start JAX, which takes all processes"
         policy = Policy(
             work="trace" if self.found.traces else "compile",
             wait=dsls.may_wait(),

@@ -63,6 +63,9 @@ class Copies:
         self.namespaces, self.objects, self.registries = list[Copy](), list[Copy](), list[Copy]()
         self.modules: set[str] = set()
         self._ids: set[int] = set()
+        # No dict shows a class's bases or an object's class. These are in step with the owners.
+        self.classes, self.bases = list[type](), list[tuple[type, ...]]()
+        self.owners, self.kinds = list[Any](), list[type]()
 
     def owners_in(self, modules: dict[str, ModuleType]) -> dict[str, Any]:
         """These modules and what they hold with no copy, under each place where it is."""
@@ -80,7 +83,11 @@ class Copies:
         for copy in copies:
             if id(copy.owner) not in self._ids:
                 self._ids.add(id(copy.owner))
-                kind = type(copy.owner)
+                self.kinds.append(kind := type(copy.owner))
+                self.owners.append(copy.owner)
+                if issubclass(kind, type):
+                    self.bases.append(copy.owner.__bases__)
+                    self.classes.append(copy.owner)
                 if issubclass(kind, (type, ModuleType)):
                     self.namespaces.append(copy)
                 else:

@@ -33,8 +33,20 @@ def has_several_ranks() -> bool:
 
 
 def has_several_of_jax() -> bool:
-    jax = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
-    return (getattr(jax, "num_processes", None) or 1) > 1
+    return bool(jaxs_process())
+
+
+def jaxs_process() -> str:
+    """Which of several this is, or nothing. `jax.process_index` would start the backend."""
+    jax: Any = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    count = getattr(jax, "num_processes", None) or 1
+    return f"{jax.process_id} of {count}" if count > 1 else ""
+
+
+def must_start_jax_together() -> bool:
+    """Whether JAX's next operation starts its backend, which waits for all the other processes."""
+    backends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)
+    return has_several_of_jax() and not backends
 
 
 def torchs_groups() -> dict[str, Any]:

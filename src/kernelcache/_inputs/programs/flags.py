@@ -15,13 +15,15 @@ _FOLDER = ("-isystem", "-iquote", "-idirafter", "-I", "--include-path", "--syste
 _HEADER = ("-include", "-imacros", "--pre-include")
 _LIBRARY_FOLDER = ("-L", "--library-path")
 _MORE_FLAGS = ("@", "-optf", "--options-file")
+# Between an option and its value, as in -Wl,-L,folder and -Xlinker -L -Xlinker folder.
+_GAP = r"(?:[=\s,]+(?:(?:-X\w+|-W[alp]|--\w+-options)[=\s,]+)?)?"
 # It may stand inside another option, as in -Xcompiler=-Wall,-Ifolder. nvcc takes lists too.
 _PATH_OPTION = pattern(
     rf"""(?<![^\s,="'])({"|".join((*_FOLDER, *_LIBRARY_FOLDER, *_HEADER, *_MORE_FLAGS))})"""
-    r"""([=\s]*)("[^"]+"|'[^']+'|[^\s,"']+(?:,[^-\s,"'][^\s,"']*)*)"""
+    rf"""({_GAP})("[^"]+"|'[^']+'|[^\s,"']+(?:,[^-\s,"'][^\s,"']*)*)"""
 )
 _IN_DEFINITION = pattern(r"""(?<![^\s,=])-D\s*\w+=[^\s"']*(?:["'][^"'\n]*)?\Z""")
-_LIBRARY = pattern(r"(?<![^\s,=])-l\s*(:?)([\w.+-]+)")
+_LIBRARY = pattern(rf"""(?<![^\s,="'])-l{_GAP}(:?)([\w.+-]+)""")
 _INPUT = pattern(r"""[^\s,="']+\.(?:a|o|so|c|cc|cpp|cu|ptx|cubin|bc)(?:\.\d+)*(?![^\s,"'])""")
 
 _WITH_PATH = pattern(rf"({'|'.join((*_FOLDER, *_LIBRARY_FOLDER, *_HEADER))})(=?)(.*)", re.DOTALL)

@@ -37,11 +37,15 @@ def modes(package: str) -> tuple[tuple[str, str], ...]:
     if module is None:
         return ()
     if package == "jax":
+        from kernelcache._host import ranks
+
         context = map(repr, sys.modules["jax._src.config"].trace_context())  # such as the mesh
         options = sorted(one for one in module.config.values.items() if _is_jaxs_input(one[0]))
         text = str([options, *(one for one in context if " at 0x" not in one)])
-        return (("JAX's settings", digest(text)[:32]),)
-    if package == "numpy":
+        found: dict[str, object] = {"JAX's settings": digest(text)[:32]}
+        # Any new array can tell its device.
+        found |= {"JAX's process": process} if (process := ranks.jaxs_process()) else {}
+    elif package == "numpy":
         printing = (one for one in module.get_printoptions().items() if one[0] not in _FORMATTERS)
         found = {f"NumPy's {name}": one for name, one in printing if one != _PRINTING.get(name)}
         if (size := module.getbufsize()) != _BUFFER_SIZE:  # a sum rounds after each buffer
@@ -187,7 +191,8 @@ def error_handler(name: str) -> Any:
     """What `codecs.register_error` has filed under that name, unless it is Python's own."""
     with contextlib.suppress(LookupError, ValueError):
         handler = codecs.lookup_error(name)
-        return None if type(handler) is types.BuiltinFunctionType else handler
+        is_own = type(handler) is types.BuiltinFunctionType and handler.__self__ is None
+        return None if is_own and handler.__name__.removesuffix("_errors") == name else handler
     return None
 
 

@@ -126,6 +126,9 @@ def add_named(scan: Scan) -> None:
     uses_values = not scan.dsl_modules or not scan.names.isdisjoint(("item", "tolist", "numpy"))
     if scan.by_file and "torch" in scan.modes and uses_values:
         scan.note("mode torch's CPU", scan.guards.ask(in_effect.torchs_cpu))
+    if scan.by_file and "jax" in scan.modes and uses_values:  # these choose the device
+        scan.names.add("device_kind")
+        scan.note("mode JAX's plugins", str(scan.guards.ask(internals.exists, "jax_plugins")))
     if scan.by_file and "torch" in scan.modes and (uses_values or scan.names & _OF_AUTOGRAD):
         scan.note("mode torch's thread", scan.guards.ask(in_effect.torchs_thread))
     if scan.by_file and _is_named_by_project(scan, {"RecursionError"}):
