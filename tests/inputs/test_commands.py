@@ -155,3 +155,19 @@ def test_a_path_is_found_however_its_option_is_passed_on(given):
     found = flags.Flags(given, "")
     assert (found.library_folders, found.folders) == (["lib"], ["inc"])
     assert found.libraries == ["libw.so", "libw.a"]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "w.obj",
+        "-Wl,--as-needed,w.obj",
+        "-Xlinker=w.obj",
+        "-Xcompiler -Wall,w.obj",
+        "-Xlinker w.obj",
+    ],
+)
+def test_a_file_of_any_name_counts_for_whichever_program_gets_it(tmp_path, given):
+    (tmp_path / "w.obj").write_bytes(b"\x7fELF")
+    CommandReader(manifest := Manifest()).add(["gcc", *given.split()], str(tmp_path), os.environ)
+    assert ("file", f"{tmp_path}/w.obj") in manifest.inputs

@@ -93,7 +93,7 @@ def add_run(
     in_assembly = assembly.Search(words if compilers else ["--ptx"])  # as NVRTC makes
     search = headers.HeaderSearch(manifest, folders, system, cwd, in_assembly)
     search.add_text(headers.as_source(named.headers, words), cwd)
-    given = [os.path.join(cwd, word) for word in words if not word.startswith("-")]
+    given = [os.path.join(cwd, word) for word in known_flags.operands(words)]
     for path in dict.fromkeys([*named.files, *filter(os.path.isfile, given)]):
         name = os.path.basename(path)
         manifest.add(LINKED if ".so" in name else FILE, path, f"file {name}")

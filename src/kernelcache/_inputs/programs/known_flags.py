@@ -91,18 +91,33 @@ _FOR_ANOTHER = {
 _OPTION_AND_VALUE = pattern(r"(?s)(-[\w-]+)(?:[=,](.*))?")
 
 
-def unknown(words: Sequence[str], cwd: str) -> str:
-    """The first flag that is not known, or "". Other words are files, or a flag's value."""
-    passed: dict[str, list[str]] = {_COMPILER: [], _LINKER: [], _TOOL: []}
+def _by_program(words: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
+    """The compiler's own words, and those that it passes on."""
+    own, passed = list[str](), {name: list[str]() for name in (_COMPILER, _LINKER, _TOOL)}
     remaining = iter(words)
     for word in remaining:
         if (found := _OPTION_AND_VALUE.fullmatch(word)) and found[1] in _FOR_ANOTHER:
             value = next(remaining, "") if found[2] is None else found[2]
             passed[_FOR_ANOTHER[found[1]]] += re.findall(r"""[^\s,"']+""", value)
-        elif word.startswith("-") and not _OF_COMPILERS.fullmatch(word):
-            return word
+            own += () if value.startswith("-") else [value]  # it may be a path with a space
+        else:
+            own.append(word)
+    return own, passed
+
+
+def operands(words: Sequence[str]) -> list[str]:
+    """Those that are no flags, for whichever program. Any of them may be a file."""
+    own, passed = _by_program(words)
+    inner = operands(passed[_COMPILER]) if passed[_COMPILER] else []
+    return [word for word in (*own, *inner, *passed[_LINKER]) if not word.startswith("-")]
+
+
+def unknown(words: Sequence[str], cwd: str) -> str:
+    """The first flag that is not known, or "". Other words are files, or a flag's value."""
+    own, passed = _by_program(words)
     return (
-        (unknown(passed[_COMPILER], cwd) if passed[_COMPILER] else "")
+        next((word for word in own if word[:1] == "-" and not _OF_COMPILERS.fullmatch(word)), "")
+        or (unknown(passed[_COMPILER], cwd) if passed[_COMPILER] else "")
         or next((word for word in passed[_LINKER] if not _is_known_to_linker(word)), "")
         or next((word for word in passed[_TOOL] if not _is_switch(word, cwd)), "")
     )
