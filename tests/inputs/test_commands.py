@@ -171,3 +171,21 @@ def test_a_file_of_any_name_counts_for_whichever_program_gets_it(tmp_path, given
     (tmp_path / "w.obj").write_bytes(b"\x7fELF")
     CommandReader(manifest := Manifest()).add(["gcc", *given.split()], str(tmp_path), os.environ)
     assert ("file", f"{tmp_path}/w.obj") in manifest.inputs
+
+
+@pytest.mark.parametrize(
+    ("given", "path"),
+    [
+        (["-La", "-lm,w"], "a/libw.a"),
+        (["-La", "-lw@1"], "a/libw@1.a"),
+        (["-La", "-l:b/w.lib"], "a/b/w.lib"),
+        (["-La,b", "-lw"], "a,b/libw.a"),
+        (["-I", "a,b", "-include", "w.h"], "a,b/w.h"),
+        (["-Iit's here", "-include", "w.h"], "it's here/w.h"),
+        (["-include", "a b.h"], "a b.h"),
+    ],
+)
+def test_a_name_may_hold_any_character(tmp_path, given, path):
+    (tmp_path / path).parent.mkdir(parents=True, exist_ok=True), (tmp_path / path).touch()
+    CommandReader(manifest := Manifest()).add(["gcc", *given], str(tmp_path), os.environ)
+    assert f"{tmp_path}/{path}" in {one.subject for one in manifest.inputs.values() if one.state}

@@ -64,6 +64,7 @@ def add_run(
     named = flags.Flags(text, cwd)
 
     words = [*arguments, *named.from_files, *" ".join(added).split()]
+    named.add_whole(words)
     program = os.path.basename(compilers[0]) if compilers else "a compiler"
     if unknown := known_flags.unknown(["-Wl," + ",".join(words)] if is_linker else words, cwd):
         manifest.unknown_programs.append(f"{program} (its flag {unknown} is not known)")

@@ -23,7 +23,7 @@ _PATH_OPTION = pattern(
     rf"""({_GAP})("[^"]+"|'[^']+'|[^\s,"']+(?:,[^-\s,"'][^\s,"']*)*)"""
 )
 _IN_DEFINITION = pattern(r"""(?<![^\s,=])-D\s*\w+=[^\s"']*(?:["'][^"'\n]*)?\Z""")
-_LIBRARY = pattern(rf"""(?<![^\s,="'])-l{_GAP}(:?)([\w.+-]+)""")
+_LIBRARY = pattern(rf"""(?<![^\s,="'])-l{_GAP}([^\s,"']+(?:,[^-\s,"'][^\s,"']*)*)""")
 _INPUT = pattern(r"""[^\s,="']+\.(?:a|o|so|c|cc|cpp|cu|ptx|cubin|bc)(?:\.\d+)*(?![^\s,"'])""")
 
 _WITH_PATH = pattern(rf"({'|'.join((*_FOLDER, *_LIBRARY_FOLDER, *_HEADER))})(=?)(.*)", re.DOTALL)
@@ -125,10 +125,23 @@ class Flags:
         self.from_files: list[str] = []
         self._read(text)
         self.files += [os.path.join(cwd, path) for path in _INPUT.findall(self.text)]
-        for is_exact, name in _LIBRARY.findall(self.text):
-            names = [name] if is_exact else [f"lib{name}.so", f"lib{name}.a"]
+        for name in (name for names in _LIBRARY.findall(self.text) for name in names.split(",")):
+            names = [name[1:]] if name.startswith(":") else [f"lib{name}.so", f"lib{name}.a"]
             # The driver's library differs on each host, and is only linked by name.
             self.libraries += names if name != "cuda" else ()
+
+    def add_whole(self, words: Sequence[str]) -> None:
+        """The paths that are one argument each. They may hold commas, spaces and quotes."""
+        for before, word in zip(["", *words], words, strict=False):
+            found = _WITH_PATH.fullmatch(word)
+            option, name = (found[1], found[3]) if found else (before, word)
+            path = os.path.join(self._cwd, name)
+            if option in _HEADER and name and name not in self.headers:
+                self.headers.append(name)
+            elif option in (*_FOLDER, *_LIBRARY_FOLDER) and name:
+                folders = self.folders if option in _FOLDER else self.library_folders
+                is_list = "," in name and not os.path.isdir(path)
+                folders += () if is_list or path in folders else [path]
 
     def _read(self, text: str) -> None:
         for match in _PATH_OPTION.finditer(text):
