@@ -189,3 +189,42 @@ def test_a_name_may_hold_any_character(tmp_path, given, path):
     (tmp_path / path).parent.mkdir(parents=True, exist_ok=True), (tmp_path / path).touch()
     CommandReader(manifest := Manifest()).add(["gcc", *given], str(tmp_path), os.environ)
     assert f"{tmp_path}/{path}" in {one.subject for one in manifest.inputs.values() if one.state}
+
+
+WRAPPED = f"{STRING}#define HAS(x) __has_include(x)\n#if HAS(S(tune/ARCH.h))\n#endif"
+
+
+@pytest.mark.parametrize(
+    ("source", "header", "change"),
+    [
+        (WRAPPED, "", "mkdir -p inc/tune; touch inc/tune/h100.h"),
+        ('#include "h.h"\nchar *t = AT;', "#define AT __TIMESTAMP__", "touch -d 2020-1-1 k.c"),
+        ("", "", "touch lib/specs"),
+        ("", "", "mkdir lib/$(uname -m)-linux-gnu; touch lib/$(uname -m)-linux-gnu/specs"),
+        ("", "", "ar rc lib/libm.a"),
+    ],
+)  # fmt: skip
+def test_what_gcc_finds_by_itself_counts(tmp_path, monkeypatch, source, header, change):
+    (tmp_path / "k.c").write_text(source), (tmp_path / "h.h").write_text(header)
+    (tmp_path / "inc").mkdir(), (tmp_path / "lib").mkdir()
+    monkeypatch.setenv("LIBRARY_PATH", f"{tmp_path}/lib")
+    words = ["gcc", "k.c", "-Iinc", "-DARCH=h100"]
+    CommandReader(manifest := Manifest()).add(words, str(tmp_path), os.environ)
+    (tmp_path / "logs").mkdir()
+    assert not manifest.changes()
+    subprocess.run(change, shell=True, cwd=tmp_path, check=True)
+    assert manifest.changes()
+
+
+@pytest.mark.parametrize(
+    ("header", "is_tied"),
+    [
+        ("#define HERE __FILE__", True),
+        ("auto here(std::source_location at = {}) { return at.file_name(); }", True),
+        ("void log(std::source_location at = {}) { print(at.file_name(), at.line()); }", False),
+    ],
+)
+def test_a_header_may_tell_a_source_its_path(tmp_path, header, is_tied):
+    (tmp_path / "k.cc").write_text('#include "h.h"'), (tmp_path / "h.h").write_text(header)
+    CommandReader(manifest := Manifest()).add(["g++", "-c", "k.cc"], str(tmp_path), os.environ)
+    assert (("spelling", f"{tmp_path}/k.cc") in manifest.inputs) == is_tied

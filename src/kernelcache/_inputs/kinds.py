@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import os
 import posix
 import sys
@@ -17,6 +18,8 @@ from kernelcache._model.errors import cause
 from kernelcache._model.key import digest, to_json
 from kernelcache._model.redact import shown_variable
 
+# Looking at more would cost as much as compiling.
+_MAX_FILES = 20_000
 HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def", ".cu")
 _OURS = os.path.dirname(os.path.dirname(__file__))
 
@@ -103,12 +106,18 @@ def _order(path: str) -> str:
         return ""
 
 
+def headers_below(path: str) -> list[str] | None:
+    """None if the folder has too many files for a project's headers."""
+    below = files.below(path or ".") if os.path.isdir(path or ".") else ()
+    names = [name for name, _ in itertools.islice(below, _MAX_FILES)]
+    return [n for n in names if n.endswith(HEADER_SUFFIXES)] if len(names) < _MAX_FILES else None
+
+
 def _headers(path: str) -> str:
-    names = [name for name in files.names_in(path) if name not in ("__pycache__", ".git")]
-    named = [
-        n for n in names if n.endswith(HEADER_SUFFIXES) or os.path.isdir(os.path.join(path, n))
-    ]
-    return digest("/".join(named))[:32] if os.path.isdir(path or ".") else ""
+    try:
+        return digest(repr(headers_below(path)))[:32]
+    except OSError:
+        return ""
 
 
 def _exists(path: str) -> str:
@@ -218,7 +227,7 @@ DEFAULT = Kind("default", _file, is_path=True)
 # A library, as a linker reads it.
 LINKED = Kind("linked", _linked, is_path=True)
 PROGRAM = Kind("program", _program, is_path=True)
-# The names in a folder; their order; only its headers and folders; and all the files below it.
+# The names in a folder; their order; the names of all headers below it; and all the files below it.
 FOLDER = Kind("folder", _folder, is_path=True)
 ORDER = Kind("order", _order, is_path=True)
 HEADERS = Kind("headers", _headers, is_path=True)

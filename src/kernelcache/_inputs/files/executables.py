@@ -29,7 +29,7 @@ FOR_THIS_HOST = pattern(r"=native\b|-xHost")
 # What a compiler runs or loads by itself, as patterns below the folder above its own.
 _OF_GCC = (
     *("lib*/gcc/*/{}/cc1", "lib*/gcc/*/{}/cc1plus", "lib*/gcc/*/{}/crt*.o"),
-    *("lib*/gcc/*/{}/libstdc++.so", "bin/as", "bin/ld"),
+    *("lib*/gcc/*/{}/libstdc++.so", "lib*/gcc/*/{}/specs", "bin/as", "bin/ld"),
 )
 _OF_CLANG = ("lib*/libclang-cpp.so*", "lib*/libLLVM*.so*")
 _HELPERS = {

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from kernelcache._host import environment
 from kernelcache._inputs import files, kinds
 from kernelcache._inputs.files import executables, roots
-from kernelcache._inputs.kinds import FILE, HOST, LINKED, PROGRAM, VARIABLE, Origin
+from kernelcache._inputs.kinds import EXISTS, FILE, HOST, LINKED, PROGRAM, VARIABLE, Origin
 from kernelcache._inputs.manifest import Manifest
 from kernelcache._inputs.programs import archives, assembly, flags, headers, known_flags
 from kernelcache._model import pattern
@@ -36,6 +36,13 @@ _LINKER = pattern(r"-fuse-ld=([^\s,]+)")
 _OUTPUT = pattern(r"(?:^|\s)(?:-o|--output-file|-MF)[=\s]*([^\s<]\S*)")
 # Where linkers look by themselves, below the folder above a compiler's own.
 _LIBRARY_FOLDERS = ("local/lib", "lib/*-linux-gnu", "lib64", "lib", "*/sysroot/usr/lib*")
+_FOR_THIS_SYSTEM = f"/{os.uname().machine}-linux-gnu"
+_NOT_LINKING = pattern(r"-[cES]|--?(?:compile|ptx|cubin|fatbin|dc|device-c)")
+# What a compiler links without being told to.
+_IMPLIED_FILES = (
+    *(f"lib{n}.{end}" for n in ("c", "m", "stdc++", "gcc", "gcc_s", "gomp") for end in ("so", "a")),
+    *("libcudart_static.a", "libcudadevrt.a", "crti.o", "crtn.o", "crt1.o", "Scrt1.o"),
+)
 _SOURCE = pattern(r"\.(c|cc|cpp|cxx|cu|hip|ptx|[sS]|h|hpp|cuh|py)$")
 _DEBUG_INFO = pattern(r"-g(?!0|en|pu|cc)[\w-]*|-G|-lineinfo|--(generate-line-info|(device-)?debug)")
 _UNCOMPRESSED = ("-E", "-ptx", "--ptx", "-cubin", "--cubin")
@@ -88,7 +95,12 @@ def add_run(
 
     homes = [os.path.dirname(os.path.dirname(path)) for path in compilers]
     homes += ["/usr"] if compilers else []
-    _add_libraries(manifest, named, listed("LIBRARY_PATH"), homes)
+    searched = [one + inner for one in listed("LIBRARY_PATH") for inner in ("", _FOR_THIS_SYSTEM)]
+    for folder in searched:
+        if manifest.add(EXISTS, f"{folder}/specs"):  # gcc takes flags from it
+            manifest.unknown_programs.append(f"{program} (LIBRARY_PATH has a file named specs)")
+    links = bool(compilers) and not any(map(_NOT_LINKING.fullmatch, words))
+    _add_libraries(manifest, named, searched, homes, _IMPLIED_FILES if links else ())
     folders = named.folders + listed(*_HEADER_FOLDERS)
     system = headers.system_folders(homes)
     in_assembly = assembly.Search(words if compilers else ["--ptx"])  # as NVRTC makes
@@ -133,13 +145,17 @@ def _folders_in(manifest: Manifest, name: str, variables: Mapping[str, str]) -> 
 
 
 def _add_libraries(
-    manifest: Manifest, named: flags.Flags, from_variable: list[str], homes: list[str]
+    manifest: Manifest,
+    named: flags.Flags,
+    from_variable: list[str],
+    homes: list[str],
+    implied: Sequence[str],
 ) -> None:
-    if not named.libraries:
+    given = [*named.library_folders, *from_variable]
+    if not (named.libraries or (implied and given)):
         return
     patterns = (f"{glob.escape(home)}/{inner}" for home in homes for inner in _LIBRARY_FOLDERS)
     system = [folder for pattern in patterns for folder in sorted(glob.glob(pattern))]
-    given = [*named.library_folders, *from_variable]
     for folder in dict.fromkeys([*given, *system]):
         is_toolchains = folder in system or os.path.exists(f"{folder}/libcudart_static.a")
         for name in named.libraries:
@@ -148,6 +164,8 @@ def _add_libraries(
                 manifest.add(LINKED, f"{folder}/{name}", headers.label(name, origin), origin)
                 if not is_toolchains:  # whose scripts, such as libm.so, name its own libraries
                     _add_named_by_library(manifest, f"{folder}/{name}")
+        for name in implied if folder not in system else ():
+            manifest.add(LINKED, f"{folder}/{name}", f"toolchain file {name}", Origin.TOOLCHAIN)
 
 
 def _add_named_by_library(manifest: Manifest, path: str) -> None:

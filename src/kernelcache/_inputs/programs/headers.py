@@ -27,6 +27,7 @@ from kernelcache._inputs.kinds import (
     STATUS,
     TREE,
     Origin,
+    headers_below,
 )
 from kernelcache._inputs.manifest import Manifest, in_one_look
 from kernelcache._inputs.programs import assembly, macros
@@ -65,6 +66,7 @@ _LIKE_A_HEADER = pattern(rf"[\w./+-]+(?:{'|'.join(map(re.escape, HEADER_SUFFIXES
 _OWN_PATH = pattern(
     r"__(?:FILE__|BASE_FILE__|builtin_FILE)(?![^;]{0,80}(?:__LINE__|__builtin_LINE))"
 )
+_OF_LOCATION = pattern(r"file_name\b(?![^;]{0,80}\bline\s*\()")  # of `std::source_location`
 _ONCE = pattern(r"pragma[ \t]+once")
 # Below the folder above a compiler's own.
 _SYSTEM = (
@@ -74,8 +76,6 @@ _SYSTEM = (
 )
 # A folder with one of these, or a folder in that, is the CUDA toolkit's or Python's.
 _MARKS = ("cuda_runtime.h", "../cuda_runtime.h", "Python.h")
-# A folder with more is not a project's headers, and looking would cost as much as compiling.
-_MAX_FILES = 20_000
 
 
 class Directives(NamedTuple):
@@ -116,7 +116,8 @@ def _parsed(text: str) -> Directives:
         # In a wrapper's own definition, the name is only a parameter.
         line = text[text.rfind("\n", 0, found.start()) + 1 : found.start()]
         by_macro.append(macros.ANY if _WRAPPER.match(line) else found[1])
-    marks = bool(_OWN_PATH.search(text)), bool(_ONCE.search(text)), "__TIMESTAMP__" in text
+    has_path = _OWN_PATH.search(text) or ("source_location" in text and _OF_LOCATION.search(text))
+    marks = bool(has_path), bool(_ONCE.search(text)), "__TIMESTAMP__" in text
     assembled = assembly.files_in(text)
     names += [(True, name) for name in assembled if name]
     return Directives([*dict.fromkeys(names)], by_macro, macros.defined_in(text), *marks, assembled)
@@ -192,6 +193,8 @@ class HeaderSearch:
         self._named = [f for f in self._folders if f"{f}/" not in self._toolchain]
         self._own = [f for f in self._named if not _is_installed(f"{f}/")]
         self._seen: set[object] = set()
+        self._own_files: dict[str, Directives] = {}
+        self._own_texts: list[Directives] = []
         self._by_content: dict[str, str] = {}
         self._definitions: dict[str, set[macros.Macro]] = {}
         # What follows each such #include, the folder of its file, and whether that is the user's.
@@ -203,17 +206,19 @@ class HeaderSearch:
 
     def add_file(self, path: str) -> None:
         if found := files.computed(path, _read):
-            self._add_own_path(path, found)
+            self._own_files[path] = found
             self._assembly.add_file(path, is_projects=not _is_installed(path))
             self._add(found, os.path.dirname(path))
 
     def add_text(self, text: str, folder: str) -> None:
         self._assembly.add_text(text)
-        self._add(_parsed(text), folder)
+        self._own_texts.append(found := _parsed(text))
+        self._add(found, folder)
 
     def _add(self, first: Directives, start: str) -> None:
         with in_one_look(), collector_paused():
             self._follow(first, start)
+        self._add_own_paths()
         if self._assembly.may_hide_a_file():
             self._manifest.untracked.append("macros in its assembly may read a file")
 
@@ -265,7 +270,7 @@ class HeaderSearch:
         if not (state and self._is_new(state) and (found := files.computed(path, _read))):
             return None
         if is_users and not _is_installed(path):
-            self._add_own_path(path, found)
+            self._own_files[path] = found
         self._assembly.add_file(path, is_projects=origin == Origin.PROJECT)
         return found
 
@@ -290,12 +295,16 @@ class HeaderSearch:
             for one, field in itertools.product((first, path), ("st_mtime", "st_ino")):
                 self._manifest.add(STATUS[field], one, f"the copies of {os.path.basename(one)}")
 
-    def _add_own_path(self, path: str, found: Directives) -> None:
-        """Code that knows its own path can read a file beside it, so its binary cannot move."""
-        if found.uses_own_path:
-            name = f"the path of {os.path.basename(path)}, which uses __FILE__,"
+    def _add_own_paths(self) -> None:
+        """Code that knows its own path can read a file beside it, so its binary cannot move.
+
+        A macro tells the path or the time of whichever file it is used in.
+        """
+        every = (*self._own_files.values(), *self._own_texts)
+        for path in self._own_files if any(one.uses_own_path for one in every) else ():
+            name = f"the path of {os.path.basename(path)}, whose code uses __FILE__,"
             self._manifest.add(SPELLING, path, name)
-        if found.uses_own_time:
+        for path in self._own_files if any(one.uses_own_time for one in every) else ():
             self._manifest.add(STATUS["st_mtime"], path, f"the mtime of {os.path.basename(path)}")
 
     def _named_by_macros(self) -> list[tuple[Directives, str, bool]]:
@@ -330,13 +339,9 @@ class HeaderSearch:
         found = []
         for folder in filter(self._is_new, [(folder, "") for folder in (beside, *self._own)]):
             root = folder[0] or "."
-            below = files.below(root) if os.path.isdir(root) else ()
-            names = [name for name, _ in itertools.islice(below, _MAX_FILES)]
-            if len(names) == _MAX_FILES:
+            if (names := headers_below(root)) is None:
                 self._manifest.untracked.append(f"a macro may include any file in {root}")
                 return []
-            found += [(True, name) for name in names if name.endswith(HEADER_SUFFIXES)]
-            for inner in {os.path.dirname(name) for _, name in found}:
-                label = f"the list of headers that a macro may name in {inner or 'its folder'}"
-                self._manifest.add(HEADERS, os.path.join(root, inner), label)
+            found += [(True, name) for name in names]
+            self._manifest.add(HEADERS, root, "the list of headers that a macro may name")
         return found
