@@ -87,7 +87,6 @@ PATCHES = {
     "p.SIZES = {'a': [2]}": ["monkeypatch of SIZES"],
     "p.lower.__defaults__ = (True,)": ["definition of lower"],
     "p.lower.__kwdefaults__['level'] = 3": ["definition of lower"],
-    "p.Fused.__bases__ = (type('Mixed', (p.Rule,), {}),)": ["definition of Fused.__bases__"],
     "p.cheap.cost = p.dear.cost": ["field cheap.cost"],
 }
 
@@ -114,6 +113,8 @@ def test_each_kind_of_rearrangement_is_found(run, start):
         start, "p.double.__closure__[0].cell_contents = 5"
     )
     assert run(start, "p.first = p.second") != []
+    mixed = run(start, "p.Fused.__bases__ = (type('Mixed', (p.Rule,), {}),)")
+    assert "definition of Fused.__bases__" in mixed
     assert run(start, "p.cheap.__class__ = type('Mine', (type(p.cheap),), {})") != []
 
 

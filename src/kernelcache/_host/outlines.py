@@ -111,7 +111,8 @@ class Outliner:
         if Tables.is_kind(kind):
             return TABLE
         if issubclass(kind, type):
-            return f"{CODE}{value.__module__}.{value.__qualname__}"
+            names = (f"{one.__module__}.{one.__qualname__}" for one in (value, *value.__bases__))
+            return CODE + " ".join(names)
         if issubclass(kind, ModuleType):
             return f"{OBJECT}{copies.fields_of(value).get('__name__')}"
         if kind in _WRAPPERS:

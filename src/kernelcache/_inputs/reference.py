@@ -183,11 +183,14 @@ class _Comparison:
                 new[id(owner)] = copies.Copy(place, owner, live, first)
         self._find_second_names()
         # The rest were made after the import, so the names that hold them have changed.
+        others = {id(owners[place]) for place in owners.keys() & outlined} - new.keys()
         for place, owner in owners.items():
             if id(owner) not in new:
                 live = copies.fields_of(owner)
                 new[id(owner)] = copies.Copy(place, owner, live, live.copy())
         own.add(new.values())
+        for index in (at for at, cls in enumerate(own.classes) if id(cls) in others):
+            own.bases[index] = ()  # it may be the class of the import, with other bases
         own.modules.update(modules)
         self._add_functions(modules)
 
