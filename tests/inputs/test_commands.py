@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from kernelcache._inputs.manifest import Manifest
-from kernelcache._inputs.programs import assembly, flags, headers, known_flags, scripts
+from kernelcache._inputs.programs import assembly, compilers, flags, headers, known_flags, scripts
 from kernelcache._inputs.programs.commands import CommandReader
 
 # As libraries pass them.
@@ -135,6 +135,7 @@ def test_a_directive_that_is_put_together_forbids_storing(tmp_path, files, given
         {"k.c": 'asm(".text\\n"\n#if 1\n"nop"\n#endif\n); // asm(DOT "." WORD)'},
         {"k.c": "#include <e.h>\nembed(byte, 1);", "site-packages/e.h": EMBED},
         {"k.S": ".section .rodata\n.byte 1"},
+        {"k.c": r'asm(".incbin \"data\"");', "data": "\0asm (. include"},
     ],
 )
 def test_assembly_that_cannot_put_a_directive_together_is_stored(tmp_path, files):
@@ -228,3 +229,10 @@ def test_a_header_may_tell_a_source_its_path(tmp_path, header, is_tied):
     (tmp_path / "k.cc").write_text('#include "h.h"'), (tmp_path / "h.h").write_text(header)
     CommandReader(manifest := Manifest()).add(["g++", "-c", "k.cc"], str(tmp_path), os.environ)
     assert (("spelling", f"{tmp_path}/k.cc") in manifest.inputs) == is_tied
+
+
+def test_a_host_compiler_and_an_old_depfile_are_no_assembly(tmp_path):
+    (tmp_path / "k.d").write_text("k.o: ../k.c /usr/include/asm/errno.h")
+    words, manifest = ["-MF", "k.d", "-ccbin", "/usr/bin/gcc"], Manifest()
+    compilers.add_run(manifest, ["/usr/bin/gcc"], words, str(tmp_path), {})
+    assert manifest.untracked == []

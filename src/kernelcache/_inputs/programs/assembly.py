@@ -37,7 +37,7 @@ _OPEN_STRING = pattern(
 )
 # Outside strings, since a macro can make a string of it. Not `a.b`, `...`, `.5` or `.field = 1`.
 _OPEN_DOT = pattern(r"""\.(?<![\w)\]}>".]\.)(?![.\d]|\w+\s*=)""")
-_ASM = pattern(r"asm(?:(?<!\wasm)|(?<=\b__asm))(?:__)?\b")
+_ASM = pattern(r"asm(?:(?<!\wasm)|(?<=\b__asm))(?:__)?\b(?![/-]\w)")  # and no folder
 _PLAIN = pattern(r'(?:\s+_*(?:volatile|inline|goto)_*)*\s*\((?:\s*"")+\s*[:)]')
 _BARE_MACRO = pattern(rf"(?i){_MACRO}[ \t]+\w")
 _WORD = pattern(r'"?\binc(?:lude|bin)\b')
@@ -96,6 +96,8 @@ class Search:
 def _signs_of(path: str) -> _Sign:
     with open(path, "rb") as file:
         text = os.fsdecode(file.read())
+    if "\0" in text:  # a program that a flag names, or data that is embedded
+        return _Sign(0)
     # The preprocessor runs over all of such a file, and no `asm` marks it.
     has_macros = path.endswith((".S", ".sx")) and bool(_USES_MACROS.search(text))
     return _signs_in(text) | (_Sign.MACROS if has_macros else _Sign(0))
