@@ -231,8 +231,9 @@ def test_a_header_may_tell_a_source_its_path(tmp_path, header, is_tied):
     assert (("spelling", f"{tmp_path}/k.cc") in manifest.inputs) == is_tied
 
 
-def test_a_host_compiler_and_an_old_depfile_are_no_assembly(tmp_path):
+def test_a_host_compiler_and_an_old_depfile_are_no_source(tmp_path):
     (tmp_path / "k.d").write_text("k.o: ../k.c /usr/include/asm/errno.h")
-    words, manifest = ["-MF", "k.d", "-ccbin", "/usr/bin/gcc"], Manifest()
+    (tmp_path / "cc").write_text("\x7fELF\0 asm . __TIMESTAMP__")
+    words, manifest = ["-MF", "k.d", "-ccbin", "cc"], Manifest()
     compilers.add_run(manifest, ["/usr/bin/gcc"], words, str(tmp_path), {})
-    assert manifest.untracked == []
+    assert manifest.untracked == [] and "st_mtime" not in dict(manifest.inputs.keys())

@@ -125,7 +125,9 @@ def _parsed(text: str) -> Directives:
 
 def _read(path: str) -> Directives:
     with open(path, "rb") as file:
-        return _parsed(os.fsdecode(file.read()))
+        data = file.read()
+    # A flag may name a program, as -ccbin does.
+    return Directives([]) if data.startswith(b"\x7fELF") else _parsed(os.fsdecode(data))
 
 
 def outline(text: str) -> str:
