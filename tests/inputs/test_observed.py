@@ -424,7 +424,8 @@ STATUS = {
 
 @pytest.mark.parametrize("way", STATUS)
 def test_a_files_status_counts_however_it_is_read(way, project, run):
-    helpers = "import stat\ndef ask(f): return f('a')[3]\ndef links(one): return one.stat()[3]"
+    helpers = "import stat\ndef links(one): return one.stat()[3]\n"
+    helpers += "def ask(f):\n  size = os.stat('b').st_size\n  return f('a')[3] + size"
     child = """
         import os, sys
         def stat(): return os.stat("a").st_nlink
@@ -446,11 +447,13 @@ def test_a_files_status_counts_however_it_is_read(way, project, run):
         "os.stat('d/a').st_size * stat.S_ISREG(os.lstat('d/a').st_mode)",
         "Path('d/a').stat().st_size * os.access('d/a', os.R_OK)",
         "os.path.getsize('d/a')",
+        "in_variable()",
         "sum(one.stat().st_size for one in os.scandir('d'))",
     ],
 )
 def test_a_files_time_does_not_count_where_other_fields_are_named(size, project, run):
-    write(project, reads({"d/a": "xx"}, size, "import stat"))
+    helper = "import stat\ndef in_variable():\n  stat = os.stat('d/a')\n  return stat.st_size"
+    write(project, reads({"d/a": "xx"}, size, helper))
     run(1), os.utime(project.root / "d/a", (1e9, 1e9))
     assert ((now := run(1)).result, now.compiles) == (["2"], 0)
 

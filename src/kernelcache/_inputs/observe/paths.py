@@ -216,9 +216,7 @@ def _fields_used(act: Action, *, gives_status: bool) -> set[str]:
         return known
     if not {frame.f_code.co_name for frame in act.through.values()} <= {"stat", "lstat"}:
         return {status_use.ANY}
-    if not gives_status:
-        return set()
-    return status_use.of_asker(act.frame.f_code) if act.frame else {status_use.ANY}
+    return status_use.of_asker(act.frame) if gives_status else set()
 
 
 def _add_status(found: Manifest, path: str, fields: set[str]) -> None:

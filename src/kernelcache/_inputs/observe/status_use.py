@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from kernelcache._inputs import syntax
@@ -18,7 +18,7 @@ def of_items(scan: ScannedCode | None) -> set[str]:
     """For the items of `os.scandir`, whose methods we cannot replace."""
     if scan is None or not scan.strings.isdisjoint(("stat", "inode")):
         return {ANY}
-    used = map(of_asker, filter(_names_stat, scan.codes))
+    used = map(_in_code, filter(_names_stat, scan.codes))
     return set(["st_ino"] if "inode" in scan.names else ()).union(*used)
 
 
@@ -27,12 +27,20 @@ def _names_stat(code: CodeType) -> bool:
     return "stat" in code.co_names or any(map(_names_stat, inner))
 
 
-def of_asker(code: CodeType) -> set[str]:
+def of_asker(frame: FrameType | None) -> set[str]:
+    """For code that is asking now. It may have the function under another name."""
+    calls = syntax.calls_on(frame.f_code.co_filename, frame.f_lineno) if frame else []
+    is_named = any(syntax.word_of(call.func) in _ASKS for call in calls)
+    return _in_code(frame.f_code) if frame and is_named else {ANY}
+
+
+def _in_code(code: CodeType) -> set[str]:
     """ANY, unless its syntax shows each status being read by the names of its fields."""
     nodes = syntax.nodes_around(code)
     asks = [node for node in nodes if syntax.word_of(node) in _ASKS]
-    # As in `stat.S_ISDIR`, the word may be the module of that name.
+    # The word may be the module, as in `stat.S_ISDIR`, or a variable that holds the status.
     asks = [node for node in asks if not isinstance(node.parent, ast.Attribute)]
+    asks = [node for node in asks if isinstance(node.ctx, ast.Load)]
     return {field for node in asks for field in _read(node)} if asks else {ANY}
 
 

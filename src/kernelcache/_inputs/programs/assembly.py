@@ -40,11 +40,10 @@ _OPEN_DOT = pattern(r"""\.(?<![\w)\]}>".]\.)(?![.\d]|\w+\s*=)""")
 _ASM = pattern(r"asm(?:(?<!\wasm)|(?<=\b__asm))(?:__)?\b(?![/-]\w)")  # and no folder
 _PLAIN = pattern(r'(?:\s+_*(?:volatile|inline|goto)_*)*\s*\((?:\s*"")+\s*[:)]')
 _BARE_MACRO = pattern(rf"(?i){_MACRO}[ \t]+\w")
-_WORD = pattern(r'"?\binc(?:lude|bin)\b')
+_WORD = pattern(r'(?i)"?\binc(?:lude|bin)\b')
 _USES_MACROS = pattern(r"#\s*(?:define|include)")
 # Assembly for the preprocessor by a flag, or with a -D that may hold a part of a directive.
 _PREPROCESSED = pattern(r"(?ms)assembler-with-cpp|\A(?=.*\.(?:S|sx)$).*^-D\s*\w+=\.?inc")
-_WITHOUT_ASSEMBLER = pattern(r"-E|--?(?:ptx|cubin|fatbin)")  # no directive of PTX reads a file
 _CONTINUED = pattern(r"\\[ \t\r]*\n")
 
 
@@ -71,8 +70,8 @@ def files_in(text: str) -> list[str]:
 class Search:
     """Whether the files of one compile may put a directive together."""
 
-    def __init__(self, words: Sequence[str]) -> None:
-        self._is_needed = not any(map(_WITHOUT_ASSEMBLER.fullmatch, words))
+    def __init__(self, words: Sequence[str], *, assembles: bool) -> None:
+        self._is_needed = assembles
         self._signs = _Sign.MACROS if _PREPROCESSED.search("\n".join(words)) else _Sign(0)
         self._of_libraries: list[str] = []
 

@@ -37,7 +37,9 @@ _OUTPUT = pattern(r"(?:^|\s)(?:-o|--output-file|-MF)[=\s]*([^\s<]\S*)")
 # Where linkers look by themselves, below the folder above a compiler's own.
 _LIBRARY_FOLDERS = ("local/lib", "lib/*-linux-gnu", "lib64", "lib", "*/sysroot/usr/lib*")
 _FOR_THIS_SYSTEM = f"/{os.uname().machine}-linux-gnu"
-_NOT_LINKING = pattern(r"-[cES]|--?(?:compile|ptx|cubin|fatbin|dc|device-c)")
+# No directive of PTX reads a file.
+_NOT_ASSEMBLING = ("-E", "-ptx", "--ptx", "-cubin", "--cubin", "-fatbin", "--fatbin")
+_NOT_LINKING = (*_NOT_ASSEMBLING, "-c", "--compile", "-S", "-dc", "--device-c")
 # What a compiler links without being told to.
 _IMPLIED_FILES = (
     *(f"lib{n}.{end}" for n in ("c", "m", "stdc++", "gcc", "gcc_s", "gomp") for end in ("so", "a")),
@@ -99,11 +101,12 @@ def add_run(
     for folder in searched:
         if manifest.add(EXISTS, f"{folder}/specs"):  # gcc takes flags from it
             manifest.unknown_programs.append(f"{program} (LIBRARY_PATH has a file named specs)")
-    links = bool(compilers) and not any(map(_NOT_LINKING.fullmatch, words))
+    links = bool(compilers) and not known_flags.has_own(words, *_NOT_LINKING)
     _add_libraries(manifest, named, searched, homes, _IMPLIED_FILES if links else ())
     folders = named.folders + listed(*_HEADER_FOLDERS)
     system = headers.system_folders(homes)
-    in_assembly = assembly.Search(words if compilers else ["--ptx"])  # as NVRTC makes
+    assembles = bool(compilers) and not known_flags.has_own(words, *_NOT_ASSEMBLING)
+    in_assembly = assembly.Search(words, assembles=assembles)
     search = headers.HeaderSearch(manifest, folders, system, cwd, in_assembly)
     search.add_text(headers.as_source(named.headers, words), cwd)
     given = [os.path.join(cwd, word) for word in known_flags.operands(words)]

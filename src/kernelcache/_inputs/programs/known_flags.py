@@ -105,6 +105,11 @@ def _by_program(words: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
     return own, passed
 
 
+def has_own(words: Sequence[str], *options: str) -> bool:
+    """Whether the compiler itself gets one of these. To a linker, -E and -S mean other things."""
+    return any(word in options for word in _by_program(words)[0])
+
+
 def operands(words: Sequence[str]) -> list[str]:
     """Those that are no flags, for whichever program. Any of them may be a file."""
     own, passed = _by_program(words)
