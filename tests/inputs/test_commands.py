@@ -238,3 +238,9 @@ def test_a_host_compiler_and_an_old_depfile_are_no_source(tmp_path):
     words, manifest = ["-MF", "k.d", "-ccbin", "cc"], Manifest()
     compilers.add_run(manifest, ["/usr/bin/gcc"], words, str(tmp_path), {})
     assert manifest.untracked == [] and "st_mtime" not in dict(manifest.inputs.keys())
+
+
+def test_the_headers_of_a_conda_environment_are_a_librarys(tmp_path, monkeypatch):
+    monkeypatch.setattr(headers, "_OF_ENVIRONMENT", (f"{tmp_path}/inc/",))
+    files = {"k.c": "#include <e.h>\nembed(byte, 1);", "inc/e.h": EMBED}
+    assert read_by_gcc(tmp_path, files)[0].untracked == []

@@ -74,6 +74,10 @@ _SYSTEM = (
     *("include/*-linux-gnu/c++/*", "lib*/gcc/*/*/include", "lib*/gcc/*/*/include/c++"),
     *("lib*/gcc/*/*/include/c++/*-linux-gnu", "lib*/clang/*/include", "*/sysroot/usr/include"),
 )
+# Where conda installs headers.
+_OF_ENVIRONMENT = tuple(
+    f"{home}/{name}/" for home in (sys.prefix, sys.base_prefix) for name in ("include", "targets")
+)
 # A folder with one of these, or a folder in that, is the CUDA toolkit's or Python's.
 _MARKS = ("cuda_runtime.h", "../cuda_runtime.h", "Python.h")
 
@@ -163,6 +167,8 @@ def system_folders(homes: Iterable[str]) -> list[str]:
 
 def _is_installed(path: str) -> bool:
     if "-packages/" in path or path.startswith(("/usr/include", "/usr/lib", "/usr/local/cuda")):
+        return True
+    if path.replace("/./", "/").startswith(_OF_ENVIRONMENT):
         return True
     # As `pip install --target` leaves a package.
     site = _site_of(path.partition("/./")[0])
